@@ -1,0 +1,84 @@
+"""What an embedding table is, apart from where it lives."""
+
+import operator
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+
+MODES = ("sum", "mean", "max")
+
+
+@dataclass(frozen=True)
+class TableSpec:
+    """One table of a collection.
+
+    Args:
+        name: The name of the table's parameter.
+        num_embeddings: Rows. Valid ids are `0 <= id < num_embeddings`.
+        embedding_dim: Columns.
+        features: The features that look this table up. By default one, named after the table.
+        mode: How a bag is pooled: `"sum"`, `"mean"` or `"max"`.
+        padding_idx: An id that is left out of its bag. A negative one counts from the end.
+        scale_grad_by_freq: Divide a row's gradient by how often its id occurs in the call.
+    """
+
+    name: str
+    _: KW_ONLY
+    num_embeddings: int
+    embedding_dim: int
+    features: Sequence[str] = ()
+    mode: str = "sum"
+    padding_idx: int | None = None
+    scale_grad_by_freq: bool = False
+
+    def __post_init__(self) -> None:
+        if not is_valid_table_name(self.name):
+            raise ValueError(
+                f"{self.name!r} cannot name a table's parameter: use a non-empty string with no '.' and no "
+                "leading '_', other than 'training'"
+            )
+        for field in ("num_embeddings", "embedding_dim"):
+            size = self._integer(field)
+            if size < 1:
+                raise ValueError(f"table {self.name!r}: {field} must be at least 1, got {size}")
+            object.__setattr__(self, field, size)
+        if isinstance(self.features, str):
+            raise TypeError(
+                f"table {self.name!r}: features must be a sequence of names, such as ({self.features!r},)"
+            )
+        object.__setattr__(self, "features", tuple(self.features) or (self.name,))
+        if self.mode not in MODES:
+            raise ValueError(f"table {self.name!r}: mode must be one of {MODES}, got {self.mode!r}")
+        if self.padding_idx is not None:
+            padding_idx, rows = self._integer("padding_idx"), self.num_embeddings
+            if not -rows <= padding_idx < rows:
+                raise ValueError(
+                    f"table {self.name!r}: padding_idx {padding_idx} is outside the range [{-rows}, {rows})"
+                )
+            object.__setattr__(self, "padding_idx", padding_idx % rows)
+
+    def _integer(self, field: str) -> int:
+        value = getattr(self, field)
+        try:
+            return operator.index(value)
+        except TypeError:
+            raise TypeError(f"table {self.name!r}: {field} must be an integer, got {value!r}") from None
+
+
+def is_valid_table_name(name: object) -> bool:
+    """Whether `nn.Module` can hold a parameter of this name."""
+    return isinstance(name, str) and name not in ("", "training") and "." not in name and name[0] != "_"
+
+
+def check_specs(specs: Sequence[TableSpec]) -> None:
+    """Raise unless `specs` can form one collection."""
+    if not specs:
+        raise ValueError("a collection needs at least one table")
+    for spec in specs:
+        if not isinstance(spec, TableSpec):
+            raise TypeError(f"a collection is made of TableSpec objects, got {type(spec).__name__}")
+    features = [feature for spec in specs for feature in spec.features]
+    for kind, names in (("table", [spec.name for spec in specs]), ("feature", features)):
+        repeated = [name for name, count in Counter(names).items() if count > 1]
+        if repeated:
+            raise ValueError(f"{kind} names must be unique, but these repeat: {repeated}")
