@@ -1,0 +1,165 @@
+"""The fitted mapping from raw rows to model inputs, and its saved form."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import safetensors
+import safetensors.numpy
+
+from recsys.data.batch import Batch
+from recsys.data.columns import Schema, read_labels, read_numbers
+from recsys.data.errors import DataError
+from recsys.data.lookups import Buckets, HashedIds, TableLookup, Vocabulary
+from recsys.data.records import RecordLayout
+
+FORMAT_VERSION = 1
+_DESCRIPTION_FILE = "encoder.json"
+_ARRAYS_FILE = "encoder.safetensors"
+_LOOKUPS: dict[str, Any] = {lookup.kind: lookup for lookup in (Vocabulary, HashedIds, Buckets)}
+
+
+def signed_log(numbers: np.ndarray) -> np.ndarray:
+    return np.copysign(np.log1p(np.abs(numbers)), numbers)
+
+
+class FeatureEncoder:
+    """Turns raw rows into batches, in the same way in training and in prediction.
+
+    A dense value is `(signed_log(x) - dense_mean) / dense_scale`, or 0 when it is missing.
+
+    Attributes:
+        tables: The embedding tables that a model needs. A batch's features come in this order.
+    """
+
+    def __init__(
+        self,
+        schema: Schema,
+        tables: Sequence[TableLookup],
+        dense_mean: np.ndarray,
+        dense_scale: np.ndarray,
+        row_counts: Mapping[str, np.ndarray] | None = None,
+    ) -> None:
+        self.schema = schema
+        self.tables = tuple(tables)
+        self.layout = RecordLayout(self.num_dense, tuple(name for table in tables for name in table.features))
+        self._dense_mean = dense_mean
+        self._dense_scale = dense_scale
+        self._row_counts = row_counts or {
+            table.name: np.zeros(table.num_embeddings, np.int64) for table in tables
+        }
+
+    @property
+    def num_dense(self) -> int:
+        return len(self.schema.dense)
+
+    def encode(self, rows: pa.Table) -> Batch:
+        """Columns are found by name and others are ignored. Without the label column, `labels` is None."""
+        labelled = self.schema.label in rows.column_names
+        return self.layout.batches(self.encode_records(rows)[None], labelled=labelled)[0]
+
+    def encode_records(self, rows: pa.Table) -> np.ndarray:
+        """`rows` in the form that the cache stores."""
+        dense = np.empty((self.num_dense, len(rows)), np.float32)
+        for index, column in enumerate(self.schema.dense):
+            scaled = (signed_log(read_numbers(rows, column)) - self._dense_mean[index]) / self._dense_scale[
+                index
+            ]
+            dense[index] = np.where(np.isnan(scaled), 0, scaled)
+        ids = [table.rows(rows, column) for table in self.tables for column in table.columns]
+        records = np.zeros(len(rows), self.layout.dtype)
+        records["dense"] = dense.T
+        records["ids"] = np.array(ids, np.int32).T
+        if self.schema.label in rows.column_names:
+            records["label"] = read_labels(rows, self.schema.label)
+        return records
+
+    def row_counts(self, table_name: str) -> np.ndarray:
+        """`[num_embeddings]`, int64: how often the training rows look up each row of a table."""
+        return self._row_counts[table_name].copy()
+
+    def count_training_records(self, records: np.ndarray) -> None:
+        """Add to `row_counts`. This is the last part of fitting, done while the cache is written."""
+        owners = [table.name for table in self.tables for _ in table.features]
+        for name, ids in zip(owners, records["ids"].T, strict=True):
+            np.add.at(self._row_counts[name], ids, 1)
+
+    def digest(self) -> str:
+        """Equal for encoders that encode alike, whether fitted or loaded."""
+        digest = hashlib.sha256(json.dumps(self._description(), sort_keys=True).encode())
+        for array in self._fitted_arrays().values():
+            digest.update(array.tobytes())
+        return digest.hexdigest()
+
+    def save(self, directory: str | os.PathLike[str]) -> None:
+        """Write `encoder.json` and `encoder.safetensors` into `directory`."""
+        counts = {f"{name}.counts": counts for name, counts in self._row_counts.items()}
+        arrays = safetensors.numpy.save(self._fitted_arrays() | counts)
+        description = {
+            "format_version": FORMAT_VERSION,
+            "arrays_sha256": hashlib.sha256(arrays).hexdigest(),
+            **self._description(),
+        }
+        folder = Path(directory)
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in ((_ARRAYS_FILE, arrays), (_DESCRIPTION_FILE, json.dumps(description).encode())):
+            partial = folder / f"{name}.partial"
+            partial.write_bytes(content)
+            partial.replace(folder / name)
+
+    @classmethod
+    def load(cls, directory: str | os.PathLike[str]) -> Self:
+        description_path, arrays_path = Path(directory, _DESCRIPTION_FILE), Path(directory, _ARRAYS_FILE)
+        try:
+            description = json.loads(description_path.read_bytes())
+            if description["format_version"] != FORMAT_VERSION:
+                raise DataError(
+                    f"{description_path} has format version {description['format_version']}, but this "
+                    f"release reads version {FORMAT_VERSION}; upgrade recsys"
+                )
+            content = arrays_path.read_bytes()
+            if hashlib.sha256(content).hexdigest() != description["arrays_sha256"]:
+                raise DataError(f"{arrays_path} is damaged, or does not belong to {_DESCRIPTION_FILE}")
+            return cls._restore(description, safetensors.numpy.load(content))
+        except DataError:
+            raise
+        except OSError as error:
+            raise DataError(f"cannot read the feature encoder: {error}") from error
+        except (ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
+            raise DataError(f"{description_path} is damaged: {type(error).__name__}: {error}") from error
+
+    @classmethod
+    def _restore(cls, description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Self:
+        roles = description["schema"]
+        tables = [
+            _LOOKUPS[table["kind"]](
+                table["name"],
+                table["num_embeddings"],
+                tuple(table["features"]),
+                tuple(table["columns"]),
+                arrays[f"{table['name']}.keys"],
+            )
+            for table in description["tables"]
+        ]
+        return cls(
+            Schema(roles["label"], tuple(roles["dense"]), tuple(roles["categorical"])),
+            tables,
+            arrays["dense_mean"],
+            arrays["dense_scale"],
+            {table.name: arrays[f"{table.name}.counts"] for table in tables},
+        )
+
+    def _description(self) -> dict[str, Any]:
+        fields = ("kind", "name", "num_embeddings", "features", "columns")
+        tables = [{field: getattr(table, field) for field in fields} for table in self.tables]
+        return {"schema": asdict(self.schema), "tables": tables}
+
+    def _fitted_arrays(self) -> dict[str, np.ndarray]:
+        keys = {f"{table.name}.keys": table.keys for table in self.tables}
+        return {"dense_mean": self._dense_mean, "dense_scale": self._dense_scale, **keys}

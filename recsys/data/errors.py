@@ -1,0 +1,18 @@
+"""Failures that the user can put right."""
+
+
+class DataError(ValueError):
+    """Data that cannot be found, read or used. The message is one line."""
+
+    def __init__(self, message: str) -> None:
+        # Messages quote other libraries, which may use several lines.
+        super().__init__(" ".join(message.splitlines()))
+
+
+class BadValueError(DataError):
+    """One unusable value. A file reader turns `row`, counted from 0, into a line number."""
+
+    def __init__(self, row: int, cause: str) -> None:
+        super().__init__(f"row {row + 1}: {cause}")
+        self.row = row
+        self.cause = cause
