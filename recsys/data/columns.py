@@ -38,8 +38,18 @@ def read_labels(table: pa.Table, name: str) -> np.ndarray:
     return labels
 
 
-def read_ids(table: pa.Table, name: str) -> pa.Array:
-    """Text, with "" for a missing id. The integer 7 is the id "7", which differs from "007"."""
+def read_counts(table: pa.Table, name: str) -> np.ndarray:
+    """Whole numbers, so that 4.406, written with a thousands separator, is not taken for about 4."""
+    counts = read_numbers(table, name)
+    _refuse(counts > np.floor(counts), table[name], name, "a whole number")
+    return counts
+
+
+def read_ids(table: pa.Table, name: str) -> pa.DictionaryArray:
+    """Text, with "" for a missing id. The integer 7 is the id "7", which differs from "007".
+
+    Logs repeat most of their ids, so further work is done on the dictionary, which may hold an id twice.
+    """
     column = _column(table, name)
     if pa.types.is_floating(column.type):
         # pandas turns integer ids into floats when some are missing. Large ones have lost digits by then.
@@ -48,7 +58,15 @@ def read_ids(table: pa.Table, name: str) -> pa.Array:
         exact = (values == np.floor(values)) & (np.abs(values) < 2.0 ** (np.finfo(values.dtype).nmant + 1))
         _refuse(~(exact | missing), column, name, "an exact id; store ids as text or integers")
         column = pa.array(np.where(missing, 0, values).astype(np.int64), mask=missing)
-    return pc.ascii_trim_whitespace(_cast(column, name, pa.string())).fill_null("")
+    try:
+        text = _cast(column, name, pa.string())
+    except pa.ArrowInvalid as error:
+        raise DataError(f"column {name!r} cannot be read as text: {error}") from error
+    coded = text.dictionary_encode(null_encoding="encode")
+    ids = pc.ascii_trim_whitespace(coded.dictionary.fill_null(""))
+    if not pc.all(pc.string_is_ascii(ids), min_count=0).as_py():
+        ids = pc.utf8_normalize(ids, "NFD")  # Systems differ in how they spell accented letters.
+    return pa.DictionaryArray.from_arrays(coded.indices, ids, safe=False)
 
 
 def _column(table: pa.Table, name: str) -> pa.Array:

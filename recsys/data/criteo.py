@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from recsys.data.columns import Schema, read_labels, read_numbers
+from recsys.data.columns import Schema, read_counts, read_labels
 from recsys.data.delimited import DelimitedFile, TextLayout, split_line
 from recsys.data.errors import BadValueError, DataError
 
@@ -31,7 +31,7 @@ def read_criteo(path: Path, *, require_label: bool = True) -> Iterator[pa.Table]
     file = DelimitedFile(path, _ARCHIVE_MEMBERS)
     layout = _find_layout(file)
     if require_label and SCHEMA.label not in layout.positions:
-        raise DataError(f"{path} has Criteo's 39 features but no label column, which training needs")
+        raise DataError(f"{path} starts with Criteo's 39 features but no label column, which training needs")
     rows = 0
     for chunk in file.chunks(layout):
         try:
@@ -48,7 +48,7 @@ def _parse_numbers(chunk: pa.Table) -> pa.Table:
     columns = {name: chunk[name] for name in chunk.column_names}
     if SCHEMA.label in columns:
         columns[SCHEMA.label] = read_labels(chunk, SCHEMA.label)
-    return pa.table(columns | {name: read_numbers(chunk, name) for name in SCHEMA.dense})
+    return pa.table(columns | {name: read_counts(chunk, name) for name in SCHEMA.dense})
 
 
 def _find_layout(file: DelimitedFile) -> TextLayout:
@@ -69,14 +69,16 @@ def _find_layout(file: DelimitedFile) -> TextLayout:
 
     number, fields = filled[0]
     width = len(fields)
-    if width not in (len(_COLUMNS), len(_FEATURES)):
+    # Separators that end every line add columns with nothing in them.
+    has_surplus = any(field.strip() for _, row in filled for field in row[len(_COLUMNS) :])
+    if width < len(_FEATURES) or (width > len(_COLUMNS) and has_surplus):
         raise DataError(
             f"{file.path}, line {number}: expected Criteo's 40 columns (a label, 13 counts and 26 ids) or a "
             f"header that names them (label, I1 to I13, C1 to C26), found {width} column{'s' * (width != 1)}"
         )
-    # pandas numbers the columns of a frame that has no names.
-    is_header = [field.strip() for field in fields] == [str(position) for position in range(width)]
     positions = {name: position for position, name in enumerate(_COLUMNS[-width:])}
+    # pandas numbers the columns of a frame that has no names.
+    is_header = all(fields[position].strip() == str(position) for position in positions.values())
     return TextLayout(separator, number if is_header else number - 1, width, positions)
 
 

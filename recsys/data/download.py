@@ -55,7 +55,7 @@ def _receive(url: str, title: str) -> Iterator[bytes]:
 
 
 def _connect(url: str) -> HTTPResponse:
-    """A socket's timeout leaves out name resolution and restarts for each address, so a thread bounds both."""
+    """Waits on a thread, as a socket's timeout leaves out name resolution and restarts for each address."""
     response: Future[HTTPResponse] = Future()
 
     def request() -> None:

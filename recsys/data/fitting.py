@@ -8,7 +8,7 @@ import pyarrow as pa
 from recsys.data.columns import Schema, read_ids, read_numbers
 from recsys.data.config import DatasetConfig
 from recsys.data.encoder import FeatureEncoder, signed_log
-from recsys.data.hashing import hash_distinct
+from recsys.data.hashing import hash_text
 from recsys.data.lookups import Buckets, HashedIds, TableLookup, Vocabulary
 from recsys.data.prefetch import map_ahead
 from recsys.data.shuffle import permutation
@@ -68,10 +68,10 @@ def _bucket_edges(sample: np.ndarray, buckets: int) -> np.ndarray:
     return edges[edges < sample.max()]
 
 
-def _count_ids(ids: pa.StringArray) -> HashCounts:
-    hashes, indices = hash_distinct(ids)
+def _count_ids(ids: pa.DictionaryArray) -> HashCounts:
+    hashes = hash_text(ids.dictionary)
     order = hashes.argsort()
-    return hashes[order], np.bincount(indices)[order]
+    return hashes[order], np.bincount(ids.indices.to_numpy())[order]
 
 
 class _IdCounter:

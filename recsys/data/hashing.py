@@ -26,9 +26,3 @@ def hash_text(text: pa.StringArray) -> np.ndarray:
     sums = np.zeros(len(data) + 1, np.uint64)
     np.cumsum(mix((256 * positions + data).view(np.uint64)), out=sums[1:])
     return mix(np.diff(sums[offsets]))
-
-
-def hash_distinct(ids: pa.StringArray) -> tuple[np.ndarray, np.ndarray]:
-    """The hashes of the distinct ids, and each id's index among them. Logs repeat most of their ids."""
-    coded = ids.dictionary_encode()
-    return hash_text(coded.dictionary), coded.indices.to_numpy()

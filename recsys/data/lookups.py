@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.columns import read_ids, read_numbers
-from recsys.data.hashing import hash_distinct
+from recsys.data.hashing import hash_text
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,11 +43,12 @@ class Vocabulary(TableLookup):
     kind = "vocabulary"
 
     def rows(self, table: pa.Table, column: str) -> np.ndarray:
-        hashes, indices = hash_distinct(read_ids(table, column))
+        ids = read_ids(table, column)
         if len(self.keys) == 0:
-            return np.zeros_like(indices)
+            return np.zeros(len(ids), np.int32)
+        hashes = hash_text(ids.dictionary)
         rows = self.keys.searchsorted(hashes, side="right")
-        return np.where(self.keys[rows - 1] == hashes, rows, 0)[indices]
+        return np.where(self.keys[rows - 1] == hashes, rows, 0).astype(np.int32).take(ids.indices.to_numpy())
 
 
 class HashedIds(TableLookup):
@@ -56,8 +57,9 @@ class HashedIds(TableLookup):
     kind = "hash"
 
     def rows(self, table: pa.Table, column: str) -> np.ndarray:
-        hashes, indices = hash_distinct(read_ids(table, column))
-        return (hashes % np.uint64(self.num_embeddings)).view(np.int64)[indices]
+        ids = read_ids(table, column)
+        rows = hash_text(ids.dictionary) % np.uint64(self.num_embeddings)
+        return rows.astype(np.int32).take(ids.indices.to_numpy())
 
 
 class Buckets(TableLookup):

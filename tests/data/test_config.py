@@ -1,0 +1,38 @@
+from importlib.resources import files
+
+import pytest
+from omegaconf import OmegaConf
+
+from recsys.data import DatasetConfig
+
+
+@pytest.mark.parametrize("name", ["criteo_small", "synthetic"])
+def test_presets_merge_onto_the_schema(name):
+    preset = OmegaConf.create((files("recsys.conf") / "dataset" / f"{name}.yaml").read_text())
+    merged = OmegaConf.merge(OmegaConf.structured(DatasetConfig), preset)
+    assert OmegaConf.to_object(merged) == DatasetConfig(name=name)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "others"),
+    [
+        ("name", "criteo", {}),
+        ("path", "", {}),
+        ("path", "rows.tsv", {"name": "synthetic"}),
+        ("test_path", "rows.tsv", {}),
+        ("allow_synthetic", False, {"name": "synthetic"}),
+        ("synthetic_rows", 0, {}),
+        ("seed", -1, {}),
+        ("split", "time", {}),
+        ("valid_fraction", float("nan"), {}),
+        ("valid_fraction", 0.9, {}),
+        ("test_fraction", 0, {}),
+        ("encoding", "onehot", {}),
+        ("min_count", 0, {}),
+        ("hash_rows", 2**31, {}),
+        ("dense_buckets", 1, {}),
+    ],
+)
+def test_a_bad_value_names_its_key(key, value, others):
+    with pytest.raises(ValueError, match=rf"^dataset\.{key} "):
+        DatasetConfig(**{key: value}, **others)

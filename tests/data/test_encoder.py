@@ -1,0 +1,148 @@
+import json
+import math
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+
+from recsys.data import DataError, DatasetConfig, FeatureEncoder
+from recsys.data.columns import Schema
+from recsys.data.fitting import fit_encoder
+from recsys.data.hashing import hash_text, mix
+
+
+def fit(*, chunk_rows=1000, x=None, item=None, **settings):
+    table = pa.table({name: values for name, values in (("x", x), ("item", item)) if values is not None})
+    schema = Schema("y", () if x is None else ("x",), () if item is None else ("item",))
+    chunks = [table.slice(start, chunk_rows) for start in range(0, len(table), chunk_rows)]
+    return fit_encoder(chunks, len(table), schema, DatasetConfig(**{"min_count": 1} | settings))
+
+
+def rows_of(encoder, **columns):
+    return encoder.encode(pa.table(columns)).sparse.values.tolist()
+
+
+def test_the_hash_is_the_documented_one():
+    def scalar_mix(value):
+        return int(mix(np.array([value % 2**64], np.uint64))[0])
+
+    assert scalar_mix(0) == 0xE220A8397B1DCDAF  # SplitMix64's first output
+    texts = ["skipped", "", "7", "ab", "ba", "é", "x" * 300, ""]
+    expected = [
+        scalar_mix(sum(scalar_mix(256 * position + byte) for position, byte in enumerate(text.encode())))
+        for text in texts[1:]
+    ]
+    assert hash_text(pa.array(texts)[1:]).tolist() == expected
+
+
+@pytest.mark.parametrize("encoding", ["vocabulary", "hash"])
+def test_ids_are_text(encoding):
+    ids = ["007", "7", "NA", "null", "12e34567", "9007199254740993", "9007199254740992", ""]
+    encoder = fit(item=ids, encoding=encoding)
+    row = dict(zip(ids, rows_of(encoder, item=ids), strict=True))
+    assert len(set(row.values())) == len(ids)
+    assert rows_of(encoder, item=[9007199254740993, None, 7]) == [row["9007199254740993"], row[""], row["7"]]
+    assert rows_of(encoder, item=[7.0, math.nan, None]) == [row["7"], row[""], row[""]]
+    assert rows_of(encoder, item=pa.array(["NA", "7"]).dictionary_encode()) == [row["NA"], row["7"]]
+    assert rows_of(encoder, item=[None]) == [row[""]]
+
+
+@pytest.mark.parametrize("chunk_rows", [1, 7, 1000])
+def test_rare_and_unseen_ids_share_the_unknown_row(chunk_rows):
+    ids = [str(n) for repeat in range(5) for n in range(20) if n % 5 >= repeat]
+    encoder = fit(item=ids, min_count=3, chunk_rows=chunk_rows)
+    rows = rows_of(encoder, item=[str(n) for n in range(20)] + ["unseen", None])
+    assert [row > 0 for row in rows] == [n % 5 >= 2 for n in range(20)] + [False, False]
+    assert set(rows) == set(range(encoder.tables[0].num_embeddings))
+
+
+def test_spellings_of_one_id_are_counted_together():
+    spellings = ["caf\u00e9", "cafe\u0301", " caf\u00e9 "]
+    assert rows_of(fit(item=spellings, min_count=3), item=[*spellings, "cafe"]) == [1, 1, 1, 0]
+
+
+def test_a_vocabulary_may_be_empty():
+    assert rows_of(fit(item=["a", "b"], min_count=2), item=["a", "c"]) == [0, 0]
+
+
+def test_numbers_are_log_scaled_alike_in_every_table():
+    encoder = fit(x=[-3, -1, 0, 5, None])
+    logs = np.array([-math.log(4), -math.log(2), 0, math.log(6)])
+    expected = [*(logs - logs.mean()) / logs.std(), 0]
+    for values in ([-3, -1, 0, 5, None], ["-3", " -1", "0", "5.0", ""]):
+        assert encoder.encode(pa.table({"x": values})).dense[:, 0].tolist() == pytest.approx(expected)
+    assert encoder.encode(pa.table({"x": [5.0]})).dense.item() == pytest.approx(expected[3])
+
+
+@pytest.mark.parametrize("values", [[0.1] * 7, [None, None], [-1e308, 1e308]])
+def test_degenerate_numbers_stay_small(values):
+    assert fit(x=values).encode(pa.table({"x": [0.0, 3.0, None]})).dense.abs().max() < 2
+
+
+def test_buckets_are_quantiles_with_a_row_for_missing():
+    encoder = fit(x=list(range(100)), dense_buckets=4)
+    assert [(table.name, table.num_embeddings) for table in encoder.tables] == [("x_bucket", 5)]
+    assert rows_of(encoder, x=[None, -9, 24, 25, 74, 75, 1000]) == [0, 1, 1, 2, 3, 4, 4]
+
+
+def test_batch_layout():
+    encoder = fit(x=[1, 2], item=["a", "b"])
+    table = pa.table(
+        {"other": [0, 0, 0], "item": ["?", "?", "?"], "x": [None, 1, 2], "y": [True, False, True]}
+    )
+    batch = encoder.encode(table).to("cpu")
+    assert len(batch) == 3
+    assert batch.sparse.keys == ("item", "x_bucket")
+    assert batch.sparse.values.tolist() == [0, 0, 0, 0, 1, 2]
+    assert batch.sparse.offsets.tolist() == list(range(7))
+    assert batch.sparse.values.dtype == batch.sparse.offsets.dtype == torch.int32
+    assert batch.dense.dtype == batch.labels.dtype == torch.float32
+    assert batch.labels.tolist() == [1, 0, 1]
+    assert encoder.encode(table.drop_columns("y")).labels is None
+    assert encoder.encode(table.slice(0, 0)).dense.shape == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"x": [1]}, "column 'item' is missing"),
+        ({"x": ["1", "one"], "item": ["a", "a"]}, "row 2: column 'x' holds 'one'"),
+        ({"x": [1], "item": [2.0**53]}, "column 'item' .* not an exact id"),
+        ({"x": [1], "item": [["a"]]}, "column 'item' has type list"),
+        ({"x": [1], "item": [b"\xff"]}, "column 'item' cannot be read as text"),
+        ({"x": [1], "item": ["a"], "y": [0.5]}, "column 'y' holds 0.5"),
+    ],
+)
+def test_bad_columns_are_named(columns, message):
+    with pytest.raises(DataError, match=message):
+        fit(x=[1, 2], item=["a", "b"]).encode(pa.table(columns))
+
+
+@pytest.mark.parametrize("encoding", ["vocabulary", "hash"])
+def test_a_saved_encoder_encodes_alike(tmp_path, encoding):
+    encoder = fit(x=[1, 2, 9], item=["a", "b", "c"], encoding=encoding)
+    table = pa.table({"x": [2, None, 50], "item": ["c", "new", None]})
+    encoder.count_training_records(encoder.encode_records(table))
+    encoder.save(tmp_path / "new")
+    loaded = FeatureEncoder.load(tmp_path / "new")
+    assert loaded.digest() == encoder.digest() != fit(x=[1, 2, 9], item=["a", "b", "d"]).digest()
+    assert loaded.encode_records(table).tobytes() == encoder.encode_records(table).tobytes()
+    assert loaded.row_counts("x_bucket").tolist() == [1, 0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("encoder.safetensors", lambda content: content[:-1], "encoder.safetensors is damaged"),
+        ("encoder.json", lambda content: content[:-9], "encoder.json is damaged"),
+        ("encoder.json", lambda content: json.dumps({"format_version": 2}).encode(), "format version 2"),
+    ],
+)
+def test_damaged_files_are_named(tmp_path, name, change, message):
+    fit(item=["a"]).save(tmp_path)
+    (tmp_path / name).write_bytes(change((tmp_path / name).read_bytes()))
+    with pytest.raises(DataError, match=message):
+        FeatureEncoder.load(tmp_path)
+    with pytest.raises(DataError, match="cannot read the feature encoder"):
+        FeatureEncoder.load(tmp_path / "absent")
