@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from recsys.data.batch import Batch
-from recsys.data.prefetch import map_ahead, thread_count
+from recsys.data.prefetch import map_ahead
 from recsys.data.shuffle import ShuffledOrder
 from recsys.data.split import Split
 
@@ -85,7 +85,7 @@ class Loader:
             own_rows = rows.reshape(len(steps), -1)[:, self._slice(steps.start)]
             return self.split.read(own_rows, pin_memory=self.pin_memory)
 
-        for batches in map_ahead(read, self._tasks(start_step), threads=max(thread_count() // 2, 1)):
+        for batches in map_ahead(read, self._tasks(start_step), share_of_cores=0.5):
             yield from batches
 
     def _slice(self, step: int) -> slice:

@@ -9,19 +9,15 @@ from typing import TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-MAX_THREADS = 8
-
-
-def thread_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, MAX_THREADS)
+_MAX_THREADS = 8
 
 
 def map_ahead(
-    function: Callable[[Item], Result], items: Iterable[Item], *, threads: int | None = None
+    function: Callable[[Item], Result], items: Iterable[Item], *, share_of_cores: float = 1.0
 ) -> Iterator[Result]:
     """`map`, in order, with a bounded number of results waiting. NumPy and Arrow release the GIL."""
-    threads = threads or thread_count()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads = min(max(int(cores * share_of_cores), 1), _MAX_THREADS)
     pending: deque[Future[Result]] = deque()
     pool = ThreadPoolExecutor(threads, thread_name_prefix="recsys-data")
     try:
