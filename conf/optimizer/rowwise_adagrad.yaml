@@ -1,0 +1,2 @@
+name: rowwise_adagrad
+lr: 0.05

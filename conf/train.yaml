@@ -1,0 +1,43 @@
+defaults:
+  - train_schema
+  - dataset: criteo_small
+  - model: dlrm
+  - optimizer: rowwise_adagrad
+  - _self_
+  - override hydra/hydra_logging: none
+  - override hydra/job_logging: none
+
+seed: 0
+device: auto
+output_dir: null
+
+tables:
+  dtype: float32
+  mode: sum
+  padding_idx: null
+  scale_grad_by_freq: false
+  per_table: {}
+
+optimizer:
+  weight_decay: 0.0
+  dense_lr: 0.001
+  dense_weight_decay: 0.0
+
+trainer:
+  epochs: 2
+  batch_size: 256
+  accumulation_steps: 1
+  max_grad_norm: null
+
+# The command makes the run's folder itself, once the settings and the data have been accepted.
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: outputs
+    subdir: .
+  help:
+    app_name: recsys-train
+    header: |
+      Train a click model, validate it after each epoch, and test the best one.

@@ -1,0 +1,1 @@
+"""The commands: Hydra configs in, objects of the other packages out."""

@@ -1,0 +1,126 @@
+"""The keys of the training config and the values they may take. Defaults are in conf/."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from omegaconf import II
+
+from recsys.cli.launch import ConfigError
+from recsys.data import DatasetConfig
+from recsys.models.description import ARCHITECTURES, TABLE_DTYPES
+from recsys.tables import MODES
+from recsys.training.optimizers import TABLE_OPTIMIZERS, OptimizerConfig
+
+
+@dataclass
+class ModelConfig:
+    name: str
+    embedding_dim: int
+    bottom_mlp: list[int]
+    top_mlp: list[int]
+    dropout: float
+
+
+@dataclass
+class TableConfig:
+    """One table's settings. Those not given follow the settings for all tables."""
+
+    mode: str = II("tables.mode")
+    padding_idx: int | None = II("tables.padding_idx")
+    scale_grad_by_freq: bool = II("tables.scale_grad_by_freq")
+
+
+@dataclass
+class TablesConfig:
+    dtype: str
+    mode: str
+    padding_idx: int | None
+    scale_grad_by_freq: bool
+    per_table: dict[str, TableConfig]
+
+
+@dataclass
+class TrainerConfig:
+    epochs: int
+    batch_size: int
+    accumulation_steps: int
+    max_grad_norm: float | None
+
+
+@dataclass
+class TrainConfig:
+    dataset: DatasetConfig
+    model: ModelConfig
+    tables: TablesConfig
+    optimizer: OptimizerConfig
+    trainer: TrainerConfig
+    seed: int
+    device: str
+    output_dir: str | None
+
+    def __post_init__(self) -> None:
+        _require("seed", self.seed, 0 <= self.seed < 2**63, "from 0 to 2**63 - 1")
+        _require("output_dir", self.output_dir, self.output_dir != "", "a folder's path or null")
+        _check_model(self.model)
+        _check_tables(self.tables)
+        _check_optimizer(self.optimizer)
+        _check_trainer(self.trainer)
+
+
+@dataclass
+class _ComposedTablesConfig(TablesConfig):
+    per_table: dict[str, Any]
+
+
+@dataclass
+class ComposedTrainConfig(TrainConfig):
+    """What Hydra composes with: it cannot add `+a.b.c=1` to a typed dict. `TrainConfig` is checked after."""
+
+    tables: _ComposedTablesConfig
+
+
+def _check_model(model: ModelConfig) -> None:
+    _require_choice("model.name", model.name, ARCHITECTURES)
+    _require_positive("model.embedding_dim", model.embedding_dim)
+    for key, widths in (("model.bottom_mlp", model.bottom_mlp), ("model.top_mlp", model.top_mlp)):
+        # OmegaConf lets a nested list through as an item of list[int].
+        valid = all(isinstance(width, int) and width > 0 for width in widths)
+        _require(key, widths, valid, "a list of positive widths")
+    _require("model.dropout", model.dropout, 0 <= model.dropout < 1, "at least 0 and below 1")
+
+
+def _check_tables(tables: TablesConfig) -> None:
+    _require_choice("tables.dtype", tables.dtype, TABLE_DTYPES)
+    _require_choice("tables.mode", tables.mode, MODES)
+    for name, table in tables.per_table.items():
+        _require_choice(f"tables.per_table.{name}.mode", table.mode, MODES)
+
+
+def _check_optimizer(optimizer: OptimizerConfig) -> None:
+    _require_choice("optimizer.name", optimizer.name, TABLE_OPTIMIZERS)
+    for key in ("lr", "weight_decay", "dense_lr", "dense_weight_decay"):
+        value = getattr(optimizer, key)
+        _require(f"optimizer.{key}", value, 0 <= value < math.inf, "finite and at least 0")
+
+
+def _check_trainer(trainer: TrainerConfig) -> None:
+    _require_positive("trainer.epochs", trainer.epochs)
+    _require_positive("trainer.batch_size", trainer.batch_size)
+    _require_positive("trainer.accumulation_steps", trainer.accumulation_steps)
+    if trainer.max_grad_norm is not None:
+        _require_positive("trainer.max_grad_norm", trainer.max_grad_norm)
+
+
+def _require_positive(key: str, value: float) -> None:
+    _require(key, value, 0 < value < math.inf, "a positive number")
+
+
+def _require_choice(key: str, value: str, choices: Collection[str]) -> None:
+    _require(key, value, value in choices, f"one of {', '.join(choices)}")
+
+
+def _require(key: str, value: object, holds: bool, expected: str) -> None:
+    if not holds:
+        raise ConfigError(f"{key} must be {expected}, got {value!r}")

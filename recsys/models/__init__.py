@@ -1,0 +1,7 @@
+"""Click models, and the folder they are saved in."""
+
+from recsys.models.click_model import ClickModel
+from recsys.models.dlrm import DLRM
+from recsys.models.storage import load_model
+
+__all__ = ["DLRM", "ClickModel", "load_model"]

@@ -1,0 +1,58 @@
+"""What it takes to build a model again, as plain data."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from recsys.layers import EmbeddingBagCollection
+from recsys.models.click_model import ClickModel
+from recsys.models.dlrm import DLRM
+from recsys.tables import TableSpec
+
+ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {"dlrm": DLRM}
+TABLE_DTYPES = {
+    "float32": torch.float32,
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "float64": torch.float64,
+}
+
+
+@dataclass(frozen=True)
+class ModelDescription:
+    """A model without its weights.
+
+    Attributes:
+        architecture: A key of `ARCHITECTURES`.
+        options: The tower's arguments, apart from the feature counts.
+        table_dtype: A key of `TABLE_DTYPES`.
+    """
+
+    architecture: str
+    options: Mapping[str, Any]
+    num_dense: int
+    tables: tuple[TableSpec, ...]
+    table_dtype: str = "float32"
+
+    def __post_init__(self) -> None:
+        for field, known in (("architecture", ARCHITECTURES), ("table_dtype", TABLE_DTYPES)):
+            if getattr(self, field) not in known:
+                raise ValueError(f"{field} must be one of {', '.join(known)}, got {getattr(self, field)!r}")
+
+    def build_tower(self) -> nn.Module:
+        num_sparse = sum(len(table.features) for table in self.tables)
+        return ARCHITECTURES[self.architecture](
+            num_dense=self.num_dense, num_sparse=num_sparse, **self.options
+        )
+
+    def build(self, device: torch.device | str) -> ClickModel:
+        """A model with fresh weights, drawn from torch's global seed."""
+        # The tower is drawn first and on the CPU, so that it does not depend on where tables live.
+        tower = self.build_tower().to(device)
+        tables = EmbeddingBagCollection(
+            self.tables, device=device, dtype=TABLE_DTYPES[self.table_dtype], output_dtype=torch.float32
+        )
+        return ClickModel(tables, tower)

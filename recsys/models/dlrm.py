@@ -1,0 +1,71 @@
+"""The dense tower of DLRM (Naumov et al., 2019)."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from recsys.models.mlp import LogitHead, mlp
+
+
+class DLRM(nn.Module):
+    """Bottom MLP, dot interaction and top MLP.
+
+    Args:
+        num_dense: Dense features. With none, a learned vector stands in for the bottom MLP's output.
+        num_sparse: Pooled vectors per example.
+        embedding_dim: The width of every pooled vector, and of the bottom MLP's output.
+        bottom_mlp: Hidden widths of the bottom MLP.
+        top_mlp: Hidden widths of the top MLP.
+        dropout: Applied after each hidden layer of the top MLP.
+    """
+
+    pairs: Tensor
+
+    def __init__(
+        self,
+        *,
+        num_dense: int,
+        num_sparse: int,
+        embedding_dim: int,
+        bottom_mlp: Sequence[int],
+        top_mlp: Sequence[int],
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.num_dense, self.num_sparse, self.embedding_dim = num_dense, num_sparse, embedding_dim
+        self.bottom = (
+            mlp([num_dense, *bottom_mlp, embedding_dim]) if num_dense else _LearnedVector(embedding_dim)
+        )
+        vectors = num_sparse + 1
+        rows, columns = torch.tril_indices(vectors, vectors, offset=-1)
+        self.register_buffer("pairs", rows * vectors + columns, persistent=False)
+        widths = [embedding_dim + len(rows), *top_mlp]
+        self.top = mlp(widths, dropout=dropout)
+        self.head = LogitHead(widths[-1])
+
+    def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
+        """`[batch, num_dense]` and `[batch, num_sparse * embedding_dim]` to logits `[batch]`."""
+        if dense.shape[1:] != (self.num_dense,) or pooled.shape[1:] != (
+            self.num_sparse * self.embedding_dim,
+        ):
+            raise ValueError(
+                f"expected {self.num_dense} dense features and {self.num_sparse} pooled vectors of width "
+                f"{self.embedding_dim} per example, got shapes {tuple(dense.shape)} and {tuple(pooled.shape)}"
+            )
+        bottom = self.bottom(dense)
+        vectors = torch.cat([bottom, pooled.to(bottom.dtype)], dim=1)
+        vectors = vectors.unflatten(1, (self.num_sparse + 1, self.embedding_dim))
+        dots = torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
+        return self.head(self.top(torch.cat([bottom, dots], dim=1)))
+
+
+class _LearnedVector(nn.Module):
+    """Its dot product with a pooled vector gives that feature an effect of its own, apart from any pair."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.vector = nn.Parameter(torch.full((width,), width**-0.5))
+
+    def forward(self, dense: Tensor) -> Tensor:
+        return self.vector.expand(dense.shape[0], -1)

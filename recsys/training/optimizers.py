@@ -1,0 +1,47 @@
+"""The two optimizers of a run: a fused one for the tables and AdamW for the tower."""
+
+from dataclasses import dataclass
+
+import torch
+
+from recsys.models import ClickModel
+from recsys.optim import RowWiseAdagrad, SparseAdagrad, SparseAdam, SparseSGD
+
+TABLE_OPTIMIZERS = {
+    "sgd": SparseSGD,
+    "adagrad": SparseAdagrad,
+    "rowwise_adagrad": RowWiseAdagrad,
+    "adam": SparseAdam,
+}
+
+
+@dataclass
+class OptimizerConfig:
+    """`name`, `lr` and `weight_decay` are the tables'."""
+
+    name: str
+    lr: float
+    weight_decay: float
+    dense_lr: float
+    dense_weight_decay: float
+
+
+class Optimizers:
+    """Steps tables and tower together, or neither."""
+
+    def __init__(self, model: ClickModel, config: OptimizerConfig) -> None:
+        self.tables = TABLE_OPTIMIZERS[config.name](
+            model.tables.parameters(), lr=config.lr, weight_decay=config.weight_decay
+        )
+        self.tower = torch.optim.AdamW(
+            model.tower.parameters(), lr=config.dense_lr, weight_decay=config.dense_weight_decay, fused=True
+        )
+
+    def step(self, *, skip: torch.Tensor) -> None:
+        """Update, unless the 0-dim bool `skip` is set, then drop the gradients. No host sync."""
+        self.tables.step(skip=skip)
+        # The attribute through which GradScaler holds back a fused optimizer.
+        self.tower.found_inf = skip.float()  # type: ignore[attr-defined]
+        self.tower.step()
+        self.tables.zero_grad()
+        self.tower.zero_grad()

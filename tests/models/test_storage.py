@@ -1,0 +1,105 @@
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from recsys import JaggedBatch, TableSpec
+from recsys.models import load_model, storage
+from recsys.models.description import TABLE_DTYPES, ModelDescription
+
+DESCRIPTION = ModelDescription(
+    "dlrm",
+    {"embedding_dim": 4, "bottom_mlp": [8], "top_mlp": [8], "dropout": 0.5},
+    num_dense=2,
+    tables=(
+        TableSpec("user", num_embeddings=5, embedding_dim=4),
+        TableSpec("item", num_embeddings=7, embedding_dim=4, features=("a", "b"), mode="mean", padding_idx=0),
+    ),
+)
+
+
+def save(folder, description=DESCRIPTION, device="cpu", save_encoder=lambda path: path.mkdir()):
+    model = description.build(device).eval()
+    storage.save_model(model, description, folder, data_source="synthetic", save_encoder=save_encoder)
+    return model
+
+
+@pytest.mark.parametrize("dtype", TABLE_DTYPES)
+def test_a_loaded_model_gives_the_same_logits(tmp_path, device, dtype):
+    description = replace(DESCRIPTION, table_dtype=dtype)
+    model = save(tmp_path / "model", description, device)
+    dense = torch.randn(2, 2, device=device)
+    sparse = JaggedBatch.from_lists({"user": [[1], [4]], "a": [[6], []], "b": [[0, 2, 3], [5]]}).to(device)
+    assert torch.equal(
+        load_model(str(tmp_path / "model"), device=device)(dense, sparse), model(dense, sparse)
+    )
+    assert storage.read_description(tmp_path / "model") == description
+    weights = load_file(tmp_path / "model/weights.safetensors")
+    assert {name for name in weights if name.startswith("tables.")} == {"tables.user", "tables.item"}
+    assert weights["tables.item"].dtype == TABLE_DTYPES[dtype]
+
+
+def test_whoever_may_read_the_description_may_read_the_weights(tmp_path):
+    save(tmp_path / "model")
+    description, weights = (tmp_path / "model" / name for name in ("model.json", "weights.safetensors"))
+    assert weights.stat().st_mode == description.stat().st_mode
+
+
+def test_a_failed_save_leaves_nothing(tmp_path):
+    def full_disk(path):
+        raise OSError("No space left on device")
+
+    with pytest.raises(OSError, match="No space"):
+        save(tmp_path / "model", save_encoder=full_disk)
+    assert not list(tmp_path.iterdir())
+
+
+def test_failed_writes_leave_the_earlier_model(tmp_path, monkeypatch):
+    def full_disk(weights, path, metadata):
+        path.write_bytes(b"half")
+        raise OSError("No space left on device")
+
+    folder = tmp_path / "model"
+    first = save(folder)
+    with pytest.raises(OSError, match="model"):
+        save(folder)
+    monkeypatch.setattr(storage, "save_file", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        storage.save_weights(DESCRIPTION.build("cpu"), folder, data_source="synthetic")
+    torch.testing.assert_close(load_model(folder).state_dict(), first.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["model.json", "weights.safetensors"])
+def test_a_truncated_or_missing_file_is_named(tmp_path, name):
+    save(tmp_path / "model")
+    path = tmp_path / "model" / name
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(ValueError, match=name):
+        load_model(path.parent)
+    path.unlink()
+    with pytest.raises(FileNotFoundError, match=name):
+        load_model(path.parent)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda manifest: manifest.update(format_version=2), "format version 2"),
+        (lambda manifest: manifest.pop("model"), "no 'model'"),
+        (lambda manifest: manifest["model"].update(architecture="os.system"), "architecture must be one of"),
+        (
+            lambda manifest: manifest["model"]["tables"][0].update(num_embeddings=6),
+            r"tables.user is \(5, 4\)",
+        ),
+    ],
+)
+def test_a_description_that_does_not_fit_is_refused(tmp_path, edit, message):
+    save(tmp_path / "model")
+    path = tmp_path / "model/model.json"
+    manifest = json.loads(path.read_text())
+    edit(manifest)
+    path.write_text(json.dumps(manifest))
+    with pytest.raises(ValueError, match=message):
+        load_model(path.parent)
