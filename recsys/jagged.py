@@ -37,8 +37,8 @@ class JaggedBatch:
     padded: bool = False
 
     def __post_init__(self) -> None:
-        _check_indices("values", self.values, dims=1)
-        _check_indices("offsets", self.offsets, dims=1)
+        check_indices("values", self.values, dims=1)
+        check_indices("offsets", self.offsets, dims=1)
         bags = self.offsets.numel() - 1
         if self.num_features < 1 or bags < 0 or bags % self.num_features:
             raise ValueError(
@@ -47,7 +47,7 @@ class JaggedBatch:
             )
         if self.weights is not None:
             if not isinstance(self.weights, Tensor) or not self.weights.is_floating_point():
-                raise TypeError(f"weights must be a floating-point tensor, got {_kind(self.weights)}")
+                raise TypeError(f"weights must be a floating-point tensor, got {kind_of(self.weights)}")
             if self.weights.shape != self.values.shape:
                 raise ValueError(
                     f"weights must have one entry per id: got shape {tuple(self.weights.shape)} "
@@ -77,7 +77,7 @@ class JaggedBatch:
         keys: Sequence[str] | None = None,
     ) -> Self:
         """Build a batch from feature-major `values` and bag `lengths` of shape `[features, batch]`."""
-        _check_indices("lengths", lengths, dims=2)
+        check_indices("lengths", lengths, dims=2)
         ends = lengths.flatten().cumsum(0, dtype=lengths.dtype)
         offsets = torch.nn.functional.pad(ends, (1, 0))
         return cls(values, offsets, num_features=lengths.shape[0], weights=weights, keys=keys)
@@ -191,12 +191,12 @@ def _by_feature(nested: Mapping[str, Any] | Sequence[Any]) -> dict[Any, Any]:
     return dict(nested.items() if isinstance(nested, Mapping) else enumerate(nested))
 
 
-def _kind(value: object) -> str:
+def kind_of(value: object) -> str:
     return str(value.dtype) if isinstance(value, Tensor) else type(value).__name__
 
 
-def _check_indices(name: str, tensor: Tensor, *, dims: int) -> None:
+def check_indices(name: str, tensor: Tensor, *, dims: int | None = None) -> None:
     if not isinstance(tensor, Tensor) or tensor.dtype not in INDEX_DTYPES:
-        raise TypeError(f"{name} must be an int32 or int64 tensor, got {_kind(tensor)}")
-    if tensor.dim() != dims:
+        raise TypeError(f"{name} must be an int32 or int64 tensor, got {kind_of(tensor)}")
+    if dims is not None and tensor.dim() != dims:
         raise ValueError(f"{name} must be {dims}-D, got shape {tuple(tensor.shape)}")

@@ -1,0 +1,55 @@
+"""The bundles of tensors and scalars that the launchers take. Importing this needs no Triton."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# In a matrix of max-pooling winners, this marks the columns of features that pool some other way.
+EVERY_ID_WINS = -2
+BAD_ID_REPORT, BAD_OFFSETS_REPORT = 1, 2
+
+
+class Bags(NamedTuple):
+    """Feature-major bags of ids."""
+
+    ids: Tensor
+    offsets: Tensor | None  # the last one may be left out; None if all bags have one size
+    per_sample_weights: Tensor | None
+    batch_size: int
+    padded: bool = False  # whether ids may go on past the last offset
+
+
+class Trace(NamedTuple):
+    """What backward needs to know of each id. It shares no memory with the lookup's inputs."""
+
+    keys: Tensor  # the row, numbered over all tables; the number of rows for padding and bad ids
+    bags: Tensor  # int32: example * num_features + feature
+    scales: Tensor | None  # the factor on the bag's output gradient
+
+
+class Settings(NamedTuple):
+    """What to do with a row's summed gradient."""
+
+    action: str
+    lr: float | Tensor = 0.0
+    eps: float = 0.0
+    weight_decay: float = 0.0
+    betas: tuple[float, float] = (0.0, 0.0)
+    seed: int = 0
+
+
+class FaultLine(NamedTuple):
+    """Where a kernel reports bad input."""
+
+    flag: Tensor  # int32, on the device: holds back updates
+    mailbox: Tensor  # int64 [6], in pinned host memory: the host polls it without a sync
+    sender: int  # tells the host which tables the report is about
+
+
+def index_dtype(largest: int) -> torch.dtype:
+    return torch.int32 if largest < 2**31 else torch.int64
+
+
+def compute_dtype(table_dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if table_dtype == torch.float64 else torch.float32

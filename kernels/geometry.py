@@ -1,0 +1,144 @@
+"""How kernels learn about the tables: a small int64 matrix with one row per feature.
+
+Tables are separate allocations. A kernel reaches them all through one base pointer and a second
+matrix, of places, that holds each table's distance from that base in elements.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .arguments import EVERY_ID_WINS
+
+SUM, MEAN, MAX = (tl.constexpr(code) for code in range(3))
+MODE_CODES = {"sum": SUM.value, "mean": MEAN.value, "max": MAX.value}
+EVERY_ID = tl.constexpr(EVERY_ID_WINS)
+# Enough elements for 16-byte accesses to a 16-bit table.
+WIDEST_ALIGNMENT = 8
+
+
+class Feature(NamedTuple):
+    table: int
+    rows: int
+    dim: int
+    column: int  # where its pooled vector starts in the output
+    mode: int
+    padding: int  # -1 for none
+    first_key: int  # id + first_key is unique over all tables
+    by_frequency: int
+    first_row: int  # first_row, first_column and salt key the noise of stochastic rounding
+    first_column: int
+    salt: int
+    full_dim: int  # of the table that this one is a column shard of
+
+
+FIELDS = tl.constexpr(len(Feature._fields))
+TABLE, ROWS, DIM, COLUMN, MODE, PADDING, FIRST_KEY, BY_FREQUENCY, FIRST_ROW, FIRST_COLUMN, SALT, FULL_DIM = (
+    tl.constexpr(index) for index in range(FIELDS.value)
+)
+
+# A row of places: whether the launch covers the feature's table, then a distance per kind of tensor.
+PLACE_FIELDS = tl.constexpr(5)
+SELECTED, WEIGHT, FIRST_STATE, SECOND_STATE, STEP = (
+    tl.constexpr(index) for index in range(PLACE_FIELDS.value)
+)
+
+
+@triton.jit
+def field(features, feature, FIELD: tl.constexpr):
+    return tl.load(features + feature * FIELDS + FIELD)
+
+
+@triton.jit
+def place(places, feature, FIELD: tl.constexpr):
+    return tl.load(places + feature * PLACE_FIELDS + FIELD)
+
+
+@triton.jit
+def aligned(multiple, ALIGN: tl.constexpr):
+    """The same value, in a form from which the compiler sees that it may vectorise."""
+    return multiple // ALIGN * ALIGN
+
+
+@triton.jit
+def dim_of(features, feature, COMMON_DIM: tl.constexpr, ALIGN: tl.constexpr):
+    if COMMON_DIM > 0:
+        dim = COMMON_DIM
+    else:
+        dim = aligned(field(features, feature, DIM).to(tl.int32), ALIGN)
+    return dim
+
+
+class Geometry:
+    """The features of a set of tables, on one device."""
+
+    def __init__(self, features: Sequence[Feature], device: torch.device) -> None:
+        self.features = tuple(features)
+        self.device = device
+        self.matrix = torch.tensor(self.features, dtype=torch.int64, device=device)
+        self.dims = tuple(feature.dim for feature in features)
+        self.output_dim = sum(self.dims)
+        self.num_keys = max(feature.first_key + feature.rows for feature in features)
+        self.has_mean = any(feature.mode == MEAN.value for feature in features)
+        self.has_max = any(feature.mode == MAX.value for feature in features)
+        self.has_padding = any(feature.padding >= 0 for feature in features)
+        self.by_frequency = any(feature.by_frequency for feature in features)
+
+
+@dataclass(frozen=True)
+class Places:
+    """Where the tables that a launch covers lie. Every dim, column and distance is a multiple of `align`."""
+
+    matrix: Tensor
+    align: int
+    widest: int
+    common_dim: int  # 0 if the dims differ
+
+
+def distances(tensors: Sequence[Tensor]) -> tuple[Tensor, tuple[int, ...]]:
+    """A base for `tensors` of one type, and how many elements after it each one starts."""
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    origin = max(addresses)  # an empty shard has address 0, and must not become the base
+    base = tensors[addresses.index(origin)]
+    size = base.element_size()
+    return base, tuple([(address - origin) // size if address else 0 for address in addresses])
+
+
+# A CUDA graph holds the addresses of these matrices, so they must outlive the cache.
+_captured: list[Places] = []
+
+
+def locate(geometry: Geometry, tables: tuple[int, ...], *kinds: tuple[int, ...]) -> Places:
+    """Places for `tables`. `kinds` are their distances, in the order of the fields; `()` skips a field."""
+    places = _locate(geometry, tables, kinds)
+    if places.matrix.is_cuda and torch.cuda.is_current_stream_capturing():
+        _captured.append(places)
+    return places
+
+
+@lru_cache(maxsize=1024)
+def _locate(geometry: Geometry, tables: tuple[int, ...], kinds: tuple[tuple[int, ...], ...]) -> Places:
+    kinds += ((),) * (PLACE_FIELDS.value - 1 - len(kinds))
+    rows = {table: [1, *(kind[at] if kind else 0 for kind in kinds)] for at, table in enumerate(tables)}
+    matrix = [rows.get(feature.table, [0] * PLACE_FIELDS.value) for feature in geometry.features]
+    selected = [feature for feature in geometry.features if feature.table in rows]
+    dims = {feature.dim for feature in selected}
+    columns = [feature.column for feature in selected]
+    vectorised = [distance for kind in kinds[: STEP.value - 1] for distance in kind]
+    return Places(
+        torch.tensor(matrix, dtype=torch.int64, device=geometry.device),
+        align=math.gcd(WIDEST_ALIGNMENT, geometry.output_dim, *dims, *columns, *vectorised),
+        widest=max(dims),
+        common_dim=max(dims) if len(dims) == 1 else 0,
+    )
+
+
+def compute_type(dtype: torch.dtype) -> tl.dtype:
+    return tl.float64 if dtype == torch.float64 else tl.float32

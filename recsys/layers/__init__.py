@@ -1,0 +1,6 @@
+"""Embedding layers. Importing them needs neither Triton nor Hydra nor datasets."""
+
+from recsys.layers.collection import EmbeddingBagCollection
+from recsys.layers.single import Embedding, EmbeddingBag, MultiEmbedding
+
+__all__ = ["Embedding", "EmbeddingBag", "EmbeddingBagCollection", "MultiEmbedding"]

@@ -1,0 +1,142 @@
+"""What all trainable layers share: the lookup, and the link to fused optimizers."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+
+from recsys.kernels.arguments import Bags
+from recsys.ops import autograd, custom_ops, passes
+from recsys.ops.faults import raise_reported
+from recsys.ops.layout import Layout
+from recsys.ops.pending import PendingGradients
+
+STAND_IN = "_pending_gradients"
+
+_layers: WeakSet["TableLayer"] = WeakSet()
+# By the id of the parameter, which is unique for as long as an optimizer in the set holds it.
+_fused_optimizers: dict[int, WeakSet[torch.optim.Optimizer]] = {}
+
+
+@dataclass(eq=False)
+class TableSet:
+    """Tables that are looked up in one launch."""
+
+    layout: Layout
+    pending: PendingGradients = field(default_factory=PendingGradients)
+
+
+class TableLayer(nn.Module):
+    """A module that holds embedding tables."""
+
+    sparse: bool
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        # Here rather than in __init__, so that copies and unpickled layers are known too.
+        layer = super().__new__(cls)
+        _layers.add(layer)
+        return layer
+
+    def _table_sets(self) -> list[tuple[TableSet, Sequence[Tensor]]]:
+        """Each set of tables with its weights, in the order of its layout."""
+        raise NotImplementedError
+
+    def check_ids(self) -> None:
+        """Wait for the device, and raise now if a lookup on it has met a bad id or offset."""
+        raise_reported(next(self.parameters()).device, wait=True)
+
+    def _lookup(
+        self, tables: TableSet, weights: Sequence[Tensor], bags: Bags, output_dtype: torch.dtype
+    ) -> Tensor:
+        if not torch.compiler.is_compiling():
+            return self._lookup_eagerly(tables, weights, bags, output_dtype)
+        if torch.is_grad_enabled() and (self.sparse or STAND_IN in self._parameters):
+            # A compiled backward would reuse the memory of a recorded gradient before step() reads it.
+            return _outside_the_graph(self._lookup_eagerly, tables, weights, bags, output_dtype)
+        return custom_ops.lookup(tables.layout, weights, bags, output_dtype)
+
+    def _lookup_eagerly(
+        self, tables: TableSet, weights: Sequence[Tensor], bags: Bags, output_dtype: torch.dtype
+    ) -> Tensor:
+        fused: list[int] = []
+        returned: list[int] = []
+        differentiable = torch.is_grad_enabled()
+        if differentiable:
+            for index, weight in enumerate(weights):
+                if weight.requires_grad:
+                    (fused if _fused_optimizers.get(id(weight)) else returned).append(index)
+            weighs = bags.per_sample_weights is not None and bags.per_sample_weights.requires_grad
+            differentiable = bool(fused or returned or weighs)
+        if not differentiable:
+            with torch.no_grad():
+                return passes.pool(tables.layout, weights, bags, output_dtype, traced=False).output
+        tables.pending.drop_lapsed()
+        record = partial(tables.pending.add, tables=fused, stand_in=self._stand_in()) if fused else None
+        plan = autograd.GradientPlan(returned, self.sparse, record)
+        return autograd.lookup(tables.layout, weights, bags, output_dtype, plan)
+
+    def _stand_in(self) -> Tensor:
+        """The empty parameter through which `zero_grad()` reaches recorded gradients; added on first use."""
+        if STAND_IN not in self._parameters:
+            _, weights = self._table_sets()[0]
+            self._parameters[STAND_IN] = nn.Parameter(weights[0].new_empty(0), requires_grad=False)
+        return getattr(self, STAND_IN)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.pop(prefix + STAND_IN, None)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        if STAND_IN in self._parameters:
+            state_dict = {**state_dict, prefix + STAND_IN: self._parameters[STAND_IN]}
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+# The lazy form of `torch.compiler.disable`, which spares every import of the layers that of Dynamo.
+@torch._disable_dynamo
+def _outside_the_graph(function: Any, *arguments: Any) -> Tensor:
+    return function(*arguments)
+
+
+class Holding(NamedTuple):
+    """Some of the tables of one set."""
+
+    layer: TableLayer
+    tables: TableSet
+    weights: dict[int, Tensor]  # by index in the set's layout
+
+    @property
+    def first(self) -> Tensor:
+        """One of the weights, which all share a device and a type."""
+        return next(iter(self.weights.values()))
+
+
+def find_holdings(parameters: Iterable[Tensor]) -> list[Holding]:
+    """The layers that hold `parameters` as tables, in the parameters' order. Others are passed over."""
+    ranks = {id(parameter): rank for rank, parameter in enumerate(parameters)}
+    holdings = []
+    for layer in list(_layers):
+        # A layer whose constructor raised lingers until it is collected.
+        for tables, weights in layer._table_sets() if "_tables" in layer.__dict__ else ():
+            held = {index: weight for index, weight in enumerate(weights) if id(weight) in ranks}
+            if held:
+                holdings.append(Holding(layer, tables, held))
+    return sorted(holdings, key=lambda holding: ranks[id(holding.first)])
+
+
+def is_stand_in(parameter: Tensor) -> bool:
+    return parameter.numel() == 0 and any(
+        layer.__dict__.get("_parameters", {}).get(STAND_IN) is parameter for layer in _layers
+    )
+
+
+def fuse(parameters: Sequence[Tensor], optimizer: torch.optim.Optimizer) -> None:
+    """While `optimizer` lives, have backward record these tables' gradients instead of forming them."""
+    for holding in find_holdings(parameters):
+        holding.layer._stand_in()
+    for parameter in parameters:
+        _fused_optimizers.setdefault(id(parameter), WeakSet()).add(optimizer)

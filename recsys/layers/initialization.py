@@ -1,0 +1,45 @@
+"""Initial table values that depend on a seed and a position, and not on how the table is cut up."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from recsys.kernels.arguments import compute_dtype
+from recsys.ops.layout import Table
+from recsys.tables import TableSpec
+
+Initializer = Callable[[Tensor, TableSpec], object]
+VALUES_PER_BLOCK = 1 << 22
+
+
+def uniform_by_rows(block: Tensor, spec: TableSpec) -> None:
+    bound = spec.num_embeddings**-0.5
+    block.uniform_(-bound, bound)
+
+
+def draw_seed() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+@torch.no_grad()
+def initialize(weight: Tensor, part: Table, spec: TableSpec, init: Initializer, seed: int) -> None:
+    """Fill `weight`, which holds `part` of a table. `init` fills blocks of rows, each under its own seed."""
+    if weight.is_meta or weight.numel() == 0:
+        return
+    device, block_rows = weight.device, max(VALUES_PER_BLOCK // spec.embedding_dim, 1)
+    first, last = part.first_row, part.first_row + part.rows
+    # Other devices have no generator that can be seeded alone, so their blocks are drawn on the CPU.
+    on_gpu = device.type == "cuda"
+    generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
+    with torch.random.fork_rng([device] if on_gpu else []):
+        for start in range(first - first % block_rows, last, block_rows):
+            generator.manual_seed(hash((seed, part.salt, start)) % 2**63)
+            shape = (min(block_rows, spec.num_embeddings - start), spec.embedding_dim)
+            block = torch.empty(shape, dtype=compute_dtype(weight.dtype), device=generator.device)
+            init(block, spec)
+            if spec.padding_idx is not None and start <= spec.padding_idx < start + len(block):
+                block[spec.padding_idx - start] = 0
+            low, high = max(start, first), min(start + len(block), last)
+            columns = slice(part.first_column, part.first_column + part.dim)
+            weight[low - first : high - first] = block[low - start : high - start, columns]

@@ -1,0 +1,136 @@
+"""Layers with one table: drop-ins for `nn.EmbeddingBag` and `nn.Embedding`, and `MultiEmbedding`."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from recsys.jagged import check_indices
+from recsys.kernels.arguments import Bags
+from recsys.layers.base import TableLayer, TableSet
+from recsys.layers.inputs import bags_from_arguments
+from recsys.ops import custom_ops
+from recsys.ops.layout import Table, layout_of
+from recsys.ops.passes import check_dtype
+from recsys.tables import TableSpec
+
+
+def single_table_name(num_embeddings: int, embedding_dim: int) -> str:
+    """What errors call the table of a layer that has just one."""
+    return f"weight[{num_embeddings} x {embedding_dim}]"
+
+
+class _SingleTable(TableLayer):
+    """Takes its arguments, attributes and initial values from the torch layer that follows it in the MRO."""
+
+    weight: Tensor
+    max_norm: float | None
+    norm_type: float
+    padding_idx: int | None
+    scale_grad_by_freq: bool
+    _layout_options: ClassVar[dict[str, bool]] = {}
+
+    def __init__(self, *args: Any, out_of_range: str = "error", **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        check_dtype("dtype", self.weight.dtype)
+        if not self.weight.is_contiguous():
+            self.weight.data = self.weight.data.contiguous()
+        self.out_of_range = out_of_range
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # torch's layers read these attributes on every call, so changing one later must work here too.
+        watched = ("out_of_range", "weight", "num_embeddings", "mode", "padding_idx", "scale_grad_by_freq")
+        if name in watched and "out_of_range" in self.__dict__ and self.weight is not None:
+            self._describe_table()
+
+    def _describe_table(self) -> None:
+        rows, dim = self.weight.shape
+        spec = TableSpec(
+            single_table_name(rows, dim),
+            num_embeddings=rows,
+            embedding_dim=dim,
+            mode=getattr(self, "mode", "sum"),
+            padding_idx=self.padding_idx,
+            scale_grad_by_freq=self.scale_grad_by_freq,
+        )
+        layout = layout_of([Table.from_spec(spec)], out_of_range=self.out_of_range, **self._layout_options)
+        if "_tables" not in self.__dict__ or self._tables.layout is not layout:
+            self._name = spec.name
+            self._tables: TableSet = TableSet(layout)
+
+    @classmethod
+    def from_pretrained(
+        cls, embeddings: Tensor, *args: Any, out_of_range: str = "error", **kwargs: Any
+    ) -> Self:
+        """As in torch: the layer uses `embeddings` without a copy, and is frozen unless `freeze=False`."""
+        layer = super().from_pretrained(embeddings, *args, **kwargs)  # type: ignore[misc]
+        layer.out_of_range = out_of_range
+        return layer
+
+    def _pool(self, bags: Bags) -> Tensor:
+        weight = self.weight
+        if self.max_norm is not None and bags.ids.device == weight.device:
+            with torch.no_grad():
+                custom_ops.renormalize(weight, bags.ids, self.max_norm, self.norm_type)
+        return self._lookup(self._tables, [weight], bags, weight.dtype)
+
+    def _table_sets(self) -> list[tuple[TableSet, Sequence[Tensor]]]:
+        # A parametrized weight is computed, so no optimizer holds it.
+        weight = self._parameters.get("weight")
+        return [] if weight is None else [(self._tables, [weight])]
+
+
+class EmbeddingBag(_SingleTable, nn.EmbeddingBag):  # type: ignore[misc]
+    """`nn.EmbeddingBag` on the fused kernels: the same arguments, call and `state_dict`.
+
+    One more keyword, `out_of_range="ignore"`, treats ids outside the table as padding.
+    """
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        bags = bags_from_arguments(
+            self._name,
+            input,
+            offsets,
+            per_sample_weights,
+            mode=self.mode,
+            include_last_offset=self.include_last_offset,
+        )
+        return self._pool(bags)
+
+
+class Embedding(_SingleTable, nn.Embedding):  # type: ignore[misc]
+    """`nn.Embedding` on the fused kernels: the same arguments, call and `state_dict`.
+
+    One more keyword, `out_of_range="ignore"`, gives zeros for ids outside the table.
+    """
+
+    _layout_options: ClassVar[dict[str, bool]] = {"reads_padding": True}
+
+    def forward(self, input: Tensor) -> Tensor:
+        check_indices(f"table {self._name!r}: input", input)
+        pooled = self._pool(Bags(input.reshape(-1), None, None, input.numel()))
+        return pooled.view(*input.shape, pooled.shape[1])
+
+
+class MultiEmbedding(_SingleTable, nn.Embedding):  # type: ignore[misc]
+    """A lookup in which each column has its own id: `out[..., d] = weight[ids[..., d], d]`.
+
+    It takes the arguments of `Embedding`. Frequencies are counted, and sparse gradients and updates are
+    made, cell by cell.
+    """
+
+    _layout_options: ClassVar[dict[str, bool]] = {"cells": True}
+
+    def forward(self, input: Tensor) -> Tensor:
+        check_indices(f"table {self._name!r}: input", input)
+        dim = self.weight.shape[1]
+        if input.dim() == 0 or input.shape[-1] != dim:
+            raise ValueError(
+                f"table {self._name!r}: input needs one id per column, so a last dimension of {dim}; "
+                f"got shape {tuple(input.shape)}"
+            )
+        return self._pool(Bags(input.reshape(-1), None, None, input.numel() // dim)).view(input.shape)

@@ -1,0 +1,79 @@
+"""Turning bad ids and offsets into Python errors, on a GPU without waiting for it.
+
+A kernel that meets bad input masks it, sets its device's flag and writes a report into pinned host
+memory. The flag holds back every table update on that device until the host has raised the report.
+"""
+
+import torch
+from torch import Tensor
+
+from recsys.kernels.arguments import BAD_ID_REPORT, FaultLine
+from recsys.ops.layout import Layout, Table, layout_from_number
+
+
+def bad_id(table: Table, value: int) -> IndexError:
+    return IndexError(
+        f"table {table.name!r}: id {value} is outside the valid range [0, {table.rows}); "
+        'pass out_of_range="ignore" to treat such ids as padding'
+    )
+
+
+def bad_offsets(table: Table, bag: int, start: int, end: int, num_ids: int) -> ValueError:
+    if bag == 0 and start != 0:
+        cause = f"the first offset is {start}, not 0"
+    elif not (0 <= start <= num_ids and 0 <= end <= num_ids):
+        cause = f"offset {end if 0 <= start <= num_ids else start} is outside the valid range [0, {num_ids}]"
+    elif start > end:
+        cause = f"offsets fall from {start} to {end} at bag {bag}, which gives it a negative length"
+    else:
+        cause = f"the last offset is {end}, so ids lie past it"
+    return ValueError(f"table {table.name!r}: {cause}; offsets must rise from 0 to the {num_ids} ids given")
+
+
+class _Mailbox:
+    def __init__(self, device: torch.device) -> None:
+        # A first lookup under inference mode must not leave tensors that training cannot reset.
+        with torch.inference_mode(False):
+            self.flag = torch.zeros((), dtype=torch.int32, device=device)
+            self.memory = torch.zeros(6, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+        self.report = self.memory.numpy()
+
+
+_mailboxes: dict[torch.device, _Mailbox] = {}
+
+
+def _mailbox(device: torch.device) -> _Mailbox:
+    if device not in _mailboxes:
+        indexed = torch.empty(0, device=device).device
+        _mailboxes[device] = _mailboxes.get(indexed) or _Mailbox(indexed)
+        _mailboxes[indexed] = _mailboxes[device]
+    return _mailboxes[device]
+
+
+def fault_flag(device: torch.device | str) -> Tensor:
+    """An int32 scalar on `device` that is non-zero from a bad lookup until its error is raised."""
+    return _mailbox(torch.device(device)).flag
+
+
+def fault_line(layout: Layout, device: torch.device) -> FaultLine:
+    mailbox = _mailbox(device)
+    return FaultLine(mailbox.flag, mailbox.memory, layout.number)
+
+
+def raise_reported(device: torch.device, *, wait: bool = False) -> None:
+    """Raise the report that has arrived from `device`, if any. `wait` lets its queued work finish first."""
+    mailbox = _mailboxes.get(device)
+    if mailbox is None or not (wait or mailbox.report[0]):
+        return
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    kind, sender, where, value, end, num_ids = mailbox.report.tolist()
+    if not kind:
+        return
+    mailbox.report[:] = 0
+    mailbox.flag.zero_()
+    tables = layout_from_number(sender).feature_tables
+    if kind == BAD_ID_REPORT:
+        raise bad_id(tables[where], value)
+    # For bad offsets, the kernel packs the feature above the bag.
+    raise bad_offsets(tables[where >> 32], where & 0xFFFFFFFF, value, end, num_ids)

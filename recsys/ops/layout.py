@@ -1,0 +1,95 @@
+"""How a set of tables, or of table shards, is numbered and laid out in a lookup's output."""
+
+import json
+import zlib
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from recsys.tables import TableSpec
+
+OUT_OF_RANGE_POLICIES = ("error", "ignore")
+
+
+class Table(NamedTuple):
+    """A block of a table: usually the whole. Rows and dim may be zero."""
+
+    name: str
+    rows: int
+    dim: int
+    num_features: int = 1
+    mode: str = "sum"
+    padding_idx: int | None = None
+    by_frequency: bool = False
+    first_row: int = 0
+    first_column: int = 0
+    other_columns: int = 0  # of the same rows, in other shards
+
+    @classmethod
+    def from_spec(cls, spec: TableSpec) -> "Table":
+        return cls(
+            spec.name,
+            spec.num_embeddings,
+            spec.embedding_dim,
+            len(spec.features),
+            spec.mode,
+            spec.padding_idx,
+            bool(spec.scale_grad_by_freq),
+        )
+
+    @property
+    def salt(self) -> int:
+        """Gives each table its own random numbers."""
+        return zlib.crc32(self.name.encode())
+
+
+class Layout:
+    """Immutable, and one object per distinct content: get one from `layout_of`.
+
+    Attributes:
+        text: The content as a string, which is how a layout passes through a compiled graph.
+        number: Identifies the layout in a kernel's fault report.
+        reads_padding: The padding row is looked up like any other, and only gets no gradient.
+        cells: Each column of the one table has its own id.
+        first_keys, first_columns, first_features: Where each table starts, then the total.
+    """
+
+    def __init__(self, text: str, number: int) -> None:
+        self.text, self.number = text, number
+        tables, self.out_of_range, self.reads_padding, self.cells = json.loads(text)
+        self.tables = tuple(Table(*table) for table in tables)
+        self.shapes = [(table.rows, table.dim) for table in self.tables]
+        self.first_keys = (0, *accumulate(table.rows for table in self.tables))
+        self.first_columns = (0, *accumulate(table.dim * table.num_features for table in self.tables))
+        self.first_features = (0, *accumulate(table.num_features for table in self.tables))
+        self.num_keys = self.first_keys[-1]
+        self.output_dim = self.first_columns[-1]
+        self.num_features = self.first_features[-1]
+        self.feature_tables = tuple(table for table in self.tables for _ in range(table.num_features))
+        self.has_mean = any(table.mode == "mean" for table in self.tables)
+        self.has_max = any(table.mode == "max" for table in self.tables)
+        self.by_frequency = any(table.by_frequency for table in self.tables)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return layout_from_text, (self.text,)
+
+
+_layouts: dict[str, Layout] = {}
+
+
+def layout_from_text(text: str) -> Layout:
+    if text not in _layouts:
+        _layouts[text] = Layout(text, len(_layouts))
+    return _layouts[text]
+
+
+def layout_from_number(number: int) -> Layout:
+    return list(_layouts.values())[number]
+
+
+def layout_of(
+    tables: Iterable[Table], *, out_of_range: str = "error", reads_padding: bool = False, cells: bool = False
+) -> Layout:
+    if out_of_range not in OUT_OF_RANGE_POLICIES:
+        raise ValueError(f"out_of_range must be one of {OUT_OF_RANGE_POLICIES}, got {out_of_range!r}")
+    return layout_from_text(json.dumps([list(tables), out_of_range, reads_padding, cells]))

@@ -1,0 +1,145 @@
+"""The forward and backward passes as plain functions of tensors, on whichever backend serves them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from recsys.kernels.arguments import Bags, Trace, compute_dtype
+from recsys.ops.backends import backend_for
+from recsys.ops.cells import key_dtype
+from recsys.ops.faults import raise_reported
+from recsys.ops.gradient import Gradient, Pooled
+from recsys.ops.layout import Layout
+
+TABLE_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+# Positions and bag numbers are int32, and kernels look a little past the end.
+MOST_IDS = 2**31 - 2**16
+
+
+def check_weights(layout: Layout, weights: Mapping[int, Tensor], device: torch.device) -> None:
+    """Kernels trust the layout, so this is what keeps them inside the tables."""
+    dtype = next(iter(weights.values())).dtype
+    for index, weight in weights.items():
+        table, shape = layout.tables[index], layout.shapes[index]
+        if weight.device != device:
+            raise ValueError(f"table {table.name!r} is on {weight.device}, but the ids are on {device}")
+        if weight.dtype != dtype or dtype not in TABLE_DTYPES:
+            raise TypeError(
+                f"table {table.name!r} is {weight.dtype}, but tables must share one of {TABLE_DTYPES}"
+            )
+        if weight.shape != shape or not weight.is_contiguous():
+            raise ValueError(
+                f"table {table.name!r} must be a contiguous tensor of shape {shape}, "
+                f"got shape {tuple(weight.shape)} with strides {weight.stride()}"
+            )
+
+
+def checked_bags(layout: Layout, bags: Bags) -> Bags:
+    """The same bags in contiguous tensors, after the checks that need no look at the values."""
+    ids, offsets, per_sample_weights, batch_size, padded = bags
+    name, num_ids = layout.tables[0].name, ids.shape[0]
+    if max(num_ids, batch_size * layout.num_features) > MOST_IDS:
+        raise ValueError(f"table {name!r}: one call takes at most {MOST_IDS} ids or bags; split the batch")
+    if batch_size == 0 and num_ids and not padded:
+        raise ValueError(f"table {name!r}: got {num_ids} ids, but offsets that describe no bag")
+    return Bags(
+        ids.contiguous(),
+        None if offsets is None else offsets.contiguous(),
+        None if per_sample_weights is None else per_sample_weights.contiguous(),
+        batch_size,
+        padded,
+    )
+
+
+def allocate(layout: Layout, ids: Tensor, batch_size: int, output_dtype: torch.dtype, traced: bool) -> Pooled:
+    output = ids.new_empty((batch_size, layout.output_dim), dtype=output_dtype)
+    counts = winners = None
+    if traced and layout.has_mean:
+        counts = ids.new_empty(layout.num_features * batch_size, dtype=torch.int32)
+    if traced and layout.has_max:
+        winners = torch.empty_like(output, dtype=torch.int32)
+    return Pooled(output, None, counts, winners)
+
+
+def blank_trace(layout: Layout, bags: Bags, table_dtype: torch.dtype) -> Trace:
+    """A trace in which no id is used."""
+    scaled = layout.has_mean or bags.per_sample_weights is not None
+    return Trace(
+        bags.ids.new_full(bags.ids.shape, layout.num_keys, dtype=key_dtype(layout)),
+        bags.ids.new_zeros(bags.ids.shape, dtype=torch.int32),
+        bags.ids.new_zeros(bags.ids.shape, dtype=compute_dtype(table_dtype)) if scaled else None,
+    )
+
+
+def pool(
+    layout: Layout, weights: Sequence[Tensor], bags: Bags, output_dtype: torch.dtype, *, traced: bool
+) -> Pooled:
+    """Look up and pool, outside autograd. `traced` also gathers what backward needs."""
+    device = bags.ids.device
+    check_weights(layout, dict(enumerate(weights)), device)
+    bags = checked_bags(layout, bags)
+    raise_reported(device)
+    result = allocate(layout, bags.ids, bags.batch_size, output_dtype, traced)
+    trace = None
+    if bags.batch_size == 0:
+        trace = blank_trace(layout, bags, weights[0].dtype) if traced else None
+    elif layout.cells:
+        keys = torch.empty_like(bags.ids, dtype=key_dtype(layout)) if traced else None
+        backend_for(device).gather_cells(layout, weights[0], bags.ids, result.output, keys)
+        if keys is not None:
+            trace = Trace(keys, torch.arange(len(keys), dtype=torch.int32, device=device), None)
+    else:
+        trace = backend_for(device).pool(layout, weights, bags, result, traced)
+    if device.type == "cpu":
+        raise_reported(device)
+    return Pooled(result.output, trace, result.counts, result.winners)
+
+
+def dense_gradient(gradient: Gradient, tables: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """The gradients of `tables`, flat and one after another."""
+    sizes = [gradient.layout.tables[index].rows * gradient.layout.tables[index].dim for index in tables]
+    flat = gradient.output_gradient.new_zeros(sum(sizes), dtype=dtype)
+    any_order = gradient.by_frequency and not torch.are_deterministic_algorithms_enabled()
+    backend_for(flat.device).store(
+        gradient, dict(zip(tables, flat.split(sizes), strict=True)), any_order=any_order
+    )
+    return flat
+
+
+def row_gradients(
+    gradient: Gradient, tables: Sequence[int], dtype: torch.dtype
+) -> list[tuple[Tensor, Tensor]]:
+    """For each of `tables`, the rows that were looked up, ascending, and their gradients. Syncs."""
+    layout, (sorted_keys, order) = gradient.layout, gradient.sort()
+    keys, runs = sorted_keys.unique_consecutive(return_inverse=True)
+    first_keys = keys.new_tensor(layout.first_keys)
+    first_runs = torch.searchsorted(keys, first_keys)
+    spans = list(pairwise(first_runs.tolist()))
+    # Renumber each table's rows from 0 without gaps; then storing them gives the compact values.
+    owners = torch.searchsorted(first_keys, sorted_keys, right=True) - 1
+    renumbered = (runs + (first_keys - first_runs)[owners]).to(keys.dtype)
+    values = {
+        index: keys.new_empty((spans[index][1] - spans[index][0], layout.tables[index].dim), dtype=dtype)
+        for index in tables
+    }
+    backend_for(keys.device).store(replace(gradient, sorted=(renumbered, order)), values)
+    return [(keys[slice(*spans[index])].long() - layout.first_keys[index], values[index]) for index in tables]
+
+
+def renormalize(weight: Tensor, ids: Tensor, max_norm: float, norm_type: float) -> None:
+    """Scale each row in `ids` down to at most `max_norm`, once, in place. Bad ids are passed over. Syncs."""
+    rows = ids.unique().long()
+    rows = rows[(rows >= 0) & (rows < weight.shape[0])]
+    values = weight[rows].to(compute_dtype(weight.dtype))
+    norms = torch.linalg.vector_norm(values, norm_type, dim=1, keepdim=True)
+    weight[rows] = torch.where(norms > max_norm, values * (max_norm / (norms + 1e-7)), values).to(
+        weight.dtype
+    )
+
+
+def check_dtype(argument: str, dtype: torch.dtype | None) -> None:
+    if dtype is not None and dtype not in TABLE_DTYPES:
+        raise TypeError(f"{argument} must be one of {TABLE_DTYPES}, got {dtype}")

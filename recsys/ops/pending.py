@@ -1,0 +1,88 @@
+"""Gradients that backward has recorded for a fused optimizer and that no step has used yet."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recsys.ops.gradient import Gradient, join
+
+
+@dataclass(eq=False)
+class Record:
+    gradient: Gradient
+    tables: frozenset[int]  # those that it is still pending for
+    version: int  # of the output gradient, which is not our copy
+    factor: Tensor | None = None  # left by clipping
+
+
+class PendingGradients:
+    """The records of one set of tables.
+
+    `Module.zero_grad()` only looks at `.grad`, so records are tied to a token in the `.grad` of a stand-in
+    parameter. They lapse when the token is removed, or when `set_to_none=False` clears its `requires_grad`.
+    """
+
+    def __init__(self) -> None:
+        self._records: list[Record] = []
+        self._stand_in: Tensor | None = None
+        self._token: Tensor | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PendingGradients, ()  # like `.grad`, records are not copied with a module
+
+    def drop_lapsed(self) -> None:
+        token = self._token
+        if self._records and not (
+            self._stand_in is not None
+            and token is not None
+            and self._stand_in.grad is token
+            and token.requires_grad
+        ):
+            self._records = []
+
+    def add(self, gradient: Gradient, tables: Iterable[int], stand_in: Tensor) -> None:
+        self.drop_lapsed()
+        if stand_in.grad is None or not stand_in.grad.requires_grad:
+            stand_in.grad = torch.empty_like(stand_in, requires_grad=True)
+        self._stand_in, self._token = stand_in, stand_in.grad
+        self._records.append(Record(gradient, frozenset(tables), gradient.output_gradient._version))
+
+    def drop(self, tables: Iterable[int]) -> None:
+        dropped = frozenset(tables)
+        self._records = [
+            replace(record, tables=record.tables - dropped)
+            for record in self._records
+            if not record.tables <= dropped
+        ]
+
+    def collect(self, tables: Iterable[int], dtype: torch.dtype) -> list[Record]:
+        """Records that hold all that is pending for `tables`, each table in just one. They stay pending."""
+        self.drop_lapsed()
+        wanted = frozenset(tables)
+        sources = [record for record in self._records if not wanted.isdisjoint(record.tables)]
+        if any(record.gradient.output_gradient._version != record.version for record in sources):
+            raise RuntimeError(
+                "the gradient of a lookup's output was modified in place between backward() and step(); "
+                "pass backward() a copy, or call zero_grad() to drop it"
+            )
+        if not sources or (len(sources) == 1 and sources[0].tables <= wanted):
+            return sources
+
+        groups: dict[tuple[Record, ...], set[int]] = defaultdict(set)
+        for table in sorted(wanted):
+            groups[tuple(record for record in sources if table in record.tables)].add(table)
+        collected = [_merge(parts, frozenset(group), dtype) for parts, group in groups.items() if parts]
+        self.drop(wanted)
+        self._records += collected
+        return collected
+
+
+def _merge(parts: tuple[Record, ...], tables: frozenset[int], dtype: torch.dtype) -> Record:
+    if len(parts) == 1:
+        return replace(parts[0], tables=tables)
+    gradient = join([part.gradient for part in parts], [part.factor for part in parts], dtype)
+    return Record(gradient, tables, gradient.output_gradient._version)

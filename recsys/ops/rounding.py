@@ -1,0 +1,30 @@
+"""Stochastic rounding in PyTorch, bit for bit as in the kernels."""
+
+import torch
+from torch import Tensor
+
+_LOW_BITS = 0xFFFFFFFF
+
+
+def _mix(bits: Tensor) -> Tensor:
+    bits = ((bits ^ (bits >> 16)) * 0x21F0AAAD) & _LOW_BITS
+    bits = ((bits ^ (bits >> 15)) * 0x735A2D97) & _LOW_BITS
+    return bits ^ (bits >> 15)
+
+
+def uniform_noise(seed: int, step: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """Numbers in [0, 1) that depend on nothing but the int64 arguments, which broadcast."""
+    bits = _mix(_mix(torch.full_like(step, seed & _LOW_BITS)) ^ (step & _LOW_BITS))
+    bits = _mix(_mix(bits ^ (rows & _LOW_BITS)) ^ columns)
+    return (bits >> 8).float() / 2**24
+
+
+def round_stochastic(values: Tensor, noise: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round fp32 to one of its two 16-bit neighbours, so that the expected result is `values`."""
+    # `lowest` is the biased fp32 exponent below which the spacing stops shrinking.
+    mantissa, lowest = (7, 8) if dtype == torch.bfloat16 else (10, 113)
+    exponent = ((values.view(torch.int32) >> 23) & 0xFF).clamp_(min=lowest) - mantissa
+    spacing = (exponent << 23).view(torch.float32)
+    steps = values / spacing
+    below = steps.floor()
+    return ((below + (noise < steps - below)) * spacing).to(dtype)

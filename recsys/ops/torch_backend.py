@@ -1,0 +1,168 @@
+"""The backend for devices without Triton: vectorised PyTorch, with loops over tables only."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from recsys.kernels.arguments import Settings, compute_dtype
+from recsys.ops.gradient import Gradient, TableState
+from recsys.ops.layout import Table
+from recsys.ops.rounding import round_stochastic, uniform_noise
+from recsys.ops.torch_pooling import gather_cells, mean_divisors, pool, sum_bags
+
+__all__ = ["gather_cells", "per_sample_gradient", "pool", "row_squares", "store", "update"]
+
+
+class _Rows(NamedTuple):
+    """The summed gradient of the rows that were looked up in one table."""
+
+    table: int
+    rows: Tensor
+    values: Tensor
+    starts: Tensor  # of each row's run among the sorted ids
+
+
+def _terms(gradient: Gradient, index: int, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """A matrix, and its row that holds the unscaled gradient of each of one table's ids."""
+    layout = gradient.layout
+    table, columns = layout.tables[index], slice(*layout.first_columns[index : index + 2])
+    shape = (gradient.output_gradient.shape[0] * table.num_features, table.dim)
+    bags = gradient.trace.bags.index_select(0, positions).long()
+    rows = bags // layout.num_features
+    if table.num_features > 1:
+        rows = rows * table.num_features + bags % layout.num_features - layout.first_features[index]
+    matrix = gradient.output_gradient[:, columns].reshape(shape)
+    if table.mode != "max":
+        return matrix, rows
+    assert gradient.winners is not None
+    won = gradient.winners[:, columns].reshape(shape)[rows] == positions[:, None]
+    return matrix[rows].where(won, 0), torch.arange(len(rows), device=rows.device)
+
+
+def _sum_by_row(
+    gradient: Gradient, tables: Mapping[int, Tensor], factor: Tensor | None = None
+) -> Iterator[_Rows]:
+    layout, (sorted_keys, order) = gradient.layout, gradient.sort()
+    keys, lengths = sorted_keys.unique_consecutive(return_counts=True)
+    starts = F.pad(lengths.cumsum(0), (1, 0))
+    first_runs = torch.searchsorted(keys, keys.new_tensor(layout.first_keys)).tolist()
+    first_ids = starts[first_runs].tolist()
+    for index, target in tables.items():
+        runs, dtype = slice(*first_runs[index : index + 2]), compute_dtype(target.dtype)
+        positions = order[first_ids[index] : first_ids[index + 1]]
+        matrix, rows = _terms(gradient, index, positions)
+        scales = None if gradient.trace.scales is None else gradient.trace.scales[positions]
+        values = sum_bags(matrix.to(dtype).contiguous(), rows, starts[runs] - first_ids[index], scales)
+        if gradient.by_frequency and layout.tables[index].by_frequency:
+            values /= lengths[runs, None]
+        if factor is not None:
+            values *= factor
+        yield _Rows(index, keys[runs].long() - layout.first_keys[index], values, starts[runs])
+
+
+def store(gradient: Gradient, targets: Mapping[int, Tensor], *, any_order: bool = False) -> None:
+    """Write the gradient of each table into its zeroed target. `any_order` allows atomic adds."""
+    for index, rows, values, _ in _sum_by_row(gradient, targets):
+        if values.numel():
+            targets[index].view(-1, values.shape[1]).index_copy_(0, rows, values.to(targets[index].dtype))
+
+
+def row_squares(
+    gradient: Gradient, weights: Mapping[int, Tensor], factor: Tensor | None, weight_decay: float = 0.0
+) -> Tensor:
+    """`[ids]`: each row's sum of squared gradients where its run starts in sorted order, else zero."""
+    squares = torch.zeros_like(gradient.trace.keys, dtype=compute_dtype(next(iter(weights.values())).dtype))
+    for index, rows, values, starts in _sum_by_row(gradient, weights, factor):
+        if weight_decay:
+            values.add_(weights[index].view(gradient.layout.shapes[index])[rows], alpha=weight_decay)
+        squares[starts] = values.square().sum(1)
+    return squares
+
+
+def update(
+    gradient: Gradient,
+    weights: Mapping[int, Tensor],
+    states: Mapping[int, TableState],
+    settings: Settings,
+    *,
+    factor: Tensor | None,
+    hold: Tensor,
+    squares: Tensor | None = None,
+) -> None:
+    """Update the rows that were looked up, unless `hold` is non-zero.
+
+    `squares` replaces row-wise Adagrad's own `row_squares`, for rows with columns in other shards.
+    """
+    if hold:
+        return
+    for index, rows, values, starts in _sum_by_row(gradient, weights, factor):
+        table = gradient.layout.tables[index]
+        own_squares = None if squares is None else squares[starts]
+        weight = weights[index].view(table.rows, table.dim)
+        _update_rows(table, weight, states[index], rows, values, own_squares, settings)
+
+
+def _update_rows(
+    table: Table,
+    weight: Tensor,
+    state: TableState,
+    rows: Tensor,
+    gradient: Tensor,
+    squares: Tensor | None,
+    settings: Settings,
+) -> None:
+    values = weight.index_select(0, rows).to(gradient.dtype)
+    if settings.weight_decay:
+        gradient.add_(values, alpha=settings.weight_decay)
+    lr = float(settings.lr)
+
+    def advance(moment: Tensor | None, increment: Tensor, beta: float | None = None) -> Tensor:
+        assert moment is not None
+        moment = moment.view(table.rows, increment.shape[1])
+        old = moment.index_select(0, rows)
+        new = old.add_(increment) if beta is None else old.lerp_(increment, 1 - beta)
+        moment.index_copy_(0, rows, new)
+        return new
+
+    if settings.action == "sgd":
+        values.sub_(gradient, alpha=lr)
+    else:
+        if settings.action == "rowwise_adagrad":
+            squares = gradient.square().sum(1) if squares is None else squares
+            second = advance(state.first, squares[:, None] / (table.dim + table.other_columns))
+        elif settings.action == "adagrad":
+            second = advance(state.first, gradient.square())
+        else:
+            assert state.step is not None
+            (beta1, beta2), step = settings.betas, int(state.step)
+            second = advance(state.second, gradient.square(), beta2)
+            gradient = advance(state.first, gradient, beta1)
+            lr *= (1 - beta2**step) ** 0.5 / (1 - beta1**step)
+        values.addcdiv_(gradient, second.sqrt_().add_(settings.eps), value=-lr)
+
+    if values.dtype != weight.dtype:
+        assert state.step is not None
+        columns = torch.arange(table.dim, device=rows.device) + table.first_column
+        noise = uniform_noise(
+            settings.seed + table.salt, state.step, rows[:, None] + table.first_row, columns
+        )
+        values = round_stochastic(values, noise, weight.dtype)
+    weight.index_copy_(0, rows, values)
+
+
+def per_sample_gradient(gradient: Gradient, weights: Sequence[Tensor], counts: Tensor | None) -> Tensor:
+    """`[ids]`: each id's row times its bag's output gradient."""
+    layout, (sorted_keys, order) = gradient.layout, gradient.sort()
+    products = torch.zeros_like(order, dtype=compute_dtype(weights[0].dtype))
+    first_ids = torch.searchsorted(sorted_keys, sorted_keys.new_tensor(layout.first_keys)).tolist()
+    for index, weight in enumerate(weights):
+        own = slice(*first_ids[index : index + 2])
+        matrix, sources = _terms(gradient, index, order[own])
+        rows = weight.index_select(0, sorted_keys[own] - layout.first_keys[index])
+        products[order[own]] = (rows.to(products.dtype) * matrix[sources]).sum(1).to(products.dtype)
+    if counts is not None and len(products):
+        products /= mean_divisors(layout, counts).T.flatten()[gradient.trace.bags]
+    return products

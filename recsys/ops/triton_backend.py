@@ -1,0 +1,158 @@
+"""The backend on our Triton kernels. `torch_backend` documents the functions."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from recsys.kernels import cells, per_id, tiles
+from recsys.kernels import pool as pooling
+from recsys.kernels.arguments import Bags, Settings, Trace, compute_dtype
+from recsys.kernels.geometry import MODE_CODES, Feature, Geometry, distances, locate
+from recsys.kernels.reduce import Targets, Terms, reduce_runs
+from recsys.kernels.trace import trace
+from recsys.ops.faults import fault_line
+from recsys.ops.gradient import Gradient, Pooled, TableState
+from recsys.ops.layout import Layout
+
+
+@cache
+def geometry_of(layout: Layout, device: torch.device) -> Geometry:
+    features = [
+        Feature(
+            table=index,
+            rows=table.rows,
+            dim=table.dim,
+            column=layout.first_columns[index] + feature * table.dim,
+            mode=MODE_CODES[table.mode],
+            padding=-1 if table.padding_idx is None else table.padding_idx,
+            first_key=layout.first_keys[index],
+            by_frequency=int(table.by_frequency),
+            first_row=table.first_row,
+            first_column=table.first_column,
+            salt=table.salt,
+            full_dim=table.dim + table.other_columns,
+        )
+        for index, table in enumerate(layout.tables)
+        for feature in range(table.num_features)
+    ]
+    return Geometry(features, device)
+
+
+def on_device(device: torch.device) -> AbstractContextManager[object]:
+    """Triton launches on the current device, whatever its arguments'."""
+    elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
+    return torch.cuda.device(device) if elsewhere else nullcontext()
+
+
+def pool(layout: Layout, weights: Sequence[Tensor], bags: Bags, result: Pooled, traced: bool) -> Trace | None:
+    device = bags.ids.device
+    geometry = geometry_of(layout, device)
+    with on_device(device):
+        pooling.pool(
+            geometry,
+            weights,
+            bags,
+            result.output,
+            result.counts,
+            result.winners,
+            fault_line(layout, device),
+            skip_padding=not layout.reads_padding,
+            report_ids=layout.out_of_range == "error",
+        )
+        return trace(geometry, bags, result.counts, compute_dtype(weights[0].dtype)) if traced else None
+
+
+def gather_cells(layout: Layout, weight: Tensor, ids: Tensor, output: Tensor, keys: Tensor | None) -> None:
+    (table,) = layout.tables
+    with on_device(ids.device):
+        cells.gather_cells(
+            weight,
+            ids,
+            output,
+            keys,
+            fault_line(layout, ids.device),
+            padding=-1 if table.padding_idx is None else table.padding_idx,
+            report_ids=layout.out_of_range == "error",
+        )
+
+
+@cache
+def _by_width(layout: Layout, tables: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """A program holds whole rows, so narrow tables are kept out of the launches for much wider ones."""
+    groups: list[list[int]] = []
+    for index in sorted(tables, key=lambda index: -layout.tables[index].dim):
+        if not groups or not tiles.share_a_launch(layout.tables[groups[-1][0]].dim, layout.tables[index].dim):
+            groups.append([])
+        groups[-1].append(index)
+    return [tuple(group) for group in groups]
+
+
+def _reduce(
+    gradient: Gradient,
+    weights: Mapping[int, Tensor],
+    states: Mapping[int, TableState] | None,
+    settings: Settings,
+    **options: Tensor | None,
+) -> None:
+    device = gradient.output_gradient.device
+    geometry = geometry_of(gradient.layout, device)
+    terms = Terms(
+        gradient.trace, *gradient.sort(), gradient.output_gradient, gradient.winners, gradient.by_frequency
+    )
+    for tables in _by_width(gradient.layout, tuple(weights)):
+        kinds: list[Sequence[Tensor | None]] = [[weights[index] for index in tables]]
+        if states is not None:
+            kinds += zip(*[states[index] for index in tables], strict=True)
+        located = [(None, ()) if kind[0] is None else distances(kind) for kind in kinds]  # type: ignore[arg-type]
+        places = locate(geometry, tables, *[starts for _, starts in located])
+        targets = Targets(*[base for base, _ in located])
+        with on_device(device):
+            reduce_runs(geometry, places, terms, targets, settings, **options)
+
+
+def store(gradient: Gradient, targets: Mapping[int, Tensor], *, any_order: bool = False) -> None:
+    base, starts = distances(list(targets.values()))
+    geometry = geometry_of(gradient.layout, base.device)
+    wide_enough = base.dtype == compute_dtype(base.dtype)
+    if any_order and wide_enough and tiles.atomics_are_faster(max(geometry.dims), len(gradient.trace.keys)):
+        places = locate(geometry, tuple(targets), starts)
+        with on_device(base.device):
+            per_id.add_atomically(
+                geometry, places, base, gradient.trace, gradient.output_gradient, gradient.winners
+            )
+    else:
+        _reduce(gradient, targets, None, Settings("store"))
+
+
+def row_squares(
+    gradient: Gradient, weights: Mapping[int, Tensor], factor: Tensor | None, weight_decay: float = 0.0
+) -> Tensor:
+    squares = torch.zeros_like(gradient.trace.keys, dtype=compute_dtype(next(iter(weights.values())).dtype))
+    settings = Settings("squares", weight_decay=weight_decay)
+    _reduce(gradient, weights, None, settings, factor=factor, row_squares=squares)
+    return squares
+
+
+def update(
+    gradient: Gradient,
+    weights: Mapping[int, Tensor],
+    states: Mapping[int, TableState],
+    settings: Settings,
+    *,
+    factor: Tensor | None,
+    hold: Tensor,
+    squares: Tensor | None = None,
+) -> None:
+    _reduce(gradient, weights, states, settings, factor=factor, hold=hold, row_squares=squares)
+
+
+def per_sample_gradient(gradient: Gradient, weights: Sequence[Tensor], counts: Tensor | None) -> Tensor:
+    device = gradient.output_gradient.device
+    geometry = geometry_of(gradient.layout, device)
+    with on_device(device):
+        return per_id.per_sample_gradient(
+            geometry, weights, gradient.trace, counts, gradient.output_gradient, gradient.winners
+        )

@@ -1,0 +1,63 @@
+"""Clipping by the global norm of dense, sparse and recorded gradients together."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from recsys.layers.base import find_holdings
+from recsys.ops.backends import backend_for
+from recsys.optim.fused import pending_records
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+) -> Tensor:
+    """`torch.nn.utils.clip_grad_norm_` for any mix of parameters, tables under a fused optimizer included.
+
+    Returns the norm before clipping, without a host sync. `max_norm=float("inf")` only measures it.
+    """
+    if float(norm_type) != 2:
+        raise ValueError(f"only the 2-norm is supported, got norm_type={norm_type}")
+    if not max_norm >= 0:
+        raise ValueError(f"max_norm must be at least 0, got {max_norm}")
+    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    gradients = []
+    for parameter in parameters:
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.coalesce()
+            gradients.append(parameter.grad.values())
+        elif parameter.grad is not None and parameter.numel():
+            gradients.append(parameter.grad)
+    records = pending_records(find_holdings(parameters))
+
+    # In 16 bits a norm would be coarse, and could overflow.
+    norms = [gradient.norm(dtype=torch.float32) for gradient in gradients if gradient.element_size() == 2]
+    wide = [gradient for gradient in gradients if gradient.element_size() != 2]
+    if wide:
+        norms.append(torch.nn.utils.get_total_norm(wide))
+    for holding, record in records:
+        weights = {index: holding.weights[index] for index in sorted(record.tables)}
+        squares = backend_for(holding.first.device).row_squares(record.gradient, weights, record.factor)
+        norms.append(squares.sum().sqrt())
+    if not norms:
+        return torch.zeros((), device=parameters[0].device if parameters else None)
+    total = torch.stack([norm.to(norms[0].device) for norm in norms]).norm()
+    if error_if_nonfinite and not total.isfinite():
+        raise RuntimeError(f"the gradient norm is {float(total)}, so it cannot be clipped")
+    if max_norm == float("inf"):
+        return total
+
+    factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
+    for device in {gradient.device for gradient in gradients}:
+        torch._foreach_mul_(
+            [gradient for gradient in gradients if gradient.device == device], factor.to(device)
+        )
+    for holding, record in records:
+        own = factor.to(holding.first.device)
+        record.factor = own if record.factor is None else record.factor * own
+    return total

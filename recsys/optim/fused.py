@@ -1,0 +1,194 @@
+"""What the fused optimizers share: finding their tables, keeping state, and taking a step."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from recsys.kernels.arguments import Settings, compute_dtype
+from recsys.layers.base import Holding, find_holdings, fuse, is_stand_in
+from recsys.ops.backends import backend_for
+from recsys.ops.cells import by_rows
+from recsys.ops.faults import fault_flag, raise_reported
+from recsys.ops.gradient import TableState
+from recsys.ops.passes import check_weights
+from recsys.ops.pending import Record
+
+
+def pending_records(holdings: list[Holding]) -> list[tuple[Holding, Record]]:
+    """What backward has recorded for these tables, each table in just one record."""
+    found = [
+        (holding, record)
+        for holding in holdings
+        for record in holding.tables.pending.collect(holding.weights, compute_dtype(holding.first.dtype))
+    ]
+    if len(found) > 1:
+        uses = Counter(id(holding.weights[index]) for holding, record in found for index in record.tables)
+        if max(uses.values()) > 1:
+            raise RuntimeError(
+                "two layers share one table's parameter, and a fused optimizer cannot join their gradients; "
+                "call one layer twice, or give one TableSpec several features"
+            )
+    return found
+
+
+class FusedOptimizer(torch.optim.Optimizer):
+    """An optimizer for tables alone. While it lives, their backward only records ids and output gradients."""
+
+    _action: ClassVar[str]
+    _moments: ClassVar[tuple[str, ...]] = ()
+    # Makes GradScaler hand its scale to step(), which can then refuse it by name.
+    _step_supports_amp_scaling = True
+
+    def __init__(self, params: ParamsT, seed: int | None, **defaults: Any) -> None:
+        super().__init__(params, {**defaults, "seed": torch.initial_seed() if seed is None else seed})
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        group = self.param_groups.pop()
+        kept = [index for index, parameter in enumerate(group["params"]) if not is_stand_in(parameter)]
+        for key in {"params", "param_names"} & group.keys():
+            group[key] = [group[key][index] for index in kept]
+        _check_settings(group)
+        tables = {
+            id(weight) for holding in find_holdings(group["params"]) for weight in holding.weights.values()
+        }
+        for parameter in group["params"]:
+            if id(parameter) not in tables:
+                raise ValueError(
+                    f"{type(self).__name__} updates the tables of recsys layers, and the parameter of shape "
+                    f"{tuple(parameter.shape)} is not one; give it to an optimizer from torch.optim"
+                )
+        self.param_groups.append(group)
+        fuse(group["params"], self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        fuse([parameter for group in self.param_groups for parameter in group["params"]], self)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for group in self.param_groups:
+            for holding in find_holdings(group["params"]):
+                holding.tables.pending.drop(holding.weights)
+        if any(parameter.grad is not None for group in self.param_groups for parameter in group["params"]):
+            super().zero_grad()
+
+    def step(self, closure: Callable[[], Any] | None = None, *, skip: Tensor | bool | None = None) -> Any:  # type: ignore[override]
+        """Update the rows that were looked up since the last step, and drop their recorded gradients.
+
+        Args:
+            skip: If true, leave weights and state as they are. A device tensor costs no host sync.
+        """
+        if hasattr(self, "found_inf"):
+            del self.found_inf, self.grad_scale  # type: ignore[attr-defined]
+            raise RuntimeError(
+                f"GradScaler cannot see the gradients that {type(self).__name__} uses; "
+                "autocast to bfloat16, which needs no scaler"
+            )
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            work = self._take_work()
+            for device in {holding.first.device for _, holding, _ in work}:
+                raise_reported(device)
+            for group, holding, record in work:
+                self._update(group, holding, record, skip)
+        return loss
+
+    def _take_work(self) -> list[tuple[dict[str, Any], Holding, Record]]:
+        work = []
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    raise RuntimeError(
+                        f"the table of shape {tuple(parameter.shape)} has an ordinary .grad, which "
+                        f"{type(self).__name__} cannot apply: it was used outside its layer (for a penalty, "
+                        "pass weight_decay), or backward ran before the optimizer was made (call zero_grad())"
+                    )
+            work += [(group, *pair) for pair in pending_records(find_holdings(group["params"]))]
+        for _, holding, record in work:
+            holding.tables.pending.drop(record.tables)
+        return work
+
+    def _update(
+        self, group: dict[str, Any], holding: Holding, record: Record, skip: Tensor | bool | None
+    ) -> None:
+        weights = {index: holding.weights[index] for index in sorted(record.tables)}
+        layout, gradient, device = holding.tables.layout, record.gradient, holding.first.device
+        check_weights(layout, weights, gradient.output_gradient.device)
+        if layout.cells and self._action == "rowwise_adagrad":
+            gradient = by_rows(layout, gradient, compute_dtype(holding.first.dtype))
+        states = {index: self._state_of(weight, group) for index, weight in weights.items()}
+        hold = fault_flag(device)
+        if skip is not None:
+            hold = hold | (skip.to(device).reshape(()) != 0 if isinstance(skip, Tensor) else skip)
+        steps = [state.step for state in states.values() if state.step is not None]
+        if steps:
+            torch._foreach_add_(steps, [(hold == 0).long()] * len(steps))
+        lr = group["lr"]
+        settings = Settings(
+            self._action,
+            lr if isinstance(lr, Tensor) and lr.device == device else float(lr),
+            float(group.get("eps", 0.0)),
+            float(group["weight_decay"]),
+            tuple(map(float, group.get("betas", (0.0, 0.0)))),  # type: ignore[arg-type]
+            group["seed"] % 2**31,
+        )
+        backend_for(device).update(gradient, weights, states, settings, factor=record.factor, hold=hold)
+        torch.autograd.graph.increment_version(list(weights.values()))
+
+    def _moment_shape(self, weight: Tensor) -> torch.Size:
+        return weight.shape
+
+    def _state_of(self, weight: Tensor, group: dict[str, Any]) -> TableState:
+        """The state of a table, made on first use and kept on its device."""
+        state, dtype, shape = self.state[weight], compute_dtype(weight.dtype), self._moment_shape(weight)
+        device, moments = weight.device, []
+        for name in self._moments:
+            moment = state.get(name)
+            if moment is None:
+                initial = group.get("initial_accumulator_value", 0.0)
+                moment = state[name] = weight.new_full(shape, initial, dtype=dtype)
+            elif moment.shape != shape:
+                raise ValueError(f"the state {name!r} has shape {tuple(moment.shape)}, not {tuple(shape)}")
+            elif moment.dtype != dtype or moment.device != device or not moment.is_contiguous():
+                moment = state[name] = moment.to(device, dtype).contiguous()
+            moments.append(moment)
+        # Only Adam's bias correction and stochastic rounding count steps.
+        if self._action != "adam" and weight.dtype == dtype:
+            return TableState(*moments)
+        step = state["step"] = torch.as_tensor(state.get("step", 0), dtype=torch.int64, device=device)
+        return TableState(*moments)._replace(step=step)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Unlike torch's, this keeps the state of 16-bit tables in fp32, and checks its shapes first."""
+        numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
+        weights = [weight for group in self.param_groups for weight in group["params"]]
+        saved = [
+            (weight, state_dict["state"].get(number))
+            for number, weight in zip(numbers, weights, strict=False)
+        ]
+        for weight, state in saved:
+            expected = dict.fromkeys(self._moments, tuple(self._moment_shape(weight)))
+            found = {name: tuple(value.shape) for name, value in (state or {}).items() if name != "step"}
+            if state and found != expected:
+                raise ValueError(f"{type(self).__name__} needs the state {expected}, but was given {found}")
+        super().load_state_dict({**state_dict, "state": {}})
+        for weight, state in saved:
+            if state:
+                self.state[weight] = {
+                    name: torch.as_tensor(value).to(weight.device, copy=True) for name, value in state.items()
+                }
+
+
+def _check_settings(group: dict[str, Any]) -> None:
+    for name in ("lr", "eps", "weight_decay", "initial_accumulator_value"):
+        if not float(group.get(name, 0.0)) >= 0:
+            raise ValueError(f"{name} must be at least 0, got {group[name]}")
+    if "betas" in group and (len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"])):
+        raise ValueError(f"betas must be two numbers in [0, 1), got {group['betas']}")
