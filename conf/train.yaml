@@ -20,7 +20,7 @@ tables:
 
 optimizer:
   weight_decay: 0.0
-  dense_lr: 0.001
+  dense_lr: 0.0005
   dense_weight_decay: 0.0
 
 trainer:

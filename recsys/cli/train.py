@@ -30,7 +30,7 @@ def main() -> None:
 
 
 def train(config: TrainConfig) -> None:
-    """Train, keep the model of the epoch with the lowest validation log loss, and test it."""
+    """Train, keep the model of the epoch that validates best, and test it."""
     device = choose_device(config.device)
     output_dir = None if config.output_dir is None else Path(config.output_dir).expanduser()
     if output_dir is not None:
@@ -60,7 +60,7 @@ def train(config: TrainConfig) -> None:
         accumulation_steps=trainer.accumulation_steps,
     ):
         history.append(result)
-        best = min(history, key=lambda epoch: epoch.valid.logloss)
+        best = max(history, key=lambda epoch: epoch.valid.merit)
         if not run.model.exists():
             save_model(model, description, run.model, data_source=data.source, save_encoder=data.encoder.save)
         elif best is result:

@@ -20,6 +20,11 @@ class Scores:
     rows: int
     auc_undefined: str | None = None
 
+    @property
+    def merit(self) -> float:
+        """Orders models scored on the same rows, the best highest: by AUC, or without one by log loss."""
+        return -self.logloss if self.auc is None else self.auc
+
     def __str__(self) -> str:
         auc = f"undefined ({self.auc_undefined})" if self.auc is None else f"{self.auc:.4f}"
         return f"AUC {auc}, log loss {self.logloss:.4f}, {self.rows:,} rows"

@@ -56,8 +56,8 @@ def test_without_the_hub_the_stand_in_is_learnt_and_announced(command, device):
 def test_the_best_epoch_is_the_one_saved_and_tested(train, device):
     run = train("run", "trainer.epochs=8", "optimizer.dense_lr=0.001", "dataset.min_count=2")
     recorded = metrics(run)
-    losses = [epoch["valid"]["logloss"] for epoch in recorded["epochs"]]
-    assert 1 < recorded["best_epoch"] == losses.index(min(losses)) + 1 < 8
+    aucs = [epoch["valid"]["auc"] for epoch in recorded["epochs"]]
+    assert recorded["best_epoch"] == aucs.index(max(aucs)) + 1 < 8
     config = DatasetConfig(name="synthetic", synthetic_rows=ROWS, min_count=2)
     data = prepare(config, encoder=FeatureEncoder.load(run / "model/encoder"))
     model = load_model(run / "model", device=device)

@@ -51,11 +51,10 @@ def test_without_a_key_it_is_ordinary_dropout(device):
     assert not torch.equal(layer.train()(ones), layer(ones))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_masks_advance_under_graph_replay():
-    layer, ones = KeyedDropout(0.3), torch.ones(512, 256, device="cuda")
-    step = torch.tensor(0, device="cuda")
-    expected = [mask("cuda", step=index) for index in range(3)]
+def test_masks_advance_under_graph_replay(gpu):
+    layer, ones = KeyedDropout(0.3), torch.ones(512, 256, device=gpu)
+    step = torch.tensor(0, device=gpu)
+    expected = [mask(gpu, step=index) for index in range(3)]
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph), keyed_dropout(layer, seed=0, step=step, first_row=0):
         output = layer(ones)

@@ -38,5 +38,9 @@ def test_auc_of_one_class_is_undefined_with_the_reason(label, word):
     assert f"undefined (every label is {word})" in str(scores)
 
 
+def test_without_an_auc_the_lower_log_loss_is_better():
+    assert score(torch.ones(4), torch.ones(4)).merit > score(torch.zeros(4), torch.ones(4)).merit
+
+
 def test_a_nan_prediction_gives_no_auc():
     assert score(torch.tensor([0.0, math.nan]), torch.tensor([0, 1])).auc is None

@@ -13,7 +13,6 @@ from recsys.training.optimizers import TABLE_OPTIMIZERS, OptimizerConfig, Optimi
 from recsys.training.step import TrainStep
 
 ROWS = 24
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def make_step(device, *, optimizer="sgd", lr=1.0, dropout=0.3, max_grad_norm=None):
@@ -103,12 +102,11 @@ def test_a_bad_id_changes_neither_tables_nor_tower(device):
     assert_unchanged(step.model, before)
 
 
-@needs_gpu
 @pytest.mark.parametrize("max_grad_norm", [None, 1.0])
-def test_a_step_never_waits_for_the_gpu(max_grad_norm):
+def test_a_step_never_waits_for_the_gpu(gpu, max_grad_norm):
     step, batch = (
-        make_step("cuda", optimizer="rowwise_adagrad", max_grad_norm=max_grad_norm),
-        make_batch("cuda"),
+        make_step(gpu, optimizer="rowwise_adagrad", max_grad_norm=max_grad_norm),
+        make_batch(gpu),
     )
     step([(batch, 0), (batch, ROWS)], 2 * ROWS)
     torch.cuda.set_sync_debug_mode("error")
