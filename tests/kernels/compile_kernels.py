@@ -1,0 +1,59 @@
+"""Compile every kernel for the GPU architecture given as argument, without a GPU, and print their names.
+
+The layers make the launches, so each kernel is compiled with arguments that it really gets.
+"""
+
+import sys
+from unittest import mock
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction, driver
+
+from recsys import JaggedBatch, TableSpec, optim
+from recsys.layers import EmbeddingBag, EmbeddingBagCollection, MultiEmbedding
+
+
+def compile_instead(kernel, *arguments, grid, warmup, launch=JITFunction.run, **options):
+    assert launch(kernel, *arguments, grid=grid, warmup=True, **options).asm["cubin"]
+    print(kernel.__name__)
+
+
+def train(layer, inputs, optimizer=None, clip=False):
+    layer(inputs).sum().backward()
+    if clip:
+        optim.clip_grad_norm_(layer.parameters(), 1.0)
+    if optimizer:
+        optimizer.step()
+
+
+def launch_everything():
+    ids, lengths = torch.zeros(600, dtype=torch.int32), torch.full((3, 50), 4)
+    specs = [
+        TableSpec(
+            mode, num_embeddings=9, embedding_dim=dim, mode=mode, padding_idx=1, scale_grad_by_freq=True
+        )
+        for mode, dim in (("sum", 3), ("mean", 16), ("max", 33))
+    ]
+    batch = JaggedBatch.from_lengths(ids, lengths, torch.ones(600, requires_grad=True))
+    train(EmbeddingBagCollection(specs), batch)
+    tables = EmbeddingBagCollection(specs, dtype=torch.bfloat16)
+    train(tables, batch, optim.SparseAdam(tables.parameters(), weight_decay=0.1), clip=True)
+    for dim, dtype, optimizer, lr in (
+        (128, torch.float32, optim.RowWiseAdagrad, torch.tensor(0.1)),
+        (1, torch.float64, optim.SparseSGD, 0.1),
+        (4096, torch.float16, optim.SparseAdagrad, 0.1),
+    ):
+        bag = EmbeddingBag(9, dim, mode="sum", dtype=dtype)
+        train(bag, ids.long().view(-1, 1 if dim == 1 else 4), optimizer(bag.parameters(), lr=lr))
+    train(MultiEmbedding(9, 4, dtype=torch.bfloat16), ids.view(-1, 4))
+
+
+if __name__ == "__main__":
+    driver.set_active(mock.Mock(get_current_target=lambda: GPUTarget("cuda", int(sys.argv[1]), 32)))
+    with (
+        mock.patch.object(JITFunction, "run", compile_instead),
+        mock.patch("torch.empty_like", torch.zeros_like),  # no kernel runs to fill the indices
+        mock.patch("recsys.ops.backends.backend_name", return_value="triton"),
+    ):
+        launch_everything()
