@@ -1,6 +1,14 @@
 """Embedding layers. Importing them needs neither Triton nor Hydra nor datasets."""
 
 from recsys.layers.collection import EmbeddingBagCollection
+from recsys.layers.quantized import QuantizedEmbeddingBag, QuantizedEmbeddingBagCollection
 from recsys.layers.single import Embedding, EmbeddingBag, MultiEmbedding
 
-__all__ = ["Embedding", "EmbeddingBag", "EmbeddingBagCollection", "MultiEmbedding"]
+__all__ = [
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingBagCollection",
+    "MultiEmbedding",
+    "QuantizedEmbeddingBag",
+    "QuantizedEmbeddingBagCollection",
+]

@@ -11,7 +11,12 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from recsys import JaggedBatch, TableSpec, optim
-from recsys.layers import EmbeddingBag, EmbeddingBagCollection, MultiEmbedding
+from recsys.layers import (
+    EmbeddingBag,
+    EmbeddingBagCollection,
+    MultiEmbedding,
+    QuantizedEmbeddingBagCollection,
+)
 
 
 def compile_instead(kernel, *arguments, grid, warmup, launch=JITFunction.run, **options):
@@ -47,6 +52,11 @@ def launch_everything():
         bag = EmbeddingBag(9, dim, mode="sum", dtype=dtype)
         train(bag, ids.long().view(-1, 1 if dim == 1 else 4), optimizer(bag.parameters(), lr=lr))
     train(MultiEmbedding(9, 4, dtype=torch.bfloat16), ids.view(-1, 4))
+    bits, keep = {"sum": 2, "mean": 4, "max": 8}, {"sum": torch.arange(9) < 4}
+    QuantizedEmbeddingBagCollection.from_float(tables, bits, keep=keep)(batch)
+    wide = QuantizedEmbeddingBagCollection([TableSpec("wide", num_embeddings=9, embedding_dim=128)])
+    for size in (1, 4):
+        wide(JaggedBatch.from_lengths(ids, torch.full((1, 600 // size), size)))
 
 
 if __name__ == "__main__":

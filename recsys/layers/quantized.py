@@ -1,0 +1,271 @@
+"""Layers for inference whose tables hold 8, 4 or 2 bits a value. They pool in fp32 and have no gradient."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from recsys.jagged import JaggedBatch, kind_of
+from recsys.kernels.arguments import Bags
+from recsys.layers.inputs import bags_from_arguments, bags_from_batch
+from recsys.layers.single import single_table_name
+from recsys.ops import packing, quantized
+from recsys.ops.faults import raise_reported
+from recsys.ops.layout import Table, layout_of
+from recsys.tables import TableSpec, check_specs
+
+Device = torch.device | str | int | None
+
+
+class _PackedTables(nn.Module):
+    """Each table is a buffer of packed rows. A pruned one has a second buffer, its index map."""
+
+    def __init__(
+        self,
+        specs: Sequence[TableSpec],
+        bits: Sequence[int],
+        keys: Sequence[tuple[str, str]],
+        device: Device,
+        out_of_range: str,
+    ) -> None:
+        super().__init__()
+        self._layout = layout_of(map(Table.from_spec, specs), out_of_range=out_of_range)
+        self._bits, self._keys = tuple(bits), tuple(keys)
+        for spec, own_bits, (key, map_key) in zip(specs, bits, keys, strict=True):
+            packing.check_bits(spec.name, own_bits)
+            shape = (spec.num_embeddings, packing.row_bytes(spec.embedding_dim, own_bits))
+            # Not register_buffer, which refuses a name such as "type" because modules have that method.
+            self._buffers[key] = torch.zeros(shape, dtype=torch.uint8, device=device)
+            self._buffers[map_key] = None
+
+    def check_ids(self) -> None:
+        """Wait for the device, and raise now if a lookup on it has met a bad id or offset."""
+        raise_reported(next(self.buffers()).device, wait=True)
+
+    def _quantize(self, index: int, weight: Tensor, search_range: bool, keep: Tensor | None) -> None:
+        table, (key, map_key) = self._layout.tables[index], self._keys[index]
+        if keep is not None:
+            if not isinstance(keep, Tensor) or keep.dtype != torch.bool or keep.shape != (table.rows,):
+                shape = f" of shape {tuple(keep.shape)}" if isinstance(keep, Tensor) else ""
+                raise ValueError(
+                    f"table {table.name!r}: keep must be a bool tensor of shape ({table.rows},), "
+                    f"got {kind_of(keep)}{shape}"
+                )
+            keep = keep.to(weight.device)
+            self._buffers[map_key] = packing.index_map_of(keep)
+        self._buffers[key] = packing.pack(
+            table.name, weight, self._bits[index], search_range=search_range, keep=keep
+        )
+
+    def _pool(self, bags: Bags) -> Tensor:
+        buffers: dict[str, Any] = self._buffers
+        tables, index_maps = [buffers[key] for key, _ in self._keys], [buffers[key] for _, key in self._keys]
+        return quantized.lookup(self._layout, tables, self._bits, index_maps, bags)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        # Whether a table is pruned, and to how many rows, is for the loaded state to say.
+        for table, (key, map_key) in zip(self._layout.tables, self._keys, strict=True):
+            packed, index_map = state_dict.get(prefix + key), state_dict.get(prefix + map_key)
+            if packed is None:
+                continue
+            own = self._buffers[key]
+            assert own is not None
+            rows = table.rows if index_map is None else len(packed)
+            _check_loaded(table.name, packed, (rows, own.shape[1]), index_map, table.rows)
+            if rows != len(own):
+                self._buffers[key] = own.new_empty(packed.shape)
+            if (index_map is None) != (self._buffers[map_key] is None):
+                blank = None if index_map is None else own.new_empty(table.rows, dtype=torch.int32)
+                self._buffers[map_key] = blank
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _check_loaded(
+    name: str, packed: Tensor, shape: tuple[int, int], index_map: Tensor | None, num_ids: int
+) -> None:
+    if packed.dtype != torch.uint8 or packed.shape != shape:
+        raise ValueError(
+            f"table {name!r}: expected packed uint8 rows of shape {shape}, got {packed.dtype} of shape "
+            f"{tuple(packed.shape)}; check the bits, or use from_float for a float table"
+        )
+    if index_map is not None and (
+        index_map.dtype != torch.int32
+        or index_map.shape != (num_ids,)
+        or index_map.min() < -1
+        or index_map.max() >= len(packed)
+    ):
+        raise ValueError(
+            f"table {name!r}: the index map must hold {num_ids} int32 values in [-1, {len(packed)})"
+        )
+
+
+class QuantizedEmbeddingBag(_PackedTables):
+    """One packed table, called like `nn.EmbeddingBag`. Make it with `from_float`, or load a state into it.
+
+    `weight` holds the rows as `torch.ops.quantized.embedding_bag_{byte,4bit,2bit}_prepack` packs them.
+    A pruned table also has `index_map`: for each id its row in `weight`, or -1.
+    """
+
+    weight: Tensor
+    index_map: Tensor | None
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        *,
+        bits: int = 8,
+        mode: str = "mean",
+        padding_idx: int | None = None,
+        include_last_offset: bool = False,
+        device: Device = None,
+        out_of_range: str = "error",
+    ) -> None:
+        spec = TableSpec(
+            single_table_name(num_embeddings, embedding_dim),
+            num_embeddings=num_embeddings,
+            embedding_dim=embedding_dim,
+            mode=mode,
+            padding_idx=padding_idx,
+        )
+        super().__init__([spec], [bits], [("weight", "index_map")], device, out_of_range)
+        self._spec = spec
+        self.include_last_offset = include_last_offset
+
+    # These are fixed with the table.
+    num_embeddings = property(lambda self: self._spec.num_embeddings)
+    embedding_dim = property(lambda self: self._spec.embedding_dim)
+    mode = property(lambda self: self._spec.mode)
+    padding_idx = property(lambda self: self._spec.padding_idx)
+    bits = property(lambda self: self._bits[0])
+
+    @classmethod
+    def from_float(
+        cls, bag: Any, bits: int = 8, *, search_range: bool = False, keep: Tensor | None = None
+    ) -> Self:
+        """Quantize an `EmbeddingBag`: ours, torch's or, when every rank calls this, a sharded one.
+
+        Args:
+            bits: 8, 4 or 2.
+            search_range: Fit each row's range for the least squared error, not to its extremes. Slower.
+            keep: A bool per row. The others are not stored, and read as zeros.
+        """
+        if not hasattr(bag, "include_last_offset") or isinstance(bag, _PackedTables):
+            raise TypeError(f"from_float takes a float EmbeddingBag, got {type(bag).__name__}")
+        weight = (bag.full_weight() if hasattr(bag, "full_weight") else bag.weight).detach()
+        if getattr(bag, "max_norm", None) is not None:
+            # The float layer would shrink each row when it is first looked up.
+            weight = weight.renorm(bag.norm_type, 0, bag.max_norm)
+        layer = cls(
+            *weight.shape,
+            bits=bits,
+            mode=bag.mode,
+            padding_idx=bag.padding_idx,
+            include_last_offset=bag.include_last_offset,
+            device="meta",
+            out_of_range=getattr(bag, "out_of_range", "error"),
+        )
+        layer._quantize(0, weight, search_range, keep)
+        return layer
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        bags = bags_from_arguments(
+            self._spec.name,
+            input,
+            offsets,
+            per_sample_weights,
+            mode=self._spec.mode,
+            include_last_offset=self.include_last_offset,
+        )
+        return self._pool(bags)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}, bits={self.bits}, mode={self.mode!r}"
+
+
+class QuantizedEmbeddingBagCollection(_PackedTables):
+    """Packed tables, called like `EmbeddingBagCollection` and looked up in one launch.
+
+    `bits` is 8, 4 or 2, or a mapping that gives one of them for each table's name. In the `state_dict`, a
+    table's packed rows go by its name, and the index map of a pruned one by `_index_map_NAME`.
+    """
+
+    def __init__(
+        self,
+        specs: Iterable[TableSpec],
+        *,
+        bits: int | Mapping[str, int] = 8,
+        device: Device = None,
+        out_of_range: str = "error",
+    ) -> None:
+        specs = tuple(specs)
+        check_specs(specs)
+        names = [spec.name for spec in specs]
+        by_name = bits if isinstance(bits, Mapping) else dict.fromkeys(names, bits)
+        keys = [(name, f"_index_map_{name}") for name in names]
+        super().__init__(specs, _in_order("bits", by_name, names), keys, device, out_of_range)
+        self.specs = specs
+        self.features = tuple(feature for spec in specs for feature in spec.features)
+        self.output_dim = self._layout.output_dim
+
+    @classmethod
+    def from_float(
+        cls,
+        tables: Any,
+        bits: int | Mapping[str, int] = 8,
+        *,
+        search_range: bool = False,
+        keep: Mapping[str, Tensor] | None = None,
+    ) -> Self:
+        """Quantize an `EmbeddingBagCollection` or, when every rank calls this, a sharded one.
+
+        The options are those of `QuantizedEmbeddingBag.from_float`. `keep` names only the tables to prune.
+        """
+        if not hasattr(tables, "specs") or isinstance(tables, _PackedTables):
+            raise TypeError(f"from_float takes a float EmbeddingBagCollection, got {type(tables).__name__}")
+        layer = cls(tables.specs, bits=bits, device="meta", out_of_range=_policy_of(tables))
+        names = list(layer.bits)
+        weight_of = tables.full_weight if hasattr(tables, "full_weight") else tables.table
+        for index, mask in enumerate(_in_order("keep", keep or {}, names)):
+            layer._quantize(index, weight_of(names[index]).detach(), search_range, mask)
+        return layer
+
+    @property
+    def bits(self) -> dict[str, int]:
+        return {spec.name: bits for spec, bits in zip(self.specs, self._bits, strict=True)}
+
+    def table(self, name: str) -> Tensor:
+        """The packed rows of the table `name`."""
+        return self._buffers[self._keys_of(name)[0]]  # type: ignore[return-value]
+
+    def index_map(self, name: str) -> Tensor | None:
+        """For each id its row in `table(name)`, or -1. None if the table is not pruned."""
+        return self._buffers[self._keys_of(name)[1]]
+
+    def forward(self, batch: JaggedBatch) -> Tensor:
+        return self._pool(bags_from_batch(batch, self.features))
+
+    def extra_repr(self) -> str:
+        return "\n".join(
+            f"{spec.name}: {spec.num_embeddings} x {spec.embedding_dim}, {spec.mode}, {bits} bits"
+            for spec, bits in zip(self.specs, self._bits, strict=True)
+        )
+
+    def _keys_of(self, name: str) -> tuple[str, str]:
+        for keys in self._keys:
+            if keys[0] == name:
+                return keys
+        raise KeyError(f"there is no table {name!r}; the tables are {tuple(self.bits)}")
+
+
+def _policy_of(tables: Any) -> str:
+    return tables.out_of_range if hasattr(tables, "out_of_range") else tables._tables.layout.out_of_range
+
+
+def _in_order(argument: str, by_name: Mapping[str, Any], names: Sequence[str]) -> list[Any]:
+    if unknown := [name for name in by_name if name not in names]:
+        raise ValueError(f"{argument} names {unknown}, but the tables are {list(names)}")
+    return [by_name.get(name) for name in names]
