@@ -60,7 +60,7 @@ class _Lookup(torch.autograd.Function):
             per_sample = backend_for(keys.device).per_sample_gradient(gradient, weights, counts)
         returned: list[Tensor] = []
         if plan.returned:
-            form = _sparse_gradients if plan.sparse else _dense_gradients
+            form = sparse_gradients if plan.sparse else dense_gradients
             returned = form(ctx.layout, gradient, plan.returned, ctx.table_dtype)
         # `autograd.grad` of some other input also comes through here, and must not touch the tables.
         if plan.record is not None and torch._C._will_engine_execute_node(ctx.next_functions[0][0]):  # type: ignore[attr-defined]
@@ -74,13 +74,13 @@ def split_by_table(layout: Layout, flat: Tensor, tables: Sequence[int]) -> list[
     return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
-def _dense_gradients(
+def dense_gradients(
     layout: Layout, gradient: Gradient, tables: Sequence[int], dtype: torch.dtype
 ) -> list[Tensor]:
     return split_by_table(layout, passes.dense_gradient(gradient, tables, dtype), tables)
 
 
-def _sparse_gradients(
+def sparse_gradients(
     layout: Layout, gradient: Gradient, tables: Sequence[int], dtype: torch.dtype
 ) -> list[Tensor]:
     results = []
