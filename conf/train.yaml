@@ -10,12 +10,15 @@ defaults:
 seed: 0
 device: auto
 output_dir: null
+resume: null # a run to continue
+init_from: null # a run whose model to train further, on other rows
 
 tables:
   dtype: float32
   mode: sum
   padding_idx: null
   scale_grad_by_freq: false
+  sharding: auto # under torchrun; or row, column, table, replicated
   per_table: {}
 
 optimizer:
@@ -28,6 +31,10 @@ trainer:
   batch_size: 256
   accumulation_steps: 1
   max_grad_norm: null
+
+checkpoint:
+  every_steps: null # null: every 30 minutes; there is also one after each epoch
+  keep: 3 # and the best epoch's
 
 # The command makes the run's folder itself, once the settings and the data have been accepted.
 hydra:

@@ -1,15 +1,19 @@
 """Turning settings into objects, where that takes more than the config: the machine, or the data."""
 
 import re
+import socket
 from dataclasses import asdict
 
 import torch
 
 from recsys.cli.launch import ConfigError
-from recsys.cli.schema import TrainConfig
+from recsys.cli.schema import AUTO, TrainConfig
 from recsys.data import FeatureEncoder
-from recsys.models.description import ModelDescription
+from recsys.distributed import Plan, plan_sharding
+from recsys.distributed.memory import device_memory
+from recsys.models.description import TABLE_DTYPES, ModelDescription
 from recsys.tables import TableSpec
+from recsys.training.world import World, local_rank, ranks_on_host
 
 
 def choose_device(setting: str) -> torch.device:
@@ -20,12 +24,45 @@ def choose_device(setting: str) -> torch.device:
     match = re.fullmatch(r"cuda(?::([0-9]+))?", setting)
     if match is None:
         raise ConfigError(f"device must be auto, cpu, cuda or cuda:N, got {setting!r}")
-    index, found = int(match[1] or 0), torch.cuda.device_count()
+    found = torch.cuda.device_count()
+    index = int(match[1]) if match[1] else local_rank() % max(found, 1)
     if index >= found:
         raise ConfigError(f"device is {setting!r}, but PyTorch finds {found} CUDA devices")
     # Triton launches on the current device.
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def shares_device(setting: str) -> bool:
+    """Whether some ranks of this host are given the same GPU."""
+    return ranks_on_host() > (1 if ":" in setting else torch.cuda.device_count())
+
+
+def plan_tables(
+    config: TrainConfig, description: ModelDescription, device: torch.device, world: World
+) -> Plan:
+    """Refuses tables that do not fit, before any is allocated. All ranks get the same plan."""
+    shardings = {spec.name: config.tables.sharding for spec in description.tables}
+    shardings |= {name: table.sharding for name, table in config.tables.per_table.items() if table.sharding}
+    places = world.gather((socket.gethostname(), _identity(device), device_memory(device)))
+    shares = [place[2] // places.count(place) for place in places if place[2] is not None]
+    try:
+        return plan_sharding(
+            description.tables,
+            world_size=world.size,
+            batch_size=config.trainer.batch_size,
+            memory_per_device=min(shares, default=None),
+            dtype=TABLE_DTYPES[description.table_dtype],
+            optimizer=config.optimizer.name,
+            overrides={name: sharding for name, sharding in shardings.items() if sharding != AUTO},
+        )
+    except ValueError as error:
+        raise ConfigError(str(error)) from error
+
+
+def _identity(device: torch.device) -> str:
+    # Not the index, which is 0 for all where a scheduler shows each process only its own GPU.
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else device.type
 
 
 def describe_model(config: TrainConfig, encoder: FeatureEncoder) -> ModelDescription:

@@ -25,13 +25,17 @@ def launch(
     *,
     config_name: str,
     user_errors: tuple[type[Exception], ...] = (),
+    configure: Callable[[DictConfig], Config] | None = None,
 ) -> None:
-    """Call `command` with the config that `sys.argv` describes, once for each job of a sweep."""
+    """Call `command` with the config that `sys.argv` describes, once for each job of a sweep.
+
+    `configure` takes the place of `instantiate`, for a command whose settings have another source too.
+    """
 
     @hydra.main(config_path="pkg://recsys.conf", config_name=config_name, version_base="1.3")
     def job(composed: DictConfig) -> None:
         with _exit_on(ConfigError, OSError, *user_errors):
-            command(_instantiate(schema, composed))
+            command(configure(composed) if configure else instantiate(schema, composed))
 
     # Hydra would otherwise print its own errors, over several lines.
     with _exit_on(HydraException, OSError), env_override({"HYDRA_FULL_ERROR": "1"}):
@@ -43,14 +47,15 @@ def _exit_on(*errors: type[Exception]) -> Iterator[None]:
     try:
         yield
     except errors as error:
-        print("error:", " ".join(_explain(error).splitlines()), file=sys.stderr)
+        # One write, so that the lines of several ranks do not mix.
+        sys.stderr.write(f"error: {' '.join(_explain(error).splitlines())}\n")
         sys.exit(1)
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         sys.exit(130)
 
 
-def _instantiate(schema: type[Config], composed: DictConfig) -> Config:
+def instantiate(schema: type[Config], composed: DictConfig) -> Config:
     try:
         # `+key=value` gets past the schema while Hydra composes, so the result is checked against it again.
         checked = OmegaConf.merge(OmegaConf.structured(schema), OmegaConf.to_container(composed))

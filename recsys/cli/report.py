@@ -1,62 +1,104 @@
 """What the training command prints."""
 
+import re
 import shlex
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
-import torch
+from hydra.core.override_parser.types import Quote, QuotedString
 
+from recsys.cli.inherit import as_literal
+from recsys.cli.start import Start
 from recsys.data import PreparedData
-from recsys.models import ClickModel
 from recsys.ops import backend_name
-from recsys.training.loop import EpochResult
 from recsys.training.metrics import Scores
+from recsys.training.progress import EpochResult
 from recsys.training.run_folder import RunFolder
+from recsys.training.step import TrainStep
+from recsys.training.stopping import StoppedError
+from recsys.training.world import World
 
 
-def print_start(data: PreparedData, model: ClickModel, device: torch.device, run: RunFolder) -> None:
-    _print_notice(data)
-    in_tables, in_tower = (sum(p.numel() for p in half.parameters()) for half in (model.tables, model.tower))
-    _print_fields(
-        Data=data.source,
-        Rows=f"{len(data.train):,} train, {len(data.valid):,} validation, {len(data.test):,} test",
-        Weights=f"{in_tables:,} in {len(model.tables.specs)} tables, {in_tower:,} in the tower",
-        Device=f"{device}, {backend_name(device)} backend",
-        Run=_quoted(run.path),
-    )
+@dataclass(frozen=True)
+class Report:
+    """Only rank 0 prints."""
 
+    data: PreparedData
+    run: RunFolder
+    world: World
 
-def print_epoch(result: EpochResult, epochs: int, *, saved: bool) -> None:
-    print(
-        f"Epoch {result.epoch}/{epochs}: loss {result.train_loss:.4f}, "
-        f"{result.samples_per_second:,.0f} samples/s; validation {result.valid}{' (saved)' if saved else ''}",
-        flush=True,
-    )
+    def start(self, step: TrainStep, start: Start, *, resumed: bool) -> None:
+        data, tables = self.data, step.model.tables
+        in_tables = sum(spec.num_embeddings * spec.embedding_dim for spec in tables.specs)
+        in_tower = sum(parameter.numel() for parameter in step.model.tower.parameters())
+        ranks = f", {self.world.size} ranks" if self.world.size > 1 else ""
+        self._notice()
+        self._fields(
+            Data=data.source,
+            Rows=f"{len(data.train):,} train, {len(data.valid):,} validation, {len(data.test):,} test",
+            Weights=f"{in_tables:,} in {len(tables.specs)} tables, {in_tower:,} in the tower",
+            Device=f"{step.device}, {backend_name(step.device)} backend{ranks}",
+            Run=_quoted(self.run.path),
+        )
+        if start.checkpoint is not None:
+            self._fields(**{"Resumes" if start.resumes else "From": _quoted(start.checkpoint.path)})
+            if start.resumes and start.best is None and (lost := start.checkpoint.progress.best_epoch):
+                self._fields(Warning=f"the checkpoint of epoch {lost}, the best so far, is gone")
+        elif resumed:
+            self._fields(Resumes="from the beginning, since there is no checkpoint yet")
+        if self.world.size > 1:
+            self._print(f"\n{tables.plan}\n")
 
+    def epoch(self, result: EpochResult, epochs: int, *, best: bool) -> None:
+        self._print(
+            f"Epoch {result.epoch}/{epochs}: loss {result.train_loss:.4f}, {result.samples_per_second:,.0f} "
+            f"samples/s; validation {result.valid}{' (best)' if best else ''}"
+        )
 
-def print_summary(data: PreparedData, best: EpochResult, test: Scores, run: RunFolder) -> None:
-    print()
-    _print_fields(Data=data.source, Validation=f"{best.valid} (epoch {best.epoch}, the best)", Test=str(test))
-    _print_notice(data)
-    script = Path(sys.argv[0])
-    command = f"python {_quoted(script)}" if script.suffix == ".py" else "recsys-train"
-    _print_fields(
-        Model=_quoted(run.model),
-        Metrics=_quoted(run.metrics),
-        Config=_quoted(run.config),
-        Next=f"{command} --help   # the settings to try",
-    )
+    def summary(self, best: EpochResult, test: Scores) -> None:
+        self._print("")
+        self._fields(
+            Data=self.data.source, Validation=f"{best.valid} (epoch {best.epoch}, the best)", Test=str(test)
+        )
+        self._notice()
+        script = Path(sys.argv[0])
+        command = f"python {_quoted(script)}" if script.suffix == ".py" else "recsys-train"
+        self._fields(
+            Model=_quoted(self.run.model),
+            Metrics=_quoted(self.run.metrics),
+            Config=_quoted(self.run.config),
+            Next=f"{command} --help   # the settings to try",
+        )
 
+    def stopped(self, cause: StoppedError) -> None:
+        if self.world.is_first:
+            latest = self.run.checkpoints.oldest_first()[-1]
+            print(
+                f"{cause} and saved as {latest.name}; continue with {_override('resume', self.run.path)}",
+                file=sys.stderr,
+            )
 
-def _print_notice(data: PreparedData) -> None:
-    if data.notice is not None:
-        print("!" * 80, data.notice, "!" * 80, sep="\n", flush=True)
+    def _notice(self) -> None:
+        if self.data.notice is not None:
+            self._print("\n".join(["!" * 80, self.data.notice, "!" * 80]))
 
+    def _fields(self, **fields: str) -> None:
+        for name, value in fields.items():
+            self._print(f"{name + ':':<12}{value}")
 
-def _print_fields(**fields: str) -> None:
-    for name, value in fields.items():
-        print(f"{name + ':':<12}{value}", flush=True)
+    def _print(self, text: str) -> None:
+        if self.world.is_first:
+            print(text, flush=True)
 
 
 def _quoted(path: Path) -> str:
     return shlex.quote(str(path))
+
+
+def _override(key: str, path: Path) -> str:
+    """`key=path`, quoted for Hydra and then for the shell."""
+    text = str(path)
+    if not re.fullmatch(r"[\w.-]*(/[\w.-]+)+", text, re.ASCII):
+        text = QuotedString(as_literal(text), Quote.double).with_quotes()
+    return shlex.quote(f"{key}={text}")

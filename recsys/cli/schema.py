@@ -9,9 +9,12 @@ from omegaconf import II
 
 from recsys.cli.launch import ConfigError
 from recsys.data import DatasetConfig
+from recsys.distributed.placement import SHARDINGS
 from recsys.models.description import ARCHITECTURES, TABLE_DTYPES
 from recsys.tables import MODES
 from recsys.training.optimizers import TABLE_OPTIMIZERS, OptimizerConfig
+
+AUTO = "auto"
 
 
 @dataclass
@@ -30,6 +33,7 @@ class TableConfig:
     mode: str = II("tables.mode")
     padding_idx: int | None = II("tables.padding_idx")
     scale_grad_by_freq: bool = II("tables.scale_grad_by_freq")
+    sharding: str | None = None
 
 
 @dataclass
@@ -38,6 +42,7 @@ class TablesConfig:
     mode: str
     padding_idx: int | None
     scale_grad_by_freq: bool
+    sharding: str
     per_table: dict[str, TableConfig]
 
 
@@ -50,23 +55,34 @@ class TrainerConfig:
 
 
 @dataclass
+class CheckpointConfig:
+    every_steps: int | None
+    keep: int
+
+
+@dataclass
 class TrainConfig:
     dataset: DatasetConfig
     model: ModelConfig
     tables: TablesConfig
     optimizer: OptimizerConfig
     trainer: TrainerConfig
+    checkpoint: CheckpointConfig
     seed: int
     device: str
     output_dir: str | None
+    resume: str | None
+    init_from: str | None
 
     def __post_init__(self) -> None:
         _require("seed", self.seed, 0 <= self.seed < 2**63, "from 0 to 2**63 - 1")
-        _require("output_dir", self.output_dir, self.output_dir != "", "a folder's path or null")
+        for key in ("output_dir", "resume", "init_from"):
+            _require(key, getattr(self, key), getattr(self, key) != "", "a folder's path or null")
         _check_model(self.model)
         _check_tables(self.tables)
         _check_optimizer(self.optimizer)
         _check_trainer(self.trainer)
+        _check_checkpoint(self.checkpoint)
 
 
 @dataclass
@@ -94,8 +110,11 @@ def _check_model(model: ModelConfig) -> None:
 def _check_tables(tables: TablesConfig) -> None:
     _require_choice("tables.dtype", tables.dtype, TABLE_DTYPES)
     _require_choice("tables.mode", tables.mode, MODES)
+    _require_choice("tables.sharding", tables.sharding, (AUTO, *SHARDINGS))
     for name, table in tables.per_table.items():
         _require_choice(f"tables.per_table.{name}.mode", table.mode, MODES)
+        if table.sharding is not None:
+            _require_choice(f"tables.per_table.{name}.sharding", table.sharding, (AUTO, *SHARDINGS))
 
 
 def _check_optimizer(optimizer: OptimizerConfig) -> None:
@@ -111,6 +130,12 @@ def _check_trainer(trainer: TrainerConfig) -> None:
     _require_positive("trainer.accumulation_steps", trainer.accumulation_steps)
     if trainer.max_grad_norm is not None:
         _require_positive("trainer.max_grad_norm", trainer.max_grad_norm)
+
+
+def _check_checkpoint(checkpoint: CheckpointConfig) -> None:
+    _require_positive("checkpoint.keep", checkpoint.keep)
+    if checkpoint.every_steps is not None:
+        _require_positive("checkpoint.every_steps", checkpoint.every_steps)
 
 
 def _require_positive(key: str, value: float) -> None:

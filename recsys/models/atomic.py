@@ -1,8 +1,9 @@
 """Writing a file or a folder so that readers see all of it or none."""
 
 import os
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -19,4 +20,23 @@ def atomic_path(target: Path) -> Iterator[Path]:
         for path in filter(Path.is_file, Path(scratch).rglob("*")):
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
+        for folder in filter(Path.is_dir, Path(scratch).rglob("*")):
+            _sync_folder(folder)
         draft.replace(target)
+        _sync_folder(target.parent)
+
+
+def remove_drafts(folder: Path, targets: str) -> None:
+    """Delete what killed writers have left in `folder`, for the targets that match the glob `targets`."""
+    for scratch in folder.glob(f".{targets}-*"):
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _sync_folder(folder: Path) -> None:
+    # Makes the names in it outlast a power cut, on the systems that allow this.
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

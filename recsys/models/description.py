@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from recsys.layers import EmbeddingBagCollection
+from recsys.distributed import Plan
+from recsys.layers import EmbeddingBagCollection, ShardedEmbeddingBagCollection
 from recsys.models.click_model import ClickModel
 from recsys.models.dlrm import DLRM
 from recsys.tables import TableSpec
@@ -48,11 +50,14 @@ class ModelDescription:
             num_dense=self.num_dense, num_sparse=num_sparse, **self.options
         )
 
-    def build(self, device: torch.device | str) -> ClickModel:
-        """A model with fresh weights, drawn from torch's global seed."""
+    def build(self, device: torch.device | str, *, plan: Plan | None = None) -> ClickModel:
+        """A model with fresh weights, drawn from torch's global seed. With `plan` its tables are sharded."""
         # The tower is drawn first and on the CPU, so that it does not depend on where tables live.
         tower = self.build_tower().to(device)
-        tables = EmbeddingBagCollection(
+        collection = (
+            EmbeddingBagCollection if plan is None else partial(ShardedEmbeddingBagCollection, plan=plan)
+        )
+        tables = collection(
             self.tables, device=device, dtype=TABLE_DTYPES[self.table_dtype], output_dtype=torch.float32
         )
         return ClickModel(tables, tower)

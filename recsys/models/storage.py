@@ -1,19 +1,19 @@
 """The saved model: a folder of `model.json`, `weights.safetensors` and `encoder/`."""
 
 import json
-import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from recsys.models.atomic import atomic_path
 from recsys.models.click_model import ClickModel
 from recsys.models.description import ModelDescription
+from recsys.models.streaming import StreamedWeight, write_streamed
 from recsys.tables import TableSpec
 
 FORMAT_VERSION = 1
@@ -21,9 +21,12 @@ DESCRIPTION_FILE = "model.json"
 WEIGHTS_FILE = "weights.safetensors"
 ENCODER_FOLDER = "encoder"
 
+# A model whose tables are whole, or its state dict in a form that is read while it is written.
+Weights = ClickModel | Mapping[str, StreamedWeight]
+
 
 def save_model(
-    model: ClickModel,
+    model: Weights,
     description: ModelDescription,
     folder: Path,
     *,
@@ -39,17 +42,15 @@ def save_model(
         save_encoder(draft / ENCODER_FOLDER)
 
 
-def save_weights(model: ClickModel, folder: Path, *, data_source: str) -> None:
+def save_weights(model: Weights, folder: Path, *, data_source: str) -> None:
     """Replace the weights in `folder`. If that fails, the earlier ones stay."""
-    path = folder / WEIGHTS_FILE
-    weights = {name: tensor.contiguous() for name, tensor in model.state_dict().items()}
-    with atomic_path(path) as draft:
+    if isinstance(model, ClickModel):
+        model = {name: StreamedWeight(t.shape, t.dtype, [t]) for name, t in model.state_dict().items()}
+    with atomic_path(folder / WEIGHTS_FILE) as draft:
         try:
-            save_file(weights, draft, metadata={"data_source": data_source})
-        except SafetensorError as error:
-            raise OSError(f"cannot write {path}: {error}") from error
-        # safetensors ignores the umask, which would lock out a server that runs as another user.
-        shutil.copymode(folder / DESCRIPTION_FILE, draft)
+            write_streamed(model, draft, {"data_source": data_source})
+        except OSError as error:
+            raise OSError(f"cannot write the model's {WEIGHTS_FILE}: {error}") from error
 
 
 def load_model(folder: str | PathLike[str], *, device: torch.device | str = "cpu") -> ClickModel:

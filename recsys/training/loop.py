@@ -1,8 +1,8 @@
-"""Epochs of training, each followed by validation."""
+"""Epochs of training, each followed by validation and a checkpoint."""
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
@@ -11,11 +11,17 @@ from tqdm import tqdm
 
 from recsys.data import Batch, Loader
 from recsys.models import ClickModel
+from recsys.training.blocks import Block
 from recsys.training.metrics import ClickMetrics, Scores
+from recsys.training.progress import EpochResult, Progress
+from recsys.training.state import collect_state, is_finite
 from recsys.training.step import TrainStep
+from recsys.training.stopping import StoppedError, StopRequest
+from recsys.training.world import ALONE, World
 
 # Reading the loss waits for the device, so it is done no more often than this.
 SECONDS_BETWEEN_READS = 0.5
+SECONDS_BETWEEN_CHECKPOINTS = 30 * 60
 
 
 class DivergedError(ArithmeticError):
@@ -23,82 +29,135 @@ class DivergedError(ArithmeticError):
 
     def __init__(self, epoch: int) -> None:
         super().__init__(
-            f"training diverged in epoch {epoch}: a loss or gradient is not finite; lower optimizer.lr or "
-            "optimizer.dense_lr, or set trainer.max_grad_norm"
+            f"training diverged in epoch {epoch}: a loss, gradient or weight is not finite; lower "
+            "optimizer.lr or optimizer.dense_lr, or set trainer.max_grad_norm"
         )
 
 
-@dataclass(frozen=True)
-class EpochResult:
-    """`epoch` counts from 1."""
+@dataclass
+class Trainer:
+    """Moves `progress` forward. What depends on a clock or a signal is agreed between ranks first.
 
-    epoch: int
-    train_loss: float
-    samples_per_second: float
-    valid: Scores
+    Attributes:
+        save: Writes a checkpoint of the given state and of `progress`.
+        save_every: Steps between checkpoints within an epoch. With None the clock decides.
+    """
 
+    step: TrainStep
+    progress: Progress
+    stop: StopRequest
+    save: Callable[[dict[str, Block]], None]
+    save_every: int | None
+    accumulation_steps: int
 
-def train_epochs(
-    step: TrainStep, train: Loader, valid: Loader, *, epochs: int, accumulation_steps: int
-) -> Iterator[EpochResult]:
-    """Yield after each epoch, with the model checked to be free of faults and so fit to be saved."""
-    for epoch in range(1, epochs + 1):
+    def run(self, train: Loader, valid: Loader, *, epochs: int) -> Iterator[EpochResult]:
+        """Yield after each epoch's checkpoint. A stop request ends in a checkpoint and `StoppedError`."""
+        self.step.count.fill_(self.progress.step)
+        while (epoch := self.progress.epoch) <= epochs:
+            try:
+                self._train_epoch(train, f"Epoch {epoch}/{epochs}")
+                scores = self.evaluate(valid)
+            except StoppedError:
+                self._checkpoint(epoch)
+                raise
+            if not math.isfinite(scores.logloss):
+                raise DivergedError(epoch)
+            result = self.progress.finish_epoch(scores)
+            self._checkpoint(epoch)
+            yield result
+
+    def evaluate(self, loader: Loader) -> Scores:
+        return evaluate(self.step.model, loader, self.step.device, world=self.step.world, stop=self.stop)
+
+    def _train_epoch(self, loader: Loader, title: str) -> None:
+        step, progress, current = self.step, self.progress, self.progress.current
         step.model.train()
-        loss_sum = torch.zeros((), device=step.device)
-        rows_seen = 0
-        started = last_read = time.perf_counter()
-        # disable=None leaves the bar out of log files.
+        loss_sum = torch.tensor(current.loss_sum, device=step.device)
+        last_read = last_saved = time.perf_counter()
         with tqdm(
-            desc=f"Epoch {epoch}/{epochs}",
-            total=len(train.split),
+            desc=title,
+            total=len(loader.split),
+            initial=current.rows,
             unit=" samples",
             unit_scale=True,
             leave=False,
-            disable=None,
+            disable=None if step.world.is_first else True,  # None leaves the bar out of log files.
         ) as bar:
-            for batches, rows in _step_inputs(train, epoch - 1, accumulation_steps, step.device):
-                loss_sum.add_(step(batches, rows), alpha=rows)
-                rows_seen += rows
-                if time.perf_counter() - last_read >= SECONDS_BETWEEN_READS:
-                    _raise_faults(step, epoch)
-                    bar.set_postfix_str(f"loss {loss_sum.item() / rows_seen:.4f}", refresh=False)
-                    bar.update(rows_seen - bar.n)
+            for batches, rows in self._step_inputs(loader):
+                loss_sum.add_(step(batches, rows / step.world.size), alpha=rows)
+                progress.step += 1
+                current.batches += len(batches)
+                current.rows += rows
+                now = time.perf_counter()
+                signal_number, save, read = step.world.largest(
+                    self.stop.signal_number,
+                    self._is_due(now - last_saved),
+                    now - last_read >= SECONDS_BETWEEN_READS,
+                )
+                last = current.batches == len(loader)
+                if signal_number or save or read or last:
+                    self._raise_faults()
+                    current.loss_sum = loss_sum.item()
+                    current.seconds += time.perf_counter() - last_read
+                    bar.set_postfix_str(f"loss {current.loss_sum / current.rows:.4f}", refresh=False)
+                    bar.update(current.rows - bar.n)
+                    if signal_number:
+                        raise StoppedError(signal_number)
+                    if save and not last:
+                        self._checkpoint(progress.epoch)
+                        last_saved = time.perf_counter()
                     last_read = time.perf_counter()
-        _raise_faults(step, epoch)
-        seconds = time.perf_counter() - started
-        scores = evaluate(step.model, valid, step.device)
-        if not math.isfinite(scores.logloss):
+
+    def _step_inputs(self, loader: Loader) -> Iterator[tuple[list[tuple[Batch, int]], int]]:
+        """Group the epoch's remaining batches as `TrainStep` takes them. The last group may be short."""
+        start = self.progress.current.batches
+        numbered = enumerate(loader.epoch(self.progress.epoch - 1, start), start)
+        while group := list(islice(numbered, self.accumulation_steps)):
+            batches, rows = [], 0
+            for index, batch in group:
+                batches.append(
+                    (batch.to(self.step.device, non_blocking=True), rows + loader.rows_before(index))
+                )
+                rows += loader.global_rows(index)
+            yield batches, rows
+
+    def _is_due(self, seconds_unsaved: float) -> bool:
+        if self.save_every is None:
+            return seconds_unsaved >= SECONDS_BETWEEN_CHECKPOINTS
+        return self.progress.step % self.save_every == 0
+
+    def _raise_faults(self) -> None:
+        with self.step.world.together():
+            self.step.model.tables.check_ids()
+        if self.step.diverged:
+            raise DivergedError(self.progress.epoch)
+
+    def _checkpoint(self, epoch: int) -> None:
+        state = collect_state(self.step)
+        # A row can overflow long before a loss shows it, and must not push the good checkpoints out.
+        if not all(self.step.world.gather(is_finite(state))):
             raise DivergedError(epoch)
-        yield EpochResult(epoch, loss_sum.item() / rows_seen, rows_seen / seconds, scores)
+        self.save(state)
 
 
 @torch.no_grad()
-def evaluate(model: ClickModel, loader: Loader, device: torch.device) -> Scores:
+def evaluate(
+    model: ClickModel,
+    loader: Loader,
+    device: torch.device,
+    *,
+    world: World = ALONE,
+    stop: StopRequest | None = None,
+) -> Scores:
     """Score every row once. Autocast is off, so the figures are those that the saved model gives anywhere."""
     model.eval()
-    metrics = ClickMetrics()
+    metrics = ClickMetrics(world)
     for host_batch in loader.epoch(0):
+        if stop is not None and (signal_number := world.largest(stop.signal_number)[0]):
+            raise StoppedError(signal_number)
         batch = host_batch.to(device, non_blocking=True)
         assert batch.labels is not None
         metrics.update(model(batch.dense, batch.sparse), batch.labels)
-    model.tables.check_ids()
+    with world.together():
+        model.tables.check_ids()
     return metrics.compute()
-
-
-def _step_inputs(
-    loader: Loader, epoch: int, accumulation_steps: int, device: torch.device
-) -> Iterator[tuple[list[tuple[Batch, int]], int]]:
-    """Group an epoch's batches as `TrainStep` takes them. The last group may be short."""
-    numbered = enumerate(loader.epoch(epoch))
-    while group := list(islice(numbered, accumulation_steps)):
-        batches, rows = [], 0
-        for index, batch in group:
-            batches.append((batch.to(device, non_blocking=True), rows + loader.rows_before(index)))
-            rows += loader.global_rows(index)
-        yield batches, rows
-
-
-def _raise_faults(step: TrainStep, epoch: int) -> None:
-    step.model.tables.check_ids()
-    if step.diverged:
-        raise DivergedError(epoch)

@@ -10,6 +10,8 @@ from torchmetrics import Metric
 from torchmetrics.functional.classification import binary_auroc
 from torchmetrics.utilities import dim_zero_cat
 
+from recsys.training.world import ALONE, World
+
 
 @dataclass  # Not frozen: torchmetrics refuses a frozen result.
 class Scores:
@@ -31,14 +33,16 @@ class Scores:
 
 
 class ClickMetrics(Metric):
-    """Exact AUC and log loss over all the rows given to `update`."""
+    """Exact AUC and log loss over all the rows given to `update`, on all ranks of `world`."""
 
     full_state_update = False
     logits: list[Tensor]
     labels: list[Tensor]
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, world: World = ALONE) -> None:
+        super().__init__(
+            sync_on_compute=world.size > 1, dist_sync_fn=lambda tensor, group: world.gather(tensor.cpu())
+        )
         self.add_state("logits", default=[], dist_reduce_fx="cat")
         self.add_state("labels", default=[], dist_reduce_fx="cat")
 

@@ -37,6 +37,12 @@ class Optimizers:
             model.tower.parameters(), lr=config.dense_lr, weight_decay=config.dense_weight_decay, fused=True
         )
 
+    def create_table_state(self) -> None:
+        """A table gets its state at its first update, which a rank may not yet have made for its shard."""
+        for group in self.tables.param_groups:
+            for weight in group["params"]:
+                self.tables._state_of(weight, group)
+
     def step(self, *, skip: torch.Tensor) -> None:
         """Update, unless the 0-dim bool `skip` is set, then drop the gradients. No host sync."""
         self.tables.step(skip=skip)

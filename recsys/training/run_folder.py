@@ -1,16 +1,21 @@
 """The folder that one run writes, and no other run ever does."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
 from pathlib import Path
-from typing import Self
 
-from recsys.models.atomic import atomic_path
+from filelock import FileLock, Timeout
+
+from recsys.models.atomic import atomic_path, remove_drafts
+from recsys.training.checkpoint_folder import CheckpointFolder
 
 DEFAULT_PARENT = Path("outputs")
+_LOCK_FILE = ".lock"
+_CONFIG_FILE = "config.yaml"
 
 
 @dataclass(frozen=True)
@@ -19,22 +24,9 @@ class RunFolder:
 
     path: Path
 
-    @classmethod
-    def create(cls, path: Path | None, config_text: str) -> Self:
-        """Claim `path`, or with None a new folder named after the time, by writing the config into it."""
-        if path is None:
-            path = _make_dated_folder()
-        check_unused(path)
-        path.mkdir(parents=True, exist_ok=True)
-        run = cls(path)
-        # Exclusive, so that of two runs that start together only one gets the folder.
-        with run.config.open("x", encoding="utf-8") as file:
-            file.write(config_text)
-        return run
-
     @property
     def config(self) -> Path:
-        return self.path / "config.yaml"
+        return self.path / _CONFIG_FILE
 
     @property
     def metrics(self) -> Path:
@@ -44,18 +36,67 @@ class RunFolder:
     def model(self) -> Path:
         return self.path / "model"
 
+    @property
+    def checkpoints(self) -> CheckpointFolder:
+        return CheckpointFolder(self.path / "checkpoints")
+
+    def write_config(self, text: str) -> None:
+        _write(self.config, text)
+
     def write_metrics(self, metrics: Mapping[str, object]) -> None:
-        with atomic_path(self.metrics) as draft:
-            draft.write_text(json.dumps(metrics, indent=2) + "\n", encoding="utf-8")
+        _write(self.metrics, json.dumps(metrics, indent=2) + "\n")
+
+    def remove_drafts(self) -> None:
+        """Clear away what a killed process was writing."""
+        for path in (self.config, self.metrics, self.model):
+            remove_drafts(self.path, path.name)
+        remove_drafts(self.model, "*.safetensors")
+        self.checkpoints.remove_drafts()
+
+
+@contextmanager
+def new_run(path: Path | None) -> Iterator[RunFolder]:
+    """Hold `path`, which must be unused, or with None a new folder named after the time."""
+    if path is None:
+        path = _make_dated_folder()
+    check_unused(path)
+    path.mkdir(parents=True, exist_ok=True)
+    with held_run(path) as run:
+        check_unused(path)  # Another run may have come and gone since the first look.
+        yield run
+
+
+@contextmanager
+def held_run(path: Path) -> Iterator[RunFolder]:
+    """Keep other processes out of a run's folder. The system drops the lock when its holder is killed."""
+    try:
+        lock = FileLock(path / _LOCK_FILE).acquire(blocking=False)
+    except Timeout:
+        raise FileExistsError(f"another process is still training in {str(path)!r}; stop it first") from None
+    with lock:
+        yield RunFolder(path)
+
+
+def is_unused(path: Path) -> bool:
+    """Whether a run could be written at `path` without touching anything of value."""
+    if not path.is_dir():
+        return not path.exists()
+    # A run that was killed before it had written its config leaves only these.
+    return all(entry.name == _LOCK_FILE or entry.match(f".{_CONFIG_FILE}-*") for entry in path.iterdir())
 
 
 def check_unused(path: Path) -> None:
-    """Raise unless a run could be written at `path` without touching anything."""
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    if not is_unused(path):
+        resume = ", or continue that run with resume" if RunFolder(path).config.is_file() else ""
         raise FileExistsError(
             f"output_dir {str(path)!r} exists and is not an empty folder; a run never overwrites anything, "
-            "so name a new folder or leave output_dir out"
+            f"so name a new folder or leave output_dir out{resume}"
         )
+
+
+def _write(path: Path, text: str) -> None:
+    with atomic_path(path) as draft:
+        draft.write_text(text, encoding="utf-8")
 
 
 def _make_dated_folder() -> Path:

@@ -37,6 +37,14 @@ def assert_refused(outcome, message):
         ("dataset.valid_fraction=2", "dataset.valid_fraction"),
         ("device=tpu", "device must be"),
         ("device=cuda:99", "device is 'cuda:99'"),
+        ("tables.sharding=rows", "tables.sharding must be one of auto, table"),
+        ("+tables.per_table.C1.sharding=rows", "tables.per_table.C1.sharding must be one of"),
+        ("checkpoint.every_steps=0", "checkpoint.every_steps"),
+        ("checkpoint.keep=0", "checkpoint.keep"),
+        ("resume=absent", "resume: 'absent' does not exist"),
+        ("resume=.", "resume: '.' is neither a run's folder nor a checkpoint"),
+        ("resume=", "resume must be a folder's path or null"),
+        ("init_from=absent", "init_from: 'absent' does not exist"),
         ("seed=-1", "seed must be"),
         ("seed=${nowhere}", "seed"),
         ("seed=1,2", "--multirun"),
@@ -44,7 +52,7 @@ def assert_refused(outcome, message):
     ],
 )
 def test_a_bad_setting_is_named_before_any_work(command, monkeypatch, tmp_path, argument, message):
-    monkeypatch.setattr("recsys.cli.train.prepare", lambda config: pytest.fail("the data was read"))
+    monkeypatch.setattr("recsys.cli.start.prepare", lambda *_, **__: pytest.fail("the data was read"))
     assert_refused(command(argument), message)
     assert not list(tmp_path.iterdir())
 
@@ -55,6 +63,7 @@ def test_a_bad_setting_is_named_before_any_work(command, monkeypatch, tmp_path, 
         (["dataset.path=absent.tsv"], "absent.tsv"),
         ([*SMALL, "+tables.per_table.C99.mode=max"], "tables.per_table.C99 names no table"),
         ([*SMALL, "tables.padding_idx=100000"], "padding_idx 100000 is outside"),
+        ([*SMALL, "model.embedding_dim=10000000000"], "do not fit"),
     ],
 )
 def test_a_setting_that_does_not_fit_the_data_leaves_no_run(command, tmp_path, arguments, message):
@@ -71,4 +80,4 @@ def test_a_folder_in_use_is_left_alone(command, tmp_path):
 def test_divergence_stops_the_run_and_saves_no_model(command, device, tmp_path):
     outcome = command(*SMALL, f"device={device}", "optimizer.dense_lr=1e30", "output_dir=run")
     assert_refused(outcome, "diverged in epoch 1")
-    assert [path.name for path in (tmp_path / "run").iterdir()] == ["config.yaml"]
+    assert [path.name for path in (tmp_path / "run").glob("[!.]*")] == ["config.yaml"]

@@ -65,7 +65,7 @@ def test_failed_writes_leave_the_earlier_model(tmp_path, monkeypatch):
     first = save(folder)
     with pytest.raises(OSError, match="model"):
         save(folder)
-    monkeypatch.setattr(storage, "save_file", full_disk)
+    monkeypatch.setattr(storage, "write_streamed", full_disk)
     with pytest.raises(OSError, match="No space"):
         storage.save_weights(DESCRIPTION.build("cpu"), folder, data_source="synthetic")
     torch.testing.assert_close(load_model(folder).state_dict(), first.state_dict(), rtol=0, atol=0)

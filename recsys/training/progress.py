@@ -1,0 +1,62 @@
+"""How far a run has come. Checkpoints store these fields by name, so a new one needs a default."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from recsys.training.metrics import Scores
+
+
+@dataclass(frozen=True)
+class EpochResult:
+    """`epoch` counts from 1. `step` is the number of updates from the start of the run to its end."""
+
+    epoch: int
+    step: int
+    train_loss: float
+    samples_per_second: float
+    valid: Scores
+
+
+@dataclass
+class CurrentEpoch:
+    """Totals, over all ranks, of the epoch that is under way."""
+
+    batches: int = 0
+    rows: int = 0
+    loss_sum: float = 0.0
+    seconds: float = 0.0
+
+
+@dataclass
+class Progress:
+    """Row order, dropout and learning rates follow from the settings and this; none has state of its own."""
+
+    step: int = 0
+    current: CurrentEpoch = field(default_factory=CurrentEpoch)
+    history: list[EpochResult] = field(default_factory=list)
+    best_epoch: int | None = None
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> Self:
+        history = [EpochResult(**epoch | {"valid": Scores(**epoch["valid"])}) for epoch in fields["history"]]
+        return replace(cls(**fields), current=CurrentEpoch(**fields["current"]), history=history)
+
+    @property
+    def epoch(self) -> int:
+        """The one that is under way or next, from 1."""
+        return len(self.history) + 1
+
+    @property
+    def best(self) -> EpochResult | None:
+        return None if self.best_epoch is None else self.history[self.best_epoch - 1]
+
+    def finish_epoch(self, valid: Scores) -> EpochResult:
+        done = self.current
+        result = EpochResult(
+            self.epoch, self.step, done.loss_sum / done.rows, done.rows / done.seconds, valid
+        )
+        if self.best is None or valid.merit > self.best.valid.merit:
+            self.best_epoch = result.epoch
+        self.history.append(result)
+        self.current = CurrentEpoch()
+        return result
