@@ -2,6 +2,7 @@
 
 from recsys.layers.collection import EmbeddingBagCollection
 from recsys.layers.quantized import QuantizedEmbeddingBag, QuantizedEmbeddingBagCollection
+from recsys.layers.sharded import ShardedEmbeddingBag, ShardedEmbeddingBagCollection
 from recsys.layers.single import Embedding, EmbeddingBag, MultiEmbedding
 
 __all__ = [
@@ -11,4 +12,6 @@ __all__ = [
     "MultiEmbedding",
     "QuantizedEmbeddingBag",
     "QuantizedEmbeddingBagCollection",
+    "ShardedEmbeddingBag",
+    "ShardedEmbeddingBagCollection",
 ]

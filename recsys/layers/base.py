@@ -9,6 +9,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
+from recsys.distributed.ranks import Ranks
 from recsys.kernels.arguments import Bags
 from recsys.ops import autograd, custom_ops, passes
 from recsys.ops.faults import raise_reported
@@ -24,10 +25,13 @@ _fused_optimizers: dict[int, WeakSet[torch.optim.Optimizer]] = {}
 
 @dataclass(eq=False)
 class TableSet:
-    """Tables that are looked up in one launch."""
+    """Tables, or this rank's shards of them, that are looked up in one launch."""
 
     layout: Layout
     pending: PendingGradients = field(default_factory=PendingGradients)
+    ranks: Ranks | None = None  # that hold the other shards or replicas
+    by_column: bool = False
+    replicated: bool = False
 
 
 class TableLayer(nn.Module):
@@ -132,6 +136,10 @@ def is_stand_in(parameter: Tensor) -> bool:
     return parameter.numel() == 0 and any(
         layer.__dict__.get("_parameters", {}).get(STAND_IN) is parameter for layer in _layers
     )
+
+
+def is_fused(weight: Tensor) -> bool:
+    return bool(_fused_optimizers.get(id(weight)))
 
 
 def fuse(parameters: Sequence[Tensor], optimizer: torch.optim.Optimizer) -> None:

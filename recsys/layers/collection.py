@@ -1,15 +1,18 @@
 """Many tables, looked up and pooled in one launch."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from recsys.distributed.memory import device_memory
+from recsys.distributed.planner import plan_sharding
 from recsys.jagged import JaggedBatch
 from recsys.layers.base import TableLayer, TableSet
 from recsys.layers.initialization import Initializer, draw_seed, initialize, uniform_by_rows
 from recsys.layers.inputs import bags_from_batch
-from recsys.ops.layout import Table, layout_of
+from recsys.ops.layout import Layout, Table, layout_of
 from recsys.ops.passes import check_dtype
 from recsys.tables import TableSpec, check_specs
 
@@ -52,11 +55,19 @@ class EmbeddingBagCollection(TableLayer):
         self.sparse = sparse
         self._init = init
         self._names = tuple(spec.name for spec in self.specs)
-        for name, shape in zip(self._names, layout.shapes, strict=True):
+        for name, shape in zip(self._names, self._shapes(layout, device, dtype), strict=True):
             # Not register_parameter, which refuses a name such as "type" because modules have that method.
             self._parameters[name] = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self._tables = TableSet(layout)
         self.reset_parameters()
+
+    def _shapes(self, layout: Layout, device: Any, dtype: torch.dtype | None) -> list[tuple[int, int]]:
+        """The shapes of the parameters. Raises, before any is allocated, if they cannot fit."""
+        like = torch.empty(0, device=device, dtype=dtype)
+        plan_sharding(
+            self.specs, world_size=1, memory_per_device=device_memory(like.device), dtype=like.dtype
+        )
+        return layout.shapes
 
     def table(self, name: str) -> nn.Parameter:
         """The `[num_embeddings, embedding_dim]` parameter of the table `name`."""

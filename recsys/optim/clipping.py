@@ -5,8 +5,11 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from recsys.layers.base import find_holdings
+from recsys.distributed.ranks import Ranks
+from recsys.kernels.arguments import compute_dtype
+from recsys.layers.base import Holding, find_holdings
 from recsys.ops.backends import backend_for
+from recsys.ops.pending import Record
 from recsys.optim.fused import pending_records
 
 
@@ -20,30 +23,40 @@ def clip_grad_norm_(
     """`torch.nn.utils.clip_grad_norm_` for any mix of parameters, tables under a fused optimizer included.
 
     Returns the norm before clipping, without a host sync. `max_norm=float("inf")` only measures it.
+    With sharded tables every rank must call it, and all get the norm over all shards.
     """
     if float(norm_type) != 2:
         raise ValueError(f"only the 2-norm is supported, got norm_type={norm_type}")
     if not max_norm >= 0:
         raise ValueError(f"max_norm must be at least 0, got {max_norm}")
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    gradients = []
+    holdings = find_holdings(parameters)
+    records = pending_records(holdings)
+    # Gradients by the ranks that they are split over. Under None are those that each rank has in full.
+    parts: dict[Ranks | None, list[Tensor]] = {None: [], **{_split_over(holding): [] for holding in holdings}}
+    splits = {
+        id(weight): ranks
+        for holding in holdings
+        if (ranks := _split_over(holding))
+        for weight in holding.weights.values()
+    }
     for parameter in parameters:
         if parameter.grad is not None and parameter.grad.is_sparse:
             parameter.grad = parameter.grad.coalesce()
-            gradients.append(parameter.grad.values())
+            parts[splits.get(id(parameter))].append(parameter.grad.values())
         elif parameter.grad is not None and parameter.numel():
-            gradients.append(parameter.grad)
-    records = pending_records(find_holdings(parameters))
+            parts[splits.get(id(parameter))].append(parameter.grad)
+    gradients = [gradient for part in parts.values() for gradient in part]
 
-    # In 16 bits a norm would be coarse, and could overflow.
-    norms = [gradient.norm(dtype=torch.float32) for gradient in gradients if gradient.element_size() == 2]
-    wide = [gradient for gradient in gradients if gradient.element_size() != 2]
-    if wide:
-        norms.append(torch.nn.utils.get_total_norm(wide))
-    for holding, record in records:
-        weights = {index: holding.weights[index] for index in sorted(record.tables)}
-        squares = backend_for(holding.first.device).row_squares(record.gradient, weights, record.factor)
-        norms.append(squares.sum().sqrt())
+    norms = []
+    for ranks, part in parts.items():
+        local = _norms(part, [pair for pair in records if _split_over(pair[0]) is ranks])
+        if ranks is None:
+            norms += local
+        else:
+            weight = next(holding.first for holding in holdings if _split_over(holding) is ranks)
+            zero = weight.new_zeros((), dtype=compute_dtype(weight.dtype))
+            norms.append(ranks.sum_(torch.stack([zero, *local]).square().sum()).sqrt())
     if not norms:
         return torch.zeros((), device=parameters[0].device if parameters else None)
     total = torch.stack([norm.to(norms[0].device) for norm in norms]).norm()
@@ -61,3 +74,21 @@ def clip_grad_norm_(
         own = factor.to(holding.first.device)
         record.factor = own if record.factor is None else record.factor * own
     return total
+
+
+def _split_over(holding: Holding) -> Ranks | None:
+    return None if holding.tables.replicated else holding.tables.ranks
+
+
+def _norms(gradients: list[Tensor], records: list[tuple[Holding, Record]]) -> list[Tensor]:
+    """Scalars whose norm is that of all these gradients."""
+    # In 16 bits a norm would be coarse, and could overflow.
+    norms = [gradient.norm(dtype=torch.float32) for gradient in gradients if gradient.element_size() == 2]
+    wide = [gradient for gradient in gradients if gradient.element_size() != 2]
+    if wide:
+        norms.append(torch.nn.utils.get_total_norm(wide))
+    for holding, record in records:
+        weights = {index: holding.weights[index] for index in sorted(record.tables)}
+        squares = backend_for(holding.first.device).row_squares(record.gradient, weights, record.factor)
+        norms.append(squares.sum().sqrt())
+    return norms

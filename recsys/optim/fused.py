@@ -53,15 +53,18 @@ class FusedOptimizer(torch.optim.Optimizer):
         for key in {"params", "param_names"} & group.keys():
             group[key] = [group[key][index] for index in kept]
         _check_settings(group)
-        tables = {
-            id(weight) for holding in find_holdings(group["params"]) for weight in holding.weights.values()
-        }
+        holdings = find_holdings(group["params"])
+        tables = {id(weight) for holding in holdings for weight in holding.weights.values()}
         for parameter in group["params"]:
             if id(parameter) not in tables:
                 raise ValueError(
                     f"{type(self).__name__} updates the tables of recsys layers, and the parameter of shape "
                     f"{tuple(parameter.shape)} is not one; give it to an optimizer from torch.optim"
                 )
+        # Replicas stay equal, and shards match one process, only if all ranks round with the same seed.
+        for ranks, device in {holding.tables.ranks: holding.first.device for holding in holdings}.items():
+            if ranks is not None:
+                (group["seed"],) = ranks.gather_numbers([group["seed"] % 2**63], device)[0]
         self.param_groups.append(group)
         fuse(group["params"], self)
 
@@ -139,7 +142,10 @@ class FusedOptimizer(torch.optim.Optimizer):
             tuple(map(float, group.get("betas", (0.0, 0.0)))),  # type: ignore[arg-type]
             group["seed"] % 2**31,
         )
-        backend_for(device).update(gradient, weights, states, settings, factor=record.factor, hold=hold)
+        backend, ranks, squares = backend_for(device), holding.tables.ranks, None
+        if ranks is not None and holding.tables.by_column and self._action == "rowwise_adagrad":
+            squares = ranks.sum_(backend.row_squares(gradient, weights, record.factor, settings.weight_decay))
+        backend.update(gradient, weights, states, settings, factor=record.factor, hold=hold, squares=squares)
         torch.autograd.graph.increment_version(list(weights.values()))
 
     def _moment_shape(self, weight: Tensor) -> torch.Size:

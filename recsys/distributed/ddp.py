@@ -1,0 +1,64 @@
+"""`DistributedDataParallel` around a model whose tables are sharded."""
+
+from functools import cache
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from recsys.distributed.ranks import Ranks
+
+
+class HoldsShards:
+    """Marks a module that exchanges the gradients of its own parameters."""
+
+    _ranks: Ranks | None
+
+
+def data_parallel(model: nn.Module, **options: Any) -> nn.Module:
+    """Wrap `model` in `DistributedDataParallel`, which leaves its sharded tables alone.
+
+    `options` go to DDP. With no process group, or nothing to train but sharded tables, DDP has no job and
+    `model` itself is returned.
+    """
+    if not (dist.is_available() and dist.is_initialized()):
+        return model
+    sharded = _sharded_parameters(model, options.get("process_group") or dist.group.WORLD)
+    if not any(value.requires_grad and name not in sharded for name, value in model.named_parameters()):
+        return model
+    ignored = sharded.union(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, sorted(ignored))
+    return DistributedDataParallel(model, **options)
+
+
+@cache
+def protect_shards_from_ddp() -> None:
+    """From now on, a DDP that the user builds leaves shards alone, instead of copying rank 0's over them."""
+    nn.modules.module.register_module_module_registration_hook(_on_adoption)
+
+
+def _on_adoption(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    # DDP sets `self.module` after it has chosen its group, and before it broadcasts or builds its buckets.
+    if isinstance(parent, DistributedDataParallel) and name == "module" and child is not None:
+        parent.parameters_to_ignore.update(_sharded_parameters(child, parent.process_group))
+
+
+def _sharded_parameters(model: nn.Module, group: Any) -> set[str]:
+    names = set()
+    for path, module in model.named_modules(remove_duplicate=False):
+        if not isinstance(module, HoldsShards):
+            continue
+        members = dist.get_process_group_ranks(group)
+        holders = (
+            [dist.get_rank()] if module._ranks is None else dist.get_process_group_ranks(module._ranks.group)
+        )
+        if sorted(holders) != sorted(members):
+            raise ValueError(
+                f"the layer {path or type(module).__name__!r} is sharded over the ranks {holders}, but the "
+                f"model is replicated over {members}; build it after init_process_group(), on the same group"
+            )
+        for name in module._parameters:
+            # DDP spells a parameter of the outermost module both with and without a leading dot.
+            names |= {f"{path}.{name}", f"{path}.{name}".removeprefix(".")}
+    return names

@@ -1,0 +1,171 @@
+"""Choosing a sharding for each table. It needs no devices and no process group."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from recsys.distributed import costs
+from recsys.distributed.memory import format_bytes
+from recsys.distributed.placement import SHARDINGS, Placement
+from recsys.distributed.plan import Plan
+from recsys.tables import TableSpec, check_specs
+
+# Where it can, the planner keeps every rank below the mean memory times this factor, plus this many bytes.
+IMBALANCE, SLACK = 1.25, 64e6
+
+
+def plan_sharding(
+    specs: Iterable[TableSpec],
+    *,
+    world_size: int,
+    batch_size: int = 8192,
+    bag_sizes: float | Mapping[str, float] = 1.0,
+    memory_per_device: float | None = None,
+    dtype: torch.dtype = torch.float32,
+    optimizer: str | None = None,
+    overrides: str | Mapping[str, str] | None = None,
+) -> Plan:
+    """Place tables on ranks so that work and memory are balanced. The same arguments give the same plan.
+
+    Args:
+        batch_size: Examples in a step, over all ranks.
+        bag_sizes: Mean ids in a bag: one number, or one for each feature that does not have 1.
+        memory_per_device: Bytes that the tables and their optimizer state may take on a rank.
+        optimizer: Whose state to count: `"sgd"`, `"adagrad"`, `"rowwise_adagrad"` or `"adam"`.
+        overrides: A sharding for all tables, or for some by name: `"row"`, `"column"`, `"table"` or
+            `"replicated"`.
+
+    Raises:
+        ValueError: If the tables do not fit. It says by how much, and what would help.
+    """
+    specs = tuple(specs)
+    check_specs(specs)
+    for name, value in (("world_size", world_size), ("batch_size", batch_size)):
+        if not isinstance(value, int) or value < 1:
+            raise ValueError(f"{name} must be an integer of at least 1, got {value!r}")
+    if optimizer not in costs.OPTIMIZER_STATE:
+        raise ValueError(f"optimizer must be one of {tuple(costs.OPTIMIZER_STATE)}, got {optimizer!r}")
+    capacity = math.inf if memory_per_device is None else memory_per_device
+    if not isinstance(capacity, int | float) or not capacity > 0:
+        raise ValueError(f"memory_per_device must be a positive number of bytes, got {capacity!r}")
+    workload = costs.Workload(batch_size, _bag_sizes(specs, bag_sizes), dtype, optimizer)
+    fixed = _overrides(specs, overrides)
+
+    total = sum(_size(spec, workload) for spec in specs)
+    for limit in (min(IMBALANCE * total / world_size + SLACK, capacity), capacity, 0):
+        plan = _place(specs, world_size, workload, fixed, limit)
+        if max(plan.memory) <= capacity:
+            return plan
+    raise ValueError(_shortfall(plan, capacity))
+
+
+def check_fit(plan: Plan, memory_per_device: float | None) -> None:
+    if memory_per_device is not None and max(plan.memory) > memory_per_device:
+        raise ValueError(_shortfall(plan, memory_per_device))
+
+
+def _bag_sizes(specs: Sequence[TableSpec], given: float | Mapping[str, float]) -> dict[str, float]:
+    features = [feature for spec in specs for feature in spec.features]
+    sizes = given if isinstance(given, Mapping) else dict.fromkeys(features, given)
+    _check_names("bag_sizes", sizes, "features", features)
+    for feature, size in sizes.items():
+        if not 0 <= size < math.inf:
+            raise ValueError(f"feature {feature!r}: a bag size must be finite and at least 0, got {size}")
+    return {feature: float(sizes.get(feature, 1)) for feature in features}
+
+
+def _overrides(specs: Sequence[TableSpec], given: str | Mapping[str, str] | None) -> Mapping[str, str]:
+    names = [spec.name for spec in specs]
+    if given is None or isinstance(given, str):
+        return {} if given is None else dict.fromkeys(names, given)
+    if not isinstance(given, Mapping):
+        raise TypeError(f"expected a sharding, or a mapping of table names to shardings, got {given!r}")
+    _check_names("the plan", given, "tables", names)
+    return given
+
+
+def _check_names(argument: str, given: Iterable[str], kind: str, known: Collection[str]) -> None:
+    if unknown := sorted(set(given) - set(known)):
+        raise ValueError(f"{argument} names {unknown}, but the {kind} are {list(known)}")
+
+
+def _size(spec: TableSpec, workload: costs.Workload) -> int:
+    return int(costs.memory(Placement(spec, "table", 1), workload)[0])
+
+
+def _place(
+    specs: Sequence[TableSpec], ranks: int, workload: costs.Workload, fixed: Mapping[str, str], limit: float
+) -> Plan:
+    """Greedily, largest table first: stay within `limit` bytes, then keep the slowest rank fast."""
+    free = SHARDINGS if ranks > 1 else ("table",)
+    options = {
+        spec.name: [
+            Placement(spec, sharding, ranks)
+            for sharding in ((fixed[spec.name],) if spec.name in fixed else free)
+        ]
+        for spec in specs
+    }
+    least_work = {
+        name: min(costs.work(option, workload).sum() for option in choices)
+        for name, choices in options.items()
+    }
+    work_to_come = sum(least_work.values())
+    memory, work = np.zeros(ranks), np.zeros(ranks)
+
+    def outcome(option: Placement) -> tuple[float, float, float]:
+        excess = max((memory + costs.memory(option, workload)).max() - limit, 0)
+        after = work + costs.work(option, workload)
+        # A rank that is ahead now costs nothing if the tables to come will bring the others level with it.
+        return excess, max(after.max(), (after.sum() + work_to_come) / ranks), after.sum()
+
+    chosen = {}
+    for spec in sorted(specs, key=lambda spec: (spec.name not in fixed, -_size(spec, workload))):
+        work_to_come -= least_work[spec.name]
+        overflow = np.maximum(memory + _size(spec, workload) - limit, 0)
+        owner = int(np.lexsort((memory, work, overflow))[0])
+        best = chosen[spec.name] = min(
+            (
+                replace(option, owner=owner) if option.sharding == "table" else option
+                for option in options[spec.name]
+            ),
+            key=outcome,
+        )
+        memory += costs.memory(best, workload)
+        work += costs.work(best, workload)
+    return Plan(tuple(chosen[spec.name] for spec in specs), workload)
+
+
+def _shortfall(plan: Plan, capacity: float) -> str:
+    workload, specs = plan._workload, [placement.spec for placement in plan._placements]
+    need, total = max(plan.memory), sum(_size(spec, workload) for spec in specs)
+
+    remedies = []
+    spread = Plan(tuple(Placement(spec, "row", plan.world_size) for spec in specs), workload)
+    if max(spread.memory) <= capacity:
+        remedies.append('"row" sharding of the tables that are replicated or kept whole')
+    else:
+        remedies.append(
+            f"sharding over at least {max(math.ceil(total / capacity), plan.world_size + 1)} devices"
+        )
+    cheaper = {}
+    if workload.dtype.itemsize > 2:
+        cheaper["bfloat16 tables"] = plan._for_dtype(torch.bfloat16)
+    if costs.OPTIMIZER_STATE[workload.optimizer][0]:
+        cheaper["row-wise Adagrad"] = replace(plan, _workload=replace(workload, optimizer="rowwise_adagrad"))
+    for name, other in cheaper.items():
+        remedies.append(f"{name} ({format_bytes(max(other.memory))} needed)")
+    largest = max(specs, key=lambda spec: _size(spec, workload))
+    remedies.append(
+        f"fewer rows or columns (the largest table, {largest.name!r}, is {largest.num_embeddings:,} x "
+        f"{largest.embedding_dim} and takes {format_bytes(_size(largest, workload))})"
+    )
+    what = "tables" if workload.optimizer is None else "tables and their optimizer state"
+    where = "the device" if plan.world_size == 1 else f"the fullest of {plan.world_size} devices"
+    return (
+        f"the {what} do not fit: they need {format_bytes(need)} on {where}, which has "
+        f"{format_bytes(capacity)}, so {format_bytes(need - capacity)} too much. "
+        f"What would help: {'; '.join(remedies)}"
+    )

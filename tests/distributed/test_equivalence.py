@@ -1,0 +1,88 @@
+"""N ranks give what one process gives on the joined batch."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from recsys import TableSpec
+from tests.conftest import HAS_TRITON
+from tests.distributed.equivalence import OPTIMIZERS, SHARDINGS, Case, compare
+from tests.reference import draw_specs
+
+EVERY_MODE = [
+    TableSpec("max", num_embeddings=7, embedding_dim=4, mode="max", features=["a", "b"], padding_idx=5),
+    TableSpec("sum", num_embeddings=2, embedding_dim=1, scale_grad_by_freq=True),
+    TableSpec(
+        "mean", num_embeddings=20, embedding_dim=5, mode="mean", padding_idx=1, scale_grad_by_freq=True
+    ),
+]
+# On two ranks, rank 1 has a row shard with no rows and nothing but column shards with no columns.
+WITH_EMPTY_SHARDS = [
+    TableSpec("row", num_embeddings=9, embedding_dim=4, mode="max", padding_idx=5),
+    TableSpec("short", num_embeddings=1, embedding_dim=4, mode="mean"),
+    TableSpec("column", num_embeddings=5, embedding_dim=1, scale_grad_by_freq=True),
+    TableSpec("table", num_embeddings=6, embedding_dim=4, mode="mean"),
+    TableSpec("replicated", num_embeddings=3, embedding_dim=4, scale_grad_by_freq=True),
+]
+# One case, because each variant of a kernel takes a second to compile.
+ON_KERNELS = Case(
+    WITH_EMPTY_SHARDS,
+    {"short": "row", **{sharding: sharding for sharding in SHARDINGS}},
+    "RowWiseAdagrad",
+    dtype=torch.float32,
+    weighted=True,
+    clip=True,
+    sizes=(0, 3, 4),
+    seed=3,
+)
+
+
+@pytest.mark.parametrize("sharding", SHARDINGS)
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_every_sharding_mode_and_optimizer(worlds, size, sharding):
+    for seed, optimizer in enumerate(OPTIMIZERS):
+        worlds(size).run(compare, Case(EVERY_MODE, sharding, optimizer, seed=seed, weighted=seed % 2 == 1))
+
+
+def draw_case(seed):
+    draw = random.Random(seed)
+    specs = draw_specs(draw, dims=(1, 2, 3, 8))
+    specs += [
+        replace(spec, name=f"other_{spec.name}", features=[f"other_{name}" for name in spec.features])
+        for spec in draw_specs(draw, dims=(1, 4, 5))
+    ]
+    return Case(
+        specs,
+        {spec.name: draw.choice(SHARDINGS) for spec in specs if draw.random() < 0.9},
+        draw.choice(OPTIMIZERS),
+        seed=seed,
+        weighted=draw.random() < 0.4,
+        bad_ids=draw.random() < 0.3,
+        clip=draw.random() < 0.5,
+        frozen=tuple(spec.name for spec in specs if draw.random() < 0.2),
+        calls=draw.choice([1, 1, 2]),
+    )
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_random_mixed_plans(worlds, size):
+    for seed in range(100 * size, 100 * size + 20):
+        worlds(size).run(compare, draw_case(seed))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_narrow_tables(worlds, dtype):
+    for sharding in SHARDINGS:
+        worlds(2).run(compare, Case(EVERY_MODE, sharding, "RowWiseAdagrad", dtype=dtype, clip=True))
+
+
+@pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
+def test_kernels_in_the_interpreter(worlds):
+    worlds(2, TRITON_INTERPRET="1").run(compare, replace(ON_KERNELS, steps=1))
+
+
+@pytest.mark.parametrize(("size", "backend"), [(1, "nccl"), (2, "gloo")])
+def test_on_a_gpu(worlds, gpu, size, backend):
+    worlds(size, backend).run(compare, replace(ON_KERNELS, device=gpu, steps=3))
