@@ -6,6 +6,7 @@ from recsys.data.encoder import FeatureEncoder
 from recsys.data.errors import DataError
 from recsys.data.loader import Loader
 from recsys.data.preparation import PreparedData, prepare
+from recsys.data.reading import read_rows
 from recsys.data.split import Split
 
 __all__ = [
@@ -17,4 +18,5 @@ __all__ = [
     "PreparedData",
     "Split",
     "prepare",
+    "read_rows",
 ]

@@ -1,13 +1,25 @@
 """Which rows to train on, and how to split and encode them."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 
 SPLIT_SETTINGS = ("seed", "split", "valid_fraction", "test_fraction")
-ENCODING_SETTINGS = ("encoding", "min_count", "hash_rows", "dense_buckets")
+ENCODING_SETTINGS = ("encoding", "min_count", "hashed", "hash_rows", "dense_buckets", "shared_tables")
+COLUMN_SETTINGS = (
+    "label",
+    "label_threshold",
+    "dense",
+    "categorical",
+    "lists",
+    "list_separator",
+    "list_weights",
+    "ignore",
+    "columns",
+)
 MAX_TABLE_ROWS = 2**31 - 1  # Rows are cached as int32.
 
 _CHOICES = {
-    "name": ("criteo_small", "synthetic"),
+    "name": ("criteo_small", "criteo_kaggle", "criteo_1tb", "custom", "synthetic"),
     "split": ("random", "ordered"),
     "encoding": ("vocabulary", "hash"),
 }
@@ -19,10 +31,21 @@ class DatasetConfig:
 
     name: str = "criteo_small"
     path: str | None = None
+    valid_path: str | None = None
     test_path: str | None = None
     allow_synthetic: bool = True
     synthetic_rows: int = 100_000
     cache_dir: str | None = None
+
+    label: str | None = None
+    label_threshold: float | None = None
+    dense: list[str] = field(default_factory=list)
+    categorical: list[str] = field(default_factory=list)
+    lists: list[str] = field(default_factory=list)
+    list_separator: str = "|"
+    list_weights: list[list[str]] = field(default_factory=list)
+    ignore: list[str] = field(default_factory=list)
+    columns: list[str] = field(default_factory=list)
 
     seed: int = 0
     split: str = "random"
@@ -30,14 +53,16 @@ class DatasetConfig:
     test_fraction: float = 0.1
 
     encoding: str = "vocabulary"
-    min_count: int = 10
+    min_count: int = 3
+    hashed: list[str] = field(default_factory=list)
     hash_rows: int = 100_000
     dense_buckets: int = 16
+    shared_tables: list[list[str]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         for key, choices in _CHOICES.items():
             self._require(key, getattr(self, key) in choices, f"one of {', '.join(choices)}")
-        for key in ("path", "test_path", "cache_dir"):
+        for key in ("path", "valid_path", "test_path", "cache_dir"):
             self._require(key, getattr(self, key) != "", "a path or null")
         for key in ("synthetic_rows", "min_count"):
             self._require(key, getattr(self, key) >= 1, "at least 1")
@@ -46,18 +71,47 @@ class DatasetConfig:
         self._require("seed", self.seed >= 0, "at least 0")
         self._require("hash_rows", 1 <= self.hash_rows <= MAX_TABLE_ROWS, f"from 1 to {MAX_TABLE_ROWS}")
         self._require("dense_buckets", self.dense_buckets == 0 or self.dense_buckets >= 2, "0, or at least 2")
-        if self.test_path is None and self.valid_fraction + self.test_fraction >= 1:
+        if (
+            self.valid_path is None
+            and self.test_path is None
+            and self.valid_fraction + self.test_fraction >= 1
+        ):
             raise ValueError(
                 "dataset.valid_fraction and dataset.test_fraction must add up to less than 1, "
                 f"got {self.valid_fraction} and {self.test_fraction}"
             )
         if self.name == "synthetic":
-            for key in ("path", "test_path"):
+            for key in ("path", "valid_path", "test_path"):
                 self._require(key, getattr(self, key) is None, "null with dataset=synthetic")
             self._require("allow_synthetic", self.allow_synthetic, "true with dataset=synthetic")
-        if self.test_path is not None and self.path is None:
-            raise ValueError("dataset.test_path needs dataset.path, the file to train on")
+        for key in ("valid_path", "test_path"):
+            if getattr(self, key) is not None and self.path is None:
+                raise ValueError(f"dataset.{key} needs dataset.path, the file to train on")
+        if self.name == "custom" and self.path is None:
+            raise ValueError("dataset.path must name the file, folder, glob or hub dataset to train on")
+        self._check_columns()
+
+    def _check_columns(self) -> None:
+        for key in ("dense", "categorical", "lists", "ignore", "columns", "hashed"):
+            self._require(key, _are_names(getattr(self, key)), "a list of column names, such as [age,price]")
+        are_pairs = all(_are_names(pair) and len(pair) == 2 for pair in self.list_weights)
+        self._require("list_weights", are_pairs, "pairs of columns, such as [[history,scores]]")
+        weighted = [ids for ids, _ in self.list_weights]
+        self._require("list_weights", len(set(weighted)) == len(weighted), "one pair for each list")
+        are_groups = all(_are_names(group) and len(group) >= 2 for group in self.shared_tables)
+        self._require("shared_tables", are_groups, "groups of columns, such as [[item,history]]")
+        self._require("list_separator", self.list_separator != "", "at least one character")
+        self._require("label", self.label is None or self.label.strip() != "", "a column's name")
+        self._require("label_threshold", math.isfinite(self.label_threshold or 0), "a finite number or null")
+        if self.name != "custom":
+            for key in COLUMN_SETTINGS:
+                unset = getattr(self, key) in (getattr(DatasetConfig, key, None), [], ())
+                self._require(key, unset, f"left out with dataset={self.name}; it is for dataset=custom")
 
     def _require(self, key: str, holds: bool, expected: str) -> None:
         if not holds:
             raise ValueError(f"dataset.{key} must be {expected}, got {getattr(self, key)!r}")
+
+
+def _are_names(names: object) -> bool:
+    return isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,11 +13,14 @@ import pyarrow as pa
 import safetensors
 import safetensors.numpy
 
+from recsys.data.bags import bag_lengths, bag_values, make_bags
 from recsys.data.batch import Batch
-from recsys.data.columns import Schema, read_labels, read_numbers
+from recsys.data.columns import is_blank, plain
 from recsys.data.errors import DataError
 from recsys.data.lookups import Buckets, HashedIds, TableLookup, Vocabulary
-from recsys.data.records import RecordLayout
+from recsys.data.parsing import parse_rows, weights_column
+from recsys.data.records import EncodedRows, RecordLayout
+from recsys.data.schema import Schema
 
 FORMAT_VERSION = 1
 _DESCRIPTION_FILE = "encoder.json"
@@ -26,7 +29,7 @@ _LOOKUPS: dict[str, Any] = {lookup.kind: lookup for lookup in (Vocabulary, Hashe
 
 
 def signed_log(numbers: np.ndarray) -> np.ndarray:
-    return np.copysign(np.log1p(np.abs(numbers)), numbers)
+    return np.copysign(np.log1p(np.abs(numbers), dtype=np.float64), numbers)
 
 
 class FeatureEncoder:
@@ -35,6 +38,7 @@ class FeatureEncoder:
     A dense value is `(signed_log(x) - dense_mean) / dense_scale`, or 0 when it is missing.
 
     Attributes:
+        schema: The raw columns, and how they are read.
         tables: The embedding tables that a model needs. A batch's features come in this order.
     """
 
@@ -48,7 +52,13 @@ class FeatureEncoder:
     ) -> None:
         self.schema = schema
         self.tables = tuple(tables)
-        self.layout = RecordLayout(self.num_dense, tuple(name for table in tables for name in table.features))
+        columns = {f: column for t in tables for f, column in zip(t.features, t.columns, strict=True)}
+        self.layout = RecordLayout(
+            self.num_dense,
+            features=tuple(columns),
+            bags=tuple(feature for feature, column in columns.items() if column in schema.lists),
+            weighted=tuple(feature for feature, column in columns.items() if column in schema.list_weights),
+        )
         self._dense_mean = dense_mean
         self._dense_scale = dense_scale
         self._row_counts = row_counts or {
@@ -60,35 +70,49 @@ class FeatureEncoder:
         return len(self.schema.dense)
 
     def encode(self, rows: pa.Table) -> Batch:
-        """Columns are found by name and others are ignored. Without the label column, `labels` is None."""
-        labelled = self.schema.label in rows.column_names
-        return self.layout.batches(self.encode_records(rows)[None], labelled=labelled)[0]
+        """Columns are found by name and others are ignored. Without labels, `labels` is None."""
+        columns = {name: rows.column(at) for name, at in self.schema.find_columns(rows.column_names).items()}
+        label = self.schema.label
+        if label in columns and is_blank(plain(columns[label])):
+            del columns[label]
+        encoded = self.encode_parsed(parse_rows(pa.table(columns), self.schema))
+        return self.layout.batches(encoded, labelled=label in columns)[0]
 
-    def encode_records(self, rows: pa.Table) -> np.ndarray:
-        """`rows` in the form that the cache stores."""
-        dense = np.empty((self.num_dense, len(rows)), np.float32)
+    def encode_parsed(self, parsed: pa.Table) -> EncodedRows:
+        """The result of `parse_rows`, in the form that the cache stores."""
+        # A field of the record in each row, as writing them straight into records would stride over memory.
+        words = np.zeros((self.layout.dtype.itemsize // 4, len(parsed)), np.int32)
+        numbers, ids = words[: 1 + self.num_dense].view(np.float32), iter(words[1 + self.num_dense :])
+        if self.schema.label in parsed.column_names:
+            numbers[0] = parsed[self.schema.label].to_numpy()
         for index, column in enumerate(self.schema.dense):
-            scaled = (signed_log(read_numbers(rows, column)) - self._dense_mean[index]) / self._dense_scale[
-                index
-            ]
-            dense[index] = np.where(np.isnan(scaled), 0, scaled)
-        ids = [table.rows(rows, column) for table in self.tables for column in table.columns]
-        records = np.zeros(len(rows), self.layout.dtype)
-        records["dense"] = dense.T
-        records["ids"] = np.array(ids, np.int32).T
-        if self.schema.label in rows.column_names:
-            records["label"] = read_labels(rows, self.schema.label)
-        return records
+            logs = signed_log(parsed[column].to_numpy())
+            scaled = (logs - self._dense_mean[index]) / self._dense_scale[index]
+            numbers[1 + index] = np.where(np.isnan(scaled), 0, scaled)
+        bags, weights = {}, {}
+        for table in self.tables:
+            for feature, column in zip(table.features, table.columns, strict=True):
+                if feature not in self.layout.bags:
+                    next(ids)[:] = table.rows(parsed[column].to_numpy())
+                    continue
+                hashes = plain(parsed[column])
+                bags[feature] = make_bags(bag_lengths(hashes), table.rows(bag_values(hashes)))
+                if feature in self.layout.weighted:
+                    weights[feature] = plain(parsed[weights_column(column)])
+        records = np.ascontiguousarray(words.T).reshape(-1).view(self.layout.dtype)
+        return EncodedRows(records, bags, weights)
 
     def row_counts(self, table_name: str) -> np.ndarray:
         """`[num_embeddings]`, int64: how often the training rows look up each row of a table."""
         return self._row_counts[table_name].copy()
 
-    def count_training_records(self, records: np.ndarray) -> None:
+    def count_training_rows(self, rows: EncodedRows) -> None:
         """Add to `row_counts`. This is the last part of fitting, done while the cache is written."""
-        owners = [table.name for table in self.tables for _ in table.features]
-        for name, ids in zip(owners, records["ids"].T, strict=True):
-            np.add.at(self._row_counts[name], ids, 1)
+        ids = dict(zip(self.layout.singles, rows.records["ids"].T, strict=True))
+        ids |= {feature: bag_values(bags) for feature, bags in rows.bags.items()}
+        for table in self.tables:
+            for feature in table.features:
+                np.add.at(self._row_counts[table.name], ids[feature], 1)
 
     def digest(self) -> str:
         """Equal for encoders that encode alike, whether fitted or loaded."""
@@ -136,7 +160,7 @@ class FeatureEncoder:
 
     @classmethod
     def _restore(cls, description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Self:
-        roles = description["schema"]
+        roles = {field.name: description["schema"][field.name] for field in fields(Schema)}
         tables = [
             _LOOKUPS[table["kind"]](
                 table["name"],
@@ -148,7 +172,7 @@ class FeatureEncoder:
             for table in description["tables"]
         ]
         return cls(
-            Schema(roles["label"], tuple(roles["dense"]), tuple(roles["categorical"])),
+            Schema(**roles | {key: tuple(value) for key, value in roles.items() if isinstance(value, list)}),
             tables,
             arrays["dense_mean"],
             arrays["dense_scale"],
@@ -156,8 +180,8 @@ class FeatureEncoder:
         )
 
     def _description(self) -> dict[str, Any]:
-        fields = ("kind", "name", "num_embeddings", "features", "columns")
-        tables = [{field: getattr(table, field) for field in fields} for table in self.tables]
+        stored = ("kind", "name", "num_embeddings", "features", "columns")
+        tables = [{field: getattr(table, field) for field in stored} for table in self.tables]
         return {"schema": asdict(self.schema), "tables": tables}
 
     def _fitted_arrays(self) -> dict[str, np.ndarray]:

@@ -1,34 +1,43 @@
 """Fit a feature encoder in one pass over the training rows."""
 
+import re
 from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.columns import Schema, read_ids, read_numbers
+from recsys.data.bags import bag_values
+from recsys.data.columns import plain
 from recsys.data.config import DatasetConfig
 from recsys.data.encoder import FeatureEncoder, signed_log
-from recsys.data.hashing import hash_text
+from recsys.data.errors import DataError
 from recsys.data.lookups import Buckets, HashedIds, TableLookup, Vocabulary
+from recsys.data.partition import TRAIN, Chunk
 from recsys.data.prefetch import map_ahead
+from recsys.data.roles import find_column
+from recsys.data.schema import Schema
 from recsys.data.shuffle import permutation
+from recsys.tables import is_valid_table_name
 
 _SAMPLE_ROWS = 500_000  # Means and quantiles come from a sample, so that memory is bounded.
+_SAMPLE_NUMBERS = 50_000_000
 
 HashCounts = tuple[np.ndarray, np.ndarray]
 
 
-def fit_encoder(
-    chunks: Iterable[pa.Table], rows: int, schema: Schema, config: DatasetConfig
-) -> FeatureEncoder:
-    """Fit on `chunks`, which hold `rows` rows in all. The encoder's row counts start at zero."""
-    counters = {column: _IdCounter() for column in schema.categorical if config.encoding == "vocabulary"}
+def fit_encoder(chunks: Iterable[Chunk], rows: int, schema: Schema, config: DatasetConfig) -> FeatureEncoder:
+    """Fit on the training rows of `chunks`, `rows` in all. The encoder's row counts start at zero."""
+    groups = group_columns(schema, config)
+    counters = {group: _IdCounter() for group, hashed in groups.items() if not hashed}
+    sample_rows = min(_SAMPLE_ROWS, _SAMPLE_NUMBERS // max(len(schema.dense), 1))
 
-    def summarize(numbered: tuple[int, pa.Table]) -> tuple[list[np.ndarray], list[HashCounts]]:
+    def summarize(numbered: tuple[int, Chunk]) -> tuple[list[np.ndarray], list[HashCounts]]:
         index, chunk = numbered
-        sample = permutation(len(chunk), config.seed, index)[: -(-len(chunk) * _SAMPLE_ROWS // rows)]
-        numbers = [read_numbers(chunk, column)[sample] for column in schema.dense]
-        return numbers, [_count_ids(read_ids(chunk, column)) for column in counters]
+        own = chunk.rows_of(TRAIN)
+        sample = own[permutation(len(own), config.seed, index)[: -(-len(own) * sample_rows // rows)]]
+        numbers = [chunk.table[column].to_numpy()[sample] for column in schema.dense]
+        ids = ([_id_hashes(chunk.table[column], own) for column in group] for group in counters)
+        return numbers, [np.unique(np.concatenate(hashes), return_counts=True) for hashes in ids]
 
     samples = []
     for numbers, counts in map_ahead(summarize, enumerate(chunks)):
@@ -36,13 +45,15 @@ def fit_encoder(
         for counter, chunk_counts in zip(counters.values(), counts, strict=True):
             counter.add(chunk_counts)
 
+    names = _Names()
     tables: list[TableLookup] = []
-    for column in schema.categorical:
-        if column in counters:
-            keys = counters.pop(column).seen_at_least(config.min_count)
-            tables.append(Vocabulary(column, len(keys) + 1, (column,), (column,), keys))
+    for group in groups:
+        features = tuple(map(names.claim, group))
+        if group in counters:
+            keys = counters.pop(group).seen_at_least(config.min_count)
+            tables.append(Vocabulary(features[0], len(keys) + 1, features, group, keys))
         else:
-            tables.append(HashedIds(column, config.hash_rows, (column,), (column,), np.empty(0, np.uint64)))
+            tables.append(HashedIds(features[0], config.hash_rows, features, group, np.empty(0, np.uint64)))
 
     mean, scale = np.zeros(len(schema.dense)), np.ones(len(schema.dense))
     for index, column in enumerate(schema.dense):
@@ -54,9 +65,44 @@ def fit_encoder(
             # The deviation of a constant column is rounding error, which must not be divided by.
             scale[index] = logs.std() if logs.min() < logs.max() else 1
         if config.dense_buckets:
-            name, edges = f"{column}_bucket", _bucket_edges(sample, config.dense_buckets)
+            name, edges = names.claim(f"{column}_bucket"), _bucket_edges(sample, config.dense_buckets)
             tables.append(Buckets(name, len(edges) + 2, (name,), (column,), edges))
     return FeatureEncoder(schema, tables, mean, scale)
+
+
+def group_columns(schema: Schema, config: DatasetConfig) -> dict[tuple[str, ...], bool]:
+    """The id columns behind each table, and whether the table is hashed."""
+    columns = (*schema.categorical, *schema.lists)
+    shared: dict[str, tuple[str, ...]] = {}
+    for names in config.shared_tables:
+        group = tuple(find_column(name, columns, "shared_tables") for name in names)
+        for column in group:
+            if column in shared:
+                raise DataError(f"dataset.shared_tables names column {column!r} more than once")
+            shared[column] = group
+    hashed = {find_column(name, columns, "hashed") for name in config.hashed}
+    groups = (shared.get(column, (column,)) for column in columns)
+    return {group: config.encoding == "hash" or not hashed.isdisjoint(group) for group in groups}
+
+
+class _Names:
+    """Distinct names for features and tables, which must be fit to name a parameter."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+
+    def claim(self, column: str) -> str:
+        name = re.sub(r"\W+", "_", column).strip("_") or "column"
+        while name in self._taken or not is_valid_table_name(name):
+            name += "_"
+        self._taken.add(name)
+        return name
+
+
+def _id_hashes(column: pa.ChunkedArray, rows: np.ndarray) -> np.ndarray:
+    if pa.types.is_large_list(column.type):
+        return bag_values(plain(column).take(rows))
+    return column.to_numpy()[rows]
 
 
 def _bucket_edges(sample: np.ndarray, buckets: int) -> np.ndarray:
@@ -66,12 +112,6 @@ def _bucket_edges(sample: np.ndarray, buckets: int) -> np.ndarray:
     buckets = min(buckets, len(sample))
     edges = np.unique(np.sort(sample)[np.arange(1, buckets) * len(sample) // buckets - 1])
     return edges[edges < sample.max()]
-
-
-def _count_ids(ids: pa.DictionaryArray) -> HashCounts:
-    hashes = hash_text(ids.dictionary)
-    order = hashes.argsort()
-    return hashes[order], np.bincount(ids.indices.to_numpy())[order]
 
 
 class _IdCounter:
@@ -94,6 +134,6 @@ class _IdCounter:
         hashes, counts = (np.concatenate(parts) for parts in zip(*self._runs, strict=True))
         order = hashes.argsort(kind="stable")
         hashes = hashes[order]
-        starts = np.flatnonzero(np.concatenate([[True], hashes[1:] != hashes[:-1]]))
+        starts = np.flatnonzero(np.concatenate([[True], hashes[1:] != hashes[:-1]])[: len(hashes)])
         self._runs = [(hashes[starts], np.add.reduceat(counts[order], starts))]
         return self._runs[0]

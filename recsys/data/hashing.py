@@ -2,6 +2,11 @@
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+
+MISSING_HASH = np.uint64(0xE220A8397B1DCDAF)  # The hash of "".
+_LENGTH_FACTOR = np.uint64(0xD6E8FEB86659FD93)
+_FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 
 
 def mix(values: np.ndarray) -> np.ndarray:
@@ -15,14 +20,36 @@ def mix(values: np.ndarray) -> np.ndarray:
 
 
 def hash_text(text: pa.StringArray) -> np.ndarray:
-    """`mix(sum(mix(256 * position + byte)))` over the UTF-8 bytes of each string, modulo 2^64."""
+    """Start from `length * _LENGTH_FACTOR`, then take `mix(state ^ word)` for each word, modulo 2^64.
+
+    The words are the UTF-8 bytes in little-endian eights, padded with zeros to at least one. Null is "".
+    """
     if len(text) == 0:
         return np.empty(0, np.uint64)
-    _, offset_buffer, byte_buffer = text.buffers()
-    offsets = np.frombuffer(offset_buffer, np.int32, len(text) + 1, 4 * text.offset).astype(np.int64)
-    data = np.frombuffer(byte_buffer, np.uint8)[offsets[0] : offsets[-1]]
-    offsets -= offsets[0]
-    positions = np.arange(len(data)) - np.repeat(offsets[:-1], np.diff(offsets))
-    sums = np.zeros(len(data) + 1, np.uint64)
-    np.cumsum(mix((256 * positions + data).view(np.uint64)), out=sums[1:])
-    return mix(np.diff(sums[offsets]))
+    data = text_bytes(text)
+    # A word starts at every byte, so that one gather fetches the next word of every string.
+    words = np.ndarray(len(data) + 1, "<u8", data + bytes(8), strides=(1,))
+    offsets = _offsets(text)
+    starts = np.subtract(offsets[:-1], offsets[0], dtype=np.int64)
+    lengths = pc.binary_length(text).fill_null(0).to_numpy().astype(np.int64)
+    first_words = words[starts] & _FIRST_BYTES.take(lengths, mode="clip")
+    hashes = mix(lengths.view(np.uint64) * _LENGTH_FACTOR ^ first_words)
+    longer, done = np.flatnonzero(lengths > 8), 8
+    while len(longer):
+        left = lengths[longer] - done
+        next_words = words[starts[longer] + done] & _FIRST_BYTES.take(left, mode="clip")
+        hashes[longer] = mix(hashes[longer] ^ next_words)
+        longer, done = longer[left > 8], done + 8
+    return hashes
+
+
+def text_bytes(text: pa.StringArray) -> bytes:
+    """All the strings end to end."""
+    if len(text) == 0:
+        return b""
+    offsets = _offsets(text)
+    return text.buffers()[2][int(offsets[0]) : int(offsets[-1])].to_pybytes()
+
+
+def _offsets(text: pa.StringArray) -> np.ndarray:
+    return np.frombuffer(text.buffers()[1], np.int32, len(text) + 1, 4 * text.offset)

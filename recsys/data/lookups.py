@@ -1,4 +1,4 @@
-"""The ways in which a raw column picks rows of an embedding table."""
+"""The ways in which parsed values pick rows of an embedding table."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -7,13 +7,12 @@ from typing import ClassVar
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.columns import read_ids, read_numbers
-from recsys.data.hashing import hash_text
+_MOST_COMPARED_EDGES = 100  # Up to here, comparing with every edge is faster than a binary search.
 
 
 @dataclass(frozen=True, eq=False)
 class TableLookup(ABC):
-    """An embedding table, and how raw values find their rows in it.
+    """An embedding table, and how values find their rows in it.
 
     Attributes:
         features: The features that share the table.
@@ -30,8 +29,8 @@ class TableLookup(ABC):
     keys: np.ndarray
 
     @abstractmethod
-    def rows(self, table: pa.Table, column: str) -> np.ndarray:
-        """The embedding row for each value in `column`."""
+    def rows(self, values: np.ndarray) -> np.ndarray:
+        """The embedding row, as int32, for each id hash or number."""
 
 
 class Vocabulary(TableLookup):
@@ -42,13 +41,17 @@ class Vocabulary(TableLookup):
 
     kind = "vocabulary"
 
-    def rows(self, table: pa.Table, column: str) -> np.ndarray:
-        ids = read_ids(table, column)
+    def rows(self, values: np.ndarray) -> np.ndarray:
         if len(self.keys) == 0:
-            return np.zeros(len(ids), np.int32)
-        hashes = hash_text(ids.dictionary)
-        rows = self.keys.searchsorted(hashes, side="right")
-        return np.where(self.keys[rows - 1] == hashes, rows, 0).astype(np.int32).take(ids.indices.to_numpy())
+            return np.zeros(len(values), np.int32)
+        # Logs repeat most of their ids, and a search in sorted order stays in the processor's cache.
+        coded = pa.array(values).dictionary_encode()
+        distinct = coded.dictionary.to_numpy()
+        order = distinct.argsort()
+        rows = np.empty(len(distinct), np.int32)
+        rows[order] = self.keys.searchsorted(distinct[order], side="right")
+        rows[self.keys[rows - 1] != distinct] = 0
+        return rows.take(coded.indices.to_numpy())
 
 
 class HashedIds(TableLookup):
@@ -56,10 +59,10 @@ class HashedIds(TableLookup):
 
     kind = "hash"
 
-    def rows(self, table: pa.Table, column: str) -> np.ndarray:
-        ids = read_ids(table, column)
-        rows = hash_text(ids.dictionary) % np.uint64(self.num_embeddings)
-        return rows.astype(np.int32).take(ids.indices.to_numpy())
+    def rows(self, values: np.ndarray) -> np.ndarray:
+        size = np.uint64(self.num_embeddings)
+        # NumPy vectorises division by a scalar, but not the remainder.
+        return (values - values // size * size).astype(np.int32)
 
 
 class Buckets(TableLookup):
@@ -67,6 +70,9 @@ class Buckets(TableLookup):
 
     kind = "buckets"
 
-    def rows(self, table: pa.Table, column: str) -> np.ndarray:
-        numbers = read_numbers(table, column)
-        return np.where(np.isnan(numbers), 0, self.keys.searchsorted(numbers) + 1)
+    def rows(self, values: np.ndarray) -> np.ndarray:
+        if len(self.keys) > _MOST_COMPARED_EDGES:
+            below = self.keys.searchsorted(values)
+        else:
+            below = (values > self.keys[:, None]).sum(0, dtype=np.uint8)
+        return (below.astype(np.int32) + 1) * ~np.isnan(values)

@@ -1,6 +1,6 @@
-"""Deal raw rows into training, validation and test splits."""
+"""Deal parsed rows into training, validation and test splits."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,70 +16,80 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
 SPLITS = ("train", "valid", "test")
+TRAIN = 0
 CHUNK_ROWS = 65_536  # Random splits are drawn chunk by chunk, so changing this changes them.
+# Rows are worked on in smaller pieces, whose columns stay in the processor's cache.
+_PIECE_ROWS = 16_384
 
 
 def stage(chunks: Iterable[pa.Table], path: Path) -> "Dataset":
     """Write `chunks`, of which there is at least one, to `path` and map them, so that text is parsed once."""
-    from datasets import Dataset  # Slow to import, and a warm cache does without it.
-
     remaining = iter(chunks)
     first = next(remaining)
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, first.schema) as writer:
         writer.write_table(first)
         for chunk in remaining:
             writer.write_table(chunk)
+
+    from datasets import Dataset  # Slow to import, and a warm cache does without it.
+
     return Dataset.from_file(str(path))
 
 
 @dataclass(frozen=True)
-class RawSplit:
-    """The rows of `dataset` whose place in the dealing order is in `places`.
+class Chunk:
+    """Parsed rows, and for each the position of its split in `SPLITS`."""
 
-    With no seed the order is that of the dataset. With one, each chunk gives its share at random.
-    """
-
-    dataset: "Dataset"
-    places: range
-    seed: int | None = None
+    table: pa.Table
+    splits: np.ndarray
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self.table)
 
-    def chunks(self) -> Iterator[pa.Table]:
-        """The rows in their original order. No chunk is empty."""
-        dataset = self.dataset.with_format("arrow")
-        if self.seed is None:
-            for start in self.places[::CHUNK_ROWS]:
-                yield dataset[start : min(start + CHUNK_ROWS, self.places.stop)]
-            return
-        # What is still to be dealt, to the splits before this one and to those up to and including it.
-        low, high, total = self.places.start, self.places.stop, len(dataset)
-        for start in range(0, total, CHUNK_ROWS):
-            size = min(CHUNK_ROWS, total - start)
-            first, last = low * size // (total - start), high * size // (total - start)
-            low, high = low - first, high - last
-            if first < last:
-                places = permutation(size, self.seed, start, 1)
-                yield dataset[start : start + size].filter(np.logical_and(first <= places, places < last))
+    def rows_of(self, split: int) -> np.ndarray:
+        return np.flatnonzero(self.splits == split)
 
 
-def partition(rows: "Dataset", test_rows: "Dataset | None", config: DatasetConfig) -> dict[str, RawSplit]:
-    """With `test_rows`, only validation rows are taken out of `rows`."""
-    total = len(rows)
-    valid = max(round(total * config.valid_fraction), 1)
-    test = max(round(total * config.test_fraction), 1) if test_rows is None else 0
-    train = total - valid - test
-    if train < 1:
-        raise DataError(
-            f"too few rows: of {total}, none is left to train on after {valid} for validation "
-            f"(dataset.valid_fraction) and {test} for testing (dataset.test_fraction)"
+class Partition:
+    """A split with files of its own takes those. The others share the rows of `parts["train"]`.
+
+    Attributes:
+        sizes: The number of rows in each split.
+    """
+
+    def __init__(self, parts: Mapping[str, "Dataset"], config: DatasetConfig) -> None:
+        self._parts = parts
+        self._seed = config.seed if config.split == "random" else None
+        total = len(parts["train"])
+        valid, test = (
+            0 if name in parts else max(round(total * fraction), 1)
+            for name, fraction in (("valid", config.valid_fraction), ("test", config.test_fraction))
         )
-    seed = config.seed if config.split == "random" else None
-    return {
-        "train": RawSplit(rows, range(train), seed),
-        "valid": RawSplit(rows, range(train, train + valid), seed),
-        "test": RawSplit(rows, range(train + valid, total), seed)
-        if test_rows is None
-        else RawSplit(test_rows, range(len(test_rows))),
-    }
+        if total - valid - test < 1:
+            raise DataError(
+                f"too few rows: of {total}, none is left to train on after {valid} for validation "
+                f"(dataset.valid_fraction) and {test} for testing (dataset.test_fraction)"
+            )
+        self._shares = (total - valid - test, valid, test)
+        self.sizes = {
+            name: share or len(parts[name]) for name, share in zip(SPLITS, self._shares, strict=True)
+        }
+
+    def chunks(self, part: str) -> Iterator[Chunk]:
+        """The rows of one of the parts, in their original order."""
+        rows = self._parts[part].with_format("arrow")
+        # What is still to be dealt to the first split, and to the first two.
+        owed = np.cumsum(self._shares[:2])
+        for start in range(0, len(rows), CHUNK_ROWS):
+            table = rows[start : start + CHUNK_ROWS]
+            size = len(table)
+            if part != "train":
+                splits = np.full(size, SPLITS.index(part))
+            elif self._seed is None:
+                splits = owed.searchsorted(np.arange(start, start + size), side="right")
+            else:
+                dealt = owed * size // (len(rows) - start)
+                owed -= dealt
+                splits = dealt.searchsorted(permutation(size, self._seed, start, 1), side="right")
+            for first in range(0, size, _PIECE_ROWS):
+                yield Chunk(table.slice(first, _PIECE_ROWS), splits[first : first + _PIECE_ROWS])

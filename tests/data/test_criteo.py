@@ -5,9 +5,11 @@ import tarfile
 import pyarrow as pa
 import pytest
 
-from recsys.data import DataError, delimited
-from recsys.data.columns import read_ids, read_numbers
-from recsys.data.criteo import SCHEMA, read_criteo
+from recsys.data import DataError, text
+from recsys.data.columns import plain, read_ids, read_numbers
+from recsys.data.criteo import SCHEMA
+from recsys.data.parsing import parse_rows
+from recsys.data.reading import read_files
 from tests.data.criteo_rows import HEADER, as_text, make_rows
 
 ROWS = make_rows(6)
@@ -16,13 +18,17 @@ LONG_NAMES = [n.replace("I", "integer_feature_").replace("C", "categorical_featu
 
 
 def read(path, **options):
-    return pa.concat_tables(read_criteo(path, **options))
+    def checked(rows):
+        parse_rows(rows, SCHEMA)
+        return rows
+
+    return pa.concat_tables(read_files([path], SCHEMA, checked, **options))
 
 
 def as_fields(table):
-    numbers = [read_numbers(table, name) for name in (SCHEMA.label, *SCHEMA.dense)]
+    numbers = [read_numbers(plain(table[name]), name) for name in (SCHEMA.label, *SCHEMA.dense)]
     columns = [[f"{value:g}".replace("nan", "") for value in column] for column in numbers]
-    columns += [read_ids(table, name).to_pylist() for name in SCHEMA.categorical]
+    columns += [read_ids(plain(table[name]), name).fill_null("").to_pylist() for name in SCHEMA.categorical]
     return [list(row) for row in zip(*columns, strict=True)]
 
 
@@ -100,23 +106,24 @@ FAULTS = {
     as_text(with_field(ROWS, 1, 5, "4.406")): "line 2: column 'I5' holds '4.406', which is not a whole",
     as_text(with_field(ROWS, 0, 5, "inf")): "line 1: column 'I5' holds 'inf', which is not a finite",
     as_text(with_field(ROWS, 1, 39, '"abc')): "line 2: a quote is not closed",
-    as_text(with_field([HEADER, *ROWS], 0, 7, "other")): "line 1: the header has no column 'I7'",
-    as_text(with_field([HEADER, *ROWS], 0, 7, "I6")): "line 1: the header names column 'I6' more than once",
-    as_text([*ROWS, HEADER, *ROWS]): "line 7: column 'label' holds 'label'",
-    "x" * 100_000: "line 1: longer than 65,536",
+    as_text(with_field([HEADER, *ROWS], 0, 7, "other")): "line 1: column 'I7' is missing",
+    as_text(with_field([HEADER, *ROWS], 0, 7, "I6")): "line 1: column 'I6' appears more than once",
+    as_text([*ROWS, HEADER, *ROWS]): "line 1: this looks like a row, but the header is on line 7",
+    as_text([HEADER, *ROWS, HEADER, *ROWS]): "line 8: column 'label' holds 'label'",
+    "x" * 5_000_000: "line 1: longer than 4,194,304",
 }
 
 
-@pytest.mark.parametrize(("text", "message"), FAULTS.items(), ids=FAULTS.values())
-def test_a_fault_names_file_line_and_cause(tmp_path, text, message):
+@pytest.mark.parametrize(("content", "message"), FAULTS.items(), ids=FAULTS.values())
+def test_a_fault_names_file_line_and_cause(tmp_path, content, message):
     path = tmp_path / "rows.txt"
-    path.write_text(text)
+    path.write_text(content)
     with pytest.raises(DataError, match=rf"rows\.txt.*{message}"):
         read(path)
 
 
 def test_lines_are_counted_across_chunks(tmp_path, monkeypatch):
-    monkeypatch.setattr(delimited, "_BLOCK_BYTES", 4096)
+    monkeypatch.setattr(text, "_BLOCK_CHARACTERS", 4096)
     path = tmp_path / "rows.txt"
     path.write_text(as_text([HEADER, [""] * 40, *with_field(make_rows(200), 150, 1, "x")], newline="\n\n"))
     with pytest.raises(DataError, match="line 305: column 'I1' holds 'x'"):
@@ -145,4 +152,4 @@ def test_public_forms(public_data, name, rows, labelled):
     table = read(public_data / "forms" / name, require_label=False)
     assert len(table) == rows
     assert table.column_names == HEADER[0 if labelled else 1 :]
-    assert {len(value) for value in read_ids(table, "C2").to_pylist()} == {8}
+    assert {len(value) for value in table["C2"].to_pylist()} == {8}

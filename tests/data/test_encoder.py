@@ -7,15 +7,18 @@ import pytest
 import torch
 
 from recsys.data import DataError, DatasetConfig, FeatureEncoder
-from recsys.data.columns import Schema
 from recsys.data.fitting import fit_encoder
-from recsys.data.hashing import hash_text, mix
+from recsys.data.hashing import MISSING_HASH, hash_text, mix
+from recsys.data.parsing import parse_rows
+from recsys.data.partition import Chunk
+from recsys.data.schema import Schema
 
 
 def fit(*, chunk_rows=1000, x=None, item=None, **settings):
     table = pa.table({name: values for name, values in (("x", x), ("item", item)) if values is not None})
     schema = Schema("y", () if x is None else ("x",), () if item is None else ("item",))
-    chunks = [table.slice(start, chunk_rows) for start in range(0, len(table), chunk_rows)]
+    pieces = [table.slice(start, chunk_rows) for start in range(0, len(table), chunk_rows)]
+    chunks = [Chunk(parse_rows(piece, schema), np.zeros(len(piece))) for piece in pieces]
     return fit_encoder(chunks, len(table), schema, DatasetConfig(**{"min_count": 1} | settings))
 
 
@@ -28,12 +31,16 @@ def test_the_hash_is_the_documented_one():
         return int(mix(np.array([value % 2**64], np.uint64))[0])
 
     assert scalar_mix(0) == 0xE220A8397B1DCDAF  # SplitMix64's first output
-    texts = ["skipped", "", "7", "ab", "ba", "é", "x" * 300, ""]
-    expected = [
-        scalar_mix(sum(scalar_mix(256 * position + byte) for position, byte in enumerate(text.encode())))
-        for text in texts[1:]
-    ]
+    texts = ["skipped", "", "7", "ab", "ba", "é", "a\0", "12345678", "123456789", "x" * 300, None]
+    expected = []
+    for text in texts[1:]:
+        data = (text or "").encode()
+        state = len(data) * 0xD6E8FEB86659FD93 % 2**64
+        for start in range(0, len(data) or 1, 8):
+            state = scalar_mix(state ^ int.from_bytes(data[start : start + 8], "little"))
+        expected.append(state)
     assert hash_text(pa.array(texts)[1:]).tolist() == expected
+    assert expected[0] == MISSING_HASH
 
 
 @pytest.mark.parametrize("encoding", ["vocabulary", "hash"])
@@ -123,11 +130,12 @@ def test_bad_columns_are_named(columns, message):
 def test_a_saved_encoder_encodes_alike(tmp_path, encoding):
     encoder = fit(x=[1, 2, 9], item=["a", "b", "c"], encoding=encoding)
     table = pa.table({"x": [2, None, 50], "item": ["c", "new", None]})
-    encoder.count_training_records(encoder.encode_records(table))
+    parsed = parse_rows(table, encoder.schema)
+    encoder.count_training_rows(encoder.encode_parsed(parsed))
     encoder.save(tmp_path / "new")
     loaded = FeatureEncoder.load(tmp_path / "new")
     assert loaded.digest() == encoder.digest() != fit(x=[1, 2, 9], item=["a", "b", "d"]).digest()
-    assert loaded.encode_records(table).tobytes() == encoder.encode_records(table).tobytes()
+    assert loaded.encode_parsed(parsed).records.tobytes() == encoder.encode_parsed(parsed).records.tobytes()
     assert loaded.row_counts("x_bucket").tolist() == [1, 0, 1, 1]
 
 

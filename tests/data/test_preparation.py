@@ -76,7 +76,7 @@ def test_held_out_rows_are_not_fitted_on(config):
 def test_the_cache_is_reused_also_with_its_own_saved_encoder(config, tmp_path, monkeypatch):
     first = prepare(config)
     first.encoder.save(tmp_path / "run")
-    monkeypatch.setattr(preparation, "_build", lambda *args, **kwargs: pytest.fail("encoded again"))
+    monkeypatch.setattr(preparation, "build_entry", lambda *args, **kwargs: pytest.fail("encoded again"))
     assert prepare(config).fingerprint == first.fingerprint
     assert prepare(config, encoder=FeatureEncoder.load(tmp_path / "run")).fingerprint == first.fingerprint
 
@@ -132,7 +132,7 @@ def test_an_unfinished_entry_is_never_used(tmp_path):
 
 
 def test_simultaneous_calls_encode_once(config, monkeypatch):
-    builds, build, barrier = [], preparation._build, threading.Barrier(3)
+    builds, build, barrier = [], preparation.build_entry, threading.Barrier(3)
 
     def counted_build(folder, **arguments):
         builds.append(folder)
@@ -142,7 +142,7 @@ def test_simultaneous_calls_encode_once(config, monkeypatch):
         barrier.wait()
         return len(prepare(config).train)
 
-    monkeypatch.setattr(preparation, "_build", counted_build)
+    monkeypatch.setattr(preparation, "build_entry", counted_build)
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(rank, range(3))) == [80] * 3
     assert len(builds) == 1
@@ -151,9 +151,10 @@ def test_simultaneous_calls_encode_once(config, monkeypatch):
 @pytest.mark.parametrize("key", ["path", "test_path"])
 def test_a_bad_path_never_falls_back_to_generated_rows(config, tmp_path, key):
     (tmp_path / "corrupt.gz").write_text("not gzip")
+    os.mkfifo(tmp_path / "pipe")
     for name, message in [
         ("absent", f"dataset.{key}: cannot open .*absent"),
-        (".", f"dataset.{key}: .* is not a regular file"),
+        ("pipe", f"dataset.{key}: .* is not a regular file"),
         ("corrupt.gz", "corrupt.gz cannot be read"),
     ]:
         with pytest.raises(DataError, match=message):

@@ -1,0 +1,80 @@
+"""The role of each column, and how to find the columns among a file's names."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from recsys.data.errors import DataError
+
+MAX_COLUMNS = 10_000
+_CRITEO_LONG_NAME = re.compile(r"^(?:(i)nteger|(c)ategorical)feature(?=\d+$)")
+
+
+@dataclass(frozen=True)
+class Schema:
+    """All that it takes to read rows as the training rows were read. It is stored with the encoder.
+
+    Attributes:
+        categorical: Columns with one id in each row.
+        lists: Columns with a bag of ids in each row.
+        list_weights: For a column of `lists`, the column that holds a weight for each of its ids.
+        label_threshold: The least label that counts as 1. With None, labels are 0 or 1 already.
+        headerless_columns: The columns, in order, of a text file that has no header.
+        criteo: Whether Criteo's long column names are understood, and numbers in text must be whole.
+    """
+
+    label: str
+    dense: tuple[str, ...]
+    categorical: tuple[str, ...]
+    lists: tuple[str, ...] = ()
+    list_separator: str = "|"
+    list_weights: dict[str, str] = field(default_factory=dict)
+    label_threshold: float | None = None
+    headerless_columns: tuple[str, ...] = ()
+    criteo: bool = False
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The columns that a prediction needs."""
+        return (*self.dense, *self.categorical, *self.lists, *dict.fromkeys(self.list_weights.values()))
+
+    def key(self, name: str) -> str:
+        """Equal for names that mean the same column."""
+        return _CRITEO_LONG_NAME.sub(r"\1\2", name_key(name)) if self.criteo else name_key(name)
+
+    def find_columns(self, names: Sequence[str]) -> dict[str, int]:
+        """The position in `names` of each input, and of the label if it is there."""
+        wanted = (self.label, *self.inputs)
+        spellings: dict[str, list[int]] = {}
+        for position, name in enumerate(names):
+            spellings.setdefault(self.key(name), []).append(position)
+        positions = {}
+        for column in wanted:
+            alike = spellings.get(self.key(column), [])
+            matches = [at for at in alike if names[at].strip() == column] or [
+                at for at in alike if names[at].strip() not in wanted
+            ]
+            if len(matches) > 1:
+                raise DataError(f"column {column!r} appears more than once; rename or remove one")
+            if matches:
+                positions[column] = matches[0]
+        if missing := [column for column in self.inputs if column not in positions]:
+            subject = "column {} is" if len(missing) == 1 else "columns {} are"
+            raise DataError(f"{subject.format(listed(missing))} missing")
+        return positions
+
+
+def name_key(name: str) -> str:
+    """`User ID`, `user_id` and `userId` are one name."""
+    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def natural_order(name: str) -> list[str]:
+    """A sort key that puts `day_2` before `day_10`."""
+    return [part.zfill(30) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
+def listed(names: Sequence[str], most: int = 12) -> str:
+    shown = ", ".join(repr(name[:60]) for name in names[:most])
+    return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")
