@@ -81,6 +81,8 @@ def work(placement: Placement, workload: Workload) -> np.ndarray:
     if placement.sharding == "replicated":
         ids = ids / ranks + rows
     reads = PASSES * ids * np.maximum(dim * workload.dtype.itemsize, NARROWEST_READ)
-    # The owner of a whole table is at one end of all its traffic.
-    share = ranks * (rows > 0) if placement.sharding == "table" else 1
+    share = np.ones(ranks)
+    if placement.sharding == "table":
+        # The owner is at one end of all the traffic, and the others share the other end.
+        share = np.where(rows > 0, 1, 1 / max(ranks - 1, 1)) * ranks / 2
     return reads / MEMORY_SPEEDUP + share * traffic(placement, workload)

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from recsys.distributed.ranks import Ranks
 
 
-class HoldsShards:
+class HoldsShards(nn.Module):
     """Marks a module that exchanges the gradients of its own parameters."""
 
     _ranks: Ranks | None
@@ -25,23 +25,32 @@ def data_parallel(model: nn.Module, **options: Any) -> nn.Module:
     if not (dist.is_available() and dist.is_initialized()):
         return model
     sharded = _sharded_parameters(model, options.get("process_group") or dist.group.WORLD)
-    if not any(value.requires_grad and name not in sharded for name, value in model.named_parameters()):
+    if not _trains_more_than(model, sharded):
         return model
-    ignored = sharded.union(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
-    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, sorted(ignored))
     return DistributedDataParallel(model, **options)
 
 
 @cache
 def protect_shards_from_ddp() -> None:
-    """From now on, a DDP that the user builds leaves shards alone, instead of copying rank 0's over them."""
+    """From now on, every DDP leaves shards alone, instead of copying rank 0's over them."""
     nn.modules.module.register_module_module_registration_hook(_on_adoption)
 
 
 def _on_adoption(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     # DDP sets `self.module` after it has chosen its group, and before it broadcasts or builds its buckets.
     if isinstance(parent, DistributedDataParallel) and name == "module" and child is not None:
-        parent.parameters_to_ignore.update(_sharded_parameters(child, parent.process_group))
+        sharded = _sharded_parameters(child, parent.process_group)
+        parent.parameters_to_ignore.update(sharded)
+        # DDP has already made this check, with the shards counted, and would crash on having no parameters.
+        if sharded and not _trains_more_than(child, parent.parameters_to_ignore):
+            raise ValueError(
+                "this model trains nothing but sharded tables, which need no DistributedDataParallel; "
+                "use it as it is, or through recsys.distributed.data_parallel"
+            )
+
+
+def _trains_more_than(model: nn.Module, names: set[str]) -> bool:
+    return any(value.requires_grad and name not in names for name, value in model.named_parameters())
 
 
 def _sharded_parameters(model: nn.Module, group: Any) -> set[str]:

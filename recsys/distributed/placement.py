@@ -18,7 +18,7 @@ class Shard(NamedTuple):
     replicated: bool = False
 
     @property
-    def index(self) -> tuple[slice, slice]:
+    def region(self) -> tuple[slice, slice]:
         """Selects the block from the whole table."""
         return (
             slice(self.first_row, self.first_row + self.rows),

@@ -54,8 +54,13 @@ def plan_sharding(
     workload = costs.Workload(batch_size, _bag_sizes(specs, bag_sizes), dtype, optimizer)
     fixed = _overrides(specs, overrides)
 
-    total = sum(_size(spec, workload) for spec in specs)
-    for limit in (min(IMBALANCE * total / world_size + SLACK, capacity), capacity, 0):
+    balanced = IMBALANCE * sum(_size(spec, workload) for spec in specs) / world_size
+    if 0 < len(fixed) < len(specs):
+        # Overrides may rule that balance out, and then it must not dictate where the other tables go.
+        forced = _place([spec for spec in specs if spec.name in fixed], world_size, workload, fixed, balanced)
+        balanced = max(balanced, *forced.memory)
+    # A limit of 0 makes every choice the one that takes the least memory.
+    for limit in (min(balanced + SLACK, capacity), capacity, 0):
         plan = _place(specs, world_size, workload, fixed, limit)
         if max(plan.memory) <= capacity:
             return plan

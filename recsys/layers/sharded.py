@@ -142,7 +142,7 @@ class ShardedEmbeddingBag(ShardedLayer):
             self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
             self.reset_parameters()
         else:
-            block = _weight.detach() if self._ranks is None else own_copy(_weight[self.shard().index])
+            block = _weight.detach() if self._ranks is None else own_copy(_weight[self.shard().region])
             self.weight = nn.Parameter(block.to(device=device, dtype=dtype).contiguous())
         self._tables = TableSet(layout)
 

@@ -46,7 +46,7 @@ class ShardedLayer(TableLayer, HoldsShards):
         memory = device_memory(like.device)
         if ranks is not None:
             # Before anything can raise, so that a rank with other arguments does not leave the rest waiting.
-            given = plan._placements if isinstance(plan, Plan) else plan
+            given: object = plan._placements if isinstance(plan, Plan) else plan
             given = sorted(given.items()) if isinstance(given, Mapping) else given
             fingerprint = zlib.crc32(repr((specs, given, like.dtype)).encode())
             fingerprints, memories = zip(
@@ -96,9 +96,9 @@ class ShardedLayer(TableLayer, HoldsShards):
         if self._ranks is None or placement.sharding == "replicated":
             return weight.clone()
         full = weight.new_empty(self._tables.layout.shapes[table])
-        full[placement.shard(self._rank).index] = weight
+        full[placement.shard(self._rank).region] = weight
         for rank in range(self._ranks.size):
-            self._ranks.broadcast_(full[placement.shard(rank).index], rank)
+            self._ranks.broadcast_(full[placement.shard(rank).region], rank)
         return full
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
@@ -108,7 +108,7 @@ class ShardedLayer(TableLayer, HoldsShards):
         ):
             given = state_dict.get(prefix + name)
             if isinstance(given, Tensor) and given.shape == shape != self._parameters[name].shape:  # type: ignore[union-attr]
-                block = given.detach()[placement.shard(self._rank).index]
+                block = given.detach()[placement.shard(self._rank).region]
                 state_dict[prefix + name] = own_copy(block) if assigned else block
         super()._load_from_state_dict(state_dict, prefix, *args)
 
