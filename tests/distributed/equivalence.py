@@ -153,4 +153,4 @@ def _compare(case):
             optimizers[1].state[plain.table(spec.name)],
         )
         for name, value in expected.items() if shard.rows else ():
-            assert_close(state[name], exact(value)[shard.index[: value.dim()]], case.dtype)
+            assert_close(state[name], exact(value)[shard.region[: value.dim()]], case.dtype)

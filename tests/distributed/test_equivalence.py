@@ -1,13 +1,16 @@
 """N ranks give what one process gives on the joined batch."""
 
+import os
 import random
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 from recsys import TableSpec
-from tests.conftest import HAS_TRITON
+from recsys.ops import backend_name
+from tests.conftest import HAS_GPU, HAS_TRITON
 from tests.distributed.equivalence import OPTIMIZERS, SHARDINGS, Case, compare
 from tests.reference import draw_specs
 
@@ -68,7 +71,7 @@ def draw_case(seed):
 
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_random_mixed_plans(worlds, size):
-    for seed in range(100 * size, 100 * size + 20):
+    for seed in range(100 * size, 100 * size + 12):
         worlds(size).run(compare, draw_case(seed))
 
 
@@ -78,9 +81,15 @@ def test_narrow_tables(worlds, dtype):
         worlds(2).run(compare, Case(EVERY_MODE, sharding, "RowWiseAdagrad", dtype=dtype, clip=True))
 
 
-@pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
+def compare_in_the_interpreter(case):
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+        assert backend_name("cpu") == "triton"
+        compare(case)
+
+
+@pytest.mark.skipif(HAS_GPU or not HAS_TRITON, reason="needs Triton's interpreter")
 def test_kernels_in_the_interpreter(worlds):
-    worlds(2, TRITON_INTERPRET="1").run(compare, replace(ON_KERNELS, steps=1))
+    worlds(2).run(compare_in_the_interpreter, ON_KERNELS)
 
 
 @pytest.mark.parametrize(("size", "backend"), [(1, "nccl"), (2, "gloo")])

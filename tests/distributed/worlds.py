@@ -10,11 +10,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.conftest import HAS_GPU
+
 COLLECTIVE_TIMEOUT, CALL_TIMEOUT = 120, 400
 
 
-def _serve(connection, rank, size, store, backend, environment):
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", **environment)
+def _serve(connection, rank, size, store, backend):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     timeout = timedelta(seconds=COLLECTIVE_TIMEOUT)
     dist.init_process_group(backend, f"file://{store}", timeout, size, rank)
@@ -32,15 +34,18 @@ def _serve(connection, rank, size, store, backend, environment):
 class World:
     """Starts on first use, and again after a failure, which may have left its ranks out of step."""
 
-    def __init__(self, folders, size, backend="gloo", **environment):
-        self.size, self._folders, self._settings = size, folders, (backend, environment)
+    def __init__(self, folders, size, backend="gloo"):
+        self.size, self._folders, self._backend = size, folders, backend
         self._processes, self._connections = [], []
 
     def _start(self):
-        context, store = multiprocessing.get_context("spawn"), self._folders.mktemp("world") / "store"
+        # Forking spares each rank the slow imports, but CUDA does not survive it.
+        context = multiprocessing.get_context("spawn" if HAS_GPU else "forkserver")
+        context.set_forkserver_preload(["tests.conftest", "torch._dynamo"])
+        store = self._folders.mktemp("world") / "store"
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            arguments = (theirs, rank, self.size, store, *self._settings)
+            arguments = (theirs, rank, self.size, store, self._backend)
             self._processes.append(context.Process(target=_serve, args=arguments, daemon=True))
             self._processes[-1].start()
             self._connections.append(ours)
