@@ -64,7 +64,8 @@ def place(places, feature, FIELD: tl.constexpr):
 @triton.jit
 def aligned(multiple, ALIGN: tl.constexpr):
     """The same value, in a form from which the compiler sees that it may vectorise."""
-    return multiple // ALIGN * ALIGN
+    # Triton learns from the product; the mask then lets LLVM drop the signed division.
+    return (multiple & -ALIGN) // ALIGN * ALIGN
 
 
 @triton.jit

@@ -33,6 +33,32 @@ from .rounding import round_nearest
 
 
 @triton.jit
+def own_share(slices, batch_size, PER_FEATURE: tl.constexpr, BAGS: tl.constexpr, WIDTH: tl.constexpr):
+    """A program pools BAGS bags over one slice: WIDTH columns of one feature.
+
+    Neighbouring programs work on one table, which keeps its hot rows in the cache.
+    """
+    slice_index = tl.program_id(0) // tl.cdiv(batch_size, BAGS)
+    if slices is None:
+        feature = slice_index // PER_FEATURE
+        first_column = slice_index % PER_FEATURE * WIDTH
+    else:
+        feature = tl.load(slices + 2 * slice_index)
+        first_column = aligned(tl.load(slices + 2 * slice_index + 1), WIDTH)
+    return feature, first_column, tl.program_id(0) % tl.cdiv(batch_size, BAGS) * BAGS
+
+
+@triton.jit
+def is_row(row, rows):
+    """`0 <= row < rows`, as one unsigned comparison in the id's own width."""
+    if row.dtype == tl.int32:
+        inside = row.to(tl.uint32) < tl.minimum(rows, 2**31).to(tl.uint32)
+    else:
+        inside = row.to(tl.uint64) < rows.to(tl.uint64)
+    return inside
+
+
+@triton.jit
 def bag_bounds(
     offsets, feature, bag, live, num_offsets, num_bags, num_ids, flag, mailbox, sender, PADDED: tl.constexpr
 ):
@@ -89,22 +115,10 @@ def pool_kernel(
     BAGS: tl.constexpr,
     WIDTH: tl.constexpr,
     UNROLL: tl.constexpr,
-    INTERLEAVE: tl.constexpr,
 ):
-    # A program pools BAGS bags over one slice: WIDTH columns of one feature.
-    if INTERLEAVE:
-        slice_index = tl.program_id(0) % NUM_SLICES
-        tile = tl.program_id(0) // NUM_SLICES
-    else:
-        slice_index = tl.program_id(0) // tl.cdiv(batch_size, BAGS)
-        tile = tl.program_id(0) % tl.cdiv(batch_size, BAGS)
-    if slices is None:
-        feature = slice_index // (NUM_SLICES // NUM_FEATURES)
-        first_column = slice_index % (NUM_SLICES // NUM_FEATURES) * WIDTH
-    else:
-        feature = tl.load(slices + 2 * slice_index)
-        first_column = aligned(tl.load(slices + 2 * slice_index + 1), WIDTH)
-
+    feature, first_column, first_example = own_share(
+        slices, batch_size, NUM_SLICES // NUM_FEATURES, BAGS, WIDTH
+    )
     table = weights + aligned(place(places, feature, WEIGHT), ALIGN)
     rows = field(features, feature, ROWS)
     mode = field(features, feature, MODE)
@@ -115,7 +129,7 @@ def pool_kernel(
     in_row = columns < dim
 
     # Per-bag values stay [BAGS, 1], which lets them share the layout of the rows.
-    example = tile * BAGS + tl.arange(0, BAGS)[:, None]
+    example = first_example + tl.arange(0, BAGS)[:, None]
     live = example < batch_size
     bag = feature * batch_size + example
     start, end = bag_bounds(
@@ -131,13 +145,13 @@ def pool_kernel(
         for ahead in tl.static_range(UNROLL):
             position = start + step + ahead
             in_bag = position < end
-            row = tl.load(ids + position, in_bag, 0).to(tl.int64)
-            in_table = row.to(tl.uint64) < rows.to(tl.uint64)
+            row = tl.load(ids + position, in_bag, 0)
+            in_table = is_row(row, rows)
             bad_position = tl.where(in_bag & ~in_table, position, bad_position)
             used = in_bag & in_table
             if SKIP_PADDING:
                 used &= row != padding
-            value = tl.load(table + row * dim + columns, used & in_row, 0.0).to(COMPUTE)
+            value = tl.load(table + row.to(tl.int64) * dim + columns, used & in_row, 0.0).to(COMPUTE)
             if per_sample_weights is not None:
                 value *= tl.load(per_sample_weights + position, used, 0.0).to(COMPUTE)
             if HAS_MAX:
@@ -219,6 +233,5 @@ def pool(
         BAGS=tile.rows,
         WIDTH=tile.width,
         UNROLL=tile.unroll,
-        INTERLEAVE=tiles.INTERLEAVE,
         num_warps=tile.warps,
     )

@@ -28,7 +28,7 @@ from .geometry import (
     locate,
     place,
 )
-from .pool import bag_bounds, slice_features
+from .pool import bag_bounds, is_row, own_share, slice_features
 from .quantized_rows import load_scale_and_bias, load_unit, unpack
 
 # The fields of a place that follow the table's own. KEPT_ROWS is -1 for a table with no index map.
@@ -49,11 +49,13 @@ class Tile(NamedTuple):
 def tile_for(dims: tuple[int, ...], bits: int, num_ids: int, num_bags: int) -> Tile:
     """`bits` is the most that any table has. A thread works on one bag, so it reads each id once."""
     width = min(max(tiles.power_of_two(sum(dims) // len(dims)), 4), 256)
-    if num_ids <= num_bags:
-        lanes = min(width // 4, 8)
-        return Tile(32 // lanes, lanes, codes=4, parts=width // (4 * lanes), unroll=1, warps=1)
-    codes = 8 if width >= 64 else 4
-    return Tile(32 * codes // width, width // codes, codes, parts=1, unroll=4, warps=1)
+    one_id_bags = num_ids <= num_bags
+    codes = 8 if width >= (8 if one_id_bags else 128 if bits == 8 else 64) else 4
+    lanes = min(width // codes, max(width // 16, 8))
+    parts = width // (codes * lanes)
+    if one_id_bags:
+        return Tile(64 // lanes, lanes, codes, parts, unroll=1, warps=2)
+    return Tile(32 // lanes, lanes, codes, parts, unroll=8 // parts, warps=1)
 
 
 @triton.jit
@@ -85,7 +87,7 @@ def pool_rows(
     # A unit is CODES codes. The last one may reach into the scale and bias, but never past the row.
     units = first_column // CODES + tl.arange(0, BAGS * LANES) % LANES
 
-    pooled = ()
+    pooled = ()  # type: tuple
     for _ in tl.static_range(PARTS):
         pooled += (tl.zeros([BAGS * LANES * CODES], tl.float32),)
     biases = tl.zeros([BAGS * LANES], tl.float32)
@@ -95,8 +97,9 @@ def pool_rows(
         for ahead in tl.static_range(UNROLL):
             position = start + step + ahead
             in_bag = position < end
-            row = tl.load(ids + position, in_bag, 0).to(tl.int64)
-            in_table = row.to(tl.uint64) < rows.to(tl.uint64)
+            row = tl.load(ids + position, in_bag, 0)
+            in_table = is_row(row, rows)
+            row = row.to(tl.int64)
             bad_position = tl.where(in_bag & ~in_table, position, bad_position)
             used = in_bag & in_table
             if SKIP_PADDING:
@@ -111,7 +114,7 @@ def pool_rows(
                 factor = tl.load(per_sample_weights + position, used, 0.0).to(tl.float32)
                 scale *= factor
                 bias *= factor
-            updated = ()
+            updated = ()  # type: tuple
             for part in tl.static_range(PARTS):
                 at = units + part * LANES
                 unit = load_unit(address, at, stored & (at * CODES < dim), CODES * BITS // 8, ALIGN)
@@ -173,15 +176,9 @@ def quantized_pool_kernel(
     UNROLL: tl.constexpr,
 ):
     WIDTH: tl.constexpr = LANES * CODES * PARTS
-    # A program pools BAGS bags over one slice: WIDTH columns of one feature.
-    slice_index = tl.program_id(0) % NUM_SLICES
-    if slices is None:
-        feature = slice_index // (NUM_SLICES // NUM_FEATURES)
-        first_column = slice_index % (NUM_SLICES // NUM_FEATURES) * WIDTH
-    else:
-        feature = tl.load(slices + 2 * slice_index)
-        first_column = aligned(tl.load(slices + 2 * slice_index + 1), WIDTH)
-
+    feature, first_column, first_example = own_share(
+        slices, batch_size, NUM_SLICES // NUM_FEATURES, BAGS, WIDTH
+    )
     table = tables + place(places, feature, WEIGHT)
     index_map = None if index_maps is None else index_maps + place(places, feature, INDEX_MAP)
     kept_rows = place(places, feature, KEPT_ROWS)
@@ -194,7 +191,6 @@ def quantized_pool_kernel(
 
     # Tensors are flat, with one entry per thread. Given [BAGS, 1] and [BAGS, LANES], the compiler picks
     # several layouts, and repeats loads or shuffles between them inside the loop.
-    first_example = tl.program_id(0) // NUM_SLICES * BAGS
     example = first_example + tl.arange(0, BAGS * LANES) // LANES
     start, end = bag_bounds(
         offsets, feature, feature * batch_size + example, example < batch_size, num_offsets,

@@ -1,8 +1,11 @@
-"""The backward pass: sum each run of a sorted trace, and hand the sum to `update_rows`.
+"""The backward pass: sum each run of equal keys in a sorted trace, and hand the sum to `update_rows`.
 
-Short runs share a program. A long run gets a program of its own, and where it covers whole windows
-of the sorted ids, other programs have summed those first. Every sum has a fixed order, so results
-repeat bit for bit.
+The first launch takes the short runs, several to a program, and also sums every window of the sorted ids
+that lies inside one run, which is how a hot row is split across programs. The second gives each long run
+a program, which adds its windows and the ids around them. Every sum has a fixed order, so results repeat
+bit for bit.
+
+`addends` is the tuple (gradient, sources, order, scales, winners).
 """
 
 import math
@@ -14,21 +17,10 @@ from torch import Tensor
 
 from . import tiles
 from .arguments import Settings, Trace, compute_dtype
-from .geometry import (
-    BY_FREQUENCY,
-    EVERY_ID,
-    FIRST_KEY,
-    SELECTED,
-    Geometry,
-    Places,
-    compute_type,
-    dim_of,
-    field,
-    place,
-)
+from .geometry import EVERY_ID, FIRST_KEY, Geometry, Places, dim_of, field
 from .runs import find_runs, unpack_run
 from .search import first_greater
-from .update import ACTIONS, load_rows, update_rows
+from .update import ACTIONS, load_rows, read_settings, update_rows
 
 
 class Terms(NamedTuple):
@@ -51,102 +43,128 @@ class Targets(NamedTuple):
     steps: Tensor | None = None
 
 
+class Options(NamedTuple):
+    """What the kernel is compiled for."""
+
+    action: int
+    decay: bool
+    divide: bool
+    common_dim: int
+    align: int
+    window: int
+
+
 @triton.jit
-def _terms(
-    gradient, sources, scales, winners, order, index, live, columns, in_row,
-    ALIGN: tl.constexpr, COMPUTE: tl.constexpr,
-):  # fmt: skip
+def _terms(addends, index, live, columns, dim, OPTIONS: tl.constexpr, COMPUTE: tl.constexpr):
     """What the sorted ids at `index` `[rows, 1]` add to their rows' gradients."""
-    cells = tl.load(sources + index, live, 0).to(tl.int64) * ALIGN + columns
-    term = tl.load(gradient + cells, live & in_row, 0.0).to(COMPUTE)
+    gradient, sources, order, scales, winners = addends
+    mask = live & (columns < dim)
+    cells = tl.load(sources + index, live, 0).to(tl.int64) * OPTIONS.align + columns
+    term = tl.load(gradient + cells, mask, 0.0).to(COMPUTE)
     if winners is not None:
-        winner = tl.load(winners + cells, live & in_row, -1)
+        winner = tl.load(winners + cells, mask, -1)
         term = tl.where((winner == EVERY_ID) | (winner == tl.load(order + index, live, 0)), term, 0.0)
     if scales is not None:
-        term *= tl.load(scales + index, live, 0.0)
+        term *= tl.load(scales + tl.load(order + index, live, 0), live, 0.0)
     return term
 
 
-@triton.jit(do_not_specialize=["num_keys"])
-def sum_windows_kernel(
-    features,
-    places,
-    sorted_keys,
-    order,
-    bags,
-    sources,
-    scales,
-    gradient,
-    winners,
-    window_sums,
-    num_keys,
-    NUM_FEATURES: tl.constexpr,
-    COMMON_DIM: tl.constexpr,
-    ALIGN: tl.constexpr,
-    WINDOW: tl.constexpr,
-    SPAN: tl.constexpr,
-    WIDTH: tl.constexpr,
+@triton.jit
+def _sum_window(
+    addends, features, window_sums, run, OPTIONS: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr
 ):
     COMPUTE: tl.constexpr = window_sums.dtype.element_ty
-    first = tl.program_id(0) * WINDOW
-    key = tl.load(sorted_keys + first)
-    if (key == tl.load(sorted_keys + first + WINDOW - 1)) & (key < num_keys):
-        feature = tl.load(bags + tl.load(order + first)) % NUM_FEATURES
-        if place(places, feature, SELECTED) != 0:
-            columns = tl.arange(0, WIDTH)[None, :]
-            in_row = columns < dim_of(features, feature, COMMON_DIM, ALIGN)
-            live = tl.full([SPAN, 1], True, tl.int1)
-            total = tl.zeros([SPAN, WIDTH], COMPUTE)
-            for step in range(0, WINDOW, SPAN):
-                index = first + step + tl.arange(0, SPAN)[:, None]
-                total += _terms(
-                    gradient, sources, scales, winners, order, index, live, columns, in_row, ALIGN, COMPUTE
-                )
-            target = window_sums + tl.program_id(0).to(tl.int64) * WIDTH + columns
-            tl.store(target, tl.sum(total, 0, keep_dims=True))
+    start, feature, _ = unpack_run(run)
+    dim = dim_of(features, feature, OPTIONS.common_dim, OPTIONS.align)
+    columns = tl.arange(0, WIDTH)[None, :]
+    live = tl.full([ROWS, 1], True, tl.int1)
+    total = tl.zeros([ROWS, WIDTH], COMPUTE)
+    for step in tl.range(0, OPTIONS.window, ROWS, loop_unroll_factor=2):
+        total += _terms(
+            addends, start + step + tl.arange(0, ROWS)[:, None], live, columns, dim, OPTIONS, COMPUTE
+        )
+    target = window_sums + (start // OPTIONS.window).to(tl.int64) * WIDTH + columns
+    tl.store(target, tl.sum(total, 0, keep_dims=True))
 
 
 @triton.jit
-def _sum_long_run(
-    gradient, sources, scales, winners, order, window_sums, start, end, columns, in_row,
-    ALIGN: tl.constexpr, COMPUTE: tl.constexpr, WINDOW: tl.constexpr, SPAN: tl.constexpr, WIDTH: tl.constexpr,
+def _finish_short_runs(
+    addends,
+    tables,
+    keys,
+    runs,
+    live,
+    settings,
+    OPTIONS: tl.constexpr,
+    COMPUTE: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    start, feature, length = unpack_run(runs)
+    dim = dim_of(tables[0], feature, OPTIONS.common_dim, OPTIONS.align)
+    columns = tl.arange(0, WIDTH)[None, :]
+    row = tl.load(keys + start) - field(tables[0], feature, FIRST_KEY)
+    rows = load_rows(tables, feature, row, dim, columns, live, OPTIONS, COMPUTE)
+    total = _terms(addends, start, live, columns, dim, OPTIONS, COMPUTE)
+    for step in range(1, tl.max(length)):
+        total += _terms(addends, start + step, step < length, columns, dim, OPTIONS, COMPUTE)
+    update_rows(tables, rows, total, length, start, columns, live, settings, OPTIONS)
+
+
+@triton.jit
+def _finish_long_run(
+    addends, tables, keys, window_sums, run, num_ids, settings,
+    OPTIONS: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
+    COMPUTE: tl.constexpr = window_sums.dtype.element_ty
+    WINDOW: tl.constexpr = OPTIONS.window
+    start, feature, _ = unpack_run(run)
+    key, one_row = tl.load(keys + start), tl.zeros([1, 1], tl.int32)
+    dim = dim_of(tables[0], feature, OPTIONS.common_dim, OPTIONS.align)
+    columns, lanes = tl.arange(0, WIDTH)[None, :], tl.arange(0, ROWS)[:, None]
+    row = key - field(tables[0], feature, FIRST_KEY)
+    rows = load_rows(tables, feature + one_row, row + one_row, dim, columns, one_row == 0, OPTIONS, COMPUTE)
+
+    # Most long runs end soon, and then one round of probes finds the end.
+    near = tl.minimum(start + 128, num_ids)
+    end = first_greater(keys, start, tl.where(tl.load(keys + near - 1) == key, num_ids, near), key, 128)
     first_window = tl.cdiv(start, WINDOW)
     num_windows = tl.maximum(end // WINDOW - first_window, 0)
-    num_loose = end - start - num_windows * WINDOW
-    lanes = tl.arange(0, SPAN)[:, None]
-    total = tl.zeros([SPAN, WIDTH], COMPUTE)
-    for step in range(0, num_loose, SPAN):
+    total = tl.zeros([ROWS, WIDTH], COMPUTE)
+    for step in range(0, end - start - num_windows * WINDOW, ROWS):
         index = start + step + lanes
         index = tl.where(index < first_window * WINDOW, index, index + num_windows * WINDOW)
-        total += _terms(
-            gradient, sources, scales, winners, order, index, index < end, columns, in_row, ALIGN, COMPUTE
-        )
-    for step in range(0, num_windows, SPAN):
-        window = (first_window + step + lanes).to(tl.int64)
-        total += tl.load(window_sums + window * WIDTH + columns, step + lanes < num_windows, 0.0)
-    return tl.sum(total, 0, keep_dims=True)
+        total += _terms(addends, index, index < end, columns, dim, OPTIONS, COMPUTE)
+    # The hottest row sets the time of the launch, so its loads must overlap.
+    for step in range(0, num_windows, ROWS * UNROLL):
+        for ahead in tl.static_range(UNROLL):
+            window = step + ahead * ROWS + lanes
+            cells = (first_window + window).to(tl.int64) * WIDTH + columns
+            total += tl.load(window_sums + cells, window < num_windows, 0.0)
+    total = tl.sum(total, 0, keep_dims=True)
+    update_rows(tables, rows, total, end - start, start + one_row, columns, one_row == 0, settings, OPTIONS)
 
 
-@triton.jit(do_not_specialize=["num_ids", "seed"])
-def reduce_runs_kernel(
-    features,
-    places,
-    sorted_keys,
+@triton.jit(do_not_specialize=["seed", "num_ids"])
+def reduce_kernel(
+    keys,
     order,
-    runs,
-    totals,
-    sources,
     scales,
     gradient,
     winners,
-    window_sums,
-    factor,  # a scalar that multiplies every gradient
+    sources,
+    short_runs,
+    long_runs,
+    windows,
+    totals,
+    window_sums,  # [num_ids // window, WIDTH]
+    features,
+    places,
     weights,
     first_state,
     second_state,
     steps,
     row_squares,
+    factor,  # a scalar that multiplies every gradient
     lr_tensor,
     lr: tl.float64,
     eps: tl.float64,
@@ -155,76 +173,35 @@ def reduce_runs_kernel(
     beta2: tl.float64,
     seed,
     num_ids,
-    ACTION: tl.constexpr,
-    DECAY: tl.constexpr,
-    DIVIDE: tl.constexpr,
-    COMMON_DIM: tl.constexpr,
-    ALIGN: tl.constexpr,
-    COMPUTE: tl.constexpr,
-    WINDOW: tl.constexpr,
-    LONG: tl.constexpr,
-    RUNS: tl.constexpr,  # at a time; 1 if LONG
-    SPAN: tl.constexpr,  # ids of a run at a time
+    OPTIONS: tl.constexpr,
     WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    UNROLL: tl.constexpr,
+    LONG: tl.constexpr,
 ):
-    if lr_tensor is not None:
-        lr = tl.load(lr_tensor).to(tl.float64)
-    settings = (
-        tl.full([], lr, tl.float64),
-        tl.full([], eps, tl.float64),
-        tl.full([], weight_decay, tl.float64),
-        tl.full([], beta1, tl.float64),
-        tl.full([], beta2, tl.float64),
-        seed,
-    )
-    columns = tl.arange(0, WIDTH)[None, :]
-    # Only the device knows how many runs there are, so a fixed number of programs share them.
-    num_runs = tl.load(totals + LONG)
-    for first in range(tl.program_id(0) * RUNS, num_runs, tl.num_programs(0) * RUNS):
-        slot = first + tl.arange(0, RUNS)[:, None]
-        live = slot < num_runs
-        start, feature, length = unpack_run(tl.load(runs + slot, live, 0))
-        key = tl.load(sorted_keys + start)
-        row = key - field(features, feature, FIRST_KEY)
-        dim = dim_of(features, feature, COMMON_DIM, ALIGN)
-        in_row = columns < dim
-        cells = row * dim + columns
-        weight, moment = load_rows(
-            weights, first_state, places, feature, row, cells, live, live & in_row,
-            ACTION, DECAY, ALIGN, COMPUTE,
-        )  # fmt: skip
-
-        if LONG:
-            run_start = tl.max(start)
-            run_key = tl.load(sorted_keys + run_start)
-            # Most long runs end soon, and then one round of probes finds the end.
-            near = tl.minimum(run_start + 128, num_ids)
-            far = tl.where(tl.load(sorted_keys + near - 1) == run_key, num_ids, near)
-            end = first_greater(sorted_keys, run_start, far, run_key, 128)
-            length = end - start
-            total = _sum_long_run(
-                gradient, sources, scales, winners, order, window_sums, run_start, end, columns, in_row,
-                ALIGN, COMPUTE, WINDOW, SPAN, WIDTH,
-            )  # fmt: skip
-        else:
-            total = _terms(
-                gradient, sources, scales, winners, order, start, live, columns, in_row, ALIGN, COMPUTE
+    COMPUTE: tl.constexpr = window_sums.dtype.element_ty
+    addends = (gradient, sources, order, scales, winners)
+    tables = (features, places, weights, first_state, second_state, steps, row_squares)
+    settings = read_settings(factor, lr_tensor, lr, eps, weight_decay, beta1, beta2, seed, OPTIONS, COMPUTE)
+    # Only the device knows how long the lists are, so a fixed number of programs share them.
+    program, programs = tl.program_id(0), tl.num_programs(0)
+    if LONG:
+        for slot in range(program, tl.load(totals + 1), programs):
+            run = tl.load(long_runs + slot)
+            _finish_long_run(
+                addends, tables, keys, window_sums, run, num_ids, settings, OPTIONS, ROWS, WIDTH, UNROLL
             )
-            for step in range(1, tl.max(length), SPAN):
-                for ahead in tl.static_range(SPAN):
-                    total += _terms(
-                        gradient, sources, scales, winners, order, start + step + ahead,
-                        step + ahead < length, columns, in_row, ALIGN, COMPUTE,
-                    )  # fmt: skip
-
-        if DIVIDE:
-            total /= tl.where(live & (field(features, feature, BY_FREQUENCY) != 0), length, 1).to(COMPUTE)
-        if factor is not None:
-            total *= tl.load(factor).to(COMPUTE)
-        update_rows(
-            total, weight, moment, start, feature, row, columns, cells, live, live & in_row, features, places,
-            weights, first_state, second_state, steps, row_squares, settings, ACTION, DECAY, ALIGN,
-        )  # fmt: skip
+    else:
+        # Windows mostly read the cache and short runs the memory, so they gain from running side by side.
+        for slot in range(program, tl.load(totals + 2), programs):
+            _sum_window(addends, features, window_sums, tl.load(windows + slot), OPTIONS, ROWS, WIDTH)
+        num_runs = tl.load(totals)
+        for first in range((programs - 1 - program) * ROWS, num_runs, programs * ROWS):
+            slots = first + tl.arange(0, ROWS)[:, None]
+            runs = tl.load(short_runs + slots, slots < num_runs, 0)
+            _finish_short_runs(
+                addends, tables, keys, runs, slots < num_runs, settings, OPTIONS, COMPUTE, WIDTH
+            )
 
 
 def reduce_runs(
@@ -247,63 +224,42 @@ def reduce_runs(
     num_ids = order.shape[0]
     if num_ids == 0:
         return
-    align = math.gcd(places.align, gradient.stride(0))
-    runs = find_runs(geometry, places, trace, sorted_keys, order, gradient, align, hold)
-    addends = (runs.sources, runs.scales, gradient, winners)
-    shared = {"COMMON_DIM": places.common_dim, "ALIGN": align, "WINDOW": tiles.WINDOW}
-
-    tile = tiles.for_windows(places.widest)
-    num_windows = num_ids // tiles.WINDOW
-    window_sums = gradient.new_empty((num_windows, tile.width), dtype=compute_dtype(targets.weights.dtype))
-    if num_windows:
-        sum_windows_kernel[(num_windows,)](
-            geometry.matrix,
-            places.matrix,
-            sorted_keys,
-            order,
-            trace.bags,
-            *addends,
-            window_sums,
-            geometry.num_keys,
-            NUM_FEATURES=len(geometry.features),
-            SPAN=tile.rows,
-            WIDTH=tile.width,
-            num_warps=tile.warps,
-            **shared,
-        )
-
-    lr = (settings.lr, 0.0) if isinstance(settings.lr, Tensor) else (None, float(settings.lr))
-    long, short = tiles.for_long_runs(places.widest), tiles.for_short_runs(places.widest)
-    for is_long, listed, at_a_time, span, warps, most_programs in (
-        (1, runs.long, 1, long.rows, long.warps, tiles.MOST_LONG_PROGRAMS),
-        (0, runs.short, short.rows, short.unroll, short.warps, tiles.MOST_PROGRAMS),
+    plan = tiles.for_reduction(places.widest, num_ids)
+    options = Options(
+        ACTIONS[settings.action],
+        settings.weight_decay != 0,
+        by_frequency and geometry.by_frequency,
+        places.common_dim,
+        math.gcd(places.align, gradient.stride(0)),
+        plan.window,
+    )
+    runs = find_runs(geometry, places, trace.bags, sorted_keys, order, gradient, hold, options.align, plan)
+    arguments = (
+        sorted_keys,
+        order,
+        trace.scales,
+        gradient,
+        winners,
+        *runs,
+        gradient.new_empty(
+            (runs.windows.shape[0], plan.short.width), dtype=compute_dtype(targets.weights.dtype)
+        ),
+        geometry.matrix,
+        places.matrix,
+        *targets,
+        row_squares,
+        factor,
+        *((settings.lr, 0.0) if isinstance(settings.lr, Tensor) else (None, float(settings.lr))),
+        settings.eps,
+        settings.weight_decay,
+        *settings.betas,
+        settings.seed,
+        num_ids,
+        options,
+        plan.short.width,
+    )
+    for long, tile, programs in (
+        (False, plan.short, min(-(-num_ids // plan.short.rows), tiles.MOST_PROGRAMS)),
+        (True, plan.long, min(runs.long.shape[0], tiles.MOST_LONG_PROGRAMS)),
     ):
-        reduce_runs_kernel[(min(-(-listed.shape[0] // at_a_time), most_programs),)](
-            geometry.matrix,
-            places.matrix,
-            sorted_keys,
-            order,
-            listed,
-            runs.totals,
-            *addends,
-            window_sums,
-            factor,
-            *targets,
-            row_squares,
-            *lr,
-            settings.eps,
-            settings.weight_decay,
-            *settings.betas,
-            settings.seed,
-            num_ids,
-            ACTION=ACTIONS[settings.action],
-            DECAY=settings.weight_decay != 0,
-            DIVIDE=by_frequency and geometry.by_frequency,
-            COMPUTE=compute_type(targets.weights.dtype),
-            LONG=is_long,
-            RUNS=at_a_time,
-            SPAN=span,
-            WIDTH=tile.width,
-            num_warps=warps,
-            **shared,
-        )
+        reduce_kernel[(programs,)](*arguments, tile.rows, tile.unroll, long, num_warps=tile.warps)

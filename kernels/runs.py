@@ -8,23 +8,21 @@ import triton.language as tl
 from torch import Tensor
 
 from . import tiles
-from .arguments import Trace, index_dtype
+from .arguments import index_dtype
 from .geometry import COLUMN, SELECTED, Geometry, Places, field, place
-
-IDS_PER_PROGRAM = 1024
 
 
 class Runs(NamedTuple):
-    """A run is packed as `start << 32 | feature << 8 | length`; a long run's length is not stored.
+    """Lists of `start << 32 | feature << 8 | length`. Only a short run's length is meaningful.
 
-    The lists are in no fixed order, which does not matter as each run goes to a row of its own.
+    They are in no fixed order, which does not matter as each entry has a result of its own.
     """
 
+    sources: Tensor  # per sorted id: where its gradient starts, in units of the alignment
     short: Tensor
     long: Tensor
-    totals: Tensor  # [2]: how much of each list is filled
-    sources: Tensor  # per sorted id: where its gradient starts, in units of the alignment
-    scales: Tensor | None  # per sorted id
+    windows: Tensor  # aligned spans that lie inside one run
+    totals: Tensor  # [3]: how much of each list is filled
 
 
 @triton.jit
@@ -34,94 +32,97 @@ def unpack_run(run):
     return (run >> 32).to(tl.int32), low >> 8, low & 0xFF
 
 
-@triton.jit
-def _append(runs, total, run, chosen):
-    count = tl.sum(chosen.to(tl.int32))
-    if count > 0:
-        first = tl.atomic_add(total, count, sem="relaxed")
-        tl.store(runs + first + tl.cumsum(chosen.to(tl.int32), 0) - 1, run, chosen)
-
-
 @triton.jit(do_not_specialize=["num_ids", "num_keys", "row_stride"])
 def find_runs_kernel(
     features,
     places,
-    sorted_keys,
+    keys,
     order,
     bags,
-    scales,
     hold,
+    sources,
     short_runs,
     long_runs,
+    windows,
     totals,
-    sorted_sources,
-    sorted_scales,
     num_ids,
     num_keys,
     row_stride,
     NUM_FEATURES: tl.constexpr,
     ALIGN: tl.constexpr,
     LONGEST_SHORT: tl.constexpr,
+    WINDOW: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     live = index < num_ids
-    key = tl.load(sorted_keys + index, live, 0)
-    position = tl.load(order + index, live, 0)
-    bag = tl.load(bags + position)
-    feature = bag % NUM_FEATURES
+    key = tl.load(keys + index, live, 0)
+    bag = tl.load(bags + tl.load(order + index, live, 0)).to(tl.uint32)
+    feature = (bag % NUM_FEATURES).to(tl.int32)
     source = (bag // NUM_FEATURES).to(tl.int64) * row_stride + field(features, feature, COLUMN)
-    tl.store(sorted_sources + index, source // ALIGN, live)
-    if scales is not None:
-        tl.store(sorted_scales + index, tl.load(scales + position), live)
+    tl.store(sources + index, source // ALIGN, live)
 
-    starts = live & (key != tl.load(sorted_keys + index - 1, live & (index > 0), -1))
-    starts &= (key < num_keys) & (place(places, feature, SELECTED) != 0)
+    used = live & (key < num_keys) & (place(places, feature, SELECTED) != 0)
     if hold is not None:
-        starts &= tl.load(hold) == 0
+        used &= tl.load(hold) == 0
+    starts = used & (key != tl.load(keys + index - 1, live & (index > 0), -1))
     length = tl.full([BLOCK], 1, tl.int32)
     for ahead in tl.static_range(1, LONGEST_SHORT + 1):
-        length += (tl.load(sorted_keys + index + ahead, index + ahead < num_ids, -1) == key).to(tl.int32)
+        length += (tl.load(keys + index + ahead, index + ahead < num_ids, -1) == key).to(tl.int32)
+    short, long = starts & (length <= LONGEST_SHORT), starts & (length > LONGEST_SHORT)
+    last = index + WINDOW - 1
+    window = used & (key == tl.load(keys + last, (index % WINDOW == 0) & (last < num_ids), -1))
+
+    # One scan counts for all three lists: in 12, 10 and 9 bits.
+    tl.static_assert(BLOCK <= 2048 and BLOCK // LONGEST_SHORT <= 1023 and BLOCK // WINDOW <= 511)
+    members = short.to(tl.int32) + (long.to(tl.int32) << 12) + (window.to(tl.int32) << 22)
+    ahead_of, found = tl.cumsum(members, 0) - members, tl.sum(members)
     run = (index.to(tl.int64) << 32) | ((feature << 8) | length).to(tl.int64)
-    _append(short_runs, totals, run, starts & (length <= LONGEST_SHORT))
-    _append(long_runs, totals + 1, run, starts & (length > LONGEST_SHORT))
+    first_short = tl.atomic_add(totals, found & 0xFFF, (found & 0xFFF) > 0, sem="relaxed")
+    tl.store(short_runs + first_short + (ahead_of & 0xFFF), run, short)
+    if found >> 12 > 0:
+        first_long = tl.atomic_add(totals + 1, (found >> 12) & 0x3FF, sem="relaxed")
+        first_window = tl.atomic_add(totals + 2, found >> 22, sem="relaxed")
+        tl.store(long_runs + first_long + ((ahead_of >> 12) & 0x3FF), run, long)
+        tl.store(windows + first_window + (ahead_of >> 22), run, window)
 
 
 def find_runs(
     geometry: Geometry,
     places: Places,
-    trace: Trace,
+    bags: Tensor,
     sorted_keys: Tensor,
     order: Tensor,
     gradient: Tensor,
-    align: int,
     hold: Tensor | None,
+    align: int,
+    plan: tiles.Reduction,
 ) -> Runs:
     """The runs of the tables in `places`; none at all if `hold` is non-zero on the device."""
     num_ids = order.shape[0]
     runs = Runs(
+        order.new_empty(num_ids, dtype=index_dtype(gradient.shape[0] * gradient.stride(0) // align)),
         order.new_empty(min(num_ids, geometry.num_keys)),
-        order.new_empty(num_ids // (tiles.LONGEST_SHORT_RUN + 1) + 1),
-        order.new_zeros(2, dtype=torch.int32),
-        torch.empty_like(order, dtype=index_dtype(gradient.shape[0] * gradient.stride(0) // align)),
-        None if trace.scales is None else torch.empty_like(trace.scales),
+        order.new_empty(num_ids // (plan.longest_short + 1) + 1),
+        order.new_empty(num_ids // plan.window),
+        order.new_zeros(3, dtype=torch.int32),
     )
-    find_runs_kernel[(-(-num_ids // IDS_PER_PROGRAM),)](
+    find_runs_kernel[(-(-num_ids // tiles.SORTED_IDS),)](
         geometry.matrix,
         places.matrix,
         sorted_keys,
         order,
-        trace.bags,
-        trace.scales,
+        bags,
         hold,
         *runs,
         num_ids,
         geometry.num_keys,
         gradient.stride(0),
-        NUM_FEATURES=len(geometry.features),
-        ALIGN=align,
-        LONGEST_SHORT=tiles.LONGEST_SHORT_RUN,
-        BLOCK=IDS_PER_PROGRAM,
-        num_warps=8,
+        len(geometry.features),
+        align,
+        plan.longest_short,
+        plan.window,
+        tiles.SORTED_IDS,
+        num_warps=tiles.SORTED_WARPS,
     )
     return runs

@@ -1,15 +1,16 @@
-"""Tile sizes, by rules fitted on an H100. Autotuning would run an in-place update more than once."""
+"""Tile sizes, by rules fitted on an H100. Autotuning would run an in-place update more than once.
+
+Small programs win throughout: one or two warps, each holding a few hundred values.
+"""
 
 from functools import cache
 from typing import NamedTuple
 
-INTERLEAVE = True
-# A run of one id is short up to this length, and then shares a program with other runs.
-LONGEST_SHORT_RUN = 8
-# Long runs are split across programs at multiples of this many sorted ids.
-WINDOW = 128
-MOST_PROGRAMS = 132 * 128
-MOST_LONG_PROGRAMS = 132 * 32
+# Caps on the programs that share a list whose length only the device knows.
+MOST_PROGRAMS = 16384
+MOST_LONG_PROGRAMS = 4096
+SORTED_IDS = 512
+SORTED_WARPS = 4
 
 
 class Tile(NamedTuple):
@@ -19,11 +20,22 @@ class Tile(NamedTuple):
     warps: int
 
 
+class Reduction(NamedTuple):
+    short: Tile  # its rows are runs
+    long: Tile  # its rows are ids of one run
+    longest_short: int
+    window: int  # hot runs are split across programs at multiples of this many sorted ids
+
+
 def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 
 
-@cache
+def _tile(width: int, per_warp: int, *, warps: int = 1, unroll: int = 1, most_rows: int = 32) -> Tile:
+    rows = min(max(per_warp * warps // width, 1), most_rows)
+    return Tile(rows, width, unroll, min(max(warps, width // 512), 16))
+
+
 def _slice_width(dims: tuple[int, ...]) -> int:
     """The width that wastes the least, counting each slice's pass over the ids as 32 columns."""
 
@@ -33,31 +45,33 @@ def _slice_width(dims: tuple[int, ...]) -> int:
     return min((1 << shift for shift in range(9)), key=cost)
 
 
-def _tile(width: int, values: int, *, most_rows: int, unroll: int = 1, warps: int = 1) -> Tile:
-    rows = min(max(values // width, 1), most_rows)
-    return Tile(rows, width, unroll, min(max(warps, width // 512), 16))
-
-
 def for_pooling(dims: tuple[int, ...], num_ids: int, num_bags: int) -> Tile:
-    if num_ids <= num_bags:
-        return _tile(_slice_width(dims), 512, most_rows=32)
-    return _tile(_slice_width(dims), 256, most_rows=32, unroll=4)
+    return _for_pooling(dims, num_ids <= num_bags)
 
 
-def for_short_runs(dim: int) -> Tile:
-    return _tile(power_of_two(dim), 512, most_rows=32, unroll=1)
+@cache
+def _for_pooling(dims: tuple[int, ...], one_id_bags: bool) -> Tile:
+    width = _slice_width(dims)
+    if one_id_bags:
+        return _tile(width, 512)
+    # A tile runs as long as its longest bag, so it holds few.
+    return _tile(width, 256, unroll=3) if width >= 128 else _tile(width, 128, warps=2, unroll=6)
 
 
-def for_long_runs(dim: int) -> Tile:
-    return _tile(power_of_two(dim), 2048, most_rows=WINDOW, warps=4)
+def for_reduction(dim: int, num_ids: int) -> Reduction:
+    return _for_reduction(power_of_two(dim), num_ids > 1 << 20)
 
 
-def for_windows(dim: int) -> Tile:
-    return _tile(power_of_two(dim), 2048, most_rows=WINDOW, warps=4)
+@cache
+def _for_reduction(width: int, many_ids: bool) -> Reduction:
+    """With few ids the longest chain of loads sets the time; with many, the number of long runs."""
+    short = _tile(width, 256 if width >= 64 else 128)
+    long = _tile(width, 256, warps=2, unroll=4, most_rows=64)
+    return Reduction(short, long, 16, 128) if many_ids else Reduction(short, long, 8, 64)
 
 
 def for_each_id(dim: int) -> Tile:
-    return _tile(min(power_of_two(dim), 256), 1024, most_rows=128, warps=4)
+    return _tile(min(power_of_two(dim), 256), 256, warps=4, most_rows=64)
 
 
 def share_a_launch(widest: int, dim: int) -> bool:
@@ -66,5 +80,5 @@ def share_a_launch(widest: int, dim: int) -> bool:
 
 
 def atomics_are_faster(dim: int, num_ids: int) -> bool:
-    """Sorting has a high fixed cost; atomic adds a higher cost per value, and queue up on hot rows."""
-    return num_ids * max(dim, 16) <= 1 << 22
+    """Sorting has a high fixed cost; atomic adds cost more per value, and queue up on hot rows."""
+    return num_ids * max(dim, 16) <= 1 << 23

@@ -1,9 +1,13 @@
-"""What happens to a row once its gradient is summed: an optimizer's update, or a plain store."""
+"""What happens to a row once its gradient is summed: an optimizer's update, or a plain store.
+
+`tables` is the tuple (features, places, weights, first_state, second_state, steps, row_squares).
+"""
 
 import triton
 import triton.language as tl
 
 from .geometry import (
+    BY_FREQUENCY,
     FIRST_COLUMN,
     FIRST_ROW,
     FIRST_STATE,
@@ -30,98 +34,117 @@ ACTIONS = {
 
 
 @triton.jit
-def load_rows(
-    weights, first_state, places, feature, row, cells, live, mask,
-    ACTION: tl.constexpr, DECAY: tl.constexpr, ALIGN: tl.constexpr, COMPUTE: tl.constexpr,
-):  # fmt: skip
-    """The rows and their row-wise state. Called ahead of the sum, so that the loads overlap with it."""
-    weight = tl.zeros(cells.shape, COMPUTE)
-    moment = tl.zeros(row.shape, COMPUTE)
-    if ACTION >= SGD or DECAY:
-        weight = tl.load(weights + aligned(place(places, feature, WEIGHT), ALIGN) + cells, mask, 0.0)
-    if ACTION == ROWWISE_ADAGRAD:
-        moment = tl.load(first_state + place(places, feature, FIRST_STATE) + row, live, 0.0)
-    return weight.to(COMPUTE), moment
+def read_settings(
+    factor, lr_tensor, lr, eps, weight_decay, beta1, beta2, seed, OPTIONS: tl.constexpr, COMPUTE: tl.constexpr
+):
+    """The scalars of an update, as one tuple in the type that it computes in."""
+    if lr_tensor is not None:
+        lr = tl.load(lr_tensor).to(tl.float64)
+    scale = tl.full([], 1, COMPUTE)
+    if factor is not None:
+        scale = tl.load(factor).to(COMPUTE)
+    beta1, beta2 = tl.full([], beta1, tl.float64), tl.full([], beta2, tl.float64)
+    return (
+        scale,
+        tl.full([], lr, tl.float64).to(COMPUTE),
+        tl.full([], eps, tl.float64).to(COMPUTE),
+        tl.full([], weight_decay, tl.float64).to(COMPUTE),
+        (1 - beta1).to(COMPUTE),
+        (1 - beta2).to(COMPUTE),
+        tl.log(beta1 if OPTIONS.action == ADAM else beta1 + 1).to(COMPUTE),
+        tl.log(beta2 if OPTIONS.action == ADAM else beta2 + 1).to(COMPUTE),
+        seed,
+    )
 
 
 @triton.jit
-def update_rows(
-    gradient,  # [rows, width], zero outside the mask
-    weight,
-    moment,
-    start,  # [rows, 1], like feature, row and live
-    feature,
-    row,
-    columns,
-    cells,  # row * dim + columns
-    live,
-    mask,
-    features,
-    places,
-    weights,
-    first_state,
-    second_state,
-    steps,
-    row_squares,
-    settings,
-    ACTION: tl.constexpr,
-    DECAY: tl.constexpr,
-    ALIGN: tl.constexpr,
-):
-    lr, eps, weight_decay, beta1, beta2, seed = settings
-    COMPUTE: tl.constexpr = gradient.dtype
-    if DECAY:
-        gradient += weight_decay.to(COMPUTE) * weight
-    if ACTION == SQUARES:
-        tl.store(row_squares + start, tl.sum(gradient * gradient, 1, keep_dims=True), live)
-    else:
-        target = weights + aligned(place(places, feature, WEIGHT), ALIGN) + cells
-        STORED: tl.constexpr = weights.dtype.element_ty
-        if ACTION == STORE:
-            tl.store(target, round_nearest(gradient, STORED), mask)
-        else:
-            rate = lr.to(COMPUTE)
-            if ACTION == SGD:
-                weight -= rate * gradient
-            elif ACTION == ROWWISE_ADAGRAD:
-                if row_squares is None:
-                    squares = tl.sum(gradient * gradient, 1, keep_dims=True)
-                else:
-                    squares = tl.load(row_squares + start, live, 0.0)
-                moment += squares / field(features, feature, FULL_DIM).to(COMPUTE)
-                # A wide row spans warps, and all must have read the old state before one replaces it.
-                tl.debug_barrier()
-                tl.store(first_state + place(places, feature, FIRST_STATE) + row, moment, live)
-                weight -= rate / (tl.sqrt(moment) + eps.to(COMPUTE)) * gradient
-            else:
-                first_at = first_state + aligned(place(places, feature, FIRST_STATE), ALIGN) + cells
-                first = tl.load(first_at, mask, 0.0)
-                if ACTION == ADAGRAD:
-                    first += gradient * gradient
-                    weight -= rate * gradient / (tl.sqrt(first) + eps.to(COMPUTE))
-                else:
-                    second_at = second_state + aligned(place(places, feature, SECOND_STATE), ALIGN) + cells
-                    second = tl.load(second_at, mask, 0.0)
-                    first += (1 - beta1).to(COMPUTE) * (gradient - first)
-                    second += (1 - beta2).to(COMPUTE) * (gradient * gradient - second)
-                    # In fp64, because 1 - beta2 ** step cancels badly in the first steps.
-                    step = tl.load(steps + place(places, feature, STEP), live, 1).to(tl.float64)
-                    correction = tl.sqrt(1 - tl.exp(step * tl.log(beta2))) / (
-                        1 - tl.exp(step * tl.log(beta1))
-                    )
-                    weight -= rate * correction.to(COMPUTE) * first / (tl.sqrt(second) + eps.to(COMPUTE))
-                tl.debug_barrier()
-                tl.store(first_at, first, mask)
-                if ACTION == ADAM:
-                    tl.store(second_at, second, mask)
+def _one_minus_exp(x):
+    """For x <= 0. Near 0, where Adam starts, the plain form cancels badly in fp32."""
+    result = 1 - tl.exp(x)
+    if x.dtype == tl.float32:
+        series = -x * (1 + x / 2 * (1 + x / 3 * (1 + x / 4 * (1 + x / 5 * (1 + x / 6)))))
+        result = tl.where(x > -0.2, series, result)
+    return result
 
-            if STORED.primitive_bitwidth == 16:
-                noise = uniform_noise(
-                    seed + field(features, feature, SALT),
-                    tl.load(steps + place(places, feature, STEP), live, 0),
-                    field(features, feature, FIRST_ROW) + row,
-                    field(features, feature, FIRST_COLUMN) + columns,
-                )
-                tl.store(target, round_stochastic(weight, noise, STORED), mask)
+
+@triton.jit
+def load_rows(tables, feature, row, dim, columns, live, OPTIONS: tl.constexpr, COMPUTE: tl.constexpr):
+    """The rows and their row-wise state. Called ahead of the sum, so that the loads overlap it."""
+    places, weights, first_state = tables[1], tables[2], tables[3]
+    cells = row * dim + columns
+    in_row = tl.broadcast_to(columns < dim, cells.shape)
+    target = weights + aligned(place(places, feature, WEIGHT), OPTIONS.align) + cells
+    weight = tl.zeros(cells.shape, COMPUTE)
+    moment = tl.zeros(row.shape, COMPUTE)
+    if OPTIONS.action >= SGD or OPTIONS.decay:
+        weight = tl.load(target, live & in_row, 0.0).to(COMPUTE)
+    if OPTIONS.action == ROWWISE_ADAGRAD:
+        moment = tl.load(first_state + place(places, feature, FIRST_STATE) + row, live, 0.0)
+    return feature, row, cells, in_row, target, weight, moment
+
+
+@triton.jit
+def update_rows(tables, rows, gradient, length, start, columns, live, settings, OPTIONS: tl.constexpr):
+    """Act on the `rows` that are `live`. Their runs have `length` ids from the sorted index `start` on."""
+    features, places, weights, first_state, second_state, steps, row_squares = tables
+    feature, row, cells, in_row, target, weight, moment = rows
+    scale, lr, eps, weight_decay, rate1, rate2, log_beta1, log_beta2, seed = settings
+    COMPUTE: tl.constexpr = gradient.dtype
+    STORED: tl.constexpr = weights.dtype.element_ty
+    mask = live & in_row
+    if OPTIONS.divide:
+        gradient /= tl.where(live & (field(features, feature, BY_FREQUENCY) != 0), length, 1).to(COMPUTE)
+    gradient *= scale
+    if OPTIONS.decay:
+        gradient += weight_decay * weight
+
+    if OPTIONS.action == SQUARES:
+        tl.store(row_squares + start, tl.sum(gradient * gradient, 1, keep_dims=True), live)
+    elif OPTIONS.action == STORE:
+        tl.store(target, round_nearest(gradient, STORED), mask)
+    else:
+        if OPTIONS.action == SGD:
+            weight -= lr * gradient
+        elif OPTIONS.action == ROWWISE_ADAGRAD:
+            if row_squares is None:
+                squares = tl.sum(gradient * gradient, 1, keep_dims=True)
             else:
-                tl.store(target, weight, mask)
+                squares = tl.load(row_squares + start, live, 0.0)
+            if row_squares is None and OPTIONS.common_dim > 0:
+                moment += squares / OPTIONS.common_dim
+            else:
+                moment += squares / field(features, feature, FULL_DIM).to(COMPUTE)
+            # A wide row spans warps, and all must have read the old state before one replaces it.
+            tl.debug_barrier()
+            tl.store(first_state + place(places, feature, FIRST_STATE) + row, moment, live)
+            weight -= lr / (tl.sqrt(moment) + eps) * gradient
+        else:
+            first_at = first_state + aligned(place(places, feature, FIRST_STATE), OPTIONS.align) + cells
+            first = tl.load(first_at, mask, 0.0)
+            if OPTIONS.action == ADAGRAD:
+                first += gradient * gradient
+                weight -= lr * gradient / (tl.sqrt(first) + eps)
+            else:
+                second_at = (
+                    second_state + aligned(place(places, feature, SECOND_STATE), OPTIONS.align) + cells
+                )
+                second = tl.load(second_at, mask, 0.0)
+                first += rate1 * (gradient - first)
+                second += rate2 * (gradient * gradient - second)
+                step = tl.load(steps + place(places, feature, STEP), live, 1).to(COMPUTE)
+                correction = tl.sqrt(_one_minus_exp(step * log_beta2)) / _one_minus_exp(step * log_beta1)
+                weight -= lr * correction * first / (tl.sqrt(second) + eps)
+            tl.debug_barrier()
+            tl.store(first_at, first, mask)
+            if OPTIONS.action == ADAM:
+                tl.store(second_at, second, mask)
+
+        if STORED.primitive_bitwidth == 16:
+            noise = uniform_noise(
+                seed + field(features, feature, SALT),
+                tl.load(steps + place(places, feature, STEP), live, 0),
+                field(features, feature, FIRST_ROW) + row,
+                field(features, feature, FIRST_COLUMN) + columns,
+            )
+            weight = round_stochastic(weight, noise, STORED)
+        tl.store(target, weight, mask)

@@ -108,7 +108,7 @@ def _reduce(
             kinds += zip(*[states[index] for index in tables], strict=True)
         located = [(None, ()) if kind[0] is None else distances(kind) for kind in kinds]  # type: ignore[arg-type]
         places = locate(geometry, tables, *[starts for _, starts in located])
-        targets = Targets(*[base for base, _ in located])
+        targets = Targets(*[base for base, _ in located])  # type: ignore[arg-type]
         with on_device(device):
             reduce_runs(geometry, places, terms, targets, settings, **options)
 

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor, nn
 
-from bench import lookups, timing
+from bench import lookups, quantized, timing
 from bench.lookups import Entry, Job
 from bench.workloads import DROP_IN, Workload
 from recsys import layers
@@ -18,10 +18,12 @@ Contenders = dict[str, Callable[[Job], Entry]]
 
 _LOOKUPS: Contenders = {"recsys": lookups.ours, "fbgemm": lookups.fbgemm, "pytorch": lookups.pytorch}
 _DROP_INS: Contenders = {"recsys": partial(lookups.drop_in, layers), "pytorch": partial(lookups.drop_in, nn)}
+_QUANTIZED: Contenders = {"recsys": quantized.ours, "fbgemm": quantized.fbgemm}
 DROP_IN_CASES = ("bag", "bag-freq", "embedding", "embedding-freq")
 CASES: dict[str, Contenders] = {
     "forward": _LOOKUPS,
     "step": _LOOKUPS,
+    **dict.fromkeys(("int8", "int4"), _QUANTIZED),
     **dict.fromkeys(DROP_IN_CASES, _DROP_INS),
 }
 PEER_MODULES = {"fbgemm": "fbgemm_gpu", "torchrec": "torchrec"}

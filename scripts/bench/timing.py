@@ -21,10 +21,18 @@ def _rounds(call: Call, rounds: int, device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def _warm_up(call: Call, device: torch.device) -> None:
+    """Compile, then keep going: right after tables are freed and made, every contender runs slower."""
+    _rounds(call, 1, device)
+    end = time.perf_counter() + (0.15 if device.type == "cuda" else 0)
+    while time.perf_counter() < end:
+        _rounds(call, 1, device)
+
+
 def wall_time(call: Call, device: torch.device) -> float:
     """The median of five spans with the queue kept full. A profiler, once started, slows every launch."""
     rounds, spans = 4 if device.type == "cuda" else 1, []
-    _rounds(call, 1, device)
+    _warm_up(call, device)
     for _ in range(5):
         start = time.perf_counter()
         _rounds(call, rounds, device)
@@ -35,7 +43,7 @@ def wall_time(call: Call, device: torch.device) -> float:
 def kernel_times(call: Call, device: torch.device) -> dict[str, float]:
     """GPU time by kernel, copies and fills included, longest first."""
     rounds = 2
-    _rounds(call, 1, device)
+    _warm_up(call, device)
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         _rounds(call, rounds, device)
     times: Counter[str] = Counter()

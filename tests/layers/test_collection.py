@@ -71,7 +71,7 @@ def test_narrow_and_wide_tables(on, dims, deterministic):
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 def test_runs_of_every_length_class(on, mode, deterministic):
     """Runs that end on, before and after the limits at which the backward changes its method."""
-    short, window = tiles.LONGEST_SHORT_RUN, tiles.WINDOW
+    *_, short, window = tiles.for_reduction(6, 1000)
     repeats = torch.tensor([window, 2 * window, 1, short, short + 1, window - 1, 3 * window + 7, 129, 2])
     ids = torch.repeat_interleave(repeats)
     lengths = torch.tensor([[len(ids) // 40] * 40 + [len(ids) % 40]])
