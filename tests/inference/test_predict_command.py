@@ -1,0 +1,66 @@
+import numpy as np
+import pandas as pd
+import pyarrow.parquet
+import pytest
+import torch
+from torchmetrics.functional.classification import binary_auroc
+
+from recsys.inference import load
+from tests.inference.shop import run_command, shop_rows
+
+
+@pytest.fixture
+def predict(artifact, tmp_path):
+    pyarrow.parquet.write_table(shop_rows(40, seed=3), tmp_path / "rows.parquet")
+    return lambda *arguments: run_command("predict", tmp_path, f"run={artifact}", *arguments)
+
+
+@pytest.mark.parametrize(("output", "read"), [("out.csv", pd.read_csv), ("new/out.parquet", pd.read_parquet)])
+def test_every_row_of_several_files_is_scored_in_order(predict, artifact, tmp_path, output, read):
+    rows = shop_rows(500, seed=2)
+    (tmp_path / "parts").mkdir()
+    for part in range(2):
+        pyarrow.parquet.write_table(rows.slice(250 * part, 250), tmp_path / "parts" / f"{part}.parquet")
+    expected = load(artifact)(rows)
+    auc = binary_auroc(torch.tensor(expected), torch.tensor(rows["clicked"].to_pylist()))
+    for _ in range(2):  # The second call replaces the first one's output.
+        assert f"AUC {auc:.4f}" in predict("input=parts", f"output={output}").out
+        written = read(tmp_path / output)
+        assert list(written.columns) == ["probability"]
+        np.testing.assert_allclose(written["probability"], expected, atol=1e-6)
+
+
+def test_an_unlabelled_csv_gives_what_parquet_gives(predict, tmp_path):
+    frame = shop_rows(40, seed=3).to_pandas().drop(columns="clicked")
+    for column in ("tags", "history", "recency"):
+        frame[column] = ["|".join(map(str, bag)) for bag in frame[column]]
+    frame.to_csv(tmp_path / "rows.csv")
+    assert "no rows have a label" in predict("input=rows.csv").out
+    predict("input=rows.parquet", "output=expected.csv")
+    lines = (tmp_path / "predictions.csv").read_text().splitlines()
+    assert (lines[0], len(lines)) == ("probability", 41)
+    assert lines == (tmp_path / "expected.csv").read_text().splitlines()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "input=FILE"),
+        (["input=absent.csv"], "absent.csv"),
+        (["input=rows.parquet", "output=out.xlsx"], "output must end in .csv or .parquet"),
+        (["input=rows.parquet", "output=rows.parquet"], "holds more than predictions"),
+        (["input=rows.parquet", "output=bad.csv"], "holds more than predictions"),
+        (["input=rows.parquet", "run=."], "give the folder of an artifact or of a finished run"),
+        (["input=short.parquet"], "column 'user' is missing"),
+        (["input=bad.csv"], "bad.csv, line 3: column 'price' holds 'cheap'"),
+    ],
+)
+def test_mistakes_get_one_line_and_change_no_file(predict, tmp_path, arguments, message):
+    pyarrow.parquet.write_table(shop_rows(2).drop_columns("user"), tmp_path / "short.parquet")
+    (tmp_path / "bad.csv").write_text("user,item,price,tags,history,recency\nu1,1,2.5,,,\nu1,1,cheap,,,\n")
+    (tmp_path / "predictions.csv").write_text("probability\n0.5\n")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    outcome = predict(*arguments)
+    assert (outcome.status, outcome.err.count("\n")) == (1, 1)
+    assert message in outcome.err
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
