@@ -30,6 +30,16 @@ def data_parallel(model: nn.Module, **options: Any) -> nn.Module:
     return DistributedDataParallel(model, **options)
 
 
+def refuse_unaveraged_tables() -> None:
+    """Called by an unsharded layer under a fused optimizer: DDP cannot see its gradients to average them."""
+    wrapper = DistributedDataParallel._get_active_ddp_module()
+    if wrapper is not None and wrapper.process_group.size() > 1:
+        raise RuntimeError(
+            "DDP cannot average tables that a recsys.optim optimizer updates, so the ranks "
+            'would drift apart; use a sharded layer, with "replicated" to keep a copy on every rank'
+        )
+
+
 @cache
 def protect_shards_from_ddp() -> None:
     """From now on, every DDP leaves shards alone, instead of copying rank 0's over them."""

@@ -9,6 +9,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
+from recsys.distributed.ddp import refuse_unaveraged_tables
 from recsys.distributed.ranks import Ranks
 from recsys.kernels.arguments import Bags
 from recsys.ops import autograd, custom_ops, passes
@@ -72,12 +73,14 @@ class TableLayer(nn.Module):
         if differentiable:
             for index, weight in enumerate(weights):
                 if weight.requires_grad:
-                    (fused if _fused_optimizers.get(id(weight)) else returned).append(index)
+                    (fused if is_fused(weight) else returned).append(index)
             weighs = bags.per_sample_weights is not None and bags.per_sample_weights.requires_grad
             differentiable = bool(fused or returned or weighs)
         if not differentiable:
             with torch.no_grad():
                 return passes.pool(tables.layout, weights, bags, output_dtype, traced=False).output
+        if fused:
+            refuse_unaveraged_tables()
         tables.pending.drop_lapsed()
         record = partial(tables.pending.add, tables=fused, stand_in=self._stand_in()) if fused else None
         plan = autograd.GradientPlan(returned, self.sparse, record)

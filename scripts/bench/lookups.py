@@ -89,7 +89,7 @@ def _by_table(batch: JaggedBatch) -> list[tuple[Tensor, Tensor, Tensor | None]]:
 
 
 def pytorch(job: Job) -> Entry:
-    """A loop of `nn.EmbeddingBag`. torch has no row-wise Adagrad: a GPU steps with SGD, a CPU with Adagrad."""
+    """A loop of `nn.EmbeddingBag`. Lacking row-wise Adagrad, a GPU steps with SGD and a CPU with Adagrad."""
     bags = nn.ModuleList()
     for index, rows in enumerate(job.workload.rows):
         job.workload.fill(weight := torch.empty(rows, job.workload.dim, device=job.device), index)

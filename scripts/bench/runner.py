@@ -52,10 +52,14 @@ def _applies(case: str, name: str, workload: Workload) -> bool:
     return (case in DROP_IN_CASES) == (name in DROP_IN) and (case != "train" or workload.tower is not None)
 
 
-def _jobs(workloads: dict[str, Workload], cases: list[str], device: torch.device) -> Iterator[tuple[str, Job]]:
+def _jobs(
+    workloads: dict[str, Workload], cases: list[str], device: torch.device
+) -> Iterator[tuple[str, Job]]:
     for name, workload in workloads.items():
         batches = workload.batches(device)
-        yield from ((name, Job(case, workload, batches, device)) for case in cases if _applies(case, name, workload))
+        yield from (
+            (name, Job(case, workload, batches, device)) for case in cases if _applies(case, name, workload)
+        )
 
 
 def _free_memory(device: torch.device) -> int:
@@ -79,7 +83,9 @@ def _check_and_time(row: Measurement, job: Job, expected: Tensor | None) -> Tens
         else:
             row.error = float((result - expected).norm() / expected.norm())
             if not row.error <= TOLERANCES.get(job.case, 1e-4):
-                raise AssertionError(f"{row.contender} differs by {row.error:.2g} on {row.workload} {row.case}")
+                raise AssertionError(
+                    f"{row.contender} differs by {row.error:.2g} on {row.workload} {row.case}"
+                )
         del result
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(job.device)
@@ -109,5 +115,7 @@ def measure(
             if (timed := rows.get((name, job.case, contender))) is not None:
                 _free_memory(device)
                 timed.kernels = timing.kernel_times(build(job).call, device)
-                timed.unrequested_us = sum(us for kernel, us in timed.kernels.items() if UNREQUESTED_KERNEL in kernel)
+                timed.unrequested_us = sum(
+                    us for kernel, us in timed.kernels.items() if UNREQUESTED_KERNEL in kernel
+                )
                 timed.gpu_us = sum(timed.kernels.values()) - timed.unrequested_us

@@ -11,7 +11,7 @@ from recsys import JaggedBatch, TableSpec
 NUM_BATCHES = 8
 
 # fmt: off
-# The public cardinalities of Criteo Kaggle; those of MLPerf's DLRM-DCNv2, capped at 10 million; its bag sizes.
+# Criteo Kaggle's cardinalities; those of MLPerf's DLRM-DCNv2, capped at 10 million; its bag sizes.
 KAGGLE_ROWS = (
     1460, 583, 10131227, 2202608, 305, 24, 12517, 633, 3, 93145, 5683, 8351593, 3194, 27, 14992, 5461306, 10,
     5652, 2173, 4, 7046547, 18, 15, 286181, 105, 142572,
@@ -85,7 +85,7 @@ class Workload:
         return torch.randn(shape, device=device, generator=torch.Generator(device).manual_seed(1))
 
     def floor_bytes(self, case: str, batch: JaggedBatch) -> int | None:
-        """Ids, offsets, weights, the output or its gradient, and each distinct row and its state, once a pass."""
+        """Ids, offsets, weights, the output or its gradient, each distinct row and its state: once a pass."""
         distinct = sum(len(ids.unique()) for ids in batch.values.split(batch.lengths.sum(1).tolist()))
         inputs = 4 * (len(batch.values) * (1 + self.weighted) + len(batch.offsets))
         one_pass = inputs + 4 * self.batch_size * len(self.rows) * self.dim

@@ -85,3 +85,15 @@ def test_unusual_models(worlds, check):
 def test_with_no_group_the_model_is_returned():
     model = nn.Sequential(ShardedEmbeddingBag(4, 2), nn.Linear(2, 1))
     assert data_parallel(model) is model
+
+
+def train_an_unsharded_table_under_ddp():
+    model = nn.Sequential(EmbeddingBag(5, 2), nn.Linear(2, 1))
+    optimizer = RowWiseAdagrad(model[0].parameters())
+    with pytest.raises(RuntimeError, match="the ranks would drift apart"):
+        data_parallel(model)(torch.tensor([[0]]))
+    assert not optimizer.state
+
+
+def test_fused_tables_that_ddp_cannot_average_are_refused(worlds):
+    worlds(2).run(train_an_unsharded_table_under_ddp)
