@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import torch
@@ -115,9 +115,7 @@ class Trainer:
         while group := list(islice(numbered, self.accumulation_steps)):
             batches, rows = [], 0
             for index, batch in group:
-                batches.append(
-                    (batch.to(self.step.device, non_blocking=True), rows + loader.rows_before(index))
-                )
+                batches.append((_to_device(batch, self.step.device), rows + loader.rows_before(index)))
                 rows += loader.global_rows(index)
             yield batches, rows
 
@@ -138,6 +136,14 @@ class Trainer:
         if not all(self.step.world.gather(is_finite(state))):
             raise DivergedError(epoch)
         self.save(state)
+
+
+def _to_device(batch: Batch, device: torch.device) -> Batch:
+    if device.type != "cpu":
+        return batch.to(device, non_blocking=True)
+    # A CPU matmul rounds according to its input's alignment, and where a batch lies in the loader's buffer
+    # depends on the step that the run was resumed at.
+    return replace(batch, dense=batch.dense.clone())
 
 
 @torch.no_grad()
