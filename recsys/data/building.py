@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from recsys.data import criteo
 from recsys.data.config import DatasetConfig
+from recsys.data.drift import unfamiliar_columns
 from recsys.data.encoder import FeatureEncoder
 from recsys.data.errors import DataError
 from recsys.data.fitting import fit_encoder, group_columns
@@ -58,6 +59,7 @@ def build_entry(folder: Path, *, source: Source, config: DatasetConfig, given: F
             config,
         )
         profile = Profile(schema, total)
+        first_rows: dict[str, EncodedRows] = {}
         writers = [SplitWriter(records_path(folder, name), encoder.layout) for name in SPLITS]
         for name, rows in parts.items():
             chunks = _with_progress(partition.chunks(name), f"Encoding {name}", len(rows))
@@ -65,10 +67,14 @@ def build_entry(folder: Path, *, source: Source, config: DatasetConfig, given: F
                 writers[split].write(encoded)
                 if given is None and split == TRAIN:
                     encoder.count_training_rows(encoded)
+                else:
+                    first_rows.setdefault(SPLITS[split], encoded)
     if given is None:
         encoder.save(folder)
 
     warnings = list(roles.warnings)
+    for name, encoded in first_rows.items():
+        warnings += [f"{name} rows: {warning}" for warning in unfamiliar_columns(encoder, encoded)]
     for name, digest in digests.items():
         if name != "train" and digest == digests["train"]:
             warnings.append(f"dataset.{name}_path holds the training rows, so its metrics mean little")

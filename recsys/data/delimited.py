@@ -1,6 +1,7 @@
 """CSV, TSV and the like, as columns of text."""
 
 import csv
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -23,12 +24,23 @@ class DelimitedFile:
 
     def __init__(self, path: Path, head: Sequence[str], schema: Schema) -> None:
         self._path = path
+        self._label = schema.label
         self._layout = find_layout(path, head, schema)
         self.names: Sequence[str] = self._layout.names
         self.names_place = f"{path}, line {self._layout.names_line}"
 
     def pieces(self, positions: Mapping[str, int]) -> Iterator["_Lines"]:
-        for block in read_blocks(self._path, skipped_lines=self._layout.skipped_lines, quoted=True):
+        # With no label in it, a line of bare separators might have been meant as a row.
+        should_tell = self._label not in positions and len(self.names) > 1
+        bare = f"\n{self._layout.separator * (len(self.names) - 1)}\n".encode()
+        for block in read_blocks(
+            self._path, skipped_lines=self._layout.skipped_lines, separator=self._layout.separator
+        ):
+            if should_tell and (at := (b"\n" + block.data).find(bare)) >= 0:
+                line, should_tell = block.first_line + block.data.count(b"\n", 0, at), False
+                print(
+                    f"warning: {self._path}, line {line}: lines with no values are skipped", file=sys.stderr
+                )
             yield _Lines(block, self._layout, positions)
 
 

@@ -29,7 +29,8 @@ _LOOKUPS: dict[str, Any] = {lookup.kind: lookup for lookup in (Vocabulary, Hashe
 
 
 def signed_log(numbers: np.ndarray) -> np.ndarray:
-    return np.copysign(np.log1p(np.abs(numbers), dtype=np.float64), numbers)
+    # For float32 values, `log` in float64 is exact enough, and several times faster than `log1p`.
+    return np.copysign(np.log(np.abs(numbers).astype(np.float64) + 1), numbers)
 
 
 class FeatureEncoder:
@@ -81,7 +82,8 @@ class FeatureEncoder:
     def encode_parsed(self, parsed: pa.Table) -> EncodedRows:
         """The result of `parse_rows`, in the form that the cache stores."""
         # A field of the record in each row, as writing them straight into records would stride over memory.
-        words = np.zeros((self.layout.dtype.itemsize // 4, len(parsed)), np.int32)
+        # The spare columns keep rows from being a power of two apart, which makes transposing slow.
+        words = np.zeros((self.layout.dtype.itemsize // 4, len(parsed) + 16), np.int32)[:, : len(parsed)]
         numbers, ids = words[: 1 + self.num_dense].view(np.float32), iter(words[1 + self.num_dense :])
         if self.schema.label in parsed.column_names:
             numbers[0] = parsed[self.schema.label].to_numpy()
@@ -161,6 +163,7 @@ class FeatureEncoder:
     @classmethod
     def _restore(cls, description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Self:
         roles = {field.name: description["schema"][field.name] for field in fields(Schema)}
+        roles.update({key: tuple(value) for key, value in roles.items() if isinstance(value, list)})
         tables = [
             _LOOKUPS[table["kind"]](
                 table["name"],
@@ -172,7 +175,7 @@ class FeatureEncoder:
             for table in description["tables"]
         ]
         return cls(
-            Schema(**roles | {key: tuple(value) for key, value in roles.items() if isinstance(value, list)}),
+            Schema(**roles),
             tables,
             arrays["dense_mean"],
             arrays["dense_scale"],

@@ -1,6 +1,7 @@
 """The files that a path, folder, glob or hub address stands for."""
 
 import glob
+from collections.abc import Iterable
 from pathlib import Path
 
 from recsys.data import hub
@@ -27,18 +28,23 @@ def find_files(location: str) -> list[Path]:
 def _matches(path: Path, pattern: str) -> set[Path]:
     # A name that exists is not a pattern, whatever brackets it holds.
     if path.exists():
-        return set(_files_at(path))
+        return _files_at(path)
     found = (Path(match) for match in glob.glob(pattern, recursive=True))
-    return {file for match in found if may_hold_rows(Path(match.name)) for file in _files_at(match)}
+    return _files_among(match for match in found if may_hold_rows(Path(match.name)))
 
 
-def _files_at(path: Path) -> list[Path]:
+def _files_among(paths: Iterable[Path]) -> set[Path]:
+    # Parallel writers leave empty parts.
+    return {file for path in paths for file in _files_at(path) if file.stat().st_size}
+
+
+def _files_at(path: Path) -> set[Path]:
     if path.is_dir():
         # Unlike `Path.rglob`, this follows links to folders.
         names = map(Path, glob.glob("**", root_dir=path, recursive=True))
-        inside = [path / name for name in names if may_hold_rows(name) and not (path / name).is_dir()]
-        # Parallel writers leave empty parts.
-        return [file for name in inside for file in _files_at(name) if file.stat().st_size]
+        return _files_among(
+            path / name for name in names if may_hold_rows(name) and not (path / name).is_dir()
+        )
     if not path.is_file():
         raise DataError(f"{path} is not a regular file")
-    return [path]
+    return {path}

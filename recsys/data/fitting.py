@@ -102,7 +102,7 @@ class _Names:
 def _id_hashes(column: pa.ChunkedArray, rows: np.ndarray) -> np.ndarray:
     if pa.types.is_large_list(column.type):
         return bag_values(plain(column).take(rows))
-    return column.to_numpy()[rows]
+    return column.to_numpy().take(rows)
 
 
 def _bucket_edges(sample: np.ndarray, buckets: int) -> np.ndarray:

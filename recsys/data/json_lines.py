@@ -13,9 +13,9 @@ from recsys.data.errors import DataError
 from recsys.data.schema import name_key
 from recsys.data.text import Block, read_blocks
 
-# Numbers stay text. Arrow's reader rounds long ids, and refuses a column that has both 7 and "7".
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda word: _CONSTANTS[word])
 _CONSTANTS = {"NaN": None, "Infinity": "inf", "-Infinity": "-inf"}
+# Numbers stay text. Arrow's reader rounds long ids, and refuses a column that has both 7 and "7".
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=_CONSTANTS.get)
 
 
 class JsonLinesFile:

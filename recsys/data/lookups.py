@@ -2,10 +2,10 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
-import pyarrow as pa
 
 _MOST_COMPARED_EDGES = 100  # Up to here, comparing with every edge is faster than a binary search.
 
@@ -36,7 +36,7 @@ class TableLookup(ABC):
 class Vocabulary(TableLookup):
     """Row 0 is for unknown ids, and row `i + 1` for the id whose hash is `keys[i]`.
 
-    Hashes stand in for the ids so that a lookup needs no index built first, and no memory for text.
+    Hashes stand in for the ids so that a lookup is vectorised, and needs no memory for text.
     """
 
     kind = "vocabulary"
@@ -44,14 +44,25 @@ class Vocabulary(TableLookup):
     def rows(self, values: np.ndarray) -> np.ndarray:
         if len(self.keys) == 0:
             return np.zeros(len(values), np.int32)
-        # Logs repeat most of their ids, and a search in sorted order stays in the processor's cache.
-        coded = pa.array(values).dictionary_encode()
-        distinct = coded.dictionary.to_numpy()
-        order = distinct.argsort()
-        rows = np.empty(len(distinct), np.int32)
-        rows[order] = self.keys.searchsorted(distinct[order], side="right")
-        rows[self.keys[rows - 1] != distinct] = 0
-        return rows.take(coded.indices.to_numpy())
+        shift, guesses = self._index
+        rows = guesses.take((values >> shift).view(np.int64))
+        wrong = np.flatnonzero((self.keys.take(rows - 1) != values) & (rows > 0))
+        others = values[wrong]
+        found = self.keys.searchsorted(others, side="right")
+        rows[wrong] = found * (self.keys[found - 1] == others)
+        return rows
+
+    @cached_property
+    def _index(self) -> tuple[np.uint64, np.ndarray]:
+        """For each value of a hash's top bits, the row of one key that has them, or 0.
+
+        Hashes are uniform, so that guess spares most ids the binary search.
+        """
+        needed = len(self.keys).bit_length()
+        bits = max(min(needed + 4, 20), needed + 1)
+        shift, guesses = np.uint64(64 - bits), np.zeros(1 << bits, np.int32)
+        guesses[(self.keys >> shift).view(np.int64)] = np.arange(1, len(self.keys) + 1, dtype=np.int32)
+        return shift, guesses
 
 
 class HashedIds(TableLookup):

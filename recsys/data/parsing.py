@@ -4,6 +4,7 @@ import pyarrow as pa
 
 from recsys.data.bags import read_bags
 from recsys.data.columns import plain, read_ids, read_labels, read_numbers
+from recsys.data.errors import BadValueError
 from recsys.data.hashing import hash_text
 from recsys.data.schema import Schema
 
@@ -18,7 +19,13 @@ def parse_rows(rows: pa.Table, schema: Schema) -> pa.Table:
     if schema.label in raw:
         parsed[schema.label] = read_labels(raw[schema.label], schema.label, schema.label_threshold)
     for name in schema.dense:
-        parsed[name] = read_numbers(raw[name], name, whole=schema.criteo and raw[name].type == pa.string())
+        try:
+            parsed[name] = read_numbers(
+                raw[name], name, whole=schema.criteo and raw[name].type == pa.string()
+            )
+        except BadValueError as error:
+            remedy = "; if it holds ids, train with it in dataset.categorical or dataset.lists"
+            raise BadValueError(error.row, error.cause + ("" if schema.criteo else remedy)) from None
     for name in schema.categorical:
         parsed[name] = hash_text(read_ids(raw[name], name))
     for name in schema.lists:

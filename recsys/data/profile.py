@@ -12,7 +12,8 @@ from recsys.data.hashing import MISSING_HASH, mix
 from recsys.data.schema import Schema
 
 _KEPT_HASHES = 16_384  # Counts above this are estimates, with a standard error under 1%.
-_SAMPLE_ROWS = 20_000
+_RECENT_HASHES = 8192
+_SAMPLE_ROWS = 10_000
 
 
 @dataclass
@@ -23,6 +24,7 @@ class ColumnProfile:
     values: int = 0
     longest: int = 1
     smallest: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
+    recent: np.ndarray = field(default_factory=lambda: np.zeros(_RECENT_HASHES, np.uint64))
 
     @property
     def is_exact(self) -> bool:
@@ -33,6 +35,20 @@ class ColumnProfile:
         if self.is_exact:
             return len(self.smallest)
         return min((_KEPT_HASHES - 1) * 2**64 // int(self.smallest[-1]), self.values)
+
+    def unseen(self, hashes: np.ndarray) -> np.ndarray:
+        """Those that may change the count, sorted. Two cheap filters leave few to sort."""
+        if not self.is_exact:
+            return np.sort(hashes[hashes < self.smallest[-1]])
+        slots = (hashes & np.uint64(_RECENT_HASHES - 1)).view(np.int64)
+        fresh = np.flatnonzero(self.recent.take(slots) != hashes)
+        self.recent[slots[fresh]] = hashes[fresh]
+        return np.sort(hashes[fresh])
+
+    def merge(self, ordered: np.ndarray) -> None:
+        if len(ordered):
+            both = np.sort(np.concatenate([self.smallest, ordered]), kind="stable")
+            self.smallest = both[np.concatenate([[True], both[1:] != both[:-1]])][:_KEPT_HASHES].copy()
 
 
 class Profile:
@@ -50,12 +66,9 @@ class Profile:
         """`index` numbers the tables."""
         for name, column in self.columns.items():
             hashes, missing, longest = self._hashes(name, plain(parsed[name]))
-            values, known = len(hashes), column.smallest
-            hashes = np.sort(hashes if len(known) < _KEPT_HASHES else hashes[hashes < known[-1]])
-            hashes = _without_repeats(hashes)
+            values, unseen = len(hashes), column.unseen(hashes)
             with self._lock:
-                merged = np.sort(np.concatenate([column.smallest, hashes]), kind="stable")
-                column.smallest = _without_repeats(merged)[:_KEPT_HASHES]
+                column.merge(unseen)
                 column.missing += missing
                 column.values += values
                 column.longest = max(column.longest, longest)
@@ -63,7 +76,7 @@ class Profile:
         singles = parsed.select([self.schema.label, *self.schema.dense, *self.schema.categorical])
         sample = singles.take(np.linspace(0, len(parsed) - 1, min(count, len(parsed)), dtype=np.int64))
         with self._lock:
-            self.positives += np.count_nonzero(parsed[self.schema.label].to_numpy())
+            self.positives += int(np.count_nonzero(parsed[self.schema.label].to_numpy()))
             self._samples[index] = sample
 
     def sample(self) -> pa.Table:
@@ -77,11 +90,8 @@ class Profile:
             return bag_values(column), int((lengths == 0).sum()), int(lengths.max())
         values = column.to_numpy()
         if name in self.schema.dense:
-            hashes = mix(values[~np.isnan(values)].view(np.uint32).astype(np.uint64))
+            hashes = mix(values.view(np.uint32).compress(~np.isnan(values)).astype(np.uint64))
         else:
-            hashes = values[values != MISSING_HASH]
+            present = values != MISSING_HASH
+            hashes = values if present.all() else values.compress(present)
         return hashes, len(values) - len(hashes), 1
-
-
-def _without_repeats(ordered: np.ndarray) -> np.ndarray:
-    return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])

@@ -1,6 +1,7 @@
 """Stream the rows of files of any format, parsing several pieces at once."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pyarrow as pa
 
 from recsys.data.columns import is_blank, plain
 from recsys.data.delimited import DelimitedFile
+from recsys.data.drift import unfamiliar_columns
 from recsys.data.encoder import FeatureEncoder
 from recsys.data.errors import BadValueError, DataError
 from recsys.data.files import find_files
@@ -36,7 +38,13 @@ def read_rows(path: str | os.PathLike[str], encoder: FeatureEncoder) -> Iterator
         parse_rows(rows, schema)
         return rows
 
-    return read_files(find_files(os.fspath(path)), schema, checked, require_label=False)
+    for index, rows in enumerate(
+        read_files(find_files(os.fspath(path)), schema, checked, require_label=False)
+    ):
+        if index == 0:
+            for warning in unfamiliar_columns(encoder, encoder.encode_parsed(parse_rows(rows, schema))):
+                print(f"warning: {path}: {warning}", file=sys.stderr)
+        yield rows
 
 
 def read_files(

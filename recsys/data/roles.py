@@ -111,7 +111,6 @@ def _first_rows(paths: Sequence[Path], config: DatasetConfig, label: str) -> tup
     for path in paths:
         file = open_file(path, known)
         locate_columns(file, replace(known, categorical=()))
-        # A header may have columns that a headerless file lacks.
         names = [name.strip() for name in file.names if not _INDEX_NAME.fullmatch(name.strip())]
         ignored = {find_column(name, [n.strip() for n in file.names], "ignore") for name in config.ignore}
         names = [

@@ -43,22 +43,29 @@ def read_head(path: Path) -> list[str]:
     return _checked_block(path, 1, "".join(lines))[0].lines() if lines[0] else []
 
 
-def read_blocks(path: Path, *, skipped_lines: int = 0, quoted: bool = False) -> Iterator[Block]:
-    """With `quoted`, a block does not end inside double quotes, where a line break is part of a value."""
+def read_blocks(path: Path, *, skipped_lines: int = 0, separator: str | None = None) -> Iterator[Block]:
+    """Given a `separator`, a block does not end in a quoted field, which may hold line breaks."""
     with _open_text(path) as text:
         for _ in range(skipped_lines):
             text.readline()
         line = skipped_lines + 1
         while start := text.read(_BLOCK_CHARACTERS):
-            parts = [start, text.readline(MAX_LINE_BYTES + 1)]
-            quotes = sum(part.count('"') for part in parts if quoted and '"' in part)
-            room = MAX_LINE_BYTES  # A lone quote, as in 5" disk, is never closed.
-            while quotes % 2 and room > 0 and parts[-1]:
-                parts.append(text.readline(MAX_LINE_BYTES + 1))
-                quotes, room = quotes + parts[-1].count('"'), room - len(parts[-1])
+            parts, room = [start + text.readline(MAX_LINE_BYTES + 1)], MAX_LINE_BYTES
+            in_quotes = separator is not None and _may_end_in_quotes(parts[0], separator, before=False)
+            while separator and in_quotes and room > 0 and (more := text.readline(MAX_LINE_BYTES + 1)):
+                parts.append(more)
+                in_quotes, room = _may_end_in_quotes(more, separator, before=True), room - len(more)
             block, lines = _checked_block(path, line, "".join(parts))
             yield block
             line += lines
+
+
+def _may_end_in_quotes(lines: str, separator: str, *, before: bool) -> bool:
+    """Only a quote that starts a field opens one. Counting quotes would be misled by the one in 5" disk."""
+    if '"' not in lines:
+        return before
+    head, quote, _ = lines.replace('""', "").rpartition('"')
+    return head[-1:] in ("", "\n", " ", separator) if quote else before
 
 
 def _checked_block(path: Path, first_line: int, text: str) -> tuple[Block, int]:

@@ -5,6 +5,8 @@ from omegaconf import OmegaConf
 
 from recsys.data import DatasetConfig
 
+CUSTOM = {"name": "custom", "path": "rows.csv"}
+
 
 @pytest.mark.parametrize("name", ["criteo_small", "synthetic"])
 def test_presets_merge_onto_the_schema(name):
@@ -31,6 +33,15 @@ def test_presets_merge_onto_the_schema(name):
         ("min_count", 0, {}),
         ("hash_rows", 2**31, {}),
         ("dense_buckets", 1, {}),
+        ("path", None, {"name": "custom"}),
+        ("valid_path", "rows.tsv", {}),
+        ("label", "clicked", {}),
+        ("ignore", ["C1"], {}),
+        ("dense", [["age"]], CUSTOM),
+        ("label_threshold", float("nan"), CUSTOM),
+        ("list_separator", "", CUSTOM),
+        ("list_weights", [["history"]], CUSTOM),
+        ("shared_tables", ["item", "history"], CUSTOM),
     ],
 )
 def test_a_bad_value_names_its_key(key, value, others):

@@ -1,0 +1,122 @@
+import gzip
+import io
+import tarfile
+from importlib.resources import files
+
+import huggingface_hub.constants
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+from omegaconf import OmegaConf
+
+from recsys.data import DataError, DatasetConfig, prepare, read_rows
+from tests.data.click_log import LOG, as_csv, as_json_lines, contents, custom, whole
+from tests.data.criteo_rows import HEADER, as_text, make_rows
+
+
+def write(folder, contents_by_name):
+    for name, content in contents_by_name.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+
+
+def sizes(data):
+    return len(data.train), len(data.valid), len(data.test)
+
+
+def preset(name, **settings):
+    stored = OmegaConf.create((files("recsys.conf") / "dataset" / f"{name}.yaml").read_text())
+    return OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(DatasetConfig), stored, settings))
+
+
+@pytest.fixture
+def downloaded(tmp_path, monkeypatch):
+    """Puts a dataset in the hub's cache, as an earlier download leaves it."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / ".hub"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+    def put(repository, contents_by_name):
+        folder, commit = tmp_path / ".hub" / f"datasets--{repository.replace('/', '--')}", "a" * 40
+        write(folder, {"refs/main": commit})
+        write(folder / "snapshots" / commit, contents_by_name)
+
+    return put
+
+
+@pytest.mark.parametrize("pattern", ["", "day_*", "**/*.*"])
+def test_folders_and_globs_are_read_in_natural_order(tmp_path, pattern):
+    parts = {"day_2.csv": as_csv(LOG[:15]), "day_10/a.jsonl": as_json_lines(LOG[15:]), "day_10/b.csv": ""}
+    write(tmp_path / "log", parts | {"README.md": "notes", "_SUCCESS": "x", ".DS_Store": "x"})
+    clean = prepare(custom(tmp_path / "clean.csv", as_csv()))
+    assert contents(whole(prepare(custom(tmp_path / "log" / pattern)).train)) == contents(whole(clean.train))
+    assert [len(rows) for rows in read_rows(tmp_path / "log" / pattern, clean.encoder)] == [15, 25]
+
+
+def test_a_new_file_in_a_folder_is_noticed(tmp_path):
+    write(tmp_path / "log [1]", {"a.csv": as_csv()})
+    assert sizes(prepare(custom(tmp_path / "log [1]"))) == (32, 4, 4)
+    write(tmp_path / "log [1]", {"b.csv": as_csv()})
+    assert sizes(prepare(custom(tmp_path / "log [1]"))) == (64, 8, 8)
+
+
+def test_given_splits_are_not_trained_on(tmp_path):
+    write(
+        tmp_path / "log", {"train.csv": as_csv(), "valid.csv": as_csv(LOG[:3]), "test.csv": as_csv(LOG[:5])}
+    )
+    held_out = {f"{name}_path": str(tmp_path / "log" / f"{name}.csv") for name in ("valid", "test")}
+    assert sizes(prepare(custom(tmp_path / "log", **held_out))) == (40, 3, 5)
+    same = str(tmp_path / "log" / "train.csv")
+    assert "test_path holds the training rows" in prepare(custom(same, test_path=same)).summary
+
+
+def test_a_glob_that_matches_nothing(tmp_path):
+    with pytest.raises(DataError, match=r"dataset\.path: .*\*\.csv holds no data files"):
+        prepare(custom(tmp_path / "*.csv"))
+
+
+def test_a_hub_dataset_keeps_its_splits(downloaded):
+    parts = {"data/train-0.csv": as_csv(), "data/test-0.csv": as_csv(LOG[:5]), "README.md": "A card"}
+    downloaded("someone/clicks", parts)
+    data = prepare(custom("someone/clicks"))
+    assert (data.source, sizes(data)) == ("someone/clicks", (36, 4, 5))
+    assert sizes(prepare(custom("hf://datasets/someone/clicks/data/train-*"))) == (32, 4, 4)
+    with pytest.raises(DataError, match="someone/else is not a local path, and cannot be fetched"):
+        prepare(custom("someone/else"))
+
+
+def test_criteo_kaggle_from_the_hub_or_unpacked(tmp_path, downloaded):
+    rows = make_rows(140)
+    parts = {
+        "readme.txt": "About",
+        "test.txt": as_text([row[1:] for row in rows]),
+        "train.txt": as_text(rows),
+    }
+    write(tmp_path / "dac", parts)
+    with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w:gz") as tar:
+        tar.add(tmp_path / "dac", ".")
+    with pytest.raises(DataError, match="cannot be fetched"):
+        prepare(preset("criteo_kaggle"))
+    downloaded("Recommenders/criteo", {"dac.tar.gz": archive.getvalue()})
+    fetched, local = (
+        prepare(preset("criteo_kaggle")),
+        prepare(preset("criteo_kaggle", path=str(tmp_path / "dac"))),
+    )
+    assert sizes(fetched) == (120, 10, 10)
+    assert contents(whole(fetched.test)) == contents(whole(local.test))
+
+
+def test_criteo_1tb_as_parquet_or_text(tmp_path, downloaded):
+    rows, days = make_rows(100), {}
+    names = [name.replace("I", "integer_feature_").replace("C", "categorical_feature_") for name in HEADER]
+    for day, part in ((9, rows[:60]), (10, rows[60:])):
+        columns = [pa.array([field or None for field in column]) for column in zip(*part, strict=True)]
+        table = pa.table([c.cast(pa.int32()) for c in columns[:14]] + columns[14:], names)
+        pa.parquet.write_table(table, buffer := io.BytesIO())
+        days[f"data/day=2015-03-{day:02}/part-0.parquet"] = buffer.getvalue()
+        write(tmp_path / "days", {f"day_{day}.gz": gzip.compress(as_text(part).encode())})
+    downloaded("criteo/CriteoClickLogs", days)
+    fetched = prepare(preset("criteo_1tb", hash_rows=1000))
+    local = prepare(preset("criteo_1tb", hash_rows=1000, path=str(tmp_path / "days")))
+    assert sizes(fetched) == (96, 2, 2)
+    assert [table.kind for table in fetched.encoder.tables].count("hash") == 5
+    assert contents(whole(fetched.train)) == contents(whole(local.train))
