@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -117,10 +118,15 @@ def _overridden(stored: Mapping[str, Any], named: dict[str, Any]) -> TrainConfig
 
 def _over_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
     """A key that came after `stored` was written has its default."""
-    settings = _plain(hydra.compose("train"))
+    settings = _plain(_defaults())
     for key, value in _leaves(stored):
         _parent(settings, key)[key[-1]] = as_literal(value)
     return settings
+
+
+@cache
+def _defaults() -> DictConfig:
+    return hydra.compose("train")
 
 
 def _changes(stored: Mapping[str, Any], config: TrainConfig, *, fixed: Key, free: Key) -> str:
