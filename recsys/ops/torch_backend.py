@@ -1,6 +1,7 @@
 """The backend for devices without Triton: vectorised PyTorch, with loops over tables only."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from recsys.kernels.arguments import Settings, compute_dtype
 from recsys.ops.gradient import Gradient, TableState
-from recsys.ops.layout import Table
+from recsys.ops.layout import Layout, Table
 from recsys.ops.rounding import round_stochastic, uniform_noise
 from recsys.ops.torch_pooling import gather_cells, mean_divisors, pool, sum_bags
 
@@ -25,15 +26,17 @@ class _Rows(NamedTuple):
     starts: Tensor  # of each row's run among the sorted ids
 
 
-def _terms(gradient: Gradient, index: int, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """A matrix, and its row that holds the unscaled gradient of each of one table's ids."""
+def _terms(gradient: Gradient, tables: range, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """A matrix, and its row that holds the unscaled gradient of each id of `tables`, which are alike."""
     layout = gradient.layout
-    table, columns = layout.tables[index], slice(*layout.first_columns[index : index + 2])
-    shape = (gradient.output_gradient.shape[0] * table.num_features, table.dim)
-    bags = gradient.trace.bags.index_select(0, positions).long()
-    rows = bags // layout.num_features
-    if table.num_features > 1:
-        rows = rows * table.num_features + bags % layout.num_features - layout.first_features[index]
+    table = layout.tables[tables.start]
+    columns = slice(layout.first_columns[tables.start], layout.first_columns[tables.stop])
+    first_feature = layout.first_features[tables.start]
+    features = layout.first_features[tables.stop] - first_feature
+    shape = (gradient.output_gradient.shape[0] * features, table.dim)
+    rows = gradient.trace.bags.index_select(0, positions).long()
+    if features < layout.num_features:
+        rows = rows // layout.num_features * features + rows % layout.num_features - first_feature
     matrix = gradient.output_gradient[:, columns].reshape(shape)
     if table.mode != "max":
         return matrix, rows
@@ -42,25 +45,42 @@ def _terms(gradient: Gradient, index: int, positions: Tensor) -> tuple[Tensor, T
     return matrix[rows].where(won, 0), torch.arange(len(rows), device=rows.device)
 
 
+def _alike(layout: Layout, tables: Iterable[int]) -> Iterator[range]:
+    """Neighbouring tables that one call can sum together."""
+
+    def kind(pair: tuple[int, int]) -> tuple[object, ...]:
+        rank, index = pair
+        table = layout.tables[index]
+        return index - rank, table.dim, table.mode == "max"
+
+    for _, group in groupby(enumerate(sorted(tables)), kind):
+        indices = [index for _, index in group]
+        yield range(indices[0], indices[-1] + 1)
+
+
 def _sum_by_row(
     gradient: Gradient, tables: Mapping[int, Tensor], factor: Tensor | None = None
 ) -> Iterator[_Rows]:
     layout, (sorted_keys, order) = gradient.layout, gradient.sort()
     keys, lengths = sorted_keys.unique_consecutive(return_counts=True)
-    starts = F.pad(lengths.cumsum(0), (1, 0))
+    keys, starts = keys.long(), F.pad(lengths.cumsum(0), (1, 0))
     first_runs = torch.searchsorted(keys, keys.new_tensor(layout.first_keys)).tolist()
     first_ids = starts[first_runs].tolist()
-    for index, target in tables.items():
-        runs, dtype = slice(*first_runs[index : index + 2]), compute_dtype(target.dtype)
-        positions = order[first_ids[index] : first_ids[index + 1]]
-        matrix, rows = _terms(gradient, index, positions)
+    for group in _alike(layout, tables):
+        first_run, first_id = first_runs[group.start], first_ids[group.start]
+        positions = order[first_id : first_ids[group.stop]]
+        matrix, rows = _terms(gradient, group, positions)
+        matrix = matrix.to(compute_dtype(tables[group.start].dtype)).contiguous()
         scales = None if gradient.trace.scales is None else gradient.trace.scales[positions]
-        values = sum_bags(matrix.to(dtype).contiguous(), rows, starts[runs] - first_ids[index], scales)
-        if gradient.by_frequency and layout.tables[index].by_frequency:
-            values /= lengths[runs, None]
+        sums = sum_bags(matrix, rows, starts[first_run : first_runs[group.stop]] - first_id, scales)
         if factor is not None:
-            values *= factor
-        yield _Rows(index, keys[runs].long() - layout.first_keys[index], values, starts[runs])
+            sums *= factor
+        for index in group:
+            runs = slice(*first_runs[index : index + 2])
+            values = sums[runs.start - first_run : runs.stop - first_run]
+            if gradient.by_frequency and layout.tables[index].by_frequency:
+                values /= lengths[runs, None]
+            yield _Rows(index, keys[runs] - layout.first_keys[index], values, starts[runs])
 
 
 def store(gradient: Gradient, targets: Mapping[int, Tensor], *, any_order: bool = False) -> None:
@@ -160,7 +180,7 @@ def per_sample_gradient(gradient: Gradient, weights: Sequence[Tensor], counts: T
     first_ids = torch.searchsorted(sorted_keys, sorted_keys.new_tensor(layout.first_keys)).tolist()
     for index, weight in enumerate(weights):
         own = slice(*first_ids[index : index + 2])
-        matrix, sources = _terms(gradient, index, order[own])
+        matrix, sources = _terms(gradient, range(index, index + 1), order[own])
         rows = weight.index_select(0, sorted_keys[own] - layout.first_keys[index])
         products[order[own]] = (rows.to(products.dtype) * matrix[sources]).sum(1).to(products.dtype)
     if counts is not None and len(products):

@@ -58,7 +58,8 @@ def sum_bags(source: Tensor, rows: Tensor, starts: Tensor, scales: Tensor | None
         return source.new_zeros((starts.shape[0], source.shape[1]), dtype=dtype)
     if source.dtype != dtype:
         source, rows = source.index_select(0, rows).to(dtype), torch.arange(len(rows), device=rows.device)
-    return F.embedding_bag(rows, source, starts, mode="sum", per_sample_weights=scales)
+    # Detached, because a source that requires a gradient makes torch prepare for a backward pass.
+    return F.embedding_bag(rows, source.detach(), starts, mode="sum", per_sample_weights=scales)
 
 
 def _max_bags(weight: Tensor, rows: Tensor, offsets: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -77,6 +78,8 @@ def _max_bags(weight: Tensor, rows: Tensor, offsets: Tensor, scales: Tensor | No
 
 def _example_major(per_bag: Tensor, table: Table, batch_size: int) -> Tensor:
     """`[features * batch, dim]` as `[batch, features * dim]`."""
+    if table.num_features == 1:
+        return per_bag
     return per_bag.view(table.num_features, batch_size, table.dim).transpose(0, 1).flatten(1)
 
 
