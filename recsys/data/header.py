@@ -45,8 +45,8 @@ class _Line:
 
     @property
     def is_numbered(self) -> bool:
-        """pandas numbers the columns of a frame that has no names."""
-        return self.filled > 1 and all(field in ("", str(at)) for at, field in enumerate(self.fields))
+        """pandas numbers the columns of a frame that has no names, and leaves its index unnamed."""
+        return self.filled > 1 and [*filter(None, self.fields)] == [*map(str, range(self.filled))]
 
 
 def find_layout(path: Path, head: Sequence[str], schema: Schema) -> TextLayout:
@@ -66,7 +66,7 @@ def find_layout(path: Path, head: Sequence[str], schema: Schema) -> TextLayout:
     header = max([*(line for mark in _SEPARATORS for line in readings[mark]), *by_space], key=merit)
     # Where a header is optional, a few matches do not make one: "c1" is also a hex id.
     if merit(header)[0] >= max(len(schema.inputs) / 2 if schema.headerless_columns else 1, 1):
-        _check_header(path, header, readings[header.separator])
+        _check_header(path, header, readings[header.separator], keys)
         return TextLayout(header.separator, header.fields, header.number, header.number)
     if schema.headerless_columns:
         return _headerless_layout(path, readings, schema)
@@ -88,11 +88,11 @@ def _splits_evenly(lines: Sequence[_Line]) -> bool:
     return len({len(line.fields) for line in lines[len(lines) // 2 :]}) == 1
 
 
-def _check_header(path: Path, header: _Line, lines: Sequence[_Line]) -> None:
-    numbers = sum(bool(_NUMBER.fullmatch(field)) for field in header.fields)
-    if numbers == header.filled and not header.is_numbered:
+def _check_header(path: Path, header: _Line, lines: Sequence[_Line], keys: set[str]) -> None:
+    # With dataset.label=0, many a row seems to name the label.
+    if all(key.isdigit() and len(key) == 1 for key in keys) and not header.is_numbered:
         raise DataError(
-            f"{path}, line {header.number}: expected a header, found numbers; name the columns in "
+            f"{path}, line {header.number}: this may be a row or a header; name the columns in "
             "dataset.columns"
         )
     for line in lines:

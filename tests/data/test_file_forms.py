@@ -148,6 +148,13 @@ def test_files_with_no_header(tmp_path, clean):
         prepare(custom(tmp_path / "rows.csv", "0,1,2\n1,5,6\n", columns=["clicked", "item", "tags"]))
 
 
+def test_a_label_named_by_number_needs_a_numbered_header(tmp_path, clean):
+    numbered = custom(tmp_path / "a.csv", f"0,1,2,3,4,5\n{BODY}", label="0", lists=["5"])
+    assert contents(whole(prepare(numbered).train))[-1] == contents(whole(clean.train))[-1]
+    with pytest.raises(DataError, match=r"line 1: this may be a row or a header.*dataset\.columns"):
+        prepare(custom(tmp_path / "a.csv", "0,a,b\n1,c,d\n" * 5, label="0", lists=[]))
+
+
 def test_prediction_takes_blank_labels_and_other_columns_and_names_a_missing_one(tmp_path, clean, capsys):
     path = tmp_path / "new.csv"
     path.write_text(as_csv([row | {"clicked": None, "note": "x"} for row in LOG]), "utf-8")
