@@ -25,10 +25,15 @@ MANIFEST_FILE = "manifest.json"
 PROGRAM_FILE = "program.pt2"
 
 
-def without_counts(encoder: FeatureEncoder) -> FeatureEncoder:
-    """Serving does not need the training counts, whose 8 bytes a row can rival the packed row."""
+def for_serving(encoder: FeatureEncoder) -> FeatureEncoder:
+    """The encoder with two training counts for each table: of row 0, and of all others together.
+
+    A count per row, at 8 bytes, can rival the packed row. Warning of unknown ids needs only these two.
+    """
     lean = copy.copy(encoder)
-    lean._row_counts = {table.name: np.zeros(0, np.int64) for table in encoder.tables}
+    lean._row_counts = {
+        name: np.array([counts[0], counts[1:].sum()]) for name, counts in encoder._row_counts.items()
+    }
     return lean
 
 
