@@ -1,14 +1,11 @@
 """What the training command prints."""
 
-import re
 import shlex
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from hydra.core.override_parser.types import Quote, QuotedString
-
-from recsys.cli.inherit import as_literal
+from recsys.cli.printing import field, override, sibling_command
 from recsys.cli.start import Start
 from recsys.data import PreparedData
 from recsys.ops import backend_name
@@ -62,20 +59,19 @@ class Report:
             Data=self.data.source, Validation=f"{best.valid} (epoch {best.epoch}, the best)", Test=str(test)
         )
         self._notice()
-        script = Path(sys.argv[0])
-        command = f"python {_quoted(script)}" if script.suffix == ".py" else "recsys-train"
         self._fields(
             Model=_quoted(self.run.model),
             Metrics=_quoted(self.run.metrics),
             Config=_quoted(self.run.config),
-            Next=f"{command} --help   # the settings to try",
+            Next=f"{sibling_command('quantize_export')} {override('run', self.run.path)}",
+            Or=f"{sibling_command('train')} --help   # the settings to try",
         )
 
     def stopped(self, cause: StoppedError) -> None:
         if self.world.is_first:
             latest = self.run.checkpoints.oldest_first()[-1]
             print(
-                f"{cause} and saved as {latest.name}; continue with {_override('resume', self.run.path)}",
+                f"{cause} and saved as {latest.name}; continue with {override('resume', self.run.path)}",
                 file=sys.stderr,
             )
 
@@ -85,7 +81,7 @@ class Report:
 
     def _fields(self, **fields: str) -> None:
         for name, value in fields.items():
-            self._print(f"{name + ':':<12}{value}")
+            self._print(field(name, value))
 
     def _print(self, text: str) -> None:
         if self.world.is_first:
@@ -94,11 +90,3 @@ class Report:
 
 def _quoted(path: Path) -> str:
     return shlex.quote(str(path))
-
-
-def _override(key: str, path: Path) -> str:
-    """`key=path`, quoted for Hydra and then for the shell."""
-    text = str(path)
-    if not re.fullmatch(r"[\w.-]*(/[\w.-]+)+", text, re.ASCII):
-        text = QuotedString(as_literal(text), Quote.double).with_quotes()
-    return shlex.quote(f"{key}={text}")
