@@ -30,6 +30,7 @@ class Report:
         in_tables = sum(spec.num_embeddings * spec.embedding_dim for spec in tables.specs)
         in_tower = sum(parameter.numel() for parameter in step.model.tower.parameters())
         ranks = f", {self.world.size} ranks" if self.world.size > 1 else ""
+        self._print(f"{data.summary}\n")
         self._notice()
         self._fields(
             Data=data.source,
