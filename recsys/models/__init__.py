@@ -1,7 +1,8 @@
 """Click models, and the folder they are saved in."""
 
 from recsys.models.click_model import ClickModel
+from recsys.models.dcn import DCNv2
 from recsys.models.dlrm import DLRM
 from recsys.models.storage import load_model
 
-__all__ = ["DLRM", "ClickModel", "load_model"]
+__all__ = ["DLRM", "ClickModel", "DCNv2", "load_model"]

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from recsys.models.mlp import LogitHead, mlp
+from recsys.models.tower import Tower
 
 
-class DLRM(nn.Module):
+class DLRM(Tower):
     """Bottom MLP, dot interaction and top MLP.
 
     Args:
@@ -32,11 +33,7 @@ class DLRM(nn.Module):
         top_mlp: Sequence[int],
         dropout: float = 0.0,
     ) -> None:
-        super().__init__()
-        self.num_dense, self.num_sparse, self.embedding_dim = num_dense, num_sparse, embedding_dim
-        self.bottom = (
-            mlp([num_dense, *bottom_mlp, embedding_dim]) if num_dense else _LearnedVector(embedding_dim)
-        )
+        super().__init__(num_dense, num_sparse, embedding_dim, bottom_mlp)
         vectors = num_sparse + 1
         rows, columns = torch.tril_indices(vectors, vectors, offset=-1)
         self.register_buffer("pairs", rows * vectors + columns, persistent=False)
@@ -46,26 +43,7 @@ class DLRM(nn.Module):
 
     def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
         """`[batch, num_dense]` and `[batch, num_sparse * embedding_dim]` to logits `[batch]`."""
-        if dense.shape[1:] != (self.num_dense,) or pooled.shape[1:] != (
-            self.num_sparse * self.embedding_dim,
-        ):
-            raise ValueError(
-                f"expected {self.num_dense} dense features and {self.num_sparse} pooled vectors of width "
-                f"{self.embedding_dim} per example, got shapes {tuple(dense.shape)} and {tuple(pooled.shape)}"
-            )
-        bottom = self.bottom(dense)
-        vectors = torch.cat([bottom, pooled.to(bottom.dtype)], dim=1)
-        vectors = vectors.unflatten(1, (self.num_sparse + 1, self.embedding_dim))
+        bottom, joined = self.embed(dense, pooled)
+        vectors = joined.unflatten(1, (self.num_sparse + 1, self.embedding_dim))
         dots = torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
         return self.head(self.top(torch.cat([bottom, dots], dim=1)))
-
-
-class _LearnedVector(nn.Module):
-    """Its dot product with a pooled vector gives that feature an effect of its own, apart from any pair."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.vector = nn.Parameter(torch.full((width,), width**-0.5))
-
-    def forward(self, dense: Tensor) -> Tensor:
-        return self.vector.expand(dense.shape[0], -1)
