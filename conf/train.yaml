@@ -31,6 +31,8 @@ trainer:
   batch_size: 256
   accumulation_steps: 1
   max_grad_norm: null
+  compile: null # null: on one GPU, if the run is long enough to repay it
+  cuda_graph: null # likewise
 
 checkpoint:
   every_steps: null # null: every 30 minutes; there is also one after each epoch

@@ -33,6 +33,8 @@ FREE_ON_RESUME = (
     "tables.*sharding",
     "optimizer.*lr",
     "optimizer.*weight_decay",
+    "trainer.compile",
+    "trainer.cuda_graph",
     "trainer.epochs",
     "trainer.max_grad_norm",
 )

@@ -52,6 +52,8 @@ class TrainerConfig:
     batch_size: int
     accumulation_steps: int
     max_grad_norm: float | None
+    compile: bool | None
+    cuda_graph: bool | None
 
 
 @dataclass

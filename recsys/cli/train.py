@@ -14,6 +14,7 @@ from recsys.cli.inherit import as_literal, configure
 from recsys.cli.launch import launch
 from recsys.cli.report import Report
 from recsys.cli.schema import ComposedTrainConfig, TrainConfig
+from recsys.cli.speed import check_speed_settings, speed_up
 from recsys.cli.start import Start, find_start, open_run, prepare_data
 from recsys.data import DataError, Loader, PreparedData
 from recsys.models.description import ModelDescription
@@ -48,6 +49,7 @@ def train(config: TrainConfig) -> None:
     """Train, then test and save the model of the epoch that validates best."""
     device = choose_device(config.device)
     world = join_world(device, shared=shares_device(config.device))
+    check_speed_settings(config, device, world)
     with ExitStack() as held:
         start = find_start(config, world, held)
         data = prepare_data(config, start, world)
@@ -114,6 +116,7 @@ def _fit(
             write_checkpoint(path, blocks, progress, settings=asdict(config), data=data, world=world)
             world.on_first(lambda: run.checkpoints.prune(config.checkpoint.keep))
 
+    speed_up(step, config, len(data.train))
     trainer = Trainer(step, progress, stop, save, config.checkpoint.every_steps, settings.accumulation_steps)
     shuffled = loader(data.train, settings.batch_size, shuffle=True, seed=config.seed)
     for result in trainer.run(shuffled, in_order(data.valid), epochs=settings.epochs):

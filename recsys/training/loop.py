@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 
 import torch
@@ -115,7 +115,7 @@ class Trainer:
         while group := list(islice(numbered, self.accumulation_steps)):
             batches, rows = [], 0
             for index, batch in group:
-                batches.append((_to_device(batch, self.step.device), rows + loader.rows_before(index)))
+                batches.append((batch, rows + loader.rows_before(index)))
                 rows += loader.global_rows(index)
             yield batches, rows
 
@@ -136,14 +136,6 @@ class Trainer:
         if not all(self.step.world.gather(is_finite(state))):
             raise DivergedError(epoch)
         self.save(state)
-
-
-def _to_device(batch: Batch, device: torch.device) -> Batch:
-    if device.type != "cpu":
-        return batch.to(device, non_blocking=True)
-    # A CPU matmul rounds according to its input's alignment, and where a batch lies in the loader's buffer
-    # depends on the step that the run was resumed at.
-    return replace(batch, dense=batch.dense.clone())
 
 
 @torch.no_grad()

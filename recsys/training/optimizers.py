@@ -30,12 +30,26 @@ class Optimizers:
     """Steps tables and tower together, or neither."""
 
     def __init__(self, model: ClickModel, config: OptimizerConfig) -> None:
+        device = next(model.tables.parameters()).device
+        # Rates are tensors, so that a captured step reads their current values. Fused AdamW wants fp32.
+        self._peak_rates = torch.tensor([config.lr, config.dense_lr], dtype=torch.float32, device=device)
+        self._rates, self._factor = self._peak_rates.clone(), 1.0
         self.tables = TABLE_OPTIMIZERS[config.name](
-            model.tables.parameters(), lr=config.lr, weight_decay=config.weight_decay
+            model.tables.parameters(), lr=self._rates[0], weight_decay=config.weight_decay
         )
         self.tower = torch.optim.AdamW(
-            model.tower.parameters(), lr=config.dense_lr, weight_decay=config.dense_weight_decay, fused=True
+            model.tower.parameters(),
+            lr=self._rates[1],
+            weight_decay=config.dense_weight_decay,
+            fused=True,
+            capturable=device.type == "cuda",
         )
+
+    def scale_rates(self, factor: float) -> None:
+        """From now on, use the configured learning rates times `factor`."""
+        if factor != self._factor:
+            torch.mul(self._peak_rates, factor, out=self._rates)
+            self._factor = factor
 
     def create_table_state(self) -> None:
         """A table gets its state at its first update, which a rank may not yet have made for its shard."""

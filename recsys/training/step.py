@@ -1,7 +1,11 @@
 """One optimizer step. On a GPU nothing here waits for the device."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,7 +20,11 @@ from recsys.models.dropout import keyed_dropout
 from recsys.ops import fault_flag
 from recsys.optim import clip_grad_norm_
 from recsys.training.optimizers import Optimizers
+from recsys.training.replay import Batches, Replay
 from recsys.training.world import ALONE, World
+
+# Kernels chosen by timing them would round differently from run to run. Padding is then not timed either.
+COMPILER_OPTIONS: dict[str, Any] = {"deterministic": True, "force_shape_pad": True}
 
 
 def replicate_tower(model: ClickModel, num_dense: int, device: torch.device) -> nn.Module:
@@ -67,31 +75,72 @@ class TrainStep:
         self.tower = model.tower if tower is None else tower
         self.count = torch.zeros((), dtype=torch.int64, device=device)
         self.diverged = torch.zeros((), dtype=torch.bool, device=device)
+        self._usual_rows: int | None = None
+        self._usual_loss: Callable[..., Tensor] = self._loss
+        self._replay: Replay | None = None
 
-    def __call__(self, batches: Sequence[tuple[Batch, int]], rows: float) -> Tensor:
+    def __call__(self, batches: Batches, rows: float) -> Tensor:
         """Accumulate gradients over `batches` and update once. Returns the loss over all ranks, 0-dim.
 
+        The next call may overwrite the loss.
+
         Args:
-            batches: Each on the device, with the position of its first row among all the step's rows.
+            batches: Each with the position of its first row among all the step's rows. On the host, and
+                for a GPU best in pinned memory.
             rows: What the summed loss is divided by: the step's rows per rank.
         """
+        if rows != self._usual_rows:
+            # An epoch's last step would need a compilation and a capture of its own.
+            return self._run(self._on_device(batches), rows, self._loss)
+        if self._replay is not None:
+            return self._replay(batches, rows)
+        return self._run(self._on_device(batches), rows, self._usual_loss)
+
+    def speed_up(self, usual_rows: int, *, compiled: bool, replayed: bool) -> None:
+        """In steps of `usual_rows` rows, compile the tower and replay a CUDA graph. For one rank only."""
+        self._usual_rows = usual_rows
+        if compiled:
+            self._usual_loss = torch.compile(self._loss, dynamic=False, options=COMPILER_OPTIONS)
+        if replayed:
+            self._replay = Replay(partial(self._run, loss_of=self._usual_loss), self.device)
+
+    def _on_device(self, batches: Batches) -> Batches:
+        if self.device.type != "cpu":
+            return [(batch.to(self.device, non_blocking=True), first_row) for batch, first_row in batches]
+        # A CPU matmul rounds according to its input's alignment, and where a batch lies in the loader's
+        # buffer depends on the step that the run was resumed at.
+        return [(replace(batch, dense=batch.dense.clone()), first_row) for batch, first_row in batches]
+
+    def _run(self, batches: Batches, rows: float, loss_of: Callable[..., Tensor]) -> Tensor:
         *early, last = batches
         with self.tower.no_sync() if isinstance(self.tower, DistributedDataParallel) else nullcontext():
-            losses = [self._backward(*batch, rows) for batch in early]
-        loss = torch.stack([*losses, self._backward(*last, rows)]).sum()
+            losses = [self._backward(*batch, rows, loss_of) for batch in early]
+        loss = reduce(torch.add, [*losses, self._backward(*last, rows, loss_of)])
         if self.world.group is not None:
             # All ranks must hold back the same step.
             dist.all_reduce(loss)
             loss /= self.world.size
-        self.diverged |= ~loss.isfinite()
+        # Fewer kernels than `isfinite`. NaN fails the comparison, and neither is negative.
+        self.diverged |= ~(loss < math.inf)
         if self.max_grad_norm is not None:
-            self.diverged |= ~clip_grad_norm_(self.model.parameters(), self.max_grad_norm).isfinite()
+            self.diverged |= ~(clip_grad_norm_(self.model.parameters(), self.max_grad_norm) < math.inf)
         self.optimizers.step(skip=self.diverged.logical_or(fault_flag(self.device)))
         self.count += 1
         return loss
 
-    def _backward(self, batch: Batch, first_row: int, rows: float) -> Tensor:
-        assert batch.labels is not None
+    def _backward(self, batch: Batch, first_row: int, rows: float, loss_of: Callable[..., Tensor]) -> Tensor:
+        tables, exact = self.model.tables, self.model.tables.output_dtype
+        # The kernels round to bf16 as they store, which spares autocast a pass in each direction.
+        tables.output_dtype = torch.bfloat16 if self.device.type == "cuda" else exact
+        try:
+            pooled = tables(batch.sparse)
+        finally:
+            tables.output_dtype = exact
+        loss = loss_of(batch.dense, pooled, batch.labels, first_row, rows)
+        loss.backward()
+        return loss.detach()
+
+    def _loss(self, dense: Tensor, pooled: Tensor, labels: Tensor, first_row: int, rows: float) -> Tensor:
         with (
             keyed_dropout(self.model.tower, seed=self.seed, step=self.count, first_row=first_row),
             # Autocast's weight cache cannot be captured in a CUDA graph, and each weight is cast once anyway.
@@ -99,7 +148,5 @@ class TrainStep:
                 self.device.type, torch.bfloat16, enabled=self.device.type == "cuda", cache_enabled=False
             ),
         ):
-            logits = self.tower(batch.dense, self.model.tables(batch.sparse))
-        loss = binary_cross_entropy_with_logits(logits.float(), batch.labels, reduction="sum") / rows
-        loss.backward()
-        return loss.detach()
+            logits = self.tower(dense, pooled)
+        return binary_cross_entropy_with_logits(logits.float(), labels, reduction="sum") / rows

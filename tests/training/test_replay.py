@@ -1,0 +1,53 @@
+import pytest
+import torch
+
+from recsys import JaggedBatch
+from recsys.data import Batch
+from tests.training.test_step import make_step
+
+
+def draw_batch(rows, longest):
+    lengths = torch.randint(1, longest + 1, (2, rows))
+    sparse = JaggedBatch.from_lengths(torch.randint(10, (int(lengths.sum()),)), lengths)
+    batch = Batch(torch.randn(rows, 2), sparse, torch.randint(2, (rows,)).float())
+    return batch.pin_memory() if torch.cuda.is_available() else batch
+
+
+def train(device, parts, **speed):
+    """Bags that outgrow the buffers midway, a short step, dropout, clipping and a falling rate."""
+    step = make_step(device, optimizer="rowwise_adagrad", lr=0.1, max_grad_norm=0.5)
+    step.speed_up(32 * parts, **{"compiled": False, "replayed": False, **speed})
+    losses = []
+    for index, longest in enumerate([1] * 6 + [4] * 7 + [2] * 3):
+        rows = 5 if index == 11 else 32
+        step.optimizers.scale_rates(1 / (1 + index))
+        batches = [(draw_batch(rows, longest), part * rows) for part in range(parts)]
+        losses.append(step(batches, rows * parts).clone())
+    return torch.stack(losses), step.model.state_dict()
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+def test_replayed_steps_equal_eager_ones_exactly(gpu, parts):
+    torch.testing.assert_close(train(gpu, parts, replayed=True), train(gpu, parts), rtol=0, atol=0)
+
+
+def test_compiled_steps_follow_eager_ones(device):
+    torch.compiler.reset()
+    on_gpu = device == "cuda"
+    # Fused kernels round to bf16 in other places.
+    tolerance = 0.01 if on_gpu else 1e-5
+    losses, _ = train(device, 1, compiled=True, replayed=on_gpu)
+    torch.testing.assert_close(losses, train(device, 1)[0], rtol=0, atol=tolerance)
+
+
+def test_a_bad_id_under_replay_is_reported_and_changes_nothing(gpu):
+    step = make_step(gpu)
+    step.speed_up(32, compiled=False, replayed=True)
+    for _ in range(5):
+        step([(draw_batch(32, 1), 0)], 32)
+    before, bad = {name: value.clone() for name, value in step.model.state_dict().items()}, draw_batch(32, 1)
+    bad.sparse.values[-1] = 10
+    step([(bad, 0)], 32)
+    with pytest.raises(IndexError, match="'item': id 10"):
+        step.model.tables.check_ids()
+    torch.testing.assert_close(step.model.state_dict(), before, rtol=0, atol=0)
