@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor, nn
 
-from bench import lookups, quantized, timing
+from bench import lookups, quantized, timing, training
 from bench.lookups import Entry, Job
 from bench.workloads import DROP_IN, Workload
 from recsys import layers
@@ -24,11 +24,12 @@ CASES: dict[str, Contenders] = {
     "forward": _LOOKUPS,
     "step": _LOOKUPS,
     **dict.fromkeys(("int8", "int4"), _QUANTIZED),
+    "train": {"recsys": training.ours, "torchrec": training.torchrec},
     **dict.fromkeys(DROP_IN_CASES, _DROP_INS),
 }
 PEER_MODULES = {"fbgemm": "fbgemm_gpu", "torchrec": "torchrec"}
-# Relative error. FBGEMM keeps the scale of an 8-bit row in fp16, and whole models run in bf16.
-TOLERANCES = {"int8": 2e-3, "train": 3e-2}
+# Relative error. FBGEMM keeps the scale of an 8-bit row in fp16.
+TOLERANCES = {"int8": 2e-3, "train": 1e-3}
 # FBGEMM computes a gradient for per-sample weights even if nobody asks for one.
 UNREQUESTED_KERNEL = "grad_indice_weights"
 
@@ -89,6 +90,7 @@ def _check_and_time(row: Measurement, job: Job, expected: Tensor | None) -> Tens
         del result
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(job.device)
+    # The warm-up is inside, so the peak covers the capture of a CUDA graph, and with it the graph's memory.
     row.wall_us = timing.wall_time(entry.call, job.device)
     if on_gpu:
         row.peak_bytes = torch.cuda.max_memory_allocated(job.device) - baseline
