@@ -28,6 +28,9 @@ optimizer:
 
 trainer:
   epochs: 2
+  patience: 2 # stop after this many epochs with no better validation; null: never
+  warmup_steps: 0
+  decay_fraction: 0.3 # the last share of each epoch, over which the learning rates fall to zero
   batch_size: 256
   accumulation_steps: 1
   max_grad_norm: null

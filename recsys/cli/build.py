@@ -2,11 +2,11 @@
 
 import re
 import socket
-from dataclasses import asdict
 
 import torch
 
 from recsys.cli.launch import ConfigError
+from recsys.cli.model_settings import tower_options
 from recsys.cli.schema import AUTO, TrainConfig
 from recsys.data import FeatureEncoder
 from recsys.distributed import Plan, plan_sharding
@@ -86,11 +86,30 @@ def describe_model(config: TrainConfig, encoder: FeatureEncoder) -> ModelDescrip
         except ValueError as error:
             raise ConfigError(str(error)) from error
         specs.append(spec)
-    options = asdict(config.model)
-    return ModelDescription(
-        architecture=options.pop("name"),
-        options=options,
+    description = ModelDescription(
+        architecture=config.model.name,
+        options=tower_options(config.model),
         num_dense=encoder.num_dense,
         tables=tuple(specs),
         table_dtype=config.tables.dtype,
+        target=config.model._target_,
     )
+    if description.target is not None:
+        _try_tower(description, config.model.embedding_dim)
+    return description
+
+
+@torch.no_grad()
+def _try_tower(description: ModelDescription, embedding_dim: int) -> None:
+    """Refuse a user's tower that does not keep the contract, before there is a run."""
+    try:
+        tower = description.build_tower().eval()
+    except ValueError as error:
+        raise ConfigError(str(error)) from error
+    if not list(tower.parameters()):
+        raise ConfigError(f"{description.target} has no parameter to train")
+    width = embedding_dim * sum(len(table.features) for table in description.tables)
+    logits = tower(torch.zeros(2, description.num_dense), torch.zeros(2, width))
+    found = list(logits.shape) if isinstance(logits, torch.Tensor) else f"a {type(logits).__name__}"
+    if found != [2]:
+        raise ConfigError(f"{description.target} must return logits [batch], but for 2 rows it gave {found}")

@@ -35,11 +35,19 @@ FREE_ON_RESUME = (
     "optimizer.*weight_decay",
     "trainer.compile",
     "trainer.cuda_graph",
+    "trainer.decay_fraction",
     "trainer.epochs",
     "trainer.max_grad_norm",
+    "trainer.patience",
+    "trainer.warmup_steps",
 )
 FIXED_BY_INIT = ("model.*", "tables.*", "optimizer.name", *(f"dataset.{key}" for key in ENCODING_SETTINGS))
 FREE_ON_INIT = ("model.dropout", "tables.*sharding", "tables.*scale_grad_by_freq")
+# What runs did before these keys existed, where that is not today's default.
+BEFORE_THE_KEY = {
+    "model": {"concat_vectors": False},
+    "trainer": {"patience": None, "warmup_steps": 0, "decay_fraction": 0.0},
+}
 
 
 def configure(composed: DictConfig) -> TrainConfig:
@@ -119,9 +127,9 @@ def _overridden(stored: Mapping[str, Any], named: dict[str, Any]) -> TrainConfig
 
 
 def _over_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A key that came after `stored` was written has its default."""
+    """A key that came after `stored` was written has the value that leaves that run as it was."""
     settings = _plain(_defaults())
-    for key, value in _leaves(stored):
+    for key, value in (*_leaves(BEFORE_THE_KEY), *_leaves(stored)):
         _parent(settings, key)[key[-1]] = as_literal(value)
     return settings
 

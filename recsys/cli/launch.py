@@ -19,6 +19,11 @@ class ConfigError(ValueError):
     """A setting that cannot be used. The message names its key."""
 
 
+def require(key: str, value: object, holds: bool, expected: str) -> None:
+    if not holds:
+        raise ConfigError(f"{key} must be {expected}, got {value!r}")
+
+
 def launch(
     command: Callable[[Config], None],
     schema: type[Config],

@@ -11,7 +11,8 @@ from recsys.cli.inherit import as_literal
 
 
 def field(name: str, value: object) -> str:
-    return f"{name + ':':<12}{value}"
+    """With no name, a further line of the field above."""
+    return f"{name and name + ':':<12}{value}"
 
 
 def sibling_command(script: str) -> str:

@@ -10,7 +10,7 @@ from recsys.cli.start import Start
 from recsys.data import PreparedData
 from recsys.ops import backend_name
 from recsys.training.metrics import Scores
-from recsys.training.progress import EpochResult
+from recsys.training.progress import EpochResult, Progress
 from recsys.training.run_folder import RunFolder
 from recsys.training.step import TrainStep
 from recsys.training.stopping import StoppedError
@@ -54,15 +54,21 @@ class Report:
             f"samples/s; validation {result.valid}{' (best)' if best else ''}"
         )
 
+    def stopped_early(self, progress: Progress) -> None:
+        self._print(f"No epoch after {progress.best_epoch} was better; trainer.patience=null would go on")
+
     def summary(self, best: EpochResult, test: Scores) -> None:
         self._print("")
         self._fields(
             Data=self.data.source, Validation=f"{best.valid} (epoch {best.epoch}, the best)", Test=str(test)
         )
+        if details := test.details():
+            self._print(field("", details))
         self._notice()
         self._fields(
             Model=_quoted(self.run.model),
             Metrics=_quoted(self.run.metrics),
+            Picture=_quoted(self.run.picture),
             Config=_quoted(self.run.config),
             Next=f"{sibling_command('quantize_export')} {override('run', self.run.path)}",
             Or=f"{sibling_command('train')} --help   # the settings to try",

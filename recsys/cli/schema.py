@@ -7,23 +7,15 @@ from typing import Any
 
 from omegaconf import II
 
-from recsys.cli.launch import ConfigError
+from recsys.cli.launch import require
+from recsys.cli.model_settings import ModelConfig, check_model
 from recsys.data import DatasetConfig
 from recsys.distributed.placement import SHARDINGS
-from recsys.models.description import ARCHITECTURES, TABLE_DTYPES
+from recsys.models.description import TABLE_DTYPES
 from recsys.tables import MODES
 from recsys.training.optimizers import TABLE_OPTIMIZERS, OptimizerConfig
 
 AUTO = "auto"
-
-
-@dataclass
-class ModelConfig:
-    name: str
-    embedding_dim: int
-    bottom_mlp: list[int]
-    top_mlp: list[int]
-    dropout: float
 
 
 @dataclass
@@ -49,6 +41,9 @@ class TablesConfig:
 @dataclass
 class TrainerConfig:
     epochs: int
+    patience: int | None
+    warmup_steps: int
+    decay_fraction: float
     batch_size: int
     accumulation_steps: int
     max_grad_norm: float | None
@@ -77,10 +72,10 @@ class TrainConfig:
     init_from: str | None
 
     def __post_init__(self) -> None:
-        _require("seed", self.seed, 0 <= self.seed < 2**63, "from 0 to 2**63 - 1")
+        require("seed", self.seed, 0 <= self.seed < 2**63, "from 0 to 2**63 - 1")
         for key in ("output_dir", "resume", "init_from"):
-            _require(key, getattr(self, key), getattr(self, key) != "", "a folder's path or null")
-        _check_model(self.model)
+            require(key, getattr(self, key), getattr(self, key) != "", "a folder's path or null")
+        check_model(self.model)
         _check_tables(self.tables)
         _check_optimizer(self.optimizer)
         _check_trainer(self.trainer)
@@ -99,16 +94,6 @@ class ComposedTrainConfig(TrainConfig):
     tables: _ComposedTablesConfig
 
 
-def _check_model(model: ModelConfig) -> None:
-    _require_choice("model.name", model.name, ARCHITECTURES)
-    _require_positive("model.embedding_dim", model.embedding_dim)
-    for key, widths in (("model.bottom_mlp", model.bottom_mlp), ("model.top_mlp", model.top_mlp)):
-        # OmegaConf lets a nested list through as an item of list[int].
-        valid = all(isinstance(width, int) and width > 0 for width in widths)
-        _require(key, widths, valid, "a list of positive widths")
-    _require("model.dropout", model.dropout, 0 <= model.dropout < 1, "at least 0 and below 1")
-
-
 def _check_tables(tables: TablesConfig) -> None:
     _require_choice("tables.dtype", tables.dtype, TABLE_DTYPES)
     _require_choice("tables.mode", tables.mode, MODES)
@@ -123,13 +108,17 @@ def _check_optimizer(optimizer: OptimizerConfig) -> None:
     _require_choice("optimizer.name", optimizer.name, TABLE_OPTIMIZERS)
     for key in ("lr", "weight_decay", "dense_lr", "dense_weight_decay"):
         value = getattr(optimizer, key)
-        _require(f"optimizer.{key}", value, 0 <= value < math.inf, "finite and at least 0")
+        require(f"optimizer.{key}", value, 0 <= value < math.inf, "finite and at least 0")
 
 
 def _check_trainer(trainer: TrainerConfig) -> None:
     _require_positive("trainer.epochs", trainer.epochs)
     _require_positive("trainer.batch_size", trainer.batch_size)
     _require_positive("trainer.accumulation_steps", trainer.accumulation_steps)
+    require("trainer.warmup_steps", trainer.warmup_steps, trainer.warmup_steps >= 0, "at least 0")
+    require("trainer.decay_fraction", trainer.decay_fraction, 0 <= trainer.decay_fraction <= 1, "from 0 to 1")
+    if trainer.patience is not None:
+        _require_positive("trainer.patience", trainer.patience)
     if trainer.max_grad_norm is not None:
         _require_positive("trainer.max_grad_norm", trainer.max_grad_norm)
 
@@ -141,13 +130,8 @@ def _check_checkpoint(checkpoint: CheckpointConfig) -> None:
 
 
 def _require_positive(key: str, value: float) -> None:
-    _require(key, value, 0 < value < math.inf, "a positive number")
+    require(key, value, 0 < value < math.inf, "a positive number")
 
 
 def _require_choice(key: str, value: str, choices: Collection[str]) -> None:
-    _require(key, value, value in choices, f"one of {', '.join(choices)}")
-
-
-def _require(key: str, value: object, holds: bool, expected: str) -> None:
-    if not holds:
-        raise ConfigError(f"{key} must be {expected}, got {value!r}")
+    require(key, value, value in choices, f"one of {', '.join(choices)}")

@@ -80,8 +80,9 @@ def open_run(
     def prepare_folder() -> RunFolder:
         run = start.run or locks.enter_context(new_run(_output_dir(config)))
         run.remove_drafts()
-        if start.progress().epoch <= config.trainer.epochs:
+        if not start.progress().is_finished(config.trainer.epochs, config.trainer.patience):
             run.metrics.unlink(missing_ok=True)
+            run.picture.unlink(missing_ok=True)
         run.write_config(config_text)
         if start.run is None and start.resumes:
             for checkpoint in start.checkpoints():

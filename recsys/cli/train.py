@@ -25,7 +25,10 @@ from recsys.training.checkpoint import Checkpoint, CheckpointError, write_checkp
 from recsys.training.final_model import write_model
 from recsys.training.loop import DivergedError, Trainer
 from recsys.training.optimizers import Optimizers
+from recsys.training.picture import write_picture
 from recsys.training.run_folder import RunFolder
+from recsys.training.scalars import ScalarLog
+from recsys.training.schedule import Schedule
 from recsys.training.step import TrainStep, replicate_tower
 from recsys.training.stopping import StoppedError, StopRequest
 from recsys.training.world import PeerError, World, join_world, leave_world
@@ -62,8 +65,9 @@ def train(config: TrainConfig) -> None:
         run = open_run(config, start, config_text, world, held)
         report = Report(data, run, world)
         report.start(step, start, resumed=config.resume is not None)
+        log = ScalarLog(run.tensorboard if world.is_first else None, data_source=data.source)
         try:
-            _fit(config, description, start, data, step, stop, run, report)
+            _fit(config, description, start, data, step, stop, run, report, held.enter_context(log))
         except StoppedError as stopped:
             report.stopped(stopped)
             sys.exit(stopped.exit_status)
@@ -102,6 +106,7 @@ def _fit(
     stop: StopRequest,
     run: RunFolder,
     report: Report,
+    scalars: ScalarLog,
 ) -> None:
     world, settings, progress = step.world, config.trainer, start.progress()
     loader = partial(Loader, rank=world.rank, world_size=world.size, pin_memory=step.device.type == "cuda")
@@ -117,10 +122,17 @@ def _fit(
             world.on_first(lambda: run.checkpoints.prune(config.checkpoint.keep))
 
     speed_up(step, config, len(data.train))
-    trainer = Trainer(step, progress, stop, save, config.checkpoint.every_steps, settings.accumulation_steps)
     shuffled = loader(data.train, settings.batch_size, shuffle=True, seed=config.seed)
-    for result in trainer.run(shuffled, in_order(data.valid), epochs=settings.epochs):
+    accumulated = settings.accumulation_steps
+    schedule = Schedule(-(-len(shuffled) // accumulated), settings.warmup_steps, settings.decay_fraction)
+    trainer = Trainer(
+        step, progress, stop, save, config.checkpoint.every_steps, accumulated, schedule, scalars
+    )
+    valid = in_order(data.valid)
+    for result in trainer.run(shuffled, valid, epochs=settings.epochs, patience=settings.patience):
         report.epoch(result, settings.epochs, best=result is progress.best)
+    if len(progress.history) < settings.epochs:
+        report.stopped_early(progress)
 
     best = progress.best
     assert best is not None
@@ -128,11 +140,15 @@ def _fit(
     checkpoint.verify(world)
     with world.together():
         state.restore_weights(step.model, checkpoint)
-    test = trainer.evaluate(in_order(data.test))
+    tested = trainer.evaluate(in_order(data.test))
+    test, curves = tested.compute(), tested.curves()
 
     def finish() -> None:
         run.metrics.unlink(missing_ok=True)
         write_model(checkpoint, description, data, run.model)
+        scalars.catch_up(progress)
+        scalars.add_scores("test", test, best.step)
+        write_picture(run.picture, progress, test, curves, data_source=data.source)
         run.write_metrics(
             {
                 "data_source": data.source,

@@ -9,7 +9,7 @@ from recsys.models.tower import Tower
 
 
 class DCNv2(Tower):
-    """Bottom MLP, cross layers and top MLP. It takes `DLRM`'s arguments, and two more.
+    """Bottom MLP, cross layers and top MLP. Other arguments are as in `DLRM`.
 
     Args:
         cross_layers: Each computes `x0 * (W x + b) + x`, where `x0` is all the vectors joined.

@@ -11,10 +11,15 @@ from torch import nn
 from recsys.distributed import Plan
 from recsys.layers import EmbeddingBagCollection, ShardedEmbeddingBagCollection
 from recsys.models.click_model import ClickModel
+from recsys.models.dcn import DCNv2
+from recsys.models.deepfm import DeepFM
 from recsys.models.dlrm import DLRM
+from recsys.models.own_tower import import_tower
 from recsys.tables import TableSpec
 
-ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {"dlrm": DLRM}
+ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {"dlrm": DLRM, "dcn_v2": DCNv2, "deepfm": DeepFM}
+CUSTOM = "custom"
+INITIAL_BOUND = 0.01
 TABLE_DTYPES = {
     "float32": torch.float32,
     "float16": torch.float16,
@@ -28,7 +33,7 @@ class ModelDescription:
     """A model without its weights.
 
     Attributes:
-        architecture: A key of `ARCHITECTURES`.
+        architecture: A key of `ARCHITECTURES`, or `CUSTOM` for the class that `target` names.
         options: The tower's arguments, apart from the feature counts.
         table_dtype: A key of `TABLE_DTYPES`.
     """
@@ -38,17 +43,22 @@ class ModelDescription:
     num_dense: int
     tables: tuple[TableSpec, ...]
     table_dtype: str = "float32"
+    target: str | None = None
 
     def __post_init__(self) -> None:
-        for field, known in (("architecture", ARCHITECTURES), ("table_dtype", TABLE_DTYPES)):
+        for field, known in (("architecture", (*ARCHITECTURES, CUSTOM)), ("table_dtype", TABLE_DTYPES)):
             if getattr(self, field) not in known:
                 raise ValueError(f"{field} must be one of {', '.join(known)}, got {getattr(self, field)!r}")
+        if isinstance(self.target, str) != (self.architecture == CUSTOM):
+            raise ValueError(f"target must name a class if architecture is {CUSTOM}, and otherwise be null")
 
     def build_tower(self) -> nn.Module:
         num_sparse = sum(len(table.features) for table in self.tables)
-        return ARCHITECTURES[self.architecture](
-            num_dense=self.num_dense, num_sparse=num_sparse, **self.options
-        )
+        tower = ARCHITECTURES[self.architecture] if self.target is None else import_tower(self.target)
+        try:
+            return tower(num_dense=self.num_dense, num_sparse=num_sparse, **self.options)
+        except TypeError as error:
+            raise ValueError(f"cannot build the tower {self.target or self.architecture}: {error}") from error
 
     def build(self, device: torch.device | str, *, plan: Plan | None = None) -> ClickModel:
         """A model with fresh weights, drawn from torch's global seed. With `plan` its tables are sharded."""
@@ -58,6 +68,16 @@ class ModelDescription:
             EmbeddingBagCollection if plan is None else partial(ShardedEmbeddingBagCollection, plan=plan)
         )
         tables = collection(
-            self.tables, device=device, dtype=TABLE_DTYPES[self.table_dtype], output_dtype=torch.float32
+            self.tables,
+            device=device,
+            dtype=TABLE_DTYPES[self.table_dtype],
+            output_dtype=torch.float32,
+            init=_near_zero,
         )
         return ClickModel(tables, tower)
+
+
+def _near_zero(block: torch.Tensor, spec: TableSpec) -> None:
+    # A small table's ±1/sqrt(rows) is noise that a short run never unlearns.
+    bound = min(INITIAL_BOUND, spec.num_embeddings**-0.5)
+    block.uniform_(-bound, bound)

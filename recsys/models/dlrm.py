@@ -19,6 +19,7 @@ class DLRM(Tower):
         bottom_mlp: Hidden widths of the bottom MLP.
         top_mlp: Hidden widths of the top MLP.
         dropout: Applied after each hidden layer of the top MLP.
+        concat_vectors: Give the top MLP the pooled vectors too, and not only their dot products.
     """
 
     pairs: Tensor
@@ -32,12 +33,14 @@ class DLRM(Tower):
         bottom_mlp: Sequence[int],
         top_mlp: Sequence[int],
         dropout: float = 0.0,
+        concat_vectors: bool = False,
     ) -> None:
         super().__init__(num_dense, num_sparse, embedding_dim, bottom_mlp)
         vectors = num_sparse + 1
         rows, columns = torch.tril_indices(vectors, vectors, offset=-1)
         self.register_buffer("pairs", rows * vectors + columns, persistent=False)
-        widths = [embedding_dim + len(rows), *top_mlp]
+        self.concat_vectors = concat_vectors
+        widths = [embedding_dim * (vectors if concat_vectors else 1) + len(rows), *top_mlp]
         self.top = mlp(widths, dropout=dropout)
         self.head = LogitHead(widths[-1])
 
@@ -46,4 +49,4 @@ class DLRM(Tower):
         bottom, joined = self.embed(dense, pooled)
         vectors = joined.unflatten(1, (self.num_sparse + 1, self.embedding_dim))
         dots = torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
-        return self.head(self.top(torch.cat([bottom, dots], dim=1)))
+        return self.head(self.top(torch.cat([joined if self.concat_vectors else bottom, dots], dim=1)))

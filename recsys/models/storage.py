@@ -54,7 +54,7 @@ def save_weights(model: Weights, folder: Path, *, data_source: str) -> None:
 
 
 def load_model(folder: str | PathLike[str], *, device: torch.device | str = "cpu") -> ClickModel:
-    """Open the `model` folder of a run, in evaluation mode. No code in the folder is run."""
+    """Open the `model` folder of a run, in evaluation mode. A custom tower's class is imported by name."""
     folder = Path(folder)
     model = read_description(folder).build(device)
     load_weights(model, folder)

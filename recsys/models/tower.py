@@ -9,7 +9,7 @@ from recsys.models.mlp import mlp
 
 
 class Tower(nn.Module):
-    """The bottom MLP, which towers share. With no dense feature, a learned vector stands in for its output."""
+    """The bottom MLP, which towers share. With no dense feature, a learned vector takes its place."""
 
     def __init__(
         self, num_dense: int, num_sparse: int, embedding_dim: int, bottom_mlp: Sequence[int]

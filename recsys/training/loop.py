@@ -12,8 +12,10 @@ from tqdm import tqdm
 from recsys.data import Batch, Loader
 from recsys.models import ClickModel
 from recsys.training.blocks import Block
-from recsys.training.metrics import ClickMetrics, Scores
+from recsys.training.metrics import ClickMetrics
 from recsys.training.progress import EpochResult, Progress
+from recsys.training.scalars import ScalarLog
+from recsys.training.schedule import Schedule
 from recsys.training.state import collect_state, is_finite
 from recsys.training.step import TrainStep
 from recsys.training.stopping import StoppedError, StopRequest
@@ -22,6 +24,9 @@ from recsys.training.world import ALONE, World
 # Reading the loss waits for the device, so it is done no more often than this.
 SECONDS_BETWEEN_READS = 0.5
 SECONDS_BETWEEN_CHECKPOINTS = 30 * 60
+# The loss is read for the learning curve too, at fixed steps, so that a resumed run draws the same one.
+POINTS_PER_EPOCH = 100
+LEAST_STEPS_PER_POINT = 10
 
 
 class DivergedError(ArithmeticError):
@@ -49,14 +54,19 @@ class Trainer:
     save: Callable[[dict[str, Block]], None]
     save_every: int | None
     accumulation_steps: int
+    schedule: Schedule
+    scalars: ScalarLog
 
-    def run(self, train: Loader, valid: Loader, *, epochs: int) -> Iterator[EpochResult]:
+    def run(
+        self, train: Loader, valid: Loader, *, epochs: int, patience: int | None
+    ) -> Iterator[EpochResult]:
         """Yield after each epoch's checkpoint. A stop request ends in a checkpoint and `StoppedError`."""
         self.step.count.fill_(self.progress.step)
-        while (epoch := self.progress.epoch) <= epochs:
+        while not self.progress.is_finished(epochs, patience):
+            epoch = self.progress.epoch
             try:
                 self._train_epoch(train, f"Epoch {epoch}/{epochs}")
-                scores = self.evaluate(valid)
+                scores = self.evaluate(valid).compute()
             except StoppedError:
                 self._checkpoint(epoch)
                 raise
@@ -64,15 +74,19 @@ class Trainer:
                 raise DivergedError(epoch)
             result = self.progress.finish_epoch(scores)
             self._checkpoint(epoch)
+            self.scalars.catch_up(self.progress)
             yield result
 
-    def evaluate(self, loader: Loader) -> Scores:
+    def evaluate(self, loader: Loader) -> ClickMetrics:
         return evaluate(self.step.model, loader, self.step.device, world=self.step.world, stop=self.stop)
 
     def _train_epoch(self, loader: Loader, title: str) -> None:
         step, progress, current = self.step, self.progress, self.progress.current
         step.model.train()
-        loss_sum = torch.tensor(current.loss_sum, device=step.device)
+        # In fp32 the sum of a long epoch would swallow the losses of its later steps.
+        loss_sum = torch.tensor(current.loss_sum, dtype=torch.float64, device=step.device)
+        point_every = max(self.schedule.steps_per_epoch // POINTS_PER_EPOCH, LEAST_STEPS_PER_POINT)
+        first_step = progress.step - current.batches // self.accumulation_steps
         last_read = last_saved = time.perf_counter()
         with tqdm(
             desc=title,
@@ -84,6 +98,8 @@ class Trainer:
             disable=None if step.world.is_first else True,  # None leaves the bar out of log files.
         ) as bar:
             for batches, rows in self._step_inputs(loader):
+                lr_factor = self.schedule.factor(progress.step)
+                step.optimizers.scale_rates(lr_factor)
                 loss_sum.add_(step(batches, rows / step.world.size), alpha=rows)
                 progress.step += 1
                 current.batches += len(batches)
@@ -95,10 +111,14 @@ class Trainer:
                     now - last_read >= SECONDS_BETWEEN_READS,
                 )
                 last = current.batches == len(loader)
-                if signal_number or save or read or last:
+                point = last or (progress.step - first_step) % point_every == 0
+                if signal_number or save or read or point:
                     self._raise_faults()
                     current.loss_sum = loss_sum.item()
                     current.seconds += time.perf_counter() - last_read
+                    if point:
+                        progress.add_loss_point(lr_factor)
+                        self.scalars.catch_up(progress)
                     bar.set_postfix_str(f"loss {current.loss_sum / current.rows:.4f}", refresh=False)
                     bar.update(current.rows - bar.n)
                     if signal_number:
@@ -146,7 +166,7 @@ def evaluate(
     *,
     world: World = ALONE,
     stop: StopRequest | None = None,
-) -> Scores:
+) -> ClickMetrics:
     """Score every row once. Autocast is off, so the figures are those that the saved model gives anywhere."""
     model.eval()
     metrics = ClickMetrics(world)
@@ -158,4 +178,4 @@ def evaluate(
         metrics.update(model(batch.dense, batch.sparse), batch.labels)
     with world.together():
         model.tables.check_ids()
-    return metrics.compute()
+    return metrics

@@ -17,14 +17,25 @@ class EpochResult:
     valid: Scores
 
 
+@dataclass(frozen=True)
+class LossPoint:
+    """The mean training loss since the point before, and the schedule's factor in the last of those steps."""
+
+    step: int
+    loss: float
+    lr_factor: float
+
+
 @dataclass
 class CurrentEpoch:
-    """Totals, over all ranks, of the epoch that is under way."""
+    """Totals, over all ranks, of the epoch that is under way: now, and at its latest `LossPoint`."""
 
     batches: int = 0
     rows: int = 0
     loss_sum: float = 0.0
     seconds: float = 0.0
+    rows_at_point: int = 0
+    loss_sum_at_point: float = 0.0
 
 
 @dataclass
@@ -35,11 +46,14 @@ class Progress:
     current: CurrentEpoch = field(default_factory=CurrentEpoch)
     history: list[EpochResult] = field(default_factory=list)
     best_epoch: int | None = None
+    losses: list[LossPoint] = field(default_factory=list)
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Self:
         history = [EpochResult(**epoch | {"valid": Scores(**epoch["valid"])}) for epoch in fields["history"]]
-        return replace(cls(**fields), current=CurrentEpoch(**fields["current"]), history=history)
+        losses = [LossPoint(**point) for point in fields.get("losses", [])]
+        current = CurrentEpoch(**fields["current"])
+        return replace(cls(**fields), current=current, history=history, losses=losses)
 
     @property
     def epoch(self) -> int:
@@ -49,6 +63,21 @@ class Progress:
     @property
     def best(self) -> EpochResult | None:
         return None if self.best_epoch is None else self.history[self.best_epoch - 1]
+
+    def is_finished(self, epochs: int, patience: int | None) -> bool:
+        """Whether all epochs are done, or the last `patience` were no better. Never within an epoch."""
+        done = len(self.history)
+        if done >= epochs:
+            return True
+        if patience is None or self.best_epoch is None or self.current.batches:
+            return False
+        return done - self.best_epoch >= patience
+
+    def add_loss_point(self, lr_factor: float) -> None:
+        now = self.current
+        loss = (now.loss_sum - now.loss_sum_at_point) / (now.rows - now.rows_at_point)
+        self.losses.append(LossPoint(self.step, loss, lr_factor))
+        now.rows_at_point, now.loss_sum_at_point = now.rows, now.loss_sum
 
     def finish_epoch(self, valid: Scores) -> EpochResult:
         done = self.current

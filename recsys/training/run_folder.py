@@ -37,6 +37,14 @@ class RunFolder:
         return self.path / "model"
 
     @property
+    def picture(self) -> Path:
+        return self.path / "summary.png"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
     def checkpoints(self) -> CheckpointFolder:
         return CheckpointFolder(self.path / "checkpoints")
 
@@ -48,7 +56,7 @@ class RunFolder:
 
     def remove_drafts(self) -> None:
         """Clear away what a killed process was writing."""
-        for path in (self.config, self.metrics, self.model):
+        for path in (self.config, self.metrics, self.model, self.picture):
             remove_drafts(self.path, path.name)
         remove_drafts(self.model, "*.safetensors")
         self.checkpoints.remove_drafts()

@@ -52,6 +52,13 @@ class World:
         dist.all_reduce(message, dist.ReduceOp.MAX, group=self.group)
         return message.tolist()
 
+    def total(self, values: torch.Tensor) -> torch.Tensor:
+        """The sum of every rank's `values`, which are on the CPU."""
+        if self.size > 1:
+            values = values.clone()
+            dist.all_reduce(values, group=self.group)
+        return values
+
     @contextmanager
     def together(self) -> Iterator[None]:
         """If the block fails on any rank, it fails on all. It must hold no collective."""

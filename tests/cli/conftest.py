@@ -1,9 +1,11 @@
 import sys
 from typing import NamedTuple
+from unittest.mock import Mock
 
 import pytest
 
 from recsys.cli.train import main
+from recsys.training.picture import write_picture
 
 
 class Outcome(NamedTuple):
@@ -14,10 +16,11 @@ class Outcome(NamedTuple):
 
 @pytest.fixture
 def command(tmp_path, monkeypatch, capsys):
-    """Runs `recsys-train` in this process, in an empty folder."""
+    """Runs `recsys-train` in this process, in an empty folder. The picture takes longer than a tiny run."""
     monkeypatch.chdir(tmp_path)
 
-    def run(*arguments):
+    def run(*arguments, picture=False):
+        monkeypatch.setattr("recsys.cli.train.write_picture", write_picture if picture else Mock())
         monkeypatch.setattr(sys, "argv", ["recsys-train", *arguments])
         try:
             main()

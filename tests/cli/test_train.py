@@ -63,7 +63,7 @@ def test_the_best_epoch_is_the_one_saved_and_tested(train, device):
     model = load_model(run / "model", device=device)
     for name in ("valid", "test"):
         scores = evaluate(model, Loader(getattr(data, name), 64, shuffle=False), torch.device(device))
-        assert scores.logloss == pytest.approx(recorded[name]["logloss"], abs=1e-5)
+        assert scores.compute().logloss == pytest.approx(recorded[name]["logloss"], abs=1e-5)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -97,6 +97,8 @@ def test_kills_at_random_moments_change_nothing(size, kills):
 
 def be_late_and_evaluate_in_pairs(rank):
     sys.modules["recsys.cli.train"].MIN_EVALUATION_BATCH_SIZE = 1
+    # One rank has more rows than this and the other has not, and both must count theirs in the histogram.
+    sys.modules["recsys.training.metrics"].EXACT_ROWS = 2
     time.sleep(2 * rank)
 
 
@@ -108,6 +110,8 @@ def test_a_late_rank_shares_one_folder_and_five_rows_count_as_five(command):
     assert metrics(run)["valid"]["rows"] == metrics(run)["test"]["rows"] == 5
     assert command(*settings, *fractions, "output_dir=one").status == 0
     assert_equal_to_rounding(run, "one")
+    for split in ("valid", "test"):
+        assert metrics(run)[split] == pytest.approx(metrics("one")[split], abs=1e-5)
 
 
 def spoil_batch(spoil, rank):

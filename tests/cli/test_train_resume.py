@@ -251,9 +251,31 @@ def test_init_from_takes_the_model_and_the_encoder_to_new_rows(run):
         assert argument.partition("=")[0] in outcome.err
 
 
+def test_init_from_starts_the_schedule_again(run):
+    def factors(name):
+        latest = Checkpoint.open(Path(name, "checkpoints", checkpoints(name)[-1]))
+        return [point.lr_factor for point in latest.progress.losses]
+
+    run(
+        *JOB, "trainer.epochs=2", "trainer.warmup_steps=19", "trainer.decay_fraction=0.5", "output_dir=monday"
+    )
+    run("init_from=monday", "dataset.path=rows.csv", "output_dir=tuesday")
+    assert factors("tuesday") == factors("monday") == pytest.approx([6 / 20 / 3, 12 / 20 / 3])
+
+
+def test_a_run_that_stopped_early_goes_on_only_with_more_patience(run):
+    frozen = ("optimizer.lr=0", "optimizer.dense_lr=0", "trainer.epochs=4", "trainer.patience=1")
+    assert "No epoch after 1 was better" in run(*JOB, *frozen, "output_dir=run").out
+    run("resume=run")
+    assert len(metrics("run")["epochs"]) == 2
+    run("resume=run", "trainer.patience=null")
+    assert len(metrics("run")["epochs"]) == 4
+
+
 def test_init_from_carries_the_optimizers_state(run, stop_at):
     # One batch holds all the rows, so an epoch after init_from is the second epoch of a longer run.
     settings = (*JOB, "optimizer=adam", "model.dropout=0", "trainer.batch_size=100", "device=cpu")
+    settings += ("trainer.warmup_steps=0",)
     run(*settings, "trainer.epochs=3", "output_dir=whole")
     run(*settings, "trainer.epochs=1", "output_dir=first")
     later = ("init_from=first", "dataset.path=rows.csv", "trainer.epochs=2", "device=cpu", "output_dir=later")

@@ -10,6 +10,7 @@ import time
 from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -41,7 +42,7 @@ class Exit(NamedTuple):
 def run_ranks(size, *arguments, setup=None):
     """Each rank's `Exit`. `setup(rank)` runs in each process first. One process runs with no group."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "torchmetrics", "recsys.cli.train"])
+    context.set_forkserver_preload(["torch._dynamo", "torch.utils.tensorboard", "recsys.cli.train"])
     # Asking for CUDA's devices through NVML leaves the server fit to be forked.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     environment = dict(os.environ)
@@ -90,7 +91,8 @@ def _run_rank(rank, environment, arguments, setup, log):
     sys.argv = ["recsys-train", *arguments]
     if setup is not None:
         setup(rank)
-    main()
+    with patch("recsys.cli.train.write_picture"):
+        main()
 
 
 def before_step(step_number, action):

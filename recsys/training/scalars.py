@@ -1,0 +1,77 @@
+"""A run's progress as TensorBoard scalars."""
+
+import html
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from recsys.training.metrics import Scores
+from recsys.training.progress import Progress
+
+
+class ScalarLog:
+    """Mirrors `Progress`, which checkpoints hold, so a resumed run's curves have no gap and no overlap.
+
+    With no folder it writes nothing, as on ranks other than the first.
+    """
+
+    def __init__(self, folder: Path | None, *, data_source: str) -> None:
+        self._folder, self._data_source = folder, data_source
+        self._writer: Any = None
+        self._losses = self._epochs = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._writer is not None and self._folder is not None:
+            with self._giving_up_on_failure():
+                self._writer.close()
+
+    def catch_up(self, progress: Progress) -> None:
+        """Write what `progress` has gained since the last call."""
+        for point in progress.losses[self._losses :]:
+            self._add({"train/logloss": point.loss, "train/lr_factor": point.lr_factor}, point.step)
+        for epoch in progress.history[self._epochs :]:
+            self._add({"train/samples_per_second": epoch.samples_per_second}, epoch.step)
+            self.add_scores("valid", epoch.valid, epoch.step)
+        self._losses, self._epochs = len(progress.losses), len(progress.history)
+
+    def add_scores(self, split: str, scores: Scores, step: int) -> None:
+        figures = {name: value for name, value in asdict(scores).items() if isinstance(value, float)}
+        self._add({f"{split}/{name}": value for name, value in figures.items()}, step)
+
+    def _add(self, scalars: dict[str, float], step: int) -> None:
+        if self._folder is None:
+            return
+        with self._giving_up_on_failure():
+            if self._writer is None:
+                self._writer = self._open(self._folder)
+            for tag, value in scalars.items():
+                self._writer.add_scalar(tag, value, step)
+
+    @contextmanager
+    def _giving_up_on_failure(self) -> Iterator[None]:
+        """The curves are not worth the steps since the last checkpoint."""
+        try:
+            yield
+        except OSError as error:
+            print(f"warning: no more scalars go to {self._folder}: {error}", file=sys.stderr)
+            self._folder = None
+
+    def _open(self, folder: Path) -> Any:
+        from torch.utils.tensorboard import SummaryWriter
+
+        for earlier in folder.glob("events.out.tfevents.*"):
+            earlier.unlink()
+        writer = SummaryWriter(str(folder), flush_secs=10)
+        # TensorBoard renders text as Markdown.
+        source = html.escape(self._data_source.encode(errors="replace").decode())
+        writer.add_text("data_source", f"<pre>{source}</pre>", 0)
+        return writer
