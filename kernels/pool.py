@@ -29,6 +29,7 @@ from .geometry import (
     locate,
     place,
 )
+from .launch import launch
 from .rounding import round_nearest
 
 
@@ -204,7 +205,7 @@ def pool(
     num_features, num_ids = len(geometry.features), bags.ids.shape[0]
     tile = tiles.for_pooling(geometry.dims, num_ids, num_features * bags.batch_size)
     slices, num_slices = slice_features(geometry, tile.width)
-    pool_kernel[(num_slices * -(-bags.batch_size // tile.rows),)](
+    values = (
         base,
         geometry.matrix,
         places.matrix,
@@ -219,19 +220,28 @@ def pool(
         bags.batch_size,
         0 if bags.offsets is None else bags.offsets.shape[0],
         num_ids,
-        NUM_FEATURES=num_features,
-        NUM_SLICES=num_slices,
-        OUTPUT_DIM=geometry.output_dim,
-        COMMON_DIM=places.common_dim,
-        ALIGN=places.align,
-        COMPUTE=compute_type(base.dtype),
-        HAS_MEAN=geometry.has_mean,
-        HAS_MAX=geometry.has_max,
-        SKIP_PADDING=skip_padding and geometry.has_padding,
-        REPORT_IDS=report_ids,
-        PADDED=bags.padded,
-        BAGS=tile.rows,
-        WIDTH=tile.width,
-        UNROLL=tile.unroll,
-        num_warps=tile.warps,
+    )
+    constants = {
+        "NUM_FEATURES": num_features,
+        "NUM_SLICES": num_slices,
+        "OUTPUT_DIM": geometry.output_dim,
+        "COMMON_DIM": places.common_dim,
+        "ALIGN": places.align,
+        "COMPUTE": compute_type(base.dtype),
+        "HAS_MEAN": geometry.has_mean,
+        "HAS_MAX": geometry.has_max,
+        "SKIP_PADDING": skip_padding and geometry.has_padding,
+        "REPORT_IDS": report_ids,
+        "PADDED": bags.padded,
+        "BAGS": tile.rows,
+        "WIDTH": tile.width,
+        "UNROLL": tile.unroll,
+    }
+    launch(
+        pool_kernel,
+        num_slices * -(-bags.batch_size // tile.rows),
+        geometry.device.index,
+        values,
+        constants,
+        tile.warps,
     )

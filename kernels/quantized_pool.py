@@ -28,6 +28,7 @@ from .geometry import (
     locate,
     place,
 )
+from .launch import launch
 from .pool import bag_bounds, is_row, own_share, slice_features
 from .quantized_rows import load_scale_and_bias, load_unit, unpack
 
@@ -250,7 +251,7 @@ def quantized_pool(
     num_features, num_ids = len(geometry.features), bags.ids.shape[0]
     tile = tile_for(geometry.dims, max(bits), num_ids, num_features * bags.batch_size)
     slices, num_slices = slice_features(geometry, tile.lanes * tile.codes * tile.parts)
-    quantized_pool_kernel[(num_slices * -(-bags.batch_size // tile.bags),)](
+    values = (
         base,
         map_base,
         geometry.matrix,
@@ -264,22 +265,31 @@ def quantized_pool(
         bags.batch_size,
         0 if bags.offsets is None else bags.offsets.shape[0],
         num_ids,
-        NUM_FEATURES=num_features,
-        NUM_SLICES=num_slices,
-        OUTPUT_DIM=geometry.output_dim,
-        COMMON_DIM=places.common_dim,
-        DIM_ALIGN=math.gcd(8, *geometry.dims),
-        ALL_BITS=sum(set(bits)),
-        ROW_ALIGNS=_row_alignments(geometry, bits, base.data_ptr() % 8, starts),
-        HAS_MEAN=geometry.has_mean,
-        HAS_MAX=geometry.has_max,
-        SKIP_PADDING=geometry.has_padding,
-        REPORT_IDS=report_ids,
-        PADDED=bags.padded,
-        BAGS=tile.bags,
-        LANES=tile.lanes,
-        CODES=tile.codes,
-        PARTS=tile.parts,
-        UNROLL=tile.unroll,
-        num_warps=tile.warps,
+    )
+    constants = {
+        "NUM_FEATURES": num_features,
+        "NUM_SLICES": num_slices,
+        "OUTPUT_DIM": geometry.output_dim,
+        "COMMON_DIM": places.common_dim,
+        "DIM_ALIGN": math.gcd(8, *geometry.dims),
+        "ALL_BITS": sum(set(bits)),
+        "ROW_ALIGNS": _row_alignments(geometry, bits, base.data_ptr() % 8, starts),
+        "HAS_MEAN": geometry.has_mean,
+        "HAS_MAX": geometry.has_max,
+        "SKIP_PADDING": geometry.has_padding,
+        "REPORT_IDS": report_ids,
+        "PADDED": bags.padded,
+        "BAGS": tile.bags,
+        "LANES": tile.lanes,
+        "CODES": tile.codes,
+        "PARTS": tile.parts,
+        "UNROLL": tile.unroll,
+    }
+    launch(
+        quantized_pool_kernel,
+        num_slices * -(-bags.batch_size // tile.bags),
+        geometry.device.index,
+        values,
+        constants,
+        tile.warps,
     )

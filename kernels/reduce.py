@@ -18,6 +18,7 @@ from torch import Tensor
 from . import tiles
 from .arguments import Settings, Trace, compute_dtype
 from .geometry import EVERY_ID, FIRST_KEY, Geometry, Places, dim_of, field
+from .launch import launch
 from .runs import find_runs, unpack_run
 from .search import first_greater
 from .update import ACTIONS, load_rows, read_settings, update_rows
@@ -234,7 +235,7 @@ def reduce_runs(
         plan.window,
     )
     runs = find_runs(geometry, places, trace.bags, sorted_keys, order, gradient, hold, options.align, plan)
-    arguments = (
+    values = (
         sorted_keys,
         order,
         trace.scales,
@@ -255,11 +256,16 @@ def reduce_runs(
         *settings.betas,
         settings.seed,
         num_ids,
-        options,
-        plan.short.width,
     )
     for long, tile, programs in (
         (False, plan.short, min(-(-num_ids // plan.short.rows), tiles.MOST_PROGRAMS)),
         (True, plan.long, min(runs.long.shape[0], tiles.MOST_LONG_PROGRAMS)),
     ):
-        reduce_kernel[(programs,)](*arguments, tile.rows, tile.unroll, long, num_warps=tile.warps)
+        constants = {
+            "OPTIONS": options,
+            "WIDTH": tile.width,
+            "ROWS": tile.rows,
+            "UNROLL": tile.unroll,
+            "LONG": long,
+        }
+        launch(reduce_kernel, programs, geometry.device.index, values, constants, tile.warps)

@@ -10,6 +10,9 @@ from torch import Tensor
 from . import tiles
 from .arguments import index_dtype
 from .geometry import COLUMN, SELECTED, Geometry, Places, field, place
+from .launch import launch
+
+IDS_PER_PROGRAM = 256
 
 
 class Runs(NamedTuple):
@@ -107,7 +110,7 @@ def find_runs(
         order.new_empty(num_ids // plan.window),
         order.new_zeros(3, dtype=torch.int32),
     )
-    find_runs_kernel[(-(-num_ids // tiles.SORTED_IDS),)](
+    values = (
         geometry.matrix,
         places.matrix,
         sorted_keys,
@@ -118,11 +121,15 @@ def find_runs(
         num_ids,
         geometry.num_keys,
         gradient.stride(0),
-        len(geometry.features),
-        align,
-        plan.longest_short,
-        plan.window,
-        tiles.SORTED_IDS,
-        num_warps=tiles.SORTED_WARPS,
+    )
+    constants = {
+        "NUM_FEATURES": len(geometry.features),
+        "ALIGN": align,
+        "LONGEST_SHORT": plan.longest_short,
+        "WINDOW": plan.window,
+        "BLOCK": IDS_PER_PROGRAM,
+    }
+    launch(
+        find_runs_kernel, -(-num_ids // IDS_PER_PROGRAM), geometry.device.index, values, constants, warps=8
     )
     return runs

@@ -1,16 +1,14 @@
 """Tile sizes, by rules fitted on an H100. Autotuning would run an in-place update more than once.
 
-Small programs win throughout: one or two warps, each holding a few hundred values.
+Small programs win throughout: mostly one warp, holding a few hundred values.
 """
 
 from functools import cache
 from typing import NamedTuple
 
 # Caps on the programs that share a list whose length only the device knows.
-MOST_PROGRAMS = 16384
-MOST_LONG_PROGRAMS = 4096
-SORTED_IDS = 512
-SORTED_WARPS = 4
+MOST_PROGRAMS = 8448
+MOST_LONG_PROGRAMS = 8192
 
 
 class Tile(NamedTuple):
@@ -55,7 +53,7 @@ def _for_pooling(dims: tuple[int, ...], one_id_bags: bool) -> Tile:
     if one_id_bags:
         return _tile(width, 512)
     # A tile runs as long as its longest bag, so it holds few.
-    return _tile(width, 256, unroll=3) if width >= 128 else _tile(width, 128, warps=2, unroll=6)
+    return _tile(width, 256, unroll=3) if width >= 128 else _tile(width, 128, unroll=4)
 
 
 def for_reduction(dim: int, num_ids: int) -> Reduction:
@@ -65,8 +63,8 @@ def for_reduction(dim: int, num_ids: int) -> Reduction:
 @cache
 def _for_reduction(width: int, many_ids: bool) -> Reduction:
     """With few ids the longest chain of loads sets the time; with many, the number of long runs."""
-    short = _tile(width, 256 if width >= 64 else 128)
-    long = _tile(width, 256, warps=2, unroll=4, most_rows=64)
+    short = _tile(width, 256)
+    long = _tile(width, 256, warps=4, unroll=4, most_rows=64)
     return Reduction(short, long, 16, 128) if many_ids else Reduction(short, long, 8, 64)
 
 

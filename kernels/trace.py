@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .arguments import Bags, Trace, index_dtype
 from .geometry import FIRST_KEY, MEAN, MODE, PADDING, ROWS, Geometry, field
+from .launch import launch
 from .search import first_greater
 
 IDS_PER_PROGRAM = 512
@@ -27,6 +28,14 @@ def _bags_of(offsets, position, first, num_offsets, num_bags, num_ids, BLOCK: tl
     return bag, position < end
 
 
+@triton.jit
+def _one_id_each(offsets, position, live, num_offsets, num_ids):
+    """Whether each of these ids is the bag of the same number, which spares the search."""
+    start = tl.load(offsets + position, live, 0)
+    end = tl.load(offsets + position + 1, position + 1 < num_offsets, num_ids)
+    return tl.max((live & ((start != position) | (end != position + 1))).to(tl.int32)) == 0
+
+
 @triton.jit(do_not_specialize=["batch_size", "num_offsets", "num_ids", "num_keys"])
 def trace_kernel(
     features,
@@ -42,6 +51,7 @@ def trace_kernel(
     num_ids,
     num_keys,
     NUM_FEATURES: tl.constexpr,
+    ONE_ID_BAGS: tl.constexpr,  # a guess, from the number of ids
     BLOCK: tl.constexpr,
 ):
     # One thread writes both the key and the bag of an id, so they agree even if the offsets are bad.
@@ -52,6 +62,9 @@ def trace_kernel(
     num_bags = NUM_FEATURES * batch_size
     if offsets is None:
         bag = tl.where(live, position // (num_ids // num_bags), 0)
+        used = live
+    elif ONE_ID_BAGS and _one_id_each(offsets, position, live, num_offsets, num_ids):
+        bag = tl.where(live, position, 0)
         used = live
     else:
         bag, used = _bags_of(offsets, position, first, num_offsets, num_bags, num_ids, BLOCK)
@@ -80,7 +93,7 @@ def trace(geometry: Geometry, bags: Bags, counts: Tensor | None, scale_dtype: to
         torch.empty_like(ids, dtype=scale_dtype) if scaled else None,
     )
     if num_ids:
-        trace_kernel[(-(-num_ids // IDS_PER_PROGRAM),)](
+        values = (
             geometry.matrix,
             ids,
             bags.offsets,
@@ -91,7 +104,13 @@ def trace(geometry: Geometry, bags: Bags, counts: Tensor | None, scale_dtype: to
             0 if bags.offsets is None else bags.offsets.shape[0],
             num_ids,
             geometry.num_keys,
-            NUM_FEATURES=len(geometry.features),
-            BLOCK=IDS_PER_PROGRAM,
+        )
+        constants = {
+            "NUM_FEATURES": len(geometry.features),
+            "ONE_ID_BAGS": num_ids == len(geometry.features) * bags.batch_size,
+            "BLOCK": IDS_PER_PROGRAM,
+        }
+        launch(
+            trace_kernel, -(-num_ids // IDS_PER_PROGRAM), geometry.device.index, values, constants, warps=4
         )
     return result

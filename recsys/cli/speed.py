@@ -10,7 +10,7 @@ from recsys.training.world import World
 
 # The steps after which each has repaid its warm-up. docs/performance.md has the figures.
 STEPS_FOR_A_GRAPH = 200
-STEPS_FOR_COMPILING = 50_000
+STEPS_FOR_COMPILING = 20_000
 
 
 def check_speed_settings(config: TrainConfig, device: torch.device, world: World) -> None:

@@ -70,6 +70,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self.__dict__.pop("_checked", None)
         fuse([parameter for group in self.param_groups for parameter in group["params"]], self)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -126,7 +127,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         check_weights(layout, weights, gradient.output_gradient.device)
         if layout.cells and self._action == "rowwise_adagrad":
             gradient = by_rows(layout, gradient, compute_dtype(holding.first.dtype))
-        states = {index: self._state_of(weight, group) for index, weight in weights.items()}
+        states = self._states_of(weights, group)
         hold = fault_flag(device)
         if skip is not None:
             hold = hold | (skip.to(device).reshape(()) != 0 if isinstance(skip, Tensor) else skip)
@@ -150,6 +151,22 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _moment_shape(self, weight: Tensor) -> torch.Size:
         return weight.shape
+
+    def _states_of(self, weights: dict[int, Tensor], group: dict[str, Any]) -> dict[int, TableState]:
+        """`_state_of` each table, skipping its checks while all the state lies where it did last time."""
+        first, known = next(iter(weights.values())), self.__dict__.setdefault("_checked", {})
+
+        def whereabouts() -> list[object]:
+            addresses = [
+                value.data_ptr() for weight in weights.values() for value in self.state[weight].values()
+            ]
+            return [first.dtype, first.device, *weights, *addresses]
+
+        last_seen, states = known.get(id(first), (None, None))
+        if last_seen is None or last_seen != whereabouts():
+            states = {index: self._state_of(weight, group) for index, weight in weights.items()}
+            known[id(first)] = whereabouts(), states
+        return states
 
     def _state_of(self, weight: Tensor, group: dict[str, Any]) -> TableState:
         """The state of a table, made on first use and kept on its device."""

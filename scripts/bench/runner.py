@@ -68,6 +68,8 @@ def _free_memory(device: torch.device) -> int:
     gc.collect()
     if device.type != "cuda":
         return 0
+    # These would be charged to whoever first multiplied matrices.
+    torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
     return torch.cuda.memory_allocated(device)
 

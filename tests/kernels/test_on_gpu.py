@@ -82,3 +82,12 @@ def test_a_step_replays_as_a_cuda_graph_with_any_number_of_ids(gpu):
         graph.replay()
         step(eager, batch)
     torch.testing.assert_close(replayed.state_dict(), eager.state_dict(), rtol=0, atol=0)
+
+
+def test_a_remembered_launch_is_not_reused_for_a_tensor_that_lies_differently(gpu):
+    memory, ids = torch.randn(8 * 16 + 1, device=gpu), torch.tensor([9, 1, 2, 7], device=gpu)
+    for shift in (0, 0, 1, 1):
+        weight = memory[shift : shift + 8 * 16].view(8, 16)
+        for bag_ids in (ids[2:], ids[1:3], ids[2:].int()):
+            output = EmbeddingBag.from_pretrained(weight, mode="sum")(bag_ids[None])
+            assert_close(output[0], weight[bag_ids].sum(0))

@@ -85,6 +85,13 @@ def test_runs_of_every_length_class(on, mode, deterministic):
     )
 
 
+@pytest.mark.parametrize("lengths", [[1] * 700, [1] * 600 + [0, 2] * 50])
+def test_as_many_ids_as_bags(on, lengths):
+    batch = JaggedBatch.from_lengths(torch.randint(50, (700,)), torch.tensor([lengths]))
+    tables = EmbeddingBagCollection([TableSpec("t", num_embeddings=50, embedding_dim=2)], device=on)
+    check_against_reference(tables, batch.to(on), torch.randn(700, 2).to(on))
+
+
 def test_features_that_share_a_table(on):
     spec = TableSpec("t", num_embeddings=4, embedding_dim=2, features=("a", "b"))
     tables = EmbeddingBagCollection([spec], device=on)

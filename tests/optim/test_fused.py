@@ -71,6 +71,21 @@ def test_row_wise_adagrad_by_hand(on, dim):
     assert_close(bag.weight, [[0.96, 0.92, 0.92, 0.84] * (dim // 4)])
 
 
+def test_state_that_is_replaced_between_steps_is_used(on):
+    bag = zero_bag(on)
+    optimizer = RowWiseAdagrad(bag.parameters(), lr=1.0)
+    for change in (
+        lambda: None,
+        lambda: optimizer.state[bag.weight].update(sum=torch.full((4,), 3.0).double()),
+        optimizer.state.clear,
+    ):
+        change()
+        backward(bag, [0])
+        optimizer.step()
+    assert_close(bag.weight[:, 0], [-2.5, 0, 0, 0])
+    assert optimizer.state[bag.weight]["sum"].tolist() == [1, 0, 0, 0]
+
+
 def test_frequency_is_counted_per_call(on):
     bag = zero_bag(on, scale_grad_by_freq=True)
     optimizer = SparseSGD(bag.parameters(), lr=1.0)
