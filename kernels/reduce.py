@@ -22,6 +22,7 @@ from .launch import launch
 from .runs import find_runs, unpack_run
 from .search import first_greater
 from .update import ACTIONS, load_rows, read_settings, update_rows
+from .windows import add_windows, allocate_window_sums, fold_windows
 
 
 class Terms(NamedTuple):
@@ -53,6 +54,7 @@ class Options(NamedTuple):
     common_dim: int
     align: int
     window: int
+    fold: int
 
 
 @triton.jit
@@ -135,12 +137,9 @@ def _finish_long_run(
         index = start + step + lanes
         index = tl.where(index < first_window * WINDOW, index, index + num_windows * WINDOW)
         total += _terms(addends, index, index < end, columns, dim, OPTIONS, COMPUTE)
-    # The hottest row sets the time of the launch, so its loads must overlap.
-    for step in range(0, num_windows, ROWS * UNROLL):
-        for ahead in tl.static_range(UNROLL):
-            window = step + ahead * ROWS + lanes
-            cells = (first_window + window).to(tl.int64) * WIDTH + columns
-            total += tl.load(window_sums + cells, window < num_windows, 0.0)
+    total = add_windows(
+        total, window_sums, first_window, num_windows, num_ids // WINDOW, OPTIONS.fold, UNROLL
+    )
     total = tl.sum(total, 0, keep_dims=True)
     update_rows(tables, rows, total, end - start, start + one_row, columns, one_row == 0, settings, OPTIONS)
 
@@ -157,7 +156,7 @@ def reduce_kernel(
     long_runs,
     windows,
     totals,
-    window_sums,  # [num_ids // window, WIDTH]
+    window_sums,  # see allocate_window_sums
     features,
     places,
     weights,
@@ -233,8 +232,10 @@ def reduce_runs(
         places.common_dim,
         math.gcd(places.align, gradient.stride(0)),
         plan.window,
+        plan.fold,
     )
     runs = find_runs(geometry, places, trace.bags, sorted_keys, order, gradient, hold, options.align, plan)
+    window_sums = allocate_window_sums(plan, sorted_keys, compute_dtype(targets.weights.dtype))
     values = (
         sorted_keys,
         order,
@@ -242,9 +243,7 @@ def reduce_runs(
         gradient,
         winners,
         *runs,
-        gradient.new_empty(
-            (runs.windows.shape[0], plan.short.width), dtype=compute_dtype(targets.weights.dtype)
-        ),
+        window_sums,
         geometry.matrix,
         places.matrix,
         *targets,
@@ -261,6 +260,8 @@ def reduce_runs(
         (False, plan.short, min(-(-num_ids // plan.short.rows), tiles.MOST_PROGRAMS)),
         (True, plan.long, min(runs.long.shape[0], tiles.MOST_LONG_PROGRAMS)),
     ):
+        if long:
+            fold_windows(plan, sorted_keys, window_sums)
         constants = {
             "OPTIONS": options,
             "WIDTH": tile.width,

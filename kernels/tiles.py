@@ -23,6 +23,7 @@ class Reduction(NamedTuple):
     long: Tile  # its rows are ids of one run
     longest_short: int
     window: int  # hot runs are split across programs at multiples of this many sorted ids
+    fold: int  # how many window sums of one run an extra launch adds up; 0 for no such launch
 
 
 def power_of_two(at_least: int) -> int:
@@ -57,7 +58,7 @@ def _for_pooling(dims: tuple[int, ...], one_id_bags: bool) -> Tile:
 
 
 def for_reduction(dim: int, num_ids: int) -> Reduction:
-    return _for_reduction(power_of_two(dim), num_ids > 1 << 20)
+    return _for_reduction(power_of_two(dim), num_ids > 1 << 19)
 
 
 @cache
@@ -65,7 +66,7 @@ def _for_reduction(width: int, many_ids: bool) -> Reduction:
     """With few ids the longest chain of loads sets the time; with many, the number of long runs."""
     short = _tile(width, 256)
     long = _tile(width, 256, warps=4, unroll=4, most_rows=64)
-    return Reduction(short, long, 16, 128) if many_ids else Reduction(short, long, 8, 64)
+    return Reduction(short, long, 16, 128, 64) if many_ids else Reduction(short, long, 8, 64, 0)
 
 
 def for_each_id(dim: int) -> Tile:

@@ -28,8 +28,8 @@ CASES: dict[str, Contenders] = {
     **dict.fromkeys(DROP_IN_CASES, _DROP_INS),
 }
 PEER_MODULES = {"fbgemm": "fbgemm_gpu", "torchrec": "torchrec"}
-# Relative error. FBGEMM keeps the scale of an 8-bit row in fp16.
-TOLERANCES = {"int8": 2e-3, "train": 1e-3}
+# Relative error. On a GPU, FBGEMM decodes quantized rows to fp16.
+TOLERANCES = {"int8": 2e-3, "int4": 2e-3, "train": 1e-3}
 # FBGEMM computes a gradient for per-sample weights even if nobody asks for one.
 UNREQUESTED_KERNEL = "grad_indice_weights"
 

@@ -51,6 +51,8 @@ def launch_everything():
     ):
         bag = EmbeddingBag(9, dim, mode="sum", dtype=dtype)
         train(bag, ids.long().view(-1, 1 if dim == 1 else 4), optimizer(bag.parameters(), lr=lr))
+    bag, hot = EmbeddingBag(9, 8), torch.zeros(1000, 600, dtype=torch.int32)
+    train(bag, hot, optim.SparseSGD(bag.parameters()))
     train(MultiEmbedding(9, 4, dtype=torch.bfloat16), ids.view(-1, 4))
     bits, keep = {"sum": 2, "mean": 4, "max": 8}, {"sum": torch.arange(9) < 4}
     QuantizedEmbeddingBagCollection.from_float(tables, bits, keep=keep)(batch)

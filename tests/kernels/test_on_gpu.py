@@ -91,3 +91,13 @@ def test_a_remembered_launch_is_not_reused_for_a_tensor_that_lies_differently(gp
         for bag_ids in (ids[2:], ids[1:3], ids[2:].int()):
             output = EmbeddingBag.from_pretrained(weight, mode="sum")(bag_ids[None])
             assert_close(output[0], weight[bag_ids].sum(0))
+
+
+def test_millions_of_ids_on_a_few_rows(gpu):
+    repeats = torch.tensor([5, 2_000_003, 8191, 8192, 70_000, 16_385, 1, 99_223], device=gpu)
+    ids = torch.repeat_interleave(repeats)
+    bag = EmbeddingBag.from_pretrained(torch.zeros(8, 24, device=gpu), freeze=False, mode="sum")
+    optimizer = optim.SparseSGD(bag.parameters(), lr=1.0)
+    bag(ids[torch.randperm(len(ids), device=gpu)].view(-1, 10)).sum().backward()
+    optimizer.step()
+    assert torch.equal(bag.weight, -repeats[:, None].expand(8, 24).float())

@@ -7,7 +7,12 @@ import torch
 
 from recsys import JaggedBatch, TableSpec
 from recsys.kernels import tiles
-from recsys.layers import EmbeddingBagCollection, initialization
+from recsys.layers import (
+    EmbeddingBagCollection,
+    QuantizedEmbeddingBagCollection,
+    ShardedEmbeddingBagCollection,
+    initialization,
+)
 from recsys.ops.layout import Table
 from recsys.optim import SparseSGD
 from tests import reference
@@ -68,11 +73,13 @@ def test_narrow_and_wide_tables(on, dims, deterministic):
     check_against_reference(EmbeddingBagCollection(specs, device=on), batch, torch.randn(2, sum(dims)).to(on))
 
 
-@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
-def test_runs_of_every_length_class(on, mode, deterministic):
+@pytest.mark.parametrize(("mode", "fold"), [("sum", 0), ("mean", 0), ("max", 0), ("sum", 2), ("sum", 4)])
+def test_runs_of_every_length_class(on, mode, fold, deterministic, monkeypatch):
     """Runs that end on, before and after the limits at which the backward changes its method."""
-    *_, short, window = tiles.for_reduction(6, 1000)
-    repeats = torch.tensor([window, 2 * window, 1, short, short + 1, window - 1, 3 * window + 7, 129, 2])
+    plan = tiles.for_reduction(6, 1000)._replace(fold=fold)
+    monkeypatch.setattr(tiles, "for_reduction", lambda *_: plan)
+    short, window = plan.longest_short, plan.window
+    repeats = torch.tensor([window, 2 * window, 1, short, short + 1, window - 1, 9 * window + 7, 129, 2])
     ids = torch.repeat_interleave(repeats)
     lengths = torch.tensor([[len(ids) // 40] * 40 + [len(ids) % 40]])
     batch = JaggedBatch.from_lengths(
@@ -133,6 +140,23 @@ def test_it_behaves_as_a_module(on):
         assert other.table("type").grad[3].tolist() == [1] * 4
     tables.load_state_dict(loaded.state_dict())
     assert torch.equal(tables(batch), before)
+
+
+@pytest.mark.parametrize("name", ["features", "specs", "sparse", "output_dim", "output_dtype", "plan"])
+@pytest.mark.parametrize("kind", [EmbeddingBagCollection, ShardedEmbeddingBagCollection])
+def test_a_table_may_be_named_like_an_attribute(kind, name):
+    tables = kind([TableSpec(name, num_embeddings=4, embedding_dim=2)], device="meta")
+    tables.load_state_dict({name: torch.tensor(SMALL_TABLE).float()}, assign=True)
+    tables.output_dtype, tables.sparse = torch.float64, False
+    batch = JaggedBatch.from_lists({name: [[0, 1]]})
+    tables(batch).sum().backward()
+    assert tables.table(name).grad[:, 0].tolist() == [1, 1, 0, 0]
+    small = QuantizedEmbeddingBagCollection.from_float(tables)
+    small.load_state_dict(small.state_dict(), assign=True)
+    for layer in (tables, small):
+        assert_close(layer(batch), [[3, 30]], torch.float32)
+        assert layer.output_dim == 2
+        assert f"{name}: 4 x 2" in repr(layer)
 
 
 def test_initial_values(device):
