@@ -61,6 +61,13 @@ class EmbeddingBagCollection(TableLayer):
         self._tables = TableSet(layout)
         self.reset_parameters()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A table may share its name with an attribute, such as "features". Neither must replace the other.
+        if name in self.__dict__ and name in self.__dict__.get("_parameters", ()):
+            (self._parameters if isinstance(value, nn.Parameter) else self.__dict__)[name] = value
+        else:
+            super().__setattr__(name, value)
+
     def _shapes(self, layout: Layout, device: Any, dtype: torch.dtype | None) -> list[tuple[int, int]]:
         """The shapes of the parameters. Raises, before any is allocated, if they cannot fit."""
         like = torch.empty(0, device=device, dtype=dtype)

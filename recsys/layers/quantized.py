@@ -206,10 +206,11 @@ class QuantizedEmbeddingBagCollection(_PackedTables):
         names = [spec.name for spec in specs]
         by_name = bits if isinstance(bits, Mapping) else dict.fromkeys(names, bits)
         keys = [(name, f"_index_map_{name}") for name in names]
-        super().__init__(specs, _in_order("bits", by_name, names), keys, device, out_of_range)
+        # Ahead of the buffers, since a table may have one of these names.
         self.specs = specs
         self.features = tuple(feature for spec in specs for feature in spec.features)
-        self.output_dim = self._layout.output_dim
+        self.output_dim = sum(spec.embedding_dim * len(spec.features) for spec in specs)
+        super().__init__(specs, _in_order("bits", by_name, names), keys, device, out_of_range)
 
     @classmethod
     def from_float(
