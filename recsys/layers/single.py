@@ -31,8 +31,9 @@ class _SingleTable(TableLayer):
     scale_grad_by_freq: bool
     _layout_options: ClassVar[dict[str, bool]] = {}
 
-    def __init__(self, *args: Any, out_of_range: str = "error", **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, *args: Any, device: Any = None, out_of_range: str = "error", **kwargs: Any) -> None:
+        # `device` is spelt out because `nn.utils.skip_init` looks for it in the signature.
+        super().__init__(*args, **kwargs, **({} if device is None else {"device": device}))
         check_dtype("dtype", self.weight.dtype)
         if not self.weight.is_contiguous():
             self.weight.data = self.weight.data.contiguous()
@@ -112,6 +113,9 @@ class Embedding(_SingleTable, nn.Embedding):  # type: ignore[misc]
 
     def forward(self, input: Tensor) -> Tensor:
         check_indices(f"table {self._name!r}: input", input)
+        if input.is_nested:
+            offsets, lengths = input.offsets(), input.lengths()  # type: ignore[attr-defined]
+            return torch.nested.nested_tensor_from_jagged(self.forward(input.values()), offsets, lengths)
         pooled = self._pool(Bags(input.reshape(-1), None, None, input.numel()))
         return pooled.view(*input.shape, pooled.shape[1])
 

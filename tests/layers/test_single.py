@@ -206,3 +206,20 @@ def test_torch_optimizers_accept_sparse_gradients(on, layer, optimizer):
     table(torch.tensor([[1, 1], [3, 3]], device=on)).sum().backward()
     optimizer(table.parameters(), lr=0.5).step()
     assert_close(before - table.weight, [[0, 0], [0.5, 0.5], [0, 0], [0.5, 0.5]])
+
+
+@pytest.mark.parametrize("layer", [Embedding, EmbeddingBag, MultiEmbedding])
+def test_skip_init(layer):
+    table = nn.utils.skip_init(layer, 4, 2)
+    nn.init.ones_(table.weight)
+    assert table(torch.tensor([[1, 3]])).eq(1).all()
+
+
+def test_embedding_of_a_nested_tensor(on):
+    table = Embedding.from_pretrained(torch.tensor(SMALL_TABLE, device=on).float(), freeze=False)
+    ids = torch.nested.nested_tensor([[0, 2], [2]], layout=torch.jagged, device=on)
+    output = table(ids)
+    assert output.shape == (*ids.shape, 2)
+    assert [part.tolist() for part in output.unbind()] == [[[1, 10], [4, 40]], [[4, 40]]]
+    output.values().sum().backward()
+    assert table.weight.grad[:, 0].tolist() == [1, 0, 2, 0]
