@@ -61,7 +61,7 @@ class TableLayer(nn.Module):
             return self._lookup_eagerly(tables, weights, bags, output_dtype)
         if torch.is_grad_enabled() and (self.sparse or STAND_IN in self._parameters):
             # A compiled backward would reuse the memory of a recorded gradient before step() reads it.
-            return _outside_the_graph(self._lookup_eagerly, tables, weights, bags, output_dtype)
+            return outside_the_graph(self._lookup_eagerly, tables, weights, bags, output_dtype)
         return custom_ops.lookup(tables.layout, weights, bags, output_dtype)
 
     def _lookup_eagerly(
@@ -105,7 +105,7 @@ class TableLayer(nn.Module):
 
 # The lazy form of `torch.compiler.disable`, which spares every import of the layers that of Dynamo.
 @torch._disable_dynamo
-def _outside_the_graph(function: Any, *arguments: Any) -> Tensor:
+def outside_the_graph(function: Any, *arguments: Any) -> Any:
     return function(*arguments)
 
 

@@ -35,13 +35,17 @@ class PendingGradients:
         return PendingGradients, ()  # like `.grad`, records are not copied with a module
 
     def drop_lapsed(self) -> None:
-        token = self._token
-        if self._records and not (
-            self._stand_in is not None
-            and token is not None
-            and self._stand_in.grad is token
-            and token.requires_grad
-        ):
+        if self._records and self._lapsed():
+            self._drop_if_really_lapsed()
+
+    def _lapsed(self) -> bool:
+        stand_in, token = self._stand_in, self._token
+        return stand_in is None or token is None or stand_in.grad is not token or not token.requires_grad
+
+    # Dynamo takes `.grad` and the token for two tensors, so under it all records look lapsed.
+    @torch._disable_dynamo
+    def _drop_if_really_lapsed(self) -> None:
+        if self._lapsed():
             self._records = []
 
     def add(self, gradient: Gradient, tables: Iterable[int], stand_in: Tensor) -> None:

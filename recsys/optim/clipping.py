@@ -7,13 +7,12 @@ from torch import Tensor
 
 from recsys.distributed.ranks import Ranks
 from recsys.kernels.arguments import compute_dtype
-from recsys.layers.base import Holding, find_holdings
+from recsys.layers.base import Holding, find_holdings, outside_the_graph
 from recsys.ops.backends import backend_for
 from recsys.ops.pending import Record
 from recsys.optim.fused import pending_records
 
 
-@torch.no_grad()
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
     max_norm: float,
@@ -30,6 +29,14 @@ def clip_grad_norm_(
     if not max_norm >= 0:
         raise ValueError(f"max_norm must be at least 0, got {max_norm}")
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    with torch.set_grad_enabled(False):
+        return _clip(parameters, max_norm, error_if_nonfinite)
+
+
+def _clip(parameters: list[Tensor], max_norm: float, error_if_nonfinite: bool) -> Tensor:
+    # Not in the caller, which Dynamo passes over when it is given a generator.
+    if torch.compiler.is_compiling():
+        return outside_the_graph(_clip, parameters, max_norm, error_if_nonfinite)
     holdings = find_holdings(parameters)
     records = pending_records(holdings)
     # Gradients by the ranks that they are split over. Under None are those that each rank has in full.

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from recsys.kernels.arguments import Settings, compute_dtype
-from recsys.layers.base import Holding, find_holdings, fuse, is_stand_in
+from recsys.layers.base import Holding, find_holdings, fuse, is_stand_in, outside_the_graph
 from recsys.ops.backends import backend_for
 from recsys.ops.cells import by_rows
 from recsys.ops.faults import fault_flag, raise_reported
@@ -96,13 +96,19 @@ class FusedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with torch.no_grad():
+        self._apply_records(skip)
+        return loss
+
+    def _apply_records(self, skip: Tensor | bool | None) -> None:
+        if torch.compiler.is_compiling():
+            # Kernels reach the tables by address, which a graph cannot follow.
+            return outside_the_graph(self._apply_records, skip)
+        with torch.set_grad_enabled(False):
             work = self._take_work()
             for device in {holding.first.device for _, holding, _ in work}:
                 raise_reported(device)
             for group, holding, record in work:
                 self._update(group, holding, record, skip)
-        return loss
 
     def _take_work(self) -> list[tuple[dict[str, Any], Holding, Record]]:
         work = []

@@ -6,7 +6,7 @@ from torch import nn
 
 from recsys import JaggedBatch, TableSpec
 from recsys.layers import Embedding, EmbeddingBag, EmbeddingBagCollection, MultiEmbedding
-from recsys.optim import RowWiseAdagrad
+from recsys.optim import RowWiseAdagrad, SparseAdam, clip_grad_norm_
 from tests.reference import assert_close
 
 
@@ -58,6 +58,36 @@ def test_compiled_training_equals_eager_without_recompiling(device, fused):
     for name, weight in eager.state_dict().items():
         assert_close(twin.state_dict()[name], weight)
     assert_close(twin.tower[0].weight.grad, eager.tower[0].weight.grad)
+
+
+@pytest.mark.parametrize("part", ["backward", "clip", "step", "all"])
+def test_any_part_of_a_fused_step_may_be_compiled(device, part):
+    ids = torch.tensor([[0, 1, 1], [2, 3, 1]], device=device)
+
+    def train(bag, compiled):
+        optimizer = SparseAdam(bag.parameters(), lr=0.1)
+
+        def run(name, function):
+            return (torch.compile(function, backend="aot_eager") if name == compiled else function)()
+
+        def backward():
+            bag(ids).square().sum().backward()
+
+        def everything():
+            run("backward", backward)
+            bag.zero_grad()
+            run("backward", backward)
+            run("backward", backward)
+            norm = run("clip", lambda: clip_grad_norm_(bag.parameters(), 0.1))
+            run("step", optimizer.step)
+            return norm
+
+        return torch.stack([run("all", everything) for _ in range(2)])
+
+    eager = EmbeddingBag(5, 4, device=device)
+    twin = copy.deepcopy(eager)
+    assert_close(train(twin, part), train(eager, None))
+    assert_close(twin.weight, eager.weight)
 
 
 def test_inference_is_one_graph_even_under_a_fused_optimizer(device):
