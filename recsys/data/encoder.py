@@ -116,6 +116,11 @@ class FeatureEncoder:
             for feature in table.features:
                 np.add.at(self._row_counts[table.name], ids[feature], 1)
 
+    def with_merged_counts(self) -> Self:
+        """This encoder with two training counts for each table: of row 0, and of all others together."""
+        counts = {name: np.array([own[0], own[1:].sum()]) for name, own in self._row_counts.items()}
+        return type(self)(self.schema, self.tables, self._dense_mean, self._dense_scale, counts)
+
     def digest(self) -> str:
         """Equal for encoders that encode alike, whether fitted or loaded."""
         digest = hashlib.sha256(json.dumps(self._description(), sort_keys=True).encode())

@@ -1,13 +1,11 @@
 """The exported folder: a manifest, packed weights, the feature encoder and a program."""
 
-import copy
 import hashlib
 import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from recsys.data import FeatureEncoder
@@ -26,15 +24,8 @@ PROGRAM_FILE = "program.pt2"
 
 
 def for_serving(encoder: FeatureEncoder) -> FeatureEncoder:
-    """The encoder with two training counts for each table: of row 0, and of all others together.
-
-    A count per row, at 8 bytes, can rival the packed row. Warning of unknown ids needs only these two.
-    """
-    lean = copy.copy(encoder)
-    lean._row_counts = {
-        name: np.array([counts[0], counts[1:].sum()]) for name, counts in encoder._row_counts.items()
-    }
-    return lean
+    """A count per row, at 8 bytes, can rival the packed row. Warning of unknown ids needs only two."""
+    return encoder.with_merged_counts()
 
 
 def write_artifact(
