@@ -207,7 +207,11 @@ class FusedOptimizer(torch.optim.Optimizer):
             found = {name: tuple(value.shape) for name, value in (state or {}).items() if name != "step"}
             if state and found != expected:
                 raise ValueError(f"{type(self).__name__} needs the state {expected}, but was given {found}")
+        own_groups = self.param_groups
         super().load_state_dict({**state_dict, "state": {}})
+        # The state of another optimizer, such as torch's Adagrad, lacks some of our settings.
+        for group, own in zip(self.param_groups, own_groups, strict=True):
+            group.update({name: own[name] for name in self.defaults if name in own and name not in group})
         for weight, state in saved:
             if state:
                 self.state[weight] = {

@@ -255,3 +255,21 @@ def test_misuse_is_refused():
     with pytest.raises(RuntimeError, match=r"has an ordinary \.grad"):
         optimizer.step()
     assert column(bag) == [0, 0, 0, 0]
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [("SparseAdagrad", "Adagrad"), ("SparseAdam", "SparseAdam")])
+def test_it_continues_from_the_state_of_a_torch_optimizer(on, ours, theirs):
+    def step(bag, optimizer):
+        bag(torch.tensor([[0, 1, 1]], device=on)).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    bag = EmbeddingBag(4, 2, sparse=True, device=on)
+    optimizer = getattr(torch.optim, theirs)(bag.parameters(), lr=0.1)
+    step(bag, optimizer)
+    twin = copy.deepcopy(bag)
+    fused = getattr(optim, ours)(twin.parameters())
+    fused.load_state_dict(optimizer.state_dict())
+    step(bag, optimizer)
+    step(twin, fused)
+    assert_close(twin.weight, bag.weight)
