@@ -22,15 +22,15 @@ tables:
   per_table: {}
 
 optimizer:
-  weight_decay: 0.0
-  dense_lr: 0.0005
+  weight_decay: 0.0001
+  dense_lr: 0.0015
   dense_weight_decay: 0.0
 
 trainer:
   epochs: 2
   patience: 2 # stop after this many epochs with no better validation; null: never
   warmup_steps: 0
-  decay_fraction: 0.3 # the last share of each epoch, over which the learning rates fall to zero
+  decay_fraction: 0.25 # the last share of each epoch, over which the learning rates fall to zero
   batch_size: 256
   accumulation_steps: 1
   max_grad_norm: null

@@ -1,2 +1,2 @@
 name: rowwise_adagrad
-lr: 0.05
+lr: 0.07

@@ -53,7 +53,7 @@ class DatasetConfig:
     test_fraction: float = 0.1
 
     encoding: str = "vocabulary"
-    min_count: int = 3
+    min_count: int = 2
     hashed: list[str] = field(default_factory=list)
     hash_rows: int = 100_000
     dense_buckets: int = 16

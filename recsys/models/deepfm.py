@@ -12,6 +12,7 @@ class DeepFM(Tower):
     """The sum of a factorization machine and a top MLP over the same vectors. The arguments are as in `DLRM`.
 
     An id's first-order weight is a learned projection of its vector, so there is no second set of tables.
+    The sum over pairs is divided by the number of vectors, or with many features it would swamp the rest.
     """
 
     def __init__(
@@ -36,4 +37,4 @@ class DeepFM(Tower):
         # The sum over pairs is a difference of squares, which would cancel in bf16.
         vectors = joined.to(self.head.weight.dtype).unflatten(1, (self.num_sparse + 1, self.embedding_dim))
         pairs = (vectors.sum(1).square() - vectors.square().sum(1)).sum(1) / 2
-        return self.first_order(joined) + pairs + self.head(self.top(joined))
+        return self.first_order(joined) + pairs / (self.num_sparse + 1) + self.head(self.top(joined))

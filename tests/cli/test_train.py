@@ -149,4 +149,4 @@ def test_the_defaults_learn_real_clicks(command, device):
     recorded = metrics(Path("run"))
     assert recorded["data_source"].endswith("train.tsv.gz")
     assert recorded["test"]["rows"] == 3999
-    assert recorded["test"]["auc"] >= 0.74
+    assert recorded["test"]["auc"] >= 0.75

@@ -37,7 +37,7 @@ def test_deepfm_adds_each_pairs_dot_product_once():
     tower, (dense, pooled) = TOWERS["deepfm"](num_dense=2), inputs()
     joined = torch.cat([tower.bottom(dense), pooled], dim=1)
     pairs = sum((a * b).sum(1) for a, b in combinations(joined.split(4, dim=1), 2))
-    expected = tower.first_order(joined) + pairs + tower.head(tower.top(joined))
+    expected = tower.first_order(joined) + pairs / 4 + tower.head(tower.top(joined))
     torch.testing.assert_close(tower(dense, pooled), expected)
 
 
