@@ -57,8 +57,10 @@ class _SingleTable(TableLayer):
             scale_grad_by_freq=self.scale_grad_by_freq,
         )
         layout = layout_of([Table.from_spec(spec)], out_of_range=self.out_of_range, **self._layout_options)
-        if "_tables" not in self.__dict__ or self._tables.layout is not layout:
-            self._name = spec.name
+        self._name = spec.name
+        if "_tables" in self.__dict__ and self._tables.layout.shapes == layout.shapes:
+            self._tables.layout = layout  # what is pending stays so
+        else:
             self._tables: TableSet = TableSet(layout)
 
     @classmethod

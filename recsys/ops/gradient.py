@@ -73,6 +73,11 @@ def _scaled_features(layout: Layout, device: torch.device) -> Tensor:
 def join(parts: Sequence[Gradient], factors: Sequence[Tensor | None], dtype: torch.dtype) -> Gradient:
     """The sum of `parts`, each times its factor, as if their batches had been one. `dtype` is for scales."""
     layout = parts[0].layout
+    if any(part.layout is not layout for part in parts):
+        raise RuntimeError(
+            f"table {layout.tables[0].name!r}: its settings changed between calls whose gradients are "
+            "accumulated; take a step first, or call zero_grad()"
+        )
     first_examples = accumulate((part.output_gradient.shape[0] for part in parts), initial=0)
     bags = [
         part.trace.bags + first * layout.num_features

@@ -86,6 +86,20 @@ def test_state_that_is_replaced_between_steps_is_used(on):
     assert optimizer.state[bag.weight]["sum"].tolist() == [1, 0, 0, 0]
 
 
+def test_changing_a_setting_loses_no_gradient(on):
+    bag = zero_bag(on)
+    optimizer = SparseSGD(bag.parameters(), lr=1.0)
+    backward(bag, [0, 1])
+    bag.mode = "mean"
+    optimizer.step()
+    assert column(bag) == [-1, -1, 0, 0]
+    backward(bag, [0])
+    bag.mode = "max"
+    backward(bag, [0])
+    with pytest.raises(RuntimeError, match="settings changed between calls"):
+        optimizer.step()
+
+
 def test_frequency_is_counted_per_call(on):
     bag = zero_bag(on, scale_grad_by_freq=True)
     optimizer = SparseSGD(bag.parameters(), lr=1.0)
