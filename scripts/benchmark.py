@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from bench import report, runner
+from bench import chart, report, runner
 from bench.workloads import DROP_IN, MAIN, OTHERS
 
 
@@ -19,7 +19,10 @@ def main() -> None:
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--full-size", action="store_true", help="do not scale the workloads down on a CPU")
     parser.add_argument("--json", type=Path, help="also write the results, with each kernel's time, here")
+    parser.add_argument("--chart", type=Path, help="also draw the GPU times into this picture")
     options = parser.parse_args()
+    if options.chart and options.device.type != "cuda":
+        parser.error("--chart shows GPU times, so it needs --device cuda")
 
     names = [name for given in options.workloads for name in (OTHERS if given == "others" else [given])]
     scaled_down = options.device.type == "cpu" and not options.full_size
@@ -34,6 +37,8 @@ def main() -> None:
     print(report.table(rows))
     if options.json:
         report.write_json(options.json, rows, options.device, scaled_down)
+    if options.chart:
+        chart.draw(options.chart, rows)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,37 @@
+"""GPU times as a picture: a panel for each case, a group of bars for each workload."""
+
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from bench.runner import Measurement
+
+TITLES = {"step": "lookup + backward + Adagrad", "train": "whole training step"}
+COLOURS = {"recsys": "#1f6fb2", "fbgemm": "#e08a2e", "torchrec": "#8c5aa8"}
+BAR = 0.38
+
+
+def draw(path: Path, rows: list[Measurement]) -> None:
+    """Plain PyTorch is left out: its bars would flatten the others."""
+    rows = [row for row in rows if row.gpu_us is not None and row.contender in COLOURS]
+    cases = list(dict.fromkeys(row.case for row in rows if row.contender != "recsys"))
+    figure = Figure(figsize=(3.1 * max(len(cases), 1), 3.4), layout="constrained")
+    legend = {}
+    for axes, case in zip(figure.subplots(1, max(len(cases), 1), squeeze=False)[0], cases, strict=False):
+        own = [row for row in rows if row.case == case]
+        workloads = list(dict.fromkeys(row.workload for row in own))
+        for row in own:
+            at = workloads.index(row.workload)
+            shift = -BAR / 2 if row.contender == "recsys" else BAR / 2
+            bars = legend[row.contender] = axes.bar(
+                at + shift, row.gpu_us or 0, BAR, color=COLOURS[row.contender]
+            )
+            axes.bar_label(bars, fmt="%.0f", fontsize=7)
+            if row.floor_us is not None:
+                legend["memory floor"] = axes.hlines(row.floor_us, at - BAR, at + BAR, color="black", lw=1)  # type: ignore[assignment]
+        axes.set_xticks(range(len(workloads)), workloads, fontsize=8)
+        axes.set_title(TITLES.get(case, case), fontsize=10)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.supylabel("GPU µs per batch", fontsize=9)
+    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(path, dpi=100)

@@ -1,0 +1,52 @@
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "scripts")
+    for module in ("chart", "report", "runner", "timing", "workloads"):
+        import_module(f"bench.{module}")
+    bench = import_module("bench")
+    monkeypatch.setattr(bench.timing, "wall_time", lambda call, device: (call(0), 1.0)[1])
+    monkeypatch.setattr(
+        bench.runner, "PEER_MODULES", {"fbgemm": "not_installed", "torchrec": "not_installed"}
+    )
+    return bench
+
+
+def test_every_case_runs_and_an_absent_peer_is_reported(bench, tmp_path):
+    workloads = {
+        name: known.capped(50, 4) for name, known in (bench.workloads.MAIN | bench.workloads.DROP_IN).items()
+    }
+    contenders = ["recsys", "fbgemm", "torchrec", "pytorch"]
+    rows = list(bench.runner.measure(workloads, list(bench.runner.CASES), contenders, CPU))
+    assert {row.case for row in rows if row.contender == "recsys" and row.wall_us} == set(bench.runner.CASES)
+    assert {row.contender for row in rows if row.absent} == {"fbgemm", "torchrec"}
+    assert all(row.error < 1e-5 for row in rows if (row.case, row.contender) == ("forward", "pytorch"))
+    assert bench.report.table(rows).count("absent") == sum(row.absent for row in rows)
+    bench.chart.draw(tmp_path / "chart.png", [replace(row, gpu_us=1.0) for row in rows])
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_contender_that_disagrees_is_not_timed(bench, monkeypatch):
+    def wrong(job):
+        entry = bench.lookups.pytorch(job)
+        return entry._replace(result=lambda: entry.result() * 1.001)
+
+    monkeypatch.setitem(bench.runner.CASES["forward"], "pytorch", wrong)
+    workloads = {"kaggle": bench.workloads.MAIN["kaggle"].capped(50, 4)}
+    with pytest.raises(AssertionError, match=r"pytorch differs by 0\.001 on kaggle forward"):
+        list(bench.runner.measure(workloads, ["forward"], ["recsys", "pytorch"], CPU))
+
+
+def test_the_floor_counts_each_distinct_row_once(bench):
+    workload = bench.workloads.Workload((100, 100), 8, (3, 1), 10, float("inf"))
+    ids, offsets, output, rows = 40 * 4, 21 * 4, 10 * 16 * 4, 2 * 8 * 4
+    assert workload.floor_bytes("forward", workload.batches(CPU)[0]) == ids + offsets + output + rows
