@@ -39,7 +39,11 @@ def shares_device(setting: str) -> bool:
 
 
 def plan_tables(
-    config: TrainConfig, description: ModelDescription, device: torch.device, world: World
+    config: TrainConfig,
+    description: ModelDescription,
+    bag_sizes: dict[str, float],
+    device: torch.device,
+    world: World,
 ) -> Plan:
     """Refuses tables that do not fit, before any is allocated. All ranks get the same plan."""
     shardings = {spec.name: config.tables.sharding for spec in description.tables}
@@ -51,6 +55,7 @@ def plan_tables(
             description.tables,
             world_size=world.size,
             batch_size=config.trainer.batch_size,
+            bag_sizes=bag_sizes,
             memory_per_device=min(shares, default=None),
             dtype=TABLE_DTYPES[description.table_dtype],
             optimizer=config.optimizer.name,

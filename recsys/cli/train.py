@@ -57,7 +57,7 @@ def train(config: TrainConfig) -> None:
         start = find_start(config, world, held)
         data = prepare_data(config, start, world)
         description = describe_model(config, data.encoder)
-        step = _build_step(config, description, start, device, world)
+        step = _build_step(config, description, data, start, device, world)
 
         stop = held.enter_context(StopRequest())
         # Only now, so that a refused command leaves nothing behind.
@@ -74,9 +74,14 @@ def train(config: TrainConfig) -> None:
 
 
 def _build_step(
-    config: TrainConfig, description: ModelDescription, start: Start, device: torch.device, world: World
+    config: TrainConfig,
+    description: ModelDescription,
+    data: PreparedData,
+    start: Start,
+    device: torch.device,
+    world: World,
 ) -> TrainStep:
-    plan = plan_tables(config, description, device, world)
+    plan = plan_tables(config, description, data.bag_sizes, device, world)
     torch.manual_seed(config.seed)
     model = description.build(device, plan=plan if world.size > 1 else None)
     step = TrainStep(

@@ -115,7 +115,8 @@ class Trainer:
                 if signal_number or save or read or point:
                     self._raise_faults()
                     current.loss_sum = loss_sum.item()
-                    current.seconds += time.perf_counter() - last_read
+                    previous_read, last_read = last_read, time.perf_counter()
+                    current.seconds += last_read - previous_read
                     if point:
                         progress.add_loss_point(lr_factor)
                         self.scalars.catch_up(progress)
@@ -125,8 +126,7 @@ class Trainer:
                         raise StoppedError(signal_number)
                     if save and not last:
                         self._checkpoint(progress.epoch)
-                        last_saved = time.perf_counter()
-                    last_read = time.perf_counter()
+                        last_read = last_saved = time.perf_counter()
 
     def _step_inputs(self, loader: Loader) -> Iterator[tuple[list[tuple[Batch, int]], int]]:
         """Group the epoch's remaining batches as `TrainStep` takes them. The last group may be short."""
