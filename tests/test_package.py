@@ -1,0 +1,51 @@
+import re
+import subprocess
+import sys
+import tomllib
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [
+        ("recsys", "JaggedBatch TableSpec"),
+        (
+            "recsys.layers",
+            "Embedding MultiEmbedding EmbeddingBag EmbeddingBagCollection ShardedEmbeddingBag "
+            "ShardedEmbeddingBagCollection QuantizedEmbeddingBag QuantizedEmbeddingBagCollection",
+        ),
+        ("recsys.optim", "SparseSGD SparseAdagrad RowWiseAdagrad SparseAdam clip_grad_norm_"),
+    ],
+)
+def test_public_names(module, names):
+    assert sorted(import_module(module).__all__) == sorted(names.split())
+
+
+def test_the_layers_need_neither_triton_nor_hydra_nor_datasets():
+    program = (
+        "import sys;"
+        "sys.modules.update(triton=None, hydra=None, omegaconf=None, datasets=None, pyarrow=None);"
+        "import torch; from recsys.layers import ShardedEmbeddingBag;"
+        "bag = ShardedEmbeddingBag.from_pretrained(torch.ones(2, 1), mode='sum');"
+        "print(bag(torch.tensor([[0, 1]])).item())"
+    )
+    result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert result.stdout == "2.0\n", result.stderr
+
+
+def test_every_package_is_installed():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    folders = [path for path in (ROOT / "recsys").iterdir() if any(path.glob("*.py"))]
+    assert sorted(listed) == sorted(["recsys", *(f"recsys.{folder.name}" for folder in folders)])
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/layers.md"])
+def test_the_examples_run(page):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert examples
+    exec("\n".join(examples), {})
