@@ -20,6 +20,9 @@ ROOT = Path(__file__).parents[1]
             "ShardedEmbeddingBagCollection QuantizedEmbeddingBag QuantizedEmbeddingBagCollection",
         ),
         ("recsys.optim", "SparseSGD SparseAdagrad RowWiseAdagrad SparseAdam clip_grad_norm_"),
+        ("recsys.distributed", "Plan data_parallel plan_sharding"),
+        ("recsys.models", "DLRM DCNv2 DeepFM ClickModel load_model"),
+        ("recsys.inference", "Predictor load"),
     ],
 )
 def test_public_names(module, names):
@@ -36,6 +39,15 @@ def test_the_layers_need_neither_triton_nor_hydra_nor_datasets():
     )
     result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
     assert result.stdout == "2.0\n", result.stderr
+
+
+def test_only_ops_imports_the_kernels_and_they_import_nothing_of_ours():
+    """import-linter does not see `kernels/`, which has no `__init__.py`."""
+    folders = [path for path in (ROOT / "recsys").iterdir() if path.name not in ("ops", "kernels")]
+    above = "".join(path.read_text() for folder in folders for path in folder.glob("*.py"))
+    assert set(re.findall(r"recsys\.kernels[.\w]*", above)) == {"recsys.kernels.arguments"}
+    kernels = "".join(path.read_text() for path in (ROOT / "kernels").glob("*.py"))
+    assert not re.findall(r"^\s*(?:from|import) (?:recsys|\.\.)", kernels, re.MULTILINE)
 
 
 def test_every_package_is_installed():

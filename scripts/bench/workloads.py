@@ -115,7 +115,7 @@ _VARIATIONS: dict[str, dict[str, float]] = {
     "uniform": {"alpha": 0},
     "one-id": {"alpha": float("inf")},
 }
-# Shapes that no tile rule was fitted to. Their tables are capped so that the widest fit.
+# These show whether a rule only suits the main shapes. Their tables are capped so that the widest fit.
 OTHERS = {
     f"{base}-{name}": replace(MAIN[base].capped(2_000_000), tower=None, **change)  # type: ignore[arg-type]
     for base in ("onehot", "multihot")
