@@ -5,13 +5,11 @@ A generator's stream depends on how rows are split over ranks and accumulated ba
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-_LOW_32_BITS = 2**32 - 1
-_Integers = TypeVar("_Integers", int, Tensor)
+from recsys.ops.hashing import LOW_32_BITS, mix
 
 
 class KeyedDropout(nn.Dropout):
@@ -28,7 +26,7 @@ class KeyedDropout(nn.Dropout):
         if self.first_row_key is None or not self.training or self.p == 0:
             return super().forward(input)
         rows, columns = (torch.arange(size, device=input.device) for size in input.shape)
-        draws = _hash(_hash(rows + self.first_row_key)[:, None] + columns)
+        draws = mix(mix(rows + self.first_row_key)[:, None] + columns)
         return input * (draws >= round(self.p * 2**32)) / (1 - self.p)
 
 
@@ -42,19 +40,11 @@ def keyed_dropout(module: nn.Module, *, seed: int, step: Tensor, first_row: int 
         first_row: Where this call's first row stands among all the rows of the step, over all ranks.
     """
     layers = [layer for layer in module.modules() if isinstance(layer, KeyedDropout) and layer.p > 0]
-    seed_key = _hash(_hash(seed >> 32) + (seed & _LOW_32_BITS))
+    seed_key = mix(mix(seed >> 32) + (seed & LOW_32_BITS))
     for index, layer in enumerate(layers):
-        layer.first_row_key = _hash(step + _hash(seed_key + index)) + first_row
+        layer.first_row_key = mix(step + mix(seed_key + index)) + first_row
     try:
         yield
     finally:
         for layer in layers:
             layer.first_row_key = None
-
-
-def _hash(x: _Integers) -> _Integers:
-    """Mix the low 32 bits. The multipliers, from Hash Prospector, are below 2**31: int64 never overflows."""
-    x = x & _LOW_32_BITS
-    x = (x ^ (x >> 16)) * 0x21F0AAAD & _LOW_32_BITS
-    x = (x ^ (x >> 15)) * 0x735A2D97 & _LOW_32_BITS
-    return x ^ (x >> 15)

@@ -3,19 +3,13 @@
 import torch
 from torch import Tensor
 
-_LOW_BITS = 0xFFFFFFFF
-
-
-def _mix(bits: Tensor) -> Tensor:
-    bits = ((bits ^ (bits >> 16)) * 0x21F0AAAD) & _LOW_BITS
-    bits = ((bits ^ (bits >> 15)) * 0x735A2D97) & _LOW_BITS
-    return bits ^ (bits >> 15)
+from recsys.ops.hashing import mix
 
 
 def uniform_noise(seed: int, step: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """Numbers in [0, 1) that depend on nothing but the int64 arguments, which broadcast."""
-    bits = _mix(_mix(torch.full_like(step, seed & _LOW_BITS)) ^ (step & _LOW_BITS))
-    bits = _mix(_mix(bits ^ (rows & _LOW_BITS)) ^ columns)
+    bits = mix(mix(seed) ^ step)
+    bits = mix(mix(bits ^ rows) ^ columns)
     return (bits >> 8).float() / 2**24
 
 
