@@ -15,7 +15,7 @@ from recsys.cli.finished_run import finished_run, held_out_rows, latest_run, rea
 from recsys.cli.launch import ConfigError, launch
 from recsys.cli.printing import field, override, sibling_command
 from recsys.data import DataError, FeatureEncoder
-from recsys.inference.artifact import for_serving, write_artifact
+from recsys.inference.artifact import write_artifact
 from recsys.inference.mapped import map_model
 from recsys.inference.tradeoffs import frequent_rows, worth_pruning
 from recsys.layers import QuantizedEmbeddingBagCollection
@@ -74,7 +74,8 @@ def export(config: ExportConfig) -> None:
         if config.bits == AUTO:
             raise DataError(f"bits=auto needs the run's validation rows: {error}") from error
         not_scored = str(error)
-    encoder = for_serving(encoder)
+    # A count per row, at 8 bytes, can rival the packed row. Warning of unknown ids needs only two.
+    encoder = encoder.with_merged_counts()
 
     with refusing_bad_files():
         if scorer is not None and config.bits == AUTO:

@@ -23,11 +23,6 @@ MANIFEST_FILE = "manifest.json"
 PROGRAM_FILE = "program.pt2"
 
 
-def for_serving(encoder: FeatureEncoder) -> FeatureEncoder:
-    """A count per row, at 8 bytes, can rival the packed row. Warning of unknown ids needs only two."""
-    return encoder.with_merged_counts()
-
-
 def write_artifact(
     folder: Path,
     tables: QuantizedEmbeddingBagCollection,
