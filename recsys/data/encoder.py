@@ -77,7 +77,7 @@ class FeatureEncoder:
         if label in columns and is_blank(plain(columns[label])):
             del columns[label]
         encoded = self.encode_parsed(parse_rows(pa.table(columns), self.schema))
-        return self.layout.batches(encoded, labelled=label in columns)[0]
+        return self.layout.batch(encoded, labelled=label in columns)
 
     def encode_parsed(self, parsed: pa.Table) -> EncodedRows:
         """The result of `parse_rows`, in the form that the cache stores."""

@@ -13,6 +13,7 @@ from recsys.data.split import Split
 # A thread builds several steps at once, so that it seldom takes the GIL from the training loop.
 _TASK_ROWS = 65_536
 _MAX_TASK_STEPS = 64
+_MAX_TASK_BYTES = 16 * 2**20  # So that long bags neither fill pinned memory nor delay an epoch's first step.
 
 
 class Loader:
@@ -49,16 +50,18 @@ class Loader:
         self.rank = rank
         self.world_size = world_size
         self.pin_memory = pin_memory
+        self._rows = len(split)
+        self._steps = -(-self._rows // batch_size)
 
     def __len__(self) -> int:
         """Steps per epoch."""
-        return -(-len(self.split) // self.batch_size)
+        return self._steps
 
     def global_rows(self, step: int) -> int:
         """The number of rows in the batch of `step`, over all ranks."""
-        if not 0 <= step < len(self):
+        if not 0 <= step < self._steps:
             raise ValueError(f"step {step} is outside an epoch of {len(self)} steps")
-        return min(self.batch_size, len(self.split) - step * self.batch_size)
+        return min(self.batch_size, self._rows - step * self.batch_size)
 
     def rows_before(self, step: int) -> int:
         """The number of rows that lower ranks hold in `step`: where this rank's slice starts in the batch."""
@@ -70,9 +73,7 @@ class Loader:
             raise ValueError(f"start_step {start_step} is outside an epoch of {len(self)} steps")
         order = None
         if self.shuffle:
-            order = ShuffledOrder(
-                len(self.split), seed=self.seed, epoch=epoch, read_ahead=self.split.read_ahead
-            )
+            order = ShuffledOrder(self._rows, seed=self.seed, epoch=epoch, read_ahead=self.split.read_ahead)
         device = torch.cuda.current_device() if self.pin_memory else None
 
         def read(steps: range) -> list[Batch]:
@@ -95,8 +96,9 @@ class Loader:
 
     def _tasks(self, start_step: int) -> Iterator[range]:
         """Runs of steps whose batches have one size."""
-        full_steps = len(self.split) // self.batch_size
-        length = min(max(_TASK_ROWS // self.batch_size, 1), _MAX_TASK_STEPS)
+        full_steps = self._rows // self.batch_size
+        rows = min(_TASK_ROWS, int(_MAX_TASK_BYTES / self.split.row_bytes) * self.world_size)
+        length = min(max(rows // self.batch_size, 1), _MAX_TASK_STEPS)
         for step in range(start_step, full_steps, length):
             yield range(step, min(step + length, full_steps))
         if start_step <= full_steps < len(self):

@@ -13,7 +13,8 @@ from recsys.data.partition import SPLITS
 from recsys.data.sources import find_source
 from recsys.data.split import Split
 
-_CACHE_VERSION = 2  # Raise it when the same source and settings would be read, split or encoded differently.
+# Raise it when the same source and settings would be read, split, encoded or stored differently.
+CACHE_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def prepare(config: DatasetConfig, *, encoder: FeatureEncoder | None = None) -> 
     keys = SPLIT_SETTINGS + ENCODING_SETTINGS + (COLUMN_SETTINGS if config.name == "custom" else ())
     # Through JSON, so that a fingerprint equals its stored copy.
     settings = json.loads(json.dumps({f"dataset.{key}": getattr(config, key) for key in keys}))
-    key = [_CACHE_VERSION, source.stamps(), settings]
+    key = [CACHE_VERSION, source.stamps(), settings]
     entry = cache_root(config.cache_dir) / "encoded" / entry_name(key)
     digest = None if encoder is None else encoder.digest()
     # A resumed run brings the encoder that was fitted here, and so finds its rows already encoded.

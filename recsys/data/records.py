@@ -1,17 +1,17 @@
 """Encoded rows as fixed-size records with their bags beside them, and the batches made of them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 
-from recsys.data.bags import bag_lengths, bag_values
 from recsys.data.batch import Batch
+from recsys.data.packed import ITEM_BYTES, PackedLists
 from recsys.jagged import JaggedBatch
 
 
@@ -27,13 +27,17 @@ class EncodedRows:
         return len(self.records)
 
     def take(self, rows: np.ndarray) -> "EncodedRows":
-        # As plain bytes, since NumPy gathers those with one copy per row and without the GIL.
-        data = self.records.view(np.uint8).reshape(-1, self.records.itemsize)
         return EncodedRows(
-            data.take(rows, axis=0).view(self.records.dtype)[:, 0],
+            take_records(self.records, rows),
             {feature: bags.take(rows) for feature, bags in self.bags.items()},
             {feature: weights.take(rows) for feature, weights in self.weights.items()},
         )
+
+
+def take_records(records: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    # As plain bytes, since NumPy gathers those with one copy per row and without the GIL.
+    data = records.view(np.uint8).reshape(-1, records.itemsize)
+    return data.take(rows, axis=0).view(records.dtype)[..., 0]
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class RecordLayout:
 
     Attributes:
         bags: Those of `features` that have any number of ids, which are not in the record.
-        weighted: Those of `bags` that have weights.
+        weighted: Those of `bags` that have weights. Both keep the order of `features`.
     """
 
     num_dense: int
@@ -60,15 +64,25 @@ class RecordLayout:
             [("label", "<f4"), ("dense", "<f4", (self.num_dense,)), ("ids", "<i4", (len(self.singles),))]
         )
 
-    def batches(
-        self, rows: EncodedRows, count: int = 1, *, labelled: bool = True, pin_memory: bool = False
-    ) -> list[Batch]:
-        """Cut `rows` into `count` batches of one size."""
-        records = rows.records.reshape(count, len(rows) // count)
-        single_ids = records["ids"].transpose(0, 2, 1)
-        sparse = (
-            self._ragged(single_ids, rows, pin_memory) if self.bags else self._even(single_ids, pin_memory)
+    def batch(self, rows: EncodedRows, *, labelled: bool) -> Batch:
+        bags, weights = (
+            PackedLists.join([lists[feature] for feature in features]) if features else None
+            for lists, features in ((rows.bags, self.bags), (rows.weights, self.weighted))
         )
+        return self.batches(rows.records[None], bags, weights, labelled=labelled)[0]
+
+    def batches(
+        self,
+        records: np.ndarray,
+        bags: PackedLists | None,
+        weights: PackedLists | None,
+        *,
+        labelled: bool = True,
+        pin_memory: bool = False,
+    ) -> list[Batch]:
+        """`records` is `[batches, batch]`. The lists are in the order `[batches, features, batch]`."""
+        ids = records["ids"].transpose(0, 2, 1)
+        sparse = self._even(ids, pin_memory) if bags is None else self._ragged(ids, bags, weights, pin_memory)
         dense = _tensor(records["dense"], torch.float32, pin_memory)
         labels = _tensor(records["label"], torch.float32, pin_memory)
         return [
@@ -83,35 +97,40 @@ class RecordLayout:
         offsets = _tensor(positions, dtype, pin_memory)
         return [self._jagged(values, offsets) for values in _tensor(ids, dtype, pin_memory).flatten(1)]
 
-    def _ragged(self, single_ids: np.ndarray, rows: EncodedRows, pin_memory: bool) -> list[JaggedBatch]:
+    def _ragged(
+        self, single_ids: np.ndarray, bags: PackedLists, weights: PackedLists | None, pin_memory: bool
+    ) -> list[JaggedBatch]:
         count, _, size = single_ids.shape
         lengths = np.ones((count, len(self.features), size), np.int32)
-        for feature, bags in rows.bags.items():
-            lengths[:, self.features.index(feature)] = bag_lengths(bags).reshape(count, size)
+        is_bag = [feature in self.bags for feature in self.features]
+        bag_lengths = np.diff(bags.byte_offsets).astype(np.int32) // ITEM_BYTES
+        lengths[:, is_bag] = bag_lengths.reshape(count, len(self.bags), size)
         totals = lengths.sum(2)
-        dtype = _index_dtype(max(totals.sum(1).max(), lengths[0].size))
+        id_counts = totals.sum(1).tolist()
+        dtype = _index_dtype(max(*id_counts, lengths[0].size))
         offsets = _empty((count, lengths[0].size + 1), dtype, pin_memory)
-        offsets.numpy()[:, 0] = 0
-        np.cumsum(lengths.reshape(count, -1), axis=1, out=offsets.numpy()[:, 1:])
+        positions = offsets.numpy()
+        positions[:, 0] = 0
+        np.cumsum(lengths.reshape(count, -1), axis=1, dtype=positions.dtype, out=positions[:, 1:])
 
-        def by_batch(feature: str, lists: pa.LargeListArray) -> list[np.ndarray]:
-            return np.split(bag_values(lists), totals[:-1, self.features.index(feature)].cumsum())
+        def joined(
+            lists: PackedLists, features: tuple[str, ...], others: Iterator[np.ndarray], dtype: torch.dtype
+        ) -> Sequence[Tensor]:
+            """Each batch's items: from `lists` for `features`, and from `others` for the rest."""
+            whole = _empty((sum(id_counts),), dtype, pin_memory)
+            if size:
+                own = iter(lists.cut(size))
+                sources = [own if feature in features else others for feature in self.features]
+                np.concatenate([next(source) for source in sources * count], out=whole.numpy())
+            return whole.split_with_sizes(id_counts)
 
-        def joined(parts: Mapping[str, list[np.ndarray]], dtype: torch.dtype) -> list[Tensor]:
-            bounds = [0, *totals.sum(1).cumsum().tolist()]
-            whole = _empty((bounds[-1],), dtype, pin_memory)
-            pieces = [parts[feature][batch] for batch in range(count) for feature in self.features]
-            np.concatenate(pieces, out=whole.numpy())
-            return [whole[start:stop] for start, stop in pairwise(bounds)]
-
-        ids = {feature: list(single_ids[:, at]) for at, feature in enumerate(self.singles)}
-        values = joined(ids | {name: by_batch(name, bags) for name, bags in rows.bags.items()}, dtype)
-        if not self.weighted:
+        values = joined(bags, self.bags, chain.from_iterable(single_ids), dtype)
+        if weights is None:
             return [self._jagged(*parts) for parts in zip(values, offsets, strict=True)]
-        one = np.ones(totals.max(), np.float32)
-        ones = {feature: [one[:total] for total in totals[:, at]] for at, feature in enumerate(self.features)}
-        weights = joined(ones | {name: by_batch(name, w) for name, w in rows.weights.items()}, torch.float32)
-        return [self._jagged(*parts) for parts in zip(values, offsets, weights, strict=True)]
+        unweighted = totals[:, [feature not in self.weighted for feature in self.features]]
+        one = np.ones(unweighted.max(initial=0), np.float32)
+        factors = joined(weights, self.weighted, (one[:total] for total in unweighted.flat), torch.float32)
+        return [self._jagged(*parts) for parts in zip(values, offsets, factors, strict=True)]
 
     def _jagged(self, values: Tensor, offsets: Tensor, weights: Tensor | None = None) -> JaggedBatch:
         return JaggedBatch(

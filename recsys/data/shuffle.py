@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from functools import lru_cache
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
@@ -33,7 +33,7 @@ class ShuffledOrder:
     window are shuffled uniformly.
 
     Args:
-        read_ahead: Told the start and stop of each block when its window is first needed.
+        read_ahead: Told the start and stop of each block when the window before its own is first needed.
     """
 
     def __init__(self, rows: int, *, seed: int, epoch: int, read_ahead: Callable[[int, int], None]) -> None:
@@ -42,15 +42,18 @@ class ShuffledOrder:
         sizes = [np.minimum(rows - starts, BLOCK_ROWS).sum() for starts in windows]
         self._bounds = np.cumsum([0, *sizes])
         self._lock = threading.Lock()
+        self._windows: dict[int, Future[np.ndarray]] = {}
+        # Its thread ends when this order is dropped.
+        self._shuffler = ThreadPoolExecutor(1, thread_name_prefix="recsys-shuffle")
 
-        @lru_cache(maxsize=2)
         def window_rows(window: int) -> np.ndarray:
             starts = np.sort(windows[window])
             for start in starts.tolist():
                 read_ahead(start, min(start + BLOCK_ROWS, rows))
             # Sorting put the one short block last, so the rows that do not exist are past `sizes[window]`.
-            members = (starts[:, None] + np.arange(BLOCK_ROWS)).ravel()
-            return members[permutation(int(sizes[window]), seed, epoch, window + 1)]
+            places = permutation(int(sizes[window]), seed, epoch, window + 1)
+            places += (starts - np.arange(len(starts)) * BLOCK_ROWS).take(places // BLOCK_ROWS)
+            return places
 
         self._window_rows = window_rows
 
@@ -58,8 +61,17 @@ class ShuffledOrder:
         """The row numbers at positions `start` to `stop` of the epoch."""
         first, last = np.searchsorted(self._bounds, [start, stop - 1], side="right") - 1
         pieces = []
-        with self._lock:
-            for window in range(first, last + 1):
-                before = self._bounds[window]
-                pieces.append(self._window_rows(window)[max(start - before, 0) : stop - before])
+        for window in range(first, last + 1):
+            before = self._bounds[window]
+            pieces.append(self._window(window).result()[max(start - before, 0) : stop - before])
         return np.concatenate(pieces)
+
+    def _window(self, window: int) -> Future[np.ndarray]:
+        """Also starts on the next one, for which every reader would otherwise wait at once."""
+        with self._lock:
+            for wanted in range(window, min(window + 2, len(self._bounds) - 1)):
+                if wanted not in self._windows:
+                    self._windows[wanted] = self._shuffler.submit(self._window_rows, wanted)
+            # A slower thread may still ask for the one before.
+            self._windows = {kept: rows for kept, rows in self._windows.items() if kept >= window - 1}
+            return self._windows[window]

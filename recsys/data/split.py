@@ -1,63 +1,63 @@
 """The encoded rows of one split, in memory-mapped files.
 
-One file holds the records. Beside it, each bag feature has a file of offsets, one of table rows and
-perhaps one of weights.
+One file holds the records. Another holds the bags, row by row so that a shuffled row is one more read, and
+a third their offsets. Weights are stored like bags.
 """
 
+import json
 import mmap
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.bags import bag_lengths, bag_values
+from recsys.data.bags import bag_lengths
 from recsys.data.batch import Batch
-from recsys.data.records import EncodedRows, RecordLayout
+from recsys.data.packed import ITEM_BYTES, PackedLists
+from recsys.data.records import EncodedRows, RecordLayout, take_records
 
 
 class Split:
     """Training, validation or test rows. The operating system decides how many stay in memory.
 
     Attributes:
-        max_ids_per_row: No row has more ids than this over all its features, so `n` rows always fit in a
-            buffer of `n * max_ids_per_row`.
         bag_sizes: The mean number of ids in a row, by feature.
     """
 
     def __init__(self, path: Path, layout: RecordLayout) -> None:
         self._layout = layout
         self._records = _MappedArray(path, layout.dtype)
-        self._bag_files: list[tuple[_MappedArray, _MappedArray]] = []
+        self._bags = self._weights = None
         self.bag_sizes = dict.fromkeys(layout.features, 1.0)
-        bags, weights = {}, {}
-        for index, feature in enumerate(layout.bags):
-            offsets = _MappedArray(_bag_path(path, index, "offsets"), np.dtype("<i8"))
-            bags[feature] = self._map_lists(offsets, _bag_path(path, index, "values"), "<i4")
-            if feature in layout.weighted:
-                weights[feature] = self._map_lists(offsets, _bag_path(path, index, "weights"), "<f4")
-            self.bag_sizes[feature] = int(offsets.array[-1]) / len(self)
-        self._rows = EncodedRows(self._records.array, bags, weights)
-        most_in_bags = int(path.with_suffix(".longest").read_text()) if layout.bags else 0
-        self.max_ids_per_row = len(layout.singles) + most_in_bags
+        if layout.bags:
+            self._bags = _MappedLists(path.with_suffix(".bags"), len(layout.bags), "<i4")
+            totals = json.loads(path.with_suffix(".totals").read_bytes())
+            self.bag_sizes |= {feature: total / len(self) for feature, total in totals.items()}
+        if layout.weighted:
+            self._weights = _MappedLists(path.with_suffix(".weights"), len(layout.weighted), "<f4")
 
     def __len__(self) -> int:
         return len(self._records.array)
 
+    @property
+    def row_bytes(self) -> float:
+        """About what a row takes in a batch, on average."""
+        items = sum(self.bag_sizes.values()) * (2 if self._layout.weighted else 1)
+        return ITEM_BYTES * (1 + self._layout.num_dense + items)
+
     def read(self, rows: np.ndarray, *, pin_memory: bool = False) -> list[Batch]:
         """The batches with the row numbers in `rows`, of shape `[batches, batch]`."""
-        return self._layout.batches(self._rows.take(rows.ravel()), len(rows), pin_memory=pin_memory)
+        bags, weights = (None if lists is None else lists.take(rows) for lists in (self._bags, self._weights))
+        return self._layout.batches(
+            take_records(self._records.array, rows), bags, weights, pin_memory=pin_memory
+        )
 
     def read_ahead(self, start: int, stop: int) -> None:
         """Have rows `start` to `stop` fetched from disk in one piece, instead of page by page."""
-        self._records.read_ahead(start, stop)
-        for offsets, items in self._bag_files:
-            offsets.read_ahead(start, stop)
-            items.read_ahead(int(offsets.array[start]), int(offsets.array[stop]))
-
-    def _map_lists(self, offsets: "_MappedArray", path: Path, dtype: str) -> pa.LargeListArray:
-        items = _MappedArray(path, np.dtype(dtype))
-        self._bag_files.append((offsets, items))
-        return pa.LargeListArray.from_arrays(offsets.array, items.array)
+        for part in (self._records, self._bags, self._weights):
+            if part is not None:
+                part.read_ahead(start, stop)
 
 
 class SplitWriter:
@@ -66,32 +66,18 @@ class SplitWriter:
     def __init__(self, path: Path, layout: RecordLayout) -> None:
         self._path = path
         self._layout = layout
-        self._ids_written = dict.fromkeys(layout.bags, 0)
-        self._longest = 0
-        for index in range(len(layout.bags)):
-            self._append(_bag_path(path, index, "offsets"), np.zeros(1, np.int64))
+        self._totals = dict.fromkeys(layout.bags, 0)
 
     def write(self, rows: EncodedRows) -> None:
-        self._append(self._path, rows.records)
-        ids_per_row = np.zeros(len(rows), np.int64)
-        for index, feature in enumerate(self._layout.bags):
-            lengths, values = bag_lengths(rows.bags[feature]), bag_values(rows.bags[feature])
-            self._append(
-                _bag_path(self._path, index, "offsets"), self._ids_written[feature] + lengths.cumsum()
-            )
-            self._append(_bag_path(self._path, index, "values"), values)
-            if feature in rows.weights:
-                self._append(_bag_path(self._path, index, "weights"), bag_values(rows.weights[feature]))
-            self._ids_written[feature] += len(values)
-            ids_per_row += lengths
-        self._longest = int(ids_per_row.max(initial=self._longest))
-        if self._layout.bags:
-            self._path.with_suffix(".longest").write_text(str(self._longest))
-
-    def _append(self, path: Path, array: np.ndarray) -> None:
-        # Opened each time, as hundreds of list columns would pass the limit on open files.
-        with path.open("ab") as file:
-            file.write(array.data)
+        path, layout = self._path, self._layout
+        _append(path, rows.records)
+        if layout.bags:
+            _append_lists(path.with_suffix(".bags"), [rows.bags[feature] for feature in layout.bags])
+            for feature in layout.bags:
+                self._totals[feature] += int(bag_lengths(rows.bags[feature]).sum())
+            path.with_suffix(".totals").write_text(json.dumps(self._totals))
+        if layout.weighted:
+            _append_lists(path.with_suffix(".weights"), [rows.weights[name] for name in layout.weighted])
 
 
 class _MappedArray:
@@ -108,5 +94,37 @@ class _MappedArray:
             self._mapping.madvise(mmap.MADV_WILLNEED, first_byte, stop * self.array.itemsize - first_byte)
 
 
-def _bag_path(records: Path, index: int, part: str) -> Path:
-    return records.with_suffix(f".bag{index}.{part}")
+class _MappedLists:
+    """Rows of `width` lists each."""
+
+    def __init__(self, path: Path, width: int, dtype: str) -> None:
+        self._width = width
+        self._offsets = _MappedArray(_offsets_path(path), np.dtype("<i8"))
+        self._items = _MappedArray(path, np.dtype(dtype))
+
+    def take(self, rows: np.ndarray) -> PackedLists:
+        """`rows` is `[batches, batch]`, and the lists come as `[batches, width, batch]`."""
+        lists = rows[:, None] * self._width + np.arange(self._width)[:, None]
+        return PackedLists(self._offsets.array, self._items.array).take(lists.ravel())
+
+    def read_ahead(self, start: int, stop: int) -> None:
+        first, last, offsets = start * self._width, stop * self._width, self._offsets.array
+        self._offsets.read_ahead(first, last)
+        self._items.read_ahead(offsets.item(first) // ITEM_BYTES, offsets.item(last) // ITEM_BYTES)
+
+
+def _append_lists(path: Path, columns: Sequence[pa.LargeListArray]) -> None:
+    by_row = np.arange(len(columns) * len(columns[0])).reshape(len(columns), -1).T
+    lists = PackedLists.join(columns).take(by_row.ravel())
+    offsets = path.stat().st_size + lists.byte_offsets[1:] if path.exists() else lists.byte_offsets
+    _append(_offsets_path(path), offsets)
+    _append(path, lists.items)
+
+
+def _append(path: Path, array: np.ndarray) -> None:
+    with path.open("ab") as file:
+        file.write(array.data)
+
+
+def _offsets_path(items: Path) -> Path:
+    return items.with_name(f"{items.name}.offsets")

@@ -36,7 +36,6 @@ def test_roles_and_summary(tmp_path):
         ["tags", "list, mean 1.5 ids", "3", "25.0%", "tags: 4 rows"],
     ]
     assert data.bag_sizes == {"city": 1, "user_id": 1, "views": 1, "tags": 1.5, "price_bucket": 1}
-    assert data.train.max_ids_per_row == whole(data.train).sparse.lengths.sum(0).max() == 7
 
 
 def test_settings_override_roles(tmp_path):

@@ -2,9 +2,12 @@ import numpy as np
 import pytest
 import torch
 
+from recsys import JaggedBatch
 from recsys.data import Loader, Split, shuffle
 from recsys.data import loader as loader_module
-from recsys.data.records import RecordLayout
+from recsys.data.bags import make_bags
+from recsys.data.records import EncodedRows, RecordLayout
+from recsys.data.split import SplitWriter
 
 ROWS = 203
 
@@ -76,6 +79,51 @@ def test_order_depends_on_seed_and_epoch(split):
     ]
     assert len(set(first_batches)) == 4
     assert all(len({row // 8 for row in rows}) > 2 for rows in first_batches)
+
+
+def test_the_order_is_that_of_earlier_releases(split):
+    """A resumed run depends on it."""
+    steps = row_numbers(Loader(split, 20, shuffle=True, seed=3).epoch(1))
+    assert [rows[0] for rows in steps] == [3, 195, 51, 127, 23, 61, 161, 138, 130, 108, 111]
+
+
+@pytest.mark.parametrize("weighted", [(), ("d",), ("a", "c", "d")])
+@pytest.mark.parametrize(("batch_size", "world_size"), [(20, 1), (7, 3), (2, 3)])
+def test_bags_stay_with_their_rows(tmp_path, device, weighted, batch_size, world_size):
+    random = np.random.default_rng(0)
+    lengths = {"a": random.integers(4, size=ROWS), "c": np.full(ROWS, 3), "d": random.integers(30, size=ROWS)}
+    for own in lengths.values():
+        own[:10] = 0  # The first write has no ids at all.
+    layout = RecordLayout(1, tuple("abcde"), tuple(lengths), weighted)
+    records = np.zeros(ROWS, layout.dtype)
+    records["dense"][:, 0], records["ids"] = np.arange(ROWS), random.integers(999, size=(ROWS, 2))
+    bags = {
+        name: make_bags(own, random.integers(999, size=own.sum(), dtype=np.int32))
+        for name, own in lengths.items()
+    }
+    weights = {name: make_bags(lengths[name], random.random(lengths[name].sum(), "f4")) for name in weighted}
+    writer = SplitWriter(tmp_path / "train.records", layout)
+    for piece in np.split(np.arange(ROWS), [10, 11, 90]):
+        writer.write(EncodedRows(records, bags, weights).take(piece))
+    split = Split(tmp_path / "train.records", layout)
+    assert split.bag_sizes == {"b": 1, "e": 1} | {name: own.mean() for name, own in lengths.items()}
+
+    ids = {name: lists.to_pylist() for name, lists in bags.items()}
+    ids |= {"b": records["ids"][:, :1].tolist(), "e": records["ids"][:, 1:].tolist()}
+    seen = []
+    for rank in range(world_size):
+        options = {"rank": rank, "world_size": world_size, "pin_memory": device == "cuda"}
+        for batch in Loader(split, batch_size, shuffle=True, **options).epoch(0):
+            rows = batch.dense[:, 0].long().tolist()
+            expected = JaggedBatch.from_lists(
+                {name: [ids[name][row] for row in rows] for name in layout.features},
+                {name: [own[row].as_py() for row in rows] for name, own in weights.items()} or None,
+            )
+            assert batch.sparse.values.tolist() == expected.values.tolist()
+            assert batch.sparse.offsets.tolist() == expected.offsets.tolist()
+            torch.testing.assert_close(batch.sparse.weights, expected.weights, rtol=0, atol=0)
+            seen += rows
+    assert sorted(seen) == list(range(ROWS))
 
 
 def test_bad_arguments(split):
