@@ -11,9 +11,11 @@ from tqdm import tqdm
 
 from recsys.data import Batch, Loader
 from recsys.models import ClickModel
+from recsys.ops import fault_flag
 from recsys.training.blocks import Block
 from recsys.training.metrics import ClickMetrics
 from recsys.training.progress import EpochResult, Progress
+from recsys.training.readings import LAG_STEPS, Reading, Readings
 from recsys.training.scalars import ScalarLog
 from recsys.training.schedule import Schedule
 from recsys.training.state import collect_state, is_finite
@@ -21,10 +23,8 @@ from recsys.training.step import TrainStep
 from recsys.training.stopping import StoppedError, StopRequest
 from recsys.training.world import ALONE, World
 
-# Reading the loss waits for the device, so it is done no more often than this.
-SECONDS_BETWEEN_READS = 0.5
 SECONDS_BETWEEN_CHECKPOINTS = 30 * 60
-# The loss is read for the learning curve too, at fixed steps, so that a resumed run draws the same one.
+# The learning curve's points are at fixed steps, so that a resumed run draws the same one.
 POINTS_PER_EPOCH = 100
 LEAST_STEPS_PER_POINT = 10
 
@@ -85,9 +85,8 @@ class Trainer:
         step.model.train()
         # In fp32 the sum of a long epoch would swallow the losses of its later steps.
         loss_sum = torch.tensor(current.loss_sum, dtype=torch.float64, device=step.device)
-        point_every = max(self.schedule.steps_per_epoch // POINTS_PER_EPOCH, LEAST_STEPS_PER_POINT)
-        first_step = progress.step - current.batches // self.accumulation_steps
-        last_read = last_saved = time.perf_counter()
+        readings = Readings()
+        last_timed = last_saved = time.perf_counter()
         with tqdm(
             desc=title,
             total=len(loader.split),
@@ -98,35 +97,44 @@ class Trainer:
             disable=None if step.world.is_first else True,  # None leaves the bar out of log files.
         ) as bar:
             for batches, rows in self._step_inputs(loader):
-                lr_factor = self.schedule.factor(progress.step)
-                step.optimizers.scale_rates(lr_factor)
+                step.optimizers.scale_rates(self.schedule.factor(progress.step))
                 loss_sum.add_(step(batches, rows / step.world.size), alpha=rows)
                 progress.step += 1
                 current.batches += len(batches)
                 current.rows += rows
-                now = time.perf_counter()
-                signal_number, save, read = step.world.largest(
-                    self.stop.signal_number,
-                    self._is_due(now - last_saved),
-                    now - last_read >= SECONDS_BETWEEN_READS,
+                bar.update(rows)
+                signal_number, save = step.world.largest(
+                    self.stop.signal_number, self._is_due(time.perf_counter() - last_saved)
                 )
                 last = current.batches == len(loader)
-                point = last or (progress.step - first_step) % point_every == 0
-                if signal_number or save or read or point:
-                    self._raise_faults()
-                    current.loss_sum = loss_sum.item()
-                    previous_read, last_read = last_read, time.perf_counter()
-                    current.seconds += last_read - previous_read
-                    if point:
-                        progress.add_loss_point(lr_factor)
-                        self.scalars.catch_up(progress)
-                    bar.set_postfix_str(f"loss {current.loss_sum / current.rows:.4f}", refresh=False)
-                    bar.update(current.rows - bar.n)
+                # Only before a checkpoint or validation does the host wait for the latest step.
+                pause = signal_number or save or last
+                if pause or progress.step % LAG_STEPS == 0 or self._is_point(progress.step):
+                    faulty = step.diverged.logical_or(fault_flag(step.device))
+                    readings.request(progress.step, current.rows, loss_sum, faulty)
+                for reading in readings.take(progress.step if pause else progress.step - LAG_STEPS):
+                    self._record(reading)
+                    bar.set_postfix_str(f"loss {reading.loss_sum / reading.rows:.4f}", refresh=False)
+                if pause:
+                    current.seconds += time.perf_counter() - last_timed
                     if signal_number:
                         raise StoppedError(signal_number)
-                    if save and not last:
+                    if not last:
                         self._checkpoint(progress.epoch)
-                        last_read = last_saved = time.perf_counter()
+                        last_timed = last_saved = time.perf_counter()
+
+    def _is_point(self, step: int) -> bool:
+        """Whether the learning curve has a point after `step` updates of the run."""
+        per_epoch = self.schedule.steps_per_epoch
+        return step % per_epoch % max(per_epoch // POINTS_PER_EPOCH, LEAST_STEPS_PER_POINT) == 0
+
+    def _record(self, reading: Reading) -> None:
+        if self.step.world.largest(reading.faulty)[0]:
+            self._raise_faults()
+        self.progress.current.loss_sum = reading.loss_sum
+        if self._is_point(reading.step):
+            self.progress.add_loss_point(reading.step, reading.rows, self.schedule.factor(reading.step - 1))
+            self.scalars.catch_up(self.progress)
 
     def _step_inputs(self, loader: Loader) -> Iterator[tuple[list[tuple[Batch, int]], int]]:
         """Group the epoch's remaining batches as `TrainStep` takes them. The last group may be short."""

@@ -73,11 +73,12 @@ class Progress:
             return False
         return done - self.best_epoch >= patience
 
-    def add_loss_point(self, lr_factor: float) -> None:
+    def add_loss_point(self, step: int, rows: int, lr_factor: float) -> None:
+        """`current.loss_sum` is that of the epoch's first `rows` rows, which ended with `step`."""
         now = self.current
-        loss = (now.loss_sum - now.loss_sum_at_point) / (now.rows - now.rows_at_point)
-        self.losses.append(LossPoint(self.step, loss, lr_factor))
-        now.rows_at_point, now.loss_sum_at_point = now.rows, now.loss_sum
+        loss = (now.loss_sum - now.loss_sum_at_point) / (rows - now.rows_at_point)
+        self.losses.append(LossPoint(step, loss, lr_factor))
+        now.rows_at_point, now.loss_sum_at_point = rows, now.loss_sum
 
     def finish_epoch(self, valid: Scores) -> EpochResult:
         done = self.current
