@@ -84,6 +84,7 @@ class Geometry:
         self.features = tuple(features)
         self.device = device
         self.matrix = torch.tensor(self.features, dtype=torch.int64, device=device)
+        self.tables = tuple(range(features[-1].table + 1))
         self.dims = tuple(feature.dim for feature in features)
         self.output_dim = sum(self.dims)
         self.num_keys = max(feature.first_key + feature.rows for feature in features)
@@ -93,7 +94,7 @@ class Geometry:
         self.by_frequency = any(feature.by_frequency for feature in features)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Places:
     """Where the tables that a launch covers lie. Every dim, column and distance is a multiple of `align`."""
 
@@ -105,27 +106,29 @@ class Places:
 
 def distances(tensors: Sequence[Tensor]) -> tuple[Tensor, tuple[int, ...]]:
     """A base for `tensors` of one type, and how many elements after it each one starts."""
-    addresses = [tensor.data_ptr() for tensor in tensors]
-    origin = max(addresses)  # an empty shard has address 0, and must not become the base
-    base = tensors[addresses.index(origin)]
-    size = base.element_size()
-    return base, tuple([(address - origin) // size if address else 0 for address in addresses])
-
-
-# A CUDA graph holds the addresses of these matrices, so they must outlive the cache.
-_captured: list[Places] = []
-
-
-def locate(geometry: Geometry, tables: tuple[int, ...], *kinds: tuple[int, ...]) -> Places:
-    """Places for `tables`. `kinds` are their distances, in the order of the fields; `()` skips a field."""
-    places = _locate(geometry, tables, kinds)
-    if places.matrix.is_cuda and torch.cuda.is_current_stream_capturing():
-        _captured.append(places)
-    return places
+    at, starts = _distances(tuple(map(Tensor.data_ptr, tensors)), tensors[0].element_size())
+    return tensors[at], starts
 
 
 @lru_cache(maxsize=1024)
-def _locate(geometry: Geometry, tables: tuple[int, ...], kinds: tuple[tuple[int, ...], ...]) -> Places:
+def _distances(addresses: tuple[int, ...], size: int) -> tuple[int, tuple[int, ...]]:
+    origin = max(addresses)  # an empty shard has address 0, and must not become the base
+    return addresses.index(origin), tuple((at - origin) // size if at else 0 for at in addresses)
+
+
+# A CUDA graph holds the addresses of these matrices, so they must outlive the cache.
+_captured: set[Places] = set()
+
+
+def keep_if_captured(places: Places) -> None:
+    """Call this before every launch that reads `places`."""
+    if places.matrix.is_cuda and torch.cuda.is_current_stream_capturing():
+        _captured.add(places)
+
+
+@lru_cache(maxsize=1024)
+def locate(geometry: Geometry, tables: tuple[int, ...], *kinds: tuple[int, ...]) -> Places:
+    """Places for `tables`. `kinds` are their distances, in the order of the fields; `()` skips a field."""
     kinds += ((),) * (PLACE_FIELDS.value - 1 - len(kinds))
     rows = {table: [1, *(kind[at] if kind else 0 for kind in kinds)] for at, table in enumerate(tables)}
     matrix = [rows.get(feature.table, [0] * PLACE_FIELDS.value) for feature in geometry.features]
@@ -139,7 +142,3 @@ def _locate(geometry: Geometry, tables: tuple[int, ...], kinds: tuple[tuple[int,
         widest=max(dims),
         common_dim=max(dims) if len(dims) == 1 else 0,
     )
-
-
-def compute_type(dtype: torch.dtype) -> tl.dtype:
-    return tl.float64 if dtype == torch.float64 else tl.float32

@@ -1,42 +1,52 @@
 """Launching a kernel with less Python than `kernel[grid](...)` takes. An eager step is bound by the host."""
 
+from collections.abc import Callable
 from typing import Any
 
 import triton
 from torch import Tensor
 
-_compiled: dict[tuple[Any, ...], Any] = {}
+Forms = tuple[object, ...]
 
 
-def launch(
-    kernel: Any,
-    programs: int,
-    device_index: int | None,
-    values: tuple[Any, ...],
-    constants: dict[str, Any],
-    warps: int,
-) -> None:
-    """Run `kernel(*values, **constants)` on the current device and stream. `constants` are its constexprs.
+def forms(*tensors: Tensor | None) -> Forms:
+    """All that Triton specialises on in these tensors: their types, and whether they are aligned."""
+    return tuple([None if at is None else (at.dtype,) if at.data_ptr() & 15 else at.dtype for at in tensors])
 
-    The compiled kernel is remembered by all that Triton specialises on: the type and alignment of each
-    tensor, and the width of each integer. Integers must be non-negative and listed in `do_not_specialize`.
+
+class Launcher:
+    """One compiled form of a kernel, on one device. `constants` are its constexprs.
+
+    Its tensors must have the same `forms` in every call, so keep launchers in a cache that is keyed on those
+    of all tensors but fresh allocations. Nor may numbers change the code: integers must be listed in
+    `do_not_specialize`, and be annotated unless they always fit in 32 bits.
     """
-    traits, arguments = [id(kernel), device_index, warps, *constants.values()], []
-    for value in values:
-        if isinstance(value, Tensor):
-            dtype, value = value.dtype, value.data_ptr()
-            traits.append((dtype, value % 16 == 0))
-        else:
-            traits.append(value < 2**31 if type(value) is int else type(value))
-        arguments.append(value)
-    key = tuple(traits)
-    if (compiled := _compiled.get(key)) is not None:
-        stream = triton.runtime.driver.active.get_current_stream(device_index)
-        compiled[programs, 1, 1](*arguments, *constants.values(), stream=stream)
-        return
-    compiled = kernel[(programs,)](*values, **constants, num_warps=warps)
-    if compiled is not None:  # the interpreter compiles nothing
-        assert list(constants) == kernel.arg_names[len(values) :]
-        for parameter, value in zip(kernel.params, values, strict=False):
-            assert type(value) is not int or parameter.do_not_specialize, parameter.name
-        _compiled[key] = compiled
+
+    def __init__(self, kernel: Any, warps: int, **constants: Any) -> None:
+        self._kernel, self._warps, self._constants = kernel, warps, constants
+        self._forms: Forms | None = None
+        self.launch: Callable[..., None] = self._through_triton
+
+    def _through_triton(self, programs: int, tensors: tuple[Any, ...], *numbers: float) -> None:
+        """Run `kernel(*tensors, *numbers, **constants)` on the current stream. Some tensors may be None."""
+        # The interpreter compiles nothing and so always comes this way, which lets tests check the caches.
+        assert self._forms in (None, forms(*tensors))
+        self._forms, kernel = forms(*tensors), self._kernel
+        compiled = kernel[(programs,)](*tensors, *numbers, **self._constants, num_warps=self._warps)
+        if compiled is not None:
+            assert list(self._constants) == kernel.arg_names[len(tensors) + len(numbers) :]
+            for parameter in kernel.params[len(tensors) : len(tensors) + len(numbers)]:
+                assert parameter.do_not_specialize or parameter.annotation_type == "fp64", parameter.name
+            self.launch = _directly(compiled, tensors[0].get_device(), tuple(self._constants.values()))
+
+
+def _directly(compiled: Any, device_index: int, constants: tuple[Any, ...]) -> Callable[..., None]:
+    current_stream = triton.runtime.driver.active.get_current_stream
+    # The three None stand for Triton's launch hooks and what it tells them.
+    run, fixed = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+
+    def launch(programs: int, tensors: tuple[Any, ...], *numbers: float) -> None:
+        addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+        run(programs, 1, 1, current_stream(device_index), *fixed, *addresses, *numbers, *constants)
+
+    return launch

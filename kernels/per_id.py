@@ -25,6 +25,7 @@ from .geometry import (
     dim_of,
     distances,
     field,
+    keep_if_captured,
     locate,
     place,
 )
@@ -99,9 +100,10 @@ def _launch(
 ) -> None:
     keys = tensors["keys"]
     assert keys is not None
-    tile = tiles.for_each_id(places.widest)
+    ids, width = tiles.for_each_id(places.widest)
+    keep_if_captured(places)
     if keys.shape[0]:
-        per_id_kernel[(-(-keys.shape[0] // tile.rows),)](
+        per_id_kernel[(-(-keys.shape[0] // ids),)](
             geometry.matrix,
             places.matrix,
             base,
@@ -115,9 +117,9 @@ def _launch(
             COMMON_DIM=places.common_dim,
             WIDEST=places.widest,
             ALIGN=math.gcd(places.align, gradient.stride(0)),
-            IDS=tile.rows,
-            WIDTH=tile.width,
-            num_warps=tile.warps,
+            IDS=ids,
+            WIDTH=width,
+            num_warps=4,
         )
 
 
@@ -142,7 +144,7 @@ def per_sample_gradient(
 ) -> Tensor:
     """The gradient of the per-sample weights: each id's row times its bag's output gradient."""
     base, starts = distances(weights)
-    places = locate(geometry, tuple(range(len(weights))), starts)
+    places = locate(geometry, geometry.tables, starts)
     products = torch.empty_like(trace.keys, dtype=compute_dtype(base.dtype))
     _launch(
         geometry, places, base, gradient,

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from . import tiles
 from .arguments import Bags, FaultLine
+from .bags import bag_bounds, is_row, own_share, slice_features
 from .faults import BAD_ID, report
 from .geometry import (
     COLUMN,
@@ -21,42 +21,20 @@ from .geometry import (
     ROWS,
     WEIGHT,
     Geometry,
+    Places,
     aligned,
     dim_of,
     distances,
     field,
+    keep_if_captured,
     locate,
     place,
 )
-from .launch import launch
-from .pool import bag_bounds, is_row, own_share, slice_features
+from .launch import Forms, Launcher, forms
 from .quantized_rows import load_scale_and_bias, load_unit, unpack
 
 # The fields of a place that follow the table's own. KEPT_ROWS is -1 for a table with no index map.
 INDEX_MAP, KEPT_ROWS, TABLE_BITS = (tl.constexpr(WEIGHT.value + index) for index in (1, 2, 3))
-
-
-class Tile(NamedTuple):
-    """`lanes` threads share a bag, and each loads `codes` codes of a row `parts` times."""
-
-    bags: int  # per program
-    lanes: int
-    codes: int  # 4 are one 16-byte store; 8 halve the loads, but must be shuffled before the store
-    parts: int
-    unroll: int
-    warps: int
-
-
-def tile_for(dims: tuple[int, ...], bits: int, num_ids: int, num_bags: int) -> Tile:
-    """`bits` is the most that any table has. A thread works on one bag, so it reads each id once."""
-    width = min(max(tiles.power_of_two(sum(dims) // len(dims)), 4), 256)
-    one_id_bags = num_ids <= num_bags
-    codes = 8 if width >= (8 if one_id_bags else 128 if bits == 8 else 64) else 4
-    lanes = min(width // codes, max(width // 16, 8))
-    parts = width // (codes * lanes)
-    if one_id_bags:
-        return Tile(64 // lanes, lanes, codes, parts, unroll=1, warps=2)
-    return Tile(32 // lanes, lanes, codes, parts, unroll=8 // parts, warps=1)
 
 
 @triton.jit
@@ -76,26 +54,26 @@ def pool_rows(
     HAS_MEAN: tl.constexpr,
     HAS_MAX: tl.constexpr,
     SKIP_PADDING: tl.constexpr,
-    BAGS: tl.constexpr,
-    LANES: tl.constexpr,
-    CODES: tl.constexpr,
-    PARTS: tl.constexpr,
-    UNROLL: tl.constexpr,
+    TILE: tl.constexpr,
 ):  # fmt: skip
     """Pool bags of one table into the rows at `target`. Returns the position of a bad id, or -1."""
+    THREADS: tl.constexpr = TILE.rows * TILE.lanes
+    LANES: tl.constexpr = TILE.lanes
+    CODES: tl.constexpr = TILE.vector
     code_bytes = (dim * BITS + 7) // 8
     row_bytes = code_bytes + (8 if BITS == 8 else 4)
     # A unit is CODES codes. The last one may reach into the scale and bias, but never past the row.
-    units = first_column // CODES + tl.arange(0, BAGS * LANES) % LANES
+    units = first_column // CODES + tl.arange(0, THREADS) % LANES
+    zero = (rows >> 63).to(tl.uint32)
 
     pooled = ()  # type: tuple
-    for _ in tl.static_range(PARTS):
-        pooled += (tl.zeros([BAGS * LANES * CODES], tl.float32),)
-    biases = tl.zeros([BAGS * LANES], tl.float32)
-    count = tl.zeros([BAGS * LANES], tl.int32)
-    bad_position = tl.full([BAGS * LANES], -1, tl.int32)
-    for step in range(0, tl.max(end - start), UNROLL):
-        for ahead in tl.static_range(UNROLL):
+    for _ in tl.static_range(tl.constexpr(TILE.parts)):
+        pooled += (tl.zeros([THREADS * CODES], tl.float32),)
+    biases = tl.zeros([THREADS], tl.float32)
+    count = tl.zeros([THREADS], tl.int32)
+    bad_position = tl.full([THREADS], -1, tl.int32)
+    for step in range(0, tl.max(end - start), TILE.unroll):
+        for ahead in tl.static_range(tl.constexpr(TILE.unroll)):
             position = start + step + ahead
             in_bag = position < end
             row = tl.load(ids + position, in_bag, 0)
@@ -116,10 +94,10 @@ def pool_rows(
                 scale *= factor
                 bias *= factor
             updated = ()  # type: tuple
-            for part in tl.static_range(PARTS):
+            for part in tl.static_range(tl.constexpr(TILE.parts)):
                 at = units + part * LANES
                 unit = load_unit(address, at, stored & (at * CODES < dim), CODES * BITS // 8, ALIGN)
-                value = unpack(unit, 0, 1, CODES, BITS) * for_each_code(scale, CODES)
+                value = unpack(unit, zero, 0, 1, CODES, BITS) * for_each_code(scale, CODES)
                 if HAS_MAX:
                     value += for_each_code(bias, CODES)
                     beats = (value > pooled[part]) | (value != value) | for_each_code(count == 0, CODES)
@@ -132,12 +110,12 @@ def pool_rows(
                 biases += bias
             count += used.to(tl.int32)
 
-    for part in tl.static_range(PARTS):
+    for part in tl.static_range(tl.constexpr(TILE.parts)):
         total = pooled[part] + for_each_code(biases, CODES)
         if HAS_MEAN:
             total /= for_each_code(tl.where(mode == MEAN, tl.maximum(count, 1), 1).to(tl.float32), CODES)
-        columns = first_column + part * LANES * CODES + tl.arange(0, BAGS * LANES * CODES) % (LANES * CODES)
-        tl.store(target + columns, total, live & (columns < dim))
+        columns = (units + part * LANES)[:, None] * CODES + tl.arange(0, CODES)[None, :]
+        tl.store(target[:, None] + columns, total.reshape(THREADS, CODES), live[:, None] & (columns < dim))
     return tl.max(bad_position)
 
 
@@ -170,15 +148,10 @@ def quantized_pool_kernel(
     SKIP_PADDING: tl.constexpr,
     REPORT_IDS: tl.constexpr,
     PADDED: tl.constexpr,
-    BAGS: tl.constexpr,
-    LANES: tl.constexpr,
-    CODES: tl.constexpr,
-    PARTS: tl.constexpr,
-    UNROLL: tl.constexpr,
+    TILE: tl.constexpr,
 ):
-    WIDTH: tl.constexpr = LANES * CODES * PARTS
-    feature, first_column, first_example = own_share(
-        slices, batch_size, NUM_SLICES // NUM_FEATURES, BAGS, WIDTH
+    feature, first_column, example = own_share(
+        slices, offsets, batch_size, num_offsets, NUM_SLICES // NUM_FEATURES, TILE
     )
     table = tables + place(places, feature, WEIGHT)
     index_map = None if index_maps is None else index_maps + place(places, feature, INDEX_MAP)
@@ -189,17 +162,12 @@ def quantized_pool_kernel(
     padding = field(features, feature, PADDING)
     output_column = aligned(field(features, feature, COLUMN), DIM_ALIGN)
     dim = dim_of(features, feature, COMMON_DIM, DIM_ALIGN)
-
-    # Tensors are flat, with one entry per thread. Given [BAGS, 1] and [BAGS, LANES], the compiler picks
-    # several layouts, and repeats loads or shuffles between them inside the loop.
-    example = first_example + tl.arange(0, BAGS * LANES) // LANES
     start, end = bag_bounds(
         offsets, feature, feature * batch_size + example, example < batch_size, num_offsets,
         NUM_FEATURES * batch_size, num_ids, flag, mailbox, sender, PADDED,
     )  # fmt: skip
 
-    output_row = first_example + tl.arange(0, BAGS * LANES * CODES) // (LANES * CODES)
-    target = output + output_row.to(tl.int64) * OUTPUT_DIM + output_column
+    target = output + example.to(tl.int64) * OUTPUT_DIM + output_column
     culprit = -1
     # Each bit width in use gets a loop of its own, in which shifts and masks are constants.
     for kind in tl.static_range(3):
@@ -207,9 +175,8 @@ def quantized_pool_kernel(
             if (2 << kind) == ALL_BITS or bits == (2 << kind):
                 culprit = pool_rows(
                     table, index_map, kept_rows, rows, dim, mode, padding, first_column,
-                    ids, per_sample_weights, start, end, target, output_row < batch_size,
-                    2 << kind, ROW_ALIGNS[kind], HAS_MEAN, HAS_MAX, SKIP_PADDING,
-                    BAGS, LANES, CODES, PARTS, UNROLL,
+                    ids, per_sample_weights, start, end, target, example < batch_size,
+                    2 << kind, ROW_ALIGNS[kind], HAS_MEAN, HAS_MAX, SKIP_PADDING, TILE,
                 )  # fmt: skip
     if REPORT_IDS and culprit >= 0:
         report(flag, mailbox, BAD_ID, sender, feature, tl.load(ids + culprit), 0, 0)
@@ -247,49 +214,58 @@ def quantized_pool(
         kept_rows = tuple(
             -1 if own is None else len(table) for table, own in zip(tables, index_maps, strict=True)
         )
-    places = locate(geometry, tuple(range(len(tables))), starts, map_starts, kept_rows, bits)
-    num_features, num_ids = len(geometry.features), bags.ids.shape[0]
-    tile = tile_for(geometry.dims, max(bits), num_ids, num_features * bags.batch_size)
-    slices, num_slices = slice_features(geometry, tile.lanes * tile.codes * tile.parts)
-    values = (
-        base,
-        map_base,
-        geometry.matrix,
-        places.matrix,
-        slices,
-        bags.ids,
-        bags.offsets,
-        bags.per_sample_weights,
-        output,
-        *faults,
-        bags.batch_size,
-        0 if bags.offsets is None else bags.offsets.shape[0],
+    places = locate(geometry, geometry.tables, starts, map_starts, kept_rows, bits)
+    ids, offsets, per_sample_weights, batch_size, padded = bags
+    num_ids = ids.shape[0]
+    launcher, tile, slices, num_slices = _plan(
+        geometry,
+        places,
+        bits,
+        _row_alignments(geometry, bits, base.data_ptr() % 8, starts),
+        num_ids <= len(geometry.features) * batch_size,
+        (report_ids, padded),
+        forms(base, map_base, ids, offsets, per_sample_weights, output),
+    )
+    keep_if_captured(places)
+    inputs = (base, map_base, geometry.matrix, places.matrix, slices, ids, offsets, per_sample_weights)
+    launcher.launch(
+        num_slices * -(-batch_size // tile.rows),
+        (*inputs, output, faults.flag, faults.mailbox),
+        faults.sender,
+        batch_size,
+        0 if offsets is None else offsets.shape[0],
         num_ids,
     )
-    constants = {
-        "NUM_FEATURES": num_features,
-        "NUM_SLICES": num_slices,
-        "OUTPUT_DIM": geometry.output_dim,
-        "COMMON_DIM": places.common_dim,
-        "DIM_ALIGN": math.gcd(8, *geometry.dims),
-        "ALL_BITS": sum(set(bits)),
-        "ROW_ALIGNS": _row_alignments(geometry, bits, base.data_ptr() % 8, starts),
-        "HAS_MEAN": geometry.has_mean,
-        "HAS_MAX": geometry.has_max,
-        "SKIP_PADDING": geometry.has_padding,
-        "REPORT_IDS": report_ids,
-        "PADDED": bags.padded,
-        "BAGS": tile.bags,
-        "LANES": tile.lanes,
-        "CODES": tile.codes,
-        "PARTS": tile.parts,
-        "UNROLL": tile.unroll,
-    }
-    launch(
+
+
+@lru_cache(maxsize=1024)
+def _plan(
+    geometry: Geometry,
+    places: Places,
+    bits: tuple[int, ...],
+    row_alignments: tuple[int, ...],
+    one_id_bags: bool,
+    flags: tuple[bool, ...],
+    _: Forms,
+) -> tuple[Launcher, tiles.Tile, Tensor | None, int]:
+    report_ids, padded = flags
+    tile = tiles.for_decoding(geometry.dims, one_id_bags)
+    slices, num_slices = slice_features(geometry, tile.width)
+    launcher = Launcher(
         quantized_pool_kernel,
-        num_slices * -(-bags.batch_size // tile.bags),
-        geometry.device.index,
-        values,
-        constants,
         tile.warps,
+        NUM_FEATURES=len(geometry.features),
+        NUM_SLICES=num_slices,
+        OUTPUT_DIM=geometry.output_dim,
+        COMMON_DIM=places.common_dim,
+        DIM_ALIGN=math.gcd(8, *geometry.dims),
+        ALL_BITS=sum(set(bits)),
+        ROW_ALIGNS=row_alignments,
+        HAS_MEAN=geometry.has_mean,
+        HAS_MAX=geometry.has_max,
+        SKIP_PADDING=geometry.has_padding,
+        REPORT_IDS=report_ids,
+        PADDED=padded,
+        TILE=tile,
     )
+    return launcher, tile, slices, num_slices

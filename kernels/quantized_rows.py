@@ -48,18 +48,21 @@ def load_scale_and_bias(address, mask, BITS: tl.constexpr, ALIGN: tl.constexpr):
 
 
 @triton.jit
-def unpack(unit, FIRST: tl.constexpr, STRIDE: tl.constexpr, COUNT: tl.constexpr, BITS: tl.constexpr):
-    """`COUNT` codes of each integer, from the `FIRST` on and `STRIDE` apart, as floats side by side."""
+def unpack(unit, zero, FIRST: tl.constexpr, STRIDE: tl.constexpr, COUNT: tl.constexpr, BITS: tl.constexpr):
+    """`COUNT` codes of each integer, from the `FIRST` on and `STRIDE` apart, as floats side by side.
+
+    `zero` must be unknown to the compiler: one instruction can mask and merge, but with one constant only.
+    """
     if COUNT > 1:
         codes = tl.interleave(
-            unpack(unit, FIRST, 2 * STRIDE, COUNT // 2, BITS),
-            unpack(unit, FIRST + STRIDE, 2 * STRIDE, COUNT // 2, BITS),
+            unpack(unit, zero, FIRST, 2 * STRIDE, COUNT // 2, BITS),
+            unpack(unit, zero, FIRST + STRIDE, 2 * STRIDE, COUNT // 2, BITS),
         )
     else:
         # Converting an integer is slow. Instead the code stays where it is, in the mantissa of the
         # float whose exponent gives its lowest bit the value 1; the leading 1 is then taken off.
         SHIFT: tl.constexpr = FIRST * BITS % 16
         half = (unit >> (FIRST * BITS - SHIFT)).to(tl.uint32)
-        pattern = (half & (((1 << BITS) - 1) << SHIFT)) | ((127 + 23 - SHIFT) << 23)
+        pattern = (half & (((1 << BITS) - 1) << SHIFT)) | (zero + ((127 + 23 - SHIFT) << 23))
         codes = pattern.to(tl.float32, bitcast=True) - (1 << (23 - SHIFT))
     return codes

@@ -1,28 +1,30 @@
 """The backward pass: sum each run of equal keys in a sorted trace, and hand the sum to `update_rows`.
 
-The first launch takes the short runs, several to a program, and also sums every window of the sorted ids
-that lies inside one run, which is how a hot row is split across programs. The second gives each long run
-a program, which adds its windows and the ids around them. Every sum has a fixed order, so results repeat
-bit for bit.
+The first launch goes through the sorted ids once, in order, so that a table's share of the output gradient
+is still in the cache when it is needed again. It finishes all runs but the hot ones, whose pieces it sums
+for the second launch. Every sum has a fixed order, so results repeat bit for bit.
 
 `addends` is the tuple (gradient, sources, order, scales, winners).
 """
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from . import tiles
 from .arguments import Settings, Trace, compute_dtype
-from .geometry import EVERY_ID, FIRST_KEY, Geometry, Places, dim_of, field
-from .launch import launch
-from .runs import find_runs, unpack_run
+from .geometry import EVERY_ID, Geometry, Places, dim_of, keep_if_captured
+from .launch import Forms, Launcher, forms
+from .pieces import cells_of, first_piece_row, piece_folder, piece_rows, sum_pieces
+from .rows import own_columns, own_row, spread, sum_of_rows
+from .runs import FIRST_PIECE, WHOLE, run_finder, runs_dtype, sections, unpack_entry, unpack_header
 from .search import first_greater
 from .update import ACTIONS, load_rows, read_settings, update_rows
-from .windows import add_windows, allocate_window_sums, fold_windows
 
 
 class Terms(NamedTuple):
@@ -53,95 +55,99 @@ class Options(NamedTuple):
     divide: bool
     common_dim: int
     align: int
-    window: int
+    chunk: int
+    sharers: int
     fold: int
 
 
 @triton.jit
-def _terms(addends, index, live, columns, dim, OPTIONS: tl.constexpr, COMPUTE: tl.constexpr):
-    """What the sorted ids at `index` `[rows, 1]` add to their rows' gradients."""
+def _terms(addends, index, live, dim, OPTIONS: tl.constexpr, TILE: tl.constexpr, COMPUTE: tl.constexpr):
+    """What the sorted ids at `index` add to their rows' gradients."""
     gradient, sources, order, scales, winners = addends
-    mask = live & (columns < dim)
-    cells = tl.load(sources + index, live, 0).to(tl.int64) * OPTIONS.align + columns
-    term = tl.load(gradient + cells, mask, 0.0).to(COMPUTE)
+    columns = own_columns(TILE)
+    mask = spread(live, TILE) & (columns < dim)
+    start = spread(tl.load(sources + index, live, 0), TILE).to(tl.int64) * OPTIONS.align
+    term = tl.load(gradient + columns + start, mask, 0.0).to(COMPUTE)
     if winners is not None:
-        winner = tl.load(winners + cells, mask, -1)
-        term = tl.where((winner == EVERY_ID) | (winner == tl.load(order + index, live, 0)), term, 0.0)
+        winner = tl.load(winners + columns + start, mask, -1)
+        term = tl.where(
+            (winner == EVERY_ID) | (winner == spread(tl.load(order + index, live, 0), TILE)), term, 0.0
+        )
     if scales is not None:
-        term *= tl.load(scales + tl.load(order + index, live, 0), live, 0.0)
+        term *= spread(tl.load(scales + tl.load(order + index, live, 0), live, 0.0), TILE)
     return term
 
 
 @triton.jit
-def _sum_window(
-    addends, features, window_sums, run, OPTIONS: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr
+def _reduce_chunk(
+    addends, tables, keys, runs, piece_sums, num_ids, settings, OPTIONS: tl.constexpr, TILE: tl.constexpr
 ):
-    COMPUTE: tl.constexpr = window_sums.dtype.element_ty
-    start, feature, _ = unpack_run(run)
-    dim = dim_of(features, feature, OPTIONS.common_dim, OPTIONS.align)
-    columns = tl.arange(0, WIDTH)[None, :]
-    live = tl.full([ROWS, 1], True, tl.int1)
-    total = tl.zeros([ROWS, WIDTH], COMPUTE)
-    for step in tl.range(0, OPTIONS.window, ROWS, loop_unroll_factor=2):
-        total += _terms(
-            addends, start + step + tl.arange(0, ROWS)[:, None], live, columns, dim, OPTIONS, COMPUTE
+    """A few programs share a chunk's tasks. A task is one long entry, or a short one for each row."""
+    COMPUTE: tl.constexpr = piece_sums.dtype.element_ty
+    _sources, entries, headers = sections(runs, num_ids, OPTIONS.chunk)
+    chunk, slot = tl.program_id(0) // OPTIONS.sharers, own_row(TILE)
+    first = chunk * OPTIONS.chunk
+    num_long, num_short, _ = unpack_header(tl.load(headers + chunk))
+    for task in range(
+        tl.program_id(0) % OPTIONS.sharers, num_long + tl.cdiv(num_short, TILE.rows), OPTIONS.sharers
+    ):
+        long = task < num_long
+        at = tl.where(long, task, num_long + (task - num_long) * TILE.rows + slot)
+        start, length, kind, feature = unpack_entry(
+            tl.load(entries + first + at, at < num_long + num_short, 0)
         )
-    target = window_sums + (start // OPTIONS.window).to(tl.int64) * WIDTH + columns
-    tl.store(target, tl.sum(total, 0, keep_dims=True))
+        start += first
+        leads = tl.where(long, slot == 0, length > 0)
+        whole = leads & (kind == WHOLE)
+        dim = dim_of(tables[0], spread(feature, TILE), OPTIONS.common_dim, OPTIONS.align)
+        rows = load_rows(tables, feature, tl.load(keys + start), dim, whole, OPTIONS, TILE, COMPUTE)
+
+        skip, stride = tl.where(long, slot, 0), tl.where(long, TILE.rows, 1)
+        total = _terms(addends, start + skip, skip < length, dim, OPTIONS, TILE, COMPUTE)
+        step, longest = stride, tl.max(length)
+        while step < longest:
+            for _ahead in tl.static_range(tl.constexpr(TILE.unroll)):
+                total += _terms(
+                    addends, start + skip + step, skip + step < length, dim, OPTIONS, TILE, COMPUTE
+                )
+                step += stride
+        if long:
+            total = sum_of_rows(total, TILE)
+            row = tl.where(
+                kind == FIRST_PIECE, first_piece_row(chunk, tl.cdiv(num_ids, OPTIONS.chunk)), chunk
+            )
+            tl.store(cells_of(piece_sums, row, TILE), total, spread(leads & ~whole, TILE))
+        update_rows(tables, rows, total, length, start, whole, settings, OPTIONS, TILE)
 
 
 @triton.jit
-def _finish_short_runs(
-    addends,
-    tables,
-    keys,
-    runs,
-    live,
-    settings,
-    OPTIONS: tl.constexpr,
-    COMPUTE: tl.constexpr,
-    WIDTH: tl.constexpr,
+def _finish_hot_runs(
+    tables, keys, runs, piece_sums, num_ids, settings, OPTIONS: tl.constexpr, TILE: tl.constexpr
 ):
-    start, feature, length = unpack_run(runs)
-    dim = dim_of(tables[0], feature, OPTIONS.common_dim, OPTIONS.align)
-    columns = tl.arange(0, WIDTH)[None, :]
-    row = tl.load(keys + start) - field(tables[0], feature, FIRST_KEY)
-    rows = load_rows(tables, feature, row, dim, columns, live, OPTIONS, COMPUTE)
-    total = _terms(addends, start, live, columns, dim, OPTIONS, COMPUTE)
-    for step in range(1, tl.max(length)):
-        total += _terms(addends, start + step, step < length, columns, dim, OPTIONS, COMPUTE)
-    update_rows(tables, rows, total, length, start, columns, live, settings, OPTIONS)
-
-
-@triton.jit
-def _finish_long_run(
-    addends, tables, keys, window_sums, run, num_ids, settings,
-    OPTIONS: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, UNROLL: tl.constexpr,
-):  # fmt: skip
-    COMPUTE: tl.constexpr = window_sums.dtype.element_ty
-    WINDOW: tl.constexpr = OPTIONS.window
-    start, feature, _ = unpack_run(run)
-    key, one_row = tl.load(keys + start), tl.zeros([1, 1], tl.int32)
-    dim = dim_of(tables[0], feature, OPTIONS.common_dim, OPTIONS.align)
-    columns, lanes = tl.arange(0, WIDTH)[None, :], tl.arange(0, ROWS)[:, None]
-    row = key - field(tables[0], feature, FIRST_KEY)
-    rows = load_rows(tables, feature + one_row, row + one_row, dim, columns, one_row == 0, OPTIONS, COMPUTE)
-
-    # Most long runs end soon, and then one round of probes finds the end.
-    near = tl.minimum(start + 128, num_ids)
-    end = first_greater(keys, start, tl.where(tl.load(keys + near - 1) == key, num_ids, near), key, 128)
-    first_window = tl.cdiv(start, WINDOW)
-    num_windows = tl.maximum(end // WINDOW - first_window, 0)
-    total = tl.zeros([ROWS, WIDTH], COMPUTE)
-    for step in range(0, end - start - num_windows * WINDOW, ROWS):
-        index = start + step + lanes
-        index = tl.where(index < first_window * WINDOW, index, index + num_windows * WINDOW)
-        total += _terms(addends, index, index < end, columns, dim, OPTIONS, COMPUTE)
-    total = add_windows(
-        total, window_sums, first_window, num_windows, num_ids // WINDOW, OPTIONS.fold, UNROLL
-    )
-    total = tl.sum(total, 0, keep_dims=True)
-    update_rows(tables, rows, total, end - start, start + one_row, columns, one_row == 0, settings, OPTIONS)
+    COMPUTE: tl.constexpr = piece_sums.dtype.element_ty
+    CHUNK: tl.constexpr = OPTIONS.chunk
+    _, entries, headers = sections(runs, num_ids, CHUNK)
+    chunks, slot = tl.cdiv(num_ids, CHUNK), own_row(TILE)
+    # Of two neighbouring chunks, at most one begins a hot run.
+    for even in range(2 * tl.program_id(0), chunks - 2, 2 * tl.num_programs(0)):
+        even_long, _even_short, even_hot = unpack_header(tl.load(headers + even))
+        odd_long, _odd_short, odd_hot = unpack_header(tl.load(headers + even + 1))
+        if even_hot + odd_hot > 0:
+            chunk, num_long = even + odd_hot, tl.where(odd_hot > 0, odd_long, even_long)
+            start, _length, _kind, feature = unpack_entry(
+                tl.load(entries + chunk * CHUNK + num_long - 1 + 0 * slot)
+            )
+            start += chunk * CHUNK
+            key = tl.load(keys + (chunk + 1) * CHUNK)
+            dim = dim_of(tables[0], spread(feature, TILE), OPTIONS.common_dim, OPTIONS.align)
+            rows = load_rows(tables, feature, key, dim, slot == 0, OPTIONS, TILE, COMPUTE)
+            # Only frequency scaling needs to know where in its last chunk the run ends.
+            count = first_greater(keys, chunk + 3, chunks, key, TILE.rows * TILE.lanes, CHUNK) - chunk - 1
+            end = (chunk + count) * CHUNK
+            if OPTIONS.divide:
+                end = first_greater(keys, end, tl.minimum(end + CHUNK, num_ids), key, TILE.rows * TILE.lanes)
+            total = sum_pieces(piece_sums, chunk, count, chunks, OPTIONS.fold, TILE)
+            update_rows(tables, rows, total, end - start, start, slot == 0, settings, OPTIONS, TILE)
 
 
 @triton.jit(do_not_specialize=["seed", "num_ids"])
@@ -151,12 +157,8 @@ def reduce_kernel(
     scales,
     gradient,
     winners,
-    sources,
-    short_runs,
-    long_runs,
-    windows,
-    totals,
-    window_sums,  # see allocate_window_sums
+    runs,
+    piece_sums,
     features,
     places,
     weights,
@@ -174,34 +176,17 @@ def reduce_kernel(
     seed,
     num_ids,
     OPTIONS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    UNROLL: tl.constexpr,
-    LONG: tl.constexpr,
+    TILE: tl.constexpr,
+    HOT: tl.constexpr,
 ):
-    COMPUTE: tl.constexpr = window_sums.dtype.element_ty
-    addends = (gradient, sources, order, scales, winners)
+    COMPUTE: tl.constexpr = piece_sums.dtype.element_ty
     tables = (features, places, weights, first_state, second_state, steps, row_squares)
     settings = read_settings(factor, lr_tensor, lr, eps, weight_decay, beta1, beta2, seed, OPTIONS, COMPUTE)
-    # Only the device knows how long the lists are, so a fixed number of programs share them.
-    program, programs = tl.program_id(0), tl.num_programs(0)
-    if LONG:
-        for slot in range(program, tl.load(totals + 1), programs):
-            run = tl.load(long_runs + slot)
-            _finish_long_run(
-                addends, tables, keys, window_sums, run, num_ids, settings, OPTIONS, ROWS, WIDTH, UNROLL
-            )
+    if HOT:
+        _finish_hot_runs(tables, keys, runs, piece_sums, num_ids, settings, OPTIONS, TILE)
     else:
-        # Windows mostly read the cache and short runs the memory, so they gain from running side by side.
-        for slot in range(program, tl.load(totals + 2), programs):
-            _sum_window(addends, features, window_sums, tl.load(windows + slot), OPTIONS, ROWS, WIDTH)
-        num_runs = tl.load(totals)
-        for first in range((programs - 1 - program) * ROWS, num_runs, programs * ROWS):
-            slots = first + tl.arange(0, ROWS)[:, None]
-            runs = tl.load(short_runs + slots, slots < num_runs, 0)
-            _finish_short_runs(
-                addends, tables, keys, runs, slots < num_runs, settings, OPTIONS, COMPUTE, WIDTH
-            )
+        addends = (gradient, runs, order, scales, winners)
+        _reduce_chunk(addends, tables, keys, runs, piece_sums, num_ids, settings, OPTIONS, TILE)
 
 
 def reduce_runs(
@@ -210,63 +195,60 @@ def reduce_runs(
     terms: Terms,
     targets: Targets,
     settings: Settings,
-    *,
-    factor: Tensor | None = None,
-    hold: Tensor | None = None,
-    row_squares: Tensor | None = None,
+    factor: Tensor | None,
+    hold: Tensor | None,
+    row_squares: Tensor | None,
 ) -> None:
     """Sum the gradient of each row that was looked up in the tables of `places`, and act on it.
 
     `row_squares` `[ids]` receives the result of the action "squares". Given to row-wise Adagrad, it
     stands in for the rows' own sums of squares. Nothing happens if `hold` is non-zero on the device.
     """
-    trace, sorted_keys, order, gradient, winners, by_frequency = terms
-    num_ids = order.shape[0]
+    (_, bags, scales), keys, order, gradient, winners, by_frequency = terms
+    action, lr, eps, weight_decay, betas, seed = settings
+    num_ids, row_stride = order.shape[0], gradient.stride(0)
     if num_ids == 0:
         return
-    plan = tiles.for_reduction(places.widest, num_ids)
+    lr_tensor, lr = (lr, 0.0) if isinstance(lr, Tensor) else (None, lr)
+    addends, rest = (keys, order, scales, gradient, winners), (*targets, row_squares, factor, lr_tensor)
+    align = math.gcd(places.align, row_stride)
+    index_dtype = runs_dtype(geometry, gradient.shape[0] * row_stride // align)
+    plan, finder, reducer, folder, finisher = _plan(
+        geometry,
+        places,
+        (action, weight_decay != 0, by_frequency),
+        align,
+        num_ids > tiles.MANY_IDS,
+        (index_dtype, *forms(*addends, *rest, bags, hold)),
+    )
+    keep_if_captured(places)
+    chunks, device, matrices = -(-num_ids // plan.chunk), geometry.device, (geometry.matrix, places.matrix)
+    runs = torch.empty(chunks * (2 * plan.chunk + 1), dtype=index_dtype, device=device)
+    piece_sums = torch.empty(
+        piece_rows(plan, chunks), plan.runs.width, dtype=compute_dtype(targets.weights.dtype), device=device
+    )
+    finder.launch(chunks, (*matrices, keys, order, bags, hold, runs), num_ids, geometry.num_keys, row_stride)
+    arguments = ((*addends, runs, piece_sums, *matrices, *rest), lr, eps, weight_decay, *betas, seed, num_ids)
+    reducer.launch(chunks * plan.sharers, *arguments)
+    if 0 < plan.fold <= chunks:
+        folder.launch(chunks // plan.fold, (keys, piece_sums), chunks)
+    if chunks > 2:
+        finisher.launch(min(chunks // 2, tiles.MOST_HOT_PROGRAMS), *arguments)
+
+
+@lru_cache(maxsize=1024)
+def _plan(
+    geometry: Geometry, places: Places, task: tuple[str, bool, bool], align: int, many_ids: bool, _: Forms
+) -> tuple[tiles.Reduction, Launcher, Launcher, Launcher, Launcher]:
+    action, decay, by_frequency = task
+    plan, divide = tiles.for_reduction(places.widest, align, many_ids), by_frequency and geometry.by_frequency
     options = Options(
-        ACTIONS[settings.action],
-        settings.weight_decay != 0,
-        by_frequency and geometry.by_frequency,
-        places.common_dim,
-        math.gcd(places.align, gradient.stride(0)),
-        plan.window,
-        plan.fold,
+        ACTIONS[action], decay, divide, places.common_dim, align, plan.chunk, plan.sharers, plan.fold
     )
-    runs = find_runs(geometry, places, trace.bags, sorted_keys, order, gradient, hold, options.align, plan)
-    window_sums = allocate_window_sums(plan, sorted_keys, compute_dtype(targets.weights.dtype))
-    values = (
-        sorted_keys,
-        order,
-        trace.scales,
-        gradient,
-        winners,
-        *runs,
-        window_sums,
-        geometry.matrix,
-        places.matrix,
-        *targets,
-        row_squares,
-        factor,
-        *((settings.lr, 0.0) if isinstance(settings.lr, Tensor) else (None, float(settings.lr))),
-        settings.eps,
-        settings.weight_decay,
-        *settings.betas,
-        settings.seed,
-        num_ids,
+    return (
+        plan,
+        run_finder(geometry, align, plan),
+        Launcher(reduce_kernel, plan.runs.warps, OPTIONS=options, TILE=plan.runs, HOT=False),
+        piece_folder(plan),
+        Launcher(reduce_kernel, plan.hot.warps, OPTIONS=options, TILE=plan.hot, HOT=True),
     )
-    for long, tile, programs in (
-        (False, plan.short, min(-(-num_ids // plan.short.rows), tiles.MOST_PROGRAMS)),
-        (True, plan.long, min(runs.long.shape[0], tiles.MOST_LONG_PROGRAMS)),
-    ):
-        if long:
-            fold_windows(plan, sorted_keys, window_sums)
-        constants = {
-            "OPTIONS": options,
-            "WIDTH": tile.width,
-            "ROWS": tile.rows,
-            "UNROLL": tile.unroll,
-            "LONG": long,
-        }
-        launch(reduce_kernel, programs, geometry.device.index, values, constants, tile.warps)

@@ -1,41 +1,57 @@
-"""Find the runs of equal keys in a sorted trace. Each run is one row's share of the gradient."""
+"""List the runs of equal keys in a sorted trace, chunk by chunk. Each run is one row's share of the gradient.
 
-from typing import NamedTuple
+A run belongs to the chunk in which it starts. Only a hot run, which reaches into a third chunk, is cut into
+a piece per chunk, so that many programs can share it.
+"""
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from . import tiles
 from .arguments import index_dtype
-from .geometry import COLUMN, SELECTED, Geometry, Places, field, place
-from .launch import launch
+from .geometry import COLUMN, SELECTED, Geometry, field, place
+from .launch import Launcher
+from .tiles import Reduction
 
-IDS_PER_PROGRAM = 256
-
-
-class Runs(NamedTuple):
-    """Lists of `start << 32 | feature << 8 | length`. Only a short run's length is meaningful.
-
-    They are in no fixed order, which does not matter as each entry has a result of its own.
-    """
-
-    sources: Tensor  # per sorted id: where its gradient starts, in units of the alignment
-    short: Tensor
-    long: Tensor
-    windows: Tensor  # aligned spans that lie inside one run
-    totals: Tensor  # [3]: how much of each list is filled
+WHOLE, FIRST_PIECE, LATER_PIECE = (tl.constexpr(kind) for kind in range(3))
+FEATURE_SHIFT = tl.constexpr(20)
 
 
 @triton.jit
-def unpack_run(run):
-    """Start, feature and length."""
-    low = run.to(tl.int32)
-    return (run >> 32).to(tl.int32), low >> 8, low & 0xFF
+def sections(runs, num_ids, CHUNK: tl.constexpr):
+    """The three arrays in `runs`.
+
+    Per sorted id, where its gradient starts, in units of the alignment. Per chunk, CHUNK places for its
+    entries: long ones, which include all pieces, then short ones, with single ids last. Per chunk, a header.
+    """
+    size = tl.cdiv(num_ids, CHUNK) * CHUNK
+    return runs, runs + size, runs + size + size
 
 
-@triton.jit(do_not_specialize=["num_ids", "num_keys", "row_stride"])
+@triton.jit
+def unpack_entry(entry):
+    """The start within the chunk, the length, the kind and the feature."""
+    low = entry.to(tl.int32)
+    return low & 0xFF, (low >> 8) & 0x3FF, (low >> 18) & 3, (entry >> FEATURE_SHIFT).to(tl.int32)
+
+
+@triton.jit
+def unpack_header(header):
+    """The numbers of long and of short entries, and whether the last long one begins a hot run."""
+    header = header.to(tl.int32)
+    return header & 0x7F, ((header >> 7) & 0xFF) + ((header >> 15) & 0x1FF), header >> 24
+
+
+@triton.jit
+def _key_at(keys, index, num_ids):
+    return tl.load(keys + index, index.to(tl.uint32) < num_ids.to(tl.uint32), -1)
+
+
+@triton.jit(
+    do_not_specialize=["num_ids", "num_keys", "row_stride"],
+    # Unaligned, all loads get one layout.
+    do_not_specialize_on_alignment=["keys", "order", "runs"],
+)
 def find_runs_kernel(
     features,
     places,
@@ -43,93 +59,71 @@ def find_runs_kernel(
     order,
     bags,
     hold,
-    sources,
-    short_runs,
-    long_runs,
-    windows,
-    totals,
+    runs,
     num_ids,
-    num_keys,
-    row_stride,
+    num_keys: tl.int64,
+    row_stride: tl.int64,
     NUM_FEATURES: tl.constexpr,
     ALIGN: tl.constexpr,
     LONGEST_SHORT: tl.constexpr,
-    WINDOW: tl.constexpr,
-    BLOCK: tl.constexpr,
+    CHUNK: tl.constexpr,
 ):
-    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    """Lists the runs of the tables in `places`; none at all if `hold` is non-zero."""
+    tl.static_assert(CHUNK <= 256 and CHUNK // (LONGEST_SHORT + 1) + 2 < 128)
+    sources, entries, headers = sections(runs, num_ids, CHUNK)
+    first, within = tl.program_id(0) * CHUNK, tl.arange(0, CHUNK)
+    index = first + within
     live = index < num_ids
-    key = tl.load(keys + index, live, 0)
+    unused = num_keys.to(keys.dtype.element_ty)
+    key = tl.load(keys + index, live, unused)
     bag = tl.load(bags + tl.load(order + index, live, 0)).to(tl.uint32)
+
+    starts = key != _key_at(keys, index - 1, num_ids)
+    first_piece = starts & (key == _key_at(keys, first + 2 * CHUNK, num_ids))
+    around = (key == _key_at(keys, first + CHUNK, num_ids)) | (
+        key == _key_at(keys, first - CHUNK - 1, num_ids)
+    )
+    later_piece = (within == 0) & ~starts & around
+    listed = (starts | later_piece) & (key < unused)
+    if hold is not None:
+        listed &= tl.load(hold) == 0
+    last, limit = index, tl.minimum(tl.where(first_piece | later_piece, CHUNK, 2 * CHUNK) + first, num_ids)
+    repeats = listed & (key == _key_at(keys, index + 1, num_ids))
+    for bit in tl.static_range(8, -1, -1):
+        if 1 << bit <= CHUNK:
+            probe = last + (1 << bit)
+            last = tl.where(tl.load(keys + probe, repeats & (probe < limit), -1) == key, probe, last)
+    length = last - index + 1
+
     feature = (bag % NUM_FEATURES).to(tl.int32)
     source = (bag // NUM_FEATURES).to(tl.int64) * row_stride + field(features, feature, COLUMN)
-    tl.store(sources + index, source // ALIGN, live)
-
-    used = live & (key < num_keys) & (place(places, feature, SELECTED) != 0)
-    if hold is not None:
-        used &= tl.load(hold) == 0
-    starts = used & (key != tl.load(keys + index - 1, live & (index > 0), -1))
-    length = tl.full([BLOCK], 1, tl.int32)
-    for ahead in tl.static_range(1, LONGEST_SHORT + 1):
-        length += (tl.load(keys + index + ahead, index + ahead < num_ids, -1) == key).to(tl.int32)
-    short, long = starts & (length <= LONGEST_SHORT), starts & (length > LONGEST_SHORT)
-    last = index + WINDOW - 1
-    window = used & (key == tl.load(keys + last, (index % WINDOW == 0) & (last < num_ids), -1))
-
-    # One scan counts for all three lists: in 12, 10 and 9 bits.
-    tl.static_assert(BLOCK <= 2048 and BLOCK // LONGEST_SHORT <= 1023 and BLOCK // WINDOW <= 511)
-    members = short.to(tl.int32) + (long.to(tl.int32) << 12) + (window.to(tl.int32) << 22)
-    ahead_of, found = tl.cumsum(members, 0) - members, tl.sum(members)
-    run = (index.to(tl.int64) << 32) | ((feature << 8) | length).to(tl.int64)
-    first_short = tl.atomic_add(totals, found & 0xFFF, (found & 0xFFF) > 0, sem="relaxed")
-    tl.store(short_runs + first_short + (ahead_of & 0xFFF), run, short)
-    if found >> 12 > 0:
-        first_long = tl.atomic_add(totals + 1, (found >> 12) & 0x3FF, sem="relaxed")
-        first_window = tl.atomic_add(totals + 2, found >> 22, sem="relaxed")
-        tl.store(long_runs + first_long + ((ahead_of >> 12) & 0x3FF), run, long)
-        tl.store(windows + first_window + (ahead_of >> 22), run, window)
+    tl.store(sources + index, source // ALIGN)
+    listed &= place(places, feature, SELECTED) != 0
+    kind = tl.where(first_piece, FIRST_PIECE, tl.where(later_piece, LATER_PIECE, WHOLE))
+    # One scan counts all classes, each in its own bits of the header.
+    shift = tl.where((kind != WHOLE) | (length > LONGEST_SHORT), 0, tl.where(length > 1, 7, 15))
+    member = tl.where(listed, (1 << shift) + (first_piece.to(tl.int32) << 24), 0)
+    header, earlier = tl.sum(member), tl.cumsum(member, 0) - member
+    num_long, num_several = header & 0x7F, (header >> 7) & 0xFF
+    among_short = tl.where(length > 1, (earlier >> 7) & 0xFF, num_several + ((earlier >> 15) & 0x1FF))
+    slot = tl.where(shift == 0, earlier & 0x7F, num_long + among_short)
+    entry = (feature.to(runs.dtype.element_ty) << FEATURE_SHIFT) | (kind << 18) | (length << 8) | within
+    tl.store(entries + first + slot, entry, listed)
+    tl.store(headers + tl.program_id(0), header)
 
 
-def find_runs(
-    geometry: Geometry,
-    places: Places,
-    bags: Tensor,
-    sorted_keys: Tensor,
-    order: Tensor,
-    gradient: Tensor,
-    hold: Tensor | None,
-    align: int,
-    plan: tiles.Reduction,
-) -> Runs:
-    """The runs of the tables in `places`; none at all if `hold` is non-zero on the device."""
-    num_ids = order.shape[0]
-    runs = Runs(
-        order.new_empty(num_ids, dtype=index_dtype(gradient.shape[0] * gradient.stride(0) // align)),
-        order.new_empty(min(num_ids, geometry.num_keys)),
-        order.new_empty(num_ids // (plan.longest_short + 1) + 1),
-        order.new_empty(num_ids // plan.window),
-        order.new_zeros(3, dtype=torch.int32),
+def runs_dtype(geometry: Geometry, gradient_units: int) -> torch.dtype:
+    """For a gradient that spans this many units of the alignment."""
+    return index_dtype(max(gradient_units, len(geometry.features) << FEATURE_SHIFT.value))
+
+
+def run_finder(geometry: Geometry, align: int, plan: Reduction) -> Launcher:
+    """It takes a program for each chunk, and `2 * chunk + 1` entries of `runs`."""
+    return Launcher(
+        find_runs_kernel,
+        2,
+        NUM_FEATURES=len(geometry.features),
+        ALIGN=align,
+        LONGEST_SHORT=plan.longest_short,
+        CHUNK=plan.chunk,
     )
-    values = (
-        geometry.matrix,
-        places.matrix,
-        sorted_keys,
-        order,
-        bags,
-        hold,
-        *runs,
-        num_ids,
-        geometry.num_keys,
-        gradient.stride(0),
-    )
-    constants = {
-        "NUM_FEATURES": len(geometry.features),
-        "ALIGN": align,
-        "LONGEST_SHORT": plan.longest_short,
-        "WINDOW": plan.window,
-        "BLOCK": IDS_PER_PROGRAM,
-    }
-    launch(
-        find_runs_kernel, -(-num_ids // IDS_PER_PROGRAM), geometry.device.index, values, constants, warps=8
-    )
-    return runs

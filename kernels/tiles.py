@@ -3,36 +3,48 @@
 Small programs win throughout: mostly one warp, holding a few hundred values.
 """
 
-from functools import cache
 from typing import NamedTuple
 
-# Caps on the programs that share a list whose length only the device knows.
-MOST_PROGRAMS = 8448
-MOST_LONG_PROGRAMS = 8192
+# Only the device knows where the hot runs are, so at most this many programs look for them.
+MOST_HOT_PROGRAMS = 4096
+MANY_IDS = 1 << 19
 
 
 class Tile(NamedTuple):
-    rows: int
-    width: int
+    """`lanes` threads share a row, and each holds `vector` neighbouring values of it, `parts` times."""
+
+    rows: int  # per program; a thread may take the place of several
+    lanes: int
+    vector: int
+    parts: int
     unroll: int
     warps: int
+    by_length: bool = False  # whether neighbouring programs regroup their bags
+
+    @property
+    def width(self) -> int:
+        return self.lanes * self.vector * self.parts
 
 
 class Reduction(NamedTuple):
-    short: Tile  # its rows are runs
-    long: Tile  # its rows are ids of one run
+    runs: Tile
+    hot: Tile
     longest_short: int
-    window: int  # hot runs are split across programs at multiples of this many sorted ids
-    fold: int  # how many window sums of one run an extra launch adds up; 0 for no such launch
+    chunk: int  # sorted ids
+    sharers: int  # programs for each chunk
+    fold: int  # how many pieces of one run an extra launch adds up; 0 for no such launch
 
 
 def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 
 
-def _tile(width: int, per_warp: int, *, warps: int = 1, unroll: int = 1, most_rows: int = 32) -> Tile:
-    rows = min(max(per_warp * warps // width, 1), most_rows)
-    return Tile(rows, width, unroll, min(max(warps, width // 512), 16))
+def _tile(width: int, vector: int, per_thread: int, *, warps: int = 1, unroll: int = 1) -> Tile:
+    """Threads hold up to `per_thread` values, but a row is read at least eight vectors at a time."""
+    vector = min(vector, width)
+    lanes = min(width // vector, max(width // per_thread, 8), 512)
+    warps = max(warps, lanes // 32)
+    return Tile(32 * warps // lanes, lanes, vector, width // (vector * lanes), unroll, warps)
 
 
 def _slice_width(dims: tuple[int, ...]) -> int:
@@ -44,33 +56,42 @@ def _slice_width(dims: tuple[int, ...]) -> int:
     return min((1 << shift for shift in range(9)), key=cost)
 
 
-def for_pooling(dims: tuple[int, ...], num_ids: int, num_bags: int) -> Tile:
-    return _for_pooling(dims, num_ids <= num_bags)
-
-
-@cache
-def _for_pooling(dims: tuple[int, ...], one_id_bags: bool) -> Tile:
+def for_pooling(dims: tuple[int, ...], vector: int, one_id_bags: bool) -> Tile:
     width = _slice_width(dims)
     if one_id_bags:
-        return _tile(width, 512)
+        tile = _tile(width, vector, 16)
+        return tile._replace(rows=min(512 // width, 32))
     # A tile runs as long as its longest bag, so it holds few.
-    return _tile(width, 256, unroll=3) if width >= 128 else _tile(width, 128, unroll=4)
+    return _tile(width, vector, 8, unroll=3 if width >= 128 else 4)
 
 
-def for_reduction(dim: int, num_ids: int) -> Reduction:
-    return _for_reduction(power_of_two(dim), num_ids > 1 << 19)
+def for_decoding(dims: tuple[int, ...], one_id_bags: bool) -> Tile:
+    width = min(max(power_of_two(sum(dims) // len(dims)), 4), 256)
+    # 4 codes are one 16-byte store; 8 halve the loads, but must be shuffled before the store.
+    codes = 8 if width >= (8 if one_id_bags else 64) else 4
+    lanes = min(width // codes, max(width // 16, 8))
+    parts = width // (codes * lanes)
+    if one_id_bags:
+        return Tile(64 // lanes, lanes, codes, parts, unroll=1, warps=2)
+    return Tile(32 // lanes, lanes, codes, parts, unroll=4, warps=1, by_length=True)
 
 
-@cache
-def _for_reduction(width: int, many_ids: bool) -> Reduction:
-    """With few ids the longest chain of loads sets the time; with many, the number of long runs."""
-    short = _tile(width, 256)
-    long = _tile(width, 256, warps=4, unroll=4, most_rows=64)
-    return Reduction(short, long, 16, 128, 64) if many_ids else Reduction(short, long, 8, 64, 0)
+def for_reduction(dim: int, align: int, many_ids: bool) -> Reduction:
+    """With few ids the longest chain of loads sets the time; with many, the number of hot runs."""
+    width, vector = power_of_two(dim), min(align, 4)
+    runs, hot = _tile(width, vector, 8, warps=2, unroll=2), _tile(width, vector, 8, warps=4, unroll=4)
+    return Reduction(runs, hot, 8, 128, 4, 64 if many_ids else 0)
 
 
-def for_each_id(dim: int) -> Tile:
-    return _tile(min(power_of_two(dim), 256), 256, warps=4, most_rows=64)
+def for_each_id(dim: int) -> tuple[int, int]:
+    """The ids and columns that four warps hold."""
+    width = min(power_of_two(dim), 256)
+    return min(1024 // width, 64), width
+
+
+def keys_per_thread(num_keys: int) -> int:
+    """For sorting: few, until every multiprocessor has a tile."""
+    return min(max(power_of_two(-(-num_keys // (132 * 512))), 2), 16)
 
 
 def share_a_launch(widest: int, dim: int) -> bool:

@@ -1,5 +1,7 @@
 """Note, for each id of a lookup, all that the backward pass needs to know about it."""
 
+from functools import cache
+
 import torch
 import triton
 import triton.language as tl
@@ -7,7 +9,7 @@ from torch import Tensor
 
 from .arguments import Bags, Trace, index_dtype
 from .geometry import FIRST_KEY, MEAN, MODE, PADDING, ROWS, Geometry, field
-from .launch import launch
+from .launch import Forms, Launcher, forms
 from .search import first_greater
 
 IDS_PER_PROGRAM = 512
@@ -49,7 +51,7 @@ def trace_kernel(
     batch_size,
     num_offsets,
     num_ids,
-    num_keys,
+    num_keys: tl.int64,
     NUM_FEATURES: tl.constexpr,
     ONE_ID_BAGS: tl.constexpr,  # a guess, from the number of ids
     BLOCK: tl.constexpr,
@@ -84,33 +86,30 @@ def trace_kernel(
 
 def trace(geometry: Geometry, bags: Bags, counts: Tensor | None, scale_dtype: torch.dtype) -> Trace:
     """`counts` are those of `pool`, if a feature takes the mean."""
-    ids = bags.ids
+    ids, offsets, per_sample_weights, batch_size, _ = bags
     num_ids = ids.shape[0]
-    scaled = counts is not None or bags.per_sample_weights is not None
+    scaled = counts is not None or per_sample_weights is not None
     result = Trace(
         torch.empty_like(ids, dtype=index_dtype(geometry.num_keys)),
         torch.empty_like(ids, dtype=torch.int32),
         torch.empty_like(ids, dtype=scale_dtype) if scaled else None,
     )
     if num_ids:
-        values = (
-            geometry.matrix,
-            ids,
-            bags.offsets,
-            bags.per_sample_weights,
-            counts,
-            *result,
-            bags.batch_size,
-            0 if bags.offsets is None else bags.offsets.shape[0],
+        inputs = (ids, offsets, per_sample_weights, counts)
+        _launcher(
+            geometry, num_ids == len(geometry.features) * batch_size, scale_dtype, forms(*inputs)
+        ).launch(
+            -(-num_ids // IDS_PER_PROGRAM),
+            (geometry.matrix, *inputs, *result),
+            batch_size,
+            0 if offsets is None else offsets.shape[0],
             num_ids,
             geometry.num_keys,
         )
-        constants = {
-            "NUM_FEATURES": len(geometry.features),
-            "ONE_ID_BAGS": num_ids == len(geometry.features) * bags.batch_size,
-            "BLOCK": IDS_PER_PROGRAM,
-        }
-        launch(
-            trace_kernel, -(-num_ids // IDS_PER_PROGRAM), geometry.device.index, values, constants, warps=4
-        )
     return result
+
+
+@cache
+def _launcher(geometry: Geometry, one_id_bags: bool, *_: torch.dtype | Forms) -> Launcher:
+    features = len(geometry.features)
+    return Launcher(trace_kernel, 4, NUM_FEATURES=features, ONE_ID_BAGS=one_id_bags, BLOCK=IDS_PER_PROGRAM)

@@ -9,6 +9,7 @@ import triton.language as tl
 from .geometry import (
     BY_FREQUENCY,
     FIRST_COLUMN,
+    FIRST_KEY,
     FIRST_ROW,
     FIRST_STATE,
     FULL_DIM,
@@ -21,6 +22,7 @@ from .geometry import (
     place,
 )
 from .rounding import round_nearest, round_stochastic, uniform_noise
+from .rows import own_columns, spread, sum_each_row
 
 STORE, SQUARES, SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM = (tl.constexpr(code) for code in range(6))
 ACTIONS = {
@@ -68,38 +70,45 @@ def _one_minus_exp(x):
 
 
 @triton.jit
-def load_rows(tables, feature, row, dim, columns, live, OPTIONS: tl.constexpr, COMPUTE: tl.constexpr):
+def load_rows(
+    tables, feature, key, dim, live, OPTIONS: tl.constexpr, TILE: tl.constexpr, COMPUTE: tl.constexpr
+):
     """The rows and their row-wise state. Called ahead of the sum, so that the loads overlap it."""
-    places, weights, first_state = tables[1], tables[2], tables[3]
-    cells = row * dim + columns
-    in_row = tl.broadcast_to(columns < dim, cells.shape)
-    target = weights + aligned(place(places, feature, WEIGHT), OPTIONS.align) + cells
-    weight = tl.zeros(cells.shape, COMPUTE)
+    features, places, weights, first_state = tables[0], tables[1], tables[2], tables[3]
+    row, columns = key - field(features, feature, FIRST_KEY), own_columns(TILE)
+    row_start, mask = spread(row, TILE) * dim, spread(live, TILE) & (columns < dim)
+    target = (
+        weights + (aligned(spread(place(places, feature, WEIGHT), TILE), OPTIONS.align) + row_start) + columns
+    )
+    weight = tl.zeros(columns.shape, COMPUTE)
     moment = tl.zeros(row.shape, COMPUTE)
     if OPTIONS.action >= SGD or OPTIONS.decay:
-        weight = tl.load(target, live & in_row, 0.0).to(COMPUTE)
+        weight = tl.load(target, mask, 0.0).to(COMPUTE)
     if OPTIONS.action == ROWWISE_ADAGRAD:
         moment = tl.load(first_state + place(places, feature, FIRST_STATE) + row, live, 0.0)
-    return feature, row, cells, in_row, target, weight, moment
+    return feature, row, row_start + columns, mask, target, weight, moment
 
 
 @triton.jit
-def update_rows(tables, rows, gradient, length, start, columns, live, settings, OPTIONS: tl.constexpr):
+def update_rows(
+    tables, rows, gradient, length, start, live, settings, OPTIONS: tl.constexpr, TILE: tl.constexpr
+):
     """Act on the `rows` that are `live`. Their runs have `length` ids from the sorted index `start` on."""
     features, places, weights, first_state, second_state, steps, row_squares = tables
-    feature, row, cells, in_row, target, weight, moment = rows
+    feature, row, cells, mask, target, weight, moment = rows
     scale, lr, eps, weight_decay, rate1, rate2, log_beta1, log_beta2, seed = settings
     COMPUTE: tl.constexpr = gradient.dtype
     STORED: tl.constexpr = weights.dtype.element_ty
-    mask = live & in_row
     if OPTIONS.divide:
-        gradient /= tl.where(live & (field(features, feature, BY_FREQUENCY) != 0), length, 1).to(COMPUTE)
+        gradient /= spread(
+            tl.where(live & (field(features, feature, BY_FREQUENCY) != 0), length, 1).to(COMPUTE), TILE
+        )
     gradient *= scale
     if OPTIONS.decay:
         gradient += weight_decay * weight
 
     if OPTIONS.action == SQUARES:
-        tl.store(row_squares + start, tl.sum(gradient * gradient, 1, keep_dims=True), live)
+        tl.store(row_squares + start, sum_each_row(gradient * gradient, TILE), live)
     elif OPTIONS.action == STORE:
         tl.store(target, round_nearest(gradient, STORED), mask)
     else:
@@ -107,7 +116,7 @@ def update_rows(tables, rows, gradient, length, start, columns, live, settings, 
             weight -= lr * gradient
         elif OPTIONS.action == ROWWISE_ADAGRAD:
             if row_squares is None:
-                squares = tl.sum(gradient * gradient, 1, keep_dims=True)
+                squares = sum_each_row(gradient * gradient, TILE)
             else:
                 squares = tl.load(row_squares + start, live, 0.0)
             if row_squares is None and OPTIONS.common_dim > 0:
@@ -117,23 +126,29 @@ def update_rows(tables, rows, gradient, length, start, columns, live, settings, 
             # A wide row spans warps, and all must have read the old state before one replaces it.
             tl.debug_barrier()
             tl.store(first_state + place(places, feature, FIRST_STATE) + row, moment, live)
-            weight -= lr / (tl.sqrt(moment) + eps) * gradient
+            weight -= spread(lr / (tl.sqrt(moment) + eps), TILE) * gradient
         else:
-            first_at = first_state + aligned(place(places, feature, FIRST_STATE), OPTIONS.align) + cells
+            first_at = (
+                first_state
+                + aligned(spread(place(places, feature, FIRST_STATE), TILE), OPTIONS.align)
+                + cells
+            )
             first = tl.load(first_at, mask, 0.0)
             if OPTIONS.action == ADAGRAD:
                 first += gradient * gradient
                 weight -= lr * gradient / (tl.sqrt(first) + eps)
             else:
                 second_at = (
-                    second_state + aligned(place(places, feature, SECOND_STATE), OPTIONS.align) + cells
+                    second_state
+                    + aligned(spread(place(places, feature, SECOND_STATE), TILE), OPTIONS.align)
+                    + cells
                 )
                 second = tl.load(second_at, mask, 0.0)
                 first += rate1 * (gradient - first)
                 second += rate2 * (gradient * gradient - second)
                 step = tl.load(steps + place(places, feature, STEP), live, 1).to(COMPUTE)
                 correction = tl.sqrt(_one_minus_exp(step * log_beta2)) / _one_minus_exp(step * log_beta1)
-                weight -= lr * correction * first / (tl.sqrt(second) + eps)
+                weight -= spread(lr * correction, TILE) * first / (tl.sqrt(second) + eps)
             tl.debug_barrier()
             tl.store(first_at, first, mask)
             if OPTIONS.action == ADAM:
@@ -141,10 +156,10 @@ def update_rows(tables, rows, gradient, length, start, columns, live, settings, 
 
         if STORED.primitive_bitwidth == 16:
             noise = uniform_noise(
-                seed + field(features, feature, SALT),
-                tl.load(steps + place(places, feature, STEP), live, 0),
-                field(features, feature, FIRST_ROW) + row,
-                field(features, feature, FIRST_COLUMN) + columns,
+                spread(seed + field(features, feature, SALT), TILE),
+                spread(tl.load(steps + place(places, feature, STEP), live, 0), TILE),
+                spread(field(features, feature, FIRST_ROW) + row, TILE),
+                spread(field(features, feature, FIRST_COLUMN), TILE) + own_columns(TILE),
             )
             weight = round_stochastic(weight, noise, STORED)
         tl.store(target, weight, mask)

@@ -1,10 +1,11 @@
 """What all trainable layers share: the lookup, and the link to fused optimizers."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakSet
+from weakref import WeakSet, finalize
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +21,8 @@ from recsys.ops.pending import PendingGradients
 STAND_IN = "_pending_gradients"
 
 _layers: WeakSet["TableLayer"] = WeakSet()
-# By the id of the parameter, which is unique for as long as an optimizer in the set holds it.
-_fused_optimizers: dict[int, WeakSet[torch.optim.Optimizer]] = {}
+# How often living optimizers have fused each parameter, by its id: that is unique while one of them holds it.
+_fusions: Counter[int] = Counter()
 
 
 @dataclass(eq=False)
@@ -91,7 +92,7 @@ class TableLayer(nn.Module):
         if STAND_IN not in self._parameters:
             _, weights = self._table_sets()[0]
             self._parameters[STAND_IN] = nn.Parameter(weights[0].new_empty(0), requires_grad=False)
-        return getattr(self, STAND_IN)
+        return self._parameters[STAND_IN]  # type: ignore[return-value]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -124,15 +125,18 @@ class Holding(NamedTuple):
 
 def find_holdings(parameters: Iterable[Tensor]) -> list[Holding]:
     """The layers that hold `parameters` as tables, in the parameters' order. Others are passed over."""
-    ranks = {id(parameter): rank for rank, parameter in enumerate(parameters)}
-    holdings = []
+    keys = list(map(id, parameters))
+    wanted, holdings = set(keys), []
     for layer in list(_layers):
         # A layer whose constructor raised lingers until it is collected.
         for tables, weights in layer._table_sets() if "_tables" in layer.__dict__ else ():
-            held = {index: weight for index, weight in enumerate(weights) if id(weight) in ranks}
+            held = {index: weight for index, weight in enumerate(weights) if id(weight) in wanted}
             if held:
                 holdings.append(Holding(layer, tables, held))
-    return sorted(holdings, key=lambda holding: ranks[id(holding.first)])
+    if len(holdings) > 1:
+        ranks = {key: rank for rank, key in enumerate(keys)}
+        holdings.sort(key=lambda holding: ranks[id(holding.first)])
+    return holdings
 
 
 def is_stand_in(parameter: Tensor) -> bool:
@@ -142,12 +146,20 @@ def is_stand_in(parameter: Tensor) -> bool:
 
 
 def is_fused(weight: Tensor) -> bool:
-    return bool(_fused_optimizers.get(id(weight)))
+    return id(weight) in _fusions
 
 
 def fuse(parameters: Sequence[Tensor], optimizer: torch.optim.Optimizer) -> None:
     """While `optimizer` lives, have backward record these tables' gradients instead of forming them."""
     for holding in find_holdings(parameters):
         holding.layer._stand_in()
-    for parameter in parameters:
-        _fused_optimizers.setdefault(id(parameter), WeakSet()).add(optimizer)
+    keys = list(map(id, parameters))
+    _fusions.update(keys)
+    finalize(optimizer, _unfuse, keys)
+
+
+def _unfuse(keys: list[int]) -> None:
+    for key in keys:
+        _fusions[key] -= 1
+        if not _fusions[key]:
+            del _fusions[key]

@@ -30,6 +30,13 @@ def _load(name: str) -> Any:
     return import_module(f"recsys.ops.{name}_backend")
 
 
+_of_gpus: dict[torch.device, Any] = {}
+
+
 def backend_for(device: torch.device) -> Any:
     """The module `torch_backend` or `triton_backend`. Both have the same functions."""
-    return _load(backend_name(device))
+    if (backend := _of_gpus.get(device)) is None:
+        backend = _load(backend_name(device))
+        if device.type == "cuda":
+            _of_gpus[device] = backend
+    return backend

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from recsys.kernels.arguments import Trace
+from recsys.ops.backends import backend_for
 from recsys.ops.layout import Layout
 
 
@@ -48,7 +49,8 @@ class Gradient:
 
     def sort(self) -> tuple[Tensor, Tensor]:
         if self.sorted is None:
-            self.sorted = tuple(self.trace.keys.sort(stable=True))  # type: ignore[assignment]
+            keys = self.trace.keys
+            self.sorted = backend_for(keys.device).sort(keys, self.layout.num_keys)
         assert self.sorted is not None
         return self.sorted
 

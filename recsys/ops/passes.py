@@ -1,8 +1,9 @@
 """The forward and backward passes as plain functions of tensors, on whichever backend serves them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -18,12 +19,31 @@ TABLE_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 # Positions and bag numbers are int32, and kernels look a little past the end.
 MOST_IDS = 2**31 - 2**16
 
+_shape, _dtype, _device = attrgetter("shape"), attrgetter("dtype"), attrgetter("device")
 
-def check_weights(layout: Layout, weights: Mapping[int, Tensor], device: torch.device) -> None:
-    """Kernels trust the layout, so this is what keeps them inside the tables."""
-    dtype = next(iter(weights.values())).dtype
-    for index, weight in weights.items():
-        table, shape = layout.tables[index], layout.shapes[index]
+
+def all_alike(
+    tensors: Sequence[Tensor], shapes: list[tuple[int, int]], dtype: torch.dtype, device: torch.device
+) -> bool:
+    """Whether all are contiguous and as described. Runs on every call, so with no loop in Python."""
+    return (
+        list(map(_shape, tensors)) == shapes
+        and list(map(_dtype, tensors)).count(dtype)
+        == list(map(_device, tensors)).count(device)
+        == len(shapes)
+        and all(map(Tensor.is_contiguous, tensors))
+    )
+
+
+def check_weights(
+    layout: Layout, tables: Collection[int], weights: Sequence[Tensor], device: torch.device
+) -> None:
+    """Kernels trust the layout, so this is what keeps them inside the `tables`."""
+    dtype, shapes = weights[0].dtype, layout.shapes
+    if dtype in TABLE_DTYPES and all_alike(weights, [shapes[index] for index in tables], dtype, device):
+        return
+    for index, weight in zip(tables, weights, strict=True):
+        table, shape = layout.tables[index], shapes[index]
         if weight.device != device:
             raise ValueError(f"table {table.name!r} is on {weight.device}, but the ids are on {device}")
         if weight.dtype != dtype or dtype not in TABLE_DTYPES:
@@ -55,7 +75,7 @@ def checked_bags(layout: Layout, bags: Bags) -> Bags:
 
 
 def allocate(layout: Layout, ids: Tensor, batch_size: int, output_dtype: torch.dtype, traced: bool) -> Pooled:
-    output = ids.new_empty((batch_size, layout.output_dim), dtype=output_dtype)
+    output = torch.empty(batch_size, layout.output_dim, dtype=output_dtype, device=ids.device)
     counts = winners = None
     if traced and layout.has_mean:
         counts = ids.new_empty(layout.num_features * batch_size, dtype=torch.int32)
@@ -79,7 +99,7 @@ def pool(
 ) -> Pooled:
     """Look up and pool, outside autograd. `traced` also gathers what backward needs."""
     device = bags.ids.device
-    check_weights(layout, dict(enumerate(weights)), device)
+    check_weights(layout, range(len(weights)), weights, device)
     bags = checked_bags(layout, bags)
     raise_reported(device)
     result = allocate(layout, bags.ids, bags.batch_size, output_dtype, traced)
@@ -93,7 +113,7 @@ def pool(
             trace = Trace(keys, torch.arange(len(keys), dtype=torch.int32, device=device), None)
     else:
         trace = backend_for(device).pool(layout, weights, bags, result, traced)
-    if device.type == "cpu":
+    if bags.ids.is_cpu:
         raise_reported(device)
     return Pooled(result.output, trace, result.counts, result.winners)
 

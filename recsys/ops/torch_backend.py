@@ -1,6 +1,6 @@
 """The backend for devices without Triton: vectorised PyTorch, with loops over tables only."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from recsys.ops.layout import Layout, Table
 from recsys.ops.rounding import round_stochastic, uniform_noise
 from recsys.ops.torch_pooling import gather_cells, mean_divisors, pool, sum_bags
 
-__all__ = ["gather_cells", "per_sample_gradient", "pool", "row_squares", "store", "update"]
+__all__ = ["gather_cells", "per_sample_gradient", "pool", "row_squares", "sort", "store", "updater"]
 
 
 class _Rows(NamedTuple):
@@ -83,6 +83,11 @@ def _sum_by_row(
             yield _Rows(index, keys[runs] - layout.first_keys[index], values, starts[runs])
 
 
+def sort(keys: Tensor, largest: int) -> tuple[Tensor, Tensor]:
+    """The `keys`, which lie in `[0, largest]`, in stable order, and the position each came from."""
+    return keys.sort(stable=True)
+
+
 def store(gradient: Gradient, targets: Mapping[int, Tensor], *, any_order: bool = False) -> None:
     """Write the gradient of each table into its zeroed target. `any_order` allows atomic adds."""
     for index, rows, values, _ in _sum_by_row(gradient, targets):
@@ -102,27 +107,27 @@ def row_squares(
     return squares
 
 
-def update(
-    gradient: Gradient,
-    weights: Mapping[int, Tensor],
-    states: Mapping[int, TableState],
-    settings: Settings,
-    *,
-    factor: Tensor | None,
-    hold: Tensor,
-    squares: Tensor | None = None,
-) -> None:
-    """Update the rows that were looked up, unless `hold` is non-zero.
+def updater(
+    layout: Layout, weights: Mapping[int, Tensor], states: Mapping[int, TableState]
+) -> Callable[..., None]:
+    """A function that updates these tensors, for as long as they stay where they are."""
 
-    `squares` replaces row-wise Adagrad's own `row_squares`, for rows with columns in other shards.
-    """
-    if hold:
-        return
-    for index, rows, values, starts in _sum_by_row(gradient, weights, factor):
-        table = gradient.layout.tables[index]
-        own_squares = None if squares is None else squares[starts]
-        weight = weights[index].view(table.rows, table.dim)
-        _update_rows(table, weight, states[index], rows, values, own_squares, settings)
+    def update(
+        gradient: Gradient, settings: Settings, *, factor: Tensor | None, hold: Tensor, squares: Tensor | None
+    ) -> None:
+        """Update the rows that were looked up, unless `hold` is non-zero.
+
+        `squares` replaces row-wise Adagrad's own `row_squares`, for rows with columns in other shards.
+        """
+        if hold:
+            return
+        for index, rows, values, starts in _sum_by_row(gradient, weights, factor):
+            table = layout.tables[index]
+            own_squares = None if squares is None else squares[starts]
+            weight = weights[index].view(table.rows, table.dim)
+            _update_rows(table, weight, states[index], rows, values, own_squares, settings)
+
+    return update
 
 
 def _update_rows(

@@ -1,6 +1,6 @@
 """The backend on our Triton kernels. `torch_backend` documents the functions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 
@@ -12,6 +12,7 @@ from recsys.kernels import pool as pooling
 from recsys.kernels.arguments import Bags, Settings, Trace, compute_dtype
 from recsys.kernels.geometry import MODE_CODES, Feature, Geometry, distances, locate
 from recsys.kernels.reduce import Targets, Terms, reduce_runs
+from recsys.kernels.sort import can_sort, radix_sort
 from recsys.kernels.trace import trace
 from recsys.ops.faults import fault_line
 from recsys.ops.gradient import Gradient, Pooled, TableState
@@ -41,10 +42,16 @@ def geometry_of(layout: Layout, device: torch.device) -> Geometry:
     return Geometry(features, device)
 
 
+_ALREADY_THERE = nullcontext()
+
+
 def on_device(device: torch.device) -> AbstractContextManager[object]:
     """Triton launches on the current device, whatever its arguments'."""
-    elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
-    return torch.cuda.device(device) if elsewhere else nullcontext()
+    return (
+        _ALREADY_THERE
+        if device.index is None or device.index == torch.cuda.current_device()
+        else torch.cuda.device(device)
+    )
 
 
 def pool(layout: Layout, weights: Sequence[Tensor], bags: Bags, result: Pooled, traced: bool) -> Trace | None:
@@ -79,6 +86,13 @@ def gather_cells(layout: Layout, weight: Tensor, ids: Tensor, output: Tensor, ke
         )
 
 
+def sort(keys: Tensor, largest: int) -> tuple[Tensor, Tensor]:
+    if not can_sort(keys):
+        return keys.sort(stable=True)
+    with on_device(keys.device):
+        return radix_sort(keys, largest)
+
+
 @cache
 def _by_width(layout: Layout, tables: tuple[int, ...]) -> list[tuple[int, ...]]:
     """A program holds whole rows, so narrow tables are kept out of the launches for much wider ones."""
@@ -90,27 +104,38 @@ def _by_width(layout: Layout, tables: tuple[int, ...]) -> list[tuple[int, ...]]:
     return [tuple(group) for group in groups]
 
 
-def _reduce(
-    gradient: Gradient,
-    weights: Mapping[int, Tensor],
-    states: Mapping[int, TableState] | None,
-    settings: Settings,
-    **options: Tensor | None,
-) -> None:
-    device = gradient.output_gradient.device
-    geometry = geometry_of(gradient.layout, device)
-    terms = Terms(
-        gradient.trace, *gradient.sort(), gradient.output_gradient, gradient.winners, gradient.by_frequency
-    )
-    for tables in _by_width(gradient.layout, tuple(weights)):
+def updater(
+    layout: Layout, weights: Mapping[int, Tensor], states: Mapping[int, TableState] | None
+) -> Callable[..., None]:
+    geometry, launches = geometry_of(layout, next(iter(weights.values())).device), []
+    for tables in _by_width(layout, tuple(weights)):
         kinds: list[Sequence[Tensor | None]] = [[weights[index] for index in tables]]
         if states is not None:
             kinds += zip(*[states[index] for index in tables], strict=True)
         located = [(None, ()) if kind[0] is None else distances(kind) for kind in kinds]  # type: ignore[arg-type]
         places = locate(geometry, tables, *[starts for _, starts in located])
-        targets = Targets(*[base for base, _ in located])  # type: ignore[arg-type]
-        with on_device(device):
-            reduce_runs(geometry, places, terms, targets, settings, **options)
+        launches.append((places, Targets(*[base for base, _ in located])))  # type: ignore[arg-type]
+
+    def reduce(
+        gradient: Gradient,
+        settings: Settings,
+        *,
+        factor: Tensor | None = None,
+        hold: Tensor | None = None,
+        squares: Tensor | None = None,
+    ) -> None:
+        terms = Terms(
+            gradient.trace,
+            *gradient.sort(),
+            gradient.output_gradient,
+            gradient.winners,
+            gradient.by_frequency,
+        )
+        with on_device(geometry.device):
+            for places, targets in launches:
+                reduce_runs(geometry, places, terms, targets, settings, factor, hold, squares)
+
+    return reduce
 
 
 def store(gradient: Gradient, targets: Mapping[int, Tensor], *, any_order: bool = False) -> None:
@@ -124,7 +149,7 @@ def store(gradient: Gradient, targets: Mapping[int, Tensor], *, any_order: bool 
                 geometry, places, base, gradient.trace, gradient.output_gradient, gradient.winners
             )
     else:
-        _reduce(gradient, targets, None, Settings("store"))
+        updater(gradient.layout, targets, None)(gradient, Settings("store"))
 
 
 def row_squares(
@@ -132,21 +157,8 @@ def row_squares(
 ) -> Tensor:
     squares = torch.zeros_like(gradient.trace.keys, dtype=compute_dtype(next(iter(weights.values())).dtype))
     settings = Settings("squares", weight_decay=weight_decay)
-    _reduce(gradient, weights, None, settings, factor=factor, row_squares=squares)
+    updater(gradient.layout, weights, None)(gradient, settings, factor=factor, squares=squares)
     return squares
-
-
-def update(
-    gradient: Gradient,
-    weights: Mapping[int, Tensor],
-    states: Mapping[int, TableState],
-    settings: Settings,
-    *,
-    factor: Tensor | None,
-    hold: Tensor,
-    squares: Tensor | None = None,
-) -> None:
-    _reduce(gradient, weights, states, settings, factor=factor, hold=hold, row_squares=squares)
 
 
 def per_sample_gradient(gradient: Gradient, weights: Sequence[Tensor], counts: Tensor | None) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, ClassVar
 
 import torch
@@ -14,6 +15,7 @@ from recsys.ops.backends import backend_for
 from recsys.ops.cells import by_rows
 from recsys.ops.faults import fault_flag, raise_reported
 from recsys.ops.gradient import TableState
+from recsys.ops.layout import Layout
 from recsys.ops.passes import check_weights
 from recsys.ops.pending import Record
 
@@ -70,7 +72,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.__dict__.pop("_checked", None)
+        self.__dict__.pop("_prepared", None)
         fuse([parameter for group in self.param_groups for parameter in group["params"]], self)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -128,16 +130,17 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _update(
         self, group: dict[str, Any], holding: Holding, record: Record, skip: Tensor | bool | None
     ) -> None:
-        weights = {index: holding.weights[index] for index in sorted(record.tables)}
-        layout, gradient, device = holding.tables.layout, record.gradient, holding.first.device
-        check_weights(layout, weights, gradient.output_gradient.device)
+        layout, gradient, weights = holding.tables.layout, record.gradient, holding.weights
+        if len(record.tables) < len(weights):
+            weights = {index: weights[index] for index in sorted(record.tables)}
+        device, tensors = gradient.output_gradient.device, list(weights.values())
+        check_weights(layout, weights, tensors, device)
         if layout.cells and self._action == "rowwise_adagrad":
             gradient = by_rows(layout, gradient, compute_dtype(holding.first.dtype))
-        states = self._states_of(weights, group)
+        update, steps = self._prepare(gradient.layout, weights, group)
         hold = fault_flag(device)
         if skip is not None:
             hold = hold | (skip.to(device).reshape(()) != 0 if isinstance(skip, Tensor) else skip)
-        steps = [state.step for state in states.values() if state.step is not None]
         if steps:
             torch._foreach_add_(steps, [(hold == 0).long()] * len(steps))
         lr = group["lr"]
@@ -149,30 +152,39 @@ class FusedOptimizer(torch.optim.Optimizer):
             tuple(map(float, group.get("betas", (0.0, 0.0)))),  # type: ignore[arg-type]
             group["seed"] % 2**31,
         )
-        backend, ranks, squares = backend_for(device), holding.tables.ranks, None
+        ranks, squares = holding.tables.ranks, None
         if ranks is not None and holding.tables.by_column and self._action == "rowwise_adagrad":
-            squares = ranks.sum_(backend.row_squares(gradient, weights, record.factor, settings.weight_decay))
-        backend.update(gradient, weights, states, settings, factor=record.factor, hold=hold, squares=squares)
-        torch.autograd.graph.increment_version(list(weights.values()))
+            local = backend_for(device).row_squares(gradient, weights, record.factor, settings.weight_decay)
+            squares = ranks.sum_(local)
+        update(gradient, settings, factor=record.factor, hold=hold, squares=squares)
+        torch.autograd.graph.increment_version(tensors)
 
     def _moment_shape(self, weight: Tensor) -> torch.Size:
         return weight.shape
 
-    def _states_of(self, weights: dict[int, Tensor], group: dict[str, Any]) -> dict[int, TableState]:
-        """`_state_of` each table, skipping its checks while all the state lies where it did last time."""
-        first, known = next(iter(weights.values())), self.__dict__.setdefault("_checked", {})
+    def _prepare(
+        self, layout: Layout, weights: dict[int, Tensor], group: dict[str, Any]
+    ) -> tuple[Callable[..., None], list[Tensor]]:
+        """The tables' updater and step counts, made anew only when a weight or its state has moved."""
+        first, known = next(iter(weights.values())), self.__dict__.setdefault("_prepared", {})
 
         def whereabouts() -> list[object]:
-            addresses = [
-                value.data_ptr() for weight in weights.values() for value in self.state[weight].values()
-            ]
-            return [first.dtype, first.device, *weights, *addresses]
+            # Looking up a tensor in `state` runs Python, so with many tables it is faster to take all.
+            states = (
+                self.state.values()
+                if 2 * len(weights) > len(self.state)
+                else map(self.state.__getitem__, weights.values())
+            )
+            tensors = chain(weights.values(), *map(dict.values, states))
+            return [layout, first.dtype, first.device, *weights, *map(Tensor.data_ptr, tensors)]
 
-        last_seen, states = known.get(id(first), (None, None))
+        last_seen, prepared = known.get(id(first), (None, None))
         if last_seen is None or last_seen != whereabouts():
             states = {index: self._state_of(weight, group) for index, weight in weights.items()}
-            known[id(first)] = whereabouts(), states
-        return states
+            steps = [state.step for state in states.values() if state.step is not None]
+            prepared = backend_for(first.device).updater(layout, weights, states), steps
+            known[id(first)] = whereabouts(), prepared
+        return prepared
 
     def _state_of(self, weight: Tensor, group: dict[str, Any]) -> TableState:
         """The state of a table, made on first use and kept on its device."""

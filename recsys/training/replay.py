@@ -82,9 +82,12 @@ class Replay:
         # The graphs never run at once, so they share their working memory.
         pool = next((other.graph.pool() for other in self._slots if other.graph is not None), None)
         graph = torch.cuda.CUDAGraph()
+        # cuBLAS keeps a workspace for each stream and thread. This way the pool holds the only ones.
+        torch._C._cuda_clearCublasWorkspaces()
         # The loader's threads go on pinning memory meanwhile.
         with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
             slot.loss = self._run(slot.batches, rows)
+        torch._C._cuda_clearCublasWorkspaces()
         slot.graph = graph
 
 

@@ -11,6 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from recsys import JaggedBatch, TableSpec, optim
+from recsys.kernels.sort import radix_sort
 from recsys.layers import (
     EmbeddingBag,
     EmbeddingBagCollection,
@@ -54,6 +55,7 @@ def launch_everything():
     bag, hot = EmbeddingBag(9, 8), torch.zeros(1000, 600, dtype=torch.int32)
     train(bag, hot, optim.SparseSGD(bag.parameters()))
     train(MultiEmbedding(9, 4, dtype=torch.bfloat16), ids.view(-1, 4))
+    radix_sort(hot.flatten(), 10**6)
     bits, keep = {"sum": 2, "mean": 4, "max": 8}, {"sum": torch.arange(9) < 4}
     QuantizedEmbeddingBagCollection.from_float(tables, bits, keep=keep)(batch)
     wide = QuantizedEmbeddingBagCollection([TableSpec("wide", num_embeddings=9, embedding_dim=128)])

@@ -1,6 +1,7 @@
 import copy
 import pickle
 import random
+from importlib import import_module
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from recsys.layers import (
     ShardedEmbeddingBagCollection,
     initialization,
 )
+from recsys.ops import backend_name
 from recsys.ops.layout import Table
 from recsys.optim import SparseSGD
 from tests import reference
@@ -76,16 +78,21 @@ def test_narrow_and_wide_tables(on, dims, deterministic):
 @pytest.mark.parametrize(("mode", "fold"), [("sum", 0), ("mean", 0), ("max", 0), ("sum", 2), ("sum", 4)])
 def test_runs_of_every_length_class(on, mode, fold, deterministic, monkeypatch):
     """Runs that end on, before and after the limits at which the backward changes its method."""
-    plan = tiles.for_reduction(6, 1000)._replace(fold=fold)
+    plan = tiles.for_reduction(6, 2, False)._replace(fold=fold)
     monkeypatch.setattr(tiles, "for_reduction", lambda *_: plan)
-    short, window = plan.longest_short, plan.window
-    repeats = torch.tensor([window, 2 * window, 1, short, short + 1, window - 1, 9 * window + 7, 129, 2])
+    if backend_name(on) == "triton":
+        monkeypatch.setattr(
+            "recsys.kernels.reduce._plan", import_module("recsys.kernels.reduce")._plan.__wrapped__
+        )
+    short, chunk = plan.longest_short, plan.chunk
+    repeats = [chunk, 2 * chunk, 2 * chunk + 1, 1, short, short + 1, chunk - 2 * short - 4, chunk + 2]
+    repeats = torch.tensor([*repeats, 9 * chunk + 7, 2, 2 * chunk - 1, 3 * chunk, 2])
     ids = torch.repeat_interleave(repeats)
     lengths = torch.tensor([[len(ids) // 40] * 40 + [len(ids) % 40]])
     batch = JaggedBatch.from_lengths(
         ids[torch.randperm(len(ids))], lengths, torch.randint(1, 9, ids.shape) / 4
     )
-    spec = TableSpec("t", num_embeddings=10, embedding_dim=6, mode=mode, scale_grad_by_freq=mode == "mean")
+    spec = TableSpec("t", num_embeddings=14, embedding_dim=6, mode=mode, scale_grad_by_freq=mode == "mean")
     deterministic(True)
     check_against_reference(
         EmbeddingBagCollection([spec], device=on), batch.to(on), torch.randn(41, 6).to(on)
@@ -97,6 +104,19 @@ def test_as_many_ids_as_bags(on, lengths):
     batch = JaggedBatch.from_lengths(torch.randint(50, (700,)), torch.tensor([lengths]))
     tables = EmbeddingBagCollection([TableSpec("t", num_embeddings=50, embedding_dim=2)], device=on)
     check_against_reference(tables, batch.to(on), torch.randn(700, 2).to(on))
+
+
+@pytest.mark.parametrize("dim", [4, 64])
+def test_bags_that_are_regrouped_by_length(on, dim):
+    lengths = torch.randint(7, (2, 75))
+    lengths[1, :32] = 3
+    count = int(lengths.sum())
+    batch = JaggedBatch.from_lengths(torch.randint(9, (count,)), lengths, torch.rand(count))
+    specs = [TableSpec(mode, num_embeddings=9, embedding_dim=dim, mode=mode) for mode in ("mean", "max")]
+    tables = EmbeddingBagCollection(specs, device=on)
+    check_against_reference(tables, batch.to(on), torch.randn(75, 2 * dim).to(on))
+    packed = QuantizedEmbeddingBagCollection.from_float(tables, bits=8)
+    torch.testing.assert_close(packed(batch.to(on)), tables(batch.to(on)), rtol=0, atol=1 / 3 / 255)
 
 
 def test_features_that_share_a_table(on):
