@@ -11,7 +11,9 @@ from .faults import BAD_OFFSETS, report
 from .geometry import Geometry, aligned
 from .rows import own_row
 
-NEIGHBOURS = tl.constexpr(32)
+NEIGHBOURS = tl.constexpr(32)  # bags that are dealt out by length together
+# A long bag that starts among this many last programs would still be running when all else is done.
+LATE_PROGRAMS = tl.constexpr(16384)
 
 
 @cache
@@ -37,22 +39,36 @@ def _longest_first(lengths):
 
 
 @triton.jit
+def _late_leaders_first(TEAM: tl.constexpr):
+    """This program's number in an order where the first of each late `TEAM` goes ahead of all others."""
+    turn, programs = tl.program_id(0), tl.num_programs(0)
+    leaders = tl.minimum(programs, LATE_PROGRAMS) // TEAM
+    first_late = programs - leaders * TEAM
+    follower = turn - leaders - first_late
+    in_order = turn - leaders + tl.where(follower < 0, 0, follower // (TEAM - 1) + 1)
+    return tl.where(turn < leaders, programs - (turn + 1) * TEAM, in_order)
+
+
+@triton.jit
 def own_share(slices, offsets, batch_size, num_offsets, PER_FEATURE: tl.constexpr, TILE: tl.constexpr):
     """A program pools a few bags over one slice of one feature. Returns each thread's example, too.
 
     Neighbouring programs work on one table, which keeps its hot rows in the cache.
     """
     WIDTH: tl.constexpr = TILE.lanes * TILE.vector * TILE.parts
-    slice_index = tl.program_id(0) // tl.cdiv(batch_size, TILE.rows)
+    program = tl.program_id(0)
+    if TILE.by_length:
+        program = _late_leaders_first(NEIGHBOURS // TILE.rows)
+    slice_index = program // tl.cdiv(batch_size, TILE.rows)
     if slices is None:
         feature = slice_index // PER_FEATURE
         first_column = slice_index % PER_FEATURE * WIDTH
     else:
         feature = tl.load(slices + 2 * slice_index)
         first_column = aligned(tl.load(slices + 2 * slice_index + 1), WIDTH)
-    first_example = tl.program_id(0) % tl.cdiv(batch_size, TILE.rows) * TILE.rows
+    first_example = program % tl.cdiv(batch_size, TILE.rows) * TILE.rows
     example = first_example + own_row(TILE)
-    if TILE.by_length and offsets is not None:
+    if TILE.by_length:
         # A program runs as long as its longest bag, so neighbours deal their bags out by length.
         first = first_example & -NEIGHBOURS
         bags = feature * batch_size + first + tl.arange(0, NEIGHBOURS)

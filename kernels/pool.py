@@ -147,7 +147,7 @@ def pool(
         geometry,
         places,
         base.element_size(),
-        num_ids <= len(geometry.features) * batch_size,
+        tiles.guess_sizes(num_ids, len(geometry.features), batch_size),
         (skip_padding, report_ids, padded),
         forms(base, ids, offsets, per_sample_weights, output, counts, winners),
     )
@@ -165,10 +165,15 @@ def pool(
 
 @lru_cache(maxsize=1024)
 def _plan(
-    geometry: Geometry, places: Places, value_bytes: int, one_id_bags: bool, flags: tuple[bool, ...], _: Forms
+    geometry: Geometry,
+    places: Places,
+    value_bytes: int,
+    sizes: tiles.Sizes,
+    flags: tuple[bool, ...],
+    _: Forms,
 ) -> tuple[Launcher, tiles.Tile, Tensor | None, int]:
     skip_padding, report_ids, padded = flags
-    tile = tiles.for_pooling(geometry.dims, min(places.align, 16 // value_bytes), one_id_bags)
+    tile = tiles.for_pooling(geometry.dims, min(places.align, 16 // value_bytes), sizes)
     slices, num_slices = slice_features(geometry, tile.width)
     launcher = Launcher(
         pool_kernel,

@@ -222,7 +222,7 @@ def quantized_pool(
         places,
         bits,
         _row_alignments(geometry, bits, base.data_ptr() % 8, starts),
-        num_ids <= len(geometry.features) * batch_size,
+        tiles.guess_sizes(num_ids, len(geometry.features), batch_size),
         (report_ids, padded),
         forms(base, map_base, ids, offsets, per_sample_weights, output),
     )
@@ -244,12 +244,12 @@ def _plan(
     places: Places,
     bits: tuple[int, ...],
     row_alignments: tuple[int, ...],
-    one_id_bags: bool,
+    sizes: tiles.Sizes,
     flags: tuple[bool, ...],
     _: Forms,
 ) -> tuple[Launcher, tiles.Tile, Tensor | None, int]:
     report_ids, padded = flags
-    tile = tiles.for_decoding(geometry.dims, one_id_bags)
+    tile = tiles.for_decoding(geometry.dims, sizes)
     slices, num_slices = slice_features(geometry, tile.width)
     launcher = Launcher(
         quantized_pool_kernel,

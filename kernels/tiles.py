@@ -3,11 +3,13 @@
 Small programs win throughout: mostly one warp, holding a few hundred values.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 # Only the device knows where the hot runs are, so at most this many programs look for them.
 MOST_HOT_PROGRAMS = 4096
 MANY_IDS = 1 << 19
+
+Sizes = Literal["one", "fixed", "ragged"]  # of each feature's bags
 
 
 class Tile(NamedTuple):
@@ -19,7 +21,7 @@ class Tile(NamedTuple):
     parts: int
     unroll: int
     warps: int
-    by_length: bool = False  # whether neighbouring programs regroup their bags
+    by_length: bool = False  # whether neighbouring programs deal out their bags by length; needs one warp
 
     @property
     def width(self) -> int:
@@ -56,24 +58,38 @@ def _slice_width(dims: tuple[int, ...]) -> int:
     return min((1 << shift for shift in range(9)), key=cost)
 
 
-def for_pooling(dims: tuple[int, ...], vector: int, one_id_bags: bool) -> Tile:
+def guess_sizes(num_ids: int, num_features: int, batch_size: int) -> Sizes:
+    """Only the device knows the offsets. A wrong guess costs a little time."""
+    return "one" if num_ids <= num_features * batch_size else "ragged" if num_ids % batch_size else "fixed"
+
+
+def for_pooling(dims: tuple[int, ...], vector: int, sizes: Sizes) -> Tile:
     width = _slice_width(dims)
-    if one_id_bags:
+    if sizes == "one":
         tile = _tile(width, vector, 16)
         return tile._replace(rows=min(512 // width, 32))
     # A tile runs as long as its longest bag, so it holds few.
-    return _tile(width, vector, 8, unroll=3 if width >= 128 else 4)
+    tile = _tile(width, vector, 8, unroll=3 if width >= 128 else 4)
+    return tile._replace(by_length=sizes == "ragged" and tile.lanes > 1)
 
 
-def for_decoding(dims: tuple[int, ...], one_id_bags: bool) -> Tile:
+def for_decoding(dims: tuple[int, ...], sizes: Sizes) -> Tile:
     width = min(max(power_of_two(sum(dims) // len(dims)), 4), 256)
     # 4 codes are one 16-byte store; 8 halve the loads, but must be shuffled before the store.
-    codes = 8 if width >= (8 if one_id_bags else 64) else 4
+    codes = 8 if width >= (8 if sizes == "one" else 64) else 4
     lanes = min(width // codes, max(width // 16, 8))
     parts = width // (codes * lanes)
-    if one_id_bags:
+    if sizes == "one":
         return Tile(64 // lanes, lanes, codes, parts, unroll=1, warps=2)
-    return Tile(32 // lanes, lanes, codes, parts, unroll=4, warps=1, by_length=True)
+    return Tile(
+        32 // lanes,
+        lanes,
+        codes,
+        parts,
+        unroll=32 // codes,
+        warps=1,
+        by_length=sizes == "ragged" and lanes > 1,
+    )
 
 
 def for_reduction(dim: int, align: int, many_ids: bool) -> Reduction:

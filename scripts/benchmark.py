@@ -18,12 +18,14 @@ def main() -> None:
     parser.add_argument("--contenders", nargs="+", choices=contenders, default=contenders)
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--full-size", action="store_true", help="do not scale the workloads down on a CPU")
+    parser.add_argument("--one-thread", action="store_true", help="run backward on the calling thread")
     parser.add_argument("--json", type=Path, help="also write the results, with each kernel's time, here")
     parser.add_argument("--chart", type=Path, help="also draw the GPU times into this picture")
     options = parser.parse_args()
     if options.chart and options.device.type != "cuda":
         parser.error("--chart shows GPU times, so it needs --device cuda")
 
+    torch.autograd.set_multithreading_enabled(not options.one_thread)
     names = [name for given in options.workloads for name in (OTHERS if given == "others" else [given])]
     scaled_down = options.device.type == "cpu" and not options.full_size
     workloads = {name: known[name].capped(20_000, 128) if scaled_down else known[name] for name in names}

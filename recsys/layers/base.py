@@ -70,16 +70,12 @@ class TableLayer(nn.Module):
     ) -> Tensor:
         fused: list[int] = []
         returned: list[int] = []
-        differentiable = torch.is_grad_enabled()
-        if differentiable:
-            for index, weight in enumerate(weights):
-                if weight.requires_grad:
-                    (fused if is_fused(weight) else returned).append(index)
-            weighs = bags.per_sample_weights is not None and bags.per_sample_weights.requires_grad
-            differentiable = bool(fused or returned or weighs)
-        if not differentiable:
-            with torch.no_grad():
-                return passes.pool(tables.layout, weights, bags, output_dtype, traced=False).output
+        for index, weight in enumerate(weights if torch.is_grad_enabled() else ()):
+            if weight.requires_grad:
+                (fused if id(weight) in _fusions else returned).append(index)
+        weighs = bags.per_sample_weights is not None and bags.per_sample_weights.requires_grad
+        if not (fused or returned or (weighs and torch.is_grad_enabled())):
+            return passes.pool(tables.layout, weights, bags, output_dtype, traced=False).output
         if fused:
             refuse_unaveraged_tables()
         tables.pending.drop_lapsed()

@@ -16,6 +16,8 @@ from recsys.ops.layout import Layout
 
 # Stands in for fused tables in the graph, so that autograd has no gradient to deliver to them.
 _ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
+# Asked of the anchor's node: `autograd.grad` of some other input also runs a lookup's backward.
+_reaches_tables = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
 
 
 class GradientPlan(NamedTuple):
@@ -29,11 +31,11 @@ class GradientPlan(NamedTuple):
 def lookup(
     layout: Layout, weights: Sequence[Tensor], bags: Bags, output_dtype: torch.dtype, plan: GradientPlan
 ) -> Tensor:
+    call, per_sample_weights = (layout, weights, bags, output_dtype, plan), bags.per_sample_weights
+    if not plan.returned and (per_sample_weights is None or not per_sample_weights.requires_grad):
+        return _RecordedLookup.apply(_ANCHOR, None, call)
     returned = [weights[index] for index in plan.returned]
-    anchor = None if plan.record is None else _ANCHOR
-    return _Lookup.apply(
-        anchor, bags.per_sample_weights, (layout, weights, bags, output_dtype, plan), *returned
-    )
+    return _Lookup.apply(None if plan.record is None else _ANCHOR, per_sample_weights, call, *returned)
 
 
 class _Lookup(torch.autograd.Function):
@@ -62,10 +64,20 @@ class _Lookup(torch.autograd.Function):
         if plan.returned:
             form = sparse_gradients if plan.sparse else dense_gradients
             returned = form(ctx.layout, gradient, plan.returned, ctx.table_dtype)
-        # `autograd.grad` of some other input also comes through here, and must not touch the tables.
-        if plan.record is not None and torch._C._will_engine_execute_node(ctx.next_functions[0][0]):  # type: ignore[attr-defined]
+        if plan.record is not None and _reaches_tables(ctx.next_functions[0][0]):
             plan.record(gradient)
         return None, per_sample, None, *returned
+
+
+class _RecordedLookup(_Lookup):
+    """When autograd is owed nothing. Python is several times slower on its thread, which wakes up cold."""
+
+    @staticmethod
+    def backward(ctx: Any, output_gradient: Tensor) -> tuple[None, ...]:
+        if _reaches_tables(ctx.next_functions[0][0]):
+            keys, bags, scales, winners = ctx.saved_tensors
+            ctx.plan.record(gradient_of(ctx.layout, Trace(keys, bags, scales), output_gradient, winners))
+        return None, None, None
 
 
 def split_by_table(layout: Layout, flat: Tensor, tables: Sequence[int]) -> list[Tensor]:

@@ -49,10 +49,11 @@ class PendingGradients:
             self._records = []
 
     def add(self, gradient: Gradient, tables: Iterable[int], stand_in: Tensor) -> None:
-        self.drop_lapsed()
-        if stand_in.grad is None or not stand_in.grad.requires_grad:
-            stand_in.grad = torch.empty_like(stand_in, requires_grad=True)
-        self._stand_in, self._token = stand_in, stand_in.grad
+        if stand_in is not self._stand_in or self._lapsed():
+            self.drop_lapsed()
+            if stand_in.grad is None or not stand_in.grad.requires_grad:
+                stand_in.grad = torch.empty_like(stand_in, requires_grad=True)
+            self._stand_in, self._token = stand_in, stand_in.grad
         self._records.append(Record(gradient, frozenset(tables), gradient.output_gradient._version))
 
     def drop(self, tables: Iterable[int]) -> None:
@@ -68,11 +69,12 @@ class PendingGradients:
         self.drop_lapsed()
         wanted = frozenset(tables)
         sources = [record for record in self._records if not wanted.isdisjoint(record.tables)]
-        if any(record.gradient.output_gradient._version != record.version for record in sources):
-            raise RuntimeError(
-                "the gradient of a lookup's output was modified in place between backward() and step(); "
-                "pass backward() a copy, or call zero_grad() to drop it"
-            )
+        for record in sources:
+            if record.gradient.output_gradient._version != record.version:
+                raise RuntimeError(
+                    "the gradient of a lookup's output was modified in place between backward() and step(); "
+                    "pass backward() a copy, or call zero_grad() to drop it"
+                )
         if not sources or (len(sources) == 1 and sources[0].tables <= wanted):
             return sources
 

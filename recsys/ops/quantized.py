@@ -13,7 +13,7 @@ from recsys.ops import backends
 from recsys.ops.faults import raise_reported
 from recsys.ops.layout import Layout, layout_from_text
 from recsys.ops.packing import row_bytes
-from recsys.ops.passes import checked_bags
+from recsys.ops.passes import all_alike, checked_bags
 
 
 def lookup(
@@ -39,20 +39,23 @@ def _pool(
     bags: Bags,
 ) -> Tensor:
     device = bags.ids.device
-    for table, size, packed, index_map in zip(
-        layout.tables, _row_sizes(layout, bits), tables, index_maps, strict=True
+    shapes = _packed_shapes(layout, bits)
+    if any(index_map is not None for index_map in index_maps) or not all_alike(
+        tables, shapes, torch.uint8, device
     ):
-        rows = table.rows
-        if index_map is not None:
-            _check(table.name, "index map", index_map, torch.int32, (rows,), device)
-            rows = len(packed)
-        _check(table.name, "packed rows", packed, torch.uint8, (rows, size), device)
+        for table, (rows, size), packed, index_map in zip(
+            layout.tables, shapes, tables, index_maps, strict=True
+        ):
+            if index_map is not None:
+                _check(table.name, "index map", index_map, torch.int32, (rows,), device)
+                rows = len(packed)
+            _check(table.name, "packed rows", packed, torch.uint8, (rows, size), device)
     bags = checked_bags(layout, bags)
     raise_reported(device)
     output = bags.ids.new_empty((bags.batch_size, layout.output_dim), dtype=torch.float32)
     if bags.batch_size:
         _backend(backends.backend_name(device)).pool(layout, tables, bits, index_maps, bags, output)
-    if device.type == "cpu":
+    if output.is_cpu:
         raise_reported(device)
     return output
 
@@ -71,8 +74,8 @@ def _check(
 
 
 @cache
-def _row_sizes(layout: Layout, bits: tuple[int, ...]) -> list[int]:
-    return [row_bytes(table.dim, own) for table, own in zip(layout.tables, bits, strict=True)]
+def _packed_shapes(layout: Layout, bits: tuple[int, ...]) -> list[tuple[int, int]]:
+    return [(table.rows, row_bytes(table.dim, own)) for table, own in zip(layout.tables, bits, strict=True)]
 
 
 @cache

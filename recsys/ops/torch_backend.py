@@ -95,6 +95,7 @@ def store(gradient: Gradient, targets: Mapping[int, Tensor], *, any_order: bool 
             targets[index].view(-1, values.shape[1]).index_copy_(0, rows, values.to(targets[index].dtype))
 
 
+@torch.no_grad()
 def row_squares(
     gradient: Gradient, weights: Mapping[int, Tensor], factor: Tensor | None, weight_decay: float = 0.0
 ) -> Tensor:
@@ -112,6 +113,7 @@ def updater(
 ) -> Callable[..., None]:
     """A function that updates these tensors, for as long as they stay where they are."""
 
+    @torch.no_grad()
     def update(
         gradient: Gradient, settings: Settings, *, factor: Tensor | None, hold: Tensor, squares: Tensor | None
     ) -> None:

@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import wraps
 from itertools import chain
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from recsys.kernels.arguments import Settings, compute_dtype
 from recsys.layers.base import Holding, find_holdings, fuse, is_stand_in, outside_the_graph
@@ -18,6 +19,8 @@ from recsys.ops.gradient import TableState
 from recsys.ops.layout import Layout
 from recsys.ops.passes import check_weights
 from recsys.ops.pending import Record
+
+_GLOBAL_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 
 
 def pending_records(holdings: list[Holding]) -> list[tuple[Holding, Record]]:
@@ -47,6 +50,18 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def __init__(self, params: ParamsT, seed: int | None, **defaults: Any) -> None:
         super().__init__(params, {**defaults, "seed": torch.initial_seed() if seed is None else seed})
+
+    @staticmethod
+    def profile_hook_step(step: Callable[..., Any]) -> Callable[..., Any]:
+        """torch's wrapper takes a tenth of an eager step's time, so it runs only for hooks or a profiler."""
+        observed = torch.optim.Optimizer.profile_hook_step(step)
+
+        @wraps(step)
+        def wrapper(self: FusedOptimizer, *args: Any, **kwargs: Any) -> Any:
+            hooked = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks or any(_GLOBAL_HOOKS)
+            return (observed if hooked or torch.autograd._profiler_enabled() else step)(self, *args, **kwargs)
+
+        return wrapper
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -105,12 +120,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         if torch.compiler.is_compiling():
             # Kernels reach the tables by address, which a graph cannot follow.
             return outside_the_graph(self._apply_records, skip)
-        with torch.set_grad_enabled(False):
-            work = self._take_work()
-            for device in {holding.first.device for _, holding, _ in work}:
-                raise_reported(device)
-            for group, holding, record in work:
-                self._update(group, holding, record, skip)
+        work = self._take_work()
+        for _, _, record in work:
+            raise_reported(record.gradient.output_gradient.device)
+        for group, holding, record in work:
+            self._update(group, holding, record, skip)
 
     def _take_work(self) -> list[tuple[dict[str, Any], Holding, Record]]:
         work = []

@@ -106,13 +106,14 @@ def test_as_many_ids_as_bags(on, lengths):
     check_against_reference(tables, batch.to(on), torch.randn(700, 2).to(on))
 
 
-@pytest.mark.parametrize("dim", [4, 64])
-def test_bags_that_are_regrouped_by_length(on, dim):
+@pytest.mark.parametrize("dim", [8, 64])
+def test_bags_that_are_dealt_out_by_length(on, dim, deterministic):
     lengths = torch.randint(7, (2, 75))
     lengths[1, :32] = 3
     count = int(lengths.sum())
     batch = JaggedBatch.from_lengths(torch.randint(9, (count,)), lengths, torch.rand(count))
     specs = [TableSpec(mode, num_embeddings=9, embedding_dim=dim, mode=mode) for mode in ("mean", "max")]
+    deterministic(True)
     tables = EmbeddingBagCollection(specs, device=on)
     check_against_reference(tables, batch.to(on), torch.randn(75, 2 * dim).to(on))
     packed = QuantizedEmbeddingBagCollection.from_float(tables, bits=8)

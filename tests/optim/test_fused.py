@@ -1,5 +1,6 @@
 import copy
 import random
+from importlib import import_module
 
 import pytest
 import torch
@@ -287,3 +288,23 @@ def test_it_continues_from_the_state_of_a_torch_optimizer(on, ours, theirs):
     step(bag, optimizer)
     step(twin, fused)
     assert_close(twin.weight, bag.weight)
+
+
+@pytest.mark.parametrize("kind", ["pre", "post"])
+@pytest.mark.parametrize("everywhere", [False, True])
+def test_step_hooks_run(kind, everywhere):
+    optimizer, seen = optim.SparseSGD(EmbeddingBag(4, 2).parameters()), []
+    register = getattr(optimizer, f"register_step_{kind}_hook")
+    if everywhere:
+        register = getattr(import_module("torch.optim.optimizer"), f"register_optimizer_step_{kind}_hook")
+    with register(lambda stepping, *_: seen.append(stepping)):
+        optimizer.step()
+    optimizer.step()
+    assert seen == [optimizer]
+
+
+def test_a_profile_names_the_step():
+    optimizer = optim.SparseSGD(EmbeddingBag(4, 2).parameters())
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        optimizer.step()
+    assert "Optimizer.step#SparseSGD.step" in [event.name for event in profile.events()]
