@@ -7,6 +7,8 @@ from torch import Tensor
 
 # In a matrix of max-pooling winners, this marks the columns of features that pool some other way.
 EVERY_ID_WINS = -2
+# Positions and bag numbers are int32, and kernels look a little past the end.
+MOST_IDS = 2**31 - 2**16
 BAD_ID_REPORT, BAD_OFFSETS_REPORT = 1, 2
 
 

@@ -40,7 +40,10 @@ def _longest_first(lengths):
 
 @triton.jit
 def _late_leaders_first(TEAM: tl.constexpr):
-    """This program's number in an order where the first of each late `TEAM` goes ahead of all others."""
+    """This program's number in an order where the first of each late `TEAM` goes ahead of all others.
+
+    Those have the longest bags, if the batch size is a multiple of NEIGHBOURS.
+    """
     turn, programs = tl.program_id(0), tl.num_programs(0)
     leaders = tl.minimum(programs, LATE_PROGRAMS) // TEAM
     first_late = programs - leaders * TEAM

@@ -91,7 +91,7 @@ def pool_kernel(
     for step in range(0, tl.max(end - start), TILE.unroll):
         for ahead in tl.static_range(tl.constexpr(TILE.unroll)):
             position = start + step + ahead
-            in_bag = position < end
+            in_bag = step + ahead < end - start  # past its bag, a position may overflow
             row = tl.load(ids + position, in_bag, 0)
             in_table = is_row(row, rows)
             bad_position = tl.where(in_bag & ~in_table, position, bad_position)

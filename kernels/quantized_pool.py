@@ -75,7 +75,7 @@ def pool_rows(
     for step in range(0, tl.max(end - start), TILE.unroll):
         for ahead in tl.static_range(tl.constexpr(TILE.unroll)):
             position = start + step + ahead
-            in_bag = position < end
+            in_bag = step + ahead < end - start  # past its bag, a position may overflow
             row = tl.load(ids + position, in_bag, 0)
             in_table = is_row(row, rows)
             row = row.to(tl.int64)

@@ -82,7 +82,7 @@ def _terms(addends, index, live, dim, OPTIONS: tl.constexpr, TILE: tl.constexpr,
 def _reduce_chunk(
     addends, tables, keys, runs, piece_sums, num_ids, settings, OPTIONS: tl.constexpr, TILE: tl.constexpr
 ):
-    """A few programs share a chunk's tasks. A task is one long entry, or a short one for each row."""
+    """A few programs share a chunk's tasks. A task is one long entry, or `TILE.rows` short ones."""
     COMPUTE: tl.constexpr = piece_sums.dtype.element_ty
     _sources, entries, headers = sections(runs, num_ids, OPTIONS.chunk)
     chunk, slot = tl.program_id(0) // OPTIONS.sharers, own_row(TILE)

@@ -49,7 +49,7 @@ def _key_at(keys, index, num_ids):
 
 @triton.jit(
     do_not_specialize=["num_ids", "num_keys", "row_stride"],
-    # Unaligned, all loads get one layout.
+    # Known alignment would give some loads a wider layout, and cost shuffles between the two.
     do_not_specialize_on_alignment=["keys", "order", "runs"],
 )
 def find_runs_kernel(
@@ -118,7 +118,7 @@ def runs_dtype(geometry: Geometry, gradient_units: int) -> torch.dtype:
 
 
 def run_finder(geometry: Geometry, align: int, plan: Reduction) -> Launcher:
-    """It takes a program for each chunk, and `2 * chunk + 1` entries of `runs`."""
+    """Each chunk takes a program, and `2 * plan.chunk + 1` elements of `runs`."""
     return Launcher(
         find_runs_kernel,
         2,

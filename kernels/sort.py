@@ -29,7 +29,7 @@ def _digit(key, shift):
 
 
 @triton.jit(do_not_specialize=["num_keys"])
-def count_digits_kernel(keys, totals, num_keys, PASSES: tl.constexpr, ITEMS: tl.constexpr):
+def count_digits_kernel(keys, books, num_keys, PASSES: tl.constexpr, ITEMS: tl.constexpr):
     words, thread = ptx.shared_words(), tl.arange(0, DIGITS)
     own = ()  # type: tuple
     for item in tl.static_range(ITEMS):
@@ -45,7 +45,7 @@ def count_digits_kernel(keys, totals, num_keys, PASSES: tl.constexpr, ITEMS: tl.
     tl.debug_barrier()
     for place in tl.static_range(PASSES):
         count = ptx.load(words, thread + place * DIGITS)
-        tl.atomic_add(totals + thread + place * DIGITS, count, count > 0, sem="relaxed")
+        tl.atomic_add(books + thread + (1 + place) * DIGITS, count, count > 0, sem="relaxed")
 
 
 @triton.jit
@@ -63,13 +63,13 @@ def _await_sum(rows, count):
 
 
 @triton.jit
-def _in_earlier_tiles(notices, count):
+def _in_earlier_tiles(notices, tile, count):
     """How many keys of each digit the tiles before this one hold, given its own `count`.
 
     `notices` has a row for each tile and then for each group: one more than the count, or 0 until that is
-    known. A GPU starts programs in order, so waiting for earlier ones cannot block them.
+    known.
     """
-    tile, digits = tl.program_id(0), notices + tl.arange(0, DIGITS)
+    digits = notices + tl.arange(0, DIGITS)
     group, groups = tile // GROUP, digits + tl.num_programs(0) * DIGITS
     earlier = _await_sum(digits + group * GROUP * DIGITS, tile % GROUP)
     if tile % GROUP == GROUP - 1:
@@ -98,7 +98,7 @@ def sort_pass_kernel(
     positions,  # None in the first pass
     moved_keys,
     moved_positions,
-    books,  # each pass's totals, then each pass's notices
+    books,  # rows: the tiles taken in each pass; each pass's totals; each pass's notices
     num_keys,
     place,
     passes,
@@ -108,15 +108,16 @@ def sort_pass_kernel(
     words, thread = ptx.shared_words(), tl.arange(0, DIGITS)
     WAYS_OUT: tl.constexpr = WARPS * DIGITS
     tl.static_assert(ITEMS <= WARPS and WAYS_OUT + DIGITS <= ptx.SHARED_WORDS)
-    tile, num_tiles, shift = tl.program_id(0), tl.num_programs(0), place * BITS
-    notices = books + (passes + place * (num_tiles + num_tiles // GROUP)) * DIGITS
+    # Tiles are taken in the order in which programs start, so one only ever waits for those that have.
+    tile, num_tiles, shift = tl.atomic_add(books + place, 1, sem="relaxed"), tl.num_programs(0), place * BITS
+    notices = books + (1 + passes + place * (num_tiles + num_tiles // GROUP)) * DIGITS
     counters = thread // 32 * DIGITS
     # A warp takes a stretch of the tile 32 keys at a time, so equal digits keep their order.
     first = tile * (ITEMS * DIGITS) + thread // 32 * (32 * ITEMS) + thread % 32
     own = ()  # type: tuple
     for item in tl.static_range(ITEMS):
         own += (tl.load(keys + first + 32 * item, first + 32 * item < num_keys, -1),)
-    total = tl.load(books + thread + place * DIGITS)
+    total = tl.load(books + thread + (1 + place) * DIGITS)
     for warp in tl.static_range(WARPS):
         ptx.store(words, thread + warp * DIGITS, thread * 0)
     tl.debug_barrier()
@@ -149,7 +150,7 @@ def sort_pass_kernel(
         index = first + 32 * item
         origins += (index if positions is None else tl.load(positions + index, index < num_keys, 0),)
     own = _reorder(words, own, ranks)
-    ptx.store(words, thread + WAYS_OUT, way_out + _in_earlier_tiles(notices, count))
+    ptx.store(words, thread + WAYS_OUT, way_out + _in_earlier_tiles(notices, tile, count))
     origins = _reorder(words, origins, ranks)
     for item in tl.static_range(ITEMS):
         rank = thread + item * DIGITS
@@ -170,7 +171,7 @@ def radix_sort(keys: Tensor, largest: int) -> tuple[Tensor, Tensor]:
     items = tiles.keys_per_thread(num_keys)
     counter, passes = _launchers(largest.bit_length(), items, keys.device, forms(keys))
     num_tiles = -(-num_keys // (items * DIGITS.value))
-    books = keys.new_zeros(len(passes) * (1 + num_tiles + num_tiles // GROUP.value) * DIGITS.value)
+    books = keys.new_zeros((1 + len(passes) * (1 + num_tiles + num_tiles // GROUP.value)) * DIGITS.value)
     counter.launch(num_tiles, (keys, books), num_keys)
     buffers = [(torch.empty_like(keys), torch.empty_like(keys)) for _ in passes[:2]]
     source: tuple[Tensor, Tensor | None] = (keys, None)

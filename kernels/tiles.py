@@ -15,13 +15,14 @@ Sizes = Literal["one", "fixed", "ragged"]  # of each feature's bags
 class Tile(NamedTuple):
     """`lanes` threads share a row, and each holds `vector` neighbouring values of it, `parts` times."""
 
-    rows: int  # per program; a thread may take the place of several
+    rows: int  # per program. If `rows * lanes` exceeds its threads, each does the work of several.
     lanes: int
     vector: int
     parts: int
     unroll: int
     warps: int
-    by_length: bool = False  # whether neighbouring programs deal out their bags by length; needs one warp
+    # Whether neighbouring programs deal out their bags by length. Needs `rows * lanes == 32` and `lanes > 1`.
+    by_length: bool = False
 
     @property
     def width(self) -> int:

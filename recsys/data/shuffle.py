@@ -33,7 +33,7 @@ class ShuffledOrder:
     window are shuffled uniformly.
 
     Args:
-        read_ahead: Told the start and stop of each block when the window before its own is first needed.
+        read_ahead: Told the start and stop of each block, one window ahead of the reading where it can be.
     """
 
     def __init__(self, rows: int, *, seed: int, epoch: int, read_ahead: Callable[[int, int], None]) -> None:

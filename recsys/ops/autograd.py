@@ -70,7 +70,7 @@ class _Lookup(torch.autograd.Function):
 
 
 class _RecordedLookup(_Lookup):
-    """When autograd is owed nothing. Python is several times slower on its thread, which wakes up cold."""
+    """Returns no gradient, so it needs no `once_differentiable`: Python is slow on autograd's thread."""
 
     @staticmethod
     def backward(ctx: Any, output_gradient: Tensor) -> tuple[None, ...]:

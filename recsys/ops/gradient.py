@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from recsys.kernels.arguments import Trace
+from recsys.kernels.arguments import MOST_IDS, Trace
 from recsys.ops.backends import backend_for
 from recsys.ops.layout import Layout
 
@@ -79,6 +79,12 @@ def join(parts: Sequence[Gradient], factors: Sequence[Tensor | None], dtype: tor
         raise RuntimeError(
             f"table {layout.tables[0].name!r}: its settings changed between calls whose gradients are "
             "accumulated; take a step first, or call zero_grad()"
+        )
+    num_bags = sum(part.output_gradient.shape[0] for part in parts) * layout.num_features
+    if max(num_bags, sum(part.trace.keys.shape[0] for part in parts)) > MOST_IDS:
+        raise RuntimeError(
+            f"table {layout.tables[0].name!r}: the accumulated calls hold more than {MOST_IDS} ids or bags; "
+            "call zero_grad(), and take steps more often"
         )
     first_examples = accumulate((part.output_gradient.shape[0] for part in parts), initial=0)
     bags = [

@@ -8,7 +8,7 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from recsys.kernels.arguments import Bags, Trace, compute_dtype
+from recsys.kernels.arguments import MOST_IDS, Bags, Trace, compute_dtype
 from recsys.ops.backends import backend_for
 from recsys.ops.cells import key_dtype
 from recsys.ops.faults import raise_reported
@@ -16,8 +16,6 @@ from recsys.ops.gradient import Gradient, Pooled
 from recsys.ops.layout import Layout
 
 TABLE_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-# Positions and bag numbers are int32, and kernels look a little past the end.
-MOST_IDS = 2**31 - 2**16
 
 _shape, _dtype, _device = attrgetter("shape"), attrgetter("dtype"), attrgetter("device")
 

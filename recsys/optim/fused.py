@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable
 from functools import wraps
-from itertools import chain
 from typing import Any, ClassVar
 
 import torch
@@ -183,21 +182,20 @@ class FusedOptimizer(torch.optim.Optimizer):
         first, known = next(iter(weights.values())), self.__dict__.setdefault("_prepared", {})
 
         def whereabouts() -> list[object]:
-            # Looking up a tensor in `state` runs Python, so with many tables it is faster to take all.
-            states = (
-                self.state.values()
-                if 2 * len(weights) > len(self.state)
-                else map(self.state.__getitem__, weights.values())
-            )
-            tensors = chain(weights.values(), *map(dict.values, states))
-            return [layout, first.dtype, first.device, *weights, *map(Tensor.data_ptr, tensors)]
+            # Looking a tensor up in `state` runs Python, so for most of the tables it is faster to take all.
+            most = 2 * len(weights) > len(self.state)
+            states = self.state.values() if most else [self.state[weight] for weight in weights.values()]
+            held = [value for state in states for value in state.values() if isinstance(value, Tensor)]
+            addresses = map(Tensor.data_ptr, [*weights.values(), *held])
+            return [layout, first.dtype, first.device, *weights, *addresses]
 
-        last_seen, prepared = known.get(id(first), (None, None))
+        last_seen, prepared, _ = known.get(id(first), (None, None, None))
         if last_seen is None or last_seen != whereabouts():
             states = {index: self._state_of(weight, group) for index, weight in weights.items()}
             steps = [state.step for state in states.values() if state.step is not None]
             prepared = backend_for(first.device).updater(layout, weights, states), steps
-            known[id(first)] = whereabouts(), prepared
+            # The states are kept so that no other tensor can come to lie at one of their addresses.
+            known[id(first)] = whereabouts(), prepared, states
         return prepared
 
     def _state_of(self, weight: Tensor, group: dict[str, Any]) -> TableState:

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from recsys import JaggedBatch, TableSpec, optim
-from recsys.layers import EmbeddingBag, EmbeddingBagCollection
+from recsys.kernels.arguments import MOST_IDS
+from recsys.layers import EmbeddingBag, EmbeddingBagCollection, QuantizedEmbeddingBag
 from tests.reference import assert_close
 
 
@@ -101,3 +102,18 @@ def test_millions_of_ids_on_a_few_rows(gpu):
     bag(ids[torch.randperm(len(ids), device=gpu)].view(-1, 10)).sum().backward()
     optimizer.step()
     assert torch.equal(bag.weight, -repeats[:, None].expand(8, 24).float())
+
+
+def test_a_long_bag_beside_one_that_starts_near_the_last_position(gpu):
+    if torch.cuda.mem_get_info()[0] < 10 * 2**30:
+        pytest.skip("needs 10 GiB of GPU memory")
+    ids = torch.zeros(MOST_IDS, dtype=torch.int32, device=gpu)
+    # Bags of about 131,000 ids, then one of a single id.
+    offsets = torch.linspace(0, MOST_IDS - 1, 2**14, dtype=torch.float64, device=gpu).int()
+    bag = EmbeddingBag.from_pretrained(torch.ones(1, 4, device=gpu), mode="sum")
+    lengths = offsets.diff(append=offsets.new_tensor([MOST_IDS])).float()
+    for layer in (bag, QuantizedEmbeddingBag.from_float(bag, bits=8)):
+        assert torch.equal(layer(ids, offsets)[:, 0], lengths)
+    bag.check_ids()
+    del ids
+    torch.cuda.empty_cache()

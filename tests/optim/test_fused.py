@@ -293,7 +293,8 @@ def test_it_continues_from_the_state_of_a_torch_optimizer(on, ours, theirs):
 @pytest.mark.parametrize("kind", ["pre", "post"])
 @pytest.mark.parametrize("everywhere", [False, True])
 def test_step_hooks_run(kind, everywhere):
-    optimizer, seen = optim.SparseSGD(EmbeddingBag(4, 2).parameters()), []
+    bag = zero_bag("cpu")
+    optimizer, seen = SparseSGD(bag.parameters()), []
     register = getattr(optimizer, f"register_step_{kind}_hook")
     if everywhere:
         register = getattr(import_module("torch.optim.optimizer"), f"register_optimizer_step_{kind}_hook")
@@ -304,7 +305,28 @@ def test_step_hooks_run(kind, everywhere):
 
 
 def test_a_profile_names_the_step():
-    optimizer = optim.SparseSGD(EmbeddingBag(4, 2).parameters())
+    bag = zero_bag("cpu")
+    optimizer = SparseSGD(bag.parameters())
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         optimizer.step()
     assert "Optimizer.step#SparseSGD.step" in [event.name for event in profile.events()]
+
+
+def test_accumulating_more_ids_than_kernels_can_number_is_refused(monkeypatch):
+    monkeypatch.setattr("recsys.ops.gradient.MOST_IDS", 5)
+    bag = zero_bag("cpu")
+    optimizer = SparseSGD(bag.parameters())
+    for _ in range(2):
+        bag(torch.tensor([[0, 1, 2]])).sum().backward()
+    with pytest.raises(RuntimeError, match="accumulated calls hold more than 5 ids"):
+        optimizer.step()
+
+
+def test_state_may_hold_plain_numbers_and_be_replaced(on):
+    bag = zero_bag(on)
+    optimizer = RowWiseAdagrad(bag.parameters(), lr=1.0, eps=0.0)
+    for total in (3.0, 15.0):
+        optimizer.state[bag.weight] = {"step": 5, "sum": torch.full((4,), total, device=on)}
+        bag(torch.tensor([[0]], device=on)).sum().backward()
+        optimizer.step()
+    assert_close(bag.weight[0], torch.tensor([-1 / 2 - 1 / 4] * 2))
