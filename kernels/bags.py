@@ -62,6 +62,9 @@ def own_share(slices, offsets, batch_size, num_offsets, PER_FEATURE: tl.constexp
     program = tl.program_id(0)
     if TILE.by_length:
         program = _late_leaders_first(NEIGHBOURS // TILE.rows)
+    elif TILE.from_both_ends:
+        # Short bags are bound by the memory and long ones by the cache, so two tables at once can overlap.
+        program = tl.where(program % 2 == 0, program // 2, tl.num_programs(0) - 1 - program // 2)
     slice_index = program // tl.cdiv(batch_size, TILE.rows)
     if slices is None:
         feature = slice_index // PER_FEATURE

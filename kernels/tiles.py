@@ -23,6 +23,7 @@ class Tile(NamedTuple):
     warps: int
     # Whether neighbouring programs deal out their bags by length. Needs `rows * lanes == 32` and `lanes > 1`.
     by_length: bool = False
+    from_both_ends: bool = False  # whether programs take the features from the first and the last in turn
 
     @property
     def width(self) -> int:
@@ -71,7 +72,7 @@ def for_pooling(dims: tuple[int, ...], vector: int, sizes: Sizes) -> Tile:
         return tile._replace(rows=min(512 // width, 32))
     # A tile runs as long as its longest bag, so it holds few.
     tile = _tile(width, vector, 8, unroll=3 if width >= 128 else 4)
-    return tile._replace(by_length=sizes == "ragged" and tile.lanes > 1)
+    return tile._replace(by_length=sizes == "ragged" and tile.lanes > 1, from_both_ends=sizes == "fixed")
 
 
 def for_decoding(dims: tuple[int, ...], sizes: Sizes) -> Tile:
