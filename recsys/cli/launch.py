@@ -1,7 +1,8 @@
 """Running a command under Hydra, so that a user's mistake ends in one line and a bug in a traceback."""
 
+import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import TypeVar, cast
@@ -22,6 +23,14 @@ class ConfigError(ValueError):
 def require(key: str, value: object, holds: bool, expected: str) -> None:
     if not holds:
         raise ConfigError(f"{key} must be {expected}, got {value!r}")
+
+
+def require_positive(key: str, value: float) -> None:
+    require(key, value, 0 < value < math.inf, "a positive number")
+
+
+def require_choice(key: str, value: str, choices: Collection[str]) -> None:
+    require(key, value, value in choices, f"one of {', '.join(choices)}")
 
 
 def launch(

@@ -4,7 +4,7 @@ import inspect
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from recsys.cli.launch import ConfigError, require
+from recsys.cli.launch import ConfigError, require, require_choice, require_positive
 from recsys.models.description import ARCHITECTURES, CUSTOM
 from recsys.models.own_tower import import_tower
 
@@ -34,12 +34,12 @@ def tower_options(model: ModelConfig) -> dict[str, Any]:
 
 def check_model(model: ModelConfig) -> None:
     names = (*ARCHITECTURES, CUSTOM)
-    require("model.name", model.name, model.name in names, f"one of {', '.join(names)}")
+    require_choice("model.name", model.name, names)
     for key, unset in asdict(ModelConfig(model.name, model.embedding_dim)).items():
         if getattr(model, key) != unset and key not in _keys_of(model.name):
             takers = " or ".join(f"model={name}" for name in names if key in _keys_of(name))
             raise ConfigError(f"model.{key} is a setting of {takers}, and the model is {model.name}")
-    require("model.embedding_dim", model.embedding_dim, model.embedding_dim > 0, "a positive number")
+    require_positive("model.embedding_dim", model.embedding_dim)
     for key, widths in (("model.bottom_mlp", model.bottom_mlp), ("model.top_mlp", model.top_mlp)):
         # OmegaConf lets a nested list through as an item of list[int].
         valid = all(isinstance(width, int) and width > 0 for width in widths)

@@ -1,13 +1,12 @@
 """The keys of the training config and the values they may take. Defaults are in conf/."""
 
 import math
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from omegaconf import II
 
-from recsys.cli.launch import require
+from recsys.cli.launch import require, require_choice, require_positive
 from recsys.cli.model_settings import ModelConfig, check_model
 from recsys.data import DatasetConfig
 from recsys.distributed.placement import SHARDINGS
@@ -95,43 +94,35 @@ class ComposedTrainConfig(TrainConfig):
 
 
 def _check_tables(tables: TablesConfig) -> None:
-    _require_choice("tables.dtype", tables.dtype, TABLE_DTYPES)
-    _require_choice("tables.mode", tables.mode, MODES)
-    _require_choice("tables.sharding", tables.sharding, (AUTO, *SHARDINGS))
+    require_choice("tables.dtype", tables.dtype, TABLE_DTYPES)
+    require_choice("tables.mode", tables.mode, MODES)
+    require_choice("tables.sharding", tables.sharding, (AUTO, *SHARDINGS))
     for name, table in tables.per_table.items():
-        _require_choice(f"tables.per_table.{name}.mode", table.mode, MODES)
+        require_choice(f"tables.per_table.{name}.mode", table.mode, MODES)
         if table.sharding is not None:
-            _require_choice(f"tables.per_table.{name}.sharding", table.sharding, (AUTO, *SHARDINGS))
+            require_choice(f"tables.per_table.{name}.sharding", table.sharding, (AUTO, *SHARDINGS))
 
 
 def _check_optimizer(optimizer: OptimizerConfig) -> None:
-    _require_choice("optimizer.name", optimizer.name, TABLE_OPTIMIZERS)
+    require_choice("optimizer.name", optimizer.name, TABLE_OPTIMIZERS)
     for key in ("lr", "weight_decay", "dense_lr", "dense_weight_decay"):
         value = getattr(optimizer, key)
         require(f"optimizer.{key}", value, 0 <= value < math.inf, "finite and at least 0")
 
 
 def _check_trainer(trainer: TrainerConfig) -> None:
-    _require_positive("trainer.epochs", trainer.epochs)
-    _require_positive("trainer.batch_size", trainer.batch_size)
-    _require_positive("trainer.accumulation_steps", trainer.accumulation_steps)
+    require_positive("trainer.epochs", trainer.epochs)
+    require_positive("trainer.batch_size", trainer.batch_size)
+    require_positive("trainer.accumulation_steps", trainer.accumulation_steps)
     require("trainer.warmup_steps", trainer.warmup_steps, trainer.warmup_steps >= 0, "at least 0")
     require("trainer.decay_fraction", trainer.decay_fraction, 0 <= trainer.decay_fraction <= 1, "from 0 to 1")
     if trainer.patience is not None:
-        _require_positive("trainer.patience", trainer.patience)
+        require_positive("trainer.patience", trainer.patience)
     if trainer.max_grad_norm is not None:
-        _require_positive("trainer.max_grad_norm", trainer.max_grad_norm)
+        require_positive("trainer.max_grad_norm", trainer.max_grad_norm)
 
 
 def _check_checkpoint(checkpoint: CheckpointConfig) -> None:
-    _require_positive("checkpoint.keep", checkpoint.keep)
+    require_positive("checkpoint.keep", checkpoint.keep)
     if checkpoint.every_steps is not None:
-        _require_positive("checkpoint.every_steps", checkpoint.every_steps)
-
-
-def _require_positive(key: str, value: float) -> None:
-    require(key, value, 0 < value < math.inf, "a positive number")
-
-
-def _require_choice(key: str, value: str, choices: Collection[str]) -> None:
-    require(key, value, value in choices, f"one of {', '.join(choices)}")
+        require_positive("checkpoint.every_steps", checkpoint.every_steps)

@@ -51,7 +51,6 @@ class Gradient:
         if self.sorted is None:
             keys = self.trace.keys
             self.sorted = backend_for(keys.device).sort(keys, self.layout.num_keys)
-        assert self.sorted is not None
         return self.sorted
 
     def full_scales(self, dtype: torch.dtype) -> Tensor:
