@@ -1,7 +1,7 @@
 """What a model is fed."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -16,16 +16,26 @@ class Batch:
 
     Attributes:
         dense: `[batch, num_dense]`, float32.
-        sparse: Table rows, with the features in the order of `FeatureEncoder.tables`.
-        labels: `[batch]`, float32, 0 or 1. None for unlabelled rows.
+        sparse: Table rows, with the features in the order of `FeatureEncoder.tables`, named by its `keys`.
+        labels: `[batch]`, float32, or `[batch, labels]` if there are several. None for unlabelled rows.
+        dense_keys: The names of the columns of `dense`, optional.
+        label_keys: The names of the labels, optional.
     """
 
     dense: Tensor
     sparse: JaggedBatch
     labels: Tensor | None = None
+    dense_keys: tuple[str, ...] | None = None
+    label_keys: tuple[str, ...] | None = None
 
     def __len__(self) -> int:
         return self.dense.shape[0]
+
+    def label(self, name: str) -> Tensor:
+        """`[batch]`. A single label that has no name answers to any."""
+        if self.labels is None or name not in (keys := self.label_keys or (name,)):
+            raise KeyError(f"the batch has no label {name!r}")
+        return self.labels if self.labels.dim() == 1 else self.labels[:, keys.index(name)]
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> Self:
         return self._map(lambda part: part.to(device, non_blocking=non_blocking))
@@ -33,6 +43,18 @@ class Batch:
     def pin_memory(self) -> Self:
         return self._map(lambda part: part.pin_memory())
 
+    def with_capacity(self, capacity: int) -> Self:
+        """A copy with room for `capacity` ids, whose shapes stay fixed under `copy_`, for CUDA graphs."""
+        return self._map(lambda part: part.with_capacity(capacity) if part is self.sparse else part.clone())
+
+    def copy_(self, source: "Batch", *, non_blocking: bool = False) -> Self:
+        """Overwrite this batch with `source`, which has the same parts and batch size."""
+        for name, part in self._parts().items():
+            part.copy_(getattr(source, name), non_blocking=non_blocking)
+        return self
+
+    def _parts(self) -> dict[str, Any]:
+        return {name: part for name, part in vars(self).items() if isinstance(part, Tensor | JaggedBatch)}
+
     def _map(self, function: Callable[[Any], Any]) -> Self:
-        labels = None if self.labels is None else function(self.labels)
-        return type(self)(function(self.dense), function(self.sparse), labels)
+        return replace(self, **{name: function(part) for name, part in self._parts().items()})

@@ -14,7 +14,7 @@ from recsys.data.errors import DataError
 _SIZES_FILE = "sizes.json"
 
 
-def cache_root(configured: str | None) -> Path:
+def cache_root(configured: str | os.PathLike[str] | None) -> Path:
     return Path(configured or os.environ.get("RECSYS_CACHE_DIR") or "~/.cache/recsys").expanduser()
 
 

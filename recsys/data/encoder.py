@@ -59,6 +59,8 @@ class FeatureEncoder:
             features=tuple(columns),
             bags=tuple(feature for feature, column in columns.items() if column in schema.lists),
             weighted=tuple(feature for feature, column in columns.items() if column in schema.list_weights),
+            dense_keys=schema.dense,
+            label_keys=(schema.label,),
         )
         self._dense_mean = dense_mean
         self._dense_scale = dense_scale

@@ -1,4 +1,4 @@
-"""Failures that the user can put right."""
+"""Failures that the user can put right, and doubts that they should hear of."""
 
 
 class DataError(ValueError):
@@ -10,9 +10,13 @@ class DataError(ValueError):
 
 
 class BadValueError(DataError):
-    """One unusable value. A file reader turns `row`, counted from 0, into a line number."""
+    """One unusable value. A reader turns `row`, counted from 0, into a place in the input."""
 
     def __init__(self, row: int, cause: str) -> None:
         super().__init__(f"row {row + 1}: {cause}")
         self.row = row
         self.cause = cause
+
+
+class DataWarning(UserWarning):
+    """Rows that can be used, but probably do not mean to the model what they mean to the user."""

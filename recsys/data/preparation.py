@@ -1,6 +1,7 @@
 """From a dataset's settings to encoded splits, by way of the cache."""
 
 import json
+import warnings
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,6 +10,7 @@ from recsys.data.building import build_entry, read_content, read_summary, record
 from recsys.data.cache import build_once, cache_root, entry_name, is_complete
 from recsys.data.config import COLUMN_SETTINGS, ENCODING_SETTINGS, SPLIT_SETTINGS, DatasetConfig
 from recsys.data.encoder import FeatureEncoder
+from recsys.data.errors import DataWarning
 from recsys.data.partition import SPLITS
 from recsys.data.sources import find_source
 from recsys.data.split import Split
@@ -39,6 +41,11 @@ class PreparedData:
     summary: str
 
     @property
+    def table(self) -> str:
+        """`summary` without its warnings, which `prepare` has also raised as `DataWarning`."""
+        return self.summary.partition("\nwarning: ")[0]
+
+    @property
     def bag_sizes(self) -> dict[str, float]:
         """The mean number of ids in a training row, by feature."""
         return self.train.bag_sizes
@@ -64,6 +71,7 @@ def prepare(config: DatasetConfig, *, encoder: FeatureEncoder | None = None) -> 
     encoder = encoder or FeatureEncoder.load(entry)
     train, valid, test = (Split(records_path(entry, name), encoder.layout) for name in SPLITS)
     fingerprint = settings | read_content(entry)
-    return PreparedData(
-        encoder, train, valid, test, source.description, source.notice, fingerprint, read_summary(entry)
-    )
+    summary = read_summary(entry)
+    for warning in summary.split("\nwarning: ")[1:]:
+        warnings.warn(warning, DataWarning, stacklevel=2)
+    return PreparedData(encoder, train, valid, test, source.description, source.notice, fingerprint, summary)

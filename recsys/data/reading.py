@@ -2,18 +2,23 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+from recsys.data.batch import Batch
 from recsys.data.columns import is_blank, plain
 from recsys.data.delimited import DelimitedFile
 from recsys.data.drift import unfamiliar_columns
 from recsys.data.encoder import FeatureEncoder
-from recsys.data.errors import BadValueError, DataError
+from recsys.data.errors import BadValueError, DataError, DataWarning
 from recsys.data.files import find_files
 from recsys.data.json_lines import JsonLinesFile
+from recsys.data.memory import as_tables
 from recsys.data.parquet import ParquetFile
 from recsys.data.parsing import parse_rows
 from recsys.data.pieces import Piece, RowFile
@@ -45,6 +50,44 @@ def read_rows(path: str | os.PathLike[str], encoder: FeatureEncoder) -> Iterator
             for warning in unfamiliar_columns(encoder, encoder.encode_parsed(parse_rows(rows, schema))):
                 print(f"warning: {path}: {warning}", file=sys.stderr)
         yield rows
+
+
+def read_batches(
+    rows: Any, encoder: FeatureEncoder, *, labels: bool, max_rows: int = 8192
+) -> Iterator[Batch]:
+    """Stream files, or rows in memory, in order. A table with no rows gives one empty batch."""
+    schema = encoder.schema
+
+    def parse(table: pa.Table) -> pa.Table:
+        if schema.label in table.column_names and (not labels or is_blank(plain(table[schema.label]))):
+            table = table.drop_columns(schema.label)
+        return parse_rows(table, schema)
+
+    def parse_tables() -> Iterator[pa.Table]:
+        before = 0
+        for table in as_tables(rows):
+            found = schema.find_columns(table.column_names)
+            table = pa.table({name: table.column(at) for name, at in found.items()})
+            for start in range(0, max(len(table), 1), max_rows):
+                try:
+                    yield parse(table.slice(start, max_rows))
+                except BadValueError as error:
+                    raise BadValueError(before + start + error.row, error.cause) from None
+            before += len(table)
+
+    is_path = isinstance(rows, str | os.PathLike)
+    pieces = (
+        read_files(find_files(os.fspath(rows)), schema, parse, require_label=False)
+        if is_path
+        else parse_tables()
+    )
+    for index, parsed in enumerate(pieces):
+        encoded = encoder.encode_parsed(parsed)
+        for warning in unfamiliar_columns(encoder, encoded) if index == 0 else ():
+            warnings.warn(f"{rows}: {warning}" if is_path else warning, DataWarning, stacklevel=2)
+        for start in range(0, max(len(encoded), 1), max_rows):
+            part = encoded.take(np.arange(start, min(start + max_rows, len(encoded))))
+            yield encoder.layout.batch(part, labelled=schema.label in parsed.column_names)
 
 
 def read_files(

@@ -53,6 +53,8 @@ class RecordLayout:
     features: tuple[str, ...]
     bags: tuple[str, ...] = ()
     weighted: tuple[str, ...] = ()
+    dense_keys: tuple[str, ...] | None = None
+    label_keys: tuple[str, ...] | None = None
 
     @cached_property
     def singles(self) -> tuple[str, ...]:
@@ -86,7 +88,13 @@ class RecordLayout:
         dense = _tensor(records["dense"], torch.float32, pin_memory)
         labels = _tensor(records["label"], torch.float32, pin_memory)
         return [
-            Batch(batch_dense, batch_sparse, batch_labels if labelled else None)
+            Batch(
+                batch_dense,
+                batch_sparse,
+                batch_labels if labelled else None,
+                self.dense_keys,
+                self.label_keys,
+            )
             for batch_dense, batch_sparse, batch_labels in zip(dense, sparse, labels, strict=True)
         ]
 

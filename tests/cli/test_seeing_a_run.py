@@ -47,7 +47,7 @@ def test_a_run_outlives_its_scalars(command, monkeypatch):
     assert (outcome.status, outcome.err) == (0, "warning: no more scalars go to run/tensorboard: no room\n")
 
 
-@pytest.mark.filterwarnings("error::UserWarning:recsys")
+@pytest.mark.filterwarnings("error::UserWarning:recsys", "ignore::recsys.data.DataWarning")
 @pytest.mark.parametrize("last_label", [0, 1], ids=["both classes", "one class"])
 def test_the_picture_takes_any_source_as_text(command, last_label):
     name = "点击 $a^_$.csv"
