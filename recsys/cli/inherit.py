@@ -15,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from recsys.cli.launch import ConfigError, instantiate
 from recsys.cli.schema import TrainConfig
-from recsys.data.config import ENCODING_SETTINGS
+from recsys.config.dataset import ENCODING_SETTINGS
 from recsys.training.checkpoint import describe_differences
 from recsys.training.origin import Origin
 from recsys.training.run_folder import RunFolder, is_unused

@@ -1,8 +1,7 @@
 """Running a command under Hydra, so that a user's mistake ends in one line and a bug in a traceback."""
 
-import math
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import TypeVar, cast
@@ -13,24 +12,9 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
+from recsys.config.checks import ConfigError
+
 Config = TypeVar("Config")
-
-
-class ConfigError(ValueError):
-    """A setting that cannot be used. The message names its key."""
-
-
-def require(key: str, value: object, holds: bool, expected: str) -> None:
-    if not holds:
-        raise ConfigError(f"{key} must be {expected}, got {value!r}")
-
-
-def require_positive(key: str, value: float) -> None:
-    require(key, value, 0 < value < math.inf, "a positive number")
-
-
-def require_choice(key: str, value: str, choices: Collection[str]) -> None:
-    require(key, value, value in choices, f"one of {', '.join(choices)}")
 
 
 def launch(

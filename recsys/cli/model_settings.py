@@ -4,7 +4,7 @@ import inspect
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from recsys.cli.launch import ConfigError, require, require_choice, require_positive
+from recsys.config.checks import ConfigError, require, require_choice, require_positive
 from recsys.models.description import ARCHITECTURES, CUSTOM
 from recsys.models.own_tower import import_tower
 

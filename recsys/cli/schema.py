@@ -6,8 +6,8 @@ from typing import Any
 
 from omegaconf import II
 
-from recsys.cli.launch import require, require_choice, require_positive
 from recsys.cli.model_settings import ModelConfig, check_model
+from recsys.config.checks import require, require_choice, require_positive
 from recsys.data import DatasetConfig
 from recsys.distributed.placement import SHARDINGS
 from recsys.models.description import TABLE_DTYPES

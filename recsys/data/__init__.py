@@ -1,7 +1,7 @@
 """From click logs to batches: read, split, encode, cache and load."""
 
+from recsys.config.dataset import DatasetConfig
 from recsys.data.batch import Batch
-from recsys.data.config import DatasetConfig
 from recsys.data.encoder import FeatureEncoder
 from recsys.data.errors import DataError, DataWarning
 from recsys.data.loader import Loader

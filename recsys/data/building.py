@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import pyarrow as pa
 from tqdm import tqdm
 
+from recsys.config.dataset import DatasetSettings
 from recsys.data import criteo
-from recsys.data.config import DatasetConfig
 from recsys.data.drift import unfamiliar_columns
 from recsys.data.encoder import FeatureEncoder
 from recsys.data.errors import DataError
@@ -32,7 +32,9 @@ _CONTENT_FILE = "content.json"
 _SUMMARY_FILE = "summary.txt"
 
 
-def build_entry(folder: Path, *, source: Source, config: DatasetConfig, given: FeatureEncoder | None) -> None:
+def build_entry(
+    folder: Path, *, source: Source, config: DatasetSettings, given: FeatureEncoder | None
+) -> None:
     stamps = source.stamps()
     roles = _find_roles(source, config, given)
     schema = roles.schema
@@ -101,7 +103,7 @@ def records_path(entry: Path, split: str) -> Path:
     return entry / f"{split}.records"
 
 
-def _find_roles(source: Source, config: DatasetConfig, given: FeatureEncoder | None) -> Roles:
+def _find_roles(source: Source, config: DatasetSettings, given: FeatureEncoder | None) -> Roles:
     if given is None:
         rows = source.parts["train"]
         if config.name == "custom" and isinstance(rows, Files):

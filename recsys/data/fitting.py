@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import numpy as np
 import pyarrow as pa
 
+from recsys.config.dataset import DatasetSettings
 from recsys.data.bags import bag_values
 from recsys.data.columns import plain
-from recsys.data.config import DatasetConfig
 from recsys.data.encoder import FeatureEncoder, signed_log
 from recsys.data.errors import DataError
 from recsys.data.lookups import Buckets, HashedIds, TableLookup, Vocabulary
@@ -25,7 +25,9 @@ _SAMPLE_NUMBERS = 50_000_000
 HashCounts = tuple[np.ndarray, np.ndarray]
 
 
-def fit_encoder(chunks: Iterable[Chunk], rows: int, schema: Schema, config: DatasetConfig) -> FeatureEncoder:
+def fit_encoder(
+    chunks: Iterable[Chunk], rows: int, schema: Schema, config: DatasetSettings
+) -> FeatureEncoder:
     """Fit on the training rows of `chunks`, `rows` in all. The encoder's row counts start at zero."""
     groups = group_columns(schema, config)
     counters = {group: _IdCounter() for group, hashed in groups.items() if not hashed}
@@ -70,7 +72,7 @@ def fit_encoder(chunks: Iterable[Chunk], rows: int, schema: Schema, config: Data
     return FeatureEncoder(schema, tables, mean, scale)
 
 
-def group_columns(schema: Schema, config: DatasetConfig) -> dict[tuple[str, ...], bool]:
+def group_columns(schema: Schema, config: DatasetSettings) -> dict[tuple[str, ...], bool]:
     """The id columns behind each table, and whether the table is hashed."""
     columns = (*schema.categorical, *schema.lists)
     shared: dict[str, tuple[str, ...]] = {}

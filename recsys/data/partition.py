@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.config import DatasetConfig
+from recsys.config.dataset import DatasetSettings
 from recsys.data.errors import DataError
 from recsys.data.shuffle import permutation
 
@@ -57,7 +57,7 @@ class Partition:
         sizes: The number of rows in each split.
     """
 
-    def __init__(self, parts: Mapping[str, "Dataset"], config: DatasetConfig) -> None:
+    def __init__(self, parts: Mapping[str, "Dataset"], config: DatasetSettings) -> None:
         self._parts = parts
         self._seed = config.seed if config.split == "random" else None
         total = len(parts["train"])

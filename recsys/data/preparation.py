@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from recsys.config.dataset import COLUMN_SETTINGS, ENCODING_SETTINGS, SPLIT_SETTINGS, DatasetSettings
 from recsys.data.building import build_entry, read_content, read_summary, records_path
 from recsys.data.cache import build_once, cache_root, entry_name, is_complete
-from recsys.data.config import COLUMN_SETTINGS, ENCODING_SETTINGS, SPLIT_SETTINGS, DatasetConfig
 from recsys.data.encoder import FeatureEncoder
 from recsys.data.errors import DataWarning
 from recsys.data.partition import SPLITS
@@ -51,7 +51,7 @@ class PreparedData:
         return self.train.bag_sizes
 
 
-def prepare(config: DatasetConfig, *, encoder: FeatureEncoder | None = None) -> PreparedData:
+def prepare(config: DatasetSettings, *, encoder: FeatureEncoder | None = None) -> PreparedData:
     """Find, split and encode the rows, or reuse an earlier call's work. Processes may call this at once.
 
     A given `encoder` is used as it is, with its own column roles. Otherwise one is fitted on the training

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recsys.config.dataset import DatasetSettings
 from recsys.data.bags import is_list
 from recsys.data.columns import MISSING_NUMBERS, plain, refuse
-from recsys.data.config import DatasetConfig
 from recsys.data.errors import DataError
 from recsys.data.hashing import text_bytes
 from recsys.data.reading import locate_columns, no_rows, open_file
@@ -57,7 +57,7 @@ def find_column(name: str, columns: Sequence[str], setting: str) -> str:
     return matches[0]
 
 
-def infer_roles(paths: Sequence[Path], config: DatasetConfig) -> Roles:
+def infer_roles(paths: Sequence[Path], config: DatasetSettings) -> Roles:
     if config.label is None:
         raise DataError("dataset=custom needs dataset.label, the name of the column to predict")
     names, sample, typed = _first_rows(paths, config, config.label)
@@ -95,7 +95,7 @@ def infer_roles(paths: Sequence[Path], config: DatasetConfig) -> Roles:
     return Roles(with_given_columns(schema, config), tuple(warnings), tuple(whole_so_far))
 
 
-def with_given_columns(schema: Schema, config: DatasetConfig) -> Schema:
+def with_given_columns(schema: Schema, config: DatasetSettings) -> Schema:
     """`schema`, for files with no header whose columns are `dataset.columns`."""
     if not config.columns:
         return schema
@@ -104,7 +104,9 @@ def with_given_columns(schema: Schema, config: DatasetConfig) -> Schema:
     return replace(schema, headerless_columns=columns)
 
 
-def _first_rows(paths: Sequence[Path], config: DatasetConfig, label: str) -> tuple[list[str], pa.Table, bool]:
+def _first_rows(
+    paths: Sequence[Path], config: DatasetSettings, label: str
+) -> tuple[list[str], pa.Table, bool]:
     """The names of the columns, the first rows of those not ignored, and whether they have types."""
     others = tuple(name for name in config.columns if name_key(name) != name_key(label))
     known = with_given_columns(Schema(label, (), others), config)
@@ -123,7 +125,7 @@ def _first_rows(paths: Sequence[Path], config: DatasetConfig, label: str) -> tup
     raise no_rows(paths)
 
 
-def _given_roles(names: Sequence[str], config: DatasetConfig, label: str) -> dict[str, str]:
+def _given_roles(names: Sequence[str], config: DatasetSettings, label: str) -> dict[str, str]:
     settings = [
         ("label", "label", [label]),
         ("dense", "dense", config.dense),

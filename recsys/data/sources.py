@@ -9,9 +9,9 @@ from typing import Protocol
 
 import pyarrow as pa
 
+from recsys.config.dataset import DatasetSettings
 from recsys.data import criteo_sample, hub, synthetic
 from recsys.data.cache import cache_root
-from recsys.data.config import DatasetConfig
 from recsys.data.download import HubUnavailableError
 from recsys.data.errors import DataError
 from recsys.data.files import find_files
@@ -91,7 +91,7 @@ class Source:
         return {name: rows.stamp() for name, rows in self.parts.items()}
 
 
-def find_source(config: DatasetConfig) -> Source:
+def find_source(config: DatasetSettings) -> Source:
     if config.name == "synthetic":
         return _generated(config)
     if config.path is not None:
@@ -106,7 +106,7 @@ def find_source(config: DatasetConfig) -> Source:
     return _sample(config)
 
 
-def _files(config: DatasetConfig, location: str) -> Source:
+def _files(config: DatasetSettings, location: str) -> Source:
     locations = {part: getattr(config, key) for part, key in _PATH_SETTINGS.items()} | {"train": location}
     files = {}
     for part, given in locations.items():
@@ -131,7 +131,7 @@ def _files(config: DatasetConfig, location: str) -> Source:
     return Source(description, {part: Files(files[part]) for part in _PATH_SETTINGS if part in files})
 
 
-def _sample(config: DatasetConfig) -> Source:
+def _sample(config: DatasetSettings) -> Source:
     try:
         sample = criteo_sample.fetch_sample(cache_root(config.cache_dir))
     except HubUnavailableError as error:
@@ -150,7 +150,7 @@ def _sample(config: DatasetConfig) -> Source:
     )
 
 
-def _generated(config: DatasetConfig, notice: str | None = None) -> Source:
+def _generated(config: DatasetSettings, notice: str | None = None) -> Source:
     return Source("synthetic", {"train": GeneratedRows(config.synthetic_rows, config.seed)}, notice)
 
 

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
+from recsys.config.checks import ConfigError, require
+
 SPLIT_SETTINGS = ("seed", "split", "valid_fraction", "test_fraction")
 ENCODING_SETTINGS = ("encoding", "min_count", "hashed", "hash_rows", "dense_buckets", "shared_tables")
 COLUMN_SETTINGS = (
@@ -26,7 +28,7 @@ _CHOICES = {
 
 
 @dataclass
-class DatasetConfig:
+class DatasetSettings:
     """The `dataset.*` settings, which docs/data.md describes."""
 
     name: str = "criteo_small"
@@ -76,7 +78,7 @@ class DatasetConfig:
             and self.test_path is None
             and self.valid_fraction + self.test_fraction >= 1
         ):
-            raise ValueError(
+            raise ConfigError(
                 "dataset.valid_fraction and dataset.test_fraction must add up to less than 1, "
                 f"got {self.valid_fraction} and {self.test_fraction}"
             )
@@ -86,9 +88,9 @@ class DatasetConfig:
             self._require("allow_synthetic", self.allow_synthetic, "true with dataset=synthetic")
         for key in ("valid_path", "test_path"):
             if getattr(self, key) is not None and self.path is None:
-                raise ValueError(f"dataset.{key} needs dataset.path, the file to train on")
+                raise ConfigError(f"dataset.{key} needs dataset.path, the file to train on")
         if self.name == "custom" and self.path is None:
-            raise ValueError("dataset.path must name the file, folder, glob or hub dataset to train on")
+            raise ConfigError("dataset.path must name the file, folder, glob or hub dataset to train on")
         self._check_columns()
 
     def _check_columns(self) -> None:
@@ -105,12 +107,17 @@ class DatasetConfig:
         self._require("label_threshold", math.isfinite(self.label_threshold or 0), "a finite number or null")
         if self.name != "custom":
             for key in COLUMN_SETTINGS:
-                unset = getattr(self, key) in (getattr(DatasetConfig, key, None), [], ())
+                unset = getattr(self, key) in (getattr(DatasetSettings, key, None), [], ())
                 self._require(key, unset, f"left out with dataset={self.name}; it is for dataset=custom")
 
     def _require(self, key: str, holds: bool, expected: str) -> None:
-        if not holds:
-            raise ValueError(f"dataset.{key} must be {expected}, got {getattr(self, key)!r}")
+        require(f"dataset.{key}", getattr(self, key), holds, expected)
+
+
+class DatasetConfig(DatasetSettings):
+    """The same settings for `recsys.data.prepare`, in an object whose fields can be assigned."""
+
+    __setattr__ = object.__setattr__
 
 
 def _are_names(names: object) -> bool:

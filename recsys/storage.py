@@ -1,0 +1,229 @@
+"""Stored files and folders: written whole or not at all, listed with checksums, and read by version."""
+
+import errno
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from filelock import FileLock
+
+Manifest = dict[str, Any]
+
+_WRITER_LOCK = ".writer"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class StorageError(ValueError):
+    """A stored file that cannot be trusted or understood. The message names it."""
+
+
+class MissingFileError(StorageError, FileNotFoundError):
+    """A file that a stored folder should hold is not there."""
+
+
+@contextmanager
+def atomic_path(target: Path, *, update: bool = False) -> Iterator[Path]:
+    """Yield a path to create, as a file or a folder. If the block succeeds, it becomes `target`.
+
+    An existing file is replaced. An existing folder with anything in it is an `OSError`, unless `update` is
+    set: then the new files replace those of the same names, and the others stay.
+    """
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned_drafts(target)
+        with (
+            TemporaryDirectory(dir=target.parent, prefix=f".{target.name}-") as scratch,
+            FileLock(Path(scratch, _WRITER_LOCK)),
+        ):
+            draft = Path(scratch, target.name)
+            yield draft
+            for path in (draft, *draft.rglob("*")):
+                _sync(path)
+            if update and target.is_dir():
+                for name in list_files(draft):
+                    inside(target, name).parent.mkdir(exist_ok=True)
+                    (draft / name).replace(target / name)
+            else:
+                draft.replace(target)
+            _sync(target.parent)
+    except OSError as error:
+        if error.errno in _NO_ROOM:
+            raise OSError(f"cannot write {target}: {error.strerror}") from error
+        raise
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_path(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def remove_folder(folder: Path) -> None:
+    """Out of sight first, so that a kill leaves no half of it."""
+    with TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}-") as trash:
+        folder.rename(Path(trash, folder.name))
+
+
+def remove_drafts(folder: Path, targets: str) -> None:
+    """For the holder of `folder`: delete what killed writers left of the targets that match a glob."""
+    for scratch in folder.glob(f".{targets}-*"):
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def list_files(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+def inside(folder: Path, name: str) -> Path:
+    """`folder / name`, unless that leads elsewhere. A file may be a link, as in a download cache."""
+    path, parsed = folder / name, PureWindowsPath(name)  # It knows the separators of all systems.
+    last_folder = path if path.is_dir() else path.parent
+    if parsed.anchor or ".." in parsed.parts or not last_folder.resolve().is_relative_to(folder.resolve()):
+        raise StorageError(f"{name!r} leads out of {folder}; a stored folder must hold its own files")
+    return path
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@dataclass(frozen=True)
+class Format:
+    """A kind of folder, whose JSON manifest has the format version, its own checksum and the other files'.
+
+    Attributes:
+        kind: What errors call such a folder.
+        upgrades: One for each earlier version, from 1: each takes a manifest to the next version.
+        lists_sizes: Whether a file's entry is `{"bytes", "sha256"}`, or the checksum alone.
+        remedy: What else than restoring it the user can do about a damaged file.
+    """
+
+    kind: str
+    manifest: str
+    upgrades: tuple[Callable[[Manifest], Manifest], ...] = ()
+    lists_sizes: bool = True
+    remedy: str = ""
+
+    @property
+    def version(self) -> int:
+        return len(self.upgrades) + 1
+
+    def write(self, folder: Path, content: Mapping[str, Any], known: Mapping[str, str] | None = None) -> None:
+        """Add the manifest to a draft that has all its other files. `known` checksums are not taken again."""
+        files: dict[str, Any] = {}
+        for name in list_files(folder):
+            digest = (known or {}).get(name) or file_digest(folder / name)
+            size = (folder / name).stat().st_size
+            files[name] = {"bytes": size, "sha256": digest} if self.lists_sizes else digest
+        manifest = {"format_version": self.version, **content, "files": files}
+        text = json.dumps(manifest | {"sha256": _content_digest(manifest)}, indent=2)
+        (folder / self.manifest).write_text(text + "\n", encoding="utf-8")
+
+    def read(self, folder: Path) -> Manifest:
+        """The manifest, at today's version. The first models and artifacts lack some of the checksums."""
+        try:
+            manifest = json.loads((folder / self.manifest).read_bytes())
+            version = manifest["format_version"]
+        except FileNotFoundError:
+            raise self._damaged(folder, self.manifest, "is missing", MissingFileError) from None
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise self._damaged(folder, self.manifest, "cannot be parsed") from error
+        if version not in range(1, self.version + 1):
+            raise StorageError(
+                f"{folder / self.manifest} has format version {version!r}, and this recsys reads "
+                f"{self.version}; upgrade it"
+            )
+        if "sha256" in manifest and manifest.pop("sha256") != _content_digest(manifest):
+            raise self._damaged(folder, self.manifest, "does not match its checksum")
+        with self.interpreting(folder):
+            for upgrade in self.upgrades[version - 1 :]:
+                manifest = upgrade(manifest)
+            manifest["files"] = {
+                name: entry if isinstance(entry, dict) else {"sha256": entry}
+                for name, entry in manifest.get("files", {}).items()
+            }
+            for name in manifest["files"]:
+                inside(folder, name)
+        return manifest
+
+    def verify(self, folder: Path, manifest: Manifest, names: Iterable[str] | None = None) -> None:
+        """Check every byte of the files that `manifest` lists, or of these among them."""
+        for name in manifest["files"] if names is None else names:
+            path, entry = folder / name, manifest["files"][name]
+            if not path.is_file():
+                raise self._damaged(folder, name, "is missing", MissingFileError)
+            if (size := path.stat().st_size) != entry.get("bytes", size):
+                raise self._damaged(folder, name, f"has {size:,} bytes, not {entry['bytes']}")
+            if file_digest(path) != entry.get("sha256"):
+                raise self._damaged(folder, name, "does not match its checksum")
+
+    @contextmanager
+    def interpreting(self, folder: Path) -> Iterator[None]:
+        """Around code that turns the manifest into objects, so that whatever is wrong with it names it."""
+        try:
+            yield
+        except StorageError:
+            raise
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise StorageError(f"cannot read {folder / self.manifest}: {cause}") from error
+
+    def _damaged(self, folder: Path, name: str, cause: str, error: type = StorageError) -> Exception:
+        remedy = f"restore {folder / name} from a copy{self.remedy and ', or '}{self.remedy}"
+        return error(f"the {self.kind} {folder} is damaged: {name} {cause}; {remedy}")
+
+
+class Fields:
+    """The stored fields of a class, spelled out, so that changing the class changes no file's meaning.
+
+    Args:
+        required: Those that every file has.
+        defaults: What the others mean in a file that lacks them.
+    """
+
+    def __init__(self, *required: str, **defaults: Any) -> None:
+        self._names, self._defaults = (*required, *defaults), defaults
+
+    def of(self, value: object) -> dict[str, Any]:
+        return {name: getattr(value, name) for name in self._names}
+
+    def read(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        if unknown := [name for name in stored if name not in self._names]:
+            raise ValueError(f"the field {unknown[0]!r} is from a newer recsys; upgrade it")
+        return {name: {**self._defaults, **stored}[name] for name in self._names}
+
+
+def _content_digest(manifest: Manifest) -> str:
+    return hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
+
+
+def _remove_abandoned_drafts(target: Path) -> None:
+    # A draft is begun under its writer's lock, which the system drops when the writer is killed.
+    for name in os.listdir(target.parent):
+        scratch = target.parent / name
+        if name.startswith(f".{target.name}-"):
+            with suppress(OSError):  # It is in use, or is another user's.
+                if {_WRITER_LOCK, target.name} == set(os.listdir(scratch)):
+                    with FileLock(scratch / _WRITER_LOCK, blocking=False):
+                        shutil.rmtree(scratch)
+
+
+def _sync(path: Path) -> None:
+    """Make a file's content, or the names in a folder, outlast a power cut."""
+    if path.is_file():
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+        return
+    with suppress(OSError):  # Not every system syncs a folder.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
