@@ -1,3 +1,5 @@
+"""Commit 8fa9bcf wrote this fixture, from generated rows, with tests/fixtures/make_artifact_v1.py."""
+
 import json
 from pathlib import Path
 

@@ -1,0 +1,45 @@
+"""The names, arguments, keys and defaults of commit f631bc6. Programs are written against them."""
+
+import inspect
+import json
+from pathlib import Path
+from pkgutil import resolve_name
+
+import pytest
+import yaml
+
+from tests.inference.shop import run_command
+
+# A name's arguments: `*` marks one that is passed by keyword only, and `=...` a default that has no literal.
+NAMES = json.loads(Path(__file__).with_name("names_f631bc6.json").read_text())
+DEFAULTS = json.loads(Path(__file__).with_name("defaults_f631bc6.json").read_text())
+
+
+def test_a_released_name_takes_its_released_arguments():
+    for name, released in NAMES.items():
+        found = resolve_name(name)
+        if not released:
+            continue
+        parameters = {
+            key: value for key, value in inspect.signature(found).parameters.items() if key != "self"
+        }
+        for position, argument in enumerate(released.replace(", ", ",").split()):
+            key, _, default = argument.lstrip("*").partition("=")
+            if not argument.startswith("*"):
+                assert list(parameters)[position] == key, name
+            if default:
+                now = parameters[key].default
+                assert now is not inspect.Parameter.empty, (name, key)
+                assert default in ("...", repr(now).replace(", ", ",")), (name, key)
+        # What has been added since must be optional.
+        keys = [argument.lstrip("*").partition("=")[0] for argument in released.replace(", ", ",").split()]
+        inspect.Signature(list(parameters.values())).bind(**dict.fromkeys(keys))
+
+
+@pytest.mark.parametrize("line", DEFAULTS)
+def test_a_released_key_or_preset_keeps_its_value(tmp_path, line):
+    name, *arguments = line.split()
+    outcome = run_command(name, tmp_path, *arguments, "--cfg", "job")
+    now = yaml.safe_load(outcome.out)
+    for key, value in DEFAULTS[line].items():
+        assert now[key].items() >= value.items() if isinstance(value, dict) else now[key] == value, key
