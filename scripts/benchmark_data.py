@@ -21,8 +21,9 @@ import datasets
 import pyarrow as pa
 import pyarrow.csv
 
-from recsys.data import DatasetConfig, Loader, prepare, synthetic
-from recsys.data.criteo import SCHEMA
+from recsys.data import DatasetConfig, Loader, prepare
+from recsys.data.schema import CRITEO
+from recsys.data.sources import synthetic
 
 LOADER_BATCH_SIZE = 8192
 
@@ -36,9 +37,9 @@ def write_rows(path: Path, rows: int) -> None:
 
 def parse_with_datasets(path: Path, cache: str) -> Callable[[], object]:
     datasets.disable_progress_bars()
-    kinds = {SCHEMA.label: "int64"} | dict.fromkeys(SCHEMA.dense, "float64")
+    kinds = {CRITEO.label: "int64"} | dict.fromkeys(CRITEO.dense, "float64")
     features = datasets.Features(
-        {name: datasets.Value(kinds.get(name, "string")) for name in SCHEMA.headerless_columns}
+        {name: datasets.Value(kinds.get(name, "string")) for name in CRITEO.headerless_columns}
     )
     # Unlike `load_dataset("csv")`, this sends no request to count the download.
     return partial(

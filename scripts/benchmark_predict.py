@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from recsys.data import Batch, read_rows, synthetic
+from recsys.data import Batch, read_rows
+from recsys.data.sources import synthetic
 from recsys.inference.artifact import PROGRAM_FILE
 from recsys.inference.predictor import Predictor, open_model
 from recsys.models.storage import WEIGHTS_FILE

@@ -25,11 +25,11 @@ from recsys.cli.launch import instantiate
 from recsys.cli.model_settings import tower_options
 from recsys.cli.schema import ComposedTrainConfig, TrainConfig
 from recsys.data import Batch, Loader, Split
-from recsys.data.bags import make_bags
-from recsys.data.cache import build_once, entry_name
-from recsys.data.preparation import CACHE_VERSION
-from recsys.data.records import EncodedRows, RecordLayout
-from recsys.data.split import SplitWriter
+from recsys.data.arrays import make_bags
+from recsys.data.cache.preparation import CACHE_VERSION
+from recsys.data.cache.split import SplitWriter
+from recsys.data.entries import build_once, entry_name
+from recsys.data.features.records import EncodedRows, RecordLayout
 from recsys.models.description import ModelDescription
 from recsys.training.loop import Trainer
 from recsys.training.optimizers import Optimizers

@@ -2,13 +2,13 @@
 
 from recsys.config.dataset import DatasetConfig
 from recsys.data.batch import Batch
-from recsys.data.encoder import FeatureEncoder
+from recsys.data.cache.loader import Loader
+from recsys.data.cache.preparation import PreparedData, prepare
+from recsys.data.cache.split import Split
 from recsys.data.errors import DataError, DataWarning
-from recsys.data.loader import Loader
-from recsys.data.memory import locate_rows
-from recsys.data.preparation import PreparedData, prepare
-from recsys.data.reading import read_batches, read_rows
-from recsys.data.split import Split
+from recsys.data.features.encoder import FeatureEncoder
+from recsys.data.sources.memory import locate_rows
+from recsys.data.streaming import read_batches, read_rows
 
 __all__ = [
     "Batch",

@@ -1,5 +1,7 @@
 """Failures that the user can put right, and doubts that they should hear of."""
 
+import warnings
+
 
 class DataError(ValueError):
     """Data that cannot be found, read or used. The message is one line."""
@@ -20,3 +22,7 @@ class BadValueError(DataError):
 
 class DataWarning(UserWarning):
     """Rows that can be used, but probably do not mean to the model what they mean to the user."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, DataWarning, stacklevel=2)

@@ -1,8 +1,10 @@
-"""A vectorised 64-bit hash of text. Saved encoders depend on its exact values: it must never change."""
+"""A 64-bit hash of text, and seeded orders. Stored runs depend on their values, which must never change."""
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from recsys.data.arrays import text_bytes, text_offsets
 
 MISSING_HASH = np.uint64(0xE220A8397B1DCDAF)  # The hash of "".
 _LENGTH_FACTOR = np.uint64(0xD6E8FEB86659FD93)
@@ -29,7 +31,7 @@ def hash_text(text: pa.StringArray) -> np.ndarray:
     data = text_bytes(text)
     # A word starts at every byte, so that one gather fetches the next word of every string.
     words = np.ndarray(len(data) + 1, "<u8", data + bytes(8), strides=(1,))
-    offsets = _offsets(text)
+    offsets = text_offsets(text)
     starts = np.subtract(offsets[:-1], offsets[0], dtype=np.int64)
     lengths = pc.binary_length(text).fill_null(0).to_numpy().astype(np.int64)
     first_words = words[starts] & _FIRST_BYTES.take(lengths, mode="clip")
@@ -43,13 +45,16 @@ def hash_text(text: pa.StringArray) -> np.ndarray:
     return hashes
 
 
-def text_bytes(text: pa.StringArray) -> bytes:
-    """All the strings end to end."""
-    if len(text) == 0:
-        return b""
-    offsets = _offsets(text)
-    return text.buffers()[2][int(offsets[0]) : int(offsets[-1])].to_pybytes()
+def permutation(size: int, *key: int) -> np.ndarray:
+    """A random order of `range(size)` that depends on `key` alone.
 
-
-def _offsets(text: pa.StringArray) -> np.ndarray:
-    return np.frombuffer(text.buffers()[1], np.int32, len(text) + 1, 4 * text.offset)
+    NumPy keeps a bit generator's output the same across releases, but not `Generator.permutation`'s,
+    and a resumed run must see the order it started with.
+    """
+    index_mask = np.uint64((1 << size.bit_length()) - 1)
+    draws = np.random.PCG64([part % 2**64 for part in key]).random_raw(size)
+    draws &= ~index_mask
+    draws |= np.arange(size, dtype=np.uint64)
+    draws.sort()
+    draws &= index_mask
+    return draws.view(np.int64)

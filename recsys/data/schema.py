@@ -5,6 +5,8 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import pyarrow as pa
+
 from recsys.data.errors import DataError
 
 MAX_COLUMNS = 10_000
@@ -43,6 +45,10 @@ class Schema:
         """Equal for names that mean the same column."""
         return _CRITEO_LONG_NAME.sub(r"\1\2", name_key(name)) if self.criteo else name_key(name)
 
+    def select(self, rows: pa.Table) -> pa.Table:
+        """The inputs among `rows`, and the label if it is there, under this schema's names."""
+        return pa.table({name: rows.column(at) for name, at in self.find_columns(rows.column_names).items()})
+
     def find_columns(self, names: Sequence[str]) -> dict[str, int]:
         """The position in `names` of each input, and of the label if it is there."""
         wanted = (self.label, *self.inputs)
@@ -63,6 +69,11 @@ class Schema:
             subject = "column {} is" if len(missing) == 1 else "columns {} are"
             raise DataError(f"{subject.format(listed(missing))} missing")
         return positions
+
+
+_COUNTS = tuple(f"I{number}" for number in range(1, 14))
+_IDS = tuple(f"C{number}" for number in range(1, 27))
+CRITEO = Schema("label", _COUNTS, _IDS, headerless_columns=("label", *_COUNTS, *_IDS), criteo=True)
 
 
 def name_key(name: str) -> str:

@@ -10,6 +10,13 @@ def _private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
 
+def pytest_collection_modifyitems(items):
+    """Tiny tables draw many warnings. The tests that are about them say so."""
+    for item in items:
+        if item.path.is_relative_to(Path(__file__).parent):
+            item.add_marker(pytest.mark.filterwarnings("ignore::recsys.data.DataWarning"), append=False)
+
+
 @pytest.fixture
 def public_data():
     folder = os.environ.get("RECSYS_TEST_DATA")

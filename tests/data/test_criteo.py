@@ -5,11 +5,12 @@ import tarfile
 import pyarrow as pa
 import pytest
 
-from recsys.data import DataError, text
-from recsys.data.columns import plain, read_ids, read_numbers
-from recsys.data.criteo import SCHEMA
-from recsys.data.parsing import parse_rows
-from recsys.data.reading import read_files
+from recsys.data import DataError
+from recsys.data.arrays import plain
+from recsys.data.features.parsing import parse_rows, read_ids, read_numbers
+from recsys.data.readers import text
+from recsys.data.readers.reading import read_files
+from recsys.data.schema import CRITEO
 from tests.data.criteo_rows import HEADER, as_text, make_rows
 
 ROWS = make_rows(6)
@@ -19,16 +20,16 @@ LONG_NAMES = [n.replace("I", "integer_feature_").replace("C", "categorical_featu
 
 def read(path, **options):
     def checked(rows):
-        parse_rows(rows, SCHEMA)
+        parse_rows(rows, CRITEO)
         return rows
 
-    return pa.concat_tables(read_files([path], SCHEMA, checked, **options))
+    return pa.concat_tables(read_files([path], CRITEO, checked, **options))
 
 
 def as_fields(table):
-    numbers = [read_numbers(plain(table[name]), name) for name in (SCHEMA.label, *SCHEMA.dense)]
+    numbers = [read_numbers(plain(table[name]), name) for name in (CRITEO.label, *CRITEO.dense)]
     columns = [[f"{value:g}".replace("nan", "") for value in column] for column in numbers]
-    columns += [read_ids(plain(table[name]), name).fill_null("").to_pylist() for name in SCHEMA.categorical]
+    columns += [read_ids(plain(table[name]), name).fill_null("").to_pylist() for name in CRITEO.categorical]
     return [list(row) for row in zip(*columns, strict=True)]
 
 

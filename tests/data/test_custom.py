@@ -10,7 +10,9 @@ import pyarrow.parquet
 import pytest
 
 from recsys import TableSpec
-from recsys.data import DataError, DatasetConfig, FeatureEncoder, Loader, partition, prepare, profile
+from recsys.data import DataError, DatasetConfig, FeatureEncoder, Loader, prepare
+from recsys.data.cache import partition
+from recsys.data.features import summary as summary_module
 from tests.data.click_log import LOG, as_csv, as_json_lines, changed, contents, custom, whole
 
 
@@ -141,7 +143,7 @@ def test_warnings(tmp_path):
 
 
 def test_large_counts_of_distinct_ids_are_estimated(tmp_path, monkeypatch):
-    monkeypatch.setattr(profile, "_KEPT_HASHES", 1024)
+    monkeypatch.setattr(summary_module, "_KEPT_HASHES", 1024)
     monkeypatch.setattr(partition, "CHUNK_ROWS", 3000)
     content = "clicked,item\n" + "".join(f"{row % 3 % 2},{row % 10_000}\n" for row in range(20_000))
     summary = prepare(custom(tmp_path / "a.csv", content, lists=[], encoding="hash")).summary

@@ -7,10 +7,9 @@ import pytest
 import torch
 
 from recsys.data import DataError, DatasetConfig, FeatureEncoder
-from recsys.data.fitting import fit_encoder
+from recsys.data.features.fitting import fit_encoder
+from recsys.data.features.parsing import parse_rows
 from recsys.data.hashing import MISSING_HASH, hash_text, mix
-from recsys.data.parsing import parse_rows
-from recsys.data.partition import Chunk
 from recsys.data.schema import Schema
 
 
@@ -18,7 +17,7 @@ def fit(*, chunk_rows=1000, x=None, item=None, **settings):
     table = pa.table({name: values for name, values in (("x", x), ("item", item)) if values is not None})
     schema = Schema("y", () if x is None else ("x",), () if item is None else ("item",))
     pieces = [table.slice(start, chunk_rows) for start in range(0, len(table), chunk_rows)]
-    chunks = [Chunk(parse_rows(piece, schema), np.zeros(len(piece))) for piece in pieces]
+    chunks = [(parse_rows(piece, schema), np.arange(len(piece))) for piece in pieces]
     return fit_encoder(chunks, len(table), schema, DatasetConfig(**{"min_count": 1} | settings))
 
 
@@ -142,8 +141,8 @@ def test_a_saved_encoder_encodes_alike(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("encoder.safetensors", lambda content: content[:-1], "encoder.safetensors is damaged"),
-        ("encoder.json", lambda content: content[:-9], "encoder.json is damaged"),
+        ("encoder.safetensors", lambda content: content[:-1], "encoder.safetensors does not match"),
+        ("encoder.json", lambda content: content[:-9], "encoder.json cannot be parsed"),
         ("encoder.json", lambda content: json.dumps({"format_version": 2}).encode(), "format version 2"),
     ],
 )

@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from recsys.data import DataError, prepare, read_rows, text
+from recsys.data import DataError, DataWarning, prepare, read_rows
+from recsys.data.readers import text
 from tests.data.click_log import LOG, as_csv, as_json_lines, changed, contents, custom, whole
 
 CLEAN = as_csv()
@@ -26,6 +27,15 @@ def zipped(content):
 
 def as_parquet(log=LOG):
     pa.parquet.write_table(pa.Table.from_pylist(log), buffer := io.BytesIO(), row_group_size=7)
+    return buffer.getvalue()
+
+
+def as_arrow(new_writer):
+    table = pa.Table.from_pylist(LOG)
+    with new_writer(
+        buffer := io.BytesIO(), table.schema, options=pa.ipc.IpcWriteOptions(compression="lz4")
+    ) as writer:
+        writer.write_table(table, max_chunksize=1)
     return buffer.getvalue()
 
 
@@ -58,6 +68,9 @@ SAME_ROWS = {
     ),
     "mixed_types.jsonl": as_json_lines(changed(1, user_id=str(LOG[1]["user_id"]), clicked=True)),
     "mixed_case.jsonl": as_json_lines().replace('"city"', '"City"', 3),
+    "rows.feather": as_arrow(pa.ipc.new_file),
+    "rows.arrow": as_arrow(pa.ipc.new_stream),
+    "arrow_without_extension": as_arrow(pa.ipc.new_stream),
     "rows.parquet": as_parquet(),
     "parquet_without_extension": as_parquet(),
 }
@@ -155,22 +168,24 @@ def test_a_label_named_by_number_needs_a_numbered_header(tmp_path, clean):
         prepare(custom(tmp_path / "a.csv", "0,a,b\n1,c,d\n" * 5, label="0", lists=[]))
 
 
-def test_prediction_takes_blank_labels_and_other_columns_and_names_a_missing_one(tmp_path, clean, capsys):
+@pytest.mark.filterwarnings("error")
+def test_prediction_takes_blank_labels_and_other_columns_and_names_a_missing_one(tmp_path, clean):
     path = tmp_path / "new.csv"
     path.write_text(as_csv([row | {"clicked": None, "note": "x"} for row in LOG]), "utf-8")
     (rows,) = read_rows(path, clean.encoder)
-    assert (len(rows), clean.encoder.encode(rows).labels, capsys.readouterr().err) == (40, None, "")
+    assert (len(rows), clean.encoder.encode(rows).labels) == (40, None)
     path.write_text(CLEAN.replace("city", "town"), "utf-8")
     with pytest.raises(DataError, match=r"new\.csv, line 1: column 'city' is missing"):
         list(read_rows(path, clean.encoder))
 
 
-def test_prediction_warns_of_skipped_lines_and_respelt_ids(tmp_path, clean, capsys):
+def test_prediction_warns_of_skipped_lines_and_respelt_ids(tmp_path, clean):
     path = tmp_path / "new.csv"
     log = [{key: v for key, v in row.items() if key != "clicked"} | {"city": "PARIS"} for row in LOG]
     path.write_text(as_csv(log) + ",,,,\n")
-    assert sum(map(len, read_rows(path, clean.encoder))) == 40
-    skipped, unknown = capsys.readouterr().err.splitlines()
+    with pytest.warns(DataWarning) as caught:
+        assert sum(map(len, read_rows(path, clean.encoder))) == 40
+    skipped, unknown = (str(warning.message) for warning in caught)
     assert "line 42: lines with no values are skipped" in skipped
     assert "100% of the first ids in column 'city' are unknown" in unknown
 

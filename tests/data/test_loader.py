@@ -3,19 +3,19 @@ import pytest
 import torch
 
 from recsys import JaggedBatch
-from recsys.data import Loader, Split, shuffle
-from recsys.data import loader as loader_module
-from recsys.data.bags import make_bags
-from recsys.data.records import EncodedRows, RecordLayout
-from recsys.data.split import SplitWriter
+from recsys.data import Loader, Split
+from recsys.data.arrays import make_bags
+from recsys.data.cache import loader as loader_module
+from recsys.data.cache.split import SplitWriter
+from recsys.data.features.records import EncodedRows, RecordLayout
 
 ROWS = 203
 
 
 @pytest.fixture(autouse=True)
 def _many_windows_and_tasks(monkeypatch):
-    monkeypatch.setattr(shuffle, "BLOCK_ROWS", 8)
-    monkeypatch.setattr(shuffle, "WINDOW_BLOCKS", 4)
+    monkeypatch.setattr(loader_module, "BLOCK_ROWS", 8)
+    monkeypatch.setattr(loader_module, "WINDOW_BLOCKS", 4)
     monkeypatch.setattr(loader_module, "_TASK_ROWS", 50)
 
 

@@ -126,6 +126,7 @@ def test_a_batch_names_its_parts_and_fills_a_buffer(clean):
     first, second = read_batches(TABLE[:10], clean.encoder, labels=True, max_rows=5)
     assert (whole(clean.train).dense_keys, first.to("cpu").label_keys) == (("price",), ("clicked",))
     assert first.label("clicked").tolist() == [0, 1, 0, 0, 1]
+    assert first.label() is first.labels
     with pytest.raises(KeyError, match="no label 'liked'"):
         first.label("liked")
     two = Batch(first.dense, first.sparse, torch.arange(10.0).view(5, 2), label_keys=("a", "b"))

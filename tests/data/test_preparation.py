@@ -9,8 +9,9 @@ import pytest
 import torch
 from torchmetrics.functional.classification import binary_auroc
 
-from recsys.data import DataError, DatasetConfig, FeatureEncoder, Loader, partition, preparation, prepare
-from recsys.data.cache import build_once
+from recsys.data import DataError, DatasetConfig, FeatureEncoder, Loader, prepare
+from recsys.data.cache import partition, preparation
+from recsys.data.entries import build_once
 from tests.data.criteo_rows import as_text, make_rows
 
 
@@ -110,11 +111,15 @@ def test_the_fingerprint_does_not_depend_on_paths(config, tmp_path):
     assert (tmp_path / "other" / "encoded").is_dir()
 
 
-def test_a_truncated_cache_is_rebuilt(config, tmp_path):
-    expected = row_numbers(prepare(config))
-    (records,) = tmp_path.glob("cache/encoded/*/train.records")
-    os.truncate(records, records.stat().st_size // 2)
-    assert row_numbers(prepare(config)) == expected
+@pytest.mark.parametrize("name", ["train.records", "test.records", "encoder.json", "entry.json"])
+def test_a_damaged_cache_is_rebuilt(config, tmp_path, name):
+    expected = prepare(config).fingerprint
+    (path,) = tmp_path.glob(f"cache/encoded/*/{name}")
+    content = path.read_bytes()
+    for damaged in (content[:-8], content[:90] + bytes([content[90] ^ 1]) + content[91:]):
+        path.write_bytes(damaged)
+        assert prepare(config).fingerprint == expected
+        assert path.read_bytes() == content
 
 
 def test_an_unfinished_entry_is_never_used(tmp_path):
@@ -126,9 +131,10 @@ def test_an_unfinished_entry_is_never_used(tmp_path):
     with pytest.raises(DataError, match=r"No space left.*dataset\.cache_dir"):
         build_once(entry, fill_the_disk)
     assert not entry.exists()
-    (tmp_path / "entry.partial" / "left by a killed process").mkdir(parents=True)
+    (tmp_path / ".entry-abc" / "left by a killed process").mkdir(parents=True)
     build_once(entry, lambda folder: (folder / "whole").touch())
-    assert sorted(path.name for path in entry.iterdir()) == ["sizes.json", "whole"]
+    assert sorted(path.name for path in entry.iterdir()) == ["entry.json", "whole"]
+    assert not list(tmp_path.glob(".entry-*"))
 
 
 def test_simultaneous_calls_encode_once(config, monkeypatch):
@@ -136,7 +142,7 @@ def test_simultaneous_calls_encode_once(config, monkeypatch):
 
     def counted_build(folder, **arguments):
         builds.append(folder)
-        build(folder, **arguments)
+        return build(folder, **arguments)
 
     def rank(_):
         barrier.wait()

@@ -3,6 +3,7 @@ import io
 import tarfile
 from importlib.resources import files
 
+import datasets
 import huggingface_hub.constants
 import pyarrow as pa
 import pyarrow.parquet
@@ -82,6 +83,36 @@ def test_a_hub_dataset_keeps_its_splits(downloaded):
     assert sizes(prepare(custom("hf://datasets/someone/clicks/data/train-*"))) == (32, 4, 4)
     with pytest.raises(DataError, match="someone/else is not a local path, and cannot be fetched"):
         prepare(custom("someone/else"))
+
+
+def test_a_card_declares_the_splits(downloaded):
+    card = """---
+configs:
+- config_name: default
+  data_files: [{split: train, path: march.csv}, {split: validation, path: april.csv}]
+- config_name: other
+  data_files: other.csv
+---
+"""
+    parts = {"march.csv": as_csv(), "april.csv": as_csv(LOG[:3]), "other.csv": as_csv()}
+    downloaded("someone/clicks", parts | {"README.md": card})
+    assert sizes(prepare(custom("someone/clicks"))) == (36, 3, 4)
+    downloaded("someone/clicks", {"README.md": card.replace("default", "first")})
+    with pytest.raises(DataError, match="cannot tell the splits of someone/clicks; name its files"):
+        prepare(custom("someone/clicks"))
+
+
+def test_a_saved_data_set_keeps_its_splits(tmp_path):
+    rows = datasets.Dataset.from_list(LOG)
+    splits = {"train": rows, "validation": rows.select(range(3)), "extra": rows}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved", num_shards=dict.fromkeys(splits, 2))
+    datasets.load_from_disk(tmp_path / "saved").map(lambda row: {"clicked": 1})  # It caches beside the rows.
+    assert sizes(prepare(custom(tmp_path / "saved"))) == (36, 3, 4)
+    clean, saved = (
+        prepare(custom(tmp_path / "clean.csv", as_csv())),
+        prepare(custom(tmp_path / "saved/train")),
+    )
+    assert contents(whole(saved.train)) == contents(whole(clean.train))
 
 
 def test_criteo_kaggle_from_the_hub_or_unpacked(tmp_path, downloaded):

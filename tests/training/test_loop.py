@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from recsys.data import Loader, Split
-from recsys.data.records import RecordLayout
+from recsys.data.features.records import RecordLayout
 from recsys.training.loop import DivergedError, Trainer
 from recsys.training.progress import Progress
 from recsys.training.readings import LAG_STEPS, Readings

@@ -1,0 +1,86 @@
+"""Arrow's arrays of text and of lists, as the plain buffers that NumPy works on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+ITEM_BYTES = 4
+
+
+def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """One array that is not dictionary-coded, with text as `pa.string()`."""
+    if isinstance(column, pa.ChunkedArray):
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    return column.cast(pa.string()) if column.type in (pa.large_string(), pa.string_view()) else column
+
+
+def is_blank(column: pa.Array) -> bool:
+    """Whether there are rows, and none of them has a value."""
+    empty = pc.is_null(column, nan_is_null=True)
+    if column.type == pa.string():
+        empty = pc.or_kleene(empty, pc.equal(pc.utf8_trim_whitespace(column), ""))
+    return bool(pc.all(empty).as_py())
+
+
+def text_bytes(text: pa.StringArray) -> bytes:
+    """All the strings end to end."""
+    if len(text) == 0:
+        return b""
+    offsets = text_offsets(text)
+    return text.buffers()[2][int(offsets[0]) : int(offsets[-1])].to_pybytes()
+
+
+def text_offsets(text: pa.StringArray) -> np.ndarray:
+    return np.frombuffer(text.buffers()[1], np.int32, len(text) + 1, 4 * text.offset)
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def make_bags(lengths: np.ndarray, values: np.ndarray) -> pa.LargeListArray:
+    return pa.LargeListArray.from_arrays(np.concatenate([[0], lengths.cumsum(dtype=np.int64)]), values)
+
+
+def bag_lengths(bags: pa.Array) -> np.ndarray:
+    return pc.list_value_length(bags).fill_null(0).to_numpy()
+
+
+def bag_values(bags: pa.Array) -> np.ndarray:
+    return bags.flatten().to_numpy()
+
+
+@dataclass(frozen=True)
+class PackedLists:
+    """Many lists of four-byte items in one array, with int64 offsets in bytes, from 0."""
+
+    byte_offsets: np.ndarray
+    items: np.ndarray
+
+    @classmethod
+    def join(cls, columns: Sequence[pa.LargeListArray]) -> Self:
+        """The lists of the first column, then those of the second, and so on."""
+        lengths = np.concatenate([[0], *map(bag_lengths, columns)], dtype=np.int64)
+        return cls(lengths.cumsum() * ITEM_BYTES, np.concatenate([bag_values(lists) for lists in columns]))
+
+    def take(self, lists: np.ndarray) -> Self:
+        """Runs without the GIL. Arrow copies a byte string whole, but a list item by item."""
+        buffers = [None, pa.py_buffer(self.byte_offsets), pa.py_buffer(self.items)]
+        strings = pa.Array.from_buffers(pa.large_binary(), len(self.byte_offsets) - 1, buffers)
+        _, offsets, items = pc.take(strings, lists).buffers()
+        byte_offsets = np.frombuffer(offsets, np.int64, len(lists) + 1)
+        return type(self)(
+            byte_offsets, np.frombuffer(items, self.items.dtype, byte_offsets[-1] // ITEM_BYTES)
+        )
+
+    def cut(self, size: int) -> list[np.ndarray]:
+        """The items of each run of `size` lists."""
+        bounds = (self.byte_offsets[::size] // ITEM_BYTES).tolist()
+        return [self.items[start:stop] for start, stop in pairwise(bounds)]

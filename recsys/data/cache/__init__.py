@@ -1,0 +1,1 @@
+"""Encoded splits on disk, and the batches that are read from them."""

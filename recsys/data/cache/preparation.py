@@ -1,0 +1,182 @@
+"""From a dataset's settings to encoded splits, by way of the cache."""
+
+import json
+import tempfile
+from collections.abc import Iterable, Iterator, Sized
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pyarrow as pa
+from tqdm import tqdm
+
+from recsys.config.dataset import COLUMN_SETTINGS, ENCODING_SETTINGS, SPLIT_SETTINGS, DatasetSettings
+from recsys.data.cache.partition import SPLITS, TRAIN, Chunk, Partition, stage
+from recsys.data.cache.split import Split, SplitWriter
+from recsys.data.entries import build_once, cache_root, entry_name, read_entry
+from recsys.data.errors import DataError, warn
+from recsys.data.features.encoder import FeatureEncoder
+from recsys.data.features.fitting import fit_encoder, group_columns
+from recsys.data.features.parsing import parse_rows
+from recsys.data.features.records import EncodedRows
+from recsys.data.features.roles import Roles, find_roles
+from recsys.data.features.summary import Profile, misleading_columns, summarize
+from recsys.data.prefetch import map_ahead
+from recsys.data.readers.reading import read_files
+from recsys.data.sources import synthetic
+from recsys.data.sources.finding import Source, find_source
+
+# Raise it when the same source and settings would be read, split, encoded or stored differently.
+CACHE_VERSION = 4
+
+Rows = TypeVar("Rows", bound=Sized)
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    """A dataset that is ready to train on.
+
+    Attributes:
+        source: "synthetic", or where the rows came from.
+        notice: A warning to show prominently, when generated rows stand in for real ones.
+        fingerprint: A flat, JSON-able record of the content and settings. It holds no paths, so it is the
+            same wherever the files and the cache are.
+        summary: The schema as a table to print, followed by any warnings about the columns.
+    """
+
+    encoder: FeatureEncoder
+    train: Split
+    valid: Split
+    test: Split
+    source: str
+    notice: str | None
+    fingerprint: dict[str, Any]
+    summary: str
+
+    @property
+    def table(self) -> str:
+        """`summary` without its warnings, which `prepare` has also raised as `DataWarning`."""
+        return self.summary.partition("\nwarning: ")[0]
+
+    @property
+    def bag_sizes(self) -> dict[str, float]:
+        """The mean number of ids in a training row, by feature."""
+        return self.train.bag_sizes
+
+
+def prepare(config: DatasetSettings, *, encoder: FeatureEncoder | None = None) -> PreparedData:
+    """Find, split and encode the rows, or reuse an earlier call's work. Processes may call this at once.
+
+    A given `encoder` is used as it is, with its own column roles. Otherwise one is fitted on the training
+    split.
+    """
+    source = find_source(config)
+    keys = SPLIT_SETTINGS + ENCODING_SETTINGS + (COLUMN_SETTINGS if config.name == "custom" else ())
+    # Through JSON, so that a fingerprint equals its stored copy.
+    settings = json.loads(json.dumps({f"dataset.{key}": getattr(config, key) for key in keys}))
+    key = [CACHE_VERSION, source.stamps(), settings]
+    entry = cache_root(config.cache_dir) / "encoded" / entry_name(key)
+    digest = None if encoder is None else encoder.digest()
+    # A resumed run brings the encoder that was fitted here, and so finds its rows already encoded.
+    built = None if digest is None else read_entry(entry)
+    if built is None or built["content"]["encoder"] != digest:
+        entry = entry if digest is None else entry.with_name(entry_name([key, digest]))
+        built = build_once(entry, partial(build_entry, source=source, config=config, given=encoder))
+    encoder = encoder or FeatureEncoder.load(entry)
+    train, valid, test = (Split(entry / f"{name}.records", encoder.layout) for name in SPLITS)
+    for warning in built["warnings"]:
+        warn(warning)
+    summary = "\nwarning: ".join([built["table"], *built["warnings"]])
+    fingerprint = settings | built["content"]
+    return PreparedData(encoder, train, valid, test, source.description, source.notice, fingerprint, summary)
+
+
+def build_entry(
+    folder: Path, *, source: Source, config: DatasetSettings, given: FeatureEncoder | None
+) -> dict[str, Any]:
+    """Parse the rows once, fit an encoder, then encode every split."""
+    stamps = source.stamps()
+    roles = find_roles(source.files.get("train", []), config, None if given is None else given.schema)
+    schema = roles.schema
+    if given is None:
+        group_columns(schema, config)  # A mistyped name is refused before the long read.
+
+    with tempfile.TemporaryDirectory(dir=folder) as staging:
+        parts = {
+            name: stage(_with_progress(chunks, f"Reading {name}"), Path(staging, name))
+            for name, chunks in _parse(source, roles).items()
+        }
+        digests = source.digests()
+        if source.stamps() != stamps:
+            raise DataError(f"the data at {source.description} changed while it was read; run again")
+        partition, total = Partition(parts, config), len(parts["train"])
+        chunks = _with_progress(partition.chunks("train"), "Fitting", total)
+        shares = ((chunk.table, chunk.rows_of(TRAIN)) for chunk in chunks)
+        encoder = given or fit_encoder(shares, partition.sizes["train"], schema, config)
+        profile = Profile(schema, total)
+        first_rows: dict[str, EncodedRows] = {}
+        writers = [SplitWriter(folder / f"{name}.records", encoder.layout) for name in SPLITS]
+        for name, rows in parts.items():
+            chunks = _with_progress(partition.chunks(name), f"Encoding {name}", len(rows))
+            for split, encoded in _encode(chunks, encoder, profile if name == "train" else None):
+                writers[split].write(encoded)
+                if given is None and split == TRAIN:
+                    encoder.count_training_rows(encoded)
+                else:
+                    first_rows.setdefault(SPLITS[split], encoded)
+    if given is None:
+        encoder.save(folder)
+
+    doubts = list(roles.warnings)
+    for name, encoded in first_rows.items():
+        doubts += [f"{name} rows: {warning}" for warning in encoder.unfamiliar_columns(encoded)]
+    for name, digest in digests.items():
+        if name != "train" and digest == digests["train"]:
+            doubts.append(f"dataset.{name}_path holds the training rows, so its metrics mean little")
+    content = {
+        "content": digests["train"],
+        "valid_content": digests.get("valid"),
+        "test_content": digests.get("test"),
+        **{f"{name}_rows": size for name, size in partition.sizes.items()},
+        "encoder": encoder.digest(),
+    }
+    doubts += misleading_columns(profile)
+    return {"content": content, "table": summarize(profile, encoder), "warnings": doubts}
+
+
+def _parse(source: Source, roles: Roles) -> dict[str, Iterator[pa.Table]]:
+    def parse(rows: pa.Table) -> pa.Table:
+        roles.check_guesses(rows)
+        return parse_rows(rows, roles.schema)
+
+    if source.generated:
+        return {"train": map_ahead(parse, map(roles.schema.select, synthetic.generate(*source.generated)))}
+    return {name: read_files(paths, roles.schema, parse) for name, paths in source.files.items()}
+
+
+def _encode(
+    chunks: Iterable[Chunk], encoder: FeatureEncoder, profile: Profile | None
+) -> Iterator[tuple[int, EncodedRows]]:
+    """Each chunk's rows, split by split."""
+
+    def encode(numbered: tuple[int, Chunk]) -> list[tuple[int, EncodedRows]]:
+        index, chunk = numbered
+        parsed = chunk.table.combine_chunks()
+        if profile is not None:
+            profile.add(index, parsed)
+        encoded = encoder.encode_parsed(parsed)
+        shares = ((split, chunk.rows_of(split)) for split in range(len(SPLITS)))
+        return [(split, encoded.take(rows)) for split, rows in shares if len(rows)]
+
+    for shares in map_ahead(encode, enumerate(chunks)):
+        yield from shares
+
+
+def _with_progress(chunks: Iterable[Rows], title: str, rows: int | None = None) -> Iterator[Rows]:
+    with tqdm(
+        desc=title, total=rows, unit=" rows", unit_scale=True, delay=2, leave=False, disable=None
+    ) as bar:
+        for chunk in chunks:
+            yield chunk
+            bar.update(len(chunk))

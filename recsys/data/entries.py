@@ -1,0 +1,61 @@
+"""The cache's folders, each built once, by one process, and either whole or absent."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from recsys.data.errors import DataError
+from recsys.storage import Format, Manifest, StorageError, atomic_path, remove_drafts, remove_folder
+
+_ENTRY = Format("cache entry", "entry.json")
+
+
+def cache_root(configured: str | os.PathLike[str] | None) -> Path:
+    return Path(configured or os.environ.get("RECSYS_CACHE_DIR") or "~/.cache/recsys").expanduser()
+
+
+def entry_name(key: object) -> str:
+    """A folder name that changes whenever the JSON-able `key` does."""
+    return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def read_entry(entry: Path) -> Manifest | None:
+    """What its builder returned, if every byte of `entry` is as it was built."""
+    try:
+        manifest = _ENTRY.read(entry)
+        _ENTRY.verify(entry, manifest)
+    except (OSError, StorageError):
+        return None
+    return manifest
+
+
+def build_once(entry: Path, build: Callable[[Path], Manifest | None]) -> Manifest:
+    """Unless `entry` is sound, have `build` fill an empty folder that then becomes `entry`."""
+    if manifest := read_entry(entry):
+        return manifest
+    with writing_in(entry.parent), FileLock(entry.with_name(f"{entry.name}.lock")):
+        if manifest := read_entry(entry):  # The process that held the lock has built it.
+            return manifest
+        remove_drafts(entry.parent, entry.name)
+        if entry.exists():
+            remove_folder(entry)
+        with atomic_path(entry) as draft:
+            draft.mkdir()
+            _ENTRY.write(draft, build(draft) or {})
+        return _ENTRY.read(entry)
+
+
+@contextmanager
+def writing_in(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise DataError(
+            f"cannot write the cache in {folder}: {error}; set dataset.cache_dir to another folder"
+        ) from error

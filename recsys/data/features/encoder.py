@@ -1,0 +1,200 @@
+"""The fitted mapping from raw rows to model inputs, and its saved form."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+import safetensors
+import safetensors.numpy
+
+from recsys.data.arrays import bag_lengths, bag_values, make_bags, plain
+from recsys.data.batch import Batch
+from recsys.data.errors import DataError
+from recsys.data.features.lookups import Buckets, Feature, HashedIds, TableLookup, Vocabulary
+from recsys.data.features.parsing import parse_rows, weights_column, without_unused_label
+from recsys.data.features.records import EncodedRows, RecordLayout
+from recsys.data.schema import Schema
+from recsys.storage import Fields, Format, StorageError, atomic_path, write_text
+
+_FORMAT = Format("feature encoder", "encoder.json")
+_ARRAYS_FILE = "encoder.safetensors"
+_SCHEMA_FIELDS = Fields(
+    *("label", "dense", "categorical", "lists", "list_separator", "list_weights", "label_threshold"),
+    *("headerless_columns", "criteo"),
+)
+_TABLE_FIELDS = Fields("kind", "name", "num_embeddings", "features", "columns")
+_LOOKUPS: dict[str, Any] = {lookup.kind: lookup for lookup in (Vocabulary, HashedIds, Buckets)}
+_FEWEST_IDS = 20
+_MOSTLY = 0.95
+
+
+def signed_log(numbers: np.ndarray) -> np.ndarray:
+    # For float32 values, `log` in float64 is exact enough, and several times faster than `log1p`.
+    return np.copysign(np.log(np.abs(numbers).astype(np.float64) + 1), numbers)
+
+
+class _Dense(NamedTuple):
+    column: str
+    mean: float
+    scale: float
+
+
+class FeatureEncoder:
+    """Turns raw rows into batches, in the same way in training and in prediction.
+
+    A dense value is `(signed_log(x) - dense_mean) / dense_scale`, or 0 when it is missing.
+
+    Attributes:
+        schema: The raw columns, and how they are read.
+        tables: The embedding tables that a model needs. A batch's features come in this order.
+    """
+
+    def __init__(
+        self,
+        schema: Schema,
+        tables: Sequence[TableLookup],
+        dense_mean: np.ndarray,
+        dense_scale: np.ndarray,
+        row_counts: Mapping[str, np.ndarray] | None = None,
+    ) -> None:
+        self.schema = schema
+        self.tables = tuple(tables)
+        self._features = [(feature, table) for table in tables for feature in table.members]
+        features = [feature for feature, _ in self._features]
+        self.layout = RecordLayout(
+            self.num_dense,
+            features=tuple(feature.name for feature in features),
+            bags=tuple(feature.name for feature in features if feature.column in schema.lists),
+            weighted=tuple(feature.name for feature in features if feature.column in schema.list_weights),
+            dense_keys=schema.dense,
+            label_keys=(schema.label,),
+        )
+        self._scalings = {"dense_mean": dense_mean, "dense_scale": dense_scale}
+        self._dense = [_Dense(*own) for own in zip(schema.dense, dense_mean, dense_scale, strict=True)]
+        self._row_counts = row_counts or {
+            table.name: np.zeros(table.num_embeddings, np.int64) for table in tables
+        }
+
+    @property
+    def num_dense(self) -> int:
+        return len(self.schema.dense)
+
+    @property
+    def dense_keys(self) -> tuple[str, ...]:
+        """The names of the columns of a batch's `dense`."""
+        return self.schema.dense
+
+    def encode(self, rows: pa.Table) -> Batch:
+        """Columns are found by name and others are ignored. Without labels, `labels` is None."""
+        parsed = parse_rows(without_unused_label(self.schema.select(rows), self.schema), self.schema)
+        return self.layout.batch(
+            self.encode_parsed(parsed), labelled=self.schema.label in parsed.column_names
+        )
+
+    def encode_parsed(self, parsed: pa.Table) -> EncodedRows:
+        """The result of `parse_rows`, in the form that the cache stores."""
+        # A field of the record in each row, as writing them straight into records would stride over memory.
+        # The spare columns keep rows from being a power of two apart, which makes transposing slow.
+        words = np.zeros((self.layout.dtype.itemsize // 4, len(parsed) + 16), np.int32)[:, : len(parsed)]
+        numbers, ids = words[: 1 + self.num_dense].view(np.float32), iter(words[1 + self.num_dense :])
+        if self.schema.label in parsed.column_names:
+            numbers[0] = parsed[self.schema.label].to_numpy()
+        for index, dense in enumerate(self._dense, 1):
+            scaled = (signed_log(parsed[dense.column].to_numpy()) - dense.mean) / dense.scale
+            numbers[index] = np.where(np.isnan(scaled), 0, scaled)
+        bags, weights = {}, {}
+        for feature, table in self._features:
+            values = plain(parsed[feature.column])
+            if feature.column in self.schema.lists:
+                bags[feature.name] = make_bags(bag_lengths(values), table.rows(bag_values(values)))
+            else:
+                next(ids)[:] = table.rows(values.to_numpy())
+            if feature.column in self.schema.list_weights:
+                weights[feature.name] = plain(parsed[weights_column(feature.column)])
+        records = np.ascontiguousarray(words.T).reshape(-1).view(self.layout.dtype)
+        return EncodedRows(records, bags, weights)
+
+    def row_counts(self, table_name: str) -> np.ndarray:
+        """`[num_embeddings]`, int64: how often the training rows look up each row of a table."""
+        return self._row_counts[table_name].copy()
+
+    def count_training_rows(self, rows: EncodedRows) -> None:
+        """Add to `row_counts`. This is the last part of fitting, done while the cache is written."""
+        for _, table, ids in self._looked_up(rows):
+            np.add.at(self._row_counts[table.name], ids, 1)
+
+    def unfamiliar_columns(self, rows: EncodedRows) -> Iterator[str]:
+        """A warning for each column whose ids were mostly known in training, and nearly none is here."""
+        for feature, table, ids in self._looked_up(rows):
+            is_telling = isinstance(table, Vocabulary) and len(ids) >= _FEWEST_IDS
+            if is_telling and (unknown := np.mean(ids == 0)) >= _MOSTLY:
+                counts = self._row_counts[table.name]
+                if counts[0] < counts.sum() / 2:
+                    yield (
+                        f"{unknown:.0%} of the first ids in column {feature.column!r} are unknown to the "
+                        "model; check that they are written as in the training data"
+                    )
+
+    def with_merged_counts(self) -> Self:
+        """This encoder with two training counts for each table: of row 0, and of all others together."""
+        counts = {name: np.array([own[0], own[1:].sum()]) for name, own in self._row_counts.items()}
+        return type(self)(self.schema, self.tables, **self._scalings, row_counts=counts)
+
+    def digest(self) -> str:
+        """Equal for encoders that encode alike, whether fitted or loaded."""
+        digest = hashlib.sha256(json.dumps(self._description(), sort_keys=True).encode())
+        for array in self._fitted_arrays().values():
+            digest.update(array.tobytes())
+        return digest.hexdigest()
+
+    def save(self, directory: str | os.PathLike[str]) -> None:
+        """Write `encoder.json` and `encoder.safetensors` into `directory`."""
+        counts = {f"{name}.counts": counts for name, counts in self._row_counts.items()}
+        arrays = safetensors.numpy.save(self._fitted_arrays() | counts)
+        checksum = hashlib.sha256(arrays).hexdigest()
+        description = {"format_version": _FORMAT.version, "arrays_sha256": checksum, **self._description()}
+        # File by file, as the folder may be the user's own. The checksum ties the two together.
+        with atomic_path(Path(directory, _ARRAYS_FILE)) as draft:
+            draft.write_bytes(arrays)
+        write_text(Path(directory, _FORMAT.manifest), json.dumps(description))
+
+    @classmethod
+    def load(cls, directory: str | os.PathLike[str]) -> Self:
+        folder = Path(directory)
+        try:
+            description = _FORMAT.read(folder)
+            with _FORMAT.interpreting(folder):
+                _FORMAT.verify(folder, {"files": {_ARRAYS_FILE: {"sha256": description["arrays_sha256"]}}})
+                return cls._restore(description, safetensors.numpy.load((folder / _ARRAYS_FILE).read_bytes()))
+        except (StorageError, OSError, safetensors.SafetensorError) as error:
+            raise DataError(f"cannot read the feature encoder: {error}") from error
+
+    @classmethod
+    def _restore(cls, description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Self:
+        roles = _SCHEMA_FIELDS.read(description["schema"])
+        roles.update({key: tuple(value) for key, value in roles.items() if isinstance(value, list)})
+        tables = []
+        for table in map(_TABLE_FIELDS.read, description["tables"]):
+            members = tuple(Feature(*own) for own in zip(table["features"], table["columns"], strict=True))
+            keys = arrays[f"{table['name']}.keys"]
+            tables.append(_LOOKUPS[table["kind"]](table["name"], table["num_embeddings"], members, keys))
+        counts = {table.name: arrays[f"{table.name}.counts"] for table in tables}
+        return cls(Schema(**roles), tables, arrays["dense_mean"], arrays["dense_scale"], counts)
+
+    def _description(self) -> dict[str, Any]:
+        return {"schema": _SCHEMA_FIELDS.of(self.schema), "tables": list(map(_TABLE_FIELDS.of, self.tables))}
+
+    def _fitted_arrays(self) -> dict[str, np.ndarray]:
+        return self._scalings | {f"{table.name}.keys": table.keys for table in self.tables}
+
+    def _looked_up(self, rows: EncodedRows) -> Iterator[tuple[Feature, TableLookup, np.ndarray]]:
+        """Each feature with its table, and the rows of it that `rows` read."""
+        singles = iter(rows.records["ids"].T)
+        for feature, table in self._features:
+            bags = rows.bags.get(feature.name)
+            yield feature, table, next(singles) if bags is None else bag_values(bags)

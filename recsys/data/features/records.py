@@ -1,0 +1,161 @@
+"""Encoded rows as fixed-size records with their bags beside them, and the batches made of them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from recsys.data.arrays import ITEM_BYTES, PackedLists
+from recsys.data.batch import Batch
+from recsys.jagged import JaggedBatch
+
+
+@dataclass(frozen=True)
+class EncodedRows:
+    """`records` has a `RecordLayout.dtype`. The lists of table rows and of weights are by feature."""
+
+    records: np.ndarray
+    bags: Mapping[str, pa.LargeListArray] = field(default_factory=dict)
+    weights: Mapping[str, pa.LargeListArray] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def take(self, rows: np.ndarray) -> "EncodedRows":
+        return EncodedRows(
+            take_records(self.records, rows),
+            {feature: bags.take(rows) for feature, bags in self.bags.items()},
+            {feature: weights.take(rows) for feature, weights in self.weights.items()},
+        )
+
+
+def take_records(records: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    # As plain bytes, since NumPy gathers those with one copy per row and without the GIL.
+    data = records.view(np.uint8).reshape(-1, records.itemsize)
+    return data.take(rows, axis=0).view(records.dtype)[..., 0]
+
+
+@dataclass(frozen=True)
+class RecordLayout:
+    """A row's label, dense values and single ids, side by side, so that fetching a shuffled row is one read.
+
+    Attributes:
+        bags: Those of `features` that have any number of ids, which are not in the record.
+        weighted: Those of `bags` that have weights. Both keep the order of `features`.
+    """
+
+    num_dense: int
+    features: tuple[str, ...]
+    bags: tuple[str, ...] = ()
+    weighted: tuple[str, ...] = ()
+    dense_keys: tuple[str, ...] | None = None
+    label_keys: tuple[str, ...] | None = None
+
+    @cached_property
+    def singles(self) -> tuple[str, ...]:
+        return tuple(feature for feature in self.features if feature not in self.bags)
+
+    @cached_property
+    def dtype(self) -> np.dtype:
+        return np.dtype(
+            [("label", "<f4"), ("dense", "<f4", (self.num_dense,)), ("ids", "<i4", (len(self.singles),))]
+        )
+
+    def batch(self, rows: EncodedRows, *, labelled: bool) -> Batch:
+        bags, weights = (
+            PackedLists.join([lists[feature] for feature in features]) if features else None
+            for lists, features in ((rows.bags, self.bags), (rows.weights, self.weighted))
+        )
+        return self.batches(rows.records[None], bags, weights, labelled=labelled)[0]
+
+    def batches(
+        self,
+        records: np.ndarray,
+        bags: PackedLists | None,
+        weights: PackedLists | None,
+        *,
+        labelled: bool = True,
+        pin_memory: bool = False,
+    ) -> list[Batch]:
+        """`records` is `[batches, batch]`. The lists are in the order `[batches, features, batch]`."""
+        ids = records["ids"].transpose(0, 2, 1)
+        sparse = self._even(ids, pin_memory) if bags is None else self._ragged(ids, bags, weights, pin_memory)
+        dense = _tensor(records["dense"], torch.float32, pin_memory)
+        labels = _tensor(records["label"], torch.float32, pin_memory)
+        return [
+            Batch(
+                batch_dense,
+                batch_sparse,
+                batch_labels if labelled else None,
+                self.dense_keys,
+                self.label_keys,
+            )
+            for batch_dense, batch_sparse, batch_labels in zip(dense, sparse, labels, strict=True)
+        ]
+
+    def _even(self, ids: np.ndarray, pin_memory: bool) -> list[JaggedBatch]:
+        """`ids` is `[batches, features, batch]`. The batches share their offsets."""
+        dtype = _index_dtype(ids[0].size)
+        positions = np.arange(ids[0].size + 1, dtype=np.int32 if dtype == torch.int32 else np.int64)
+        offsets = _tensor(positions, dtype, pin_memory)
+        return [self._jagged(values, offsets) for values in _tensor(ids, dtype, pin_memory).flatten(1)]
+
+    def _ragged(
+        self, single_ids: np.ndarray, bags: PackedLists, weights: PackedLists | None, pin_memory: bool
+    ) -> list[JaggedBatch]:
+        count, _, size = single_ids.shape
+        lengths = np.ones((count, len(self.features), size), np.int32)
+        is_bag = [feature in self.bags for feature in self.features]
+        bag_lengths = np.diff(bags.byte_offsets).astype(np.int32) // ITEM_BYTES
+        lengths[:, is_bag] = bag_lengths.reshape(count, len(self.bags), size)
+        totals = lengths.sum(2)
+        id_counts = totals.sum(1).tolist()
+        dtype = _index_dtype(max(*id_counts, lengths[0].size))
+        offsets = _empty((count, lengths[0].size + 1), dtype, pin_memory)
+        positions = offsets.numpy()
+        positions[:, 0] = 0
+        np.cumsum(lengths.reshape(count, -1), axis=1, dtype=positions.dtype, out=positions[:, 1:])
+
+        def joined(
+            lists: PackedLists, features: tuple[str, ...], others: Iterator[np.ndarray], dtype: torch.dtype
+        ) -> Sequence[Tensor]:
+            """Each batch's items: from `lists` for `features`, and from `others` for the rest."""
+            whole = _empty((sum(id_counts),), dtype, pin_memory)
+            if size:
+                own = iter(lists.cut(size))
+                sources = [own if feature in features else others for feature in self.features]
+                np.concatenate([next(source) for source in sources * count], out=whole.numpy())
+            return whole.split_with_sizes(id_counts)
+
+        values = joined(bags, self.bags, chain.from_iterable(single_ids), dtype)
+        if weights is None:
+            return [self._jagged(*parts) for parts in zip(values, offsets, strict=True)]
+        unweighted = totals[:, [feature not in self.weighted for feature in self.features]]
+        one = np.ones(unweighted.max(initial=0), np.float32)
+        factors = joined(weights, self.weighted, (one[:total] for total in unweighted.flat), torch.float32)
+        return [self._jagged(*parts) for parts in zip(values, offsets, factors, strict=True)]
+
+    def _jagged(self, values: Tensor, offsets: Tensor, weights: Tensor | None = None) -> JaggedBatch:
+        return JaggedBatch(
+            values, offsets, num_features=len(self.features), weights=weights, keys=self.features
+        )
+
+
+def _index_dtype(largest: int) -> torch.dtype:
+    return torch.int32 if largest <= np.iinfo(np.int32).max else torch.int64
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype, pin_memory: bool) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=pin_memory)
+
+
+def _tensor(array: np.ndarray, dtype: torch.dtype, pin_memory: bool) -> Tensor:
+    tensor = _empty(array.shape, dtype, pin_memory)
+    # NumPy copies on this thread alone; torch would compete with the model for every core.
+    np.copyto(tensor.numpy(), array)
+    return tensor

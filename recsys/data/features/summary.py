@@ -1,0 +1,170 @@
+"""What the columns hold, measured in bounded memory: as a table to print, and as warnings."""
+
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+from tabulate import tabulate
+
+from recsys.data.arrays import bag_lengths, bag_values, plain
+from recsys.data.features.encoder import FeatureEncoder
+from recsys.data.hashing import MISSING_HASH, mix
+from recsys.data.schema import Schema
+
+_KEPT_HASHES = 16_384  # Counts above this are estimates, with a standard error under 1%.
+_RECENT_HASHES = 8192
+_SAMPLE_ROWS = 10_000
+_GIVEAWAY_AUC = 0.99
+_FEWEST_OF_A_CLASS = 10
+_FEWEST_ROWS = 20
+
+
+@dataclass
+class ColumnProfile:
+    """Distinct values are counted from the smallest hashes: the more there are, the smaller those get."""
+
+    missing: int = 0
+    values: int = 0
+    longest: int = 1
+    smallest: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
+    recent: np.ndarray = field(default_factory=lambda: np.zeros(_RECENT_HASHES, np.uint64))
+
+    @property
+    def is_exact(self) -> bool:
+        return len(self.smallest) < _KEPT_HASHES
+
+    @property
+    def distinct(self) -> int:
+        if self.is_exact:
+            return len(self.smallest)
+        return min((_KEPT_HASHES - 1) * 2**64 // int(self.smallest[-1]), self.values)
+
+    def unseen(self, hashes: np.ndarray) -> np.ndarray:
+        """Those that may change the count, sorted. Two cheap filters leave few to sort."""
+        if not self.is_exact:
+            return np.sort(hashes[hashes < self.smallest[-1]])
+        slots = (hashes & np.uint64(_RECENT_HASHES - 1)).view(np.int64)
+        fresh = np.flatnonzero(self.recent.take(slots) != hashes)
+        self.recent[slots[fresh]] = hashes[fresh]
+        return np.sort(hashes[fresh])
+
+    def merge(self, ordered: np.ndarray) -> None:
+        if len(ordered):
+            both = np.sort(np.concatenate([self.smallest, ordered]), kind="stable")
+            self.smallest = both[np.concatenate([[True], both[1:] != both[:-1]])][:_KEPT_HASHES].copy()
+
+
+class Profile:
+    """Any thread may add rows, in any order, `total` of them in all."""
+
+    def __init__(self, schema: Schema, total: int) -> None:
+        self.schema = schema
+        self.rows = total
+        self.positives = 0
+        self.columns = {name: ColumnProfile() for name in (*schema.dense, *schema.categorical, *schema.lists)}
+        self._samples: dict[int, pa.Table] = {}
+        self._lock = threading.Lock()
+
+    def add(self, index: int, parsed: pa.Table) -> None:
+        """`index` numbers the tables."""
+        for name, column in self.columns.items():
+            hashes, missing, longest = self._hashes(name, plain(parsed[name]))
+            values, unseen = len(hashes), column.unseen(hashes)
+            with self._lock:
+                column.merge(unseen)
+                column.missing += missing
+                column.values += values
+                column.longest = max(column.longest, longest)
+        count = -(-len(parsed) * _SAMPLE_ROWS // self.rows)
+        singles = parsed.select([self.schema.label, *self.schema.dense, *self.schema.categorical])
+        sample = singles.take(np.linspace(0, len(parsed) - 1, min(count, len(parsed)), dtype=np.int64))
+        with self._lock:
+            self.positives += int(np.count_nonzero(parsed[self.schema.label].to_numpy()))
+            self._samples[index] = sample
+
+    def sample(self) -> pa.Table:
+        """Rows from all over the data, without their lists."""
+        return pa.concat_tables(self._samples[index] for index in sorted(self._samples))
+
+    def _hashes(self, name: str, column: pa.Array) -> tuple[np.ndarray, int, int]:
+        """Those of the values that are there, the rows with none, and the most in one row."""
+        if name in self.schema.lists:
+            lengths = bag_lengths(column)
+            return bag_values(column), int((lengths == 0).sum()), int(lengths.max())
+        values = column.to_numpy()
+        if name in self.schema.dense:
+            hashes = mix(values.view(np.uint32).compress(~np.isnan(values)).astype(np.uint64))
+        else:
+            present = values != MISSING_HASH
+            hashes = values if present.all() else values.compress(present)
+        return hashes, len(values) - len(hashes), 1
+
+
+def summarize(profile: Profile, encoder: FeatureEncoder) -> str:
+    rows = [("Column", "Role", "Distinct", "Missing", "Table"), *_describe(profile, encoder)]
+    sides = ("left", "left", "right", "right", "left")
+    return tabulate(rows, tablefmt="plain", colalign=sides, disable_numparse=True)
+
+
+def _describe(profile: Profile, encoder: FeatureEncoder) -> Iterator[tuple[str, str, str, str, str]]:
+    schema = profile.schema
+    rule = "" if schema.label_threshold is None else f" >= {schema.label_threshold:g}"
+    yield _shown(schema.label), f"label{rule}, {profile.positives / profile.rows:.1%} positive", "", "", ""
+    tables = {column: table for table in encoder.tables for column in table.columns}
+    for name, column in profile.columns.items():
+        role = "dense" if name in schema.dense else "categorical"
+        if name in schema.lists:
+            kind = "weighted list" if name in schema.list_weights else "list"
+            role = f"{kind}, mean {column.values / profile.rows:.1f} ids"
+        size = ""
+        if table := tables.get(name):
+            rows = f"{table.num_embeddings:,} {'hashed ' * (table.kind == 'hash')}row"
+            size = f"{table.name}: {rows}{'s' * (table.num_embeddings != 1)}"
+        distinct = f"{'' if column.is_exact else '~'}{column.distinct:,}"
+        yield _shown(name), role, distinct, f"{column.missing / profile.rows:.1%}", size
+
+
+def _shown(name: str) -> str:
+    return name if name.isprintable() else repr(name)
+
+
+def misleading_columns(profile: Profile) -> Iterator[str]:
+    schema, sample = profile.schema, profile.sample()
+    labels = sample[schema.label].to_numpy() > 0
+    remedy = "" if schema.criteo else "; leave it out with dataset.ignore"
+    if profile.positives in (0, profile.rows):
+        yield f"every label is {int(profile.positives > 0)}, so there is nothing to learn"
+    for name, column in profile.columns.items():
+        if column.values == 0:
+            yield f"column {name!r} has no values{remedy}"
+        elif name in schema.lists:
+            if column.longest == 1:
+                yield f"column {name!r} never holds two ids; check dataset.list_separator"
+        elif name in schema.categorical and column.distinct >= max(0.97 * profile.rows, _FEWEST_ROWS):
+            amounts = "" if schema.criteo else ", or name it in dataset.dense if it holds amounts"
+            yield f"column {name!r} is unique per row, or nearly, so its ids teach nothing{remedy}{amounts}"
+        elif _auc_alone(sample[name].to_numpy(), labels) >= _GIVEAWAY_AUC:
+            yield f"column {name!r} gives the label away: alone it predicts it almost perfectly{remedy}"
+
+
+def _auc_alone(values: np.ndarray, labels: np.ndarray) -> float:
+    """How well one column ranks half of the rows: by its own order, or by its click rates in the others."""
+    held_out = np.random.RandomState(0).rand(len(labels)) < 0.5
+    if min(labels[held_out].sum(), (~labels[held_out]).sum()) < _FEWEST_OF_A_CLASS:
+        return 0.5
+    _, codes = np.unique(values, return_inverse=True)
+    clicks, seen = np.bincount(codes, labels & ~held_out), np.bincount(codes, ~held_out)
+    rates = (clicks + labels.mean()) / (seen + 1)
+    by_rate = _auc(rates[codes[held_out]], labels[held_out])
+    if values.dtype.kind != "f":
+        return by_rate
+    by_order = _auc(codes[held_out], labels[held_out])
+    return max(by_rate, by_order, 1 - by_order)
+
+
+def _auc(scores: np.ndarray, labels: np.ndarray) -> float:
+    negatives, positives = np.sort(scores[~labels]), scores[labels]
+    wins = negatives.searchsorted(positives, "left") + negatives.searchsorted(positives, "right")
+    return float(wins.mean() / (2 * len(negatives)))

@@ -1,0 +1,79 @@
+"""Parquet and Arrow, with the column types that they store."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet
+
+from recsys.data.errors import DataError
+
+_PIECE_ROWS = 32_768
+
+
+class ColumnarFile:
+    typed = True
+
+    def __init__(self, path: Path, *, is_parquet: bool) -> None:
+        self._path, self._is_parquet = path, is_parquet
+        self.names_place = str(path)
+        with self._open() as file:
+            self.names: Sequence[str] = (file.schema_arrow if is_parquet else file.schema).names
+
+    def pieces(self, positions: Mapping[str, int]) -> Iterator["_Rows"]:
+        first_row = 1
+        for rows in _in_pieces(self._batches([self.names[at] for at in positions.values()])):
+            yield _Rows(self._path, first_row, rows.rename_columns(list(positions)))
+            first_row += len(rows)
+
+    def _batches(self, columns: list[str]) -> Iterator[pa.RecordBatch]:
+        with self._open() as file:
+            if self._is_parquet:
+                batches = file.iter_batches(_PIECE_ROWS, columns=columns)
+            else:
+                is_stream = isinstance(file, pa.RecordBatchReader)
+                batches = file if is_stream else map(file.get_batch, range(file.num_record_batches))
+            yield from (batch.select(columns) for batch in batches)
+
+    @contextmanager
+    def _open(self) -> Iterator[Any]:
+        try:
+            with pa.OSFile(str(self._path)) as stream:
+                if self._is_parquet:
+                    # Buffered reads keep a large row group from being loaded whole.
+                    yield pa.parquet.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20)
+                else:
+                    is_file = stream.read(6) == b"ARROW1"
+                    stream.seek(0)
+                    yield pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
+        except (OSError, pa.ArrowException) as error:
+            raise DataError(f"{self._path} cannot be read: {error}") from error
+
+
+@dataclass(frozen=True)
+class _Rows:
+    path: Path
+    first_row: int
+    rows: pa.Table
+
+    def table(self) -> pa.Table:
+        return self.rows
+
+    def place(self, row: int) -> str:
+        return f"{self.path}, row {self.first_row + row}"
+
+
+def _in_pieces(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
+    """The same pieces whatever batches the writer chose, as the first one decides the columns' roles."""
+    waiting: list[pa.RecordBatch] = []
+    for batch in batches:
+        rows = pa.Table.from_batches([*waiting, batch])
+        while len(rows) >= _PIECE_ROWS:
+            yield rows[:_PIECE_ROWS]
+            rows = rows[_PIECE_ROWS:]
+        waiting = rows.to_batches()
+    if waiting:
+        yield pa.Table.from_batches(waiting)

@@ -1,0 +1,128 @@
+"""A text file, compressed or not, as blocks of whole lines."""
+
+import io
+import lzma
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+
+from recsys.data.errors import DataError
+from recsys.data.sources.files import may_hold_rows
+
+MAX_LINE_BYTES = 1 << 22
+_BLOCK_CHARACTERS = 1 << 22
+_HEAD_LINES = 50
+_CRITEO_MEMBERS = ("dac_sample.txt", "train.txt")
+_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
+_READ_ERRORS = (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile, lzma.LZMAError, zlib.error)
+
+
+@dataclass(frozen=True)
+class Block:
+    """UTF-8 lines that each end in a line feed. `first_line` counts from 1."""
+
+    path: Path
+    first_line: int
+    data: bytes
+
+    def lines(self) -> list[str]:
+        return [f"{line}\n" for line in self.data.decode().split("\n")[:-1]]
+
+
+def read_head(path: Path) -> list[str]:
+    """The first lines, from which to work out the layout."""
+    with _open_text(path) as text:
+        lines = [text.readline(MAX_LINE_BYTES + 1) for _ in range(_HEAD_LINES)]
+    return _checked_block(path, 1, "".join(lines))[0].lines() if lines[0] else []
+
+
+def read_blocks(path: Path, *, skipped_lines: int = 0, separator: str | None = None) -> Iterator[Block]:
+    """Given a `separator`, a block does not end in a quoted field, which may hold line breaks."""
+    with _open_text(path) as text:
+        for _ in range(skipped_lines):
+            text.readline()
+        line = skipped_lines + 1
+        while start := text.read(_BLOCK_CHARACTERS):
+            parts, room = [start + text.readline(MAX_LINE_BYTES + 1)], MAX_LINE_BYTES
+            in_quotes = separator is not None and _may_end_in_quotes(parts[0], separator, before=False)
+            while separator and in_quotes and room > 0 and (more := text.readline(MAX_LINE_BYTES + 1)):
+                parts.append(more)
+                in_quotes, room = _may_end_in_quotes(more, separator, before=True), room - len(more)
+            block, lines = _checked_block(path, line, "".join(parts))
+            yield block
+            line += lines
+
+
+def _may_end_in_quotes(lines: str, separator: str, *, before: bool) -> bool:
+    """Only a quote that starts a field opens one. Counting quotes would be misled by the one in 5" disk."""
+    if '"' not in lines:
+        return before
+    head, quote, _ = lines.replace('""', "").rpartition('"')
+    return head[-1:] in ("", "\n", " ", separator) if quote else before
+
+
+def _checked_block(path: Path, first_line: int, text: str) -> tuple[Block, int]:
+    """The block, and the number of lines in it."""
+    try:
+        data = (text if text.endswith("\n") else f"{text}\n").encode()
+    except UnicodeEncodeError as error:
+        line = first_line + text.count("\n", 0, error.start)
+        raise DataError(
+            f"{path}, line {line}: not UTF-8 text; save the file as UTF-8 or, if it is compressed, "
+            f"end its name in {', '.join(_CODECS)}, .xz or .zip"
+        ) from None
+    sizes = np.diff(np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")), prepend=-1) - 1
+    if sizes.max() > MAX_LINE_BYTES:
+        line = first_line + int((sizes > MAX_LINE_BYTES).argmax())
+        raise DataError(f"{path}, line {line}: longer than {MAX_LINE_BYTES:,} bytes")
+    return Block(path, first_line, data), len(sizes)
+
+
+@contextmanager
+def _open_text(path: Path) -> Iterator[IO[str]]:
+    try:
+        with _open_bytes(path) as stream:
+            # Bad bytes are let through to where their line is known.
+            yield io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
+    except _READ_ERRORS as error:
+        raise DataError(f"{path} cannot be read: {error}") from error
+
+
+@contextmanager
+def _open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    name = path.name.lower()
+    if name.endswith((".tar", ".tar.gz", ".tgz")):
+        with tarfile.open(path) as tar:
+            # Listing a compressed archive unpacks it all, so Criteo's rows are taken on sight.
+            member = next((member.name for member in tar if _is_criteo(member.name)), None)
+            files = (entry for entry in tar if entry.isfile())
+            member = member or _rows_member(path, [entry.name for entry in files])
+            yield tar.extractfile(next(entry for entry in tar if entry.name == member)) or io.BytesIO()
+    elif name.endswith(".zip"):
+        with zipfile.ZipFile(path) as archive:
+            yield archive.open(_rows_member(path, [n for n in archive.namelist() if not n.endswith("/")]))
+    elif name.endswith(".xz"):
+        with lzma.open(path) as unpacked:
+            yield unpacked  # type: ignore[misc]
+    else:
+        with pa.input_stream(str(path), compression=_CODECS.get(path.suffix.lower())) as stream:
+            yield stream
+
+
+def _is_criteo(member: str) -> bool:
+    return PurePosixPath(member).name in _CRITEO_MEMBERS
+
+
+def _rows_member(path: Path, members: Sequence[str]) -> str:
+    files = list(filter(_is_criteo, members)) or [name for name in members if may_hold_rows(Path(name))]
+    if len(files) != 1:
+        raise DataError(f"{path} holds {len(files)} data files, not one; unpack it and give the folder")
+    return files[0]

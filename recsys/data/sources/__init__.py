@@ -1,0 +1,1 @@
+"""Where the rows are: files, the hub, memory or a generator."""

@@ -1,0 +1,166 @@
+"""Rows in memory, of whatever library, as Arrow tables or as a file in the cache."""
+
+import hashlib
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+from torch import Tensor
+
+from recsys.data.entries import build_once, cache_root, writing_in
+from recsys.data.errors import DataError
+from recsys.data.sources.files import PATH_SETTINGS, SPLIT_PARTS
+
+_GROUP_ROWS = 65_536
+_SPOOLED_FILE = "rows.parquet"
+
+
+class RowsTypeError(DataError, TypeError):
+    """An object that is no kind of table."""
+
+
+def locate_rows(
+    rows: Any, *, valid: Any = None, test: Any = None, cache_dir: str | os.PathLike[str] | None = None
+) -> dict[str, str]:
+    """The settings `path`, `valid_path` and `test_path`, for the rows that are given or declared.
+
+    A path stays as it is. Rows in memory are written to the cache, as a Parquet file named by its content.
+    """
+    parts = {"train": rows}
+    if _is_from_datasets(rows, "DatasetDict", "IterableDatasetDict"):
+        if "train" not in rows:
+            raise DataError(f"the data set has no split 'train'; give one of its splits: {', '.join(rows)}")
+        parts = {SPLIT_PARTS[name]: split for name, split in rows.items() if name in SPLIT_PARTS}
+    parts |= {part: given for part, given in (("valid", valid), ("test", test)) if given is not None}
+    return {
+        PATH_SETTINGS[part]: os.fspath(own if is_path(own) else _spool(own, cache_root(cache_dir)))
+        for part, own in parts.items()
+    }
+
+
+def is_path(rows: object) -> bool:
+    return isinstance(rows, str | os.PathLike)
+
+
+def as_tables(rows: Any, *, strict: bool = False) -> Iterator[pa.Table]:
+    """Several tables for a `datasets` data set, which may not fit in memory, and one for anything else.
+
+    Args:
+        strict: Refuse a column of mixed types, whose role would be a guess. Otherwise it is read as text.
+    """
+    if _is_from_datasets(rows, "DatasetDict", "IterableDatasetDict"):
+        raise DataError(f"give one of the data set's splits: {', '.join(rows)}")
+    if _is_from_datasets(rows, "Dataset", "IterableDataset"):
+        # Without declared types, `datasets` would infer them from each row alone.
+        for group in rows.with_format("arrow" if rows.features else None).iter(_GROUP_ROWS):
+            yield from as_tables(group, strict=strict)
+    elif hasattr(type(rows), "collect_schema"):  # Polars, lazy or not.
+        yield rows.lazy().collect().to_arrow()
+    # pandas has the stream interface too, but through it one odd column fails the whole frame.
+    elif hasattr(rows, "items"):
+        yield _from_columns(rows, strict)
+    elif hasattr(rows, "__arrow_c_stream__"):
+        yield rows if isinstance(rows, pa.Table) else pa.table(rows)
+    else:
+        raise RowsTypeError(
+            "rows must be a path, a data set, a dict of columns, a DataFrame or an Arrow table, "
+            f"got {type(rows).__name__}"
+        )
+
+
+def _is_from_datasets(rows: object, *kinds: str) -> bool:
+    # It is slow to import, and whoever holds one of its objects has done so.
+    datasets = sys.modules.get("datasets")
+    return datasets is not None and isinstance(rows, tuple(getattr(datasets, kind) for kind in kinds))
+
+
+def _from_columns(rows: Any, strict: bool) -> pa.Table:
+    is_frame = hasattr(type(rows), "reset_index")
+    if is_frame and (levels := [name for name in rows.index.names if name is not None and name not in rows]):
+        rows = rows.reset_index(levels)
+    names, columns = [], []
+    for name, values in rows.items():
+        if strict and not isinstance(name, str):
+            raise DataError(f"column names must be text, got {name!r}; rename the columns")
+        names.append(str(name))
+        column = _as_column(names[-1], values, strict)
+        columns.append(_restore_integers(column) if is_frame and strict else column)
+        if len(column) != len(columns[0]):
+            raise DataError(
+                f"column {name!r} has {len(column)} values, but {names[0]!r} has {len(columns[0])}"
+            )
+    return pa.Table.from_arrays(columns, names)
+
+
+def _as_column(name: str, values: Any, strict: bool) -> pa.Array | pa.ChunkedArray:
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    if isinstance(values, str | bytes | Mapping | set) or not hasattr(values, "__len__"):
+        raise DataError(f"column {name!r} must be a list with one value per row, got {type(values).__name__}")
+    if isinstance(values, Tensor) or getattr(values, "ndim", 1) > 1:
+        values = values.tolist()
+    try:
+        return pa.array(values, from_pandas=True)
+    except (pa.ArrowException, OverflowError) as error:
+        if strict and not isinstance(error, OverflowError):
+            raise DataError(f"column {name!r} is not of one type ({error}); convert or drop it") from error
+        # Numbers among text, or ids past int64: as text they read as they would from a file.
+        return pa.array([_as_text(value) for value in values])
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0:
+        return [_as_text(item) for item in value]
+    try:
+        return pa.scalar(value, from_pandas=True).cast(pa.string()).as_py()
+    except (pa.ArrowException, OverflowError):
+        return str(value)
+
+
+def _restore_integers(column: pa.Array) -> pa.Array:
+    """pandas reads integers as floats if one is missing, which would turn ids into amounts."""
+    if column.type != pa.float64() or not 0 < column.null_count < len(column):
+        return column
+    values = column.drop_null().to_numpy()
+    return column.cast(pa.int64()) if ((values == np.floor(values)) & (abs(values) < 2**53)).all() else column
+
+
+def _spool(rows: Any, cache: Path) -> Path:
+    # The name is known only once all is written, and a file with none leaves nothing behind.
+    with writing_in(cache), tempfile.TemporaryFile(dir=cache) as file:
+        _write_parquet(as_tables(rows, strict=True), file)
+        file.seek(0)
+        entry = cache.absolute() / "rows" / hashlib.file_digest(file, "sha256").hexdigest()[:24]
+
+        def keep(folder: Path) -> None:
+            file.seek(0)
+            with (folder / _SPOOLED_FILE).open("wb") as copy:
+                shutil.copyfileobj(file, copy)
+
+        build_once(entry, keep)
+    return entry / _SPOOLED_FILE
+
+
+def _write_parquet(tables: Iterator[pa.Table], file: IO[bytes]) -> None:
+    table = next(tables, None)
+    if table is None or len(table) == 0:
+        raise DataError("the table has no rows")
+    if repeated := [name for name in table.column_names if table.column_names.count(name) > 1]:
+        raise DataError(f"column {repeated[0]!r} appears more than once; rename or remove one")
+    schema = table.schema.remove_metadata()
+    try:
+        with pa.parquet.ParquetWriter(file, schema) as writer:
+            while table is not None:
+                for start in range(0, len(table), _GROUP_ROWS):
+                    # In one chunk, so that equal rows give equal bytes.
+                    writer.write_table(table.slice(start, _GROUP_ROWS).cast(schema).combine_chunks())
+                table = next(tables, None)
+    except (pa.ArrowException, ValueError) as error:
+        raise DataError(f"the rows cannot be stored with one type for each column: {error}") from error
