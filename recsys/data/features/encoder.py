@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -36,12 +36,6 @@ _MOSTLY = 0.95
 def signed_log(numbers: np.ndarray) -> np.ndarray:
     # For float32 values, `log` in float64 is exact enough, and several times faster than `log1p`.
     return np.copysign(np.log(np.abs(numbers).astype(np.float64) + 1), numbers)
-
-
-class _Dense(NamedTuple):
-    column: str
-    mean: float
-    scale: float
 
 
 class FeatureEncoder:
@@ -75,7 +69,7 @@ class FeatureEncoder:
             label_keys=(schema.label,),
         )
         self._scalings = {"dense_mean": dense_mean, "dense_scale": dense_scale}
-        self._dense = [_Dense(*own) for own in zip(schema.dense, dense_mean, dense_scale, strict=True)]
+        self._dense = list(zip(schema.dense, dense_mean, dense_scale, strict=True))
         self._row_counts = row_counts or {
             table.name: np.zeros(table.num_embeddings, np.int64) for table in tables
         }
@@ -104,8 +98,8 @@ class FeatureEncoder:
         numbers, ids = words[: 1 + self.num_dense].view(np.float32), iter(words[1 + self.num_dense :])
         if self.schema.label in parsed.column_names:
             numbers[0] = parsed[self.schema.label].to_numpy()
-        for index, dense in enumerate(self._dense, 1):
-            scaled = (signed_log(parsed[dense.column].to_numpy()) - dense.mean) / dense.scale
+        for index, (column, mean, scale) in enumerate(self._dense, 1):
+            scaled = (signed_log(parsed[column].to_numpy()) - mean) / scale
             numbers[index] = np.where(np.isnan(scaled), 0, scaled)
         bags, weights = {}, {}
         for feature, table in self._features:

@@ -1,5 +1,6 @@
 """Raw rows in the one form that fitting and encoding take, so that text is worked on once."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -177,23 +178,19 @@ def _parse_untidy_numbers(text: pa.Array, name: str) -> pa.Array:
     try:
         return tidy.cast(pa.float64())
     except pa.ArrowInvalid:
-        row = _first_unparsable(tidy)
+        # Arrow does not say where a cast failed.
+        row = bisect_left(range(len(tidy)), True, key=lambda last: _is_unparsable(tidy[: last + 1]))
         raise BadValueError(
             row, f"column {name!r} holds {_quote(text[row])}, which is not a number written like -1234.5"
         ) from None
 
 
-def _first_unparsable(text: pa.Array) -> int:
-    """Found by bisection, as Arrow does not say where a cast failed."""
-    start, stop = 0, len(text)
-    while stop - start > 1:
-        middle = (start + stop) // 2
-        try:
-            text[start:middle].cast(pa.float64())
-            start = middle
-        except pa.ArrowInvalid:
-            stop = middle
-    return start
+def _is_unparsable(text: pa.Array) -> bool:
+    try:
+        text.cast(pa.float64())
+    except pa.ArrowInvalid:
+        return True
+    return False
 
 
 def _quote(value: pa.Scalar) -> str:

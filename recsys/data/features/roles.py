@@ -13,7 +13,7 @@ from recsys.config.dataset import DatasetSettings
 from recsys.data.arrays import is_list, plain, text_bytes
 from recsys.data.errors import DataError
 from recsys.data.features.parsing import MISSING_NUMBERS, refuse
-from recsys.data.readers.reading import locate_columns, no_rows, open_file
+from recsys.data.readers.reading import no_rows, open_file
 from recsys.data.schema import CRITEO, Schema, listed, name_key, natural_order
 
 _INDEX_NAME = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")
@@ -122,16 +122,15 @@ def _first_rows(
     known = with_given_columns(Schema(label, (), others), config)
     for path in paths:
         file = open_file(path, known)
-        locate_columns(file, replace(known, categorical=()))
+        file.locate(replace(known, categorical=()))
         names = [name.strip() for name in file.names if not _INDEX_NAME.fullmatch(name.strip())]
         ignored = {find_column(name, [n.strip() for n in file.names], "ignore") for name in config.ignore}
         names = [
             name for name in dict.fromkeys(names) if name not in ignored or name_key(name) == name_key(label)
         ]
-        everything = Schema(find_column(label, names, "label"), (), tuple(names))
-        for piece in file.pieces(locate_columns(file, everything)):
-            if len(sample := piece.table()):
-                return names, sample, file.typed
+        file.locate(Schema(find_column(label, names, "label"), (), tuple(names)))
+        for sample in filter(len, map(file.table, file.pieces())):
+            return names, sample, file.typed
     raise no_rows(paths)
 
 

@@ -1,8 +1,7 @@
 """Parquet and Arrow, with the column types that they store."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,24 +9,32 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from recsys.data.errors import DataError
+from recsys.data.readers.row_file import RowFile
 
 _PIECE_ROWS = 32_768
 
 
-class ColumnarFile:
+class ColumnarFile(RowFile[tuple[int, pa.Table]]):
+    """A piece is the number of its first row, and the rows."""
+
     typed = True
 
     def __init__(self, path: Path, *, is_parquet: bool) -> None:
-        self._path, self._is_parquet = path, is_parquet
-        self.names_place = str(path)
+        self.path, self._is_parquet = path, is_parquet
         with self._open() as file:
-            self.names: Sequence[str] = (file.schema_arrow if is_parquet else file.schema).names
+            super().__init__(path, (file.schema_arrow if is_parquet else file.schema).names)
 
-    def pieces(self, positions: Mapping[str, int]) -> Iterator["_Rows"]:
+    def pieces(self) -> Iterator[tuple[int, pa.Table]]:
         first_row = 1
-        for rows in _in_pieces(self._batches([self.names[at] for at in positions.values()])):
-            yield _Rows(self._path, first_row, rows.rename_columns(list(positions)))
+        for rows in _in_pieces(self._batches([self.names[at] for at in self.positions.values()])):
+            yield first_row, rows
             first_row += len(rows)
+
+    def table(self, piece: tuple[int, pa.Table]) -> pa.Table:
+        return piece[1].rename_columns(list(self.positions))
+
+    def place(self, piece: tuple[int, pa.Table], row: int) -> str:
+        return f"{self.path}, row {piece[0] + row}"
 
     def _batches(self, columns: list[str]) -> Iterator[pa.RecordBatch]:
         with self._open() as file:
@@ -41,7 +48,7 @@ class ColumnarFile:
     @contextmanager
     def _open(self) -> Iterator[Any]:
         try:
-            with pa.OSFile(str(self._path)) as stream:
+            with pa.OSFile(str(self.path)) as stream:
                 if self._is_parquet:
                     # Buffered reads keep a large row group from being loaded whole.
                     yield pa.parquet.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20)
@@ -50,20 +57,7 @@ class ColumnarFile:
                     stream.seek(0)
                     yield pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
         except (OSError, pa.ArrowException) as error:
-            raise DataError(f"{self._path} cannot be read: {error}") from error
-
-
-@dataclass(frozen=True)
-class _Rows:
-    path: Path
-    first_row: int
-    rows: pa.Table
-
-    def table(self) -> pa.Table:
-        return self.rows
-
-    def place(self, row: int) -> str:
-        return f"{self.path}, row {self.first_row + row}"
+            raise DataError(f"{self.path} cannot be read: {error}") from error
 
 
 def _in_pieces(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:

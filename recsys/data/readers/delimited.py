@@ -2,8 +2,8 @@
 
 import csv
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -13,6 +13,7 @@ import pyarrow.csv
 
 from recsys.data.arrays import plain, text_bytes
 from recsys.data.errors import DataError, warn
+from recsys.data.readers.row_file import RowFile
 from recsys.data.readers.text import MAX_LINE_BYTES, Block, read_blocks
 from recsys.data.schema import Schema, listed
 
@@ -23,79 +24,47 @@ _FEWEST_NUMBERED_COLUMNS = 6  # Fewer could well be a row.
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
 
 
-@dataclass(frozen=True)
-class TextLayout:
-    """Where the rows are in a file.
-
-    Attributes:
-        names: One for each field of a line.
-        names_line: The header or, if there is none, the first row.
-        skipped_lines: Lines above the first row: a header, and whatever precedes it.
-    """
-
-    separator: str
-    names: tuple[str, ...]
-    names_line: int
-    skipped_lines: int
-
-
-class DelimitedFile:
-    typed = False
-
-    def __init__(self, path: Path, head: Sequence[str], schema: Schema) -> None:
-        self._path = path
-        self._label = schema.label
-        self._layout = _find_layout(path, head, schema)
-        self.names: Sequence[str] = self._layout.names
-        self.names_place = f"{path}, line {self._layout.names_line}"
-
-    def pieces(self, positions: Mapping[str, int]) -> Iterator["_Lines"]:
-        # With no label in it, a line of bare separators might have been meant as a row.
-        should_tell = self._label not in positions and len(self.names) > 1
-        bare = f"\n{self._layout.separator * (len(self.names) - 1)}\n".encode()
-        for block in read_blocks(
-            self._path, skipped_lines=self._layout.skipped_lines, separator=self._layout.separator
-        ):
-            if should_tell and (at := (b"\n" + block.data).find(bare)) >= 0:
-                line, should_tell = block.first_line + block.data.count(b"\n", 0, at), False
-                warn(f"{self._path}, line {line}: lines with no values are skipped")
-            yield _Lines(block, self._layout, positions)
-
-
-@dataclass(frozen=True)
-class _Lines:
+class DelimitedFile(RowFile[Block]):
     """Arrow parses the usual block. Python's slower parser, which knows line numbers, takes the rest."""
 
-    block: Block
-    layout: TextLayout
-    positions: Mapping[str, int]
+    def __init__(self, path: Path, head: Sequence[str], schema: Schema) -> None:
+        first, is_header = _find_names(path, head, schema)
+        super().__init__(path, first.fields, first.number)
+        self._label, self._separator = schema.label, first.separator
+        self._skipped_lines = first.number if is_header else first.number - 1
 
-    def table(self) -> pa.Table:
+    def pieces(self) -> Iterator[Block]:
+        # With no label in it, a line of bare separators might have been meant as a row.
+        should_tell = self._label not in self.positions and len(self.names) > 1
+        bare = f"\n{self._separator * (len(self.names) - 1)}\n".encode()
+        for block in read_blocks(self.path, skipped_lines=self._skipped_lines, separator=self._separator):
+            if should_tell and (at := (b"\n" + block.data).find(bare)) >= 0:
+                line, should_tell = block.first_line + block.data.count(b"\n", 0, at), False
+                warn(f"{self.path}, line {line}: lines with no values are skipped")
+            yield block
+
+    def table(self, piece: Block) -> pa.Table:
         """An empty field is null. Lines with no values are passed over."""
-        columns = self._parse_with_arrow()
+        columns = self._parse_with_arrow(piece.data)
         if columns is None:
-            rows = [fields for _, fields in self._numbered_rows()]
-            return pa.table(
-                {
-                    name: pa.array([fields[at] or None for fields in rows], pa.string())
-                    for name, at in self.positions.items()
-                }
-            )
+            rows = [fields for _, fields in self._numbered_rows(piece)]
+            own = [pa.array([row[at] or None for row in rows], pa.string()) for at in self.positions.values()]
+            return pa.table(own, list(self.positions))
         table = pa.table({name: columns[at] for name, at in self.positions.items()})
         if all(column.null_count for column in columns):  # Spreadsheets write `,,,`.
             table = table.filter(pc.is_valid(pc.coalesce(*columns)))
         return table
 
-    def place(self, row: int) -> str:
-        line, _ = next(islice(self._numbered_rows(), row, None))
-        return f"{self.block.path}, line {line}"
+    def place(self, piece: Block, row: int) -> str:
+        line, _ = next(islice(self._numbered_rows(piece), row, None))
+        return f"{self.path}, line {line}"
 
-    def _parse_with_arrow(self) -> list[pa.StringArray] | None:
-        data, separator = self.block.data, self.layout.separator
+    def _parse_with_arrow(self, data: bytes) -> list[pa.StringArray] | None:
+        separator = self._separator
         has_quotes = b'"' in data
         if has_quotes and f'{separator} "'.encode() in data:
             return None  # Arrow keeps the quotes of a value that has a space before it.
-        names = [str(position) for position in range(len(self.layout.names))]
+        names = [str(position) for position in range(len(self.names))]
         try:
             table = pa.csv.read_csv(
                 pa.BufferReader(data),
@@ -114,12 +83,12 @@ class _Lines:
         # Arrow lets a quote that is never closed swallow the lines after it.
         return None if has_quotes and any(b"\n" in text_bytes(column) for column in columns) else columns
 
-    def _numbered_rows(self) -> Iterator[tuple[int, list[str]]]:
-        path, separator, width = self.block.path, self.layout.separator, len(self.layout.names)
-        lines, start = self.block.lines(), 0
+    def _numbered_rows(self, block: Block) -> Iterator[tuple[int, list[str]]]:
+        path, separator, width = self.path, self._separator, len(self.names)
+        lines, start = block.lines(), 0
         dialect = {"delimiter": separator, "skipinitialspace": separator != " "}
         reader = csv.reader(lines, **dialect)  # type: ignore[arg-type]
-        number = self.block.first_line
+        number = block.first_line
         try:
             for fields in reader:
                 if reader.line_num > start + 1 or (fields and fields[-1].endswith("\n")):
@@ -132,7 +101,7 @@ class _Lines:
                         f"found {len(fields)}"
                     )
                 start = reader.line_num
-                number = self.block.first_line + start
+                number = block.first_line + start
         except csv.Error:
             raise DataError(f"{path}, line {number}: a quote is not closed") from None
 
@@ -153,8 +122,11 @@ class _HeadLine:
         return self.filled > 1 and [*filter(None, self.fields)] == [*map(str, range(self.filled))]
 
 
-def _find_layout(path: Path, head: Sequence[str], schema: Schema) -> TextLayout:
-    """The header is the line that names most of the schema's columns, and that settles the separator."""
+def _find_names(path: Path, head: Sequence[str], schema: Schema) -> tuple[_HeadLine, bool]:
+    """The header, or else the first row with the names as its fields, and whether that line is a header.
+
+    The header is the line that names most of the schema's columns, and that settles the separator.
+    """
     readings = {separator: _split(head, separator) for separator in f"{_SEPARATORS} "}
     if not all(readings.values()):
         raise DataError(f"{path} has no rows" + (f" in its first {len(head)} lines" if head else ""))
@@ -171,9 +143,9 @@ def _find_layout(path: Path, head: Sequence[str], schema: Schema) -> TextLayout:
     # Where a header is optional, a few matches do not make one: "c1" is also a hex id.
     if merit(header)[0] >= max(len(schema.inputs) / 2 if schema.headerless_columns else 1, 1):
         _check_header(path, header, readings[header.separator], keys)
-        return TextLayout(header.separator, header.fields, header.number, header.number)
+        return header, True
     if schema.headerless_columns:
-        return _headerless_layout(path, readings, schema)
+        return _headerless_names(path, readings, schema)
     first = max((readings[mark][0] for mark in _SEPARATORS), key=lambda line: len(line.fields))
     raise DataError(
         f"{path}, line {first.number}: column {(schema.inputs or [schema.label])[0]!r} is missing among "
@@ -210,7 +182,9 @@ def _check_header(path: Path, header: _HeadLine, lines: Sequence[_HeadLine], key
             )
 
 
-def _headerless_layout(path: Path, readings: dict[str, list[_HeadLine]], schema: Schema) -> TextLayout:
+def _headerless_names(
+    path: Path, readings: dict[str, list[_HeadLine]], schema: Schema
+) -> tuple[_HeadLine, bool]:
     columns = schema.headerless_columns
     unlabelled = tuple(name for name in columns if name != schema.label)
 
@@ -238,4 +212,4 @@ def _headerless_layout(path: Path, readings: dict[str, list[_HeadLine]], schema:
             f"{path}, line {first.number}: this may be a row or column numbers; start the file with a "
             "header of names"
         )
-    return TextLayout(first.separator, names, first.number, first.number - (not is_header))
+    return replace(first, fields=names), is_header

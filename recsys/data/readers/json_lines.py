@@ -1,15 +1,15 @@
 """JSON Lines, as columns of text or of lists of text."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from recsys.data.errors import DataError
+from recsys.data.errors import BadValueError, DataError
+from recsys.data.readers.row_file import RowFile
 from recsys.data.readers.text import Block, read_blocks
 from recsys.data.schema import name_key
 
@@ -18,75 +18,62 @@ _CONSTANTS = {"NaN": None, "Infinity": "inf", "-Infinity": "-inf"}
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=_CONSTANTS.get)
 
 
-class JsonLinesFile:
+class JsonLinesFile(RowFile[Block]):
     """The columns are the keys of the first block. A key that a line lacks is a missing value."""
 
-    typed = False
-
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self.names_place = str(path)
         first = islice(read_blocks(path), 1)
         keys = (key for block in first for _, record in _numbered_records(block) for key in record)
-        self.names: Sequence[str] = list({name_key(key): key for key in dict.fromkeys(keys)}.values())
+        super().__init__(path, list({name_key(key): key for key in dict.fromkeys(keys)}.values()))
         if not self.names:
             raise DataError(f"{path} has no rows")
 
-    def pieces(self, positions: Mapping[str, int]) -> Iterator["_Records"]:
-        for block in read_blocks(self._path):
-            yield _Records(block, {name: self.names[at] for name, at in positions.items()})
+    def pieces(self) -> Iterator[Block]:
+        return read_blocks(self.path)
 
-
-@dataclass(frozen=True)
-class _Records:
-    block: Block
-    keys: Mapping[str, str]
-
-    def table(self) -> pa.Table:
-        records = [record for _, record in _numbered_records(self.block)]
+    def table(self, piece: Block) -> pa.Table:
+        records = [record for _, record in _numbered_records(piece)]
         spellings: dict[str, list[str]] = {}
         for key in sorted(set().union(*records)):
             spellings.setdefault(name_key(key), []).append(key)
         columns = {}
-        for name, key in self.keys.items():
-            values = [record.get(key) for record in records]
-            for other in spellings.get(name_key(key), []):
-                if other != key:
-                    values = [
-                        self._either(row, record, other, values[row]) for row, record in enumerate(records)
-                    ]
-            columns[name] = self._column(name, values)
+        for name, at in self.positions.items():
+            try:
+                columns[name] = _column(name, _values(records, spellings.get(name_key(self.names[at]), [])))
+            except BadValueError as error:
+                raise DataError(f"{self.place(piece, error.row)}: {error.cause}") from None
+            except UnicodeEncodeError as error:
+                raise DataError(f"{self.path}: column {name!r} holds half of a \\u escape pair") from error
         return pa.table(columns)
 
-    def place(self, row: int) -> str:
-        line, _ = next(islice(_numbered_records(self.block), row, None))
-        return f"{self.block.path}, line {line}"
+    def place(self, piece: Block, row: int) -> str:
+        line, _ = next(islice(_numbered_records(piece), row, None))
+        return f"{self.path}, line {line}"
 
-    def _either(self, row: int, record: dict[str, Any], key: str, found: object) -> object:
-        if found is not None and record.get(key) is not None:
-            raise DataError(f"{self.place(row)}: column {key!r} appears more than once; rename or remove one")
-        return record.get(key) if found is None else found
 
-    def _column(self, name: str, values: list[Any]) -> pa.Array:
-        is_list = any(isinstance(value, list) for value in values)
-        kind = pa.list_(pa.string()) if is_list else pa.string()
-        tidy: list[Any] = []
-        for row, value in enumerate(values):
-            if is_list and value and not isinstance(value, list):
-                raise DataError(
-                    f"{self.place(row)}: column {name!r} holds a list on other lines, but not here"
-                )
-            try:
-                tidy.append([_text(item) for item in value or ()] if is_list else _text(value))
-            except TypeError:
-                raise DataError(
-                    f"{self.place(row)}: column {name!r} holds nested values; flatten it, or train with it "
-                    "in dataset.ignore"
-                ) from None
+def _values(records: list[dict[str, Any]], spellings: list[str]) -> list[Any]:
+    values: list[Any] = [None] * len(records)
+    for key in spellings:
+        for row, record in enumerate(records):
+            if (value := record.get(key)) is not None:
+                if values[row] is not None:
+                    raise BadValueError(row, f"column {key!r} appears more than once; rename or remove one")
+                values[row] = value
+    return values
+
+
+def _column(name: str, values: list[Any]) -> pa.Array:
+    is_list = any(isinstance(value, list) for value in values)
+    tidy: list[Any] = []
+    for row, value in enumerate(values):
+        if is_list and value and not isinstance(value, list):
+            raise BadValueError(row, f"column {name!r} holds a list on other lines, but not here")
         try:
-            return pa.array(tidy, kind)
-        except UnicodeEncodeError as error:
-            raise DataError(f"{self.block.path}: column {name!r} holds half of a \\u escape pair") from error
+            tidy.append([_text(item) for item in value or ()] if is_list else _text(value))
+        except TypeError:
+            cause = f"column {name!r} holds nested values; flatten it, or train with it in dataset.ignore"
+            raise BadValueError(row, cause) from None
+    return pa.array(tidy, pa.list_(pa.string()) if is_list else pa.string())
 
 
 def _text(value: object) -> str | None:
