@@ -1,21 +1,8 @@
 defaults:
   - predict_schema
   - _self_
-  - override hydra/hydra_logging: none
-  - override hydra/job_logging: none
-
-run: null
-input: null
-output: predictions.csv
-device: auto
 
 hydra:
-  output_subdir: null
-  run:
-    dir: .
-  sweep:
-    dir: outputs
-    subdir: .
   help:
     app_name: recsys-predict
     header: |

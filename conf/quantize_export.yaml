@@ -1,25 +1,8 @@
 defaults:
   - quantize_export_schema
   - _self_
-  - override hydra/hydra_logging: none
-  - override hydra/job_logging: none
-
-run: null
-output_dir: null
-bits: 8
-max_auc_drop: 0.001
-search_range: false
-prune_below: 0
-max_rows: 500000
-device: auto
 
 hydra:
-  output_subdir: null
-  run:
-    dir: .
-  sweep:
-    dir: outputs
-    subdir: .
   help:
     app_name: recsys-quantize-export
     header: |

@@ -14,13 +14,15 @@ from typing import Any
 
 from filelock import FileLock
 
+from recsys.errors import UserError
+
 Manifest = dict[str, Any]
 
 _WRITER_LOCK = ".writer"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-class StorageError(ValueError):
+class StorageError(UserError, ValueError):
     """A stored file that cannot be trusted or understood. The message names it."""
 
 
@@ -62,6 +64,10 @@ def atomic_path(target: Path, *, update: bool = False) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with atomic_path(path) as draft:
         draft.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, content: object) -> None:
+    write_text(path, json.dumps(content, indent=2) + "\n")
 
 
 def remove_folder(folder: Path) -> None:
@@ -118,7 +124,7 @@ class Format:
     def write(self, folder: Path, content: Mapping[str, Any], known: Mapping[str, str] | None = None) -> None:
         """Add the manifest to a draft that has all its other files. `known` checksums are not taken again."""
         files: dict[str, Any] = {}
-        for name in list_files(folder):
+        for name in sorted({*list_files(folder), *(known or {})}):
             digest = (known or {}).get(name) or file_digest(folder / name)
             size = (folder / name).stat().st_size
             files[name] = {"bytes": size, "sha256": digest} if self.lists_sizes else digest

@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 
 from recsys.data import Batch, read_rows
 from recsys.data.sources import synthetic
-from recsys.inference.artifact import PROGRAM_FILE
-from recsys.inference.predictor import Predictor, open_model
-from recsys.models.storage import WEIGHTS_FILE
+from recsys.inference import load
+from recsys.inference.program import PROGRAM_FILE
+from recsys.models.stored import WEIGHTS_FILE
 
 BATCH_SIZES = (1, 1024)
 BATCHES = 8
@@ -44,27 +44,26 @@ def main() -> None:
     arguments = parser.parse_args()
 
     device = torch.device(arguments.device)
-    opened = open_model(arguments.artifact, device)
-    predictor = Predictor(opened)
+    predictor = load(arguments.artifact, device=device)
     if arguments.input is None:
         rows = next(synthetic.generate(BATCHES * max(BATCH_SIZES), 0))
     else:
-        rows = next(read_rows(arguments.input, opened.encoder))
+        rows = next(read_rows(arguments.input, predictor.encoder))
     program = None
     if device.type == "cpu" and (arguments.artifact / PROGRAM_FILE).exists():
         program = torch.export.load(arguments.artifact / PROGRAM_FILE).module()
         weights = load_file(arguments.artifact / WEIGHTS_FILE)
-        tables = [weights[name] for name in opened.model.tables.state_dict(prefix="tables.")]
+        tables = [weights[name] for name in predictor.model.tables.state_dict(prefix="tables.")]
 
     def model_alone(batch: Batch) -> object:
         batch = batch.to(device)
-        return opened.model(batch.dense, batch.sparse).sigmoid().cpu()
+        return predictor.model(batch.dense, batch.sparse).sigmoid().cpu()
 
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     print(f"{hardware}, {torch.get_num_threads()} threads, torch {torch.__version__}; host to host")
     for size in BATCH_SIZES:
         raw = [rows.take(np.arange(at * size, (at + 1) * size) % len(rows)) for at in range(BATCHES)]
-        encoded = [opened.encoder.encode(table) for table in raw]
+        encoded = [predictor.encoder.encode(table) for table in raw]
         print(f"batch {size:>5,}  raw rows     {latency(predictor, raw, arguments.repeats)}")
         print(f"batch {size:>5,}  model alone  {latency(model_alone, encoded, arguments.repeats)}")
         if program is not None:

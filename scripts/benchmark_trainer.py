@@ -15,34 +15,31 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from hydra import compose, initialize_config_module
-from hydra.core.config_store import ConfigStore
 
 from bench.training import NUM_DENSE
 from bench.workloads import MAIN, NUM_BATCHES, Workload
-from recsys.cli.build import choose_device
-from recsys.cli.launch import instantiate
-from recsys.cli.model_settings import tower_options
-from recsys.cli.schema import ComposedTrainConfig, TrainConfig
+from recsys.config.request import Request
+from recsys.config.settings import TrainSettings
 from recsys.data import Batch, Loader, Split
 from recsys.data.arrays import make_bags
 from recsys.data.cache.preparation import CACHE_VERSION
 from recsys.data.cache.split import SplitWriter
 from recsys.data.entries import build_once, entry_name
 from recsys.data.features.records import EncodedRows, RecordLayout
+from recsys.devices import choose_device
 from recsys.models.description import ModelDescription
 from recsys.training.loop import Trainer
 from recsys.training.optimizers import Optimizers
 from recsys.training.progress import Progress
-from recsys.training.scalars import ScalarLog
+from recsys.training.reporting.scalars import ScalarLog
 from recsys.training.schedule import Schedule
 from recsys.training.step import TrainStep
 from recsys.training.stopping import StopRequest
 
 MODELS = {
-    "kaggle": ["model=dlrm_kaggle"],
-    "onehot": ["model=dlrm_1tb", "model.embedding_dim=128", "model.top_mlp=[1024,1024,512,256]"],
-    "multihot": ["model=dcn_v2_mlperf"],
+    "kaggle": {"name": "dlrm_kaggle"},
+    "onehot": {"name": "dlrm_1tb", "embedding_dim": 128, "top_mlp": [1024, 1024, 512, 256]},
+    "multihot": {"name": "dcn_v2_mlperf"},
 }
 ROWS = {"kaggle": 16_000_000, "onehot": 14_000_000, "multihot": 5_000_000}
 PIECE_ROWS = 16_384
@@ -76,14 +73,8 @@ def write_rows(workload: Workload, rows: int, device: torch.device, folder: Path
                 writer.write(EncodedRows(records, bags))
 
 
-def train_config(name: str) -> TrainConfig:
-    ConfigStore.instance().store(name="train_schema", node=ComposedTrainConfig)
-    with initialize_config_module("recsys.conf", version_base="1.3"):
-        return instantiate(TrainConfig, compose("train", MODELS[name]))
-
-
-def build_step(config: TrainConfig, workload: Workload, device: torch.device) -> TrainStep:
-    options, tables = tower_options(config.model), tuple(workload.specs())
+def build_step(config: TrainSettings, workload: Workload, device: torch.device) -> TrainStep:
+    options, tables = config.model.tower_options(), tuple(workload.specs())
     torch.manual_seed(config.seed)
     model = ModelDescription(config.model.name, options, num_dense=NUM_DENSE, tables=tables).build(device)
     step = TrainStep(model, Optimizers(model, config.optimizer), device=device, seed=config.seed)
@@ -102,7 +93,8 @@ def step_rate(step: TrainStep, batches: list[Batch], steps: int) -> float:
 
 
 def measure(name: str, workload: Workload, folder: Path, *, rows: int, epochs: int) -> None:
-    start, device, config = time.perf_counter(), choose_device("auto"), train_config(name)
+    start, device = time.perf_counter(), choose_device("auto")
+    config = Request.of({"model": MODELS[name]}).from_scratch()
     entry = folder / f"{name}-{entry_name([CACHE_VERSION, repr(workload), rows])}"
     build_once(entry, partial(write_rows, workload, rows, device))
     loader = partial(Loader, batch_size=workload.batch_size, pin_memory=device.type == "cuda")

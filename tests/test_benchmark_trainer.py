@@ -11,7 +11,7 @@ def test_the_trainer_is_timed_on_the_tower_of_the_step_benchmark(name, monkeypat
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "scripts")
     script = import_module("benchmark_trainer")
     workload = script.MAIN[name].capped(50, 4)
-    model, tower = script.train_config(name).model, workload.tower
+    model, tower = script.Request.of({"model": script.MODELS[name]}).from_scratch().model, workload.tower
     assert ((*model.bottom_mlp, model.embedding_dim), tuple(model.top_mlp)) == (tower.bottom, tower.top)
     assert (model.cross_layers, model.cross_rank or 0) == (tower.cross_layers, tower.cross_rank)
 

@@ -1,7 +1,6 @@
 import re
 import subprocess
 import sys
-import tomllib
 from importlib import import_module
 from pathlib import Path
 
@@ -13,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 @pytest.mark.parametrize(
     ("module", "names"),
     [
-        ("recsys", "JaggedBatch TableSpec"),
+        ("recsys", "JaggedBatch TableSpec fit load evaluate Run ConfigError UserError"),
         (
             "recsys.layers",
             "Embedding MultiEmbedding EmbeddingBag EmbeddingBagCollection ShardedEmbeddingBag "
@@ -21,7 +20,7 @@ ROOT = Path(__file__).parents[1]
         ),
         ("recsys.optim", "SparseSGD SparseAdagrad RowWiseAdagrad SparseAdam clip_grad_norm_"),
         ("recsys.distributed", "Plan data_parallel plan_sharding"),
-        ("recsys.models", "DLRM DCNv2 DeepFM ClickModel load_model"),
+        ("recsys.models", "DLRM DCNv2 DeepFM ClickModel load_model Task NamedTower Features Inputs"),
         ("recsys.inference", "Predictor load"),
     ],
 )
@@ -44,16 +43,10 @@ def test_the_layers_need_neither_triton_nor_hydra_nor_datasets():
 def test_only_ops_imports_the_kernels_and_they_import_nothing_of_ours():
     """import-linter does not see `kernels/`, which has no `__init__.py`."""
     folders = [path for path in (ROOT / "recsys").iterdir() if path.name not in ("ops", "kernels")]
-    above = "".join(path.read_text() for folder in folders for path in folder.glob("*.py"))
+    above = "".join(path.read_text() for folder in folders for path in folder.rglob("*.py"))
     assert set(re.findall(r"recsys\.kernels[.\w]*", above)) == {"recsys.kernels.arguments"}
     kernels = "".join(path.read_text() for path in (ROOT / "kernels").glob("*.py"))
     assert not re.findall(r"^\s*(?:from|import) (?:recsys|\.\.)", kernels, re.MULTILINE)
-
-
-def test_every_package_is_installed():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    folders = [path for path in (ROOT / "recsys").iterdir() if any(path.glob("*.py"))]
-    assert sorted(listed) == sorted(["recsys", *(f"recsys.{folder.name}" for folder in folders)])
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/layers.md"])

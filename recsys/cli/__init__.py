@@ -1,1 +1,1 @@
-"""The commands: Hydra configs in, objects of the other packages out."""
+"""The commands: they parse, call the library and print. Each imports it late, so that `--help` need not."""

@@ -27,7 +27,7 @@ _CHOICES = {
 }
 
 
-@dataclass
+@dataclass(frozen=True)
 class DatasetSettings:
     """The `dataset.*` settings, which docs/data.md describes."""
 

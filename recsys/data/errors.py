@@ -2,8 +2,10 @@
 
 import warnings
 
+from recsys.errors import UserError
 
-class DataError(ValueError):
+
+class DataError(UserError, ValueError):
     """Data that cannot be found, read or used. The message is one line."""
 
     def __init__(self, message: str) -> None:

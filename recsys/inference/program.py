@@ -1,23 +1,28 @@
 """A quantized model as a `torch.export` program of stock ops, which takes its tables as inputs."""
 
 from collections.abc import Mapping, Sequence
+from io import BytesIO
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.export import Dim
 
 from recsys.layers import QuantizedEmbeddingBagCollection
+from recsys.models import ClickModel
 from recsys.ops.packing import unpack
 from recsys.tables import TableSpec
 
+PROGRAM_FILE = "program.pt2"
+
 
 class _Program(nn.Module):
-    def __init__(self, tables: QuantizedEmbeddingBagCollection, tower: nn.Module) -> None:
+    def __init__(self, model: ClickModel) -> None:
         super().__init__()
-        self.tower = tower
+        self.tower, self.task = model.tower, model.task
+        tables = cast(QuantizedEmbeddingBagCollection, model.tables)
         self.specs, self.bits = tables.specs, tables.bits
         self.pruned = {name for name in self.bits if tables.index_map(name) is not None}
 
@@ -42,7 +47,7 @@ class _Program(nn.Module):
             specs = list(alike)
             parts = zip(*(found[spec.name] for spec in specs), strict=True)
             pooled.append(_pool(specs[0], self.bits[specs[0].name], *map(torch.cat, parts)))
-        return self.tower(dense, torch.cat(pooled, dim=1)).sigmoid()
+        return self.task.predict(self.tower(dense, torch.cat(pooled, dim=1)))
 
     def _kind(self, spec: TableSpec) -> tuple[object, ...]:
         return spec.embedding_dim, spec.mode, spec.padding_idx, self.bits[spec.name]
@@ -80,22 +85,21 @@ def signature(features: Sequence[str], num_dense: int, tables: Mapping[str, Tens
     }
 
 
-def save_program(
-    tables: QuantizedEmbeddingBagCollection, tower: nn.Module, num_dense: int, path: Path
-) -> None:
-    """`tables` and `tower` are on the CPU, and the tower is in evaluation mode."""
-    state = list(tables.state_dict().values())
+def save_program(model: ClickModel, num_dense: int, path: Path) -> None:
+    """`model` has quantized tables, is on the CPU and is in evaluation mode."""
+    state = list(model.tables.state_dict().values())
     # Sizes 0 and 1 would be fixed in the graph.
-    lengths = torch.full((len(tables.features), 3), 2)
+    lengths = torch.full((len(model.tables.features), 3), 2)
     ids = torch.zeros(2 * lengths.numel(), dtype=torch.int64)
     batch, num_ids = Dim("batch"), Dim("ids")
     program = torch.export.export(
-        _Program(tables, tower),
+        _Program(model),
         (torch.zeros(3, num_dense), ids, lengths, torch.ones(len(ids)), state),
         dynamic_shapes=({0: batch}, {0: num_ids}, {1: batch}, {0: num_ids}, [None] * len(state)),
     )
     program.example_inputs = None  # They would be saved, tables and all.
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # It holds this machine's paths.
-    with path.open("wb") as file:
-        torch.export.save(program, file)
+    # Through memory, since a write that fails within torch aborts the process.
+    torch.export.save(program, content := BytesIO())
+    path.write_bytes(content.getbuffer())

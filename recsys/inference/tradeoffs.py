@@ -5,18 +5,16 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
-from recsys.data import Batch, FeatureEncoder
+from recsys.data import FeatureEncoder
+from recsys.display import progress_bar
+from recsys.errors import ConfigError
+from recsys.jagged import JaggedBatch
 from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
 from recsys.ops import packing
 from recsys.tables import TableSpec
 
 Bits = dict[str, int]
-
-
-class BudgetError(ValueError):
-    """No choice of bits is accurate enough."""
 
 
 def frequent_rows(specs: Sequence[TableSpec], encoder: FeatureEncoder, min_count: int) -> dict[str, Tensor]:
@@ -68,7 +66,7 @@ class Candidates:
     def __init__(
         self,
         tables: EmbeddingBagCollection,
-        batches: Sequence[Batch],
+        batches: Sequence[JaggedBatch],
         masks: Mapping[str, Tensor],
         *,
         search_range: bool,
@@ -97,14 +95,12 @@ class Candidates:
         return tables
 
 
-def _rows_seen(specs: Sequence[TableSpec], batches: Sequence[Batch]) -> dict[str, Tensor]:
+def _rows_seen(specs: Sequence[TableSpec], batches: Sequence[JaggedBatch]) -> dict[str, Tensor]:
     seen = {spec.name: torch.zeros(spec.num_embeddings, dtype=torch.bool) for spec in specs}
     owners = [spec.name for spec in specs for _ in spec.features]
     for batch in batches:
-        for name, ids in zip(
-            owners, batch.sparse.values.split(batch.sparse.lengths.sum(1).tolist()), strict=True
-        ):
-            seen[name][ids] = True
+        for name, (start, end) in zip(owners, pairwise(batch.offsets[:: batch.batch_size]), strict=True):
+            seen[name][batch.values[start:end]] = True
     return seen
 
 
@@ -126,7 +122,7 @@ def choose_bits(
         if (drop := auc_drop(chosen)) <= max_auc_drop:
             break
     else:
-        raise BudgetError(
+        raise ConfigError(
             f"even 8 bits lose {drop:.2g} of validation AUC, more than max_auc_drop={max_auc_drop}; "
             "raise it, or lower prune_below if that is set"
         )
@@ -134,7 +130,7 @@ def choose_bits(
     # One step takes one table to the next width. Those that disturb least per byte saved go first.
     widths = [bits for bits in packing.BIT_WIDTHS if bits <= start]
     steps, floor = [], disturbance(chosen)
-    for name in tqdm(names, desc="Probing tables", delay=2, leave=False, disable=None):
+    for name in progress_bar(names, desc="Probing tables", delay=2):
         before, price = floor, 0.0
         for wide, narrow in pairwise(widths):
             if (saved := sizes[wide][name] - sizes[narrow][name]) > 0:
@@ -142,7 +138,7 @@ def choose_bits(
                 before, price = after, max(price, (after - before) / saved)
                 steps.append((price, name, narrow))
     steps.sort(key=lambda step: step[0])
-    for _, name, bits in tqdm(steps, desc="Choosing bits", delay=2, leave=False, disable=None):
+    for _, name, bits in progress_bar(steps, desc="Choosing bits", delay=2):
         if auc_drop(trial := chosen | {name: bits}) <= max_auc_drop:
             chosen = trial
     return chosen

@@ -3,29 +3,44 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
 
+from recsys.config.settings import CUSTOM, TABLE_DTYPES
 from recsys.distributed import Plan
 from recsys.layers import EmbeddingBagCollection, ShardedEmbeddingBagCollection
-from recsys.models.click_model import ClickModel
+from recsys.models.click_model import ClickModel, Task
 from recsys.models.dcn import DCNv2
 from recsys.models.deepfm import DeepFM
 from recsys.models.dlrm import DLRM
+from recsys.models.named import Features
 from recsys.models.own_tower import import_tower
+from recsys.storage import Fields
 from recsys.tables import TableSpec
 
 ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {"dlrm": DLRM, "dcn_v2": DCNv2, "deepfm": DeepFM}
-CUSTOM = "custom"
 INITIAL_BOUND = 0.01
-TABLE_DTYPES = {
-    "float32": torch.float32,
-    "float16": torch.float16,
-    "bfloat16": torch.bfloat16,
-    "float64": torch.float64,
-}
+_FIELDS = Fields(
+    "architecture",
+    "options",
+    "num_dense",
+    "tables",
+    table_dtype="float32",
+    target=None,
+    features=None,
+    label=None,
+)
+_TABLE_FIELDS = Fields(
+    "name",
+    "num_embeddings",
+    "embedding_dim",
+    features=(),
+    mode="sum",
+    padding_idx=None,
+    scale_grad_by_freq=False,
+)
 
 
 @dataclass(frozen=True)
@@ -34,8 +49,8 @@ class ModelDescription:
 
     Attributes:
         architecture: A key of `ARCHITECTURES`, or `CUSTOM` for the class that `target` names.
-        options: The tower's arguments, apart from the feature counts.
-        table_dtype: A key of `TABLE_DTYPES`.
+        options: The tower's arguments, apart from the features.
+        features: For a `NamedTower`, the fields of its `Features`.
     """
 
     architecture: str
@@ -44,6 +59,8 @@ class ModelDescription:
     tables: tuple[TableSpec, ...]
     table_dtype: str = "float32"
     target: str | None = None
+    features: Mapping[str, Any] | None = None
+    label: str | None = None
 
     def __post_init__(self) -> None:
         for field, known in (("architecture", (*ARCHITECTURES, CUSTOM)), ("table_dtype", TABLE_DTYPES)):
@@ -52,10 +69,24 @@ class ModelDescription:
         if isinstance(self.target, str) != (self.architecture == CUSTOM):
             raise ValueError(f"target must name a class if architecture is {CUSTOM}, and otherwise be null")
 
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> Self:
+        tables = tuple(TableSpec(**_TABLE_FIELDS.read(table)) for table in stored["tables"])
+        return cls(**_FIELDS.read({**stored, "tables": tables}))
+
+    def as_stored(self) -> dict[str, Any]:
+        return _FIELDS.of(self) | {"tables": [_TABLE_FIELDS.of(table) for table in self.tables]}
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.table_dtype)
+
     def build_tower(self) -> nn.Module:
         num_sparse = sum(len(table.features) for table in self.tables)
         tower = ARCHITECTURES[self.architecture] if self.target is None else import_tower(self.target)
         try:
+            if self.features is not None:
+                return tower(features=Features(**self.features), **self.options)
             return tower(num_dense=self.num_dense, num_sparse=num_sparse, **self.options)
         except TypeError as error:
             raise ValueError(f"cannot build the tower {self.target or self.architecture}: {error}") from error
@@ -68,13 +99,9 @@ class ModelDescription:
             EmbeddingBagCollection if plan is None else partial(ShardedEmbeddingBagCollection, plan=plan)
         )
         tables = collection(
-            self.tables,
-            device=device,
-            dtype=TABLE_DTYPES[self.table_dtype],
-            output_dtype=torch.float32,
-            init=_near_zero,
+            self.tables, device=device, dtype=self.dtype, output_dtype=torch.float32, init=_near_zero
         )
-        return ClickModel(tables, tower)
+        return ClickModel(tables, tower, Task(self.label))
 
 
 def _near_zero(block: torch.Tensor, spec: TableSpec) -> None:

@@ -1,1 +1,1 @@
-"""The training loop, its step and its metrics."""
+"""The training loop and its step, with checkpoints and reporting."""

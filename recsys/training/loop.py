@@ -7,18 +7,19 @@ from dataclasses import dataclass
 from itertools import islice
 
 import torch
-from tqdm import tqdm
 
 from recsys.data import Batch, Loader
+from recsys.display import progress_bar
+from recsys.errors import UserError
+from recsys.metrics import ClickMetrics
 from recsys.models import ClickModel
 from recsys.ops import fault_flag
-from recsys.training.blocks import Block
-from recsys.training.metrics import ClickMetrics
+from recsys.training.checkpoint.blocks import Block
+from recsys.training.checkpoint.state import collect_state, is_finite
 from recsys.training.progress import EpochResult, Progress
 from recsys.training.readings import LAG_STEPS, Reading, Readings
-from recsys.training.scalars import ScalarLog
+from recsys.training.reporting.scalars import ScalarLog
 from recsys.training.schedule import Schedule
-from recsys.training.state import collect_state, is_finite
 from recsys.training.step import TrainStep
 from recsys.training.stopping import StoppedError, StopRequest
 from recsys.training.world import ALONE, World
@@ -29,7 +30,7 @@ POINTS_PER_EPOCH = 100
 LEAST_STEPS_PER_POINT = 10
 
 
-class DivergedError(ArithmeticError):
+class DivergedError(UserError, ArithmeticError):
     """Training reached a non-finite value."""
 
     def __init__(self, epoch: int) -> None:
@@ -56,6 +57,7 @@ class Trainer:
     accumulation_steps: int
     schedule: Schedule
     scalars: ScalarLog
+    verbose: bool = True
 
     def run(
         self, train: Loader, valid: Loader, *, epochs: int, patience: int | None
@@ -87,14 +89,13 @@ class Trainer:
         loss_sum = torch.tensor(current.loss_sum, dtype=torch.float64, device=step.device)
         readings = Readings()
         last_timed = last_saved = time.perf_counter()
-        with tqdm(
+        with progress_bar(
             desc=title,
             total=len(loader.split),
             initial=current.rows,
             unit=" samples",
             unit_scale=True,
-            leave=False,
-            disable=None if step.world.is_first else True,  # None leaves the bar out of log files.
+            shown=self.verbose and step.world.is_first,
         ) as bar:
             for batches, rows in self._step_inputs(loader):
                 step.optimizers.scale_rates(self.schedule.factor(progress.step))
@@ -177,13 +178,12 @@ def evaluate(
 ) -> ClickMetrics:
     """Score every row once. Autocast is off, so the figures are those that the saved model gives anywhere."""
     model.eval()
-    metrics = ClickMetrics(world)
+    metrics = model.task.metrics(process_group=world.group, sync_on_compute=world.size > 1).to(device)
     for host_batch in loader.epoch(0):
         if stop is not None and (signal_number := world.largest(stop.signal_number)[0]):
             raise StoppedError(signal_number)
         batch = host_batch.to(device, non_blocking=True)
-        assert batch.labels is not None
-        metrics.update(model(batch.dense, batch.sparse), batch.labels)
+        metrics.update(model(batch.dense, batch.sparse), batch.label(model.task.label))
     with world.together():
         model.tables.check_ids()
-    return metrics
+    return metrics.cpu()  # The ranks exchange them over gloo.

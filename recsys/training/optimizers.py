@@ -1,9 +1,8 @@
 """The two optimizers of a run: a fused one for the tables and AdamW for the tower."""
 
-from dataclasses import dataclass
-
 import torch
 
+from recsys.config.settings import OptimizerSettings
 from recsys.models import ClickModel
 from recsys.optim import RowWiseAdagrad, SparseAdagrad, SparseAdam, SparseSGD
 
@@ -15,21 +14,10 @@ TABLE_OPTIMIZERS = {
 }
 
 
-@dataclass
-class OptimizerConfig:
-    """`name`, `lr` and `weight_decay` are the tables'."""
-
-    name: str
-    lr: float
-    weight_decay: float
-    dense_lr: float
-    dense_weight_decay: float
-
-
 class Optimizers:
     """Steps tables and tower together, or neither."""
 
-    def __init__(self, model: ClickModel, config: OptimizerConfig) -> None:
+    def __init__(self, model: ClickModel, config: OptimizerSettings) -> None:
         device = next(model.tables.parameters()).device
         # Rates are tensors, so that a captured step reads their current values. Fused AdamW wants fp32.
         self._peak_rates = torch.tensor([config.lr, config.dense_lr], dtype=torch.float32, device=device)

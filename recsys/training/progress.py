@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from recsys.training.metrics import Scores
+from recsys.metrics import Scores
 
 
 @dataclass(frozen=True)

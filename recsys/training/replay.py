@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -50,7 +50,7 @@ class Replay:
         self._copies.wait_event(slot.used)
         with torch.cuda.stream(self._copies):
             for (buffer, _), (batch, _) in zip(slot.batches, batches, strict=True):
-                _copy(buffer, batch)
+                buffer.copy_(batch, non_blocking=True)
         slot.filled.record(self._copies)
         compute.wait_event(slot.filled)
 
@@ -70,13 +70,15 @@ class Replay:
         self._capacity = most_ids if one_id_bags else int(most_ids * HEADROOM) + 1
         torch.cuda.synchronize(self._device)
         self._slots = deque(
-            _Slot([(self._buffer(batch), first_row) for batch, first_row in batches]) for _ in range(2)
+            _Slot(
+                [
+                    (batch.to(self._device).with_capacity(self._capacity), first_row)
+                    for batch, first_row in batches
+                ]
+            )
+            for _ in range(2)
         )
         self._copies.wait_stream(torch.cuda.current_stream(self._device))
-
-    def _buffer(self, batch: Batch) -> Batch:
-        on_device = batch.to(self._device)
-        return replace(on_device, sparse=on_device.sparse.with_capacity(self._capacity))
 
     def _capture(self, slot: _Slot, rows: float) -> None:
         # The graphs never run at once, so they share their working memory.
@@ -89,11 +91,3 @@ class Replay:
             slot.loss = self._run(slot.batches, rows)
         torch._C._cuda_clearCublasWorkspaces()
         slot.graph = graph
-
-
-def _copy(buffer: Batch, batch: Batch) -> None:
-    assert buffer.labels is not None
-    assert batch.labels is not None
-    buffer.dense.copy_(batch.dense, non_blocking=True)
-    buffer.labels.copy_(batch.labels, non_blocking=True)
-    buffer.sparse.copy_(batch.sparse, non_blocking=True)

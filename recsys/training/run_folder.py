@@ -1,17 +1,18 @@
 """The folder that one run writes, and no other run ever does."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
-from recsys.models.atomic import atomic_path, remove_drafts
-from recsys.training.checkpoint_folder import CheckpointFolder
+from recsys.storage import StorageError, inside, remove_drafts
+from recsys.training.checkpoint.folder import CheckpointFolder
 
 DEFAULT_PARENT = Path("outputs")
 _LOCK_FILE = ".lock"
@@ -34,7 +35,7 @@ class RunFolder:
 
     @property
     def model(self) -> Path:
-        return self.path / "model"
+        return inside(self.path, "model")
 
     @property
     def picture(self) -> Path:
@@ -48,18 +49,22 @@ class RunFolder:
     def checkpoints(self) -> CheckpointFolder:
         return CheckpointFolder(self.path / "checkpoints")
 
-    def write_config(self, text: str) -> None:
-        _write(self.config, text)
+    @property
+    def is_finished(self) -> bool:
+        return self.metrics.is_file() and (self.path / "model").is_dir()
 
-    def write_metrics(self, metrics: Mapping[str, object]) -> None:
-        _write(self.metrics, json.dumps(metrics, indent=2) + "\n")
+    def read_metrics(self) -> dict[str, Any]:
+        try:
+            metrics = json.loads(self.metrics.read_bytes())
+            return {key: metrics[key] for key in ("data_source", "valid", "test")} | metrics
+        except (ValueError, KeyError, TypeError) as error:
+            raise StorageError(f"{self.metrics} is damaged: {type(error).__name__}: {error}") from error
 
     def remove_drafts(self) -> None:
         """Clear away what a killed process was writing."""
         for path in (self.config, self.metrics, self.model, self.picture):
             remove_drafts(self.path, path.name)
-        remove_drafts(self.model, "*.safetensors")
-        self.checkpoints.remove_drafts()
+        remove_drafts(self.checkpoints.path, "step-*")
 
 
 @contextmanager
@@ -93,6 +98,10 @@ def is_unused(path: Path) -> bool:
     return all(entry.name == _LOCK_FILE or entry.match(f".{_CONFIG_FILE}-*") for entry in path.iterdir())
 
 
+def is_same_folder(first: str, second: str | None) -> bool:
+    return second is not None and Path(first).expanduser().resolve() == Path(second).expanduser().resolve()
+
+
 def check_unused(path: Path) -> None:
     if not is_unused(path):
         resume = ", or continue that run with resume" if RunFolder(path).config.is_file() else ""
@@ -100,11 +109,6 @@ def check_unused(path: Path) -> None:
             f"output_dir {str(path)!r} exists and is not an empty folder; a run never overwrites anything, "
             f"so name a new folder or leave output_dir out{resume}"
         )
-
-
-def _write(path: Path, text: str) -> None:
-    with atomic_path(path) as draft:
-        draft.write_text(text, encoding="utf-8")
 
 
 def _make_dated_folder() -> Path:

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.nn.parallel import DistributedDataParallel
 
 from recsys.data import Batch
@@ -48,6 +47,7 @@ class TrainStep:
 
     Args:
         tower: Runs in place of `model.tower` and shares its weights: see `replicate_tower`.
+        bfloat16: Whether the tower runs under autocast. By default it does on a GPU.
 
     Attributes:
         count: Steps taken, 0-dim int64.
@@ -65,6 +65,7 @@ class TrainStep:
         max_grad_norm: float | None = None,
         world: World = ALONE,
         tower: nn.Module | None = None,
+        bfloat16: bool | None = None,
     ) -> None:
         self.model = model
         self.optimizers = optimizers
@@ -73,6 +74,7 @@ class TrainStep:
         self.max_grad_norm = max_grad_norm
         self.world = world
         self.tower = model.tower if tower is None else tower
+        self.bfloat16 = device.type == "cuda" if bfloat16 is None else bfloat16
         self.count = torch.zeros((), dtype=torch.int64, device=device)
         self.diverged = torch.zeros((), dtype=torch.bool, device=device)
         self._usual_rows: int | None = None
@@ -131,12 +133,12 @@ class TrainStep:
     def _backward(self, batch: Batch, first_row: int, rows: float, loss_of: Callable[..., Tensor]) -> Tensor:
         tables, exact = self.model.tables, self.model.tables.output_dtype
         # The kernels round to bf16 as they store, which spares autocast a pass in each direction.
-        tables.output_dtype = torch.bfloat16 if self.device.type == "cuda" else exact
+        tables.output_dtype = torch.bfloat16 if self.bfloat16 else exact
         try:
-            pooled = tables(batch.sparse)
+            pooled = tables(self.model.bags(batch.sparse))
         finally:
             tables.output_dtype = exact
-        loss = loss_of(batch.dense, pooled, batch.labels, first_row, rows)
+        loss = loss_of(batch.dense, pooled, batch.label(self.model.task.label), first_row, rows)
         loss.backward()
         return loss.detach()
 
@@ -144,9 +146,7 @@ class TrainStep:
         with (
             keyed_dropout(self.model.tower, seed=self.seed, step=self.count, first_row=first_row),
             # Autocast's weight cache cannot be captured in a CUDA graph, and each weight is cast once anyway.
-            torch.autocast(
-                self.device.type, torch.bfloat16, enabled=self.device.type == "cuda", cache_enabled=False
-            ),
+            torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16, cache_enabled=False),
         ):
             logits = self.tower(dense, pooled)
-        return binary_cross_entropy_with_logits(logits.float(), labels, reduction="sum") / rows
+        return self.model.task.loss(logits, labels) / rows

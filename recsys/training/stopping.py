@@ -2,12 +2,19 @@
 
 import signal
 import threading
+from pathlib import Path
 from types import FrameType
 from typing import Any, Self
 
 
-class StoppedError(Exception):
-    """A signal has ended the run at a point from which it can be resumed."""
+class StoppedError(KeyboardInterrupt):
+    """A signal has ended the run, which can be resumed. Like Ctrl-C, it passes an `except Exception`.
+
+    Attributes:
+        checkpoint: Where the run was saved.
+    """
+
+    checkpoint: Path
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(f"stopped by {signal.Signals(signal_number).name}")

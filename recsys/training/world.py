@@ -1,23 +1,28 @@
 """The processes of a run, and how they come to agree."""
 
 import os
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
+from itertools import count
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from recsys.errors import UserError
+
 Value = TypeVar("Value")
 
 # Ranks wait while one of them encodes a dataset or writes the model. A dead peer is noticed at once anyway.
 PATIENCE = timedelta(days=1)
+_meetings = count()
 
 
-class PeerError(RuntimeError):
+class PeerError(UserError, RuntimeError):
     """Another rank has failed. The message is that rank's."""
 
 
@@ -52,13 +57,6 @@ class World:
         dist.all_reduce(message, dist.ReduceOp.MAX, group=self.group)
         return message.tolist()
 
-    def total(self, values: torch.Tensor) -> torch.Tensor:
-        """The sum of every rank's `values`, which are on the CPU."""
-        if self.size > 1:
-            values = values.clone()
-            dist.all_reduce(values, group=self.group)
-        return values
-
     @contextmanager
     def together(self) -> Iterator[None]:
         """If the block fails on any rank, it fails on all. It must hold no collective."""
@@ -83,32 +81,45 @@ class World:
 ALONE = World()
 
 
-def local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", 0))
+def identify(device: torch.device) -> str:
+    """Equal for processes that use the same memory. A scheduler may show each its own GPU as number 0."""
+    return (
+        str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else socket.gethostname()
+    )
 
 
-def ranks_on_host() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
-def join_world(device: torch.device, *, shared: bool) -> World:
-    """Meet the other processes, if a launcher started this one. `shared`: some use the same GPU."""
+@contextmanager
+def joined_world(device: torch.device) -> Iterator[World]:
+    """Meet the other processes, if a launcher started this one. A group that the caller has made stays."""
     if not dist.is_available() or not (dist.is_initialized() or {"RANK", "WORLD_SIZE"} <= os.environ.keys()):
-        return ALONE
-    if not dist.is_initialized():
-        # NCCL refuses two ranks on one GPU.
-        dist.init_process_group("nccl" if device.type == "cuda" and not shared else "gloo")
-    return _joined_world()
-
-
-def leave_world(*, cleanly: bool) -> None:
-    """After a failure NCCL is left as it is, since closing it would wait for ranks that may never come."""
-    if dist.is_available() and dist.is_initialized() and (cleanly or dist.get_backend() == "gloo"):
-        _joined_world.cache_clear()
-        dist.destroy_process_group()
-
-
-@cache  # The jobs of a sweep share their groups.
-def _joined_world() -> World:
+        yield ALONE
+        return
+    is_own = not dist.is_initialized()
+    if is_own:
+        _init_process_group(device)
     group: Any = dist.new_group(backend="gloo", timeout=PATIENCE)
-    return World(dist.get_rank(), dist.get_world_size(), group)
+    try:
+        yield World(dist.get_rank(), dist.get_world_size(), group)
+    except BaseException:
+        # Closing NCCL would wait for ranks that may never come.
+        if not is_own or dist.get_backend() == "gloo":
+            dist.destroy_process_group(None if is_own else group)
+        raise
+    dist.destroy_process_group(None if is_own else group)
+
+
+def _init_process_group(device: torch.device) -> None:
+    shared, rank, size = _rendezvous()
+    # The launcher's store outlives a run, and a restarted process.
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT")
+    store = dist.PrefixStore(f"recsys/{restarts}/{next(_meetings)}", shared)
+    store.set(f"device/{rank}", identify(device))
+    # NCCL refuses two ranks on one GPU.
+    is_apart = len({store.get(f"device/{other}") for other in range(size)}) == size
+    backend = "nccl" if device.type == "cuda" and is_apart and dist.is_nccl_available() else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+
+
+@cache  # Where rank 0 serves the store, it must do so from one run to the next.
+def _rendezvous() -> tuple["dist.Store", int, int]:
+    return next(dist.rendezvous("env://"))

@@ -10,9 +10,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from bench.lookups import LEARNING_RATE, Entry, Job, our_tables
+from recsys.config.settings import OptimizerSettings
 from recsys.data import Batch
 from recsys.models import DLRM, ClickModel, DCNv2
-from recsys.training.optimizers import OptimizerConfig, Optimizers
+from recsys.training.optimizers import Optimizers
 from recsys.training.step import TrainStep
 
 NUM_DENSE = 13
@@ -56,7 +57,7 @@ def _spread(logits: Tensor) -> Tensor:
 def ours(job: Job) -> Entry:
     """The step of `scripts/train.py` on a long run."""
     model, batches = ClickModel(our_tables(job), _our_tower(job).to(job.device)), _host_batches(job)
-    config = OptimizerConfig("rowwise_adagrad", LEARNING_RATE, 0.0, DENSE_LEARNING_RATE, 0.0)
+    config = OptimizerSettings("rowwise_adagrad", LEARNING_RATE, 0.0, DENSE_LEARNING_RATE, 0.0)
     step = TrainStep(model, Optimizers(model, config), device=job.device, seed=0)
     size, on_gpu = job.workload.batch_size, job.device.type == "cuda"
     step.speed_up(size, compiled=on_gpu, replayed=on_gpu)

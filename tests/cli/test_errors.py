@@ -16,7 +16,7 @@ def assert_refused(outcome, message):
         ("+trainer.epocs=2", "unknown key 'trainer.epocs'"),
         ("traner.epochs=2", "did you mean 'trainer'?"),
         ("dataset.paht=x", "unknown key 'dataset.paht'"),
-        ("~trainer.epochs", "trainer.epochs"),
+        ("trainer.precision=half", "trainer.precision must be one of"),
         ("trainer=3", "trainer"),
         ("trainer.epochs=two", "trainer.epochs"),
         ("trainer.epochs=0", "trainer.epochs must be a positive number, got 0"),
@@ -58,7 +58,7 @@ def assert_refused(outcome, message):
     ],
 )
 def test_a_bad_setting_is_named_before_any_work(command, monkeypatch, tmp_path, argument, message):
-    monkeypatch.setattr("recsys.cli.start.prepare", lambda *_, **__: pytest.fail("the data was read"))
+    monkeypatch.setattr("recsys.api.training.prepare", lambda *_, **__: pytest.fail("the data was read"))
     assert_refused(command(argument), message)
     assert not list(tmp_path.iterdir())
 

@@ -2,15 +2,11 @@ import json
 import sys
 from pathlib import Path
 
-import hydra
 import pytest
 import torch
-from hydra.core.config_store import ConfigStore
 
 from recsys.cli import quantize_export
-from recsys.cli.launch import instantiate
-from recsys.cli.model_settings import tower_options
-from recsys.cli.schema import ComposedTrainConfig, TrainConfig
+from recsys.config.request import Request
 from recsys.inference import load
 from recsys.models.description import ARCHITECTURES
 from tests.cli.training_processes import assert_identical, metrics
@@ -49,11 +45,9 @@ def test_each_model_learns_and_is_loaded_again(train, device, model):
     ],
 )
 def test_the_published_shapes(name, matrices):
-    ConfigStore.instance().store(name="train_schema", node=ComposedTrainConfig)
-    with hydra.initialize_config_module("recsys.conf", version_base="1.3"):
-        model = instantiate(TrainConfig, hydra.compose("train", [f"model={name}"])).model
+    model = Request.of({"model": {"name": name}}).from_scratch().model
     with torch.device("meta"):
-        tower = ARCHITECTURES[model.name](num_dense=13, num_sparse=26, **tower_options(model))
+        tower = ARCHITECTURES[model.name](num_dense=13, num_sparse=26, **model.tower_options())
     assert [f"{w.shape[1]}x{w.shape[0]}" for w in tower.parameters() if w.dim() == 2] == matrices.split()
 
 
@@ -70,6 +64,7 @@ def test_an_own_tower_is_trained_resumed_exported_and_served(train, command, mon
 
     for path in (Path("run/model/model.json"), Path("artifact/manifest.json")):
         stored = json.loads(path.read_text())
+        del stored["sha256"]
         stored["model"]["target"] = "tests.cli.own_towers.factory"
         path.write_text(json.dumps(stored))
         with pytest.raises(ValueError, match=r"must be a subclass of torch\.nn\.Module"):

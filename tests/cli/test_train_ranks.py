@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from recsys.cli import start
-from recsys.training import blocks
+from recsys.api import training
+from recsys.training.checkpoint import blocks
 from recsys.training.step import TrainStep
 from tests.cli.training_processes import (
     TIMEOUT,
@@ -98,7 +98,7 @@ def test_kills_at_random_moments_change_nothing(size, kills):
 def be_late_and_evaluate_in_pairs(rank):
     sys.modules["recsys.cli.train"].MIN_EVALUATION_BATCH_SIZE = 1
     # One rank has more rows than this and the other has not, and both must count theirs in the histogram.
-    sys.modules["recsys.training.metrics"].EXACT_ROWS = 2
+    sys.modules["recsys.metrics"].EXACT_ROWS = 2
     time.sleep(2 * rank)
 
 
@@ -158,8 +158,8 @@ def test_a_fault_on_one_rank_ends_all_with_its_message(setup, message):
 
 
 def find_other_rows(rank):
-    prepare = start.prepare
-    start.prepare = lambda config, encoder: prepare(replace(config, synthetic_rows=300 + rank))
+    prepare = training.prepare
+    training.prepare = lambda config, encoder: prepare(replace(config, synthetic_rows=300 + rank))
 
 
 def test_ranks_with_different_rows_are_refused():

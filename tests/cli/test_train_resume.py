@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 from recsys.data import FeatureEncoder
 from recsys.models.dropout import KeyedDropout
 from recsys.training import loop
-from recsys.training.checkpoint import Checkpoint
+from recsys.training.checkpoint.stored import Checkpoint
 from recsys.training.run_folder import held_run
 from recsys.training.step import TrainStep
 from tests.cli.training_processes import assert_identical, before_step, checkpoints, metrics, weights

@@ -121,6 +121,11 @@ def test_a_row_that_cannot_be_quantized_is_named(export, own_run):
     weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
     weights["tables.user"][5, 0] = torch.nan
     save_file(weights, path)
+    assert "weights.safetensors has " in export("run=run").err
+    # The first models had no checksums.
+    manifest = json.loads(path.with_name("model.json").read_text())
+    del manifest["files"], manifest["sha256"]
+    path.with_name("model.json").write_text(json.dumps(manifest))
     assert export("run=run").err == "error: table 'user': row 5 holds nan, which cannot be quantized\n"
     path.write_bytes(path.read_bytes()[:-9])
     assert "weights.safetensors is damaged" in export("run=run").err

@@ -108,6 +108,7 @@ def test_a_damaged_file_is_refused_by_name(artifact, tmp_path, name, damage):
 def test_a_manifest_that_does_not_fit_is_refused(artifact, tmp_path):
     path = shutil.copytree(artifact, tmp_path / "copy") / "manifest.json"
     manifest = json.loads(path.read_text())
+    del manifest["sha256"]  # As in the first artifacts, where nothing else notices.
     for changes, message in (
         ({"format_version": 2}, "has format version 2, and this recsys reads 1"),
         (

@@ -13,6 +13,7 @@ from recsys import JaggedBatch, TableSpec
 from recsys.inference import load
 from recsys.inference.program import save_program
 from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
+from recsys.models import ClickModel
 from tests.inference.shop import shop_rows
 from tests.reference import draw_batch
 
@@ -46,7 +47,7 @@ def test_the_program_holds_no_table_and_no_path(artifact):
     with zipfile.ZipFile(artifact / "program.pt2") as archive:
         content = b"".join(map(archive.read, archive.namelist()))
     assert b".py" not in content
-    assert load(artifact, device="cpu")._opened.model.tables.table("user").numpy().tobytes() not in content
+    assert load(artifact, device="cpu").model.tables.table("user").numpy().tobytes() not in content
 
 
 class EveryColumn(nn.Module):
@@ -64,7 +65,7 @@ def test_the_program_pools_as_the_layers_do(tmp_path):
     keep = {name: torch.arange(6) % 3 > 0 for name in "cd"}
     bits = {"a": 4, "b": 4, "c": 2, "d": 8}
     tables = QuantizedEmbeddingBagCollection.from_float(EmbeddingBagCollection(specs), bits, keep=keep)
-    save_program(tables, EveryColumn(), 0, tmp_path / "program.pt2")
+    save_program(ClickModel(tables, EveryColumn()), 0, tmp_path / "program.pt2")
     program = torch.export.load(tmp_path / "program.pt2").module()
 
     def run(batch):

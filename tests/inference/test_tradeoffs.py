@@ -1,6 +1,7 @@
 import pytest
 
-from recsys.inference.tradeoffs import BudgetError, choose_bits
+from recsys import ConfigError
+from recsys.inference.tradeoffs import choose_bits
 
 SIZES = {
     8: {"large": 800, "touchy": 800, "small": 80},
@@ -23,5 +24,5 @@ def test_the_budget_goes_where_it_saves_most(budget, expected):
 
 
 def test_a_budget_that_nothing_meets_is_refused():
-    with pytest.raises(BudgetError, match="even 8 bits lose 1 of validation AUC"):
+    with pytest.raises(ConfigError, match="even 8 bits lose 1 of validation AUC"):
         choose_bits(SIZES, harm, harm, 0.5)

@@ -6,8 +6,10 @@ import torch
 from safetensors.torch import load_file
 
 from recsys import JaggedBatch, TableSpec
-from recsys.models import load_model, storage
-from recsys.models.description import TABLE_DTYPES, ModelDescription
+from recsys.config.settings import TABLE_DTYPES
+from recsys.models import load_model, stored
+from recsys.models.description import ModelDescription
+from recsys.storage import atomic_path
 
 DESCRIPTION = ModelDescription(
     "dlrm",
@@ -22,7 +24,11 @@ DESCRIPTION = ModelDescription(
 
 def save(folder, description=DESCRIPTION, device="cpu", save_encoder=lambda path: path.mkdir()):
     model = description.build(device).eval()
-    storage.save_model(model, description, folder, data_source="synthetic", save_encoder=save_encoder)
+    with atomic_path(folder, update=True) as draft:
+        weights = model.state_dict()
+        stored.write_model(
+            draft, stored.MODEL, weights, description, data_source="", save_encoder=save_encoder
+        )
     return model
 
 
@@ -35,10 +41,10 @@ def test_a_loaded_model_gives_the_same_logits(tmp_path, device, dtype):
     assert torch.equal(
         load_model(str(tmp_path / "model"), device=device)(dense, sparse), model(dense, sparse)
     )
-    assert storage.read_description(tmp_path / "model") == description
+    assert stored.map_model(tmp_path / "model", stored.MODEL)[1] == description
     weights = load_file(tmp_path / "model/weights.safetensors")
     assert {name for name in weights if name.startswith("tables.")} == {"tables.user", "tables.item"}
-    assert weights["tables.item"].dtype == TABLE_DTYPES[dtype]
+    assert weights["tables.item"].dtype == getattr(torch, dtype)
 
 
 def test_whoever_may_read_the_description_may_read_the_weights(tmp_path):
@@ -63,11 +69,9 @@ def test_failed_writes_leave_the_earlier_model(tmp_path, monkeypatch):
 
     folder = tmp_path / "model"
     first = save(folder)
-    with pytest.raises(OSError, match="model"):
-        save(folder)
-    monkeypatch.setattr(storage, "write_streamed", full_disk)
+    monkeypatch.setattr(stored, "_write_streamed", full_disk)
     with pytest.raises(OSError, match="No space"):
-        storage.save_weights(DESCRIPTION.build("cpu"), folder, data_source="synthetic")
+        save(folder)
     torch.testing.assert_close(load_model(folder).state_dict(), first.state_dict(), rtol=0, atol=0)
 
 
@@ -91,7 +95,7 @@ def test_a_truncated_or_missing_file_is_named(tmp_path, name):
         (lambda manifest: manifest["model"].update(architecture="os.system"), "architecture must be one of"),
         (
             lambda manifest: manifest["model"]["tables"][0].update(num_embeddings=6),
-            r"tables.user is \(5, 4\)",
+            r"does not fit the model.* user.*\[5, 4\]",
         ),
     ],
 )
@@ -99,6 +103,7 @@ def test_a_description_that_does_not_fit_is_refused(tmp_path, edit, message):
     save(tmp_path / "model")
     path = tmp_path / "model/model.json"
     manifest = json.loads(path.read_text())
+    del manifest["sha256"]  # As in the first models, where nothing else notices.
     edit(manifest)
     path.write_text(json.dumps(manifest))
     with pytest.raises(ValueError, match=message):

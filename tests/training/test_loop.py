@@ -9,7 +9,7 @@ from recsys.data.features.records import RecordLayout
 from recsys.training.loop import DivergedError, Trainer
 from recsys.training.progress import Progress
 from recsys.training.readings import LAG_STEPS, Readings
-from recsys.training.scalars import ScalarLog
+from recsys.training.reporting.scalars import ScalarLog
 from recsys.training.schedule import Schedule
 from recsys.training.step import TrainStep
 from recsys.training.stopping import StoppedError, StopRequest

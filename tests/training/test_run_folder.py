@@ -5,7 +5,7 @@ from recsys.training.run_folder import held_run, new_run
 
 def create(path, config):
     with new_run(path) as run:
-        run.write_config(config)
+        run.config.write_text(config)
     return run
 
 

@@ -7,9 +7,10 @@ import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from recsys import JaggedBatch, TableSpec
+from recsys.config.settings import OptimizerSettings
 from recsys.data import Batch
 from recsys.models.description import ModelDescription
-from recsys.training.optimizers import TABLE_OPTIMIZERS, OptimizerConfig, Optimizers
+from recsys.training.optimizers import TABLE_OPTIMIZERS, Optimizers
 from recsys.training.step import TrainStep
 
 ROWS = 24
@@ -21,7 +22,7 @@ def make_step(device, *, optimizer="sgd", lr=1.0, dropout=0.3, max_grad_norm=Non
     options = {"embedding_dim": 4, "bottom_mlp": [8], "top_mlp": [16], "dropout": dropout}
     model = ModelDescription("dlrm", options, num_dense=2, tables=tables).build(device)
     optimizers = Optimizers(
-        model, OptimizerConfig(optimizer, lr, 0.0, dense_lr=0.01, dense_weight_decay=0.01)
+        model, OptimizerSettings(optimizer, lr, 0.0, dense_lr=0.01, dense_weight_decay=0.01)
     )
     return TrainStep(model, optimizers, device=torch.device(device), seed=0, max_grad_norm=max_grad_norm)
 

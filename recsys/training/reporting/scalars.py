@@ -1,15 +1,14 @@
 """A run's progress as TensorBoard scalars."""
 
 import html
-import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Self
 
-from recsys.training.metrics import Scores
+from recsys.metrics import Scores
 from recsys.training.progress import Progress
 
 
@@ -27,9 +26,7 @@ class ScalarLog:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         if self._writer is not None and self._folder is not None:
             with self._giving_up_on_failure():
                 self._writer.close()
@@ -62,7 +59,7 @@ class ScalarLog:
         try:
             yield
         except OSError as error:
-            print(f"warning: no more scalars go to {self._folder}: {error}", file=sys.stderr)
+            warnings.warn(f"no more scalars go to {self._folder}: {error}", stacklevel=1)
             self._folder = None
 
     def _open(self, folder: Path) -> Any:

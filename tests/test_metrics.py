@@ -3,13 +3,14 @@ from dataclasses import asdict
 
 import pytest
 import torch
+from torchmetrics import MetricCollection
 from torchmetrics.functional.classification import binary_auroc, binary_average_precision
 
-from recsys.training.metrics import ClickMetrics
+from recsys.metrics import AUC, PRAUC, Calibration, ClickMetrics, LogLoss, NormalizedEntropy
 
 
 def score(logits, labels, batch_size=3):
-    metrics = ClickMetrics()
+    metrics = ClickMetrics().to(logits.device)
     for batch in zip(logits.split(batch_size), labels.split(batch_size), strict=True):
         metrics.update(*batch)
     return metrics.compute()
@@ -60,6 +61,42 @@ def test_the_further_metrics_of_a_worked_example():
     assert scores.normalized_entropy == pytest.approx(-math.log2(0.8 * 0.4 * 0.4 * 0.6) / 4)
 
 
+def test_each_metric_alone_gives_its_score_in_a_collection(device):
+    logits, labels = (values.to(device) for values in noisy_rows(2000))
+    kinds = {
+        "auc": AUC,
+        "pr_auc": PRAUC,
+        "logloss": LogLoss,
+        "calibration": Calibration,
+        "normalized_entropy": NormalizedEntropy,
+    }
+    metrics = MetricCollection({name: kind() for name, kind in kinds.items()}).to(device)
+    for _ in range(2):
+        metrics.reset()
+        for batch in zip(logits.split(500), labels.split(500), strict=True):
+            assert metrics(*batch)["auc"].item() == pytest.approx(score(*batch, 500).auc)
+        found = {name: value.item() for name, value in metrics.compute().items()}
+        assert found == pytest.approx({name: getattr(score(logits, labels, 500), name) for name in kinds})
+
+
+def test_torchmetrics_own_auc_ties_large_logits():
+    """When it no longer does, and is as exact, ours can go."""
+    assert binary_auroc(torch.tensor([20.0, 21.0]), torch.tensor([0, 1])) == 0.5
+
+
+def test_logits_that_would_be_broadcast_are_refused():
+    with pytest.raises(ValueError, match=r"must be \[rows\], got \[3, 1\]"):
+        LogLoss().update(torch.zeros(3, 1), torch.zeros(3))
+
+
+def test_past_the_limit_memory_stops_growing(monkeypatch):
+    monkeypatch.setattr("recsys.metrics.EXACT_ROWS", 1000)
+    metric, batch = AUC(), noisy_rows(200)
+    for _ in range(30):
+        metric(*batch)
+        assert sum(map(len, metric.logits)) <= 1200
+
+
 def test_the_areas_are_those_of_torchmetrics():
     logits, labels = noisy_rows(2000)
     logits = logits.round(decimals=1)
@@ -68,14 +105,13 @@ def test_the_areas_are_those_of_torchmetrics():
     assert scores.pr_auc == pytest.approx(binary_average_precision(logits, labels.long()).item())
 
 
-def test_past_the_limit_no_more_rows_are_kept_and_the_figures_hold(device, monkeypatch):
+def test_past_the_limit_the_figures_hold(device, monkeypatch):
     logits, labels = (values.to(device) for values in noisy_rows(50_000))
     exact = score(logits, labels, batch_size=4096)
-    monkeypatch.setattr("recsys.training.metrics.EXACT_ROWS", 10_000)
-    metrics = ClickMetrics()
+    monkeypatch.setattr("recsys.metrics.EXACT_ROWS", 10_000)
+    metrics = ClickMetrics().to(logits.device)
     for batch in zip(logits.split(4096), labels.split(4096), strict=True):
         metrics.update(*batch)
-        assert sum(map(len, metrics.logits)) <= 10_000
     assert asdict(metrics.compute()) == pytest.approx(asdict(exact), abs=1e-5)
     curves = metrics.curves()
     assert curves.predicted == pytest.approx(curves.observed, abs=0.02)
@@ -86,5 +122,5 @@ def test_past_the_limit_no_more_rows_are_kept_and_the_figures_hold(device, monke
 
 @pytest.mark.parametrize("logits", [[20, 21], [800, 801], [-1e30, -800], [-9.001, -9]])
 def test_the_histogram_keeps_the_order_of_extreme_logits(monkeypatch, logits):
-    monkeypatch.setattr("recsys.training.metrics.EXACT_ROWS", 1)
+    monkeypatch.setattr("recsys.metrics.EXACT_ROWS", 1)
     assert score(torch.tensor(logits), torch.tensor([0, 1])).auc == 1

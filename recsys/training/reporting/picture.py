@@ -5,10 +5,9 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from recsys.models.atomic import atomic_path
-from recsys.training.metrics import Scores
+from recsys.metrics import Curves, Scores
+from recsys.storage import atomic_path
 from recsys.training.progress import Progress
-from recsys.training.ranking import Curves
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -12,11 +12,9 @@ from torch import Tensor
 
 from recsys.layers import ShardedEmbeddingBagCollection
 from recsys.models import ClickModel
-from recsys.training.blocks import Block, stored_dtype
-from recsys.training.checkpoint import Checkpoint, CheckpointError
+from recsys.training.checkpoint.blocks import Block, stored_dtype
+from recsys.training.checkpoint.stored import WEIGHT_PREFIXES, Checkpoint, CheckpointError
 from recsys.training.step import TrainStep
-
-WEIGHT_PREFIXES = ("tables.", "tower.")
 
 
 def collect_state(step: TrainStep) -> dict[str, Block]:
@@ -38,6 +36,13 @@ def is_finite(blocks: Mapping[str, Block]) -> bool:
     return all(torch.stack(values.aminmax()).isfinite().all() for values in floats if values.numel())
 
 
+def restore(step: TrainStep, checkpoint: Checkpoint, *, with_generators: bool) -> None:
+    restore_weights(step.model, checkpoint)
+    _restore_optimizers(step, checkpoint)
+    if with_generators:
+        _restore_generators(step, checkpoint)
+
+
 def restore_weights(model: ClickModel, checkpoint: Checkpoint) -> None:
     """Nothing is changed unless every weight fits."""
     weights = _weights(model)
@@ -56,7 +61,7 @@ def restore_weights(model: ClickModel, checkpoint: Checkpoint) -> None:
     checkpoint.load(weights)
 
 
-def restore_optimizers(step: TrainStep, checkpoint: Checkpoint) -> None:
+def _restore_optimizers(step: TrainStep, checkpoint: Checkpoint) -> None:
     """Only the state: learning rates and the like come from the settings."""
     weights = _weights(step.model)
     owners = {f"optimizer.{name}": (name, parameter, owner) for name, parameter, owner in _optimized(step)}
@@ -73,7 +78,7 @@ def restore_optimizers(step: TrainStep, checkpoint: Checkpoint) -> None:
     checkpoint.load(blocks)
 
 
-def restore_generators(step: TrainStep, checkpoint: Checkpoint) -> None:
+def _restore_generators(step: TrainStep, checkpoint: Checkpoint) -> None:
     """A rank or a kind of device that the saving run did not have keeps its freshly seeded generator."""
     for name, generator in _generators(step).items():
         state = generator.get_state()

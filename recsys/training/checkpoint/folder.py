@@ -5,10 +5,9 @@ import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from recsys.models.atomic import atomic_path, remove_drafts
-from recsys.training.checkpoint import MANIFEST_FILE, Checkpoint, CheckpointError
+from recsys.storage import StorageError, atomic_path, remove_folder
+from recsys.training.checkpoint.stored import CHECKPOINT, Checkpoint
 from recsys.training.progress import EpochResult, Progress
 
 _NAME = re.compile(r"step-([0-9]+)(?:-epoch-([0-9]+))?")
@@ -37,23 +36,17 @@ class CheckpointFolder:
         paths = self.oldest_first()
         kept = set(paths[-keep:])
         for path in paths[-keep:]:
-            with suppress(CheckpointError):
+            with suppress(StorageError):
                 if best := Checkpoint.open(path).progress.best:
                     kept.add(self.path_after(best))
         for path in paths:
             if path not in kept:
-                # Out of sight first, so that a kill leaves no half of a checkpoint.
-                with TemporaryDirectory(dir=self.path, prefix=f".{path.name}-") as trash:
-                    path.rename(Path(trash, path.name))
+                remove_folder(path)
 
     def adopt(self, checkpoint: Checkpoint) -> None:
         """Copy in a checkpoint of another run."""
-        self.path.mkdir(exist_ok=True)
         with atomic_path(self.path_for(checkpoint.progress)) as draft:
             # File by file, since copytree would carry over the modes of a read-only source.
-            for name in (MANIFEST_FILE, *checkpoint.files):
+            for name in (CHECKPOINT.manifest, *checkpoint.manifest["files"]):
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(checkpoint.path / name, draft / name)
-
-    def remove_drafts(self) -> None:
-        remove_drafts(self.path, "step-*")

@@ -1,0 +1,171 @@
+"""Turning settings into a training step, where that takes more than they say: the data, or the machine."""
+
+import inspect
+from dataclasses import asdict, replace
+
+import torch
+
+from recsys.config.settings import AUTO, ModelSettings, TablesSettings, TrainerSettings, TrainSettings
+from recsys.data import FeatureEncoder, PreparedData
+from recsys.distributed import Plan, plan_sharding
+from recsys.distributed.memory import device_memory
+from recsys.errors import ConfigError
+from recsys.models import Features, NamedTower
+from recsys.models.description import ModelDescription
+from recsys.models.own_tower import import_tower
+from recsys.tables import TableSpec
+from recsys.training.optimizers import Optimizers
+from recsys.training.step import TrainStep, replicate_tower
+from recsys.training.world import World, identify
+
+# The steps after which each has repaid its warm-up. docs/performance.md has the figures.
+STEPS_FOR_A_GRAPH = 200
+STEPS_FOR_COMPILING = 20_000
+
+
+def check_own_tower(model: ModelSettings) -> None:
+    """What can be told of a user's class before the rows are read."""
+    if model._target_ is None:
+        return
+    try:
+        tower = import_tower(model._target_)
+    except ValueError as error:
+        raise ConfigError(f"model._target_: {error}") from error
+    given = ["features"] if issubclass(tower, NamedTower) else ["num_dense", "num_sparse", "embedding_dim"]
+    if repeated := sorted({*given, "embedding_dim"} & model.args.keys()):
+        raise ConfigError(f"model.args.{repeated[0]} must be left out: every tower is given it")
+    try:
+        inspect.signature(tower).bind(**dict.fromkeys(given), **model.args)
+    except TypeError as error:
+        raise ConfigError(
+            f"{model._target_} must take {', '.join(given)} and the keys of model.args: {error}"
+        ) from error
+
+
+def check_speed_settings(trainer: TrainerSettings, device: torch.device, world: World) -> None:
+    for key in ("compile", "cuda_graph"):
+        if getattr(trainer, key) and world.group is not None:
+            raise ConfigError(f"trainer.{key}=true needs a single process, started without torchrun")
+    if trainer.cuda_graph and device.type != "cuda":
+        raise ConfigError(f"trainer.cuda_graph=true needs a GPU, but the device is {device}")
+
+
+def describe_model(model: ModelSettings, tables: TablesSettings, encoder: FeatureEncoder) -> ModelDescription:
+    names = [table.name for table in encoder.tables]
+    for name in tables.per_table:
+        if name not in names:
+            raise ConfigError(f"tables.per_table.{name} names no table; the tables are {', '.join(names)}")
+    try:
+        specs = tuple(
+            TableSpec(
+                table.name,
+                num_embeddings=table.num_embeddings,
+                embedding_dim=model.embedding_dim,
+                features=table.features,
+                mode=own.mode,
+                padding_idx=own.padding_idx,
+                scale_grad_by_freq=own.scale_grad_by_freq,
+            )
+            for table in encoder.tables
+            for own in [tables.per_table.get(table.name, tables)]
+        )
+        description = ModelDescription(
+            model.name,
+            model.tower_options(),
+            encoder.num_dense,
+            specs,
+            tables.dtype,
+            model._target_,
+            label=encoder.schema.label,
+        )
+        if model._target_ is not None and issubclass(import_tower(model._target_), NamedTower):
+            widths = {feature: spec.embedding_dim for spec in specs for feature in spec.features}
+            description = replace(
+                description, options=model.args, features=asdict(Features(encoder.dense_keys, widths))
+            )
+        return description if model._target_ is None else _with_own_tower(description)
+    except ValueError as error:
+        raise ConfigError(str(error)) from error
+
+
+@torch.no_grad()
+def _with_own_tower(description: ModelDescription) -> ModelDescription:
+    """With the tables that it asks for. One that breaks the contract is refused before there is a run."""
+    tower = description.build_tower().eval()
+    if not list(tower.parameters()):
+        raise ConfigError(f"{description.target} has no parameter to train")
+    if isinstance(tower, NamedTower):
+        description = replace(description, tables=tower.table_specs(description.tables))
+    width = sum(table.embedding_dim * len(table.features) for table in description.tables)
+    logits = tower(torch.zeros(2, description.num_dense), torch.zeros(2, width))
+    found = list(logits.shape) if isinstance(logits, torch.Tensor) else f"a {type(logits).__name__}"
+    if found != [2]:
+        raise ConfigError(f"{description.target} must return logits [batch], but for 2 rows it gave {found}")
+    return description
+
+
+def build_step(
+    settings: TrainSettings,
+    description: ModelDescription,
+    data: PreparedData,
+    device: torch.device,
+    world: World,
+) -> TrainStep:
+    trainer, plan = settings.trainer, _plan_tables(settings, description, data.bag_sizes, device, world)
+    # Not torch.manual_seed, which would reach the generators of other GPUs.
+    torch.default_generator.manual_seed(settings.seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(settings.seed)
+    model = description.build(device, plan=plan if world.size > 1 else None)
+    step = TrainStep(
+        model,
+        Optimizers(model, settings.optimizer),
+        device=device,
+        seed=settings.seed,
+        max_grad_norm=trainer.max_grad_norm,
+        world=world,
+        tower=replicate_tower(model, description.num_dense, device),
+        bfloat16=None if trainer.precision == AUTO else trainer.precision == "bfloat16",
+    )
+    # The choice goes by the whole run's length, so that a resumed run makes the same one.
+    rows = trainer.batch_size * trainer.accumulation_steps
+    steps = len(data.train) // rows * trainer.epochs
+    # A user's own tower may wait for the device, which a graph cannot hold.
+    suited = device.type == "cuda" and world.group is None and description.target is None
+
+    def choose(setting: bool | None, least_steps: int) -> bool:
+        return suited and steps >= least_steps if setting is None else setting
+
+    step.speed_up(
+        rows,
+        compiled=choose(trainer.compile, STEPS_FOR_COMPILING),
+        replayed=choose(trainer.cuda_graph, STEPS_FOR_A_GRAPH),
+    )
+    return step
+
+
+def _plan_tables(
+    settings: TrainSettings,
+    description: ModelDescription,
+    bag_sizes: dict[str, float],
+    device: torch.device,
+    world: World,
+) -> Plan:
+    """Refuses tables that do not fit, before any is allocated. All ranks get the same plan."""
+    shardings = {spec.name: settings.tables.sharding for spec in description.tables}
+    shardings |= {name: table.sharding for name, table in settings.tables.per_table.items() if table.sharding}
+    places = world.gather((identify(device), device_memory(device)))
+    shares = [place[1] // places.count(place) for place in places if place[1] is not None]
+    try:
+        return plan_sharding(
+            description.tables,
+            world_size=world.size,
+            batch_size=settings.trainer.batch_size,
+            bag_sizes={name: bag_sizes.get(name, 1) for spec in description.tables for name in spec.features},
+            memory_per_device=min(shares, default=None),
+            dtype=description.dtype,
+            optimizer=settings.optimizer.name,
+            overrides={name: sharding for name, sharding in shardings.items() if sharding != AUTO},
+        )
+    except ValueError as error:
+        raise ConfigError(str(error)) from error

@@ -1,0 +1,154 @@
+"""A finished run, and what can be done with it."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock
+
+from recsys.config.dataset import DatasetSettings
+from recsys.config.settings import AUTO, ExportSettings
+from recsys.config.values import as_literal, instantiate, read_config
+from recsys.data import DataError, DataWarning, FeatureEncoder, PreparedData, prepare
+from recsys.errors import ConfigError
+from recsys.inference import Predictor, load
+from recsys.inference.export import export_model
+from recsys.models.own_tower import name_tower
+from recsys.training.run_folder import DEFAULT_PARENT, RunFolder
+
+
+class Run:
+    """A finished run's folder. `fit` returns one, and `Run(path)` opens an earlier one.
+
+    Under torchrun each process has its own, and none of its methods waits for the others.
+
+    Args:
+        device: Where it predicts. By default a GPU, if there is one.
+        tower: The class of a tower that cannot be imported by its name.
+    """
+
+    def __init__(
+        self,
+        path: str | PathLike[str],
+        *,
+        device: torch.device | str | None = None,
+        tower: type | None = None,
+    ) -> None:
+        self.path = Path(path).expanduser()
+        self._folder = RunFolder(finished_run(self.path).path.absolute())
+        self._device, self._tower = device, tower
+        self._loaded: dict[int, Predictor] = {}
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """`metrics.json`."""
+        return self._folder.read_metrics()
+
+    def predict(self, rows: Any) -> np.ndarray:
+        """Click probabilities, float32 `[rows]`."""
+        return self._predictor().predict(rows)
+
+    def evaluate(self, rows: Any) -> dict[str, Any]:
+        """The scores of labelled rows, like `metrics["test"]`."""
+        return self._predictor().evaluate(rows)
+
+    def export(self, **settings: Any) -> Path:
+        """Write a quantized artifact and return its folder. The settings are the export command's."""
+        self._name_tower()
+        path, report = export(self._folder, instantiate(ExportSettings, as_literal(settings)))
+        if report["not_scored"] is not None:
+            warnings.warn(f"accuracy was not measured: {report['not_scored']}", DataWarning, stacklevel=2)
+        return path
+
+    def _predictor(self) -> Predictor:
+        # Resuming the run replaces its model.
+        finished = self._folder.metrics.stat().st_mtime_ns
+        if finished not in self._loaded:
+            self._name_tower()
+            self._loaded = {finished: load(self._folder.path, device=self._device)}
+        return self._loaded[finished]
+
+    def _name_tower(self) -> None:
+        """A notebook may since have given the name to another class."""
+        if self._tower is not None:
+            name_tower(self._tower)
+
+
+def evaluate(
+    model: str | PathLike[str] | Run | Predictor, rows: Any, *, device: torch.device | str | None = None
+) -> dict[str, Any]:
+    """A model's scores on labelled rows. A path is a run's or an artifact's, and is loaded on `device`."""
+    return (model if isinstance(model, Run | Predictor) else load(model, device=device)).evaluate(rows)
+
+
+def latest_run() -> Path | None:
+    finished = [run for run in map(RunFolder, DEFAULT_PARENT.glob("*")) if run.is_finished]
+    return (
+        max(finished, key=lambda run: (run.metrics.stat().st_mtime_ns, run.path)).path if finished else None
+    )
+
+
+def finished_run(path: Path) -> RunFolder:
+    run = RunFolder(path)
+    if run.is_finished:
+        return run
+    if run.config.is_file():
+        raise ConfigError(f"the run {str(path)!r} has not finished: it lacks metrics.json or model/")
+    cause = "is not a run's folder" if path.exists() else "does not exist"
+    raise ConfigError(f"run {str(path)!r} {cause}; give the folder that holds config.yaml and model/")
+
+
+def export(run: RunFolder, settings: ExportSettings) -> tuple[Path, dict[str, Any]]:
+    """The artifact's folder, and its report."""
+    recorded = run.read_metrics()
+    with _export_folder(run, settings) as target:
+        find_rows = partial(_find_rows, run, recorded["data_source"])
+        return target, export_model(run.model, target, settings, recorded, find_rows)
+
+
+@contextmanager
+def _export_folder(run: RunFolder, settings: ExportSettings) -> Iterator[Path]:
+    if settings.output_dir is None:
+        name = "export_auto" if settings.bits == AUTO else f"export_{settings.bits}bit"
+        paths = (run.path / (name if number == 1 else f"{name}_{number}") for number in count(1))
+        # Exports that begin at once would choose the same name.
+        with FileLock(run.path / f".{name}.lock"):
+            yield next(path for path in paths if not path.exists())
+        return
+    path = Path(settings.output_dir).expanduser()
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise ConfigError(
+            f"output_dir {str(path)!r} exists and is not an empty folder; an export never overwrites "
+            "anything, so name a new folder or leave output_dir out"
+        )
+    # The finished folder is renamed into place, which needs a real name rather than "." or a link.
+    yield path.resolve() if path.exists() else path
+
+
+def _find_rows(run: RunFolder, source: str, encoder: FeatureEncoder) -> PreparedData:
+    try:
+        stored = read_config(run.config)["dataset"]
+        dataset = DatasetSettings(**stored)
+    except (ValueError, TypeError, KeyError) as error:
+        raise DataError(f"cannot read the dataset's settings from {run.config}: {error}") from error
+    # The same kind of rows as then, whether or not the download works today.
+    changes: dict[str, Any] = {"name": "synthetic"} if source == "synthetic" else {"allow_synthetic": False}
+    # The source is the absolute form of the path, so it tells what relative paths were relative to.
+    if dataset.path is not None and source.endswith(suffix := f"/{Path(dataset.path)}"):
+        origin = Path(source.removesuffix(suffix) or "/")
+        paths = {key: path for key, path in stored.items() if key.endswith("path") and path}
+        changes |= {key: str(origin / Path(path).expanduser()) for key, path in paths.items()}
+    # Training has said all there is to say of these rows.
+    with warnings.catch_warnings(action="ignore", category=DataWarning):
+        return prepare(replace(dataset, **changes), encoder=encoder)

@@ -1,0 +1,217 @@
+"""Every setting, with its type, its default and its check. One with no default comes from a preset in conf/.
+
+The values that a key may take are spelled out, since the modules that know them import torch.
+"""
+
+import math
+from dataclasses import asdict, dataclass, field
+from pathlib import PurePath
+from typing import Any
+
+from recsys.config.checks import require, require_choice, require_positive
+from recsys.config.dataset import DatasetSettings
+from recsys.errors import ConfigError
+from recsys.tables import MODES
+
+AUTO = "auto"
+CUSTOM = "custom"
+_MLP_KEYS = ("bottom_mlp", "top_mlp", "dropout")
+TOWER_KEYS = {
+    "dlrm": (*_MLP_KEYS, "concat_vectors"),
+    "dcn_v2": (*_MLP_KEYS, "cross_layers", "cross_rank"),
+    "deepfm": _MLP_KEYS,
+    CUSTOM: ("_target_", "args"),
+}
+TABLE_DTYPES = ("float32", "float16", "bfloat16", "float64")
+SHARDINGS = (AUTO, "table", "replicated", "row", "column")
+OPTIMIZERS = ("sgd", "adagrad", "rowwise_adagrad", "adam")
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """The keys of all towers. One that the chosen tower does not take must keep its value from here."""
+
+    name: str
+    embedding_dim: int
+    bottom_mlp: list[int] = field(default_factory=list)
+    top_mlp: list[int] = field(default_factory=list)
+    dropout: float = 0.0
+    concat_vectors: bool = False
+    cross_layers: int = 0
+    cross_rank: int | None = None
+    _target_: str | None = None
+    args: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        require_choice("model.name", self.name, TOWER_KEYS)
+        for key, value in asdict(self).items():
+            takers = [f"model={name}" for name, keys in TOWER_KEYS.items() if key in keys]
+            if takers and key not in TOWER_KEYS[self.name] and value:
+                raise ConfigError(
+                    f"model.{key} is a setting of {' or '.join(takers)}, and the model is {self.name}"
+                )
+        require_positive("model.embedding_dim", self.embedding_dim)
+        for key, widths in (("model.bottom_mlp", self.bottom_mlp), ("model.top_mlp", self.top_mlp)):
+            # OmegaConf lets a nested list through as an item of list[int].
+            valid = all(isinstance(width, int) and width > 0 for width in widths)
+            require(key, widths, valid, "a list of positive widths")
+        require("model.dropout", self.dropout, 0 <= self.dropout < 1, "at least 0 and below 1")
+        require("model.cross_layers", self.cross_layers, self.cross_layers >= 0, "at least 0")
+        require_positive("model.cross_rank", self.cross_rank)
+        if self.name == CUSTOM and self._target_ is None:
+            raise ConfigError("model=custom needs model._target_, the tower's class, as in towers.MyTower")
+
+    def tower_options(self) -> dict[str, Any]:
+        """The tower's arguments, apart from the features."""
+        own = self.args if self.name == CUSTOM else {key: getattr(self, key) for key in TOWER_KEYS[self.name]}
+        return {"embedding_dim": self.embedding_dim, **own}
+
+
+@dataclass(frozen=True)
+class TableSettings:
+    """One table's settings. Those not given follow the settings for all tables."""
+
+    mode: str = "${tables.mode}"
+    padding_idx: int | None = "${tables.padding_idx}"  # type: ignore[assignment]
+    scale_grad_by_freq: bool = "${tables.scale_grad_by_freq}"  # type: ignore[assignment]
+    sharding: str | None = None
+
+
+@dataclass(frozen=True)
+class TablesSettings:
+    dtype: str = "float32"
+    mode: str = "sum"
+    padding_idx: int | None = None
+    scale_grad_by_freq: bool = False
+    sharding: str = AUTO
+    per_table: dict[str, TableSettings] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        require_choice("tables.dtype", self.dtype, TABLE_DTYPES)
+        require_choice("tables.mode", self.mode, MODES)
+        require_choice("tables.sharding", self.sharding, SHARDINGS)
+        for name, table in self.per_table.items():
+            require_choice(f"tables.per_table.{name}.mode", table.mode, MODES)
+            if table.sharding is not None:
+                require_choice(f"tables.per_table.{name}.sharding", table.sharding, SHARDINGS)
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    """`name`, `lr` and `weight_decay` are the tables'."""
+
+    name: str
+    lr: float
+    weight_decay: float = 0.0001
+    dense_lr: float = 0.0015
+    dense_weight_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        require_choice("optimizer.name", self.name, OPTIMIZERS)
+        for key in ("lr", "weight_decay", "dense_lr", "dense_weight_decay"):
+            value = getattr(self, key)
+            require(f"optimizer.{key}", value, 0 <= value < math.inf, "finite and at least 0")
+
+
+@dataclass(frozen=True)
+class TrainerSettings:
+    epochs: int = 2
+    patience: int | None = 2
+    warmup_steps: int = 0
+    decay_fraction: float = 0.25
+    batch_size: int = 256
+    accumulation_steps: int = 1
+    max_grad_norm: float | None = None
+    precision: str = AUTO
+    compile: bool | None = None
+    cuda_graph: bool | None = None
+
+    def __post_init__(self) -> None:
+        for key in ("epochs", "patience", "batch_size", "accumulation_steps", "max_grad_norm"):
+            require_positive(f"trainer.{key}", getattr(self, key))
+        require("trainer.warmup_steps", self.warmup_steps, self.warmup_steps >= 0, "at least 0")
+        require("trainer.decay_fraction", self.decay_fraction, 0 <= self.decay_fraction <= 1, "from 0 to 1")
+        require_choice("trainer.precision", self.precision, (AUTO, "float32", "bfloat16"))
+
+
+@dataclass(frozen=True)
+class CheckpointSettings:
+    every_steps: int | None = None
+    keep: int = 3
+
+    def __post_init__(self) -> None:
+        require_positive("checkpoint.every_steps", self.every_steps)
+        require_positive("checkpoint.keep", self.keep)
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    """docs/training.md describes them."""
+
+    dataset: DatasetSettings
+    model: ModelSettings
+    tables: TablesSettings
+    optimizer: OptimizerSettings
+    trainer: TrainerSettings
+    checkpoint: CheckpointSettings
+    seed: int = 0
+    device: str = AUTO
+    output_dir: str | None = None
+    resume: str | None = None
+    init_from: str | None = None
+
+    def __post_init__(self) -> None:
+        require("seed", self.seed, 0 <= self.seed < 2**63, "from 0 to 2**63 - 1")
+        _require_folders(self, "output_dir", "resume", "init_from")
+
+
+@dataclass(frozen=True)
+class ExportSettings:
+    """docs/inference.md describes these and the rest."""
+
+    run: str | None = None
+    output_dir: str | None = None
+    bits: str = "8"
+    max_auc_drop: float = 0.001
+    search_range: bool = False
+    prune_below: int = 0
+    max_rows: int = 500_000
+    device: str = AUTO
+
+    def __post_init__(self) -> None:
+        _require_folders(self, "run", "output_dir")
+        require("bits", self.bits, self.bits in ("8", "4", "2", AUTO), "8, 4, 2 or auto")
+        require("max_auc_drop", self.max_auc_drop, 0 <= self.max_auc_drop <= 1, "from 0 to 1")
+        require("prune_below", self.prune_below, self.prune_below >= 0, "at least 0")
+        require("max_rows", self.max_rows, self.max_rows >= 1, "at least 1")
+
+
+@dataclass(frozen=True)
+class EvaluateSettings:
+    run: str | None = None
+    input: str | None = None
+    output: str | None = None
+    device: str = AUTO
+
+    def __post_init__(self) -> None:
+        if not self.input:
+            raise ConfigError("name the rows to score with input=FILE")
+        _require_folders(self, "run")
+        if self.output is not None and PurePath(self.output).suffix.lower() not in self._suffixes():
+            raise ConfigError(f"output must end in {' or '.join(self._suffixes())}, got {self.output!r}")
+
+    def _suffixes(self) -> tuple[str, ...]:
+        return (".json",)
+
+
+@dataclass(frozen=True)
+class PredictSettings(EvaluateSettings):
+    output: str = "predictions.csv"
+
+    def _suffixes(self) -> tuple[str, ...]:
+        return (".csv", ".parquet")
+
+
+def _require_folders(settings: object, *keys: str) -> None:
+    for key in keys:
+        require(key, getattr(settings, key), getattr(settings, key) != "", "a folder's path or null")

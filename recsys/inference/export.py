@@ -1,0 +1,106 @@
+"""From a run's model to an artifact: packed tables, the encoder, a program, and a report of the cost."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from recsys.config.settings import AUTO, ExportSettings
+from recsys.data import DataError, FeatureEncoder, PreparedData
+from recsys.devices import choose_device
+from recsys.errors import ConfigError
+from recsys.inference import program
+from recsys.inference.scoring import Scorer
+from recsys.inference.tradeoffs import frequent_rows, relative_error, worth_pruning
+from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
+from recsys.models import ClickModel
+from recsys.models.stored import ARTIFACT, ENCODER_FOLDER, MODEL, map_model, write_model
+from recsys.storage import atomic_path, list_files, write_json
+
+REPORT_FILE = "report.json"
+
+
+def export_model(
+    folder: Path,
+    target: Path,
+    settings: ExportSettings,
+    recorded: Mapping[str, Any],
+    find_rows: Callable[[FeatureEncoder], PreparedData],
+) -> dict[str, Any]:
+    """Create `target` from a run's `model` folder, whole or not at all, and return its report.
+
+    Args:
+        recorded: The run's metrics.
+        find_rows: Gives the run's rows, or raises `DataError`.
+    """
+    device, (model, description) = choose_device(settings.device), map_model(folder, MODEL)
+    model.requires_grad_(False)
+    encoder = FeatureEncoder.load(folder / ENCODER_FOLDER)
+    masks = frequent_rows(description.tables, encoder, settings.prune_below)
+    source, scorer, not_scored = recorded["data_source"], None, None
+    try:
+        scorer = Scorer(model, find_rows(encoder), recorded, settings.max_rows, device)
+    except DataError as error:
+        if settings.bits == AUTO:
+            raise DataError(f"bits=auto needs the run's validation rows: {error}") from error
+        not_scored = str(error)
+    # A count per row, at 8 bytes, can rival the packed row. Warning of unknown ids needs only two.
+    encoder = encoder.with_merged_counts()
+
+    try:
+        if scorer is not None and settings.bits == AUTO:
+            bits = scorer.choose_bits(
+                masks, search_range=settings.search_range, max_auc_drop=settings.max_auc_drop
+            )
+        else:
+            bits = {spec.name: int(settings.bits) for spec in description.tables}
+        keep = worth_pruning(description.tables, bits, masks)
+        tables: Any = QuantizedEmbeddingBagCollection.from_float(
+            model.tables, bits, search_range=settings.search_range, keep=keep
+        )
+    except ValueError as error:  # It names a row that these bits cannot hold.
+        raise ConfigError(str(error)) from error
+
+    with atomic_path(target) as draft:
+        draft.mkdir()
+        quantized, packed = ClickModel(tables, model.tower, model.task), tables.state_dict(prefix="tables.")
+        program.save_program(quantized, description.num_dense, draft / program.PROGRAM_FILE)
+        signature = program.signature(tables.features, description.num_dense, packed)
+        more = {"torch_version": torch.__version__, "bits": tables.bits, "program": signature}
+        write_model(draft, ARTIFACT, quantized.state_dict(), description, encoder.save, source, **more)
+        by_table = {name: _report_table(model.tables, tables, name) for name in bits}
+        report = {
+            "data_source": source,
+            "settings": {
+                key: getattr(settings, key) for key in ("bits", "max_auc_drop", "search_range", "prune_below")
+            },
+            "artifact_bytes": sum((draft / name).stat().st_size for name in list_files(draft)),
+            "table_bytes": {
+                when: sum(row[f"bytes_{when}"] for row in by_table.values()) for when in ("before", "after")
+            },
+            **{
+                split: scorer
+                and {"before": asdict(scorer.before[split]), "after": asdict(scorer.scores(tables, split))}
+                for split in ("valid", "test")
+            },
+            "not_scored": not_scored,
+            "tables": by_table,
+        }
+        write_json(draft / REPORT_FILE, report)
+    return report
+
+
+def _report_table(
+    before: EmbeddingBagCollection, after: QuantizedEmbeddingBagCollection, name: str
+) -> dict[str, Any]:
+    weight, packed, index_map = before.table(name), after.table(name), after.index_map(name)
+    return {
+        "bits": after.bits[name],
+        "rows": len(weight),
+        "kept_rows": len(packed),
+        "bytes_before": weight.nbytes,
+        "bytes_after": packed.nbytes + (0 if index_map is None else index_map.nbytes),
+        "relative_error": relative_error(weight, after, name),
+    }

@@ -1,0 +1,230 @@
+"""How well logits predict clicks, as torchmetrics `Metric` classes: `update(logits, labels)`, `compute()`.
+
+torchmetrics has no log loss, calibration or normalised entropy. Its AUROC and average precision pass logits
+through a sigmoid, which ties large ones, but only in batches where some lie outside [0, 1]. Ours rank the
+logits themselves, in memory that does not grow past a fixed number of rows.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits, pad
+from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
+from torchmetrics.utilities.compute import auc
+
+__all__ = ["AUC", "PRAUC", "Calibration", "ClickMetrics", "LogLoss", "NormalizedEntropy", "Scores"]
+
+# Up to this many rows, over all ranks, every logit is kept. More are counted in a histogram.
+EXACT_ROWS = 5_000_000
+HISTOGRAM_BINS = 2**20
+# Bins are even in asinh(logit): narrow near zero, yet reaching logits of ±1,490.
+_HISTOGRAM_REACH = 8.0
+_ROC_POINTS = 512
+_CALIBRATION_GROUPS = 10
+
+
+@dataclass  # Not frozen: torchmetrics refuses a frozen result.
+class Scores:
+    """The metrics of one split. Checkpoints store these fields by name, so a new one needs a default.
+
+    Attributes:
+        auc_undefined: Why `auc` and the fields below are None, where they are.
+        normalized_entropy: The log loss over that of always predicting these rows' click rate.
+        calibration: Predicted clicks over actual clicks.
+        pr_auc: Average precision.
+    """
+
+    auc: float | None
+    logloss: float
+    rows: int
+    auc_undefined: str | None = None
+    normalized_entropy: float | None = None
+    calibration: float | None = None
+    pr_auc: float | None = None
+
+    @property
+    def merit(self) -> float:
+        """Orders models scored on the same rows, the best highest: by AUC, or without one by log loss."""
+        return -self.logloss if self.auc is None else self.auc
+
+    def __str__(self) -> str:
+        auc = f"undefined ({self.auc_undefined})" if self.auc is None else f"{self.auc:.4f}"
+        return f"AUC {auc}, log loss {self.logloss:.4f}, {self.rows:,} rows"
+
+    def in_full(self) -> str:
+        """With a second line for what `str` leaves out, where that is defined."""
+        if self.pr_auc is None:
+            return str(self)
+        return (
+            f"{self}\nnormalised entropy {self.normalized_entropy:.4f}, calibration {self.calibration:.3f}, "
+            f"PR-AUC {self.pr_auc:.4f}"
+        )
+
+
+class Curves(NamedTuple):
+    """The ROC curve, and for about equally large groups of rows their mean prediction and mean label."""
+
+    false_positive_rates: list[float]
+    true_positive_rates: list[float]
+    predicted: list[float]
+    observed: list[float]
+
+
+class _Totals(Metric):
+    """Sums the rows, the clicks, the predicted clicks and the loss. The options are `Metric`'s."""
+
+    full_state_update = False
+    totals: Tensor
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.add_state("totals", torch.zeros(4, dtype=torch.float64), dist_reduce_fx="sum")
+
+    def update(self, logits: Tensor, labels: Tensor) -> None:
+        """Both are `[rows]`, and the labels are 0 or 1."""
+        if logits.dim() != 1 or logits.shape != labels.shape:
+            raise ValueError(
+                f"logits and labels must be [rows], got {list(logits.shape)}, {list(labels.shape)}"
+            )
+        logits, labels = logits.detach().double(), labels.double()
+        losses = binary_cross_entropy_with_logits(logits, labels, reduction="none")
+        self.totals += torch.stack([torch.ones_like(labels), labels, logits.sigmoid(), losses]).sum(1)
+
+
+class LogLoss(_Totals):
+    """The mean binary cross-entropy, in nats."""
+
+    def compute(self) -> Tensor:
+        rows, _, _, loss = self.totals
+        return loss / rows
+
+
+class Calibration(_Totals):
+    """Predicted clicks over actual clicks."""
+
+    def compute(self) -> Tensor:
+        _, clicks, predicted, _ = self.totals
+        return predicted / clicks
+
+
+class NormalizedEntropy(_Totals):
+    """The log loss over that of always predicting the rows' own click rate."""
+
+    def compute(self) -> Tensor:
+        rows, clicks, _, loss = self.totals
+        return -loss / (clicks * (clicks / rows).log() + (rows - clicks) * (-clicks / rows).log1p())
+
+
+class _Ranking(_Totals):
+    """Also keeps logits, each with its numbers of negative and positive rows."""
+
+    full_state_update = True  # Otherwise `forward` would add rows without `update` ever seeing them all.
+    logits: list[Tensor]
+    negatives: list[Tensor]
+    positives: list[Tensor]
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._uncounted = 0
+        for name in ("logits", "negatives", "positives"):
+            self.add_state(name, [], dist_reduce_fx="cat")
+
+    def update(self, logits: Tensor, labels: Tensor) -> None:
+        super().update(logits, labels)
+        self.logits.append(logits.detach().to(torch.float32, copy=True))
+        self.positives.append(labels.to(torch.float32, copy=True))
+        self.negatives.append(1 - self.positives[-1])
+        self._uncounted += len(labels)
+        if self._uncounted > EXACT_ROWS // 8:  # Counting takes a pass over the batches.
+            self._uncounted = 0
+            if sum(map(len, self.logits)) > EXACT_ROWS:
+                self._bin()
+
+    def sync(self, *arguments: Any, **options: Any) -> None:
+        # The ranks first agree on whether there are few enough rows to exchange.
+        if options.get("should_sync", True) and self.distributed_available_fn():
+            rows = self.totals[:1].clone()
+            torch.distributed.all_reduce(rows, group=options.get("process_group") or self.process_group)
+            if rows > EXACT_ROWS and self.logits:
+                self._bin()
+        super().sync(*arguments, **options)
+
+    def _bin(self) -> None:
+        self.logits, self.negatives, self.positives = ([part.float()] for part in self._groups(binned=True))
+
+    def _groups(self, *, binned: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+        """The distinct logits, the highest first, with their negatives and positives."""
+        logits, negatives, positives = map(dim_zero_cat, (self.logits, self.negatives, self.positives))
+        if binned or self.totals[0] > EXACT_ROWS:
+            width = 2 * _HISTOGRAM_REACH / HISTOGRAM_BINS
+            bins = (logits.double().nan_to_num().asinh() / width).floor()
+            logits = ((bins.clamp(-HISTOGRAM_BINS / 2, HISTOGRAM_BINS / 2 - 1) + 0.5) * width).sinh()
+        distinct, groups = (-logits).unique(return_inverse=True)
+        return -distinct, groups.bincount(negatives.double()), groups.bincount(positives.double())
+
+
+class AUC(_Ranking):
+    """The area under the ROC curve. A tie counts half. NaN unless there are rows of both classes."""
+
+    def compute(self) -> Tensor:
+        return auc(*_roc(*self._groups()[1:]))
+
+
+class PRAUC(_Ranking):
+    """Average precision."""
+
+    def compute(self) -> Tensor:
+        return _average_precision(*self._groups()[1:])
+
+
+class ClickMetrics(_Ranking):
+    """All of the above at once, as `Scores`."""
+
+    def compute(self) -> Scores:
+        rows, clicks, predicted, loss = self.totals.tolist()
+        logloss = loss / rows if rows else math.nan
+        if not math.isfinite(logloss):
+            cause = "some predictions are not finite" if rows else "there are no rows"
+            return Scores(None, logloss, int(rows), cause)
+        if clicks in (0, rows):
+            return Scores(None, logloss, int(rows), f"every label is {'positive' if clicks else 'negative'}")
+        _, negatives, positives = self._groups()
+        return Scores(
+            auc(*_roc(negatives, positives)).item(),
+            logloss,
+            int(rows),
+            normalized_entropy=NormalizedEntropy.compute(self).item(),  # type: ignore[arg-type]
+            calibration=predicted / clicks,
+            pr_auc=_average_precision(negatives, positives).item(),
+        )
+
+    def curves(self) -> Curves:
+        """With one class only, the ROC curve has no points."""
+        with self.sync_context(should_sync=self.sync_on_compute):
+            logits, negatives, positives = (part.cpu() for part in self._groups())
+        false_rates, true_rates = _roc(negatives, positives)
+        # Points evenly spaced along the curve, so that its steep start is drawn as well as its flat end.
+        travelled = false_rates + true_rates
+        marks = torch.linspace(0, 2, _ROC_POINTS if travelled.isfinite().all() else 0, dtype=torch.float64)
+        kept = torch.searchsorted(travelled, marks).unique()
+
+        rows = negatives + positives
+        groups = ((rows.cumsum(0) - rows / 2) / rows.sum() * _CALIBRATION_GROUPS).long()
+        sizes, predicted, observed = map(groups.bincount, (rows, rows * logits.sigmoid(), positives))
+        means = ((sums / sizes)[sizes > 0].tolist() for sums in (predicted, observed))
+        return Curves(false_rates[kept].tolist(), true_rates[kept].tolist(), *means)
+
+
+def _roc(negatives: Tensor, positives: Tensor) -> tuple[Tensor, Tensor]:
+    return pad(negatives.cumsum(0) / negatives.sum(), (1, 0)), pad(
+        positives.cumsum(0) / positives.sum(), (1, 0)
+    )
+
+
+def _average_precision(negatives: Tensor, positives: Tensor) -> Tensor:
+    found, wrong = positives.cumsum(0), negatives.cumsum(0)
+    return (positives * found / (found + wrong)).sum() / found[-1]

@@ -1,0 +1,117 @@
+"""A stored model, float or quantized: a folder of a manifest, `weights.safetensors` and `encoder/`."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
+from recsys.models.click_model import ClickModel, Task
+from recsys.models.description import ModelDescription
+from recsys.storage import Format, MissingFileError, StorageError
+
+MODEL = Format("model", "model.json")
+ARTIFACT = Format("artifact", "manifest.json", remedy="export it again")
+WEIGHTS_FILE = "weights.safetensors"
+ENCODER_FOLDER = "encoder"
+
+
+class StreamedWeight(NamedTuple):
+    """`pieces` gives the tensor's rows in order, some at a time."""
+
+    shape: Sequence[int]
+    dtype: torch.dtype
+    pieces: Iterable[Tensor]
+
+
+def write_model(
+    draft: Path,
+    kind: Format,
+    weights: Mapping[str, Tensor | StreamedWeight],
+    description: ModelDescription,
+    save_encoder: Callable[[Path], object],
+    data_source: str,
+    **more: Any,
+) -> None:
+    """Fill a folder from `atomic_path`. Its manifest holds `more` too, and lists files already there."""
+    draft.mkdir(exist_ok=True)
+    streamed = {
+        name: StreamedWeight(weight.shape, weight.dtype, [weight]) if isinstance(weight, Tensor) else weight
+        for name, weight in weights.items()
+    }
+    _write_streamed(streamed, draft / WEIGHTS_FILE, {"data_source": data_source})
+    save_encoder(draft / ENCODER_FOLDER)
+    kind.write(draft, {"data_source": data_source, "model": description.as_stored(), **more})
+
+
+def map_model(folder: Path, kind: Format) -> tuple[ClickModel, ModelDescription]:
+    """Check every file, and build the model on the CPU, for evaluation. The tables stay in their file."""
+    manifest = kind.read(folder)
+    # Building a model draws initial weights, which should not move the caller's random numbers.
+    with kind.interpreting(folder), torch.random.fork_rng([]):
+        description = ModelDescription.from_stored(manifest["model"])
+        tables: Any = (
+            QuantizedEmbeddingBagCollection(description.tables, bits=manifest["bits"], device="meta")
+            if kind is ARTIFACT
+            else EmbeddingBagCollection(description.tables, device="meta", output_dtype=torch.float32)
+        )
+        model = ClickModel(tables, description.build_tower(), Task(description.label))
+    kind.verify(folder, manifest)
+    path = folder / WEIGHTS_FILE
+    try:
+        weights = safetensors.torch.load_file(path)
+        for half, module in model.named_children():
+            own = {name.partition(".")[2]: weights[name] for name in weights if name.startswith(f"{half}.")}
+            # The tower's are copied, which keeps weights that it shares between layers shared.
+            module.load_state_dict(own, assign=module is tables)
+    except safetensors.SafetensorError as error:
+        raise StorageError(f"{path} is damaged: {error}") from error
+    except (RuntimeError, ValueError) as error:
+        raise StorageError(f"{path} does not fit the model: {' '.join(str(error).split())}") from error
+    return model.eval(), description
+
+
+def copy_to(model: ClickModel, device: torch.device | str) -> ClickModel:
+    """A copy of the tables is aligned for wide loads, and outlives a file that is overwritten under it."""
+    copies = {name: tensor.to(device, copy=True) for name, tensor in model.tables.state_dict().items()}
+    model.tables.load_state_dict(copies, assign=True)
+    return model.to(device)
+
+
+def load_model(folder: str | PathLike[str], *, device: torch.device | str = "cpu") -> ClickModel:
+    """Open the `model` folder of a run, in evaluation mode. A custom tower's class is imported by name."""
+    if not (path := Path(folder, MODEL.manifest)).is_file():
+        raise MissingFileError(f"{path} does not exist: give the 'model' folder inside a run's folder")
+    return copy_to(map_model(path.parent, MODEL)[0], device)
+
+
+def _write_streamed(weights: Mapping[str, StreamedWeight], path: Path, metadata: Mapping[str, str]) -> None:
+    """The library's own writer needs every tensor in memory."""
+    # The widest types go first, which keeps every tensor aligned.
+    names = sorted(weights, key=lambda name: (-weights[name].dtype.itemsize, name))
+    header: dict[str, object] = {"__metadata__": dict(metadata)}
+    end = 0
+    for name in names:
+        shape, dtype, _ = weights[name]
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": _type_code(dtype), "shape": list(shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            for piece in weights[name].pieces:
+                file.write(piece.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        assert file.tell() == 8 + len(text) + end
+
+
+def _type_code(dtype: torch.dtype) -> str:
+    """The format's name for `dtype`, as the library spells it."""
+    ((_, described),) = safetensors.deserialize(safetensors.torch.save({"": torch.zeros(1, dtype=dtype)}))
+    return described["dtype"]

@@ -1,0 +1,1 @@
+"""Saving a run under way, and starting from what was saved."""
