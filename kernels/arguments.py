@@ -1,5 +1,6 @@
 """The bundles of tensors and scalars that the launchers take. Importing this needs no Triton."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,6 +21,13 @@ class Bags(NamedTuple):
     per_sample_weights: Tensor | None
     batch_size: int
     padded: bool = False  # whether ids may go on past the last offset
+
+
+class Packing(NamedTuple):
+    """How each of a lookup's quantized tables is stored."""
+
+    bits: tuple[int, ...]
+    index_maps: Sequence[Tensor | None]  # of a pruned table: each id's row, or -1 for one that reads as zeros
 
 
 class Trace(NamedTuple):
@@ -47,6 +55,7 @@ class FaultLine(NamedTuple):
     flag: Tensor  # int32, on the device: holds back updates
     mailbox: Tensor  # int64 [6], in pinned host memory: the host polls it without a sync
     sender: int  # tells the host which tables the report is about
+    report_ids: bool  # or else bad ids are only passed over
 
 
 def index_dtype(largest: int) -> torch.dtype:

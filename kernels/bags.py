@@ -1,12 +1,11 @@
 """Which bags a program of a forward pass pools, and where their ids lie."""
 
-from functools import cache
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from .caches import cached_with_first
 from .faults import BAD_OFFSETS, report
 from .geometry import Geometry, aligned
 from .rows import own_row
@@ -16,7 +15,7 @@ NEIGHBOURS = tl.constexpr(32)  # bags that are dealt out by length together
 LATE_PROGRAMS = tl.constexpr(16384)
 
 
-@cache
+@cached_with_first
 def slice_features(geometry: Geometry, width: int) -> tuple[Tensor | None, int]:
     """Cut each feature into slices of `width` columns. One with no columns still has its ids checked."""
     slices = [(at, first) for at, dim in enumerate(geometry.dims) for first in range(0, max(dim, 1), width)]

@@ -41,14 +41,7 @@ def gather_cells_kernel(
 
 
 def gather_cells(
-    weight: Tensor,
-    ids: Tensor,
-    output: Tensor,
-    keys: Tensor | None,
-    faults: FaultLine,
-    *,
-    padding: int,
-    report_ids: bool,
+    weight: Tensor, ids: Tensor, output: Tensor, keys: Tensor | None, faults: FaultLine, padding: int
 ) -> None:
     """Fill `output[n, d] = weight[ids[n, d], d]`, and `keys` with each cell's flat index in `weight`.
 
@@ -58,6 +51,6 @@ def gather_cells(
     num_ids = ids.numel()
     if num_ids:
         gather_cells_kernel[(-(-num_ids // CELLS_PER_PROGRAM),)](
-            weight, ids, output, keys, *faults, num_ids, rows, padding,
-            DIM=dim, REPORT_IDS=report_ids, BLOCK=CELLS_PER_PROGRAM,
+            weight, ids, output, keys, *faults[:3], num_ids, rows, padding,
+            DIM=dim, REPORT_IDS=faults.report_ids, BLOCK=CELLS_PER_PROGRAM,
         )  # fmt: skip

@@ -5,10 +5,10 @@ matrix, of places, that holds each table's distance from that base in elements.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -16,6 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .arguments import EVERY_ID_WINS
+from .caches import cached_with_first
 
 SUM, MEAN, MAX = (tl.constexpr(code) for code in range(3))
 MODE_CODES = {"sum": SUM.value, "mean": MEAN.value, "max": MAX.value}
@@ -80,7 +81,7 @@ def dim_of(features, feature, COMMON_DIM: tl.constexpr, ALIGN: tl.constexpr):
 class Geometry:
     """The features of a set of tables, on one device."""
 
-    def __init__(self, features: Sequence[Feature], device: torch.device) -> None:
+    def __init__(self, features: Sequence[Feature], device: torch.device, reads_padding: bool) -> None:
         self.features = tuple(features)
         self.device = device
         self.matrix = torch.tensor(self.features, dtype=torch.int64, device=device)
@@ -90,18 +91,32 @@ class Geometry:
         self.num_keys = max(feature.first_key + feature.rows for feature in features)
         self.has_mean = any(feature.mode == MEAN.value for feature in features)
         self.has_max = any(feature.mode == MAX.value for feature in features)
-        self.has_padding = any(feature.padding >= 0 for feature in features)
+        self.skips_padding = not reads_padding and any(feature.padding >= 0 for feature in features)
         self.by_frequency = any(feature.by_frequency for feature in features)
+        self.caches: dict[Any, Any] = defaultdict(dict)
 
 
-@dataclass(frozen=True, eq=False)
 class Places:
-    """Where the tables that a launch covers lie. Every dim, column and distance is a multiple of `align`."""
+    """Where the tables that a launch covers lie. Every dim, column and distance is a multiple of `align`.
 
-    matrix: Tensor
-    align: int
-    widest: int
-    common_dim: int  # 0 if the dims differ
+    `kinds` are the distances of `tables`, in the order of the fields; `()` skips a field.
+    """
+
+    def __init__(self, geometry: Geometry, tables: tuple[int, ...], *kinds: tuple[int, ...]) -> None:
+        kinds += ((),) * (PLACE_FIELDS.value - 1 - len(kinds))
+        rows = {table: [1, *(kind[at] if kind else 0 for kind in kinds)] for at, table in enumerate(tables)}
+        matrix = [rows.get(feature.table, [0] * PLACE_FIELDS.value) for feature in geometry.features]
+        selected = [feature for feature in geometry.features if feature.table in rows]
+        dims = {feature.dim for feature in selected}
+        columns = [feature.column for feature in selected]
+        vectorised = [distance for kind in kinds[: STEP.value - 1] for distance in kind]
+        self.matrix = torch.tensor(matrix, dtype=torch.int64, device=geometry.device)
+        self.align = math.gcd(WIDEST_ALIGNMENT, geometry.output_dim, *dims, *columns, *vectorised)
+        self.widest = max(dims)
+        self.common_dim = max(dims) if len(dims) == 1 else 0
+
+
+locate = cached_with_first(Places)
 
 
 def distances(tensors: Sequence[Tensor]) -> tuple[Tensor, tuple[int, ...]]:
@@ -116,29 +131,11 @@ def _distances(addresses: tuple[int, ...], size: int) -> tuple[int, tuple[int, .
     return addresses.index(origin), tuple((at - origin) // size if at else 0 for at in addresses)
 
 
-# A CUDA graph holds the addresses of these matrices, so they must outlive the cache.
-_captured: set[Places] = set()
+# A CUDA graph holds the addresses of their matrices, and nothing tells when it is freed.
+_captured: set[tuple[Geometry, Places]] = set()
 
 
-def keep_if_captured(places: Places) -> None:
+def keep_if_captured(geometry: Geometry, places: Places) -> None:
     """Call this before every launch that reads `places`."""
     if places.matrix.is_cuda and torch.cuda.is_current_stream_capturing():
-        _captured.add(places)
-
-
-@lru_cache(maxsize=1024)
-def locate(geometry: Geometry, tables: tuple[int, ...], *kinds: tuple[int, ...]) -> Places:
-    """Places for `tables`. `kinds` are their distances, in the order of the fields; `()` skips a field."""
-    kinds += ((),) * (PLACE_FIELDS.value - 1 - len(kinds))
-    rows = {table: [1, *(kind[at] if kind else 0 for kind in kinds)] for at, table in enumerate(tables)}
-    matrix = [rows.get(feature.table, [0] * PLACE_FIELDS.value) for feature in geometry.features]
-    selected = [feature for feature in geometry.features if feature.table in rows]
-    dims = {feature.dim for feature in selected}
-    columns = [feature.column for feature in selected]
-    vectorised = [distance for kind in kinds[: STEP.value - 1] for distance in kind]
-    return Places(
-        torch.tensor(matrix, dtype=torch.int64, device=geometry.device),
-        align=math.gcd(WIDEST_ALIGNMENT, geometry.output_dim, *dims, *columns, *vectorised),
-        widest=max(dims),
-        common_dim=max(dims) if len(dims) == 1 else 0,
-    )
+        _captured.add((geometry, places))

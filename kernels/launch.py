@@ -1,4 +1,7 @@
-"""Launching a kernel with less Python than `kernel[grid](...)` takes. An eager step is bound by the host."""
+"""Launching a kernel with less Python than `kernel[grid](...)` takes. An eager step is bound by the host.
+
+This is all that we use of Triton's private interfaces. tests/kernels/test_launch.py says when one has moved.
+"""
 
 from collections.abc import Callable
 from typing import Any

@@ -101,7 +101,7 @@ def _launch(
     keys = tensors["keys"]
     assert keys is not None
     ids, width = tiles.for_each_id(places.widest)
-    keep_if_captured(places)
+    keep_if_captured(geometry, places)
     if keys.shape[0]:
         per_id_kernel[(-(-keys.shape[0] // ids),)](
             geometry.matrix,

@@ -8,7 +8,6 @@ for the second launch. Every sum has a fixed order, so results repeat bit for bi
 """
 
 import math
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -18,6 +17,7 @@ from torch import Tensor
 
 from . import tiles
 from .arguments import Settings, Trace, compute_dtype
+from .caches import cached_with_first
 from .geometry import EVERY_ID, Geometry, Places, dim_of, keep_if_captured
 from .launch import Forms, Launcher, forms
 from .pieces import cells_of, first_piece_row, piece_folder, piece_rows, sum_pieces
@@ -221,7 +221,7 @@ def reduce_runs(
         num_ids > tiles.MANY_IDS,
         (index_dtype, *forms(*addends, *rest, bags, hold)),
     )
-    keep_if_captured(places)
+    keep_if_captured(geometry, places)
     chunks, device, matrices = -(-num_ids // plan.chunk), geometry.device, (geometry.matrix, places.matrix)
     runs = torch.empty(chunks * (2 * plan.chunk + 1), dtype=index_dtype, device=device)
     piece_sums = torch.empty(
@@ -236,7 +236,7 @@ def reduce_runs(
         finisher.launch(min(chunks // 2, tiles.MOST_HOT_PROGRAMS), *arguments)
 
 
-@lru_cache(maxsize=1024)
+@cached_with_first
 def _plan(
     geometry: Geometry, places: Places, task: tuple[str, bool, bool], align: int, many_ids: bool, _: Forms
 ) -> tuple[tiles.Reduction, Launcher, Launcher, Launcher, Launcher]:

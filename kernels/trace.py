@@ -1,13 +1,12 @@
 """Note, for each id of a lookup, all that the backward pass needs to know about it."""
 
-from functools import cache
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .arguments import Bags, Trace, index_dtype
+from .caches import cached_with_first
 from .geometry import FIRST_KEY, MEAN, MODE, PADDING, ROWS, Geometry, field
 from .launch import Forms, Launcher, forms
 from .search import first_greater
@@ -109,7 +108,7 @@ def trace(geometry: Geometry, bags: Bags, counts: Tensor | None, scale_dtype: to
     return result
 
 
-@cache
+@cached_with_first
 def _launcher(geometry: Geometry, one_id_bags: bool, *_: torch.dtype | Forms) -> Launcher:
     features = len(geometry.features)
     return Launcher(trace_kernel, 4, NUM_FEATURES=features, ONE_ID_BAGS=one_id_bags, BLOCK=IDS_PER_PROGRAM)

@@ -1,6 +1,5 @@
 """A batch of variable-length id lists for several features."""
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from itertools import chain
@@ -9,7 +8,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from recsys.torch_private import mark_length_dynamic
+
 INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+class OffsetsError(ValueError, RuntimeError):
+    """Offsets that do not cut the ids into bags. torch's layers raise a `RuntimeError` for these."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +46,7 @@ class JaggedBatch:
         check_indices("offsets", self.offsets, dims=1)
         bags = self.offsets.numel() - 1
         if self.num_features < 1 or bags < 0 or bags % self.num_features:
-            raise ValueError(
+            raise OffsetsError(
                 f"offsets must have num_features * batch_size + 1 entries, with at least one feature; "
                 f"got {bags + 1} entries for {self.num_features} features"
             )
@@ -60,12 +65,8 @@ class JaggedBatch:
             object.__setattr__(self, "keys", tuple(self.keys))
             if len(self.keys) != self.num_features:
                 raise ValueError(f"got {len(self.keys)} keys for {self.num_features} features")
-        # Spares compiled models a recompile when the id count changes. Dynamo is slow to import, and
-        # nothing can have been compiled without it.
-        if "torch._dynamo" in sys.modules and not torch.compiler.is_compiling():
-            for tensor in (self.values, self.weights):
-                if tensor is not None:
-                    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        mark_length_dynamic(self.values)
+        mark_length_dynamic(self.weights)
 
     @classmethod
     def from_lengths(

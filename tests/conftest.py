@@ -17,7 +17,6 @@ if HAS_TRITON and not HAS_GPU:
     # Triton chooses between compiler and interpreter when a kernel is defined, its own library included.
     with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
         import_module("recsys.ops.triton_backend")
-        import_module("recsys.ops.quantized_triton")
 
 
 @pytest.fixture(autouse=True, scope="session")

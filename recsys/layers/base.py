@@ -17,6 +17,7 @@ from recsys.ops import autograd, custom_ops, passes
 from recsys.ops.faults import raise_reported
 from recsys.ops.layout import Layout
 from recsys.ops.pending import PendingGradients
+from recsys.torch_private import outside_the_graph
 
 STAND_IN = "_pending_gradients"
 
@@ -98,12 +99,6 @@ class TableLayer(nn.Module):
         if STAND_IN in self._parameters:
             state_dict = {**state_dict, prefix + STAND_IN: self._parameters[STAND_IN]}
         super()._load_from_state_dict(state_dict, prefix, *args)
-
-
-# The lazy form of `torch.compiler.disable`, which spares every import of the layers that of Dynamo.
-@torch._disable_dynamo
-def outside_the_graph(function: Any, *arguments: Any) -> Any:
-    return function(*arguments)
 
 
 class Holding(NamedTuple):

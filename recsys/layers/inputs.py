@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from recsys.jagged import JaggedBatch, check_indices, kind_of
+from recsys.jagged import JaggedBatch, OffsetsError, check_indices, kind_of
 from recsys.kernels.arguments import Bags
 
 
@@ -66,7 +66,7 @@ def bags_from_arguments(
         check_indices(f"{where} offsets", offsets, dims=1)
         batch_size = offsets.shape[0] - int(include_last_offset)
         if batch_size < 0:
-            raise ValueError(f"{where} with include_last_offset, offsets need at least one entry")
+            raise OffsetsError(f"{where} with include_last_offset, offsets need at least one entry")
     for argument, tensor in (("offsets", offsets), ("per_sample_weights", per_sample_weights)):
         if tensor is not None and tensor.device != input.device:
             raise ValueError(f"{where} {argument} are on {tensor.device}, but the ids are on {input.device}")

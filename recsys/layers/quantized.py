@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from recsys.jagged import JaggedBatch, kind_of
-from recsys.kernels.arguments import Bags
+from recsys.kernels.arguments import Bags, Packing
 from recsys.layers.inputs import bags_from_arguments, bags_from_batch
 from recsys.layers.single import single_table_name
-from recsys.ops import packing, quantized
+from recsys.ops import custom_ops, packing, passes
 from recsys.ops.faults import raise_reported
 from recsys.ops.layout import Table, layout_of
 from recsys.tables import TableSpec, check_specs
@@ -61,7 +61,12 @@ class _PackedTables(nn.Module):
     def _pool(self, bags: Bags) -> Tensor:
         buffers: dict[str, Any] = self._buffers
         tables, index_maps = [buffers[key] for key, _ in self._keys], [buffers[key] for _, key in self._keys]
-        return quantized.lookup(self._layout, tables, self._bits, index_maps, bags)
+        if bags.per_sample_weights is not None:
+            bags = bags._replace(per_sample_weights=bags.per_sample_weights.detach())
+        if torch.compiler.is_compiling():
+            return custom_ops.pool_packed(self._layout.text, tables, list(self._bits), index_maps, *bags)
+        stored = Packing(self._bits, index_maps)
+        return passes.pool(self._layout, tables, bags, torch.float32, traced=False, packing=stored).output
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         # Whether a table is pruned, and to how many rows, is for the loaded state to say.

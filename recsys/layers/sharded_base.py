@@ -20,8 +20,8 @@ from recsys.layers import sharded_lookup
 from recsys.layers.base import TableLayer, TableSet, is_fused
 from recsys.layers.initialization import Initializer, draw_seed, initialize
 from recsys.layers.shard_sets import block_of, group_shards
-from recsys.ops import passes
 from recsys.ops.layout import Layout
+from recsys.ops.rows import checked_bags
 from recsys.ops.torch_pooling import checked_offsets, ids_in_table
 from recsys.tables import TableSpec
 
@@ -125,7 +125,7 @@ class ShardedLayer(TableLayer, HoldsShards):
         layout, weights = self._tables.layout, self._weights()
         device, error = weights[0].device, None
         try:
-            bags = passes.checked_bags(layout, read_arguments())
+            bags = checked_bags(layout, read_arguments())
             if bags.ids.device != device:
                 name = layout.tables[0].name
                 raise ValueError(f"table {name!r} is on {device}, but the ids are on {bags.ids.device}")

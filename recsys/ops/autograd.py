@@ -13,11 +13,10 @@ from recsys.ops.backends import backend_for
 from recsys.ops.cells import gradient_of
 from recsys.ops.gradient import Gradient
 from recsys.ops.layout import Layout
+from recsys.torch_private import will_reach
 
 # Stands in for fused tables in the graph, so that autograd has no gradient to deliver to them.
 _ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
-# Asked of the anchor's node: `autograd.grad` of some other input also runs a lookup's backward.
-_reaches_tables = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
 
 
 class GradientPlan(NamedTuple):
@@ -64,7 +63,7 @@ class _Lookup(torch.autograd.Function):
         if plan.returned:
             form = sparse_gradients if plan.sparse else dense_gradients
             returned = form(ctx.layout, gradient, plan.returned, ctx.table_dtype)
-        if plan.record is not None and _reaches_tables(ctx.next_functions[0][0]):
+        if plan.record is not None and will_reach(ctx.next_functions[0][0]):
             plan.record(gradient)
         return None, per_sample, None, *returned
 
@@ -74,7 +73,7 @@ class _RecordedLookup(_Lookup):
 
     @staticmethod
     def backward(ctx: Any, output_gradient: Tensor) -> tuple[None, ...]:
-        if _reaches_tables(ctx.next_functions[0][0]):
+        if will_reach(ctx.next_functions[0][0]):
             keys, bags, scales, winners = ctx.saved_tensors
             ctx.plan.record(gradient_of(ctx.layout, Trace(keys, bags, scales), output_gradient, winners))
         return None, None, None

@@ -3,17 +3,15 @@
 Seen as a table of one column with a row per cell, it is an ordinary lookup of one-id bags.
 """
 
-from functools import cache
-
 import torch
 from torch import Tensor
 
 from recsys.kernels.arguments import Trace, index_dtype
 from recsys.ops.gradient import Gradient
-from recsys.ops.layout import Layout, layout_of
+from recsys.ops.layout import Layout, cached_with_first, layout_of
 
 
-@cache
+@cached_with_first
 def _flattened(layout: Layout) -> Layout:
     (table,) = layout.tables
     return layout_of([table._replace(rows=table.rows * table.dim, dim=1, padding_idx=None)])

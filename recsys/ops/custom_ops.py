@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recsys.kernels.arguments import Bags, Trace, compute_dtype
+from recsys.kernels.arguments import Bags, Packing, Trace, compute_dtype
 from recsys.ops import passes
 from recsys.ops.autograd import split_by_table
 from recsys.ops.backends import backend_for
@@ -60,6 +60,33 @@ def _(text: str, weights: list[Tensor], *arguments: Any) -> list[Tensor]:
     return _flatten(
         pooled._replace(trace=passes.blank_trace(layout, bags, weights[0].dtype) if traced else None)
     )
+
+
+@torch.library.custom_op("recsys::quantized_pool", mutates_args=())
+def pool_packed(
+    layout: str,
+    tables: list[Tensor],
+    bits: list[int],
+    index_maps: list[Tensor | None],
+    ids: Tensor,
+    offsets: Tensor | None,
+    per_sample_weights: Tensor | None,
+    batch_size: int,
+    padded: bool,
+) -> Tensor:
+    bags, packing = (
+        Bags(ids, offsets, per_sample_weights, batch_size, padded),
+        Packing(tuple(bits), index_maps),
+    )
+    return passes.pool(
+        layout_from_text(layout), tables, bags, torch.float32, traced=False, packing=packing
+    ).output
+
+
+@pool_packed.register_fake
+def _(layout: str, tables: Any, bits: Any, index_maps: Any, *fields: Any) -> Tensor:
+    bags = Bags(*fields)
+    return bags.ids.new_empty((bags.batch_size, layout_from_text(layout).output_dim), dtype=torch.float32)
 
 
 @torch.library.custom_op("recsys::dense_gradient", mutates_args=())

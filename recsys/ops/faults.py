@@ -7,6 +7,7 @@ memory. The flag holds back every table update on that device until the host has
 import torch
 from torch import Tensor
 
+from recsys.jagged import OffsetsError
 from recsys.kernels.arguments import BAD_ID_REPORT, FaultLine
 from recsys.ops.layout import Layout, Table, layout_from_number
 
@@ -18,7 +19,7 @@ def bad_id(table: Table, value: int) -> IndexError:
     )
 
 
-def bad_offsets(table: Table, bag: int, start: int, end: int, num_ids: int) -> ValueError:
+def bad_offsets(table: Table, bag: int, start: int, end: int, num_ids: int) -> OffsetsError:
     if bag == 0 and start != 0:
         cause = f"the first offset is {start}, not 0"
     elif not (0 <= start <= num_ids and 0 <= end <= num_ids):
@@ -27,7 +28,7 @@ def bad_offsets(table: Table, bag: int, start: int, end: int, num_ids: int) -> V
         cause = f"offsets fall from {start} to {end} at bag {bag}, which gives it a negative length"
     else:
         cause = f"the last offset is {end}, so ids lie past it"
-    return ValueError(f"table {table.name!r}: {cause}; offsets must rise from 0 to the {num_ids} ids given")
+    return OffsetsError(f"table {table.name!r}: {cause}; offsets must rise from 0 to the {num_ids} ids given")
 
 
 class _Mailbox:
@@ -57,7 +58,7 @@ def fault_flag(device: torch.device | str) -> Tensor:
 
 def fault_line(layout: Layout, device: torch.device) -> FaultLine:
     mailbox = _mailbox(device)
-    return FaultLine(mailbox.flag, mailbox.memory, layout.number)
+    return FaultLine(mailbox.flag, mailbox.memory, layout.number, layout.out_of_range == "error")
 
 
 def raise_reported(device: torch.device, *, wait: bool = False) -> None:
@@ -72,7 +73,10 @@ def raise_reported(device: torch.device, *, wait: bool = False) -> None:
         return
     mailbox.report[:] = 0
     mailbox.flag.zero_()
-    tables = layout_from_number(sender).feature_tables
+    if (layout := layout_from_number(sender)) is None:
+        error, what = (IndexError, "id") if kind == BAD_ID_REPORT else (OffsetsError, "offset")
+        raise error(f"a layer that has since been deleted met the bad {what} {value}")
+    tables = layout.feature_tables
     if kind == BAD_ID_REPORT:
         raise bad_id(tables[where], value)
     # For bad offsets, the kernel packs the feature above the bag.

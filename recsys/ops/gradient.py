@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from recsys.kernels.arguments import MOST_IDS, Trace
 from recsys.ops.backends import backend_for
-from recsys.ops.layout import Layout
+from recsys.ops.layout import Layout, cached_with_first
 
 
 class Pooled(NamedTuple):
@@ -66,7 +65,7 @@ class Gradient:
         return scales / torch.where(scaled, frequencies, 1)
 
 
-@cache
+@cached_with_first
 def _scaled_features(layout: Layout, device: torch.device) -> Tensor:
     return torch.tensor([table.by_frequency for table in layout.feature_tables], device=device)
 

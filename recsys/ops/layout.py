@@ -2,10 +2,13 @@
 
 import json
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable
-from itertools import accumulate
+from itertools import accumulate, count
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
+from recsys.kernels.caches import cached_with_first as cached_with_first
 from recsys.tables import TableSpec
 
 OUT_OF_RANGE_POLICIES = ("error", "ignore")
@@ -46,6 +49,8 @@ class Table(NamedTuple):
 class Layout:
     """Immutable, and one object per distinct content: get one from `layout_of`.
 
+    It is freed with the last layer that uses it, and with it all that is `cached_with_first` on it.
+
     Attributes:
         text: The content as a string, which is how a layout passes through a compiled graph.
         number: Identifies the layout in a kernel's fault report.
@@ -69,22 +74,22 @@ class Layout:
         self.has_mean = any(table.mode == "mean" for table in self.tables)
         self.has_max = any(table.mode == "max" for table in self.tables)
         self.by_frequency = any(table.by_frequency for table in self.tables)
+        self.caches: dict[Any, Any] = defaultdict(dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return layout_from_text, (self.text,)
 
 
-_layouts: dict[str, Layout] = {}
+_layouts: WeakValueDictionary[str, Layout] = WeakValueDictionary()
+_numbers = count()
 
 
 def layout_from_text(text: str) -> Layout:
-    if text not in _layouts:
-        _layouts[text] = Layout(text, len(_layouts))
-    return _layouts[text]
+    return _layouts.get(text) or _layouts.setdefault(text, Layout(text, next(_numbers)))
 
 
-def layout_from_number(number: int) -> Layout:
-    return list(_layouts.values())[number]
+def layout_from_number(number: int) -> Layout | None:
+    return next((layout for layout in list(_layouts.values()) if layout.number == number), None)
 
 
 def layout_of(

@@ -8,12 +8,14 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from recsys.kernels.arguments import MOST_IDS, Bags, Trace, compute_dtype
+from recsys.kernels.arguments import Bags, Packing, Trace, compute_dtype
 from recsys.ops.backends import backend_for
 from recsys.ops.cells import key_dtype
 from recsys.ops.faults import raise_reported
 from recsys.ops.gradient import Gradient, Pooled
-from recsys.ops.layout import Layout
+from recsys.ops.layout import Layout, cached_with_first
+from recsys.ops.packing import row_bytes
+from recsys.ops.rows import rows_of
 
 TABLE_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
@@ -41,35 +43,41 @@ def check_weights(
     if dtype in TABLE_DTYPES and all_alike(weights, [shapes[index] for index in tables], dtype, device):
         return
     for index, weight in zip(tables, weights, strict=True):
-        table, shape = layout.tables[index], shapes[index]
-        if weight.device != device:
-            raise ValueError(f"table {table.name!r} is on {weight.device}, but the ids are on {device}")
+        name = layout.tables[index].name
         if weight.dtype != dtype or dtype not in TABLE_DTYPES:
-            raise TypeError(
-                f"table {table.name!r} is {weight.dtype}, but tables must share one of {TABLE_DTYPES}"
-            )
-        if weight.shape != shape or not weight.is_contiguous():
-            raise ValueError(
-                f"table {table.name!r} must be a contiguous tensor of shape {shape}, "
-                f"got shape {tuple(weight.shape)} with strides {weight.stride()}"
-            )
+            raise TypeError(f"table {name!r} is {weight.dtype}, but tables must share one of {TABLE_DTYPES}")
+        _check(f"table {name!r}", weight, shapes[index], dtype, device)
 
 
-def checked_bags(layout: Layout, bags: Bags) -> Bags:
-    """The same bags in contiguous tensors, after the checks that need no look at the values."""
-    ids, offsets, per_sample_weights, batch_size, padded = bags
-    name, num_ids = layout.tables[0].name, ids.shape[0]
-    if max(num_ids, batch_size * layout.num_features) > MOST_IDS:
-        raise ValueError(f"table {name!r}: one call takes at most {MOST_IDS} ids or bags; split the batch")
-    if batch_size == 0 and num_ids and not padded:
-        raise ValueError(f"table {name!r}: got {num_ids} ids, but offsets that describe no bag")
-    return Bags(
-        ids.contiguous(),
-        None if offsets is None else offsets.contiguous(),
-        None if per_sample_weights is None else per_sample_weights.contiguous(),
-        batch_size,
-        padded,
-    )
+def _check_packed(layout: Layout, tables: Sequence[Tensor], packing: Packing, device: torch.device) -> None:
+    shapes = _packed_shapes(layout, packing.bits)
+    if all(own is None for own in packing.index_maps) and all_alike(tables, shapes, torch.uint8, device):
+        return
+    for table, (rows, size), packed, own in zip(
+        layout.tables, shapes, tables, packing.index_maps, strict=True
+    ):
+        if own is not None:
+            _check(f"the index map of table {table.name!r}", own, (rows,), torch.int32, device)
+        _check(
+            f"table {table.name!r}", packed, (rows if own is None else len(packed), size), torch.uint8, device
+        )
+
+
+@cached_with_first
+def _packed_shapes(layout: Layout, bits: tuple[int, ...]) -> list[tuple[int, int]]:
+    return [(table.rows, row_bytes(table.dim, own)) for table, own in zip(layout.tables, bits, strict=True)]
+
+
+def _check(
+    what: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> None:
+    if tensor.device != device:
+        raise ValueError(f"{what} is on {tensor.device}, but the ids are on {device}")
+    if tensor.dtype != dtype or tensor.shape != shape or not tensor.is_contiguous():
+        raise ValueError(
+            f"{what} must be a contiguous tensor of shape {shape} and type {dtype}, "
+            f"got {tensor.dtype} of shape {tuple(tensor.shape)} with strides {tensor.stride()}"
+        )
 
 
 def allocate(layout: Layout, ids: Tensor, batch_size: int, output_dtype: torch.dtype, traced: bool) -> Pooled:
@@ -93,12 +101,21 @@ def blank_trace(layout: Layout, bags: Bags, table_dtype: torch.dtype) -> Trace:
 
 
 def pool(
-    layout: Layout, weights: Sequence[Tensor], bags: Bags, output_dtype: torch.dtype, *, traced: bool
+    layout: Layout,
+    weights: Sequence[Tensor],
+    bags: Bags,
+    output_dtype: torch.dtype,
+    *,
+    traced: bool,
+    packing: Packing | None = None,
 ) -> Pooled:
     """Look up and pool, outside autograd. `traced` also gathers what backward needs."""
     device = bags.ids.device
-    check_weights(layout, range(len(weights)), weights, device)
-    bags = checked_bags(layout, bags)
+    if packing is None:
+        check_weights(layout, range(len(weights)), weights, device)
+    else:
+        _check_packed(layout, weights, packing, device)
+    bags = rows_of(layout, bags)
     raise_reported(device)
     result = allocate(layout, bags.ids, bags.batch_size, output_dtype, traced)
     trace = None
@@ -110,7 +127,7 @@ def pool(
         if keys is not None:
             trace = Trace(keys, torch.arange(len(keys), dtype=torch.int32, device=device), None)
     else:
-        trace = backend_for(device).pool(layout, weights, bags, result, traced)
+        trace = backend_for(device).pool(layout, weights, packing, bags, result, traced)
     if bags.ids.is_cpu:
         raise_reported(device)
     return Pooled(result.output, trace, result.counts, result.winners)

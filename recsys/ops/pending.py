@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from recsys.ops.gradient import Gradient, join
+from recsys.torch_private import never_compiled, version_of
 
 
 @dataclass(eq=False)
@@ -43,7 +44,7 @@ class PendingGradients:
         return stand_in is None or token is None or stand_in.grad is not token or not token.requires_grad
 
     # Dynamo takes `.grad` and the token for two tensors, so under it all records look lapsed.
-    @torch._disable_dynamo
+    @never_compiled
     def _drop_if_really_lapsed(self) -> None:
         if self._lapsed():
             self._records = []
@@ -54,7 +55,7 @@ class PendingGradients:
             if stand_in.grad is None or not stand_in.grad.requires_grad:
                 stand_in.grad = torch.empty_like(stand_in, requires_grad=True)
             self._stand_in, self._token = stand_in, stand_in.grad
-        self._records.append(Record(gradient, frozenset(tables), gradient.output_gradient._version))
+        self._records.append(Record(gradient, frozenset(tables), version_of(gradient.output_gradient)))
 
     def drop(self, tables: Iterable[int]) -> None:
         dropped = frozenset(tables)
@@ -70,7 +71,7 @@ class PendingGradients:
         wanted = frozenset(tables)
         sources = [record for record in self._records if not wanted.isdisjoint(record.tables)]
         for record in sources:
-            if record.gradient.output_gradient._version != record.version:
+            if version_of(record.gradient.output_gradient) != record.version:
                 raise RuntimeError(
                     "the gradient of a lookup's output was modified in place between backward() and step(); "
                     "pass backward() a copy, or call zero_grad() to drop it"
@@ -91,4 +92,4 @@ def _merge(parts: tuple[Record, ...], tables: frozenset[int], dtype: torch.dtype
     if len(parts) == 1:
         return replace(parts[0], tables=tables)
     gradient = join([part.gradient for part in parts], [part.factor for part in parts], dtype)
-    return Record(gradient, tables, gradient.output_gradient._version)
+    return Record(gradient, tables, version_of(gradient.output_gradient))

@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from recsys.kernels.arguments import EVERY_ID_WINS, Bags, Trace, compute_dtype
+from recsys.kernels.arguments import EVERY_ID_WINS, Bags, Packing, Trace, compute_dtype
 from recsys.ops.cells import key_dtype
 from recsys.ops.faults import bad_id, bad_offsets
 from recsys.ops.gradient import Pooled
 from recsys.ops.layout import Layout, Table
+from recsys.ops.packing import unpack
 
 
 def checked_offsets(layout: Layout, bags: Bags) -> Tensor:
@@ -76,6 +77,36 @@ def _max_bags(weight: Tensor, rows: Tensor, offsets: Tensor, scales: Tensor | No
     return pooled, winners.scatter_reduce_(0, bag, candidates, "amin")
 
 
+def _packed_bags(
+    table: Table,
+    packed: Tensor,
+    bits: int,
+    index_map: Tensor | None,
+    rows: Tensor,
+    offsets: Tensor,
+    scales: Tensor | None,
+) -> Tensor:
+    if len(rows) == 0 or len(packed) == 0:
+        return rows.new_zeros((len(offsets) - 1, table.dim), dtype=torch.float32)
+    if index_map is not None:
+        # A pruned row reads as zeros: any stored row, with weight 0.
+        rows = index_map[rows].long()
+        stored = (rows >= 0) & (rows < len(packed))
+        rows, scales = rows * stored, stored.float() if scales is None else scales * stored
+    if table.mode == "max" or not packed.is_cpu:
+        values = unpack(packed.index_select(0, rows), table.dim, bits)
+        values = values if scales is None else values * scales[:, None]
+        positions = torch.arange(len(rows), device=rows.device)
+        return F.embedding_bag(positions, values, offsets[:-1], mode=table.mode)
+    # These ops sum whatever mode they are given, and decode the spare codes of a last byte too.
+    width = "byte" if bits == 8 else f"{bits}bit"
+    add_up = getattr(torch.ops.quantized, f"embedding_bag_{width}_rowwise_offsets")
+    pooled = add_up(packed, rows, offsets, per_sample_weights=scales, include_last_offset=True)[
+        :, : table.dim
+    ]
+    return pooled / offsets.diff().clamp_(min=1)[:, None] if table.mode == "mean" else pooled
+
+
 def _example_major(per_bag: Tensor, table: Table, batch_size: int) -> Tensor:
     """`[features * batch, dim]` as `[batch, features * dim]`."""
     if table.num_features == 1:
@@ -83,7 +114,14 @@ def _example_major(per_bag: Tensor, table: Table, batch_size: int) -> Tensor:
     return per_bag.view(table.num_features, batch_size, table.dim).transpose(0, 1).flatten(1)
 
 
-def pool(layout: Layout, weights: Sequence[Tensor], bags: Bags, result: Pooled, traced: bool) -> Trace | None:
+def pool(
+    layout: Layout,
+    weights: Sequence[Tensor],
+    packing: Packing | None,
+    bags: Bags,
+    result: Pooled,
+    traced: bool,
+) -> Trace | None:
     """Fill the tensors of `result`, and return the trace if it is asked for."""
     batch_size, device = bags.batch_size, bags.ids.device
     dtype = compute_dtype(weights[0].dtype)
@@ -107,7 +145,11 @@ def pool(layout: Layout, weights: Sequence[Tensor], bags: Bags, result: Pooled, 
             offsets = F.pad(kept.cumsum(0), (1, 0))[offsets]
 
         columns = slice(*layout.first_columns[index : index + 2])
-        if table.mode == "max":
+        if packing is not None:
+            pooled = _packed_bags(
+                table, weight, packing.bits[index], packing.index_maps[index], ids, offsets, scales
+            )
+        elif table.mode == "max":
             pooled, winners = _max_bags(weight, ids, offsets, scales)
             if result.winners is not None:
                 positions = torch.arange(first, last, device=device)

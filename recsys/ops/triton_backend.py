@@ -2,24 +2,23 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
 
 import torch
 from torch import Tensor
 
 from recsys.kernels import cells, per_id, tiles
 from recsys.kernels import pool as pooling
-from recsys.kernels.arguments import Bags, Settings, Trace, compute_dtype
+from recsys.kernels.arguments import Bags, Packing, Settings, Trace, compute_dtype
 from recsys.kernels.geometry import MODE_CODES, Feature, Geometry, distances, locate
 from recsys.kernels.reduce import Targets, Terms, reduce_runs
 from recsys.kernels.sort import can_sort, radix_sort
 from recsys.kernels.trace import trace
 from recsys.ops.faults import fault_line
 from recsys.ops.gradient import Gradient, Pooled, TableState
-from recsys.ops.layout import Layout
+from recsys.ops.layout import Layout, cached_with_first
 
 
-@cache
+@cached_with_first
 def geometry_of(layout: Layout, device: torch.device) -> Geometry:
     features = [
         Feature(
@@ -39,7 +38,7 @@ def geometry_of(layout: Layout, device: torch.device) -> Geometry:
         for index, table in enumerate(layout.tables)
         for feature in range(table.num_features)
     ]
-    return Geometry(features, device)
+    return Geometry(features, device, layout.reads_padding)
 
 
 _ALREADY_THERE = nullcontext()
@@ -54,36 +53,25 @@ def on_device(device: torch.device) -> AbstractContextManager[object]:
     )
 
 
-def pool(layout: Layout, weights: Sequence[Tensor], bags: Bags, result: Pooled, traced: bool) -> Trace | None:
-    device = bags.ids.device
+def pool(
+    layout: Layout,
+    weights: Sequence[Tensor],
+    packing: Packing | None,
+    bags: Bags,
+    result: Pooled,
+    traced: bool,
+) -> Trace | None:
+    device, outputs = bags.ids.device, (result.output, result.counts, result.winners)
     geometry = geometry_of(layout, device)
     with on_device(device):
-        pooling.pool(
-            geometry,
-            weights,
-            bags,
-            result.output,
-            result.counts,
-            result.winners,
-            fault_line(layout, device),
-            skip_padding=not layout.reads_padding,
-            report_ids=layout.out_of_range == "error",
-        )
+        pooling.pool(geometry, weights, packing, bags, outputs, fault_line(layout, device))
         return trace(geometry, bags, result.counts, compute_dtype(weights[0].dtype)) if traced else None
 
 
 def gather_cells(layout: Layout, weight: Tensor, ids: Tensor, output: Tensor, keys: Tensor | None) -> None:
-    (table,) = layout.tables
+    (feature,) = geometry_of(layout, ids.device).features
     with on_device(ids.device):
-        cells.gather_cells(
-            weight,
-            ids,
-            output,
-            keys,
-            fault_line(layout, ids.device),
-            padding=-1 if table.padding_idx is None else table.padding_idx,
-            report_ids=layout.out_of_range == "error",
-        )
+        cells.gather_cells(weight, ids, output, keys, fault_line(layout, ids.device), feature.padding)
 
 
 def sort(keys: Tensor, largest: int) -> tuple[Tensor, Tensor]:
@@ -93,7 +81,7 @@ def sort(keys: Tensor, largest: int) -> tuple[Tensor, Tensor]:
         return radix_sort(keys, largest)
 
 
-@cache
+@cached_with_first
 def _by_width(layout: Layout, tables: tuple[int, ...]) -> list[tuple[int, ...]]:
     """A program holds whole rows, so narrow tables are kept out of the launches for much wider ones."""
     groups: list[list[int]] = []

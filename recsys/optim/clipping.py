@@ -7,10 +7,11 @@ from torch import Tensor
 
 from recsys.distributed.ranks import Ranks
 from recsys.kernels.arguments import compute_dtype
-from recsys.layers.base import Holding, find_holdings, outside_the_graph
+from recsys.layers.base import Holding, find_holdings
 from recsys.ops.backends import backend_for
 from recsys.ops.pending import Record
 from recsys.optim.fused import pending_records
+from recsys.torch_private import multiply_each_, outside_the_graph
 
 
 def clip_grad_norm_(
@@ -74,9 +75,7 @@ def _clip(parameters: list[Tensor], max_norm: float, error_if_nonfinite: bool) -
 
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
     for device in {gradient.device for gradient in gradients}:
-        torch._foreach_mul_(
-            [gradient for gradient in gradients if gradient.device == device], factor.to(device)
-        )
+        multiply_each_([gradient for gradient in gradients if gradient.device == device], factor.to(device))
     for holding, record in records:
         own = factor.to(holding.first.device)
         record.factor = own if record.factor is None else record.factor * own

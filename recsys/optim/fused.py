@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.optimizer import ParamsT
 
 from recsys.kernels.arguments import Settings, compute_dtype
-from recsys.layers.base import Holding, find_holdings, fuse, is_stand_in, outside_the_graph
+from recsys.layers.base import Holding, find_holdings, fuse, is_stand_in
 from recsys.ops.backends import backend_for
 from recsys.ops.cells import by_rows
 from recsys.ops.faults import fault_flag, raise_reported
@@ -18,8 +18,7 @@ from recsys.ops.gradient import TableState
 from recsys.ops.layout import Layout
 from recsys.ops.passes import check_weights
 from recsys.ops.pending import Record
-
-_GLOBAL_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
+from recsys.torch_private import add_each_, outside_the_graph, step_is_observed
 
 
 def pending_records(holdings: list[Holding]) -> list[tuple[Holding, Record]]:
@@ -57,8 +56,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         @wraps(step)
         def wrapper(self: FusedOptimizer, *args: Any, **kwargs: Any) -> Any:
-            hooked = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks or any(_GLOBAL_HOOKS)
-            return (observed if hooked or torch.autograd._profiler_enabled() else step)(self, *args, **kwargs)
+            return (observed if step_is_observed(self) else step)(self, *args, **kwargs)
 
         return wrapper
 
@@ -155,7 +153,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if skip is not None:
             hold = hold | (skip.to(device).reshape(()) != 0 if isinstance(skip, Tensor) else skip)
         if steps:
-            torch._foreach_add_(steps, [(hold == 0).long()] * len(steps))
+            add_each_(steps, [(hold == 0).long()] * len(steps))
         lr = group["lr"]
         settings = Settings(
             self._action,

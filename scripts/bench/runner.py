@@ -13,6 +13,7 @@ from bench import lookups, quantized, timing, training
 from bench.lookups import Entry, Job
 from bench.workloads import DROP_IN, Workload
 from recsys import layers
+from recsys.torch_private import clear_cublas_workspaces
 
 Contenders = dict[str, Callable[[Job], Entry]]
 
@@ -69,7 +70,7 @@ def _free_memory(device: torch.device) -> int:
     if device.type != "cuda":
         return 0
     # These would be charged to whoever first multiplied matrices.
-    torch._C._cuda_clearCublasWorkspaces()
+    clear_cublas_workspaces()
     torch.cuda.empty_cache()
     return torch.cuda.memory_allocated(device)
 

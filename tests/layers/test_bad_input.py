@@ -1,4 +1,5 @@
 import contextlib
+import gc
 
 import pytest
 import torch
@@ -42,8 +43,9 @@ def test_an_id_out_of_range_is_named(on, layer, value):
 )
 def test_bad_offsets_are_named(on, num_ids, offsets, last, message):
     bag = EmbeddingBag(4, 2, include_last_offset=last, out_of_range="ignore", device=on)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=message) as caught:
         call_and_check(bag, torch.arange(num_ids, device=on), torch.tensor(offsets, device=on).long())
+    assert isinstance(caught.value, RuntimeError)  # as in torch
 
 
 def test_an_error_names_the_right_table(on):
@@ -92,6 +94,15 @@ def test_updates_are_held_back_until_the_host_hears_of_a_bad_id(gpu):
         with pytest.raises(IndexError, match="id 7"):
             tables(good)
     assert torch.equal(tables.table("user"), before)
+
+
+def test_a_report_outlives_its_layer(gpu):
+    bag, other, ids = EmbeddingBag(41, 2, device=gpu), two_tables(gpu), torch.tensor([[77]], device=gpu)
+    bag(ids)
+    del bag
+    gc.collect()
+    with pytest.raises(IndexError, match="since been deleted met the bad id 77"):
+        other.check_ids()
 
 
 IDS = torch.tensor([0, 1])

@@ -1,11 +1,13 @@
+import gc
 import random
+import weakref
 
 import pytest
 import torch
 from torch import nn
 
 from recsys import JaggedBatch, TableSpec, optim
-from recsys.layers import Embedding, EmbeddingBag, MultiEmbedding
+from recsys.layers import Embedding, EmbeddingBag, MultiEmbedding, QuantizedEmbeddingBag
 from tests import reference
 from tests.reference import SMALL_TABLE, assert_close, exact
 
@@ -223,3 +225,28 @@ def test_embedding_of_a_nested_tensor(on):
     assert [part.tolist() for part in output.unbind()] == [[[1, 10], [4, 40]], [[4, 40]]]
     output.values().sum().backward()
     assert table.weight.grad[:, 0].tolist() == [1, 0, 2, 0]
+
+
+@pytest.mark.parametrize("kind", [EmbeddingBag, MultiEmbedding])
+def test_what_is_cached_for_a_layer_is_freed_with_it(on, kind):
+    layer, ids = kind(37, 3, scale_grad_by_freq=True, device=on), torch.tensor([[0, 1, 1]], device=on)
+    optimizer = optim.RowWiseAdagrad(layer.parameters())
+    (layer(ids) + layer(ids)).sum().backward()
+    optimizer.step()
+    if kind is EmbeddingBag:
+        QuantizedEmbeddingBag.from_float(layer)(ids)
+    cached = [value for cache in layer._tables.layout.caches.values() for value in cache.values()]
+    held = [weakref.ref(value) for value in [layer._tables.layout, *cached] if not isinstance(value, list)]
+    assert len(held) > 1
+    del layer, optimizer, cached
+    gc.collect()
+    assert [ref() for ref in held] == [None] * len(held)
+
+
+@pytest.mark.parametrize("kind", [Embedding, EmbeddingBag])
+def test_from_pretrained_differs_from_torch_only_as_documented(kind):
+    table = torch.rand(4, 4)
+    assert kind.from_pretrained(embeddings=table, padding_idx=-1).weight.data_ptr() == table.data_ptr()
+    assert torch.equal(kind.from_pretrained(table.T).weight, table.T)
+    with pytest.raises(TypeError, match="dtype must be one of"):
+        kind.from_pretrained(table.to(torch.int64 if kind is Embedding else torch.complex64))

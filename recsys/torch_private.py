@@ -1,0 +1,41 @@
+"""All that we use of torch's private interfaces. tests/test_torch_private.py says when one has moved."""
+
+import sys
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+# The lazy form of `torch.compiler.disable`, which spares every import of the layers that of Dynamo.
+never_compiled = torch._disable_dynamo
+# Whether the running backward pass will reach a node: `autograd.grad` passes over some.
+will_reach = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
+version_of = attrgetter("_version")  # counts a tensor's in-place changes
+running_ddp = DistributedDataParallel._get_active_ddp_module
+add_each_, multiply_each_, copy_each_ = torch._foreach_add_, torch._foreach_mul_, torch._foreach_copy_
+_GLOBAL_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
+
+
+@never_compiled
+def outside_the_graph(function: Any, *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+def step_is_observed(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a hook or a profiler waits for this optimizer's steps."""
+    hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or any(_GLOBAL_HOOKS)
+    return bool(hooked) or torch.autograd._profiler_enabled()
+
+
+def mark_length_dynamic(tensor: Tensor | None) -> None:
+    """Spare compiled models a recompile when the length changes."""
+    # Dynamo is slow to import, and nothing can have been compiled without it.
+    if tensor is not None and "torch._dynamo" in sys.modules and not torch.compiler.is_compiling():
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+
+def clear_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()

@@ -1,0 +1,73 @@
+"""A failure here means that torch has moved or changed something that `recsys.torch_private` relies on."""
+
+import inspect
+
+import pytest
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import optimizer as torch_optimizers
+
+from recsys import torch_private
+
+
+def test_a_call_outside_the_graph_is_not_traced():
+    def model(x):
+        return x + 1, torch_private.outside_the_graph(lambda: torch.compiler.is_compiling())
+
+    assert torch.compile(model, backend="eager")(torch.ones(1))[1] is False
+
+
+def test_backward_knows_which_nodes_it_will_reach():
+    wanted, other = (torch.ones(1, requires_grad=True) for _ in range(2))
+    product, reached = wanted * other, []
+    node = product.grad_fn.next_functions[1][0]
+    product.register_hook(lambda _: reached.append(torch_private.will_reach(node)))
+    torch.autograd.grad(product, wanted, retain_graph=True)
+    product.backward()
+    assert reached == [False, True]
+
+
+def test_changes_in_place_are_made_and_counted():
+    values = torch.ones(1)
+    before = torch_private.version_of(values)
+    torch_private.copy_each_([values], [torch.tensor([2.0])])
+    torch_private.add_each_([values], [torch.tensor([3.0])])
+    torch_private.multiply_each_([values], torch.tensor(4.0))
+    assert values.item() == 20
+    assert torch_private.version_of(values) > before
+
+
+@pytest.mark.parametrize("when", ["pre", "post"])
+def test_hooks_and_profilers_of_a_step_are_seen(when):
+    optimizer = torch.optim.SGD([torch.ones(1)])
+    for register in (
+        getattr(optimizer, f"register_step_{when}_hook"),
+        getattr(torch_optimizers, f"register_optimizer_step_{when}_hook"),
+    ):
+        with register(print):
+            assert torch_private.step_is_observed(optimizer)
+        assert not torch_private.step_is_observed(optimizer)
+    with torch.autograd.profiler.profile():
+        assert torch_private.step_is_observed(optimizer)
+
+
+def test_a_dynamic_length_is_compiled_once():
+    graphs = []
+    double = torch.compile(lambda x: x * 2, backend=lambda graph, _: graphs.append(graph) or graph)
+    for length in (3, 5):
+        torch_private.mark_length_dynamic(values := torch.ones(length))
+        double(values)
+    assert len(graphs) == 1
+
+
+def test_ddp_says_when_it_is_running():
+    assert torch_private.running_ddp() is None
+    assert "_active_ddp_module = self" in inspect.getsource(DistributedDataParallel)
+
+
+def test_cublas_workspaces_are_freed(gpu):
+    square = torch.ones(8, 8, device=gpu)
+    square @ square
+    before = torch.cuda.memory_allocated()
+    torch_private.clear_cublas_workspaces()
+    assert torch.cuda.memory_allocated() < before
