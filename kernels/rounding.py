@@ -1,4 +1,4 @@
-"""Explicit rounding to a table's type. `recsys.ops.rounding` gives the same bits in PyTorch."""
+"""Explicit rounding to a table's type. `recsys.ops.hashing` gives the same bits in PyTorch."""
 
 import triton
 import triton.language as tl

@@ -1,6 +1,7 @@
 """Checking the arguments of a layer's call, and turning them into bags."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -24,15 +25,10 @@ def bags_from_batch(batch: JaggedBatch, features: Sequence[str]) -> Bags:
 
 
 def bags_from_arguments(
-    name: str,
-    input: Tensor,
-    offsets: Tensor | None,
-    per_sample_weights: Tensor | None,
-    *,
-    mode: str,
-    include_last_offset: bool,
+    name: str, layer: Any, input: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None
 ) -> Bags:
-    """The bags that `nn.EmbeddingBag` would see in these arguments. `name` is the table's."""
+    """The bags that an `nn.EmbeddingBag` set up as `layer` would see. `name` is the table's."""
+    mode, include_last_offset = layer.mode, layer.include_last_offset
     where = f"table {name!r}:"
     check_indices(f"{where} input", input)
     if input.dim() == 2 and offsets is not None:

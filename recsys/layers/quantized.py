@@ -177,14 +177,7 @@ class QuantizedEmbeddingBag(_PackedTables):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        bags = bags_from_arguments(
-            self._spec.name,
-            input,
-            offsets,
-            per_sample_weights,
-            mode=self._spec.mode,
-            include_last_offset=self.include_last_offset,
-        )
+        bags = bags_from_arguments(self._spec.name, self, input, offsets, per_sample_weights)
         return self._pool(bags)
 
     def extra_repr(self) -> str:

@@ -195,14 +195,7 @@ class ShardedEmbeddingBag(ShardedLayer):
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         def read_arguments() -> Bags:
-            return bags_from_arguments(
-                self._spec.name,
-                input,
-                offsets,
-                per_sample_weights,
-                mode=self._spec.mode,
-                include_last_offset=self.include_last_offset,
-            )
+            return bags_from_arguments(self._spec.name, self, input, offsets, per_sample_weights)
 
         renormalize = None
         if self.max_norm is not None:

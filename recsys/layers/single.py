@@ -94,14 +94,7 @@ class EmbeddingBag(_SingleTable, nn.EmbeddingBag):  # type: ignore[misc]
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        bags = bags_from_arguments(
-            self._name,
-            input,
-            offsets,
-            per_sample_weights,
-            mode=self.mode,
-            include_last_offset=self.include_last_offset,
-        )
+        bags = bags_from_arguments(self._name, self, input, offsets, per_sample_weights)
         return self._pool(bags)
 
 

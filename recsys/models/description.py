@@ -12,11 +12,9 @@ from recsys.config.settings import CUSTOM, TABLE_DTYPES
 from recsys.distributed import Plan
 from recsys.layers import EmbeddingBagCollection, ShardedEmbeddingBagCollection
 from recsys.models.click_model import ClickModel, Task
-from recsys.models.dcn import DCNv2
-from recsys.models.deepfm import DeepFM
-from recsys.models.dlrm import DLRM
 from recsys.models.named import Features
 from recsys.models.own_tower import import_tower
+from recsys.models.towers import DLRM, DCNv2, DeepFM
 from recsys.storage import Fields
 from recsys.tables import TableSpec
 

@@ -10,8 +10,7 @@ from torch.autograd.function import once_differentiable
 from recsys.kernels.arguments import Bags, Trace
 from recsys.ops import passes
 from recsys.ops.backends import backend_for
-from recsys.ops.cells import gradient_of
-from recsys.ops.gradient import Gradient
+from recsys.ops.gradient import Gradient, gradient_of
 from recsys.ops.layout import Layout
 from recsys.torch_private import will_reach
 

@@ -10,8 +10,7 @@ from recsys.kernels.arguments import Bags, Packing, Trace, compute_dtype
 from recsys.ops import passes
 from recsys.ops.autograd import split_by_table
 from recsys.ops.backends import backend_for
-from recsys.ops.cells import gradient_of
-from recsys.ops.gradient import Gradient, Pooled
+from recsys.ops.gradient import Gradient, Pooled, gradient_of
 from recsys.ops.layout import Layout, layout_from_text
 
 

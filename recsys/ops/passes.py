@@ -10,9 +10,8 @@ from torch import Tensor
 
 from recsys.kernels.arguments import Bags, Packing, Trace, compute_dtype
 from recsys.ops.backends import backend_for
-from recsys.ops.cells import key_dtype
 from recsys.ops.faults import raise_reported
-from recsys.ops.gradient import Gradient, Pooled
+from recsys.ops.gradient import Gradient, Pooled, key_dtype
 from recsys.ops.layout import Layout, cached_with_first
 from recsys.ops.packing import row_bytes
 from recsys.ops.rows import rows_of

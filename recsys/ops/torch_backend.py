@@ -10,8 +10,8 @@ from torch import Tensor
 
 from recsys.kernels.arguments import Settings, compute_dtype
 from recsys.ops.gradient import Gradient, TableState
+from recsys.ops.hashing import round_stochastic, uniform_noise
 from recsys.ops.layout import Layout, Table
-from recsys.ops.rounding import round_stochastic, uniform_noise
 from recsys.ops.torch_pooling import gather_cells, mean_divisors, pool, sum_bags
 
 __all__ = ["gather_cells", "per_sample_gradient", "pool", "row_squares", "sort", "store", "updater"]

@@ -8,9 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from recsys.kernels.arguments import EVERY_ID_WINS, Bags, Packing, Trace, compute_dtype
-from recsys.ops.cells import key_dtype
 from recsys.ops.faults import bad_id, bad_offsets
-from recsys.ops.gradient import Pooled
+from recsys.ops.gradient import Pooled, key_dtype
 from recsys.ops.layout import Layout, Table
 from recsys.ops.packing import unpack
 

@@ -12,9 +12,8 @@ from torch.optim.optimizer import ParamsT
 from recsys.kernels.arguments import Settings, compute_dtype
 from recsys.layers.base import Holding, find_holdings, fuse, is_stand_in
 from recsys.ops.backends import backend_for
-from recsys.ops.cells import by_rows
 from recsys.ops.faults import fault_flag, raise_reported
-from recsys.ops.gradient import TableState
+from recsys.ops.gradient import TableState, by_rows
 from recsys.ops.layout import Layout
 from recsys.ops.passes import check_weights
 from recsys.ops.pending import Record

@@ -4,6 +4,8 @@ Only rows that were looked up change. `lr` may be a scalar tensor on the tables'
 `seed` keys the stochastic rounding of 16-bit tables, and is `torch.initial_seed()` by default.
 """
 
+from functools import partialmethod
+
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
@@ -27,10 +29,7 @@ class SparseSGD(FusedOptimizer):
         super().__init__(params, seed, lr=lr, weight_decay=weight_decay)
 
 
-class SparseAdagrad(FusedOptimizer):
-    """`sum += g²; w -= lr * g / (sqrt(sum) + eps)`, as `torch.optim.Adagrad`."""
-
-    _action = "adagrad"
+class _Adagrad(FusedOptimizer):
     _moments = ("sum",)
 
     def __init__(
@@ -53,30 +52,17 @@ class SparseAdagrad(FusedOptimizer):
         )
 
 
-class RowWiseAdagrad(FusedOptimizer):
+class SparseAdagrad(_Adagrad):
+    """`sum += g²; w -= lr * g / (sqrt(sum) + eps)`, as `torch.optim.Adagrad`."""
+
+    _action = "adagrad"
+
+
+class RowWiseAdagrad(_Adagrad):
     """Adagrad with one number per row: `sum += mean(g²); w -= lr * g / (sqrt(sum) + eps)`."""
 
     _action = "rowwise_adagrad"
-    _moments = ("sum",)
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-2,
-        *,
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        initial_accumulator_value: float = 0.0,
-        seed: int | None = None,
-    ) -> None:
-        super().__init__(
-            params,
-            seed,
-            lr=lr,
-            eps=eps,
-            weight_decay=weight_decay,
-            initial_accumulator_value=initial_accumulator_value,
-        )
+    __init__ = partialmethod(_Adagrad.__init__, eps=1e-8)  # type: ignore[assignment]
 
     def _moment_shape(self, weight: Tensor) -> torch.Size:
         return weight.shape[:1]

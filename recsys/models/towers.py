@@ -1,0 +1,160 @@
+"""The built-in towers. In each, dense features first become one more vector beside the pooled ones."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from recsys.models.mlp import LogitHead, mlp
+
+
+class Tower(nn.Module):
+    """The bottom MLP, which towers share. With no dense feature, a learned vector takes its place."""
+
+    def __init__(
+        self, num_dense: int, num_sparse: int, embedding_dim: int, bottom_mlp: Sequence[int]
+    ) -> None:
+        super().__init__()
+        self.num_dense, self.num_sparse, self.embedding_dim = num_dense, num_sparse, embedding_dim
+        self.bottom = (
+            mlp([num_dense, *bottom_mlp, embedding_dim]) if num_dense else _LearnedVector(embedding_dim)
+        )
+
+    def embed(self, dense: Tensor, pooled: Tensor) -> tuple[Tensor, Tensor]:
+        """The bottom vector, and that joined to the pooled ones: `[batch, (1 + num_sparse) * dim]`."""
+        pooled_width = self.num_sparse * self.embedding_dim
+        if dense.shape[1:] != (self.num_dense,) or pooled.shape[1:] != (pooled_width,):
+            raise ValueError(
+                f"expected {self.num_dense} dense features and {self.num_sparse} pooled vectors of width "
+                f"{self.embedding_dim} per example, got shapes {tuple(dense.shape)} and {tuple(pooled.shape)}"
+            )
+        bottom = self.bottom(dense)
+        return bottom, torch.cat([bottom, pooled.to(bottom.dtype)], dim=1)
+
+
+class _LearnedVector(nn.Module):
+    """Its dot product with a pooled vector gives that feature an effect of its own, apart from any pair."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.vector = nn.Parameter(torch.full((width,), width**-0.5))
+
+    def forward(self, dense: Tensor) -> Tensor:
+        return self.vector.expand(dense.shape[0], -1)
+
+
+class DLRM(Tower):
+    """Bottom MLP, dot interaction and top MLP (Naumov et al., 2019).
+
+    Args:
+        num_dense: Dense features. With none, a learned vector stands in for the bottom MLP's output.
+        num_sparse: Pooled vectors per example.
+        embedding_dim: The width of every pooled vector, and of the bottom MLP's output.
+        bottom_mlp: Hidden widths of the bottom MLP.
+        top_mlp: Hidden widths of the top MLP.
+        dropout: Applied after each hidden layer of the top MLP.
+        concat_vectors: Give the top MLP the pooled vectors too, and not only their dot products.
+    """
+
+    pairs: Tensor
+
+    def __init__(
+        self,
+        *,
+        num_dense: int,
+        num_sparse: int,
+        embedding_dim: int,
+        bottom_mlp: Sequence[int],
+        top_mlp: Sequence[int],
+        dropout: float = 0.0,
+        concat_vectors: bool = False,
+    ) -> None:
+        super().__init__(num_dense, num_sparse, embedding_dim, bottom_mlp)
+        vectors = num_sparse + 1
+        rows, columns = torch.tril_indices(vectors, vectors, offset=-1)
+        self.register_buffer("pairs", rows * vectors + columns, persistent=False)
+        self.concat_vectors = concat_vectors
+        widths = [embedding_dim * (vectors if concat_vectors else 1) + len(rows), *top_mlp]
+        self.top = mlp(widths, dropout=dropout)
+        self.head = LogitHead(widths[-1])
+
+    def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
+        """`[batch, num_dense]` and `[batch, num_sparse * embedding_dim]` to logits `[batch]`."""
+        bottom, joined = self.embed(dense, pooled)
+        vectors = joined.unflatten(1, (self.num_sparse + 1, self.embedding_dim))
+        dots = torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
+        return self.head(self.top(torch.cat([joined if self.concat_vectors else bottom, dots], dim=1)))
+
+
+class DCNv2(Tower):
+    """Bottom MLP, cross layers and top MLP (Wang et al., 2021), stacked as in MLPerf.
+
+    Args, besides those of `DLRM`:
+        cross_layers: Each computes `x0 * (W x + b) + x`, where `x0` is all the vectors joined.
+        cross_rank: The rank of each `W`. With None it is a full matrix.
+    """
+
+    def __init__(
+        self,
+        *,
+        num_dense: int,
+        num_sparse: int,
+        embedding_dim: int,
+        bottom_mlp: Sequence[int],
+        top_mlp: Sequence[int],
+        cross_layers: int,
+        cross_rank: int | None = None,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__(num_dense, num_sparse, embedding_dim, bottom_mlp)
+        widths = [(1 + num_sparse) * embedding_dim, *top_mlp]
+        self.cross = nn.ModuleList(_projection(widths[0], cross_rank) for _ in range(cross_layers))
+        self.top = mlp(widths, dropout=dropout)
+        self.head = LogitHead(widths[-1])
+
+    def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
+        """`[batch, num_dense]` and `[batch, num_sparse * embedding_dim]` to logits `[batch]`."""
+        _, joined = self.embed(dense, pooled)
+        crossed = joined
+        for projection in self.cross:
+            crossed = joined * projection(crossed) + crossed
+        return self.head(self.top(crossed))
+
+
+def _projection(width: int, rank: int | None) -> nn.Module:
+    if rank is None:
+        return nn.Linear(width, width)
+    return nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, width))
+
+
+class DeepFM(Tower):
+    """The sum of a factorization machine and a top MLP over the same vectors (Guo et al., 2017).
+
+    An id's first-order weight is a learned projection of its vector, so there is no second set of tables.
+    The sum over pairs is divided by the number of vectors, or with many features it would swamp the rest.
+    The arguments are as in `DLRM`.
+    """
+
+    def __init__(
+        self,
+        *,
+        num_dense: int,
+        num_sparse: int,
+        embedding_dim: int,
+        bottom_mlp: Sequence[int],
+        top_mlp: Sequence[int],
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__(num_dense, num_sparse, embedding_dim, bottom_mlp)
+        widths = [(1 + num_sparse) * embedding_dim, *top_mlp]
+        self.first_order = LogitHead(widths[0])
+        self.top = mlp(widths, dropout=dropout)
+        self.head = LogitHead(widths[-1])
+
+    def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
+        """`[batch, num_dense]` and `[batch, num_sparse * embedding_dim]` to logits `[batch]`."""
+        _, joined = self.embed(dense, pooled)
+        # The sum over pairs is a difference of squares, which would cancel in bf16.
+        vectors = joined.to(self.head.weight.dtype).unflatten(1, (self.num_sparse + 1, self.embedding_dim))
+        pairs = (vectors.sum(1).square() - vectors.square().sum(1)).sum(1) / 2
+        return self.first_order(joined) + pairs / (self.num_sparse + 1) + self.head(self.top(joined))
