@@ -45,8 +45,10 @@ def test_an_unlabelled_csv_gives_what_parquet_gives(predict, tmp_path):
 def test_a_column_of_unknown_ids_is_scored_with_a_warning(predict, tmp_path):
     rows = shop_rows(40).to_pydict() | {"user": [f"User {number}" for number in range(40)]}
     pyarrow.parquet.write_table(pyarrow.table(rows), tmp_path / "respelled.parquet")
-    with pytest.warns(UserWarning, match="ids in column 'user' are unknown to the model"):
-        assert "40 rows" in predict("input=respelled.parquet").out
+    outcome = predict("input=respelled.parquet")
+    assert "40 rows" in outcome.out
+    assert outcome.err.startswith("warning: ")
+    assert "ids in column 'user' are unknown to the model" in outcome.err
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,235 @@
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pandas
+import polars
+import pyarrow.parquet
+import pytest
+import torch
+
+import recsys
+from recsys.data import DataError, DataWarning
+from recsys.training.step import TrainStep
+from tests.cli.own_towers import Wide
+from tests.cli.training_processes import assert_identical, before_step
+from tests.inference.shop import run_command, shop_rows
+
+ARGUMENTS = (
+    *("dataset=custom", "dataset.label=clicked", "dataset.list_weights=[[history,recency]]"),
+    *("dataset.shared_tables=[[item,history]]", "model.embedding_dim=4", "model.bottom_mlp=[4]"),
+    *("model.top_mlp=[8]", "trainer.epochs=1", "trainer.batch_size=64"),
+)
+
+
+def assert_same_model(first, second):
+    weights = [recsys.load(path, device="cpu").model.state_dict() for path in (first, second)]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_rows_of_any_kind_give_the_weights_of_the_command_on_the_file(fit, rows):
+    pyarrow.parquet.write_table(rows, "rows.parquet")
+    assert run_command("train", ".", *ARGUMENTS, "dataset.path=rows.parquet", "output_dir=run").status == 0
+    streamed = datasets.Dataset(rows).to_iterable_dataset()
+    for given in (Path("rows.parquet"), rows, rows.to_pandas(), polars.from_arrow(rows), streamed):
+        assert_same_model(fit(given).path, "run")
+
+
+def test_movielens_from_a_frame_is_as_from_the_file(fit):
+    if "RECSYS_TEST_DATA" not in os.environ:
+        pytest.skip("needs RECSYS_TEST_DATA")
+    path = next(Path(os.environ["RECSYS_TEST_DATA"], "movielens").glob("*train*"))
+    arguments = ("dataset=custom", "dataset.label=liked", "dataset.lists=[genres]", "trainer.batch_size=2048")
+    assert run_command("train", ".", *arguments, f"dataset.path={path}", "output_dir=run").status == 0
+    run = recsys.fit(
+        pandas.read_parquet(path), "liked", dataset={"lists": ["genres"]}, trainer={"batch_size": 2048}
+    )
+    assert_same_model(run.path, "run")
+
+
+def test_a_run_predicts_evaluates_and_exports(fit, rows, device):
+    held_out = shop_rows(200, seed=1)
+    run = fit(rows, valid=shop_rows(100, seed=2), test=held_out.to_pandas(), output_dir=Path("runs/a"))
+    assert run.path == Path("runs/a")
+    assert run.metrics == json.loads(Path("runs/a/metrics.json").read_text())
+    assert run.metrics["valid"]["rows"] == 100
+    os.chdir("runs")
+    assert run.evaluate(held_out) == pytest.approx(run.metrics["test"])
+    assert recsys.evaluate("a", held_out, device=device) == run.evaluate(held_out)
+
+    artifact = run.export(bits=8)
+    report, predictor = json.loads((artifact / "report.json").read_text()), recsys.load(artifact)
+    assert predictor.evaluate(held_out) == pytest.approx(report["test"]["after"], abs=1e-3)
+    np.testing.assert_allclose(
+        predictor.predict(held_out), run.predict(held_out.drop(["clicked"])), atol=0.01
+    )
+    with pytest.raises(DataError, match="needs the label 'clicked'"):
+        run.evaluate(held_out.drop(["clicked"]))
+    with pytest.raises(recsys.ConfigError, match="bits must be 8, 4, 2 or auto"):
+        run.export(bits=3)
+
+
+def test_a_run_is_resumed_and_continued_from_python(fit, rows):
+    whole, half = fit(rows, trainer={"epochs": 2, "batch_size": 64}), fit(rows)
+    before = half.predict(rows)
+    recsys.fit(resume=half.path, trainer={"epochs": 2})
+    assert_identical(half.path, whole.path)
+    assert (half.predict(rows) == whole.predict(rows)).all()
+    assert (half.predict(rows) != before).any()
+    with pytest.raises(recsys.ConfigError, match="seed was 0 and is now 1"):
+        recsys.fit(resume=half.path, seed=1)
+    later = recsys.fit(shop_rows(600, seed=1), init_from=whole.path)
+    assert later.metrics["epochs"][0]["train_loss"] < whole.metrics["epochs"][0]["train_loss"]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "argument"),
+    [
+        ({"trainer": {"epocs": 2}}, "trainer.epocs=2"),
+        ({"sede": 2}, "sede=2"),
+        ({"trainer": {"epochs": "two"}}, "trainer.epochs=two"),
+        ({"trainer": {"epochs": 0}}, "trainer.epochs=0"),
+        ({"trainer": 3}, "trainer=3"),
+        ({"optimizer": "lion"}, "optimizer=lion"),
+        ({"model": {"cross_layers": 2}}, "model.cross_layers=2"),
+        ({"tables": {"per_table": {"C1": {"mood": "max"}}}}, "+tables.per_table.C1.mood=max"),
+        ({"device": "tpu"}, "device=tpu"),
+        ({"resume": "absent"}, "resume=absent"),
+        ({"rows": "absent.tsv"}, "dataset.path=absent.tsv"),
+    ],
+)
+def test_a_bad_setting_raises_the_message_of_the_command(fit, tmp_path, keywords, argument):
+    with pytest.raises(recsys.UserError) as raised:
+        recsys.fit(**keywords)
+    assert run_command("train", ".", argument).err == f"error: {raised.value}\n"
+    assert not list(tmp_path.iterdir())
+
+
+def test_bad_rows_are_named_and_bad_settings_read_none(fit, rows):
+    with pytest.raises(DataError, match=r"row 2.*'clicked'"):
+        fit({"clicked": [0, 7] * 20, "user": ["a", "b"] * 20}, dataset={})
+    with pytest.raises(recsys.ConfigError, match="seed"):
+        fit(datasets.IterableDataset.from_generator(lambda: 1 / 0), seed=-1)
+    with pytest.raises(recsys.ConfigError, match=r"give rows or dataset\.path, not both"):
+        fit(rows, dataset={"path": "rows.csv"})
+
+
+def test_python_values_stand_for_plain_ones_and_text_stays_text(fit, rows):
+    odd = "${oc.env:HOME}\\${x}"
+    run = fit(
+        rows.rename_columns({"clicked": odd}),
+        label=odd,
+        model={"name": "dcn_v2", "top_mlp": (8,), "embedding_dim": np.int64(4)},
+        optimizer={"name": "adam", "lr": np.float32(0.5)},
+        device=torch.device("cpu"),
+    )
+    text = (run.path / "config.yaml").read_text()
+    assert all(line in text for line in ("cross_rank: 64", "name: adam", "lr: 0.5", "embedding_dim: 4"))
+    assert len(recsys.fit(resume=run.path, trainer={"epochs": 2}).metrics["epochs"]) == 2
+
+
+def test_the_process_is_left_as_it_was_and_does_not_reach_the_run(fit, rows, capsys):
+    def process():
+        generators = [torch.get_rng_state(), *torch.cuda.get_rng_state_all()]
+        draws = (
+            random.getstate(),
+            np.random.get_state()[1].tolist(),
+            [state.tolist() for state in generators],
+        )
+        handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+        return (
+            draws,
+            handlers,
+            torch.get_num_threads(),
+            Path.cwd(),
+            torch.is_grad_enabled(),
+            torch.get_default_dtype(),
+        )
+
+    first = fit(rows)
+    torch.manual_seed(7)
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.no_grad():
+            before, second = process(), fit(rows)
+            assert process() == before
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_identical(first.path, second.path)
+    assert tuple(capsys.readouterr()) == ("", "")
+
+
+def test_ctrl_c_saves_the_run_and_interrupts_the_caller(fit, rows, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(TrainStep, "__call__", before_step(3, lambda step: signal.raise_signal(signal.SIGINT)))
+        with pytest.raises(KeyboardInterrupt, match="continue with resume='stopped'"):
+            fit(rows, output_dir="stopped")
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert_identical(recsys.fit(resume="stopped").path, fit(rows).path)
+
+
+def test_a_notebook_sees_the_progress_and_the_warnings(fit, rows, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "ipykernel", None)
+    with pytest.warns(DataWarning, match="'answer' gives the label away"):
+        fit(rows.append_column("answer", rows["clicked"]), verbose=True)
+    shown = capsys.readouterr()
+    assert "Epoch 1/1: loss" in shown.out
+    assert "Epoch 1/1:   0%" in shown.err
+
+
+def test_a_class_that_cannot_be_imported_is_a_model_too(fit, rows):
+    def define(sign):
+        class Local(Wide):
+            def forward(self, dense, pooled):
+                return sign * super().forward(dense, pooled)
+
+        return Local
+
+    first = fit(rows, test=rows, model={"name": define(1), "args": {"width": 3}})
+    second = fit(rows, test=rows, model=define(-1))
+    for run in (first, second):
+        assert run.evaluate(rows) == pytest.approx(run.metrics["test"])
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_the_tower_trains_in_the_precision_that_is_asked_for(fit, rows, precision):
+    seen = set()
+
+    class Spy(Wide):
+        def forward(self, dense, pooled):
+            logits = super().forward(dense, pooled)
+            seen.add((self.training, logits.dtype))
+            return logits
+
+    fit(rows, model=Spy, trainer={"epochs": 1, "precision": precision})
+    assert seen == {(True, getattr(torch, precision)), (False, torch.float32)}
+
+
+def test_the_config_of_a_run_replays(fit, rows):
+    first = fit(rows, output_dir="first")
+    second = recsys.fit(shop_rows(600, seed=1), init_from="first", output_dir="second")
+    for run in (first, second):
+        config = (f"--config-dir={run.path}", "--config-name=config")
+        assert run_command("train", ".", *config, f"output_dir={run.path}_again").status == 0
+        assert_identical(run.path, f"{run.path}_again")
+    assert sorted(os.listdir()) == ["first", "first_again", "second", "second_again"]
+
+
+def test_neither_the_package_nor_help_imports_torch():
+    program = (
+        "import sys, importlib; sys.modules['torch'] = None; sys.argv[1:] = ['--help']\n"
+        "for name in 'train', 'quantize_export', 'predict', 'evaluate':\n"
+        "    try: importlib.import_module('recsys.cli.' + name).main()\n"
+        "    except SystemExit as exit: assert not exit.code"
+    )
+    result = subprocess.run(
+        [sys.executable, "-c", program], cwd=Path(__file__).parents[2], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    assert all(key in result.stdout for key in ("batch_size: 256", "dlrm_kaggle", "bits:", "input: null"))

@@ -1,0 +1,27 @@
+import json
+import shutil
+
+import pyarrow.parquet
+import pytest
+
+import recsys
+from tests.inference.shop import run_command, shop_rows
+
+
+def test_it_prints_and_writes_the_scores_and_replaces_only_scores(artifact, run, tmp_path):
+    pyarrow.parquet.write_table(rows := shop_rows(200, seed=3), tmp_path / "rows.parquet")
+    for folder in (run, artifact):
+        outcome = run_command("evaluate", tmp_path, f"run={folder}", "input=rows.parquet", "output=s.json")
+        scores = json.loads((tmp_path / "s.json").read_text())
+        assert scores == pytest.approx(recsys.load(folder).evaluate(rows))
+        assert f"AUC {scores['auc']:.4f}" in outcome.out
+    shutil.copy(run / "metrics.json", tmp_path)
+    outcome = run_command("evaluate", tmp_path, f"run={run}", "input=rows.parquet", "output=metrics.json")
+    assert "holds more than scores" in outcome.err
+
+
+def test_rows_without_a_label_are_refused(artifact, tmp_path):
+    pyarrow.parquet.write_table(shop_rows(20).drop(["clicked"]), tmp_path / "rows.parquet")
+    outcome = run_command("evaluate", tmp_path, f"run={artifact}", "input=rows.parquet", "output=s.json")
+    assert outcome.err == "error: evaluating needs the label 'clicked' in every row\n"
+    assert not (tmp_path / "s.json").exists()

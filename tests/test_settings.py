@@ -1,0 +1,40 @@
+import inspect
+
+import pytest
+
+from recsys.config import settings
+from recsys.config.request import Request
+from recsys.config.values import config_text, read_config
+from recsys.distributed.placement import SHARDINGS
+from recsys.models.description import ARCHITECTURES
+from recsys.training.optimizers import TABLE_OPTIMIZERS
+
+
+def test_the_choices_that_are_spelled_out_are_those_of_the_code():
+    assert (settings.AUTO, *SHARDINGS) == settings.SHARDINGS
+    assert tuple(TABLE_OPTIMIZERS) == settings.OPTIMIZERS
+    for name, tower in ARCHITECTURES.items():
+        given = {"num_dense", "num_sparse", "embedding_dim"}
+        assert set(inspect.signature(tower).parameters) == given | set(settings.TOWER_KEYS[name])
+
+
+def test_every_group_is_frozen():
+    chosen = Request.of({}).from_scratch()
+    for group in (chosen, chosen.dataset, chosen.model, chosen.tables, chosen.optimizer, chosen.trainer):
+        with pytest.raises(AttributeError):
+            group.seed = 1
+
+
+def test_a_table_follows_the_settings_for_all_tables():
+    tables = {"mode": "mean", "per_table": {"a": {"padding_idx": 0}}}
+    table = Request.of({"tables": tables}).from_scratch().tables.per_table["a"]
+    assert (table.mode, table.padding_idx) == ("mean", 0)
+
+
+@pytest.mark.parametrize("text", ["${seed}", "\\${seed}", "a\\\\${b", "\\", "${oc.env:HOME}"])
+def test_text_in_a_stored_config_stays_text(tmp_path, text):
+    path = tmp_path / "config.yaml"
+    path.write_text(config_text(Request.of({"output_dir": text}).from_scratch(), "synthetic"))
+    assert read_config(path)["output_dir"] == text
+    path.write_text("data_source: synthetic\noutput_dir: ${oc.env:HOME}\n")
+    assert read_config(path)["output_dir"] == "${oc.env:HOME}"
