@@ -4,20 +4,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from recsys.api import Run, evaluate, fit, load
+    from recsys.api.fitting import fit
+    from recsys.api.run import Run, evaluate
     from recsys.errors import ConfigError, UserError
+    from recsys.inference import load
     from recsys.jagged import JaggedBatch
     from recsys.tables import TableSpec
 
 __all__ = ["ConfigError", "JaggedBatch", "Run", "TableSpec", "UserError", "evaluate", "fit", "load"]
-_HOMES = {"ConfigError": "errors", "UserError": "errors", "JaggedBatch": "jagged", "TableSpec": "tables"}
+_HOMES = ("errors", "tables", "jagged", "api.run", "api.fitting")  # The lightest first.
 
 
 def __getattr__(name: str) -> Any:
     """Names are imported on first use, so that the layers need no trainer, and `--help` no torch."""
     if name not in __all__:
         raise AttributeError(f"module 'recsys' has no attribute {name!r}")
-    return getattr(import_module(f"recsys.{_HOMES.get(name, 'api')}"), name)
+    homes = (import_module(f"recsys.{home}") for home in _HOMES)
+    return next(getattr(home, name) for home in homes if hasattr(home, name))
 
 
 def __dir__() -> list[str]:

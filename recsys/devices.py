@@ -1,11 +1,16 @@
-"""The device that a `device` setting stands for."""
+"""Which device a setting stands for, and how much memory it has."""
 
 import os
 import re
+import socket
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 
 from recsys.errors import ConfigError
+
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def choose_device(setting: str) -> torch.device:
@@ -22,3 +27,29 @@ def choose_device(setting: str) -> torch.device:
     if index >= found:
         raise ConfigError(f"device is {setting!r}, but PyTorch finds {found} CUDA devices")
     return torch.device("cuda", index)
+
+
+def identify(device: torch.device) -> str:
+    """Equal for processes that use the same memory. A scheduler may show each its own GPU as number 0."""
+    is_gpu = device.type == "cuda"
+    return str(torch.cuda.get_device_properties(device).uuid) if is_gpu else socket.gethostname()
+
+
+def device_memory(device: torch.device) -> int | None:
+    """All of the device's memory in bytes, used or not. None if there is no telling."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    limits = []
+    if device.type == "cpu":
+        with suppress(AttributeError, OSError, ValueError):
+            limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+        with suppress(OSError, ValueError):
+            limits.append(int(CONTAINER_LIMIT.read_text()))
+    return min(limits, default=None)
+
+
+def format_bytes(count: float) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:,.1f} {unit}"
+    return f"{count:.0f} B"

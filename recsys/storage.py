@@ -30,6 +30,11 @@ class MissingFileError(StorageError, FileNotFoundError):
     """A file that a stored folder should hold is not there."""
 
 
+class NoRoomError(OSError):
+    def __str__(self) -> str:
+        return f"cannot write {self.filename}: {self.strerror}"
+
+
 @contextmanager
 def atomic_path(target: Path, *, update: bool = False) -> Iterator[Path]:
     """Yield a path to create, as a file or a folder. If the block succeeds, it becomes `target`.
@@ -57,7 +62,7 @@ def atomic_path(target: Path, *, update: bool = False) -> Iterator[Path]:
             _sync(target.parent)
     except OSError as error:
         if error.errno in _NO_ROOM:
-            raise OSError(f"cannot write {target}: {error.strerror}") from error
+            raise NoRoomError(error.errno, error.strerror, str(target)) from error
         raise
 
 

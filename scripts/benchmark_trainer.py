@@ -8,6 +8,7 @@ Checkpoints, which a run's rate leaves out too, are not written.
 import argparse
 import tempfile
 import time
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
@@ -28,13 +29,11 @@ from recsys.data.entries import build_once, entry_name
 from recsys.data.features.records import EncodedRows, RecordLayout
 from recsys.devices import choose_device
 from recsys.models.description import ModelDescription
-from recsys.training.loop import Trainer
+from recsys.training.loop import Schedule, StopRequest, Trainer
 from recsys.training.optimizers import Optimizers
 from recsys.training.progress import Progress
 from recsys.training.reporting.scalars import ScalarLog
-from recsys.training.schedule import Schedule
 from recsys.training.step import TrainStep
-from recsys.training.stopping import StopRequest
 
 MODELS = {
     "kaggle": {"name": "dlrm_kaggle"},
@@ -112,7 +111,10 @@ def measure(name: str, workload: Workload, folder: Path, *, rows: int, epochs: i
         flush=True,
     )
     schedule = Schedule(len(train), config.trainer.warmup_steps, config.trainer.decay_fraction)
-    with tempfile.TemporaryDirectory() as logs, ScalarLog(Path(logs), data_source="synthetic") as scalars:
+    with (
+        tempfile.TemporaryDirectory() as logs,
+        closing(ScalarLog(Path(logs), data_source="synthetic")) as scalars,
+    ):
         trainer = Trainer(step, Progress(), StopRequest(), lambda state: None, None, 1, schedule, scalars)
         results = list(trainer.run(train, valid, epochs=epochs, patience=None))
 

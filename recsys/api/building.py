@@ -7,16 +7,15 @@ import torch
 
 from recsys.config.settings import AUTO, ModelSettings, TablesSettings, TrainerSettings, TrainSettings
 from recsys.data import FeatureEncoder, PreparedData
+from recsys.devices import device_memory, identify
 from recsys.distributed import Plan, plan_sharding
-from recsys.distributed.memory import device_memory
 from recsys.errors import ConfigError
 from recsys.models import Features, NamedTower
-from recsys.models.description import ModelDescription
-from recsys.models.own_tower import import_tower
+from recsys.models.description import ModelDescription, import_tower
 from recsys.tables import TableSpec
 from recsys.training.optimizers import Optimizers
 from recsys.training.step import TrainStep, replicate_tower
-from recsys.training.world import World, identify
+from recsys.training.world import World
 
 # The steps after which each has repaid its warm-up. docs/performance.md has the figures.
 STEPS_FOR_A_GRAPH = 200
@@ -78,19 +77,20 @@ def describe_model(model: ModelSettings, tables: TablesSettings, encoder: Featur
             model._target_,
             label=encoder.schema.label,
         )
-        if model._target_ is not None and issubclass(import_tower(model._target_), NamedTower):
-            widths = {feature: spec.embedding_dim for spec in specs for feature in spec.features}
-            description = replace(
-                description, options=model.args, features=asdict(Features(encoder.dense_keys, widths))
-            )
-        return description if model._target_ is None else _with_own_tower(description)
+        return description if model._target_ is None else _with_own_tower(description, model, encoder)
     except ValueError as error:
         raise ConfigError(str(error)) from error
 
 
 @torch.no_grad()
-def _with_own_tower(description: ModelDescription) -> ModelDescription:
+def _with_own_tower(
+    description: ModelDescription, model: ModelSettings, encoder: FeatureEncoder
+) -> ModelDescription:
     """With the tables that it asks for. One that breaks the contract is refused before there is a run."""
+    if issubclass(import_tower(str(model._target_)), NamedTower):
+        widths = {feature: spec.embedding_dim for spec in description.tables for feature in spec.features}
+        features = asdict(Features(encoder.dense_keys, widths))
+        description = replace(description, options=model.args, features=features)
     tower = description.build_tower().eval()
     if not list(tower.parameters()):
         raise ConfigError(f"{description.target} has no parameter to train")
@@ -111,7 +111,7 @@ def build_step(
     device: torch.device,
     world: World,
 ) -> TrainStep:
-    trainer, plan = settings.trainer, _plan_tables(settings, description, data.bag_sizes, device, world)
+    trainer, plan = settings.trainer, _plan_tables(settings, description, data, device, world)
     # Not torch.manual_seed, which would reach the generators of other GPUs.
     torch.default_generator.manual_seed(settings.seed)
     if device.type == "cuda":
@@ -145,25 +145,21 @@ def build_step(
 
 
 def _plan_tables(
-    settings: TrainSettings,
-    description: ModelDescription,
-    bag_sizes: dict[str, float],
-    device: torch.device,
-    world: World,
+    settings: TrainSettings, model: ModelDescription, data: PreparedData, device: torch.device, world: World
 ) -> Plan:
     """Refuses tables that do not fit, before any is allocated. All ranks get the same plan."""
-    shardings = {spec.name: settings.tables.sharding for spec in description.tables}
+    shardings = {spec.name: settings.tables.sharding for spec in model.tables}
     shardings |= {name: table.sharding for name, table in settings.tables.per_table.items() if table.sharding}
     places = world.gather((identify(device), device_memory(device)))
     shares = [place[1] // places.count(place) for place in places if place[1] is not None]
     try:
         return plan_sharding(
-            description.tables,
+            model.tables,
             world_size=world.size,
             batch_size=settings.trainer.batch_size,
-            bag_sizes={name: bag_sizes.get(name, 1) for spec in description.tables for name in spec.features},
+            bag_sizes={name: data.bag_sizes.get(name, 1) for spec in model.tables for name in spec.features},
             memory_per_device=min(shares, default=None),
-            dtype=description.dtype,
+            dtype=model.dtype,
             optimizer=settings.optimizer.name,
             overrides={name: sharding for name, sharding in shardings.items() if sharding != AUTO},
         )

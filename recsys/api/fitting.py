@@ -1,21 +1,41 @@
-"""`fit`: from its keywords, or a command line's, to the settings of a run."""
+"""`fit`: from settings to a run's folder. All is checked before anything is written."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import asdict, dataclass, replace
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from recsys.api.building import build_step, check_own_tower, check_speed_settings, describe_model
 from recsys.api.run import Run
-from recsys.api.training import train
+from recsys.config.dataset import DatasetSettings
 from recsys.config.request import PRESET_GROUPS, Request
 from recsys.config.settings import CUSTOM, TrainSettings
-from recsys.config.values import read_config
-from recsys.data import locate_rows
-from recsys.errors import ConfigError
-from recsys.models.own_tower import name_tower
-from recsys.training.checkpoint.origin import Origin
+from recsys.config.values import config_text, read_config
+from recsys.data import DataWarning, Loader, PreparedData, Split, locate_rows, prepare
+from recsys.devices import choose_device
+from recsys.errors import ConfigError, describe_differences
+from recsys.models.description import ModelDescription, name_tower
+from recsys.models.stored import MODEL, write_model
+from recsys.ops import backend_name
+from recsys.storage import atomic_path, write_json, write_text
+from recsys.training.checkpoint.blocks import Block
+from recsys.training.checkpoint.origin import Origin, Start, choose_start
+from recsys.training.checkpoint.stored import Checkpoint, restore, restore_weights, write_checkpoint
+from recsys.training.loop import Schedule, StoppedError, StopRequest, Trainer
+from recsys.training.reporting.console import Console
+from recsys.training.reporting.picture import write_picture
+from recsys.training.reporting.scalars import ScalarLog
+from recsys.training.run_folder import RunFolder, new_run
+from recsys.training.step import TrainStep
+from recsys.training.world import World, joined_world
+
+# Small batches only help the optimizer; scoring is faster in large ones.
+MIN_EVALUATION_BATCH_SIZE = 4096
 
 
 def fit(
@@ -91,3 +111,178 @@ def _give(dataset: dict[str, Any], key: str, value: object, argument: str) -> No
         if dataset.get(key) is not None:
             raise ConfigError(f"give {argument} or dataset.{key}, not both")
         dataset[key] = value
+
+
+def train(settings: TrainSettings, *, verbose: bool) -> tuple[Path, torch.device]:
+    """Train, then test and save the model of the epoch that validates best. Every rank calls this."""
+    device = choose_device(settings.device)
+    with _own_torch_state(device), joined_world(device) as world, ExitStack() as held:
+        check_own_tower(settings.model)
+        check_speed_settings(settings.trainer, device, world)
+        folders = {key: getattr(settings, key) for key in ("resume", "init_from", "output_dir")}
+        start = world.on_first(lambda: choose_start(**folders, epochs=settings.trainer.epochs, locks=held))
+        for checkpoint in start.checkpoints():
+            checkpoint.verify(world)
+        # They are given once, by rank 0, and under the lines that begin the run.
+        with warnings.catch_warnings(record=True) as doubts:
+            data = _prepare_data(settings.dataset, start, world)
+        description = describe_model(settings.model, settings.tables, data.encoder)
+        step = build_step(settings, description, data, device, world)
+        with world.together():
+            if start.checkpoint is not None:
+                restore(step, start.checkpoint, with_generators=start.resumes)
+
+        stop = held.enter_context(StopRequest())
+        run = _open_run(settings, start, data.source, world, held)
+        console = Console(data, run, settings.trainer.epochs) if verbose and world.is_first else None
+        if console:
+            console.start(step, start, resumed=settings.resume is not None)
+        for doubt in doubts if world.is_first else ():
+            warnings.warn(doubt.message, stacklevel=3)
+        if data.notice is not None and not verbose:
+            warnings.warn(data.notice, DataWarning, stacklevel=3)
+        scalars = ScalarLog(run.tensorboard if world.is_first else None, data_source=data.source)
+        job = _Job(settings, data, step, run, console)
+        try:
+            job.test_and_save(
+                job.train_epochs(start, stop, held.enter_context(closing(scalars))), description
+            )
+        except StoppedError as stopped:
+            stopped.checkpoint = run.checkpoints.oldest_first()[-1]
+            stopped.add_note(f"It was saved; continue with resume={str(run.path)!r}.")
+            raise
+    return run.path, device
+
+
+@dataclass(frozen=True)
+class _Job:
+    settings: TrainSettings
+    data: PreparedData
+    step: TrainStep
+    run: RunFolder
+    console: Console | None
+
+    def train_epochs(self, start: Start, stop: StopRequest, scalars: ScalarLog) -> Trainer:
+        world, settings, progress = self.step.world, self.settings.trainer, start.progress()
+
+        def save(blocks: dict[str, Block]) -> None:
+            path = self.run.checkpoints.path_for(progress)
+            # It exists if a run that was stopped in validation is stopped there again.
+            if not world.on_first(path.exists):
+                write_checkpoint(path, blocks, progress, asdict(self.settings), self.data, world)
+                world.on_first(lambda: self.run.checkpoints.prune(self.settings.checkpoint.keep))
+
+        shuffled, valid = self._loader(self.data.train, shuffle=True), self._loader(self.data.valid)
+        accumulated, every = settings.accumulation_steps, self.settings.checkpoint.every_steps
+        schedule = Schedule(-(-len(shuffled) // accumulated), settings.warmup_steps, settings.decay_fraction)
+        trainer = Trainer(
+            self.step, progress, stop, save, every, accumulated, schedule, scalars, bool(self.console)
+        )
+        for result in trainer.run(shuffled, valid, epochs=settings.epochs, patience=settings.patience):
+            if self.console:
+                self.console.epoch(result, best=result is progress.best)
+        return trainer
+
+    def test_and_save(self, trainer: Trainer, description: ModelDescription) -> None:
+        world, run, source, progress = self.step.world, self.run, self.data.source, trainer.progress
+        best = progress.best
+        assert best is not None
+        checkpoint = world.on_first(lambda: Checkpoint.open(run.checkpoints.path_after(best)))
+        checkpoint.verify(world)
+        with world.together():
+            restore_weights(self.step.model, checkpoint)
+        tested = trainer.evaluate(self._loader(self.data.test))
+        test, curves = tested.compute(), tested.curves()
+
+        def save() -> None:
+            run.metrics.unlink(missing_ok=True)
+            # The folder is there if the run had finished before, and was resumed.
+            with atomic_path(run.model, update=True) as draft:
+                write_model(draft, MODEL, checkpoint.weights(), description, self.data.encoder.save, source)
+            trainer.scalars.catch_up(progress)
+            trainer.scalars.add_scores("test", test, best.step)
+            write_picture(run.picture, progress, test, curves, data_source=source)
+            metrics = {
+                "data_source": source,
+                "backend": backend_name(self.step.device),
+                "best_epoch": best.epoch,
+                "valid": asdict(best.valid),
+                "test": asdict(test),
+                "epochs": [asdict(result) for result in progress.history],
+            }
+            write_json(run.metrics, metrics)
+
+        world.on_first(save)
+        if self.console:
+            self.console.summary(progress, best, test)
+
+    def _loader(self, split: Split, *, shuffle: bool = False) -> Loader:
+        world, size = self.step.world, self.settings.trainer.batch_size
+        return Loader(
+            split,
+            size if shuffle else max(size, MIN_EVALUATION_BATCH_SIZE * world.size),
+            shuffle=shuffle,
+            seed=self.settings.seed,
+            rank=world.rank,
+            world_size=world.size,
+            pin_memory=self.step.device.type == "cuda",
+        )
+
+
+@contextmanager
+def _own_torch_state(device: torch.device) -> Iterator[None]:
+    """The caller's random numbers, current GPU and modes neither reach the run nor are changed by it."""
+    dtype, gpus = torch.get_default_dtype(), [device] if device.type == "cuda" else []
+    # Triton launches on the current device.
+    with torch.random.fork_rng(gpus), torch.cuda.device(device) if gpus else nullcontext():
+        torch.set_default_dtype(torch.float32)
+        try:
+            with torch.inference_mode(False), torch.enable_grad():
+                yield
+        finally:
+            torch.set_default_dtype(dtype)
+
+
+def _prepare_data(dataset: DatasetSettings, start: Start, world: World) -> PreparedData:
+    """Rank 0 goes first, so that the others find the download and the encoded rows in the cache."""
+    with world.together():
+        encoder = None if start.checkpoint is None else start.checkpoint.load_encoder()
+    for turn in (world.is_first, not world.is_first):
+        with world.together():
+            if turn:
+                data = prepare(dataset, encoder=encoder)
+    found = world.gather((data.source, data.fingerprint))
+    for rank, (source, fingerprint) in enumerate(found):
+        if differences := describe_differences(found[0][1], fingerprint):
+            raise ConfigError(
+                f"rank 0 has the rows of {found[0][0]} and rank {rank} has other ones, from {source} "
+                f"({differences}); give every host the same file as dataset.path"
+            )
+    if start.checkpoint is not None and start.resumes:
+        start.checkpoint.check_data(data)
+    return data
+
+
+def _open_run(
+    settings: TrainSettings, start: Start, source: str, world: World, locks: ExitStack
+) -> RunFolder:
+    def prepare_folder() -> RunFolder:
+        path = None if settings.output_dir is None else Path(settings.output_dir).expanduser()
+        run = start.run or locks.enter_context(new_run(path))
+        run.remove_drafts()
+        if not start.progress().is_finished(settings.trainer.epochs, settings.trainer.patience):
+            run.metrics.unlink(missing_ok=True)
+            run.picture.unlink(missing_ok=True)
+        write_text(run.config, config_text(settings, source))
+        if start.run is None and start.resumes:
+            for checkpoint in start.checkpoints():
+                run.checkpoints.adopt(checkpoint)
+        return run
+
+    run = world.on_first(prepare_folder)
+    with world.together():
+        if not run.config.exists():
+            raise ConfigError(
+                f"{run.path} is not on this host; output_dir must be a folder that all hosts share"
+            )
+    return run

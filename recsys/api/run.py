@@ -21,7 +21,7 @@ from recsys.data import DataError, DataWarning, FeatureEncoder, PreparedData, pr
 from recsys.errors import ConfigError
 from recsys.inference import Predictor, load
 from recsys.inference.export import export_model
-from recsys.models.own_tower import name_tower
+from recsys.models.description import name_tower
 from recsys.training.run_folder import DEFAULT_PARENT, RunFolder
 
 

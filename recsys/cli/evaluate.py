@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from recsys.cli.hints import named_or_latest
-from recsys.cli.launch import launch
+from recsys.cli.launch import launch, named_or_latest
 from recsys.config.settings import EvaluateSettings
 from recsys.config.values import Values, instantiate
 from recsys.display import show
@@ -14,7 +13,7 @@ def main() -> None:
 
 
 def _evaluate(values: Values) -> None:
-    from recsys.api import evaluate
+    from recsys.api.run import evaluate
     from recsys.devices import choose_device
     from recsys.inference.results import check_output
     from recsys.metrics import Scores

@@ -1,22 +1,27 @@
-"""Running a command under Hydra, so that a user's mistake ends in one line and a bug in a traceback."""
+"""What the commands share: running under Hydra, one line for a user's mistake, and hints of what is next."""
 
+import re
+import shlex
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import reduce
+from pathlib import Path
 from typing import Any
 
 import hydra
 from hydra.conf import HydraConf, RunDir, SweepDir
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.utils import env_override
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from recsys.config.values import Values, defaults_of, explain, unknown_key
-from recsys.errors import UserError
+from recsys.config.values import Values, as_literal, defaults_of, explain, unknown_key
+from recsys.display import show
+from recsys.errors import ConfigError, UserError
 
 
 def launch(name: str, schema: type, command: Callable[[Values], None]) -> None:
@@ -82,3 +87,33 @@ def _explain(error: BaseException, defaults: Values) -> str:
     if isinstance(cause, OmegaConfBaseException):
         return explain(cause) if cause.full_key else f"{str(error).splitlines()[0]}: {explain(cause)}"
     return str(error)
+
+
+def sibling_command(script: str) -> str:
+    """How to call `scripts/SCRIPT.py`, in the way that this process was called."""
+    own = Path(sys.argv[0])
+    if own.suffix != ".py":
+        return "recsys-" + script.replace("_", "-")
+    return f"python {shlex.quote(str(own.with_name(script + '.py')))}"
+
+
+def override(key: str, path: Path) -> str:
+    """`key=path`, quoted for Hydra and then for the shell."""
+    text = str(path)
+    if not re.fullmatch(r"[\w.-]*(/[\w.-]+)+", text, re.ASCII):
+        text = QuotedString(as_literal(text), Quote.double).with_quotes()
+    return shlex.quote(f"{key}={text}")
+
+
+def named_or_latest(run: str | None, title: str) -> Path:
+    """The folder that the setting `run` stands for, which is shown under `title`."""
+    from recsys.api.run import latest_run
+
+    path = latest_run() if run is None else Path(run).expanduser()
+    if path is None:
+        raise ConfigError(
+            f"there is no finished run in outputs/; first run `{sibling_command('train')}`, "
+            "or name a run elsewhere with run=DIR"
+        )
+    show(**{title: shlex.quote(str(path)) + (" (the latest finished one)" if run is None else "")})
+    return path

@@ -3,8 +3,7 @@
 import shlex
 from pathlib import Path
 
-from recsys.cli.hints import named_or_latest
-from recsys.cli.launch import launch
+from recsys.cli.launch import launch, named_or_latest
 from recsys.config.settings import PredictSettings
 from recsys.config.values import Values, instantiate
 from recsys.display import show

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from recsys.cli.hints import named_or_latest, override, sibling_command
-from recsys.cli.launch import launch
+from recsys.cli.launch import launch, named_or_latest, override, sibling_command
 from recsys.config.settings import ExportSettings
 from recsys.config.values import Values, instantiate
 from recsys.display import show
@@ -27,18 +26,11 @@ def _export(values: Values) -> None:
 def _print_report(report: dict[str, Any]) -> None:
     from tabulate import tabulate
 
-    from recsys.distributed.memory import format_bytes as size
+    from recsys.devices import format_bytes as size
 
     rows = [
-        [
-            name,
-            table["bits"],
-            table["rows"],
-            table["kept_rows"],
-            size(table["bytes_after"]),
-            table["relative_error"],
-        ]
-        for name, table in report["tables"].items()
+        [name, own["bits"], own["rows"], own["kept_rows"], size(own["bytes_after"]), own["relative_error"]]
+        for name, own in report["tables"].items()
     ]
     headers, sides = ["Table", "Bits", "Rows", "Kept", "Size", "Error"], ["left"] + ["right"] * 5
     print(f"\n{tabulate(rows, headers, 'plain', '.2%', ',', disable_numparse=[0], colalign=sides)}\n")

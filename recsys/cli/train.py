@@ -9,8 +9,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
-from recsys.cli.hints import override, sibling_command
-from recsys.cli.launch import launch
+from recsys.cli.launch import launch, override, sibling_command
 from recsys.config.request import PRESET_GROUPS, Request
 from recsys.config.settings import TrainSettings
 from recsys.config.values import Values, merged
@@ -22,10 +21,9 @@ def main() -> None:
 
 
 def _train(values: Values) -> None:
-    from recsys.api.fitting import settings_of
-    from recsys.api.training import train
+    from recsys.api.fitting import settings_of, train
     from recsys.data import DataWarning
-    from recsys.training.stopping import StoppedError
+    from recsys.training.loop import StoppedError
 
     # Doubts about the columns belong with the table of them.
     usual = warnings.showwarning

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from recsys.config.checks import ConfigError, require
+from recsys.errors import ConfigError, require
 
 SPLIT_SETTINGS = ("seed", "split", "valid_fraction", "test_fraction")
 ENCODING_SETTINGS = ("encoding", "min_count", "hashed", "hash_rows", "dense_buckets", "shared_tables")

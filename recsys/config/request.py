@@ -9,11 +9,10 @@ from typing import Any, Self
 
 from omegaconf import OmegaConf
 
-from recsys.config.checks import describe_differences
 from recsys.config.dataset import ENCODING_SETTINGS
 from recsys.config.settings import TrainSettings
 from recsys.config.values import Values, as_literal, defaults_of, instantiate, leaves, merged
-from recsys.errors import ConfigError
+from recsys.errors import ConfigError, describe_differences
 
 PRESET_GROUPS = ("dataset", "model", "optimizer")
 FREE_ON_RESUME = (

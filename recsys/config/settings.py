@@ -8,9 +8,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import PurePath
 from typing import Any
 
-from recsys.config.checks import require, require_choice, require_positive
 from recsys.config.dataset import DatasetSettings
-from recsys.errors import ConfigError
+from recsys.errors import ConfigError, require, require_choice, require_positive
 from recsys.tables import MODES
 
 AUTO = "auto"

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from recsys.devices import format_bytes
 from recsys.distributed import costs
-from recsys.distributed.memory import format_bytes
 from recsys.distributed.placement import Placement, Shard
 
 

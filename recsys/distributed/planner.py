@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from recsys.devices import format_bytes
 from recsys.distributed import costs
-from recsys.distributed.memory import format_bytes
 from recsys.distributed.placement import SHARDINGS, Placement
 from recsys.distributed.plan import Plan
 from recsys.tables import TableSpec, check_specs

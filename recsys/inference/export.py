@@ -1,7 +1,6 @@
 """From a run's model to an artifact: packed tables, the encoder, a program, and a report of the cost."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +11,14 @@ from recsys.data import DataError, FeatureEncoder, PreparedData
 from recsys.devices import choose_device
 from recsys.errors import ConfigError
 from recsys.inference import program
-from recsys.inference.scoring import Scorer
-from recsys.inference.tradeoffs import frequent_rows, relative_error, worth_pruning
+from recsys.inference.tradeoffs import Scorer, frequent_rows, relative_error, worth_pruning
 from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
 from recsys.models import ClickModel
 from recsys.models.stored import ARTIFACT, ENCODER_FOLDER, MODEL, map_model, write_model
 from recsys.storage import atomic_path, list_files, write_json
 
 REPORT_FILE = "report.json"
+_REPORTED_SETTINGS = ("bits", "max_auc_drop", "search_range", "prune_below")
 
 
 def export_model(
@@ -35,13 +34,14 @@ def export_model(
         recorded: The run's metrics.
         find_rows: Gives the run's rows, or raises `DataError`.
     """
-    device, (model, description) = choose_device(settings.device), map_model(folder, MODEL)
+    choose_device(settings.device)  # A bad one is refused even if there are no rows to score.
+    model, description = map_model(folder, MODEL)
     model.requires_grad_(False)
     encoder = FeatureEncoder.load(folder / ENCODER_FOLDER)
     masks = frequent_rows(description.tables, encoder, settings.prune_below)
     source, scorer, not_scored = recorded["data_source"], None, None
     try:
-        scorer = Scorer(model, find_rows(encoder), recorded, settings.max_rows, device)
+        scorer = Scorer(model, find_rows(encoder), recorded, settings)
     except DataError as error:
         if settings.bits == AUTO:
             raise DataError(f"bits=auto needs the run's validation rows: {error}") from error
@@ -51,9 +51,7 @@ def export_model(
 
     try:
         if scorer is not None and settings.bits == AUTO:
-            bits = scorer.choose_bits(
-                masks, search_range=settings.search_range, max_auc_drop=settings.max_auc_drop
-            )
+            bits = scorer.choose_bits(masks)
         else:
             bits = {spec.name: int(settings.bits) for spec in description.tables}
         keep = worth_pruning(description.tables, bits, masks)
@@ -70,26 +68,22 @@ def export_model(
         signature = program.signature(tables.features, description.num_dense, packed)
         more = {"torch_version": torch.__version__, "bits": tables.bits, "program": signature}
         write_model(draft, ARTIFACT, quantized.state_dict(), description, encoder.save, source, **more)
-        by_table = {name: _report_table(model.tables, tables, name) for name in bits}
         report = {
             "data_source": source,
-            "settings": {
-                key: getattr(settings, key) for key in ("bits", "max_auc_drop", "search_range", "prune_below")
-            },
+            "settings": {key: getattr(settings, key) for key in _REPORTED_SETTINGS},
             "artifact_bytes": sum((draft / name).stat().st_size for name in list_files(draft)),
-            "table_bytes": {
-                when: sum(row[f"bytes_{when}"] for row in by_table.values()) for when in ("before", "after")
-            },
-            **{
-                split: scorer
-                and {"before": asdict(scorer.before[split]), "after": asdict(scorer.scores(tables, split))}
-                for split in ("valid", "test")
-            },
+            "table_bytes": {"before": _bytes(model.tables), "after": _bytes(tables)},
+            "valid": scorer and scorer.compare(tables, "valid"),
+            "test": scorer and scorer.compare(tables, "test"),
             "not_scored": not_scored,
-            "tables": by_table,
+            "tables": {name: _report_table(model.tables, tables, name) for name in bits},
         }
         write_json(draft / REPORT_FILE, report)
     return report
+
+
+def _bytes(tables: torch.nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in tables.state_dict().values())
 
 
 def _report_table(

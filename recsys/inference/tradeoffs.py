@@ -1,20 +1,31 @@
-"""What to give up for a smaller artifact: which rows, and how many bits of each table."""
+"""What to give up for a smaller artifact, which rows and how many bits, and what that costs."""
 
+import copy
+import math
 from collections.abc import Callable, Mapping, Sequence
-from itertools import pairwise
+from dataclasses import asdict
+from itertools import islice, pairwise
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from recsys.data import FeatureEncoder
+from recsys.config.settings import ExportSettings
+from recsys.data import Batch, DataError, FeatureEncoder, Loader, PreparedData, Split
+from recsys.devices import choose_device
 from recsys.display import progress_bar
 from recsys.errors import ConfigError
 from recsys.jagged import JaggedBatch
 from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
+from recsys.metrics import Scores
+from recsys.models import ClickModel
 from recsys.ops import packing
 from recsys.tables import TableSpec
 
 Bits = dict[str, int]
+_BATCH_ROWS = 4096
+# Enough to order the steps of the search.
+_PROBE_BATCHES = 2
 
 
 def frequent_rows(specs: Sequence[TableSpec], encoder: FeatureEncoder, min_count: int) -> dict[str, Tensor]:
@@ -142,3 +153,77 @@ def choose_bits(
         if auc_drop(trial := chosen | {name: bits}) <= max_auc_drop:
             chosen = trial
     return chosen
+
+
+class Scorer:
+    """Lookups stay on the CPU, where the tables are, and only the tower runs on `device`.
+
+    Args:
+        recorded: The run's scores, under "valid" and "test". Rows that do not give them are a `DataError`.
+
+    Attributes:
+        before: The scores with the run's tables, by split.
+    """
+
+    def __init__(
+        self, model: ClickModel, data: PreparedData, recorded: Mapping[str, Any], settings: ExportSettings
+    ) -> None:
+        self._model, self._settings, self._device = model, settings, choose_device(settings.device)
+        self._tower = copy.deepcopy(model.tower).to(self._device)
+        self._batches: dict[str, list[Batch]] = {}
+        self.before: dict[str, Scores] = {}
+        for name, split in (("valid", data.valid), ("test", data.test)):
+            rows, logloss = recorded[name]["rows"], recorded[name]["logloss"]
+            if len(split) != rows:
+                raise DataError(
+                    f"{data.source} has changed: it gives {len(split):,} {name} rows, "
+                    f"and the run had {rows:,}"
+                )
+            self._batches[name] = _sample(split, settings.max_rows)
+            self.before[name] = found = self.scores(model.tables, name)
+            if rows <= settings.max_rows and not math.isclose(found.logloss, logloss, rel_tol=1e-3):
+                raise DataError(
+                    f"the data has changed: its {name} rows give a log loss of {found.logloss:.4f}, "
+                    f"and the run recorded {logloss:.4f}"
+                )
+
+    def scores(self, tables: nn.Module, split: str) -> Scores:
+        batches, task = self._batches[split], self._model.task
+        metrics = task.metrics(sync_on_compute=False)
+        metrics.update(
+            self._logits(tables, batches), torch.cat([batch.label(task.label) for batch in batches])
+        )
+        return metrics.compute()
+
+    def compare(self, tables: nn.Module, split: str) -> dict[str, Any]:
+        return {"before": asdict(self.before[split]), "after": asdict(self.scores(tables, split))}
+
+    def choose_bits(self, masks: Mapping[str, Tensor]) -> Bits:
+        before, batches, tables = self.before["valid"], self._batches["valid"], self._model.tables
+        if before.auc is None:
+            raise ConfigError(f"bits=auto needs a validation AUC, but {before.auc_undefined}; give bits=8")
+        bags = [self._model.bags(batch.sparse) for batch in batches]
+        candidates = Candidates(tables, bags, masks, search_range=self._settings.search_range)
+        auc, probe = before.auc, batches[:_PROBE_BATCHES]
+        exact = self._logits(tables, probe)
+
+        def auc_drop(bits: Bits) -> float:
+            return auc - (self.scores(candidates.build(bits), "valid").auc or 0)
+
+        def disturbance(bits: Bits) -> float:
+            return float((self._logits(candidates.build(bits), probe) - exact).square().mean())
+
+        return choose_bits(candidates.sizes, auc_drop, disturbance, self._settings.max_auc_drop)
+
+    @torch.no_grad()
+    def _logits(self, tables: nn.Module, batches: Sequence[Batch]) -> Tensor:
+        inputs = ((batch.dense, tables(self._model.bags(batch.sparse))) for batch in batches)
+        device = self._device
+        return torch.cat([self._tower(dense.to(device), pooled.to(device)) for dense, pooled in inputs]).cpu()
+
+
+def _sample(split: Split, max_rows: int) -> list[Batch]:
+    if len(split) <= max_rows:
+        return list(Loader(split, _BATCH_ROWS, shuffle=False).epoch(0))
+    count = -(-max_rows // _BATCH_ROWS)
+    return list(islice(Loader(split, max_rows // count, shuffle=True).epoch(0), count))

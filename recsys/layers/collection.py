@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from recsys.distributed.memory import device_memory
+from recsys.devices import device_memory
 from recsys.distributed.planner import plan_sharding
 from recsys.jagged import JaggedBatch
 from recsys.layers.base import TableLayer, TableSet

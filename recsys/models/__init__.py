@@ -1,7 +1,6 @@
 """Click models, and the folder they are saved in."""
 
-from recsys.models.click_model import ClickModel, Task
-from recsys.models.named import Features, Inputs, NamedTower
+from recsys.models.click_model import ClickModel, Features, Inputs, NamedTower, Task
 from recsys.models.stored import load_model
 from recsys.models.towers import DLRM, DCNv2, DeepFM
 

@@ -1,8 +1,10 @@
 """What it takes to build a model again, as plain data."""
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from pkgutil import resolve_name
 from typing import Any, Self
 
 import torch
@@ -11,9 +13,7 @@ from torch import nn
 from recsys.config.settings import CUSTOM, TABLE_DTYPES
 from recsys.distributed import Plan
 from recsys.layers import EmbeddingBagCollection, ShardedEmbeddingBagCollection
-from recsys.models.click_model import ClickModel, Task
-from recsys.models.named import Features
-from recsys.models.own_tower import import_tower
+from recsys.models.click_model import ClickModel, Features, Task
 from recsys.models.towers import DLRM, DCNv2, DeepFM
 from recsys.storage import Fields
 from recsys.tables import TableSpec
@@ -39,6 +39,8 @@ _TABLE_FIELDS = Fields(
     padding_idx=None,
     scale_grad_by_freq=False,
 )
+# Classes that were handed to this process. One from a notebook or a function cannot be imported.
+_GIVEN: dict[str, type] = {}
 
 
 @dataclass(frozen=True)
@@ -106,3 +108,38 @@ def _near_zero(block: torch.Tensor, spec: TableSpec) -> None:
     # A small table's ±1/sqrt(rows) is noise that a short run never unlearns.
     bound = min(INITIAL_BOUND, spec.num_embeddings**-0.5)
     block.uniform_(-bound, bound)
+
+
+def name_tower(tower: type) -> str:
+    """The name under which `import_tower` finds this class from now on."""
+    name = f"{tower.__module__}.{tower.__qualname__}"
+    _GIVEN[name] = tower
+    return name
+
+
+def import_tower(target: str) -> type[nn.Module]:
+    """Import `package.module.Class`. Anything but an `nn.Module` subclass is refused, and never called."""
+    found = _GIVEN.get(target) or _find(target)
+    if not (isinstance(found, type) and issubclass(found, nn.Module)):
+        raise ValueError(f"the tower {target} must be a subclass of torch.nn.Module")
+    return found
+
+
+def _find(target: str) -> object:
+    parts = target.split(".")
+    if parts[0] == "__main__" or "<locals>" in parts:
+        if len(parts) == 2 and hasattr(sys.modules["__main__"], parts[1]):
+            return getattr(sys.modules["__main__"], parts[1])
+        raise ValueError(
+            f"the tower {target} was defined in a script, a notebook or a function; define {parts[-1]} there "
+            "again, or train with a class from a module that can be imported"
+        )
+    # Importing a package's `__main__` would run it as a program.
+    if len(parts) < 2 or not all(part.isidentifier() and not part.startswith("__") for part in parts):
+        raise ValueError(f"the tower {target!r} must be named like package.module.Class")
+    try:
+        return resolve_name(target)
+    except (ImportError, AttributeError, SyntaxError) as error:
+        raise ValueError(
+            f"cannot import the tower {target}: {error}; install its package, or put its folder on PYTHONPATH"
+        ) from error

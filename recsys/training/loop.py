@@ -1,12 +1,19 @@
 """Epochs of training, each followed by validation and a checkpoint."""
 
 import math
+import signal
+import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
+from types import FrameType
+from typing import Any, Self
 
 import torch
+from torch import Tensor
 
 from recsys.data import Batch, Loader
 from recsys.display import progress_bar
@@ -15,19 +22,112 @@ from recsys.metrics import ClickMetrics
 from recsys.models import ClickModel
 from recsys.ops import fault_flag
 from recsys.training.checkpoint.blocks import Block
-from recsys.training.checkpoint.state import collect_state, is_finite
+from recsys.training.checkpoint.stored import collect_state, is_finite
 from recsys.training.progress import EpochResult, Progress
-from recsys.training.readings import LAG_STEPS, Reading, Readings
 from recsys.training.reporting.scalars import ScalarLog
-from recsys.training.schedule import Schedule
 from recsys.training.step import TrainStep
-from recsys.training.stopping import StoppedError, StopRequest
 from recsys.training.world import ALONE, World
 
+# A reading is requested at least this often, and waited for this many steps later. The host is thus less
+# than twice as far ahead of the device, which bounds the pinned batches that wait to be copied.
+LAG_STEPS = 16
 SECONDS_BETWEEN_CHECKPOINTS = 30 * 60
 # The learning curve's points are at fixed steps, so that a resumed run draws the same one.
 POINTS_PER_EPOCH = 100
 LEAST_STEPS_PER_POINT = 10
+
+
+class StoppedError(KeyboardInterrupt):
+    """A signal has ended the run, which can be resumed. Like Ctrl-C, it passes an `except Exception`.
+
+    Attributes:
+        checkpoint: Where the run was saved.
+    """
+
+    checkpoint: Path
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(f"stopped by {signal.Signals(signal_number).name}")
+        self.exit_status = 128 + signal_number
+
+
+class StopRequest:
+    """While this is entered, a signal only sets `signal_number`. A second Ctrl-C interrupts as usual."""
+
+    def __init__(self) -> None:
+        self.signal_number = 0
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._previous[number] = signal.signal(number, self._note)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        while self._previous:
+            signal.signal(*self._previous.popitem())
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        # SIGTERM often comes twice: a scheduler sends one to each process, and torchrun adds its own.
+        if number == self.signal_number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.signal_number = number
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A linear warm-up at the start of the run, and a linear decay at the end of every epoch.
+
+    Every epoch that is validated has thus settled, so any of them can be the one that is kept. And no step's
+    rate depends on the number of epochs, so a run that is lengthened equals one that was planned so.
+    """
+
+    steps_per_epoch: int
+    warmup_steps: int
+    decay_fraction: float
+
+    def factor(self, step: int) -> float:
+        """`step` counts from 0 over the whole run. The factor is never 0, so every row is learnt from."""
+        steps_left = self.steps_per_epoch - step % self.steps_per_epoch
+        warmup = (step + 1) / (self.warmup_steps + 1)
+        decay = steps_left / max(self.decay_fraction * self.steps_per_epoch, 1)
+        return min(warmup, 1.0) * min(decay, 1.0)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The state after `step` updates of the run and `rows` rows of the epoch."""
+
+    step: int
+    rows: int
+    loss_sum: float
+    faulty: bool
+
+
+class Readings:
+    """The loss and the fault flags, read some steps late so that a GPU always has work queued.
+
+    Which step a reading is taken in depends on step numbers alone, so all ranks take it together.
+    """
+
+    def __init__(self) -> None:
+        self._pending: deque[tuple[int, int, Tensor, Tensor, torch.cuda.Event | None]] = deque()
+
+    def request(self, step: int, rows: int, loss_sum: Tensor, faulty: Tensor) -> None:
+        """Queue a copy of the two 0-dim tensors behind the device's work."""
+        # From a GPU, such a copy goes to pinned memory.
+        sum_copy, faulty_copy = (part.to("cpu", non_blocking=True, copy=True) for part in (loss_sum, faulty))
+        copied = torch.cuda.current_stream(loss_sum.device).record_event() if loss_sum.is_cuda else None
+        self._pending.append((step, rows, sum_copy, faulty_copy, copied))
+
+    def take(self, last_step: int) -> Iterator[Reading]:
+        """Wait for those requested up to `last_step`, oldest first."""
+        while self._pending and self._pending[0][0] <= last_step:
+            step, rows, loss_sum, faulty, copied = self._pending.popleft()
+            if copied is not None:
+                copied.synchronize()
+            yield Reading(step, rows, loss_sum.item(), bool(faulty))
 
 
 class DivergedError(UserError, ArithmeticError):

@@ -1,8 +1,10 @@
 """The folder that one run writes, and no other run ever does."""
 
 import json
+import re
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
@@ -11,43 +13,69 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from recsys.storage import StorageError, inside, remove_drafts
-from recsys.training.checkpoint.folder import CheckpointFolder
+from recsys.storage import StorageError, atomic_path, inside, remove_drafts, remove_folder
+from recsys.training.checkpoint.stored import CHECKPOINT, Checkpoint
+from recsys.training.progress import EpochResult, Progress
 
+_NAME = re.compile(r"step-([0-9]+)(?:-epoch-([0-9]+))?")
 DEFAULT_PARENT = Path("outputs")
 _LOCK_FILE = ".lock"
 _CONFIG_FILE = "config.yaml"
 
 
 @dataclass(frozen=True)
-class RunFolder:
-    """`metrics.json` is written last, so a run that has one has finished."""
+class CheckpointFolder:
+    """Holds `step-N` from within an epoch, and `step-N-epoch-E` from after that epoch's validation."""
 
     path: Path
 
-    @property
-    def config(self) -> Path:
-        return self.path / _CONFIG_FILE
+    def oldest_first(self) -> list[Path]:
+        matches = filter(None, (_NAME.fullmatch(path.name) for path in self.path.glob("step-*")))
+        return [self.path / match[0] for match in sorted(matches, key=lambda m: (int(m[1]), int(m[2] or 0)))]
 
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.json"
+    def path_for(self, progress: Progress) -> Path:
+        if progress.history and not progress.current.batches:
+            return self.path_after(progress.history[-1])
+        return self.path / f"step-{progress.step:08}"
+
+    def path_after(self, epoch: EpochResult) -> Path:
+        return self.path / f"step-{epoch.step:08}-epoch-{epoch.epoch}"
+
+    def prune(self, keep: int) -> None:
+        """Leave the newest `keep`, and the best epoch of each, so that any of them can be resumed."""
+        paths = self.oldest_first()
+        kept = set(paths[-keep:])
+        for path in paths[-keep:]:
+            with suppress(StorageError):
+                if best := Checkpoint.open(path).progress.best:
+                    kept.add(self.path_after(best))
+        for path in paths:
+            if path not in kept:
+                remove_folder(path)
+
+    def adopt(self, checkpoint: Checkpoint) -> None:
+        """Copy in a checkpoint of another run."""
+        with atomic_path(self.path_for(checkpoint.progress)) as draft:
+            # File by file, since copytree would carry over the modes of a read-only source.
+            for name in (CHECKPOINT.manifest, *checkpoint.manifest["files"]):
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(checkpoint.path / name, draft / name)
+
+
+class RunFolder:
+    """`metrics.json` is written last, so a run that has one has finished."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / _CONFIG_FILE
+        self.metrics = path / "metrics.json"
+        self.picture = path / "summary.png"
+        self.tensorboard = path / "tensorboard"
+        self.checkpoints = CheckpointFolder(path / "checkpoints")
 
     @property
     def model(self) -> Path:
         return inside(self.path, "model")
-
-    @property
-    def picture(self) -> Path:
-        return self.path / "summary.png"
-
-    @property
-    def tensorboard(self) -> Path:
-        return self.path / "tensorboard"
-
-    @property
-    def checkpoints(self) -> CheckpointFolder:
-        return CheckpointFolder(self.path / "checkpoints")
 
     @property
     def is_finished(self) -> bool:

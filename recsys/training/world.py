@@ -1,7 +1,6 @@
 """The processes of a run, and how they come to agree."""
 
 import os
-import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from recsys.devices import identify
 from recsys.errors import UserError
 
 Value = TypeVar("Value")
@@ -79,13 +79,6 @@ class World:
 
 
 ALONE = World()
-
-
-def identify(device: torch.device) -> str:
-    """Equal for processes that use the same memory. A scheduler may show each its own GPU as number 0."""
-    return (
-        str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else socket.gethostname()
-    )
 
 
 @contextmanager

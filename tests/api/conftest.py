@@ -23,5 +23,5 @@ def rows():
 def fit(tmp_path, monkeypatch, device):
     """A small `fit`, in an empty folder. The picture takes longer than a tiny run."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("recsys.api.training.write_picture", Mock())
+    monkeypatch.setattr("recsys.api.fitting.write_picture", Mock())
     return partial(recsys.fit, **SMALL, device=device, verbose=False)

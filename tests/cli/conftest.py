@@ -20,7 +20,7 @@ def command(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments, picture=False):
-        monkeypatch.setattr("recsys.api.training.write_picture", write_picture if picture else Mock())
+        monkeypatch.setattr("recsys.api.fitting.write_picture", write_picture if picture else Mock())
         monkeypatch.setattr(sys, "argv", ["recsys-train", *arguments])
         try:
             main()

@@ -43,7 +43,7 @@ def run_ranks(size, *arguments, setup=None):
     """Each rank's `Exit`. `setup(rank)` runs in each process first. One process runs with no group."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["torch._dynamo", "torch.utils.tensorboard", "recsys.api", "recsys.cli.train"]
+        ["torch._dynamo", "torch.utils.tensorboard", "recsys.api.fitting", "recsys.cli.train"]
     )
     # Asking for CUDA's devices through NVML leaves the server fit to be forked.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
@@ -93,7 +93,7 @@ def _run_rank(rank, environment, arguments, setup, log):
     sys.argv = ["recsys-train", *arguments]
     if setup is not None:
         setup(rank)
-    with patch("recsys.api.training.write_picture"):
+    with patch("recsys.api.fitting.write_picture"):
         main()
 
 

@@ -6,13 +6,18 @@ import torch
 
 from recsys.data import Loader, Split
 from recsys.data.features.records import RecordLayout
-from recsys.training.loop import DivergedError, Trainer
+from recsys.training.loop import (
+    LAG_STEPS,
+    DivergedError,
+    Readings,
+    Schedule,
+    StoppedError,
+    StopRequest,
+    Trainer,
+)
 from recsys.training.progress import Progress
-from recsys.training.readings import LAG_STEPS, Readings
 from recsys.training.reporting.scalars import ScalarLog
-from recsys.training.schedule import Schedule
 from recsys.training.step import TrainStep
-from recsys.training.stopping import StoppedError, StopRequest
 from tests.training.test_step import make_step
 
 STEPS, BATCH_SIZE = 75, 4

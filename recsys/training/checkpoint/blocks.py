@@ -49,11 +49,16 @@ def save_blocks(blocks: Mapping[str, Block], folder: Path, world: World) -> tupl
             room -= values.nbytes
             tensor = {"dtype": str(values.dtype).removeprefix("torch."), "shape": shape, "blocks": []}
             listed.append((name, tensor, {"offsets": offsets, "sizes": list(values.shape), "file": file}))
-    with world.together():
-        digests = {file: _write_file(folder / file, tensors) for file, tensors in files.items()}
+    try:
+        written: Any = {file: _write_file(folder / file, tensors) for file, tensors in files.items()}
+    except Exception as error:  # Every rank raises it.
+        written = error
     index: Index = {}
-    for own_listed, own_digests in world.gather((listed, digests)):
-        digests |= own_digests
+    digests: dict[str, str] = {}
+    for own_listed, own_written in world.gather((listed, written)):
+        if isinstance(own_written, Exception):
+            raise own_written
+        digests |= own_written
         for name, tensor, block in own_listed:
             index.setdefault(name, tensor)["blocks"].append(block)
     return index, digests

@@ -7,10 +7,17 @@ from pathlib import Path
 from typing import Self
 
 from recsys.errors import ConfigError
-from recsys.training.checkpoint.folder import CheckpointFolder
-from recsys.training.checkpoint.stored import CHECKPOINT, Checkpoint, CheckpointError
+from recsys.storage import StorageError
+from recsys.training.checkpoint.stored import CHECKPOINT, Checkpoint
 from recsys.training.progress import Progress
-from recsys.training.run_folder import RunFolder, check_unused, held_run, is_same_folder, is_unused
+from recsys.training.run_folder import (
+    CheckpointFolder,
+    RunFolder,
+    check_unused,
+    held_run,
+    is_same_folder,
+    is_unused,
+)
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,7 @@ class Origin:
         if (path / CHECKPOINT.manifest).exists() or any(path.glob("rank-*.safetensors")):
             return cls(path, None)
         cause = "is neither a run's folder nor a checkpoint" if path.exists() else "does not exist"
-        raise CheckpointError(f"{key}: {str(path)!r} {cause}; give the folder that holds a run's config.yaml")
+        raise StorageError(f"{key}: {str(path)!r} {cause}; give the folder that holds a run's config.yaml")
 
     @classmethod
     def resumed(cls, resume: str | None, output_dir: str | None) -> Self | None:
@@ -48,7 +55,7 @@ class Origin:
         """What `init_from` starts from: a run's best epoch, or before it has one its latest checkpoint."""
         latest = self.latest()
         if latest is None:
-            raise CheckpointError(f"init_from: the run {str(self.path)!r} has no checkpoint")
+            raise StorageError(f"init_from: the run {str(self.path)!r} has no checkpoint")
         return latest if self.run is None else _best_beside(latest) or latest
 
 

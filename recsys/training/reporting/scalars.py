@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from recsys.metrics import Scores
 from recsys.training.progress import Progress
@@ -23,10 +23,7 @@ class ScalarLog:
         self._writer: Any = None
         self._losses = self._epochs = 0
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         if self._writer is not None and self._folder is not None:
             with self._giving_up_on_failure():
                 self._writer.close()
