@@ -19,6 +19,7 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
+from recsys.config.request import PRESET_GROUPS, Request, presets_of, read_conf
 from recsys.config.values import Values, as_literal, defaults_of, explain, unknown_key
 from recsys.display import show
 from recsys.errors import ConfigError, UserError
@@ -27,6 +28,8 @@ from recsys.errors import ConfigError, UserError
 def launch(name: str, schema: type, command: Callable[[Values], None]) -> None:
     """Call `command` with what `sys.argv` makes of conf/NAME.yaml, once for each job of a sweep."""
     defaults = defaults_of(schema)
+    if sys.argv[1:] in (["--help"], ["-h"]):  # Hydra's own takes three times as long.
+        return _print_help(name, Request.of({}).fresh if name == "train" else defaults)
     ConfigStore.instance().store(name=f"{name}_schema", node=defaults)
     ConfigStore.instance().store(group="hydra", name="config", node=_leaving_no_trace())
 
@@ -40,6 +43,16 @@ def launch(name: str, schema: type, command: Callable[[Values], None]) -> None:
     # Hydra would otherwise print its own errors, over several lines.
     with _exit_on((HydraException, OSError), defaults), env_override({"HYDRA_FULL_ERROR": "1"}):
         job()
+
+
+def _print_help(name: str, values: Values) -> None:
+    presets = "".join(
+        f"{group}={'|'.join(presets_of(group))}\n" for group in PRESET_GROUPS if group in values
+    )
+    header = read_conf(name)["hydra"]["help"]["header"]
+    print(
+        f"{header}\nSet a key as key=value. --hydra-help lists Hydra's flags.\n{presets}\n{OmegaConf.to_yaml(values)}"
+    )
 
 
 def _leaving_no_trace() -> HydraConf:

@@ -1,5 +1,6 @@
 """The settings of a training run: presets or an earlier run's settings, then those that the user names."""
 
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from fnmatch import fnmatchcase
@@ -64,12 +65,7 @@ class Request:
         for group in PRESET_GROUPS:
             if isinstance(named.get(group), dict) and "name" in named[group]:
                 presets[group] = named[group].pop("name")
-        usual = {
-            group: name
-            for entry in _read_yaml(files("recsys.conf") / "train.yaml")["defaults"]
-            if isinstance(entry, dict)
-            for group, name in entry.items()
-        }
+        usual = ChainMap(*(entry for entry in read_conf("train")["defaults"] if isinstance(entry, dict)))
         chosen = {**usual, **(implied or {}), **presets}
         base = merged(defaults_of(TrainSettings), {group: _preset(group, chosen[group]) for group in chosen})
         return cls(merged(base, named), named, presets)
@@ -116,18 +112,22 @@ class Request:
         return instantiate(TrainSettings, merged(merged(values, replaced), self.named))
 
 
-def _preset(group: str, name: object) -> Values:
-    folder = files("recsys.conf") / group
-    known = sorted(
-        file.name.removesuffix(".yaml") for file in folder.iterdir() if file.name.endswith(".yaml")
+def presets_of(group: str) -> list[str]:
+    return sorted(file.name.removesuffix(".yaml") for file in (files("recsys.conf") / group).iterdir())
+
+
+def read_conf(name: str) -> Any:
+    return OmegaConf.to_container(
+        OmegaConf.create((files("recsys.conf") / f"{name}.yaml").read_text("utf-8"))
     )
-    if name not in known:
-        raise ConfigError(f"no config named {f'{group}/{name}'!r}; choose from {', '.join(known)}")
-    return _read_yaml(folder / f"{name}.yaml")
 
 
-def _read_yaml(file: Any) -> Any:
-    return OmegaConf.to_container(OmegaConf.create(file.read_text(encoding="utf-8")))
+def _preset(group: str, name: object) -> Values:
+    if name not in presets_of(group):
+        raise ConfigError(
+            f"no config named {f'{group}/{name}'!r}; choose from {', '.join(presets_of(group))}"
+        )
+    return read_conf(f"{group}/{name}")
 
 
 def _as_values(stored: dict[str, Any]) -> Values:

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from recsys.distributed.ranks import Ranks
+from recsys.torch_private import running_ddp
 
 
 class HoldsShards(nn.Module):
@@ -32,7 +33,7 @@ def data_parallel(model: nn.Module, **options: Any) -> nn.Module:
 
 def refuse_unaveraged_tables() -> None:
     """Called by an unsharded layer under a fused optimizer: DDP cannot see its gradients to average them."""
-    wrapper = DistributedDataParallel._get_active_ddp_module()
+    wrapper = running_ddp()
     if wrapper is not None and wrapper.process_group.size() > 1:
         raise RuntimeError(
             "DDP cannot average tables that a recsys.optim optimizer updates, so the ranks "

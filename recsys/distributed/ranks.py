@@ -7,8 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from recsys.jagged import OffsetsError
+
 # What a check of a call's arguments can raise.
-INPUT_ERRORS = (IndexError, TypeError, ValueError)
+INPUT_ERRORS = (OffsetsError, IndexError, TypeError, ValueError)
 
 
 class Ranks:

@@ -1,7 +1,6 @@
 """The gradient of replicated tables: summed over ranks as a dense one, so that no ids travel."""
 
 from collections.abc import Sequence
-from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +10,8 @@ from recsys.distributed.ranks import Ranks
 from recsys.kernels.arguments import Trace
 from recsys.ops import passes
 from recsys.ops.gradient import Gradient
-from recsys.ops.layout import Layout, Table, layout_of
+from recsys.ops.layout import Layout, Table, cached_with_first, layout_of
+from recsys.torch_private import copy_each_
 
 
 def _height(tables: Sequence[Table]) -> int:
@@ -27,7 +27,7 @@ def layout_of_sums(tables: Sequence[Table]) -> Layout:
     return layout_of(table._replace(num_features=-(-table.rows // height), mode="sum") for table in tables)
 
 
-@cache
+@cached_with_first
 def _every_row(layout: Layout, device: torch.device) -> tuple[Trace, Tensor]:
     """The trace of that lookup, and whether each row is scaled by frequency."""
     bags, by_frequency = [], []
@@ -56,7 +56,7 @@ def average_over_ranks(ranks: Ranks, local: Gradient, tables: Sequence[int], lay
     sums, *totals = ranks.sum_(torch.cat([sums, *trained_counts])).split(
         [len(sums), *map(len, trained_counts)]
     )
-    torch._foreach_copy_(trained_counts, totals)
+    copy_each_(trained_counts, totals)
 
     height, zero = _height(layout.tables), sums.new_zeros(())
     blocks = [zero.expand(height, table.num_features * table.dim) for table in layout.tables]

@@ -24,6 +24,7 @@ from recsys.ops.layout import Layout
 from recsys.ops.rows import checked_bags
 from recsys.ops.torch_pooling import checked_offsets, ids_in_table
 from recsys.tables import TableSpec
+from recsys.torch_private import never_compiled
 
 PlanLike = Plan | str | Mapping[str, str] | None
 
@@ -113,7 +114,7 @@ class ShardedLayer(TableLayer, HoldsShards):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     # Its collectives and its host sync have no place in a compiled graph.
-    @torch._disable_dynamo
+    @never_compiled
     def _lookup_across_ranks(
         self,
         read_arguments: Callable[[], Bags],

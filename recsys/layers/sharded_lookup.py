@@ -16,6 +16,7 @@ from recsys.ops import passes
 from recsys.ops.autograd import dense_gradients, sparse_gradients
 from recsys.ops.backends import backend_for
 from recsys.ops.gradient import Gradient, Pooled
+from recsys.torch_private import will_reach
 
 # Keeps the lookup in the graph of a rank that has no gradient of its own to compute, but others' to serve.
 _ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
@@ -87,7 +88,7 @@ class _ShardedLookup(torch.autograd.Function):
         served, local = partials.distribute(dispatch, output_gradient.to(dtype), winning_ranks)
         cut = 0 if call.sets.owned is None else call.sets.owned.lookup.output_dim
         # `autograd.grad` of some other input also comes through here, and must not touch the tables.
-        fused = call.fused if torch._C._will_engine_execute_node(ctx.next_functions[0][0]) else ()  # type: ignore[attr-defined]
+        fused = call.fused if will_reach(ctx.next_functions[0][0]) else ()
 
         per_id = [served.new_empty(0)] * 3
         returned: dict[int, Tensor] = {}

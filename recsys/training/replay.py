@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from recsys.data import Batch
+from recsys.torch_private import clear_cublas_workspaces
 
 Batches = Sequence[tuple[Batch, int]]
 # Unused room is sorted like any id, so there is little of it; a batch that needs more causes a new capture.
@@ -85,9 +86,9 @@ class Replay:
         pool = next((other.graph.pool() for other in self._slots if other.graph is not None), None)
         graph = torch.cuda.CUDAGraph()
         # cuBLAS keeps a workspace for each stream and thread. This way the pool holds the only ones.
-        torch._C._cuda_clearCublasWorkspaces()
+        clear_cublas_workspaces()
         # The loader's threads go on pinning memory meanwhile.
         with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
             slot.loss = self._run(slot.batches, rows)
-        torch._C._cuda_clearCublasWorkspaces()
+        clear_cublas_workspaces()
         slot.graph = graph

@@ -225,8 +225,7 @@ def test_neither_the_package_nor_help_imports_torch():
     program = (
         "import sys, importlib; sys.modules['torch'] = None; sys.argv[1:] = ['--help']\n"
         "for name in 'train', 'quantize_export', 'predict', 'evaluate':\n"
-        "    try: importlib.import_module('recsys.cli.' + name).main()\n"
-        "    except SystemExit as exit: assert not exit.code"
+        "    importlib.import_module('recsys.cli.' + name).main()"
     )
     result = subprocess.run(
         [sys.executable, "-c", program], cwd=Path(__file__).parents[2], capture_output=True, text=True
