@@ -15,8 +15,7 @@ from safetensors.torch import load_file
 from recsys.data import Batch, read_rows
 from recsys.data.sources import synthetic
 from recsys.inference import load
-from recsys.inference.program import PROGRAM_FILE
-from recsys.models.stored import WEIGHTS_FILE
+from recsys.models.stored import PROGRAM_FILE, WEIGHTS_FILE
 
 BATCH_SIZES = (1, 1024)
 BATCHES = 8

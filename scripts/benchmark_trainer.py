@@ -19,7 +19,7 @@ import torch
 
 from bench.training import NUM_DENSE
 from bench.workloads import MAIN, NUM_BATCHES, Workload
-from recsys.config.request import Request
+from recsys.config.composing import Request
 from recsys.config.settings import TrainSettings
 from recsys.data import Batch, Loader, Split
 from recsys.data.arrays import make_bags

@@ -3,8 +3,7 @@ import inspect
 import pytest
 
 from recsys.config import settings
-from recsys.config.request import Request
-from recsys.config.values import config_text, read_config
+from recsys.config.composing import Request, config_text, read_config
 from recsys.distributed.placement import SHARDINGS
 from recsys.models.description import ARCHITECTURES
 from recsys.training.optimizers import TABLE_OPTIMIZERS

@@ -12,10 +12,9 @@ import torch
 
 from recsys.api.building import build_step, check_own_tower, check_speed_settings, describe_model
 from recsys.api.run import Run
+from recsys.config.composing import PRESET_GROUPS, Request, config_text, read_config
 from recsys.config.dataset import DatasetSettings
-from recsys.config.request import PRESET_GROUPS, Request
 from recsys.config.settings import CUSTOM, TrainSettings
-from recsys.config.values import config_text, read_config
 from recsys.data import DataWarning, Loader, PreparedData, Split, locate_rows, prepare
 from recsys.devices import choose_device
 from recsys.errors import ConfigError, describe_differences

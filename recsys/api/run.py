@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from filelock import FileLock
 
+from recsys.config.composing import as_literal, instantiate, read_config
 from recsys.config.dataset import DatasetSettings
 from recsys.config.settings import AUTO, ExportSettings
-from recsys.config.values import as_literal, instantiate, read_config
 from recsys.data import DataError, DataWarning, FeatureEncoder, PreparedData, prepare
 from recsys.errors import ConfigError
 from recsys.inference import Predictor, load

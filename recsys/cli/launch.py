@@ -19,8 +19,17 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from recsys.config.request import PRESET_GROUPS, Request, presets_of, read_conf
-from recsys.config.values import Values, as_literal, defaults_of, explain, unknown_key
+from recsys.config.composing import (
+    PRESET_GROUPS,
+    Request,
+    Values,
+    as_literal,
+    defaults_of,
+    explain,
+    presets_of,
+    read_conf,
+    unknown_key,
+)
 from recsys.display import show
 from recsys.errors import ConfigError, UserError
 
@@ -46,13 +55,11 @@ def launch(name: str, schema: type, command: Callable[[Values], None]) -> None:
 
 
 def _print_help(name: str, values: Values) -> None:
-    presets = "".join(
-        f"{group}={'|'.join(presets_of(group))}\n" for group in PRESET_GROUPS if group in values
-    )
-    header = read_conf(name)["hydra"]["help"]["header"]
-    print(
-        f"{header}\nSet a key as key=value. --hydra-help lists Hydra's flags.\n{presets}\n{OmegaConf.to_yaml(values)}"
-    )
+    print(read_conf(name)["hydra"]["help"]["header"])
+    print("Set a key as key=value. --hydra-help lists Hydra's flags.")
+    for group in filter(values.get, PRESET_GROUPS):
+        print(f"{group}={'|'.join(presets_of(group))}")
+    print(f"\n{OmegaConf.to_yaml(values)}")
 
 
 def _leaving_no_trace() -> HydraConf:

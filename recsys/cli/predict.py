@@ -4,8 +4,8 @@ import shlex
 from pathlib import Path
 
 from recsys.cli.launch import launch, named_or_latest
+from recsys.config.composing import Values, instantiate
 from recsys.config.settings import PredictSettings
-from recsys.config.values import Values, instantiate
 from recsys.display import show
 
 

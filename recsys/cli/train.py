@@ -10,9 +10,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 from recsys.cli.launch import launch, override, sibling_command
-from recsys.config.request import PRESET_GROUPS, Request
+from recsys.config.composing import PRESET_GROUPS, Request, Values, merged
 from recsys.config.settings import TrainSettings
-from recsys.config.values import Values, merged
 from recsys.display import show
 
 

@@ -70,9 +70,9 @@ class ModelSettings:
 class TableSettings:
     """One table's settings. Those not given follow the settings for all tables."""
 
-    mode: str = "${tables.mode}"
-    padding_idx: int | None = "${tables.padding_idx}"  # type: ignore[assignment]
-    scale_grad_by_freq: bool = "${tables.scale_grad_by_freq}"  # type: ignore[assignment]
+    mode: str
+    padding_idx: int | None
+    scale_grad_by_freq: bool
     sharding: str | None = None
 
 

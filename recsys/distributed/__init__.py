@@ -1,7 +1,6 @@
 """Where tables live when there are several ranks, and how ids and pooled vectors travel between them."""
 
 from recsys.distributed.ddp import data_parallel
-from recsys.distributed.plan import Plan
-from recsys.distributed.planner import plan_sharding
+from recsys.distributed.planner import Plan, plan_sharding
 
 __all__ = ["Plan", "data_parallel", "plan_sharding"]

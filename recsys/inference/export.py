@@ -14,7 +14,7 @@ from recsys.inference import program
 from recsys.inference.tradeoffs import Scorer, frequent_rows, relative_error, worth_pruning
 from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
 from recsys.models import ClickModel
-from recsys.models.stored import ARTIFACT, ENCODER_FOLDER, MODEL, map_model, write_model
+from recsys.models.stored import ARTIFACT, ENCODER_FOLDER, MODEL, PROGRAM_FILE, map_model, write_model
 from recsys.storage import atomic_path, list_files, write_json
 
 REPORT_FILE = "report.json"
@@ -64,7 +64,7 @@ def export_model(
     with atomic_path(target) as draft:
         draft.mkdir()
         quantized, packed = ClickModel(tables, model.tower, model.task), tables.state_dict(prefix="tables.")
-        program.save_program(quantized, description.num_dense, draft / program.PROGRAM_FILE)
+        program.save_program(quantized, description.num_dense, draft / PROGRAM_FILE)
         signature = program.signature(tables.features, description.num_dense, packed)
         more = {"torch_version": torch.__version__, "bits": tables.bits, "program": signature}
         write_model(draft, ARTIFACT, quantized.state_dict(), description, encoder.save, source, **more)

@@ -13,9 +13,8 @@ from torch import Tensor
 
 from recsys.data import Batch, DataError, FeatureEncoder, read_batches
 from recsys.devices import choose_device
-from recsys.inference.program import PROGRAM_FILE
 from recsys.models import ClickModel
-from recsys.models.stored import ARTIFACT, ENCODER_FOLDER, MODEL, copy_to, map_model
+from recsys.models.stored import ARTIFACT, ENCODER_FOLDER, MODEL, PROGRAM_FILE, copy_to, map_model
 from recsys.storage import Format, MissingFileError, inside
 
 

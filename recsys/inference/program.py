@@ -15,8 +15,6 @@ from recsys.models import ClickModel
 from recsys.ops.packing import unpack
 from recsys.tables import TableSpec
 
-PROGRAM_FILE = "program.pt2"
-
 
 class _Program(nn.Module):
     def __init__(self, model: ClickModel) -> None:

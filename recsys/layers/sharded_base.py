@@ -10,8 +10,7 @@ from torch import Tensor
 from recsys.devices import device_memory
 from recsys.distributed.ddp import HoldsShards, protect_shards_from_ddp
 from recsys.distributed.dispatch import Dispatch
-from recsys.distributed.plan import Plan
-from recsys.distributed.planner import check_fit, plan_sharding
+from recsys.distributed.planner import Plan, check_fit, plan_sharding
 from recsys.distributed.ranks import INPUT_ERRORS, Ranks
 from recsys.distributed.routes import Routes
 from recsys.distributed.sorting import sort_ids

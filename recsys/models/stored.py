@@ -20,6 +20,7 @@ MODEL = Format("model", "model.json")
 ARTIFACT = Format("artifact", "manifest.json", remedy="export it again")
 WEIGHTS_FILE = "weights.safetensors"
 ENCODER_FOLDER = "encoder"
+PROGRAM_FILE = "program.pt2"
 
 
 class StreamedWeight(NamedTuple):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from recsys.cli import quantize_export
-from recsys.config.request import Request
+from recsys.config.composing import Request
 from recsys.inference import load
 from recsys.models.description import ARCHITECTURES
 from tests.cli.training_processes import assert_identical, metrics
