@@ -191,10 +191,11 @@ def test_a_class_that_cannot_be_imported_is_a_model_too(fit, rows):
 
         return Local
 
-    first = fit(rows, test=rows, model={"name": define(1), "args": {"width": 3}})
-    second = fit(rows, test=rows, model=define(-1))
+    held_out = shop_rows(100, seed=1)
+    first = fit(rows, test=held_out, model={"name": define(1), "args": {"width": 3}})
+    second = fit(rows, test=held_out, model=define(-1))
     for run in (first, second):
-        assert run.evaluate(rows) == pytest.approx(run.metrics["test"])
+        assert run.evaluate(held_out) == pytest.approx(run.metrics["test"])
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])

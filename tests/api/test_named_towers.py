@@ -10,6 +10,7 @@ import recsys
 from recsys import JaggedBatch, TableSpec
 from recsys.layers import EmbeddingBagCollection
 from recsys.models import ClickModel, Features, NamedTower
+from tests.inference.shop import shop_rows
 
 SPECS = (
     TableSpec("user", num_embeddings=5, embedding_dim=2),
@@ -69,7 +70,12 @@ class Attending(NamedTower):
 
 
 def test_a_named_tower_is_trained_exported_and_served(fit, rows):
-    run = fit(rows, test=rows, model={"name": Attending, "args": {"length": 2}}, optimizer={"dense_lr": 0.05})
+    run = fit(
+        shop_rows(600, seed=1),
+        test=rows,
+        model={"name": Attending, "args": {"length": 2}},
+        optimizer={"dense_lr": 0.05},
+    )
     assert run.metrics["test"]["auc"] > 0.7
     assert run.evaluate(rows) == pytest.approx(run.metrics["test"])
     artifact = run.export(bits="auto")
