@@ -23,13 +23,12 @@ from recsys.models.stored import MODEL, write_model
 from recsys.ops import backend_name
 from recsys.storage import atomic_path, write_json, write_text
 from recsys.training.checkpoint.blocks import Block
-from recsys.training.checkpoint.origin import Origin, Start, choose_start
 from recsys.training.checkpoint.stored import Checkpoint, restore, restore_weights, write_checkpoint
 from recsys.training.loop import Schedule, StoppedError, StopRequest, Trainer
 from recsys.training.reporting.console import Console
 from recsys.training.reporting.picture import write_picture
 from recsys.training.reporting.scalars import ScalarLog
-from recsys.training.run_folder import RunFolder, new_run
+from recsys.training.run_folder import Origin, RunFolder, Start, choose_start, new_run
 from recsys.training.step import TrainStep
 from recsys.training.world import World, joined_world
 

@@ -94,9 +94,8 @@ def evaluate(
 
 def latest_run() -> Path | None:
     finished = [run for run in map(RunFolder, DEFAULT_PARENT.glob("*")) if run.is_finished]
-    return (
-        max(finished, key=lambda run: (run.metrics.stat().st_mtime_ns, run.path)).path if finished else None
-    )
+    finished.sort(key=lambda run: (run.metrics.stat().st_mtime_ns, run.path))
+    return finished[-1].path if finished else None
 
 
 def finished_run(path: Path) -> RunFolder:

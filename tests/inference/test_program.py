@@ -11,7 +11,7 @@ from torch import nn
 
 from recsys import JaggedBatch, TableSpec
 from recsys.inference import load
-from recsys.inference.program import save_program
+from recsys.inference.export import save_program
 from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
 from recsys.models import ClickModel
 from tests.inference.shop import shop_rows

@@ -6,9 +6,8 @@ from recsys.data import PreparedData
 from recsys.display import show
 from recsys.metrics import Scores
 from recsys.ops import backend_name
-from recsys.training.checkpoint.origin import Start
 from recsys.training.progress import EpochResult, Progress
-from recsys.training.run_folder import RunFolder
+from recsys.training.run_folder import RunFolder, Start
 from recsys.training.step import TrainStep
 
 
