@@ -56,9 +56,8 @@ def read_rows(path: str | os.PathLike[str], encoder: FeatureEncoder) -> Iterator
         parse_rows(rows := without_unused_label(rows, schema), schema)
         return rows
 
-    for index, rows in enumerate(
-        read_files(find_files(os.fspath(path)), schema, checked, require_label=False)
-    ):
+    paths = find_files(os.fspath(path))
+    for index, rows in enumerate(read_files(paths, schema, checked, require_label=False)):
         if index == 0:
             for warning in encoder.unfamiliar_columns(encoder.encode_parsed(parse_rows(rows, schema))):
                 warn(f"{path}: {warning}")

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from recsys.data import DataError, DatasetConfig, FeatureEncoder
+from recsys.data.arrays import MISSING_HASH, hash_text, mix
 from recsys.data.features.fitting import fit_encoder
 from recsys.data.features.parsing import parse_rows
-from recsys.data.hashing import MISSING_HASH, hash_text, mix
 from recsys.data.schema import Schema
 
 

@@ -10,7 +10,8 @@ import torch
 from torchmetrics.functional.classification import binary_auroc
 
 from recsys.data import DataError, DatasetConfig, FeatureEncoder, Loader, prepare
-from recsys.data.cache import partition, preparation
+from recsys.data.cache import preparation
+from recsys.data.cache import split as split_module
 from recsys.data.entries import build_once
 from tests.data.criteo_rows import as_text, make_rows
 
@@ -38,7 +39,7 @@ def row_numbers(data):
 
 @pytest.mark.parametrize("chunk_rows", [33, 1000])
 def test_random_splits_hold_each_row_once(config, monkeypatch, chunk_rows):
-    monkeypatch.setattr(partition, "CHUNK_ROWS", chunk_rows)
+    monkeypatch.setattr(split_module, "CHUNK_ROWS", chunk_rows)
     train, valid, test = row_numbers(prepare(replace(config, test_fraction=0.25)))
     assert (len(train), len(valid), len(test)) == (65, 10, 25)
     assert sorted(train + valid + test) == list(range(100))
@@ -47,7 +48,7 @@ def test_random_splits_hold_each_row_once(config, monkeypatch, chunk_rows):
 
 
 def test_ordered_splits_keep_the_last_rows_for_testing(config, monkeypatch):
-    monkeypatch.setattr(partition, "CHUNK_ROWS", 33)
+    monkeypatch.setattr(split_module, "CHUNK_ROWS", 33)
     splits = row_numbers(prepare(replace(config, split="ordered")))
     assert splits == [list(range(80)), list(range(80, 90)), list(range(90, 100))]
 

@@ -7,9 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 import torch
 
+from recsys.data.arrays import permutation
 from recsys.data.batch import Batch
 from recsys.data.cache.split import Split
-from recsys.data.hashing import permutation
 from recsys.data.prefetch import map_ahead
 
 BLOCK_ROWS = 2048

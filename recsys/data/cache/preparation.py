@@ -9,11 +9,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import pyarrow as pa
-from tqdm import tqdm
 
 from recsys.config.dataset import COLUMN_SETTINGS, ENCODING_SETTINGS, SPLIT_SETTINGS, DatasetSettings
-from recsys.data.cache.partition import SPLITS, TRAIN, Chunk, Partition, stage
-from recsys.data.cache.split import Split, SplitWriter
+from recsys.data.cache.split import SPLITS, TRAIN, Chunk, Partition, Split, SplitWriter, stage
 from recsys.data.entries import build_once, cache_root, entry_name, read_entry
 from recsys.data.errors import DataError, warn
 from recsys.data.features.encoder import FeatureEncoder
@@ -25,7 +23,8 @@ from recsys.data.features.summary import Profile, misleading_columns, summarize
 from recsys.data.prefetch import map_ahead
 from recsys.data.readers.reading import read_files
 from recsys.data.sources import synthetic
-from recsys.data.sources.finding import Source, find_source
+from recsys.data.sources.files import Source, find_source
+from recsys.display import progress_bar
 
 # Raise it when the same source and settings would be read, split, encoded or stored differently.
 CACHE_VERSION = 4
@@ -174,9 +173,7 @@ def _encode(
 
 
 def _with_progress(chunks: Iterable[Rows], title: str, rows: int | None = None) -> Iterator[Rows]:
-    with tqdm(
-        desc=title, total=rows, unit=" rows", unit_scale=True, delay=2, leave=False, disable=None
-    ) as bar:
+    with progress_bar(desc=title, total=rows, unit=" rows", unit_scale=True, delay=2) as bar:
         for chunk in chunks:
             yield chunk
             bar.update(len(chunk))

@@ -1,4 +1,4 @@
-"""The encoded rows of one split, in memory-mapped files.
+"""Deal parsed rows into splits, and keep each split's encoded rows in memory-mapped files.
 
 One file holds the records. Another holds the bags, row by row so that a shuffled row is one more read, and
 a third their offsets. Weights are stored like bags.
@@ -6,15 +6,93 @@ a third their offsets. Weights are stored like bags.
 
 import json
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.arrays import ITEM_BYTES, PackedLists, bag_lengths
+from recsys.config.dataset import DatasetSettings
+from recsys.data.arrays import ITEM_BYTES, PackedLists, bag_lengths, permutation
 from recsys.data.batch import Batch
+from recsys.data.errors import DataError
 from recsys.data.features.records import EncodedRows, RecordLayout, take_records
+
+SPLITS = ("train", "valid", "test")
+TRAIN = 0
+CHUNK_ROWS = 65_536  # Random splits are drawn chunk by chunk, so changing this changes them.
+# Rows are worked on in smaller pieces, whose columns stay in the processor's cache.
+_PIECE_ROWS = 16_384
+
+
+def stage(chunks: Iterator[pa.Table], path: Path) -> pa.Table:
+    """Write `chunks`, of which there is at least one, to `path` and map them, so that text is parsed once."""
+    first = next(chunks)
+    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, first.schema) as writer:
+        for chunk in chain([first], chunks):
+            writer.write_table(chunk)
+    return pa.ipc.open_stream(pa.memory_map(str(path))).read_all()
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Parsed rows, and for each the position of its split in `SPLITS`."""
+
+    table: pa.Table
+    splits: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def rows_of(self, split: int) -> np.ndarray:
+        return np.flatnonzero(self.splits == split)
+
+
+class Partition:
+    """A split with files of its own takes those. The others share the rows of `parts["train"]`.
+
+    Attributes:
+        sizes: The number of rows in each split.
+    """
+
+    def __init__(self, parts: Mapping[str, pa.Table], config: DatasetSettings) -> None:
+        self._parts = parts
+        self._seed = config.seed if config.split == "random" else None
+        total = len(parts["train"])
+        valid, test = (
+            0 if name in parts else max(round(total * fraction), 1)
+            for name, fraction in (("valid", config.valid_fraction), ("test", config.test_fraction))
+        )
+        if total - valid - test < 1:
+            raise DataError(
+                f"too few rows: of {total}, none is left to train on after {valid} for validation "
+                f"(dataset.valid_fraction) and {test} for testing (dataset.test_fraction)"
+            )
+        self._shares = (total - valid - test, valid, test)
+        self.sizes = {
+            name: share or len(parts[name]) for name, share in zip(SPLITS, self._shares, strict=True)
+        }
+
+    def chunks(self, part: str) -> Iterator[Chunk]:
+        """The rows of one of the parts, in their original order."""
+        rows = self._parts[part]
+        # What is still to be dealt to the first split, and to the first two.
+        owed = np.cumsum(self._shares[:2])
+        for start in range(0, len(rows), CHUNK_ROWS):
+            table = rows[start : start + CHUNK_ROWS]
+            size = len(table)
+            if part != "train":
+                splits = np.full(size, SPLITS.index(part))
+            elif self._seed is None:
+                splits = owed.searchsorted(np.arange(start, start + size), side="right")
+            else:
+                dealt = owed * size // (len(rows) - start)
+                owed -= dealt
+                splits = dealt.searchsorted(permutation(size, self._seed, start, 1), side="right")
+            for first in range(0, size, _PIECE_ROWS):
+                yield Chunk(table.slice(first, _PIECE_ROWS), splits[first : first + _PIECE_ROWS])
 
 
 class Split:
@@ -98,7 +176,7 @@ class _MappedLists:
 
     def __init__(self, path: Path, width: int, dtype: str) -> None:
         self._width = width
-        self._offsets = _MappedArray(_offsets_path(path), np.dtype("<i8"))
+        self._offsets = _MappedArray(Path(f"{path}.offsets"), np.dtype("<i8"))
         self._items = _MappedArray(path, np.dtype(dtype))
 
     def take(self, rows: np.ndarray) -> PackedLists:
@@ -116,14 +194,10 @@ def _append_lists(path: Path, columns: Sequence[pa.LargeListArray]) -> None:
     by_row = np.arange(len(columns) * len(columns[0])).reshape(len(columns), -1).T
     lists = PackedLists.join(columns).take(by_row.ravel())
     offsets = path.stat().st_size + lists.byte_offsets[1:] if path.exists() else lists.byte_offsets
-    _append(_offsets_path(path), offsets)
+    _append(Path(f"{path}.offsets"), offsets)
     _append(path, lists.items)
 
 
 def _append(path: Path, array: np.ndarray) -> None:
     with path.open("ab") as file:
         file.write(array.data)
-
-
-def _offsets_path(items: Path) -> Path:
-    return items.with_name(f"{items.name}.offsets")

@@ -7,12 +7,18 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.config.dataset import DatasetSettings
-from recsys.data.arrays import bag_values, plain
+from recsys.data.arrays import bag_values, permutation, plain
 from recsys.data.errors import DataError
-from recsys.data.features.encoder import FeatureEncoder, signed_log
-from recsys.data.features.lookups import Buckets, Feature, HashedIds, TableLookup, Vocabulary
+from recsys.data.features.encoder import (
+    Buckets,
+    Feature,
+    FeatureEncoder,
+    HashedIds,
+    TableLookup,
+    Vocabulary,
+    signed_log,
+)
 from recsys.data.features.roles import find_column
-from recsys.data.hashing import permutation
 from recsys.data.prefetch import map_ahead
 from recsys.data.schema import Schema
 from recsys.tables import is_valid_table_name
@@ -45,10 +51,10 @@ def fit_encoder(
         for counter, chunk_counts in zip(counters.values(), counts, strict=True):
             counter.add(chunk_counts)
 
-    names = _Names()
+    names: set[str] = set()
     tables: list[TableLookup] = []
     for group in groups:
-        features = tuple(Feature(names.claim(column), column) for column in group)
+        features = tuple(Feature(_claim(column, names), column) for column in group)
         if group in counters:
             keys = counters.pop(group).seen_at_least(config.min_count)
             tables.append(Vocabulary(features[0].name, len(keys) + 1, features, keys))
@@ -65,7 +71,7 @@ def fit_encoder(
             # The deviation of a constant column is rounding error, which must not be divided by.
             scale[index] = logs.std() if logs.min() < logs.max() else 1
         if config.dense_buckets:
-            name, edges = names.claim(f"{column}_bucket"), _bucket_edges(sample, config.dense_buckets)
+            name, edges = _claim(f"{column}_bucket", names), _bucket_edges(sample, config.dense_buckets)
             tables.append(Buckets(name, len(edges) + 2, (Feature(name, column),), edges))
     return FeatureEncoder(schema, tables, mean, scale)
 
@@ -85,18 +91,13 @@ def group_columns(schema: Schema, config: DatasetSettings) -> dict[tuple[str, ..
     return {group: config.encoding == "hash" or not hashed.isdisjoint(group) for group in groups}
 
 
-class _Names:
-    """Distinct names for features and tables, which must be fit to name a parameter."""
-
-    def __init__(self) -> None:
-        self._taken: set[str] = set()
-
-    def claim(self, column: str) -> str:
-        name = re.sub(r"\W+", "_", column).strip("_") or "column"
-        while name in self._taken or not is_valid_table_name(name):
-            name += "_"
-        self._taken.add(name)
-        return name
+def _claim(column: str, taken: set[str]) -> str:
+    """A distinct name for a feature or table, which must be fit to name a parameter."""
+    name = re.sub(r"\W+", "_", column).strip("_") or "column"
+    while name in taken or not is_valid_table_name(name):
+        name += "_"
+    taken.add(name)
+    return name
 
 
 def _id_hashes(column: pa.ChunkedArray, rows: np.ndarray) -> np.ndarray:

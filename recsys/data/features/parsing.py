@@ -8,12 +8,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.arrays import bag_lengths, is_blank, is_list, make_bags, plain, text_bytes
+from recsys.data.arrays import (
+    MISSING_HASH,
+    bag_lengths,
+    hash_text,
+    is_blank,
+    is_list,
+    make_bags,
+    plain,
+    text_bytes,
+)
 from recsys.data.errors import BadValueError, DataError
-from recsys.data.hashing import MISSING_HASH, hash_text
 from recsys.data.schema import Schema
 
-MISSING_NUMBERS = ["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"]
+_MISSING_NUMBERS = ["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"]
 _TRUTH_WORDS = {"false": "0", "no": "0", "true": "1", "yes": "1"}
 _LARGEST = np.finfo(np.float32).max
 MAX_BAG_IDS = 65_536
@@ -138,6 +146,11 @@ def read_bags(
     return bags, make_bags(kept_lengths, values[kept])
 
 
+def tidy_numbers(column: pa.StringArray) -> pa.StringArray:
+    text = pc.utf8_lower(pc.utf8_trim_whitespace(column))
+    return pc.if_else(pc.is_in(text, pa.array(_MISSING_NUMBERS)), None, text)
+
+
 def refuse(bad: np.ndarray, column: pa.Array, name: str, expected: str) -> None:
     if bad.any():
         row = int(bad.argmax())
@@ -171,8 +184,7 @@ def _cast(column: pa.Array, name: str, target: pa.DataType) -> pa.Array:
 
 
 def _parse_untidy_numbers(text: pa.Array, name: str) -> pa.Array:
-    tidy = pc.utf8_lower(pc.utf8_trim_whitespace(text))
-    tidy = pc.if_else(pc.is_in(tidy, pa.array(MISSING_NUMBERS)), None, tidy)
+    tidy = tidy_numbers(text)
     digits = pa.array(_TRUTH_WORDS.values()).take(pc.index_in(tidy, pa.array(_TRUTH_WORDS.keys())))
     tidy = pc.coalesce(digits, tidy)
     try:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 
 import numpy as np
@@ -13,6 +13,8 @@ from torch import Tensor
 from recsys.data.arrays import ITEM_BYTES, PackedLists
 from recsys.data.batch import Batch
 from recsys.jagged import JaggedBatch
+
+_empty = partial(torch.empty, device="cpu")
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,7 @@ class RecordLayout:
         totals = lengths.sum(2)
         id_counts = totals.sum(1).tolist()
         dtype = _index_dtype(max(*id_counts, lengths[0].size))
-        offsets = _empty((count, lengths[0].size + 1), dtype, pin_memory)
+        offsets = _empty((count, lengths[0].size + 1), dtype=dtype, pin_memory=pin_memory)
         positions = offsets.numpy()
         positions[:, 0] = 0
         np.cumsum(lengths.reshape(count, -1), axis=1, dtype=positions.dtype, out=positions[:, 1:])
@@ -125,7 +127,7 @@ class RecordLayout:
             lists: PackedLists, features: tuple[str, ...], others: Iterator[np.ndarray], dtype: torch.dtype
         ) -> Sequence[Tensor]:
             """Each batch's items: from `lists` for `features`, and from `others` for the rest."""
-            whole = _empty((sum(id_counts),), dtype, pin_memory)
+            whole = _empty(sum(id_counts), dtype=dtype, pin_memory=pin_memory)
             if size:
                 own = iter(lists.cut(size))
                 sources = [own if feature in features else others for feature in self.features]
@@ -150,12 +152,8 @@ def _index_dtype(largest: int) -> torch.dtype:
     return torch.int32 if largest <= np.iinfo(np.int32).max else torch.int64
 
 
-def _empty(shape: tuple[int, ...], dtype: torch.dtype, pin_memory: bool) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=pin_memory)
-
-
 def _tensor(array: np.ndarray, dtype: torch.dtype, pin_memory: bool) -> Tensor:
-    tensor = _empty(array.shape, dtype, pin_memory)
+    tensor = _empty(array.shape, dtype=dtype, pin_memory=pin_memory)
     # NumPy copies on this thread alone; torch would compete with the model for every core.
     np.copyto(tensor.numpy(), array)
     return tensor

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from recsys.config.dataset import DatasetSettings
 from recsys.data.arrays import is_list, plain, text_bytes
 from recsys.data.errors import DataError
-from recsys.data.features.parsing import MISSING_NUMBERS, refuse
+from recsys.data.features.parsing import refuse, tidy_numbers
 from recsys.data.readers.reading import no_rows, open_file
 from recsys.data.schema import CRITEO, Schema, listed, name_key, natural_order
 
@@ -45,7 +45,7 @@ class Roles:
                 expected = (
                     "a whole number like its first rows; name it in dataset.dense or dataset.categorical"
                 )
-                refuse(_fractions(_tidy(column)), column, name, expected)
+                refuse(_fractions(tidy_numbers(column)), column, name, expected)
 
 
 def find_column(name: str, columns: Sequence[str], setting: str) -> str:
@@ -78,7 +78,11 @@ def _infer_roles(paths: Sequence[Path], config: DatasetSettings) -> Roles:
             column = plain(sample[name])
             roles[name], doubt = _guess(column, name, typed, config.list_separator)
             warnings += [f"column {name!r} {doubt}"] if doubt else []
-            if roles[name] == "categorical" and not typed and _share(_tidy(column), _PLAIN_NUMBER) > 0.5:
+            if (
+                roles[name] == "categorical"
+                and not typed
+                and _share(tidy_numbers(column), _PLAIN_NUMBER) > 0.5
+            ):
                 whole_so_far.append(name)
 
     def columns(role: str) -> tuple[str, ...]:
@@ -176,7 +180,7 @@ def _guess(column: pa.Array, name: str, typed: bool, separator: str) -> tuple[st
     if kind != pa.string():
         return "categorical", None
 
-    text = _tidy(column)
+    text = tidy_numbers(column)
     if not typed and _share(text, f"{_PLAIN_NUMBER}|{_DRESSED_NUMBER}") > 0.5:
         dressed = _share(text, f"{_PLAIN_NUMBER}|{_DRESSED_NUMBER}") > _share(text, _PLAIN_NUMBER)
         if dressed or _fractions(text).any():
@@ -194,11 +198,6 @@ def _guess(column: pa.Array, name: str, typed: bool, separator: str) -> tuple[st
                 f"is read as one id a row; if it holds lists, name it in dataset.lists{joined}",
             )
     return "categorical", None
-
-
-def _tidy(column: pa.StringArray) -> pa.StringArray:
-    text = pc.utf8_lower(pc.utf8_trim_whitespace(column))
-    return pc.if_else(pc.is_in(text, pa.array(MISSING_NUMBERS)), None, text)
 
 
 def _share(text: pa.StringArray, pattern: str) -> float:

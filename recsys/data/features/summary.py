@@ -8,9 +8,8 @@ import numpy as np
 import pyarrow as pa
 from tabulate import tabulate
 
-from recsys.data.arrays import bag_lengths, bag_values, plain
+from recsys.data.arrays import MISSING_HASH, bag_lengths, bag_values, mix, plain
 from recsys.data.features.encoder import FeatureEncoder
-from recsys.data.hashing import MISSING_HASH, mix
 from recsys.data.schema import Schema
 
 _KEPT_HASHES = 16_384  # Counts above this are estimates, with a standard error under 1%.
@@ -103,15 +102,18 @@ class Profile:
 
 
 def summarize(profile: Profile, encoder: FeatureEncoder) -> str:
-    rows = [("Column", "Role", "Distinct", "Missing", "Table"), *_describe(profile, encoder)]
+    rows = [
+        [name if name.isprintable() else repr(name), *rest] for name, *rest in _describe(profile, encoder)
+    ]
     sides = ("left", "left", "right", "right", "left")
     return tabulate(rows, tablefmt="plain", colalign=sides, disable_numparse=True)
 
 
 def _describe(profile: Profile, encoder: FeatureEncoder) -> Iterator[tuple[str, str, str, str, str]]:
     schema = profile.schema
+    yield "Column", "Role", "Distinct", "Missing", "Table"
     rule = "" if schema.label_threshold is None else f" >= {schema.label_threshold:g}"
-    yield _shown(schema.label), f"label{rule}, {profile.positives / profile.rows:.1%} positive", "", "", ""
+    yield schema.label, f"label{rule}, {profile.positives / profile.rows:.1%} positive", "", "", ""
     tables = {column: table for table in encoder.tables for column in table.columns}
     for name, column in profile.columns.items():
         role = "dense" if name in schema.dense else "categorical"
@@ -123,11 +125,7 @@ def _describe(profile: Profile, encoder: FeatureEncoder) -> Iterator[tuple[str, 
             rows = f"{table.num_embeddings:,} {'hashed ' * (table.kind == 'hash')}row"
             size = f"{table.name}: {rows}{'s' * (table.num_embeddings != 1)}"
         distinct = f"{'' if column.is_exact else '~'}{column.distinct:,}"
-        yield _shown(name), role, distinct, f"{column.missing / profile.rows:.1%}", size
-
-
-def _shown(name: str) -> str:
-    return name if name.isprintable() else repr(name)
+        yield name, role, distinct, f"{column.missing / profile.rows:.1%}", size
 
 
 def misleading_columns(profile: Profile) -> Iterator[str]:

@@ -8,11 +8,9 @@ import pyarrow as pa
 
 from recsys.data.errors import BadValueError, DataError
 from recsys.data.prefetch import map_ahead
-from recsys.data.readers.columnar import ColumnarFile
 from recsys.data.readers.delimited import DelimitedFile
-from recsys.data.readers.json_lines import JsonLinesFile
-from recsys.data.readers.row_file import RowFile
-from recsys.data.readers.text import read_head
+from recsys.data.readers.row_file import ColumnarFile, RowFile
+from recsys.data.readers.text import JsonLinesFile, read_head
 from recsys.data.schema import Schema
 
 Convert = Callable[[pa.Table], pa.Table]

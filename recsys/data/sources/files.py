@@ -1,15 +1,131 @@
-"""The files that a path, folder, glob or hub address stands for."""
+"""Where a dataset's rows come from: the files that a path, folder, glob or hub address stands for."""
 
 import glob
+import hashlib
+import sys
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
+from recsys.config.dataset import DatasetSettings
+from recsys.data.entries import cache_root
 from recsys.data.errors import DataError
+from recsys.data.prefetch import map_ahead
 from recsys.data.schema import natural_order
-from recsys.data.sources import hub
+from recsys.data.sources import hub, synthetic
+from recsys.data.sources.hub import HubUnavailableError
+from recsys.storage import file_digest
 
+_PUBLISHED = {
+    "criteo_kaggle": f"{hub.PREFIX}Recommenders/criteo/dac.tar.gz",
+    "criteo_1tb": f"{hub.PREFIX}criteo/CriteoClickLogs/data",
+}
 PATH_SETTINGS = {"train": "path", "valid": "valid_path", "test": "test_path"}
 SPLIT_PARTS = {"train": "train", "valid": "valid", "validation": "valid", "test": "test"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """Files, or else generated rows.
+
+    Attributes:
+        files: Those to split under "train", and any that are given for "valid" or "test".
+        generated: The number of rows, and their seed.
+    """
+
+    description: str
+    files: dict[str, list[Path]]
+    generated: tuple[int, int] | None = None
+    notice: str | None = None
+
+    def stamps(self) -> object:
+        """A JSON-able value that is cheap to get and changes when the rows may have."""
+        return {part: list(map(_stamp, paths)) for part, paths in self.files.items()} or self.digests()
+
+    def digests(self) -> dict[str, str]:
+        """They identify the content of each part, wherever it is stored, and take a pass over the files."""
+        if self.generated:
+            return {"train": "synthetic v{}, {} rows, seed {}".format(synthetic.VERSION, *self.generated)}
+        return {part: f"sha256:{_digest(paths)}" for part, paths in self.files.items()}
+
+
+def find_source(config: DatasetSettings) -> Source:
+    if config.name == "synthetic":
+        return _generated(config)
+    if config.path is not None:
+        return _files(config, str(config.path))
+    if config.name in _PUBLISHED:
+        print(
+            f"Using {_PUBLISHED[config.name]}: Criteo's data, for non-commercial use only, on the terms that "
+            "come with it. To use a copy, give dataset.path.",
+            file=sys.stderr,
+        )
+        return _files(config, _PUBLISHED[config.name])
+    return _sample(config)
+
+
+def _files(config: DatasetSettings, location: str) -> Source:
+    locations = {part: getattr(config, key) for part, key in PATH_SETTINGS.items()} | {"train": location}
+    files = {}
+    for part, given in locations.items():
+        try:
+            if part == "train":
+                files = _by_part(find_splits(location, config.cache_dir))
+            elif given is not None:
+                files[part] = find_files(str(given), config.cache_dir)
+        except DataError as error:
+            raise DataError(f"dataset.{PATH_SETTINGS[part]}: {error}") from error
+    if config.name == "criteo_kaggle":
+        # The unpacked archive also has test.txt, which has no labels.
+        files["train"] = [path for path in files["train"] if path.name == "train.txt"] or files["train"]
+    # A folder or glob often takes in the held-out files too.
+    held_out = {path.resolve() for part, paths in files.items() if part != "train" for path in paths}
+    files["train"] = [path for path in files["train"] if path.resolve() not in held_out] or files["train"]
+    description = location if hub.is_address(location) else str(Path(location).expanduser().absolute())
+    return Source(description, {part: files[part] for part in PATH_SETTINGS if part in files})
+
+
+def _by_part(splits: dict[str, list[Path]]) -> dict[str, list[Path]]:
+    """With no split named "train", all files are to be trained on but for those held out."""
+    files = {SPLIT_PARTS[name]: paths for name, paths in splits.items() if name in SPLIT_PARTS and paths}
+    if not (everything := [path for paths in splits.values() for path in paths]):
+        raise DataError("the data set's splits hold no data files")
+    return {"train": everything} | files
+
+
+def _sample(config: DatasetSettings) -> Source:
+    try:
+        sample = hub.fetch_sample(cache_root(config.cache_dir))
+    except HubUnavailableError as error:
+        cause = f"Criteo's sample could not be downloaded ({error})"
+        remedy = f"run again with access to {hub.sample_url()}, or give a copy as dataset.path=FILE"
+        if not config.allow_synthetic:
+            raise DataError(f"{cause} and dataset.allow_synthetic is false; {remedy}") from error
+        return _generated(
+            config,
+            f"SYNTHETIC DATA: {cause}.\n"
+            "This run uses generated rows, so its metrics say nothing about real clicks.\n"
+            f"For the real rows, {remedy}.",
+        )
+    return Source(f"{hub.PREFIX}{hub.SAMPLE_REPOSITORY}/{hub.SAMPLE_ARCHIVE}", {"train": [sample]})
+
+
+def _generated(config: DatasetSettings, notice: str | None = None) -> Source:
+    return Source("synthetic", {}, (config.synthetic_rows, config.seed), notice)
+
+
+def _stamp(path: Path) -> tuple[str, int, int, int]:
+    try:
+        file = path.stat()
+    except OSError as error:
+        raise DataError(f"cannot open {path}: {error.strerror}") from error
+    # The change time catches a copy that kept the old size and modification time.
+    return str(path.resolve()), file.st_size, file.st_mtime_ns, file.st_ctime_ns
+
+
+def _digest(paths: list[Path]) -> str:
+    digests = list(map_ahead(file_digest, paths))
+    return hashlib.sha256("".join(digests).encode()).hexdigest() if digests[1:] else digests[0]
 
 
 def find_files(location: str, cache_dir: str | None = None) -> list[Path]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.hashing import mix
+from recsys.data.arrays import mix
 from recsys.data.schema import CRITEO
 
 VERSION = 1  # Part of the cache key: raise it when the rows change.
