@@ -10,6 +10,7 @@ import torch
 
 from recsys.errors import ConfigError
 
+Device = torch.device | str | int | None
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 

@@ -49,7 +49,9 @@ def check_speed_settings(trainer: TrainerSettings, device: torch.device, world: 
         raise ConfigError(f"trainer.cuda_graph=true needs a GPU, but the device is {device}")
 
 
-def describe_model(model: ModelSettings, tables: TablesSettings, encoder: FeatureEncoder) -> ModelDescription:
+def _describe_model(
+    model: ModelSettings, tables: TablesSettings, encoder: FeatureEncoder
+) -> ModelDescription:
     names = [table.name for table in encoder.tables]
     for name in tables.per_table:
         if name not in names:
@@ -105,12 +107,9 @@ def _with_own_tower(
 
 
 def build_step(
-    settings: TrainSettings,
-    description: ModelDescription,
-    data: PreparedData,
-    device: torch.device,
-    world: World,
-) -> TrainStep:
+    settings: TrainSettings, data: PreparedData, device: torch.device, world: World
+) -> tuple[TrainStep, ModelDescription]:
+    description = _describe_model(settings.model, settings.tables, data.encoder)
     trainer, plan = settings.trainer, _plan_tables(settings, description, data, device, world)
     # Not torch.manual_seed, which would reach the generators of other GPUs.
     torch.default_generator.manual_seed(settings.seed)
@@ -141,7 +140,7 @@ def build_step(
         compiled=choose(trainer.compile, STEPS_FOR_COMPILING),
         replayed=choose(trainer.cuda_graph, STEPS_FOR_A_GRAPH),
     )
-    return step
+    return step, description
 
 
 def _plan_tables(

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from recsys.api.building import build_step, check_own_tower, check_speed_settings, describe_model
+from recsys.api.building import build_step, check_own_tower, check_speed_settings
 from recsys.api.run import Run
 from recsys.config.composing import PRESET_GROUPS, Request, config_text, read_config
 from recsys.config.dataset import DatasetSettings
@@ -124,8 +124,7 @@ def train(settings: TrainSettings, *, verbose: bool) -> tuple[Path, torch.device
         # They are given once, by rank 0, and under the lines that begin the run.
         with warnings.catch_warnings(record=True) as doubts:
             data = _prepare_data(settings.dataset, start, world)
-        description = describe_model(settings.model, settings.tables, data.encoder)
-        step = build_step(settings, description, data, device, world)
+        step, description = build_step(settings, data, device, world)
         with world.together():
             if start.checkpoint is not None:
                 restore(step, start.checkpoint, with_generators=start.resumes)

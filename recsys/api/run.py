@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from filelock import FileLock
 
 from recsys.config.composing import as_literal, instantiate, read_config
 from recsys.config.dataset import DatasetSettings
 from recsys.config.settings import AUTO, ExportSettings
 from recsys.data import DataError, DataWarning, FeatureEncoder, PreparedData, prepare
+from recsys.devices import Device
 from recsys.errors import ConfigError
 from recsys.inference import Predictor, load
 from recsys.inference.export import export_model
@@ -36,11 +36,7 @@ class Run:
     """
 
     def __init__(
-        self,
-        path: str | PathLike[str],
-        *,
-        device: torch.device | str | None = None,
-        tower: type | None = None,
+        self, path: str | PathLike[str], *, device: Device = None, tower: type | None = None
     ) -> None:
         self.path = Path(path).expanduser()
         self._folder = RunFolder(finished_run(self.path).path.absolute())
@@ -86,7 +82,7 @@ class Run:
 
 
 def evaluate(
-    model: str | PathLike[str] | Run | Predictor, rows: Any, *, device: torch.device | str | None = None
+    model: str | PathLike[str] | Run | Predictor, rows: Any, *, device: Device = None
 ) -> dict[str, Any]:
     """A model's scores on labelled rows. A path is a run's or an artifact's, and is loaded on `device`."""
     return (model if isinstance(model, Run | Predictor) else load(model, device=device)).evaluate(rows)

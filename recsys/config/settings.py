@@ -6,7 +6,7 @@ The values that a key may take are spelled out, since the modules that know them
 import math
 from dataclasses import asdict, dataclass, field
 from pathlib import PurePath
-from typing import Any
+from typing import Any, ClassVar
 
 from recsys.config.dataset import DatasetSettings
 from recsys.errors import ConfigError, require, require_choice, require_positive
@@ -191,24 +191,20 @@ class EvaluateSettings:
     input: str | None = None
     output: str | None = None
     device: str = AUTO
+    _suffixes: ClassVar[tuple[str, ...]] = (".json",)
 
     def __post_init__(self) -> None:
         if not self.input:
             raise ConfigError("name the rows to score with input=FILE")
         _require_folders(self, "run")
-        if self.output is not None and PurePath(self.output).suffix.lower() not in self._suffixes():
-            raise ConfigError(f"output must end in {' or '.join(self._suffixes())}, got {self.output!r}")
-
-    def _suffixes(self) -> tuple[str, ...]:
-        return (".json",)
+        if self.output is not None and PurePath(self.output).suffix.lower() not in self._suffixes:
+            raise ConfigError(f"output must end in {' or '.join(self._suffixes)}, got {self.output!r}")
 
 
 @dataclass(frozen=True)
 class PredictSettings(EvaluateSettings):
     output: str = "predictions.csv"
-
-    def _suffixes(self) -> tuple[str, ...]:
-        return (".csv", ".parquet")
+    _suffixes = (".csv", ".parquet")
 
 
 def _require_folders(settings: object, *keys: str) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from recsys.data import Batch, DataError, FeatureEncoder, read_batches
-from recsys.devices import choose_device
+from recsys.devices import Device, choose_device
 from recsys.models import ClickModel
 from recsys.models.stored import ARTIFACT, ENCODER_FOLDER, MODEL, PROGRAM_FILE, copy_to, map_model
 from recsys.storage import Format, MissingFileError, inside
@@ -69,11 +69,11 @@ class Predictor:
         return outputs
 
 
-def load(path: str | PathLike[str], *, device: torch.device | str | None = None) -> Predictor:
+def load(path: str | PathLike[str], *, device: Device = None) -> Predictor:
     """Open an exported artifact, or a run's folder. The device is by default a GPU, if there is one."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    device = choose_device(device) if device == "auto" else torch.device(device)
+    device = choose_device("auto") if device == "auto" else torch.device(device)
     folder, kind = _find_model(Path(path).expanduser())
     model = copy_to(map_model(folder, kind)[0], device)
     return Predictor(model, FeatureEncoder.load(folder / ENCODER_FOLDER), device)

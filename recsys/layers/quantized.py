@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from recsys.devices import Device
 from recsys.jagged import JaggedBatch, kind_of
 from recsys.kernels.arguments import Bags, Packing
 from recsys.layers.inputs import bags_from_arguments, bags_from_batch
@@ -14,8 +15,6 @@ from recsys.ops import custom_ops, packing, passes
 from recsys.ops.faults import raise_reported
 from recsys.ops.layout import Table, layout_of
 from recsys.tables import TableSpec, check_specs
-
-Device = torch.device | str | int | None
 
 
 class _PackedTables(nn.Module):

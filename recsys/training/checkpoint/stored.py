@@ -82,9 +82,6 @@ class Checkpoint:
                 "to train its model on new data, use init_from"
             )
 
-    def load(self, blocks: Mapping[str, Block]) -> None:
-        load_blocks(blocks, self.path, self.tensors)
-
     def load_encoder(self) -> FeatureEncoder:
         return FeatureEncoder.load(self.path / ENCODER_FOLDER)
 
@@ -183,7 +180,7 @@ def restore_weights(model: ClickModel, checkpoint: Checkpoint) -> None:
                 f"{checkpoint.path} does not fit the model: {name} is {found.get(name, 'absent')} there "
                 f"and {wanted.get(name, 'absent')} in the model"
             )
-    checkpoint.load(weights)
+    load_blocks(weights, checkpoint.path, checkpoint.tensors)
 
 
 def _restore_optimizers(step: TrainStep, checkpoint: Checkpoint) -> None:
@@ -200,7 +197,7 @@ def _restore_optimizers(step: TrainStep, checkpoint: Checkpoint) -> None:
             )
             optimizer.state[parameter][key] = values
             blocks[stored_name] = _beside(weights[name], values)
-    checkpoint.load(blocks)
+    load_blocks(blocks, checkpoint.path, checkpoint.tensors)
 
 
 def _restore_generators(step: TrainStep, checkpoint: Checkpoint) -> None:
@@ -208,7 +205,7 @@ def _restore_generators(step: TrainStep, checkpoint: Checkpoint) -> None:
     for name, generator in _generators(step).items():
         state = generator.get_state()
         if checkpoint.tensors.get(name, {}).get("shape") == list(state.shape):
-            checkpoint.load({name: Block.whole(state)})
+            load_blocks({name: Block.whole(state)}, checkpoint.path, checkpoint.tensors)
             generator.set_state(state)
 
 
