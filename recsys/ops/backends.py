@@ -1,6 +1,7 @@
 """Which backend serves a device."""
 
 import os
+import warnings
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -10,8 +11,15 @@ import torch
 
 
 @cache
-def _has_triton() -> bool:
-    return find_spec("triton") is not None
+def _kernels_serve_gpus() -> bool:
+    # On ROCm a GPU is "cuda" too, but its warps have 64 lanes, with which the kernels give wrong results.
+    if torch.version.hip is None and find_spec("triton") is not None:
+        return True
+    cause = (
+        "Triton is not installed" if torch.version.hip is None else "the kernels are for NVIDIA's GPUs only"
+    )
+    warnings.warn(f"{cause}, so tables on this GPU use the slower PyTorch backend", stacklevel=1)
+    return False
 
 
 def backend_name(device: torch.device | str) -> str:
@@ -20,9 +28,9 @@ def backend_name(device: torch.device | str) -> str:
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     if kind == "cuda" and interpreted:
         raise RuntimeError("TRITON_INTERPRET=1 runs the kernels on CPU tensors only; unset it to use a GPU")
-    if kind == "cuda" and not _has_triton():
-        raise RuntimeError("tables on a GPU need Triton, which is not installed: pip install triton")
-    return "triton" if kind == "cuda" or (kind == "cpu" and interpreted) else "torch"
+    return (
+        "triton" if (_kernels_serve_gpus() if kind == "cuda" else kind == "cpu" and interpreted) else "torch"
+    )
 
 
 @cache

@@ -1,4 +1,5 @@
 import copy
+import functools
 import pickle
 import random
 from importlib import import_module
@@ -14,7 +15,7 @@ from recsys.layers import (
     ShardedEmbeddingBagCollection,
     initialization,
 )
-from recsys.ops import backend_name
+from recsys.ops import backend_name, backends
 from recsys.ops.layout import Table
 from recsys.optim import SparseSGD
 from tests import reference
@@ -204,3 +205,33 @@ def test_a_part_of_a_table_starts_as_the_whole_does(device, monkeypatch):
         initialization.initialize(weight, table, spec, initialization.uniform_by_rows, seed=5)
     assert torch.equal(part, whole[13:33, 3:5])
     assert not torch.equal(whole[:10], whole[10:20])
+
+
+@pytest.mark.parametrize(
+    ("target", "value", "cause"),
+    [
+        ("torch.version.hip", "6.4", "NVIDIA"),
+        ("recsys.ops.backends.find_spec", lambda _: None, "not installed"),
+    ],
+)
+def test_a_gpu_that_the_kernels_do_not_serve_gets_the_other_backend(
+    device, target, value, cause, monkeypatch
+):
+    monkeypatch.setattr(target, value)
+    monkeypatch.setattr(
+        backends, "_kernels_serve_gpus", functools.cache(backends._kernels_serve_gpus.__wrapped__)
+    )
+    monkeypatch.setattr(backends, "_of_gpus", {})
+    with pytest.warns(match=cause) as caught:
+        assert backend_name("cuda") == backend_name("cuda:1") == "torch"
+    assert len(caught) == 1
+    specs = [TableSpec(mode, num_embeddings=9, embedding_dim=4, mode=mode) for mode in ("sum", "mean", "max")]
+    batch, layers = reference.draw_batch(random.Random(0), specs, size=5), [EmbeddingBagCollection(specs)]
+    layers.append(copy.deepcopy(layers[0]).to(device))
+    for layer, where in zip(layers, ("cpu", device), strict=True):
+        optimizer = SparseSGD(layer.parameters())
+        layer(batch.to(where)).square().sum().backward()
+        optimizer.step()
+    packed = [QuantizedEmbeddingBagCollection.from_float(layers[0]).to(where) for where in ("cpu", device)]
+    torch.testing.assert_close(layers[1].state_dict(), layers[0].state_dict(), check_device=False)
+    torch.testing.assert_close(packed[1](batch.to(device)).cpu(), packed[0](batch))
