@@ -31,6 +31,7 @@ class PendingGradients:
         self._records: list[Record] = []
         self._stand_in: Tensor | None = None
         self._token: Tensor | None = None
+        self._token_version = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PendingGradients, ()  # like `.grad`, records are not copied with a module
@@ -38,6 +39,20 @@ class PendingGradients:
     def drop_lapsed(self) -> None:
         if self._records and self._lapsed():
             self._drop_if_really_lapsed()
+
+    def mishap(self) -> str | None:
+        """What other code has done, unknowingly, to the records that a step is about to use."""
+        if self._records and self._lapsed():
+            return (
+                "a zero_grad() between backward() and step() dropped the tables' gradients, so they did not "
+                "train; step every optimizer before any zero_grad()"
+            )
+        if self._records and version_of(self._token) != self._token_version:
+            return (
+                "gradients were clipped or scaled by code that cannot see those of fused tables, "
+                "which stayed as they were; use recsys.optim.clip_grad_norm_"
+            )
+        return None
 
     def _lapsed(self) -> bool:
         stand_in, token = self._stand_in, self._token
@@ -55,6 +70,7 @@ class PendingGradients:
             if stand_in.grad is None or not stand_in.grad.requires_grad:
                 stand_in.grad = torch.empty_like(stand_in, requires_grad=True)
             self._stand_in, self._token = stand_in, stand_in.grad
+        self._token_version = version_of(self._token)
         self._records.append(Record(gradient, frozenset(tables), version_of(gradient.output_gradient)))
 
     def drop(self, tables: Iterable[int]) -> None:

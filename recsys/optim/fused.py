@@ -4,6 +4,7 @@ Only rows that were looked up change. `lr` may be a scalar tensor on the tables'
 `seed` keys the stochastic rounding of 16-bit tables, and is `torch.initial_seed()` by default.
 """
 
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from functools import partialmethod, wraps
@@ -136,7 +137,11 @@ class FusedOptimizer(torch.optim.Optimizer):
                         f"{type(self).__name__} cannot apply: it was used outside its layer (for a penalty, "
                         "pass weight_decay), or backward ran before the optimizer was made (call zero_grad())"
                     )
-            work += [(group, *pair) for pair in pending_records(find_holdings(group["params"]))]
+            holdings = find_holdings(group["params"])
+            for holding in holdings:
+                if mishap := holding.tables.pending.mishap():
+                    warnings.warn(mishap, stacklevel=1)
+            work += [(group, *pair) for pair in pending_records(holdings)]
         for _, holding, record in work:
             holding.tables.pending.drop(record.tables)
         return work
@@ -148,13 +153,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         if len(record.tables) < len(weights):
             weights = {index: weights[index] for index in sorted(record.tables)}
         device, tensors = gradient.output_gradient.device, list(weights.values())
-        check_weights(layout, weights, tensors, device)
+        check_weights(layout, tuple(weights), tensors, device)
         if layout.cells and self._action == "rowwise_adagrad":
             gradient = by_rows(layout, gradient, compute_dtype(holding.first.dtype))
         update, steps = self._prepare(gradient.layout, weights, group)
         hold = fault_flag(device)
         if skip is not None:
-            hold = hold | (skip.to(device).reshape(()) != 0 if isinstance(skip, Tensor) else skip)
+            hold = hold | (skip.to(device, torch.bool).reshape(()) if isinstance(skip, Tensor) else skip)
         if steps:
             add_each_(steps, [(hold == 0).long()] * len(steps))
         lr = group["lr"]

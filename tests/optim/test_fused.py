@@ -1,5 +1,6 @@
 import copy
 import random
+from contextlib import nullcontext
 from importlib import import_module
 
 import pytest
@@ -117,7 +118,8 @@ def test_zero_grad_drops_the_records(on, through, set_to_none):
     zeroed = nn.Sequential(nn.Sequential(bag)) if through == "model" else optimizer
     backward(bag, [0])
     zeroed.zero_grad(set_to_none)
-    optimizer.step()
+    with pytest.warns(match="dropped the tables' gradients") if through == "model" else nullcontext():
+        optimizer.step()
     assert column(bag) == [0, 0, 0, 0]
     backward(bag, [1])
     output = bag(torch.tensor([[2]], device=on))
@@ -126,6 +128,23 @@ def test_zero_grad_drops_the_records(on, through, set_to_none):
     optimizer.step()
     optimizer.step()
     assert column(bag) == [0, 0, -1, 0]
+
+
+@pytest.mark.filterwarnings("error")
+def test_other_code_that_meddles_with_the_records_is_noticed():
+    model = nn.Sequential(bag := zero_bag("cpu"), nn.Linear(2, 1))
+    optimizer, other = SparseSGD(bag.parameters()), torch.optim.SGD(model.parameters())
+    for meddle, message in (
+        (lambda: nn.utils.clip_grad_norm_(model.parameters(), 1.0), "use recsys.optim.clip_grad_norm_"),
+        (lambda: nn.utils.clip_grad_value_(model.parameters(), 1.0), "use recsys.optim.clip_grad_norm_"),
+        (lambda: (optim.clip_grad_norm_(model.parameters(), 1.0), other.step()), None),
+        (other.zero_grad, "step every optimizer before any zero_grad"),
+        (lambda: None, None),
+    ):
+        model(torch.tensor([[0]])).sum().backward()
+        meddle()
+        with pytest.warns(match=message) if message else nullcontext():
+            optimizer.step()
 
 
 def test_groups_schedulers_frozen_tables_and_mixed_optimizers(on):
