@@ -1,6 +1,6 @@
 """The bundles of tensors and scalars that the launchers take. Importing this needs no Triton."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -27,7 +27,7 @@ class Packing(NamedTuple):
     """How each of a lookup's quantized tables is stored."""
 
     bits: tuple[int, ...]
-    index_maps: Sequence[Tensor | None]  # of a pruned table: each id's row, or -1 for one that reads as zeros
+    index_maps: Mapping[int, Tensor]  # by pruned table: each id's row, or -1 for one that reads as zeros
 
 
 class Trace(NamedTuple):

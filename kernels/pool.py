@@ -158,11 +158,13 @@ def pool(
 ) -> None:
     """Fill the output, and the counts and winners if given. All are contiguous; the batch is not empty."""
     (base, starts), map_base = distances(weights), None
-    bits, index_maps = packing or ((), ())
-    map_starts = kept_rows = tuple[int, ...]()
-    if maps := [index_map for index_map in index_maps if index_map is not None]:
-        map_base, map_starts = distances([maps[0] if own is None else own for own in index_maps])
-        kept_rows = tuple(-1 if own is None else len(weights[at]) for at, own in enumerate(index_maps))
+    bits, index_maps = packing or ((), {})
+    map_starts: tuple[int, ...] = ()
+    kept_rows = map_starts
+    if index_maps:
+        some_map = next(iter(index_maps.values()))
+        map_base, map_starts = distances([index_maps.get(at, some_map) for at in geometry.tables])
+        kept_rows = tuple(len(weights[at]) if at in index_maps else -1 for at in geometry.tables)
     ids, offsets, per_sample_weights, batch_size, padded = bags
     num_ids = ids.shape[0]
     launcher, places, slices, num_slices, rows = _plan(

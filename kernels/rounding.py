@@ -18,7 +18,7 @@ def round_nearest(value, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _mix(bits):
+def mix(bits):
     bits = (bits ^ (bits >> 16)) * 0x21F0AAAD
     bits = (bits ^ (bits >> 15)) * 0x735A2D97
     return bits ^ (bits >> 15)
@@ -27,8 +27,8 @@ def _mix(bits):
 @triton.jit
 def uniform_noise(seed, step, row, column):
     """A number in [0, 1) that depends on nothing but the arguments."""
-    bits = _mix(_mix(seed.to(tl.uint32)) ^ step.to(tl.uint32))
-    bits = _mix(_mix(bits ^ row.to(tl.uint32)) ^ column.to(tl.uint32))
+    bits = mix(mix(seed.to(tl.uint32)) ^ step.to(tl.uint32))
+    bits = mix(mix(bits ^ row.to(tl.uint32)) ^ column.to(tl.uint32))
     return (bits >> 8).to(tl.float32) * (1.0 / 16777216)
 
 

@@ -1,6 +1,6 @@
 """Tile sizes, by rules fitted on an H100. Autotuning would run an in-place update more than once.
 
-Small programs win throughout: mostly one warp, holding a few hundred values.
+For tables, small programs win throughout: mostly one warp, holding a few hundred values.
 """
 
 from typing import Literal, NamedTuple
@@ -37,6 +37,15 @@ class Reduction(NamedTuple):
     chunk: int  # sorted ids
     sharers: int  # programs for each chunk
     fold: int  # how many pieces of one run an extra launch adds up; 0 for no such launch
+
+
+class Product(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    registers: int | None = None  # at most, for each thread
 
 
 def power_of_two(at_least: int) -> int:
@@ -120,3 +129,30 @@ def share_a_launch(widest: int, dim: int) -> bool:
 def atomics_are_faster(dim: int, num_ids: int) -> bool:
     """Sorting has a high fixed cost; atomic adds cost more per value, and queue up on hot rows."""
     return num_ids * max(dim, 16) <= 1 << 23
+
+
+def product_rows(batch: int) -> int:
+    return 128 if batch > 4096 else 64
+
+
+def for_product(kind: str, batch: int, width: int, depth: int) -> Product:
+    """Two or three programs fit on a multiprocessor, so that some multiply while others load and store.
+
+    The more matrices a `kind` of kernel moves beside its product, the fewer values a thread can hold.
+    """
+    rows, step = product_rows(batch), min(power_of_two(depth or 16), 64)
+    fills_the_gpu = depth > 0 and batch * width >= 120 * 128 * rows
+    columns = min(power_of_two(width), 128 if fills_the_gpu and kind not in ("cross", "cross_input") else 64)
+    if rows == 64 or columns < 64:
+        return Product(rows, columns, step, 4, 4)
+    if kind == "cross_input":
+        return Product(rows, columns, step, 8, 4, 128)
+    if kind == "cross_backward" and columns == 128:
+        return Product(rows, columns, step, 8, 3, 128)
+    return Product(rows, columns, step, 4, 3, 168 if columns == 64 else None)
+
+
+def for_interaction(vectors: int, dim: int, backward: bool) -> tuple[int, int, int]:
+    """The vectors and columns that a program holds, and its warps."""
+    block, columns = min(max(power_of_two(vectors), 16), 64), min(max(power_of_two(dim), 16), 128)
+    return block, columns, 4 if block == 64 else 2 if block * columns > 2048 and backward else 1

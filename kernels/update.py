@@ -60,7 +60,7 @@ def read_settings(
 
 
 @triton.jit
-def _one_minus_exp(x):
+def one_minus_exp(x):
     """For x <= 0. Near 0, where Adam starts, the plain form cancels badly in fp32."""
     result = 1 - tl.exp(x)
     if x.dtype == tl.float32:
@@ -147,7 +147,7 @@ def update_rows(
                 first += rate1 * (gradient - first)
                 second += rate2 * (gradient * gradient - second)
                 step = tl.load(steps + place(places, feature, STEP), live, 1).to(COMPUTE)
-                correction = tl.sqrt(_one_minus_exp(step * log_beta2)) / _one_minus_exp(step * log_beta1)
+                correction = tl.sqrt(one_minus_exp(step * log_beta2)) / one_minus_exp(step * log_beta1)
                 weight -= spread(lr * correction, TILE) * first / (tl.sqrt(second) + eps)
             tl.debug_barrier()
             tl.store(first_at, first, mask)

@@ -1,6 +1,7 @@
 """All that we use of torch's private interfaces. tests/test_torch_private.py says when one has moved."""
 
 import sys
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -28,6 +29,16 @@ def step_is_observed(optimizer: torch.optim.Optimizer) -> bool:
     """Whether a hook or a profiler waits for this optimizer's steps."""
     hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or any(_GLOBAL_HOOKS)
     return bool(hooked) or torch.autograd._profiler_enabled()
+
+
+def matcher_of(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A quick test that its arguments have the devices, types, shapes and strides of `tensors`.
+
+    It holds none of them. It may also fail for other reasons, such as a change of autocast mode.
+    """
+    sizes, strides = [list(tensor.shape) for tensor in tensors], [list(tensor.stride()) for tensor in tensors]
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def mark_length_dynamic(tensor: Tensor | None) -> None:

@@ -17,6 +17,7 @@ if HAS_TRITON and not HAS_GPU:
     # Triton chooses between compiler and interpreter when a kernel is defined, its own library included.
     with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
         import_module("recsys.ops.triton_backend")
+        import_module("recsys.ops.triton_towers")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -60,6 +60,13 @@ def test_a_dynamic_length_is_compiled_once():
     assert len(graphs) == 1
 
 
+def test_a_matcher_sees_every_difference_that_matters_to_a_kernel():
+    matches = torch_private.matcher_of([torch.ones(1), square := torch.ones(2, 2)])
+    assert matches(torch.zeros(1), torch.zeros(2, 2))
+    for other in (square.T, square[:1], square.flatten(), square.double(), square.to("meta")):
+        assert not matches(torch.ones(1), other)
+
+
 def test_ddp_says_when_it_is_running():
     assert torch_private.running_ddp() is None
     assert "_active_ddp_module = self" in inspect.getsource(DistributedDataParallel)

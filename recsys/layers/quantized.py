@@ -31,6 +31,7 @@ class _PackedTables(nn.Module):
         super().__init__()
         self._layout = layout_of(map(Table.from_spec, specs), out_of_range=out_of_range)
         self._bits, self._keys = tuple(bits), tuple(keys)
+        self._table_keys, self._map_keys = zip(*keys, strict=True)
         for spec, own_bits, (key, map_key) in zip(specs, bits, keys, strict=True):
             packing.check_bits(spec.name, own_bits)
             shape = (spec.num_embeddings, packing.row_bytes(spec.embedding_dim, own_bits))
@@ -58,13 +59,16 @@ class _PackedTables(nn.Module):
         )
 
     def _pool(self, bags: Bags) -> Tensor:
-        buffers: dict[str, Any] = self._buffers
-        tables, index_maps = [buffers[key] for key, _ in self._keys], [buffers[key] for _, key in self._keys]
+        buffer: Any = self._buffers.get
+        tables = list(map(buffer, self._table_keys))
+        maps = {index: own for index, own in enumerate(map(buffer, self._map_keys)) if own is not None}
         if bags.per_sample_weights is not None:
             bags = bags._replace(per_sample_weights=bags.per_sample_weights.detach())
         if torch.compiler.is_compiling():
-            return custom_ops.pool_packed(self._layout.text, tables, list(self._bits), index_maps, *bags)
-        stored = Packing(self._bits, index_maps)
+            return custom_ops.pool_packed(
+                self._layout.text, tables, list(self._bits), list(maps), list(maps.values()), *bags
+            )
+        stored = Packing(self._bits, maps)
         return passes.pool(self._layout, tables, bags, torch.float32, traced=False, packing=stored).output
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from recsys.models.mlp import LogitHead, mlp
+from recsys.ops.towers import interact
 
 
 class Tower(nn.Module):
@@ -22,14 +23,18 @@ class Tower(nn.Module):
 
     def embed(self, dense: Tensor, pooled: Tensor) -> tuple[Tensor, Tensor]:
         """The bottom vector, and that joined to the pooled ones: `[batch, (1 + num_sparse) * dim]`."""
+        bottom = self.bottom_vector(dense, pooled)
+        return bottom, torch.cat([bottom, pooled.to(bottom.dtype)], dim=1)
+
+    def bottom_vector(self, dense: Tensor, pooled: Tensor) -> Tensor:
+        """`[batch, dim]`, once both inputs have been checked."""
         pooled_width = self.num_sparse * self.embedding_dim
         if dense.shape[1:] != (self.num_dense,) or pooled.shape[1:] != (pooled_width,):
             raise ValueError(
                 f"expected {self.num_dense} dense features and {self.num_sparse} pooled vectors of width "
                 f"{self.embedding_dim} per example, got shapes {tuple(dense.shape)} and {tuple(pooled.shape)}"
             )
-        bottom = self.bottom(dense)
-        return bottom, torch.cat([bottom, pooled.to(bottom.dtype)], dim=1)
+        return self.bottom(dense)
 
 
 class _LearnedVector(nn.Module):
@@ -80,6 +85,12 @@ class DLRM(Tower):
 
     def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
         """`[batch, num_dense]` and `[batch, num_sparse * embedding_dim]` to logits `[batch]`."""
+        if self.top.copies:
+            bottom, kept = (
+                self.bottom_vector(dense, pooled),
+                self.num_sparse + 1 if self.concat_vectors else 1,
+            )
+            return self.head(self.top(interact(bottom, pooled, kept, self.top.copies[0])))
         bottom, joined = self.embed(dense, pooled)
         vectors = joined.unflatten(1, (self.num_sparse + 1, self.embedding_dim))
         dots = torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
@@ -115,6 +126,8 @@ class DCNv2(Tower):
     def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
         """`[batch, num_dense]` and `[batch, num_sparse * embedding_dim]` to logits `[batch]`."""
         _, joined = self.embed(dense, pooled)
+        if self.top.copies:
+            return self.head(self.top.run_fused(joined, list(self.cross)))
         crossed = joined
         for projection in self.cross:
             crossed = joined * projection(crossed) + crossed

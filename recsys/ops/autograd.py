@@ -12,6 +12,7 @@ from recsys.ops import passes
 from recsys.ops.backends import backend_for
 from recsys.ops.gradient import Gradient, gradient_of
 from recsys.ops.layout import Layout
+from recsys.ops.streams import sorting_beside
 from recsys.torch_private import will_reach
 
 # Stands in for fused tables in the graph, so that autograd has no gradient to deliver to them.
@@ -42,7 +43,9 @@ class _Lookup(torch.autograd.Function):
         ctx: Any, anchor: Tensor | None, per_sample_weights: Tensor | None, call: Any, *_: Tensor
     ) -> Tensor:
         layout, weights, bags, output_dtype, plan = call
-        output, trace, counts, winners = passes.pool(layout, weights, bags, output_dtype, traced=True)
+        output, trace, counts, winners, ctx.sorted = passes.pool(
+            layout, weights, bags, output_dtype, traced=True, beside=sorting_beside.get()
+        )
         assert trace is not None
         ctx.layout, ctx.plan, ctx.table_dtype = layout, plan, weights[0].dtype
         ctx.save_for_backward(*trace, winners, *((counts, *weights) if ctx.needs_input_grad[1] else ()))
@@ -53,7 +56,7 @@ class _Lookup(torch.autograd.Function):
     def backward(ctx: Any, output_gradient: Tensor) -> tuple[Tensor | None, ...]:
         keys, bags, scales, winners, *for_per_sample = ctx.saved_tensors
         plan: GradientPlan = ctx.plan
-        gradient = gradient_of(ctx.layout, Trace(keys, bags, scales), output_gradient, winners)
+        gradient = gradient_of(ctx.layout, Trace(keys, bags, scales), output_gradient, winners, ctx.sorted)
         per_sample = None
         if for_per_sample:
             counts, *weights = for_per_sample
@@ -74,13 +77,15 @@ class _RecordedLookup(_Lookup):
     def backward(ctx: Any, output_gradient: Tensor) -> tuple[None, ...]:
         if will_reach(ctx.next_functions[0][0]):
             keys, bags, scales, winners = ctx.saved_tensors
-            ctx.plan.record(gradient_of(ctx.layout, Trace(keys, bags, scales), output_gradient, winners))
+            ctx.plan.record(
+                gradient_of(ctx.layout, Trace(keys, bags, scales), output_gradient, winners, ctx.sorted)
+            )
         return None, None, None
 
 
 def split_by_table(layout: Layout, flat: Tensor, tables: Sequence[int]) -> list[Tensor]:
     shapes = [layout.shapes[index] for index in tables]
-    parts = flat.split([rows * dim for rows, dim in shapes])
+    parts = flat.split_with_sizes([rows * dim for rows, dim in shapes]) if len(shapes) > 1 else [flat]
     return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 

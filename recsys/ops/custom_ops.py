@@ -66,7 +66,8 @@ def pool_packed(
     layout: str,
     tables: list[Tensor],
     bits: list[int],
-    index_maps: list[Tensor | None],
+    pruned: list[int],
+    index_maps: list[Tensor],
     ids: Tensor,
     offsets: Tensor | None,
     per_sample_weights: Tensor | None,
@@ -75,7 +76,7 @@ def pool_packed(
 ) -> Tensor:
     bags, packing = (
         Bags(ids, offsets, per_sample_weights, batch_size, padded),
-        Packing(tuple(bits), index_maps),
+        Packing(tuple(bits), dict(zip(pruned, index_maps, strict=True))),
     )
     return passes.pool(
         layout_from_text(layout), tables, bags, torch.float32, traced=False, packing=packing
@@ -83,7 +84,7 @@ def pool_packed(
 
 
 @pool_packed.register_fake
-def _(layout: str, tables: Any, bits: Any, index_maps: Any, *fields: Any) -> Tensor:
+def _(layout: str, tables: Any, bits: Any, pruned: Any, index_maps: Any, *fields: Any) -> Tensor:
     bags = Bags(*fields)
     return bags.ids.new_empty((bags.batch_size, layout_from_text(layout).output_dim), dtype=torch.float32)
 

@@ -20,6 +20,7 @@ class Pooled(NamedTuple):
     trace: Trace | None
     counts: Tensor | None  # int32 [features * batch]: ids pooled in each bag, if a table takes the mean
     winners: Tensor | None  # int32, like output: the position of the id that won max pooling, or -1
+    sorted: tuple[Tensor, Tensor] | None = None  # as in `Gradient`, if the lookup sorted ahead
 
 
 class TableState(NamedTuple):
@@ -128,11 +129,17 @@ def key_dtype(layout: Layout) -> torch.dtype:
     return index_dtype((_flattened(layout) if layout.cells else layout).num_keys)
 
 
-def gradient_of(layout: Layout, trace: Trace, output_gradient: Tensor, winners: Tensor | None) -> Gradient:
+def gradient_of(
+    layout: Layout,
+    trace: Trace,
+    output_gradient: Tensor,
+    winners: Tensor | None,
+    sorted: tuple[Tensor, Tensor] | None = None,
+) -> Gradient:
     """The gradient of a lookup, for any layout."""
     if layout.cells:
         return Gradient(_flattened(layout), trace, output_gradient.reshape(-1, 1))
-    return Gradient(layout, trace, output_gradient, winners)
+    return Gradient(layout, trace, output_gradient, winners, sorted=sorted)
 
 
 def by_rows(layout: Layout, gradient: Gradient, dtype: torch.dtype) -> Gradient:

@@ -1,9 +1,8 @@
 """The forward and backward passes as plain functions of tensors, on whichever backend serves them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -15,56 +14,40 @@ from recsys.ops.gradient import Gradient, Pooled, key_dtype
 from recsys.ops.layout import Layout, cached_with_first
 from recsys.ops.packing import row_bytes
 from recsys.ops.rows import rows_of
+from recsys.ops.streams import Beside
+from recsys.torch_private import matcher_of
 
 TABLE_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
-_shape, _dtype, _device = attrgetter("shape"), attrgetter("dtype"), attrgetter("device")
-
-
-def all_alike(
-    tensors: Sequence[Tensor], shapes: list[tuple[int, int]], dtype: torch.dtype, device: torch.device
-) -> bool:
-    """Whether all are contiguous and as described. Runs on every call, so with no loop in Python."""
-    return (
-        list(map(_shape, tensors)) == shapes
-        and list(map(_dtype, tensors)).count(dtype)
-        == list(map(_device, tensors)).count(device)
-        == len(shapes)
-        and all(map(Tensor.is_contiguous, tensors))
-    )
-
 
 def check_weights(
-    layout: Layout, tables: Collection[int], weights: Sequence[Tensor], device: torch.device
+    layout: Layout,
+    tables: range | tuple[int, ...],
+    weights: Sequence[Tensor],
+    device: torch.device,
+    packing: Packing | None = None,
 ) -> None:
-    """Kernels trust the layout, so this is what keeps them inside the `tables`."""
-    dtype, shapes = weights[0].dtype, layout.shapes
-    if dtype in TABLE_DTYPES and all_alike(weights, [shapes[index] for index in tables], dtype, device):
+    """Kernels trust the layout, so this is what keeps them inside the `tables`. It runs on every call."""
+    bits, index_maps = packing or ((), {})
+    tensors = (*weights, *index_maps.values())
+    passed = _last_passed(layout, id(weights[0]), tables, device, bits, *index_maps)
+    if passed and passed[0](*tensors):
         return
+    dtype = torch.uint8 if bits else weights[0].dtype
     for index, weight in zip(tables, weights, strict=True):
-        name = layout.tables[index].name
-        if weight.dtype != dtype or dtype not in TABLE_DTYPES:
-            raise TypeError(f"table {name!r} is {weight.dtype}, but tables must share one of {TABLE_DTYPES}")
-        _check(f"table {name!r}", weight, shapes[index], dtype, device)
-
-
-def _check_packed(layout: Layout, tables: Sequence[Tensor], packing: Packing, device: torch.device) -> None:
-    shapes = _packed_shapes(layout, packing.bits)
-    if all(own is None for own in packing.index_maps) and all_alike(tables, shapes, torch.uint8, device):
-        return
-    for table, (rows, size), packed, own in zip(
-        layout.tables, shapes, tables, packing.index_maps, strict=True
-    ):
-        if own is not None:
-            _check(f"the index map of table {table.name!r}", own, (rows,), torch.int32, device)
-        _check(
-            f"table {table.name!r}", packed, (rows if own is None else len(packed), size), torch.uint8, device
-        )
+        (rows, width), what = layout.shapes[index], f"table {layout.tables[index].name!r}"
+        if not bits and (weight.dtype != dtype or dtype not in TABLE_DTYPES):
+            raise TypeError(f"{what} is {weight.dtype}, but tables must share one of {TABLE_DTYPES}")
+        if index in index_maps:
+            _check(f"the index map of {what}", index_maps[index], (rows,), torch.int32, device)
+            rows = len(weight)
+        _check(what, weight, (rows, row_bytes(width, bits[index]) if bits else width), dtype, device)
+    passed[:] = [matcher_of(tensors)]
 
 
 @cached_with_first
-def _packed_shapes(layout: Layout, bits: tuple[int, ...]) -> list[tuple[int, int]]:
-    return [(table.rows, row_bytes(table.dim, own)) for table, own in zip(layout.tables, bits, strict=True)]
+def _last_passed(layout: Layout, *_: object) -> list[Callable[..., bool]]:
+    return []
 
 
 def _check(
@@ -80,7 +63,7 @@ def _check(
 
 
 def allocate(layout: Layout, ids: Tensor, batch_size: int, output_dtype: torch.dtype, traced: bool) -> Pooled:
-    output = torch.empty(batch_size, layout.output_dim, dtype=output_dtype, device=ids.device)
+    output = ids.new_empty((batch_size, layout.output_dim), dtype=output_dtype)
     counts = winners = None
     if traced and layout.has_mean:
         counts = ids.new_empty(layout.num_features * batch_size, dtype=torch.int32)
@@ -107,39 +90,36 @@ def pool(
     *,
     traced: bool,
     packing: Packing | None = None,
+    beside: Beside | None = None,
 ) -> Pooled:
-    """Look up and pool, outside autograd. `traced` also gathers what backward needs."""
+    """Look up and pool, outside autograd. `traced` gathers what backward needs, and `beside` sorts it."""
     device = bags.ids.device
-    if packing is None:
-        check_weights(layout, range(len(weights)), weights, device)
-    else:
-        _check_packed(layout, weights, packing, device)
+    check_weights(layout, range(len(weights)), weights, device, packing)
     bags = rows_of(layout, bags)
     raise_reported(device)
     result = allocate(layout, bags.ids, bags.batch_size, output_dtype, traced)
-    trace = None
     if bags.batch_size == 0:
-        trace = blank_trace(layout, bags, weights[0].dtype) if traced else None
+        result = result._replace(trace=blank_trace(layout, bags, weights[0].dtype) if traced else None)
     elif layout.cells:
         keys = torch.empty_like(bags.ids, dtype=key_dtype(layout)) if traced else None
         backend_for(device).gather_cells(layout, weights[0], bags.ids, result.output, keys)
         if keys is not None:
-            trace = Trace(keys, torch.arange(len(keys), dtype=torch.int32, device=device), None)
+            positions = torch.arange(len(keys), dtype=torch.int32, device=device)
+            result = result._replace(trace=Trace(keys, positions, None))
     else:
-        trace = backend_for(device).pool(layout, weights, packing, bags, result, traced)
+        result = backend_for(device).pool(layout, weights, packing, bags, result, traced, beside)
     if bags.ids.is_cpu:
         raise_reported(device)
-    return Pooled(result.output, trace, result.counts, result.winners)
+    return result
 
 
 def dense_gradient(gradient: Gradient, tables: Sequence[int], dtype: torch.dtype) -> Tensor:
     """The gradients of `tables`, flat and one after another."""
     sizes = [gradient.layout.tables[index].rows * gradient.layout.tables[index].dim for index in tables]
     flat = gradient.output_gradient.new_zeros(sum(sizes), dtype=dtype)
+    parts = flat.split_with_sizes(sizes) if len(sizes) > 1 else [flat]
     any_order = gradient.by_frequency and not torch.are_deterministic_algorithms_enabled()
-    backend_for(flat.device).store(
-        gradient, dict(zip(tables, flat.split(sizes), strict=True)), any_order=any_order
-    )
+    backend_for(flat.device).store(gradient, dict(zip(tables, parts, strict=True)), any_order=any_order)
     return flat
 
 

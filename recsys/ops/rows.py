@@ -18,6 +18,8 @@ def checked_bags(layout: Layout, bags: Bags) -> Bags:
         raise ValueError(f"table {name!r}: one call takes at most {MOST_IDS} ids or bags; split the batch")
     if batch_size == 0 and num_ids and not padded:
         raise OffsetsError(f"table {name!r}: got {num_ids} ids, but offsets that describe no bag")
+    if ids.is_contiguous() and (offsets is None or offsets.is_contiguous()) and per_sample_weights is None:
+        return bags
     return Bags(
         ids.contiguous(),
         None if offsets is None else offsets.contiguous(),

@@ -120,8 +120,9 @@ def pool(
     bags: Bags,
     result: Pooled,
     traced: bool,
-) -> Trace | None:
-    """Fill the tensors of `result`, and return the trace if it is asked for."""
+    beside: object,
+) -> Pooled:
+    """Fill the tensors of `result`, and return it with the trace if that is asked for."""
     batch_size, device = bags.batch_size, bags.ids.device
     dtype = compute_dtype(weights[0].dtype)
     all_ids, all_offsets = bags.ids.long(), checked_offsets(layout, bags)
@@ -146,7 +147,7 @@ def pool(
         columns = slice(*layout.first_columns[index : index + 2])
         if packing is not None:
             pooled = _packed_bags(
-                table, weight, packing.bits[index], packing.index_maps[index], ids, offsets, scales
+                table, weight, packing.bits[index], packing.index_maps.get(index), ids, offsets, scales
             )
         elif table.mode == "max":
             pooled, winners = _max_bags(weight, ids, offsets, scales)
@@ -164,7 +165,9 @@ def pool(
         if result.counts is not None:
             result.counts[first_bags[index] : first_bags[index + 1]] = offsets.diff()
 
-    return None if keys is None else _trace(layout, bags, keys, all_offsets, result.counts, dtype)
+    if keys is None:
+        return result
+    return result._replace(trace=_trace(layout, bags, keys, all_offsets, result.counts, dtype))
 
 
 def mean_divisors(layout: Layout, counts: Tensor) -> Tensor:

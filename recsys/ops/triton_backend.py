@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from recsys.kernels import adamw as dense
 from recsys.kernels import cells, per_id, tiles
 from recsys.kernels import pool as pooling
-from recsys.kernels.arguments import Bags, Packing, Settings, Trace, compute_dtype
+from recsys.kernels.arguments import Bags, Packing, Settings, compute_dtype
 from recsys.kernels.geometry import MODE_CODES, Feature, Geometry, distances, locate
 from recsys.kernels.reduce import Targets, Terms, reduce_runs
 from recsys.kernels.sort import can_sort, radix_sort
@@ -16,6 +18,7 @@ from recsys.kernels.trace import trace
 from recsys.ops.faults import fault_line
 from recsys.ops.gradient import Gradient, Pooled, TableState
 from recsys.ops.layout import Layout, cached_with_first
+from recsys.ops.streams import Beside
 
 
 @cached_with_first
@@ -42,15 +45,13 @@ def geometry_of(layout: Layout, device: torch.device) -> Geometry:
 
 
 _ALREADY_THERE = nullcontext()
+_ONE_GPU = torch.cuda.device_count() == 1
 
 
 def on_device(device: torch.device) -> AbstractContextManager[object]:
     """Triton launches on the current device, whatever its arguments'."""
-    return (
-        _ALREADY_THERE
-        if device.index is None or device.index == torch.cuda.current_device()
-        else torch.cuda.device(device)
-    )
+    there = device.index is None or _ONE_GPU or device.index == torch.cuda.current_device()
+    return _ALREADY_THERE if there else torch.cuda.device(device)
 
 
 def pool(
@@ -60,12 +61,19 @@ def pool(
     bags: Bags,
     result: Pooled,
     traced: bool,
-) -> Trace | None:
-    device, outputs = bags.ids.device, (result.output, result.counts, result.winners)
+    beside: Beside | None,
+) -> Pooled:
+    device, (output, _, counts, winners, _) = bags.ids.device, result
     geometry = geometry_of(layout, device)
     with on_device(device):
-        pooling.pool(geometry, weights, packing, bags, outputs, fault_line(layout, device))
-        return trace(geometry, bags, result.counts, compute_dtype(weights[0].dtype)) if traced else None
+        pooling.pool(geometry, weights, packing, bags, (output, counts, winners), fault_line(layout, device))
+        if not traced:
+            return result
+        with _ALREADY_THERE if beside is None else beside.branch(bags, counts):
+            noted = trace(geometry, bags, counts, compute_dtype(weights[0].dtype))
+            return Pooled(
+                output, noted, counts, winners, None if beside is None else sort(noted.keys, layout.num_keys)
+            )
 
 
 def gather_cells(layout: Layout, weight: Tensor, ids: Tensor, output: Tensor, keys: Tensor | None) -> None:
@@ -156,3 +164,9 @@ def per_sample_gradient(gradient: Gradient, weights: Sequence[Tensor], counts: T
         return per_id.per_sample_gradient(
             geometry, weights, gradient.trace, counts, gradient.output_gradient, gradient.winners
         )
+
+
+def adamw(tensors: Sequence[Any], skip: Tensor, *settings: Any) -> None:
+    """Only this backend has it."""
+    with on_device(skip.device):
+        dense.adamw(tensors, skip, *settings)

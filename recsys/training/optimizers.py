@@ -3,8 +3,12 @@
 import torch
 
 from recsys.config.settings import OptimizerSettings
-from recsys.models import ClickModel
+from recsys.models import DLRM, ClickModel, DCNv2, DeepFM
+from recsys.models.mlp import MLP, copies_for
+from recsys.ops.streams import Beside
+from recsys.ops.towers import can_fuse
 from recsys.optim import RowWiseAdagrad, SparseAdagrad, SparseAdam, SparseSGD
+from recsys.optim.dense import RoundingAdamW
 
 TABLE_OPTIMIZERS = {
     "sgd": SparseSGD,
@@ -25,13 +29,27 @@ class Optimizers:
         self.tables = TABLE_OPTIMIZERS[config.name](
             model.tables.parameters(), lr=self._rates[0], weight_decay=config.weight_decay
         )
-        self.tower = torch.optim.AdamW(
-            model.tower.parameters(),
-            lr=self._rates[1],
-            weight_decay=config.dense_weight_decay,
-            fused=True,
-            capturable=device.type == "cuda",
-        )
+        self.tower: torch.optim.AdamW
+        # A user's own tower might change its weights behind the copies' back, or hook into its layers.
+        if type(model.tower) in (DLRM, DCNv2, DeepFM) and can_fuse(next(model.tower.parameters())):
+            self.tower = RoundingAdamW(model.tower.parameters(), self._rates[1], config.dense_weight_decay)
+        else:
+            self.tower = torch.optim.AdamW(
+                model.tower.parameters(),
+                lr=self._rates[1],
+                weight_decay=config.dense_weight_decay,
+                fused=True,
+                capturable=device.type == "cuda",
+            )
+
+    def keep_copies(self, tower: torch.nn.Module) -> dict[MLP, list[torch.Tensor]]:
+        """From now on keep the bf16 weights that `mlp.fused` takes, if the tower can run fused."""
+        return copies_for(tower, self.tower.copy_of) if isinstance(self.tower, RoundingAdamW) else {}
+
+    def refresh_copies(self) -> None:
+        """Call this before each step, outside any CUDA graph."""
+        if isinstance(self.tower, RoundingAdamW):
+            self.tower.refresh_copies()
 
     def scale_rates(self, factor: float) -> None:
         """From now on, use the configured learning rates times `factor`."""
@@ -47,9 +65,14 @@ class Optimizers:
 
     def step(self, *, skip: torch.Tensor) -> None:
         """Update, unless the 0-dim bool `skip` is set, then drop the gradients. No host sync."""
-        self.tables.step(skip=skip)
-        # The attribute through which GradScaler holds back a fused optimizer.
-        self.tower.found_inf = skip.float()  # type: ignore[attr-defined]
-        self.tower.step()
+        with Beside(skip.device) as beside:
+            with beside.branch():
+                if isinstance(self.tower, RoundingAdamW):
+                    self.tower.step(skip=skip)
+                else:
+                    # The attribute through which GradScaler holds back a fused optimizer.
+                    self.tower.found_inf = skip.float()  # type: ignore[attr-defined]
+                    self.tower.step()
+            self.tables.step(skip=skip)
         self.tables.zero_grad()
         self.tower.zero_grad()

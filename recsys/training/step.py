@@ -16,7 +16,9 @@ from recsys.data import Batch
 from recsys.distributed import data_parallel
 from recsys.models import ClickModel
 from recsys.models.dropout import keyed_dropout
+from recsys.models.mlp import fused
 from recsys.ops import fault_flag
+from recsys.ops.streams import sorting_ahead
 from recsys.optim import clip_grad_norm_
 from recsys.training.optimizers import Optimizers
 from recsys.training.replay import Batches, Replay
@@ -77,6 +79,7 @@ class TrainStep:
         self.bfloat16 = device.type == "cuda" if bfloat16 is None else bfloat16
         self.count = torch.zeros((), dtype=torch.int64, device=device)
         self.diverged = torch.zeros((), dtype=torch.bool, device=device)
+        self._copies = optimizers.keep_copies(model.tower) if self.bfloat16 else {}
         self._usual_rows: int | None = None
         self._usual_loss: Callable[..., Tensor] = self._loss
         self._replay: Replay | None = None
@@ -91,6 +94,7 @@ class TrainStep:
                 for a GPU best in pinned memory.
             rows: What the summed loss is divided by: the step's rows per rank.
         """
+        self.optimizers.refresh_copies()
         if rows != self._usual_rows:
             # An epoch's last step would need a compilation and a capture of its own.
             return self._run(self._on_device(batches), rows, self._loss)
@@ -132,13 +136,14 @@ class TrainStep:
 
     def _backward(self, batch: Batch, first_row: int, rows: float, loss_of: Callable[..., Tensor]) -> Tensor:
         tables, exact = self.model.tables, self.model.tables.output_dtype
-        # The kernels round to bf16 as they store, which spares autocast a pass in each direction.
-        tables.output_dtype = torch.bfloat16 if self.bfloat16 else exact
-        try:
-            pooled = tables(self.model.bags(batch.sparse))
-        finally:
-            tables.output_dtype = exact
-        loss = loss_of(batch.dense, pooled, batch.label(self.model.task.label), first_row, rows)
+        with sorting_ahead(self.device), fused(self._copies if len(batch.dense) else {}):
+            # The kernels round to bf16 as they store, which spares autocast a pass in each direction.
+            tables.output_dtype = torch.bfloat16 if self.bfloat16 else exact
+            try:
+                pooled = tables(self.model.bags(batch.sparse))
+            finally:
+                tables.output_dtype = exact
+            loss = loss_of(batch.dense, pooled, batch.label(self.model.task.label), first_row, rows)
         loss.backward()
         return loss.detach()
 

@@ -18,6 +18,9 @@ from recsys.layers import (
     MultiEmbedding,
     QuantizedEmbeddingBagCollection,
 )
+from recsys.models.mlp import fused
+from recsys.optim.dense import RoundingAdamW
+from tests.models.test_fused_towers import build, results
 
 
 def compile_instead(kernel, *arguments, grid, warmup, launch=JITFunction.run, **options):
@@ -61,6 +64,17 @@ def launch_everything():
     wide = QuantizedEmbeddingBagCollection([TableSpec("wide", num_embeddings=9, embedding_dim=128)])
     for size in (1, 4):
         wide(JaggedBatch.from_lengths(ids, torch.full((1, 600 // size), size)))
+    for name in ("odd", "many", "low-rank"):
+        tower, copies = build(name, "cpu", torch.bfloat16)
+        with (
+            fused(copies),
+            mock.patch("torch.mm", lambda left, right, out_dtype: (left @ right).to(out_dtype)),
+        ):
+            results(tower, 2)
+    weight = torch.ones(3, 5, requires_grad=True)
+    optimizer, weight.grad = RoundingAdamW([weight], torch.tensor(0.1), 0.1), torch.ones(3, 5)
+    optimizer.copy_of(weight, torch.bfloat16)
+    optimizer.step(skip=torch.tensor(False))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,61 @@
+"""Work on a second CUDA stream, beside that of the current one. A CUDA graph keeps the two as branches."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Self
+
+import torch
+
+
+@cache
+def _side_stream(device: torch.device, urgent: bool) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-urgent)
+
+
+class Beside:
+    """A block at whose end the current stream waits for all its branches. On a CPU they simply run in turn.
+
+    A branch's results may be used only after the block.
+    """
+
+    def __init__(self, device: torch.device, *, urgent: bool = False) -> None:
+        self._side = _side_stream(device, urgent) if device.type == "cuda" else None
+        self._held: list[object] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._side is not None and self._held:
+            torch.cuda.current_stream(self._side.device).wait_stream(self._side)
+        self._held.clear()
+
+    @contextmanager
+    def branch(self, *inputs: object) -> Iterator[None]:
+        """Follows what is queued so far. `inputs` are held, so that their memory is not reused too soon."""
+        if self._side is None:
+            yield
+            return
+        self._held.append(inputs)
+        self._side.wait_stream(torch.cuda.current_stream(self._side.device))
+        with torch.cuda.stream(self._side):
+            yield
+
+
+sorting_beside: ContextVar[Beside | None] = ContextVar("sorting_beside", default=None)
+
+
+@contextmanager
+def sorting_ahead(device: torch.device) -> Iterator[None]:
+    """Lookups in this block sort their ids for backward at once, beside the rest of it.
+
+    Their ids must stay as they are until it ends, and backward must come after it.
+    """
+    with Beside(device, urgent=True) as beside:
+        token = sorting_beside.set(beside)
+        try:
+            yield
+        finally:
+            sorting_beside.reset(token)
