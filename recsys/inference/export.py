@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from io import BytesIO
-from itertools import groupby
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.export import Dim
+from torch.nn.functional import pad
 
 from recsys.config.settings import AUTO, ExportSettings
 from recsys.data import DataError, FeatureEncoder, PreparedData
@@ -18,7 +19,7 @@ from recsys.inference.tradeoffs import Scorer, frequent_rows, relative_error, wo
 from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
 from recsys.models import ClickModel
 from recsys.models.stored import ARTIFACT, ENCODER_FOLDER, MODEL, PROGRAM_FILE, map_model, write_model
-from recsys.ops.packing import unpack
+from recsys.ops.packing import row_bytes, unpack
 from recsys.storage import atomic_path, list_files, write_json
 from recsys.tables import TableSpec
 
@@ -118,35 +119,43 @@ class _Program(nn.Module):
     def forward(
         self, dense: Tensor, ids: Tensor, lengths: Tensor, weights: Tensor, tables: list[Tensor]
     ) -> Tensor:
-        table_lengths = lengths.split([len(spec.features) for spec in self.specs])
-        sizes = torch.stack([own.sum() for own in table_lengths]).tolist()
-        inputs, found = iter(tables), {}
-        for spec, own_ids, own_weights, own_lengths in zip(
-            self.specs, ids.split(sizes), weights.split(sizes), table_lengths, strict=True
-        ):
-            packed, rows = next(inputs), own_ids
-            if spec.name in self.pruned:
-                rows = next(inputs).index_select(0, own_ids)
-                rows, own_weights = rows.clamp(min=0), own_weights * (rows >= 0)
-            found[spec.name] = (packed.index_select(0, rows), own_weights, own_lengths, own_ids)
-
+        # Each table has a size that only the data tells. Tracing is linear in the number of tables only
+        # if no shape is a sum of such sizes, so the parts are placed by tensors of positions.
+        starts = pad(lengths.sum(1).cumsum(0), (1, 0))
+        bags = torch.repeat_interleave(lengths.flatten(), output_size=ids.shape[0])
+        batch, inputs, pooled, first = lengths.shape[1], iter(tables), [], 0
         # Neighbouring tables of one kind are decoded and pooled together, which keeps the graph small.
-        pooled = []
         for _, alike in groupby(self.specs, self._kind):
             specs = list(alike)
-            parts = zip(*(found[spec.name] for spec in specs), strict=True)
-            pooled.append(_pool(specs[0], self.bits[specs[0].name], *map(torch.cat, parts)))
+            bounds = list(accumulate((len(spec.features) for spec in specs), initial=first))
+            edges, bits = starts[bounds], self.bits[specs[0].name]
+            span = torch.arange((edges[-1] - edges[0]).item()) + edges[0]
+            own_ids, own_weights = ids.index_select(0, span), weights.index_select(0, span)
+            rows = torch.empty(span.shape[0], row_bytes(specs[0].embedding_dim, bits), dtype=torch.uint8)
+            for spec, size, start in zip(
+                specs, edges.diff().unbind(), (edges - edges[0]).unbind(), strict=False
+            ):
+                places = torch.arange(size.item()) + start
+                packed, wanted = next(inputs), own_ids.index_select(0, places)
+                if spec.name in self.pruned:
+                    wanted = next(inputs).index_select(0, wanted)
+                    own_weights.index_copy_(0, places, own_weights.index_select(0, places) * (wanted >= 0))
+                    wanted = wanted.clamp(min=0)
+                rows.index_copy_(0, places, packed.index_select(0, wanted))
+            values = unpack(rows, specs[0].embedding_dim, bits) * own_weights[:, None]
+            own_bags, features = bags.index_select(0, span), bounds[-1] - first
+            by_example = own_bags % batch * features + own_bags // batch - first
+            sums = _pool(specs[0], values, own_ids, by_example, batch * features)
+            pooled.append(sums.view(batch, features * specs[0].embedding_dim))
+            first = bounds[-1]
         return self.task.predict(self.tower(dense, torch.cat(pooled, dim=1)))
 
     def _kind(self, spec: TableSpec) -> tuple[object, ...]:
         return spec.embedding_dim, spec.mode, spec.padding_idx, self.bits[spec.name]
 
 
-def _pool(spec: TableSpec, bits: int, rows: Tensor, weights: Tensor, lengths: Tensor, ids: Tensor) -> Tensor:
-    """The packed `rows` of bags with `lengths` `[features, batch]`, as `[batch, features * dim]`."""
-    values = unpack(rows, spec.embedding_dim, bits) * weights[:, None]
-    num_bags = lengths.numel()
-    bags = torch.repeat_interleave(lengths.flatten(), output_size=ids.shape[0])
+def _pool(spec: TableSpec, values: Tensor, ids: Tensor, bags: Tensor, num_bags: int) -> Tensor:
+    """`values` `[ids, dim]`, each in one of `bags`, as `[num_bags, dim]`."""
     if spec.padding_idx is not None:
         bags = bags.masked_fill(ids == spec.padding_idx, num_bags)  # a spare bag, dropped below
     pooled = values.new_zeros((num_bags + 1, spec.embedding_dim))
@@ -155,7 +164,7 @@ def _pool(spec: TableSpec, bits: int, rows: Tensor, weights: Tensor, lengths: Te
     else:
         how = "mean" if spec.mode == "mean" else "amax"
         pooled = pooled.scatter_reduce(0, bags[:, None].expand_as(values), values, how, include_self=False)
-    return torch.cat(pooled[:num_bags].unflatten(0, lengths.shape).unbind(), dim=1)
+    return pooled[:num_bags]
 
 
 def _signature(features: Sequence[str], num_dense: int, tables: Mapping[str, Tensor]) -> dict[str, Any]:

@@ -64,7 +64,7 @@ class NamedTower(nn.Module):
             (at, back) for at, name in enumerate(features.widths) for back in self._places(name).values()
         ]
         self._slots: Tensor
-        self.register_buffer("_slots", torch.tensor(slots).T, persistent=False)
+        self.register_buffer("_slots", torch.tensor(slots).T.contiguous(), persistent=False)
 
     def score(self, inputs: Inputs) -> Tensor:
         """Logits, `[batch]`."""
