@@ -36,16 +36,21 @@ def identify(device: torch.device) -> str:
     return str(torch.cuda.get_device_properties(device).uuid) if is_gpu else socket.gethostname()
 
 
-def device_memory(device: torch.device) -> int | None:
-    """All of the device's memory in bytes, used or not. None if there is no telling."""
+def device_memory(device: torch.device, sharers: int = 1) -> int | None:
+    """The most bytes that each of `sharers` processes can have on a device. None if there is no telling."""
     if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
+        return torch.cuda.get_device_properties(device).total_memory // sharers
     limits = []
     if device.type == "cpu":
         with suppress(AttributeError, OSError, ValueError):
-            limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+            limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // sharers)
         with suppress(OSError, ValueError):
-            limits.append(int(CONTAINER_LIMIT.read_text()))
+            limits.append(int(CONTAINER_LIMIT.read_text()) // sharers)
+        with suppress(ImportError):
+            import resource  # Windows has none.
+
+            own = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+            limits += [limit for limit in own if limit != resource.RLIM_INFINITY]
     return min(limits, default=None)
 
 

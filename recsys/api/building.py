@@ -7,7 +7,7 @@ import torch
 
 from recsys.config.settings import AUTO, ModelSettings, TablesSettings, TrainerSettings, TrainSettings
 from recsys.data import FeatureEncoder, PreparedData
-from recsys.devices import device_memory, identify
+from recsys.devices import device_memory, format_bytes, identify
 from recsys.distributed import Plan, plan_sharding
 from recsys.errors import ConfigError
 from recsys.models import Features, NamedTower
@@ -146,21 +146,45 @@ def build_step(
 def _plan_tables(
     settings: TrainSettings, model: ModelDescription, data: PreparedData, device: torch.device, world: World
 ) -> Plan:
-    """Refuses tables that do not fit, before any is allocated. All ranks get the same plan."""
+    """Refuses a model that does not fit, before any of it is allocated. All ranks get the same plan."""
     shardings = {spec.name: settings.tables.sharding for spec in model.tables}
     shardings |= {name: table.sharding for name, table in settings.tables.per_table.items() if table.sharding}
-    places = world.gather((identify(device), device_memory(device)))
-    shares = [place[1] // places.count(place) for place in places if place[1] is not None]
+    places = world.gather(identify(device))
+    memory = min(
+        filter(None, world.gather(device_memory(device, places.count(identify(device))))), default=None
+    )
+    if memory is not None and model.target is None:
+        memory -= _tower_bytes(model, memory)
     try:
         return plan_sharding(
             model.tables,
             world_size=world.size,
             batch_size=settings.trainer.batch_size,
             bag_sizes={name: data.bag_sizes.get(name, 1) for spec in model.tables for name in spec.features},
-            memory_per_device=min(shares, default=None),
+            memory_per_device=memory,
             dtype=model.dtype,
             optimizer=settings.optimizer.name,
             overrides={name: sharding for name, sharding in shardings.items() if sharding != AUTO},
         )
     except ValueError as error:
-        raise ConfigError(str(error)) from error
+        keys = "dataset.hash_rows, dataset.min_count, model.embedding_dim, tables.dtype and tables.sharding"
+        raise ConfigError(f"{error}. The settings for that are {keys}") from error
+
+
+def _tower_bytes(model: ModelDescription, memory: int) -> int:
+    """Of its weights, their gradients and AdamW's two moments."""
+    try:
+        with torch.device("meta"):
+            need = 4 * sum(weight.nbytes for weight in model.build_tower().parameters())
+        amount = format_bytes(need)
+    except (RuntimeError, ValueError):  # Its sizes overflow.
+        need, amount = memory, "more than can be counted"
+    if need >= memory:
+        sizes = {
+            key: size for key, size in model.options.items() if size and not isinstance(size, bool | float)
+        }
+        raise ConfigError(
+            f"the tower does not fit: training it takes {amount}, and the device has {format_bytes(memory)}; "
+            f"lower {', '.join(f'model.{key}={size}' for key, size in sizes.items())}, or use fewer columns"
+        )
+    return need

@@ -55,7 +55,7 @@ class ModelSettings:
             valid = all(isinstance(width, int) and width > 0 for width in widths)
             require(key, widths, valid, "a list of positive widths")
         require("model.dropout", self.dropout, 0 <= self.dropout < 1, "at least 0 and below 1")
-        require("model.cross_layers", self.cross_layers, self.cross_layers >= 0, "at least 0")
+        require("model.cross_layers", self.cross_layers, 0 <= self.cross_layers <= 1000, "from 0 to 1000")
         require_positive("model.cross_rank", self.cross_rank)
         if self.name == CUSTOM and self._target_ is None:
             raise ConfigError("model=custom needs model._target_, the tower's class, as in towers.MyTower")

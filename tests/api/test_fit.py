@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import datasets
 import numpy as np
@@ -17,8 +18,9 @@ import torch
 import recsys
 from recsys.data import DataError, DataWarning
 from recsys.training.step import TrainStep
+from tests.api.conftest import SMALL
 from tests.cli.own_towers import Wide
-from tests.cli.training_processes import assert_identical, before_step
+from tests.cli.training_processes import assert_identical, before_step, finish_on_ranks
 from tests.inference.shop import run_command, shop_rows
 
 ARGUMENTS = (
@@ -233,3 +235,20 @@ def test_neither_the_package_nor_help_imports_torch():
     )
     assert result.returncode == 0, result.stderr
     assert all(key in result.stdout for key in ("batch_size: 256", "dlrm_kaggle", "bits:", "input: null"))
+
+
+def fit_twice(rank):
+    with mock.patch("recsys.api.fitting.write_picture"):
+        for name in ("first", "second"):
+            run = recsys.fit(shop_rows(600), **SMALL, device="cpu", output_dir=name)
+            assert not torch.distributed.is_initialized()
+    assert rank > 0 or run.evaluate(shop_rows(50))["rows"] == 50
+
+
+def test_ranks_fit_twice_and_as_the_command_does(fit, rows):
+    pyarrow.parquet.write_table(rows, "rows.parquet")
+    finish_on_ranks(
+        2, *ARGUMENTS, "dataset.path=rows.parquet", "device=cpu", "output_dir=run", setup=fit_twice
+    )
+    assert_same_model("first", "run")
+    assert_same_model("second", "run")

@@ -69,7 +69,19 @@ def test_a_bad_setting_is_named_before_any_work(command, monkeypatch, tmp_path, 
         (["dataset.path=absent.tsv"], "absent.tsv"),
         ([*SMALL, "+tables.per_table.C99.mode=max"], "tables.per_table.C99 names no table"),
         ([*SMALL, "tables.padding_idx=100000"], "padding_idx 100000 is outside"),
-        ([*SMALL, "model.embedding_dim=10000000000"], "do not fit"),
+        ([*SMALL, "model.embedding_dim=10000000000"], "model.embedding_dim=10000000000"),
+        ([*SMALL, "model.top_mlp=[2000000,2000000]"], "the tower does not fit: training it takes 64.0 TB"),
+        ([*SMALL, f"model.top_mlp=[{2**62},{2**70}]"], "the tower does not fit"),
+        (
+            [
+                *SMALL,
+                "dataset.hashed=[C1]",
+                "dataset.hash_rows=9000000",
+                "model=dlrm_kaggle",
+                "model.embedding_dim=100000",
+            ],
+            "the tables and their optimizer state do not fit",
+        ),
     ],
 )
 def test_a_setting_that_does_not_fit_the_data_leaves_no_run(command, tmp_path, arguments, message):
