@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from string import punctuation
 
 from recsys.errors import ConfigError, require
 
@@ -18,6 +19,7 @@ COLUMN_SETTINGS = (
     "ignore",
     "columns",
 )
+FORM_SETTINGS = ("separator", "quote", "escape", "decimal", "text_encoding", "positive")
 MAX_TABLE_ROWS = 2**31 - 1  # Rows are cached as int32.
 
 _CHOICES = {
@@ -27,8 +29,37 @@ _CHOICES = {
 }
 
 
+@dataclass(frozen=True, kw_only=True)
+class FileForm:
+    """How a file was saved. Prediction takes these settings too, without the `dataset.`."""
+
+    separator: str | None = None
+    quote: str = '"'
+    escape: str = "none"
+    decimal: str = "point"
+    text_encoding: str = "utf-8"
+    positive: str | None = None
+
+    def __post_init__(self) -> None:
+        is_mark = isinstance(self.quote, str) and len(self.quote) == 1 and self.quote in punctuation
+        self._require("quote", is_mark or self.quote == "none", "one punctuation mark, or none")
+        self._require("escape", self.escape in ("none", "backslash"), "one of none, backslash")
+        self._require("decimal", self.decimal in ("point", "comma"), "one of point, comma")
+        if (separator := self.separator) is not None:
+            is_free = isinstance(separator, str) and not {*separator} & {"\n", "\r", "\0", self.quote}
+            self._require("separator", is_free and separator != "", "text with no line break or quote in it")
+        self._require("positive", str(self.positive).strip() != "", "a label's value or null")
+        try:
+            "".encode(self.text_encoding)
+        except (LookupError, TypeError, ValueError):
+            self._require("text_encoding", False, "a text encoding's name, such as latin-1 or utf-16")
+
+    def _require(self, key: str, holds: bool, expected: str) -> None:
+        require(key, getattr(self, key), holds, expected)
+
+
 @dataclass(frozen=True)
-class DatasetSettings:
+class DatasetSettings(FileForm):
     """The `dataset.*` settings, which docs/data.md describes."""
 
     name: str = "criteo_small"
@@ -61,7 +92,10 @@ class DatasetSettings:
     dense_buckets: int = 16
     shared_tables: list[list[str]] = field(default_factory=list)
 
+    test_first: bool = False
+
     def __post_init__(self) -> None:
+        super().__post_init__()
         for key, choices in _CHOICES.items():
             self._require(key, getattr(self, key) in choices, f"one of {', '.join(choices)}")
         for key in ("path", "valid_path", "test_path", "cache_dir"):
@@ -70,6 +104,7 @@ class DatasetSettings:
             self._require(key, getattr(self, key) >= 1, "at least 1")
         for key in ("valid_fraction", "test_fraction"):
             self._require(key, 0 < getattr(self, key) < 1, "above 0 and below 1")
+        self._require("test_first", self.split == "ordered" or not self.test_first, "false with split=random")
         self._require("seed", self.seed >= 0, "at least 0")
         self._require("hash_rows", 1 <= self.hash_rows <= MAX_TABLE_ROWS, f"from 1 to {MAX_TABLE_ROWS}")
         self._require("dense_buckets", self.dense_buckets == 0 or self.dense_buckets >= 2, "0, or at least 2")
@@ -105,6 +140,9 @@ class DatasetSettings:
         self._require("list_separator", self.list_separator != "", "at least one character")
         self._require("label", self.label is None or self.label.strip() != "", "a column's name")
         self._require("label_threshold", math.isfinite(self.label_threshold or 0), "a finite number or null")
+        self._require(
+            "positive", None in (self.positive, self.label_threshold), "null with a label_threshold"
+        )
         if self.name != "custom":
             for key in COLUMN_SETTINGS:
                 unset = getattr(self, key) in (getattr(DatasetSettings, key, None), [], ())

@@ -72,8 +72,14 @@ def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if pa.types.is_dictionary(column.type):
-        column = column.dictionary_decode()
+        column = plain(column.dictionary).take(column.indices)
+    if isinstance(column, pa.ExtensionArray) and column.type != pa.bool8():
+        column = column.storage
     return column.cast(pa.string()) if column.type in (pa.large_string(), pa.string_view()) else column
+
+
+def is_binary(kind: pa.DataType) -> bool:
+    return kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(kind)
 
 
 def is_blank(column: pa.Array) -> bool:

@@ -3,8 +3,10 @@
 import hashlib
 import json
 import os
+import re
+import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -38,6 +40,7 @@ def build_once(entry: Path, build: Callable[[Path], Manifest | None]) -> Manifes
     """Unless `entry` is sound, have `build` fill an empty folder that then becomes `entry`."""
     if manifest := read_entry(entry):
         return manifest
+    _remove_abandoned_drafts(entry.parent)
     with writing_in(entry.parent), FileLock(entry.with_name(f"{entry.name}.lock")):
         if manifest := read_entry(entry):  # The process that held the lock has built it.
             return manifest
@@ -59,3 +62,12 @@ def writing_in(folder: Path) -> Iterator[None]:
         raise DataError(
             f"cannot write the cache in {folder}: {error}; set dataset.cache_dir to another folder"
         ) from error
+
+
+def _remove_abandoned_drafts(folder: Path) -> None:
+    """Those of any entry, as the one that a killed process was building may never be wanted again."""
+    for draft in (*folder.glob(".*-*"), *folder.glob("*.partial")):
+        lock = folder / f"{re.split('[-.]', draft.name.lstrip('.'))[0]}.lock"
+        if lock.exists():
+            with suppress(OSError), FileLock(lock, blocking=False):  # Its builder holds the lock while alive.
+                shutil.rmtree(draft)

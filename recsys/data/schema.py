@@ -2,14 +2,18 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import pyarrow as pa
 
+from recsys.config.dataset import FileForm
 from recsys.data.errors import DataError
 
 MAX_COLUMNS = 10_000
+MAX_BAG_IDS = 65_536
+RECBOLE_TYPE = re.compile(r"(?<=.):(token|float)(_seq)?$")
 _CRITEO_LONG_NAME = re.compile(r"^(?:(i)nteger|(c)ategorical)feature(?=\d+$)")
 
 
@@ -21,9 +25,12 @@ class Schema:
         categorical: Columns with one id in each row.
         lists: Columns with a bag of ids in each row.
         list_weights: For a column of `lists`, the column that holds a weight for each of its ids.
+            If that is the column itself, its items are `id:weight`.
         label_threshold: The least label that counts as 1. With None, labels are 0 or 1 already.
         headerless_columns: The columns, in order, of a text file that has no header.
         criteo: Whether Criteo's long column names are understood, and numbers in text must be whole.
+        negative: The other value of a label that has a `form.positive`, if it is known.
+        id_rules: The version of the rules that bring ids into one spelling.
     """
 
     label: str
@@ -35,11 +42,23 @@ class Schema:
     label_threshold: float | None = None
     headerless_columns: tuple[str, ...] = ()
     criteo: bool = False
+    form: FileForm = field(default_factory=FileForm)
+    negative: str | None = None
+    id_rules: int = 2
 
     @property
     def inputs(self) -> tuple[str, ...]:
         """The columns that a prediction needs."""
-        return (*self.dense, *self.categorical, *self.lists, *dict.fromkeys(self.list_weights.values()))
+        return tuple(
+            dict.fromkeys((*self.dense, *self.categorical, *self.lists, *self.list_weights.values()))
+        )
+
+    def with_form(self, changes: Mapping[str, Any]) -> Self:
+        """For files that were saved otherwise. A key that is None keeps its value."""
+        form = replace(self.form, **{key: value for key, value in changes.items() if value is not None})
+        return replace(
+            self, form=form, negative=None if form.positive != self.form.positive else self.negative
+        )
 
     def key(self, name: str) -> str:
         """Equal for names that mean the same column."""
@@ -77,8 +96,13 @@ CRITEO = Schema("label", _COUNTS, _IDS, headerless_columns=("label", *_COUNTS, *
 
 
 def name_key(name: str) -> str:
-    """`User ID`, `user_id` and `userId` are one name."""
-    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())
+    """`User ID`, `user_id`, `userId` and RecBole's `user_id:token` are one name."""
+    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", RECBOLE_TYPE.sub("", name)).casefold())
+
+
+def check_column_count(count: int, place: object) -> None:
+    if count > MAX_COLUMNS:
+        raise DataError(f"{place}: {count:,} columns; the limit is {MAX_COLUMNS:,}")
 
 
 def natural_order(name: str) -> list[str]:

@@ -1,23 +1,37 @@
 """Rows to be scored, in their order and past the cache."""
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from recsys.config.dataset import FORM_SETTINGS
 from recsys.data.batch import Batch
-from recsys.data.errors import warn
+from recsys.data.errors import DataError, warn
 from recsys.data.features.encoder import FeatureEncoder
 from recsys.data.features.parsing import parse_rows, without_unused_label
-from recsys.data.readers.reading import read_files, read_tables
-from recsys.data.sources.files import find_files
+from recsys.data.features.records import EncodedRows
+from recsys.data.readers.reading import Convert, read_files, read_tables
+from recsys.data.readers.row_file import Findings
+from recsys.data.schema import Schema
+from recsys.data.sources.files import find_files, stamps
 from recsys.data.sources.memory import as_tables, is_path
+
+# A short last piece would draw a warning by chance too often.
+_FEWEST_LATER_ROWS = 100
 
 
 def read_batches(
-    rows: Any, encoder: FeatureEncoder, *, labels: bool, max_rows: int = 8192
+    rows: Any,
+    encoder: FeatureEncoder,
+    *,
+    labels: bool,
+    max_rows: int = 8192,
+    form: Mapping[str, Any] | None = None,
 ) -> Iterator[Batch]:
     """Stream a file, folder or glob, or rows in memory. A table with no rows gives one empty batch.
 
@@ -25,23 +39,28 @@ def read_batches(
 
     Args:
         labels: Whether to read the label where the rows have it. Otherwise its column is ignored.
+        form: Keys of `FileForm`, for rows that were saved otherwise than in training. None changes nothing.
     """
-    schema = encoder.schema
+    schema = encoder.schema.with_form(form) if form else encoder.schema
 
     def parse(table: pa.Table) -> pa.Table:
         return parse_rows(without_unused_label(table, schema, wanted=labels), schema)
 
-    if is_path(rows):
-        pieces = read_files(find_files(os.fspath(rows)), schema, parse, require_label=False)
-    else:
-        pieces = read_tables(as_tables(rows), schema, parse, max_rows)
-    for index, parsed in enumerate(pieces):
-        encoded = encoder.encode_parsed(parsed)
-        for warning in encoder.unfamiliar_columns(encoded) if index == 0 else ():
-            warn(f"{rows}: {warning}" if is_path(rows) else warning)
-        for start in range(0, max(len(encoded), 1), max_rows):
-            own = encoded.take(np.arange(start, min(start + max_rows, len(encoded))))
-            yield encoder.layout.batch(own, labelled=schema.label in parsed.column_names)
+    pieces = (
+        _read(rows, schema, parse) if is_path(rows) else read_tables(as_tables(rows), schema, parse, max_rows)
+    )
+    warned: set[str] = set()
+    try:
+        for index, parsed in enumerate(pieces):
+            encoded = encoder.encode_parsed(parsed)
+            if index == 0 or len(encoded) >= _FEWEST_LATER_ROWS:
+                _warn_of_unknown_ids(rows, encoder, encoded, warned)
+            for start in range(0, max(len(encoded), 1), max_rows):
+                own = encoded.take(np.arange(start, min(start + max_rows, len(encoded))))
+                yield encoder.layout.batch(own, labelled=schema.label in parsed.column_names)
+    except DataError as error:
+        error.args = (_as_prediction_keys(str(error)),)
+        raise
 
 
 def read_rows(path: str | os.PathLike[str], encoder: FeatureEncoder) -> Iterator[pa.Table]:
@@ -56,9 +75,31 @@ def read_rows(path: str | os.PathLike[str], encoder: FeatureEncoder) -> Iterator
         parse_rows(rows := without_unused_label(rows, schema), schema)
         return rows
 
-    paths = find_files(os.fspath(path))
-    for index, rows in enumerate(read_files(paths, schema, checked, require_label=False)):
+    for index, rows in enumerate(_read(path, schema, checked)):
         if index == 0:
-            for warning in encoder.unfamiliar_columns(encoder.encode_parsed(parse_rows(rows, schema))):
-                warn(f"{path}: {warning}")
+            _warn_of_unknown_ids(path, encoder, encoder.encode_parsed(parse_rows(rows, schema)), set())
         yield rows
+
+
+def _read(location: str | os.PathLike[str], schema: Schema, convert: Convert) -> Iterator[pa.Table]:
+    paths, findings, told = find_files(os.fspath(location)), Findings(), 0
+    before = stamps(paths)
+    for rows in chain(read_files(paths, schema, convert, findings, require_label=False), [None]):
+        for warning in list(findings.warnings.values())[told:]:
+            warn(_as_prediction_keys(warning))
+            told += 1
+        if rows is not None:
+            yield rows
+    if stamps(paths) != before:
+        warn(f"{location} changed while it was read, so the results may match neither version; run again")
+
+
+def _warn_of_unknown_ids(rows: Any, encoder: FeatureEncoder, encoded: EncodedRows, warned: set[str]) -> None:
+    for column, warning in encoder.unfamiliar_columns(encoder.count_unknown(encoded)).items():
+        if column not in warned:
+            warned.add(column)
+            warn(f"{rows}: {warning}" if is_path(rows) else warning)
+
+
+def _as_prediction_keys(message: str) -> str:
+    return re.sub(rf"\bdataset\.({'|'.join(FORM_SETTINGS)})\b", r"\1", message)

@@ -10,6 +10,7 @@ from recsys.data.arrays import plain
 from recsys.data.features.parsing import parse_rows, read_ids, read_numbers
 from recsys.data.readers import text
 from recsys.data.readers.reading import read_files
+from recsys.data.readers.row_file import Findings
 from recsys.data.schema import CRITEO
 from tests.data.criteo_rows import HEADER, as_text, make_rows
 
@@ -23,7 +24,7 @@ def read(path, **options):
         parse_rows(rows, CRITEO)
         return rows
 
-    return pa.concat_tables(read_files([path], CRITEO, checked, **options))
+    return pa.concat_tables(read_files([path], CRITEO, checked, Findings(), **options))
 
 
 def as_fields(table):
@@ -55,6 +56,15 @@ SAME_ROWS = {
     "title": 'Clicks, "March"\n\n' + as_text([HEADER, *ROWS], ","),
     "reversed columns": as_text([row[::-1] for row in [HEADER, *ROWS]]),
     "index column": as_text([["", *HEADER], *([str(n), *row] for n, row in enumerate(ROWS))], ","),
+    "index column, no header": as_text([[str(n), *row] for n, row in enumerate(ROWS)], ","),
+    "shuffled index": as_text([[str(n * 5 % 7), *row] for n, row in enumerate(ROWS)], ","),
+    "index and numbered header": as_text(
+        [["", *map(str, range(40))], *([str(n), *row] for n, row in enumerate(ROWS))], ","
+    ),
+    **{
+        f"header from {prefix}{first}": as_text([[f"{prefix}{n + first}" for n in range(40)], *ROWS], ",")
+        for prefix, first in (("_", 1), ("_c", 0), ("V", 1), ("column_", 1))
+    },
     "trailing separator": as_text(ROWS, newline="\t\n"),
     "quoted": as_text([[f'"{field}"' for field in row] for row in [HEADER, *ROWS]], ","),
     "floats": CLEAN.replace("\t260\t", "\t260.0\t"),
@@ -98,7 +108,7 @@ FAULTS = {
     as_text([HEADER]): "has no rows",
     "Clicks\n" + CLEAN: "line 1: expected Criteo's 40 columns.*found 1 column$",
     as_text([ROWS[0][:20], *ROWS]): "line 1: .*found 20 columns",
-    as_text([[str(n), *row] for n, row in enumerate(ROWS)]): "line 1: .*found 41 columns",
+    as_text([["7", *row] for row in with_field(ROWS, 0, 39, "a")]): "line 1: .*found 41 columns",
     CLEAN + "\n1\t2\n": "line 8: expected 40 columns.*found 2",
     as_text([row[1:] for row in ROWS]): "no label column",
     as_text(with_field(ROWS, 2, 0, "2")): "line 3: column 'label' holds '2', which is not 0 or 1",

@@ -138,8 +138,8 @@ def test_warnings(tmp_path):
         "row": "is unique per",
         "tags": "never holds two",
         "genres": "is read as",
-        "zone": "holds whole numbers",
     }
+    assert "note: whole floats are read as amounts in 'zone'" in summary
 
 
 def test_large_counts_of_distinct_ids_are_estimated(tmp_path, monkeypatch):
@@ -197,6 +197,7 @@ def test_the_stored_format_is_version_1(tmp_path):
         "label_threshold": None,
         "headerless_columns": [],
         "criteo": False,
+        "id_rules": 2,
     }
     assert [table["kind"] for table in stored["tables"]] == ["vocabulary", "vocabulary", "buckets"]
     rows = pa.table({"price": [9.5] * 2, "city": ["Malmö", "New York, NY"], "tags": ["red|7", "big"]})

@@ -1,5 +1,7 @@
+import datetime
 import json
 import math
+import uuid
 
 import numpy as np
 import pyarrow as pa
@@ -68,6 +70,51 @@ def test_spellings_of_one_id_are_counted_together():
     assert rows_of(fit(item=spellings, min_count=3), item=[*spellings, "cafe"]) == [1, 1, 1, 0]
 
 
+NOON = datetime.datetime(2024, 3, 1, 12, 0, 0, 500_000, datetime.UTC)
+KEY = uuid.UUID(int=2**127 + 9)
+SPELLINGS = {
+    "15000000": [["1.5E7"], ["1.5e+07"], [15e6], [15_000_000], [b"15000000"]],
+    "2024-03-01 12:00:00.5": [
+        ["2024-03-01T12:00:00.500Z"],
+        ["2024-03-01 13:30:00.50+01:30"],
+        ["2024-03-01 07:00:00.5-05"],
+        ["2024-03-01 12:00:00.500000 UTC"],
+        *(
+            pa.array([NOON], pa.timestamp(unit, zone))
+            for unit in ("ms", "ns")
+            for zone in (None, "Asia/Tokyo")
+        ),
+    ],
+    "2024-03-01": [["2024-02-29T23:00:00-0100"], ["2024-03-01 00:00"], [NOON.date()]],
+    "12:00:00": [pa.array([datetime.time(12)], pa.time64("us"))],
+    str(KEY): [[KEY.bytes], pa.array([KEY.bytes], pa.binary(16)), pa.array([KEY.bytes], pa.uuid())],
+    "0009": [[b"\0\t"]],
+    "0020": [[b"\0 "]],
+}
+
+
+def test_an_id_is_the_same_in_every_type_unit_and_zone():
+    encoder = fit(item=list(SPELLINGS))
+    for usual, others in SPELLINGS.items():
+        assert [rows_of(encoder, item=other) for other in others] == [rows_of(encoder, item=[usual])] * len(
+            others
+        )
+    assert rows_of(encoder, item=["15e6", "2024-03-01T12:00:00.5+01:00", "2024-13-01T12:00:00Z"]) == [0, 0, 0]
+
+
+def test_an_encoder_of_the_first_release_keeps_its_spellings_and_its_digest(tmp_path):
+    spellings = ["1.5E7", "15000000", "2024-03-01T12:00:00Z", "2024-03-01 12:00:00"]
+    assert len(set(rows_of(fit(item=spellings, encoding="hash"), item=spellings))) == 2
+    fit(item=spellings, encoding="hash").save(tmp_path)
+    stored = json.loads((tmp_path / "encoder.json").read_text())
+    del stored["schema"]["id_rules"]
+    (tmp_path / "encoder.json").write_text(json.dumps(stored))
+    old = FeatureEncoder.load(tmp_path)
+    assert rows_of(old, item=spellings) == (hash_text(pa.array(spellings)) % 100_000).tolist()
+    old.save(tmp_path)
+    assert json.loads((tmp_path / "encoder.json").read_text()) == stored
+
+
 def test_a_vocabulary_may_be_empty():
     assert rows_of(fit(item=["a", "b"], min_count=2), item=["a", "c"]) == [0, 0]
 
@@ -116,7 +163,6 @@ def test_batch_layout():
         ({"x": ["1", "one"], "item": ["a", "a"]}, "row 2: column 'x' holds 'one'"),
         ({"x": [1], "item": [2.0**53]}, "column 'item' .* not an exact id"),
         ({"x": [1], "item": [["a"]]}, "column 'item' has type list"),
-        ({"x": [1], "item": [b"\xff"]}, "column 'item' cannot be read as text"),
         ({"x": [1], "item": ["a"], "y": [0.5]}, "column 'y' holds 0.5"),
     ],
 )

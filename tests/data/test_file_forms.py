@@ -187,7 +187,7 @@ def test_prediction_warns_of_skipped_lines_and_respelt_ids(tmp_path, clean):
         assert sum(map(len, read_rows(path, clean.encoder))) == 40
     skipped, unknown = (str(warning.message) for warning in caught)
     assert "line 42: lines with no values are skipped" in skipped
-    assert "100% of the first ids in column 'city' are unknown" in unknown
+    assert "100% of the ids in column 'city' are unknown" in unknown
 
 
 def test_tables_in_memory_encode_as_their_text_does(clean):

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from filelock import FileLock
 from torchmetrics.functional.classification import binary_auroc
 
 from recsys.data import DataError, DatasetConfig, FeatureEncoder, Loader, prepare
@@ -51,6 +52,8 @@ def test_ordered_splits_keep_the_last_rows_for_testing(config, monkeypatch):
     monkeypatch.setattr(split_module, "CHUNK_ROWS", 33)
     splits = row_numbers(prepare(replace(config, split="ordered")))
     assert splits == [list(range(80)), list(range(80, 90)), list(range(90, 100))]
+    splits = row_numbers(prepare(replace(config, split="ordered", test_first=True, test_fraction=0.15)))
+    assert splits == [list(range(75)), list(range(90, 100)), list(range(75, 90))]
 
 
 def test_with_a_test_file_validation_comes_out_of_the_training_file(config, tmp_path):
@@ -136,6 +139,22 @@ def test_an_unfinished_entry_is_never_used(tmp_path):
     build_once(entry, lambda folder: (folder / "whole").touch())
     assert sorted(path.name for path in entry.iterdir()) == ["entry.json", "whole"]
     assert not list(tmp_path.glob(".entry-*"))
+
+
+def test_drafts_of_killed_builders_go_and_those_of_live_ones_stay(tmp_path):
+    for name in (".killed-x1/killed", "old.partial", ".live-x2/live"):
+        (tmp_path / name).mkdir(parents=True)
+    for name in ("killed.lock", "old.lock"):
+        (tmp_path / name).touch()
+    with FileLock(tmp_path / "live.lock"):
+        build_once(tmp_path / "entry", lambda folder: None)
+    assert sorted(path.name for path in tmp_path.iterdir() if path.is_dir()) == [".live-x2", "entry"]
+
+
+def test_settings_of_later_releases_are_in_a_fingerprint_only_if_set(config):
+    usual = prepare(config).fingerprint
+    assert len([key for key in usual if key.startswith("dataset.")]) == 10
+    assert prepare(replace(config, quote="none")).fingerprint.keys() - usual.keys() == {"dataset.quote"}
 
 
 def test_simultaneous_calls_encode_once(config, monkeypatch):

@@ -8,9 +8,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
-from recsys.config.dataset import COLUMN_SETTINGS, ENCODING_SETTINGS, SPLIT_SETTINGS, DatasetSettings
+from recsys.config.dataset import (
+    COLUMN_SETTINGS,
+    ENCODING_SETTINGS,
+    FORM_SETTINGS,
+    SPLIT_SETTINGS,
+    DatasetSettings,
+)
 from recsys.data.cache.split import SPLITS, TRAIN, Chunk, Partition, Split, SplitWriter, stage
 from recsys.data.entries import build_once, cache_root, entry_name, read_entry
 from recsys.data.errors import DataError, warn
@@ -18,16 +25,20 @@ from recsys.data.features.encoder import FeatureEncoder
 from recsys.data.features.fitting import fit_encoder, group_columns
 from recsys.data.features.parsing import parse_rows
 from recsys.data.features.records import EncodedRows
-from recsys.data.features.roles import Roles, find_roles
+from recsys.data.features.roles import HastyRolesError, Roles, find_roles, unread_columns
 from recsys.data.features.summary import Profile, misleading_columns, summarize
 from recsys.data.prefetch import map_ahead
 from recsys.data.readers.reading import read_files
+from recsys.data.readers.row_file import Findings
+from recsys.data.schema import listed
 from recsys.data.sources import synthetic
 from recsys.data.sources.files import Source, find_source
 from recsys.display import progress_bar
 
 # Raise it when the same source and settings would be read, split, encoded or stored differently.
-CACHE_VERSION = 4
+CACHE_VERSION = 5
+# A fingerprint has these only where they are set, so that those of earlier runs stay as they are.
+_LATER_SETTINGS = (*FORM_SETTINGS, "test_first")
 
 Rows = TypeVar("Rows", bound=Sized)
 
@@ -64,14 +75,21 @@ class PreparedData:
         return self.train.bag_sizes
 
 
-def prepare(config: DatasetSettings, *, encoder: FeatureEncoder | None = None) -> PreparedData:
+def prepare(
+    config: DatasetSettings, *, encoder: FeatureEncoder | None = None, add_counts: bool = False
+) -> PreparedData:
     """Find, split and encode the rows, or reuse an earlier call's work. Processes may call this at once.
 
     A given `encoder` is used as it is, with its own column roles. Otherwise one is fitted on the training
     split.
+
+    Args:
+        add_counts: For a model that goes on to train on these rows: return a copy of `encoder` whose
+            `row_counts` take them in, so that pruning keeps what they teach. It has their form of files.
     """
     source = find_source(config)
     keys = SPLIT_SETTINGS + ENCODING_SETTINGS + (COLUMN_SETTINGS if config.name == "custom" else ())
+    keys += tuple(key for key in _LATER_SETTINGS if getattr(config, key) != getattr(DatasetSettings, key))
     # Through JSON, so that a fingerprint equals its stored copy.
     settings = json.loads(json.dumps({f"dataset.{key}": getattr(config, key) for key in keys}))
     key = [CACHE_VERSION, source.stamps(), settings]
@@ -82,12 +100,15 @@ def prepare(config: DatasetSettings, *, encoder: FeatureEncoder | None = None) -
     if built is None or built["content"]["encoder"] != digest:
         entry = entry if digest is None else entry.with_name(entry_name([key, digest]))
         built = build_once(entry, partial(build_entry, source=source, config=config, given=encoder))
-    encoder = encoder or FeatureEncoder.load(entry)
+    if encoder is None:
+        encoder = FeatureEncoder.load(entry)
+    elif add_counts:
+        encoder = FeatureEncoder.load(entry).with_counts_of(encoder)
     train, valid, test = (Split(entry / f"{name}.records", encoder.layout) for name in SPLITS)
     for warning in built["warnings"]:
         warn(warning)
     summary = "\nwarning: ".join([built["table"], *built["warnings"]])
-    fingerprint = settings | built["content"]
+    fingerprint = settings | built["content"] | ({"encoder": encoder.digest()} if add_counts else {})
     return PreparedData(encoder, train, valid, test, source.description, source.notice, fingerprint, summary)
 
 
@@ -96,40 +117,42 @@ def build_entry(
 ) -> dict[str, Any]:
     """Parse the rows once, fit an encoder, then encode every split."""
     stamps = source.stamps()
-    roles = find_roles(source.files.get("train", []), config, None if given is None else given.schema)
-    schema = roles.schema
-    if given is None:
-        group_columns(schema, config)  # A mistyped name is refused before the long read.
-
     with tempfile.TemporaryDirectory(dir=folder) as staging:
-        parts = {
-            name: stage(_with_progress(chunks, f"Reading {name}"), Path(staging, name))
-            for name, chunks in _parse(source, roles).items()
-        }
+        read = partial(_read, source, config, given, Path(staging))
+        try:
+            roles, parts, doubts = read(hasty=True)
+        except HastyRolesError:
+            roles, parts, doubts = read(hasty=False)
+        schema = roles.schema
         digests = source.digests()
         if source.stamps() != stamps:
             raise DataError(f"the data at {source.description} changed while it was read; run again")
         partition, total = Partition(parts, config), len(parts["train"])
         chunks = _with_progress(partition.chunks("train"), "Fitting", total)
         shares = ((chunk.table, chunk.rows_of(TRAIN)) for chunk in chunks)
-        encoder = given or fit_encoder(shares, partition.sizes["train"], schema, config)
+        if given is None:
+            encoder = fit_encoder(shares, partition.sizes["train"], schema, config)
+        else:
+            encoder = given.uncounted(schema)
         profile = Profile(schema, total)
-        first_rows: dict[str, EncodedRows] = {}
+        unknown: dict[str, np.ndarray] = {}
         writers = [SplitWriter(folder / f"{name}.records", encoder.layout) for name in SPLITS]
         for name, rows in parts.items():
             chunks = _with_progress(partition.chunks(name), f"Encoding {name}", len(rows))
             for split, encoded in _encode(chunks, encoder, profile if name == "train" else None):
                 writers[split].write(encoded)
-                if given is None and split == TRAIN:
+                if split == TRAIN:
                     encoder.count_training_rows(encoded)
-                else:
-                    first_rows.setdefault(SPLITS[split], encoded)
-    if given is None:
-        encoder.save(folder)
+                if given is not None or split != TRAIN:
+                    found = (given or encoder).count_unknown(encoded, hashed=given is not None)
+                    unknown[SPLITS[split]] = found + unknown.get(SPLITS[split], 0)
+    encoder.save(folder)
 
-    doubts = list(roles.warnings)
-    for name, encoded in first_rows.items():
-        doubts += [f"{name} rows: {warning}" for warning in encoder.unfamiliar_columns(encoded)]
+    unfamiliar: dict[str, str] = {}
+    for name in filter(unknown.__contains__, SPLITS):
+        for column, warning in (given or encoder).unfamiliar_columns(unknown[name]).items():
+            unfamiliar.setdefault(column, f"{name} rows: {warning}")
+    doubts += unfamiliar.values()
     for name, digest in digests.items():
         if name != "train" and digest == digests["train"]:
             doubts.append(f"dataset.{name}_path holds the training rows, so its metrics mean little")
@@ -138,20 +161,47 @@ def build_entry(
         "valid_content": digests.get("valid"),
         "test_content": digests.get("test"),
         **{f"{name}_rows": size for name, size in partition.sizes.items()},
-        "encoder": encoder.digest(),
+        "encoder": (given or encoder).digest(),
     }
-    doubts += misleading_columns(profile)
-    return {"content": content, "table": summarize(profile, encoder), "warnings": doubts}
+    doubts += misleading_columns(profile, roles.rounded)
+    return {"content": content, "table": summarize(profile, encoder, roles.notes), "warnings": doubts}
 
 
-def _parse(source: Source, roles: Roles) -> dict[str, Iterator[pa.Table]]:
+def _read(
+    source: Source, config: DatasetSettings, given: FeatureEncoder | None, staging: Path, *, hasty: bool
+) -> tuple[Roles, dict[str, pa.Table], list[str]]:
+    """The columns' roles, the parsed rows of each part, and warnings."""
+    roles = find_roles(
+        source.files.get("train", []), config, None if given is None else given.schema, hasty=hasty
+    )
+    schema, findings = roles.schema, Findings()
+    if given is None:
+        group_columns(schema, config)  # A mistyped name is refused before the long read.
+
     def parse(rows: pa.Table) -> pa.Table:
+        if roles.hasty is not None and unread_columns(findings.names, schema, config):
+            raise HastyRolesError
         roles.check_guesses(rows)
-        return parse_rows(rows, roles.schema)
+        return parse_rows(rows, schema)
 
+    # The other parts' columns do not matter.
+    others = Findings(warnings=findings.warnings)
+    streams = {
+        name: read_files(paths, schema, parse, findings if name == "train" else others)
+        for name, paths in source.files.items()
+    }
     if source.generated:
-        return {"train": map_ahead(parse, map(roles.schema.select, synthetic.generate(*source.generated)))}
-    return {name: read_files(paths, roles.schema, parse) for name, paths in source.files.items()}
+        streams["train"] = map_ahead(parse, map(schema.select, synthetic.generate(*source.generated)))
+    parts = {
+        name: stage(_with_progress(chunks, f"Reading {name}"), staging / f"{name}-{hasty}")
+        for name, chunks in streams.items()
+    }
+    doubts = [*roles.warnings, *findings.warnings.values()]
+    if unread := unread_columns(findings.names, schema, config):
+        doubts.append(
+            f"the model has no feature for {listed(unread)}; train anew, or name it in dataset.ignore"
+        )
+    return roles, parts, doubts
 
 
 def _encode(

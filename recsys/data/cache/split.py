@@ -25,6 +25,7 @@ TRAIN = 0
 CHUNK_ROWS = 65_536  # Random splits are drawn chunk by chunk, so changing this changes them.
 # Rows are worked on in smaller pieces, whose columns stay in the processor's cache.
 _PIECE_ROWS = 16_384
+_PIECE_BYTES = 1 << 28
 
 
 def stage(chunks: Iterator[pa.Table], path: Path) -> pa.Table:
@@ -60,6 +61,7 @@ class Partition:
     def __init__(self, parts: Mapping[str, pa.Table], config: DatasetSettings) -> None:
         self._parts = parts
         self._seed = config.seed if config.split == "random" else None
+        self._order = np.array([0, 2, 1] if config.test_first else [0, 1, 2])
         total = len(parts["train"])
         valid, test = (
             0 if name in parts else max(round(total * fraction), 1)
@@ -79,20 +81,21 @@ class Partition:
         """The rows of one of the parts, in their original order."""
         rows = self._parts[part]
         # What is still to be dealt to the first split, and to the first two.
-        owed = np.cumsum(self._shares[:2])
+        owed = np.cumsum(np.take(self._shares, self._order[:2]))
         for start in range(0, len(rows), CHUNK_ROWS):
             table = rows[start : start + CHUNK_ROWS]
             size = len(table)
             if part != "train":
                 splits = np.full(size, SPLITS.index(part))
             elif self._seed is None:
-                splits = owed.searchsorted(np.arange(start, start + size), side="right")
+                splits = self._order[owed.searchsorted(np.arange(start, start + size), side="right")]
             else:
                 dealt = owed * size // (len(rows) - start)
                 owed -= dealt
                 splits = dealt.searchsorted(permutation(size, self._seed, start, 1), side="right")
-            for first in range(0, size, _PIECE_ROWS):
-                yield Chunk(table.slice(first, _PIECE_ROWS), splits[first : first + _PIECE_ROWS])
+            step = min(_PIECE_ROWS, _PIECE_BYTES * size // table.nbytes + 1)
+            for first in range(0, size, step):
+                yield Chunk(table.slice(first, step), splits[first : first + step])
 
 
 class Split:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ import pyarrow as pa
 import safetensors
 import safetensors.numpy
 
+from recsys.config.dataset import FileForm
 from recsys.data.arrays import bag_lengths, bag_values, make_bags, plain
 from recsys.data.batch import Batch
 from recsys.data.errors import DataError
@@ -26,13 +28,18 @@ from recsys.storage import Fields, Format, StorageError, atomic_path, write_text
 _MOST_COMPARED_EDGES = 100  # Up to here, comparing with every edge is faster than a binary search.
 _FORMAT = Format("feature encoder", "encoder.json")
 _ARRAYS_FILE = "encoder.safetensors"
+_FORM_FIELDS = Fields(
+    separator=None, quote='"', escape="none", decimal="point", text_encoding="utf-8", positive=None
+)
+# These are left out of a file where they mean what their absence does, so that its digest stays the same.
+_LATER_FIELDS: dict[str, Any] = {"form": _FORM_FIELDS.read({}), "negative": None, "id_rules": 1}
 _SCHEMA_FIELDS = Fields(
     *("label", "dense", "categorical", "lists", "list_separator", "list_weights", "label_threshold"),
     *("headerless_columns", "criteo"),
+    **_LATER_FIELDS,
 )
 _TABLE_FIELDS = Fields("kind", "name", "num_embeddings", "features", "columns")
-_FEWEST_IDS = 20
-_MOSTLY = 0.95
+_CHANCE = 0.01  # That so many ids are unknown in rows like the training ones.
 
 
 @dataclass(frozen=True)
@@ -168,6 +175,7 @@ class FeatureEncoder:
         )
         self._scalings = {"dense_mean": dense_mean, "dense_scale": dense_scale}
         self._dense = list(zip(schema.dense, dense_mean, dense_scale, strict=True))
+        self._unknown_shares: dict[str, float] = {}
         self._row_counts = row_counts or {
             table.name: np.zeros(table.num_embeddings, np.int64) for table in tables
         }
@@ -220,17 +228,50 @@ class FeatureEncoder:
         for _, table, ids in self._looked_up(rows):
             np.add.at(self._row_counts[table.name], ids, 1)
 
-    def unfamiliar_columns(self, rows: EncodedRows) -> Iterator[str]:
-        """A warning for each column whose ids were mostly known in training, and nearly none is here."""
-        for feature, table, ids in self._looked_up(rows):
-            is_telling = isinstance(table, Vocabulary) and len(ids) >= _FEWEST_IDS
-            if is_telling and (unknown := np.mean(ids == 0)) >= _MOSTLY:
-                counts = self._row_counts[table.name]
-                if counts[0] < counts.sum() / 2:
-                    yield (
-                        f"{unknown:.0%} of the first ids in column {feature.column!r} are unknown to the "
-                        "model; check that they are written as in the training data"
+    def count_unknown(self, rows: EncodedRows, *, hashed: bool = True) -> np.ndarray:
+        """`[features, 2]`: how many ids of each feature the model has not learned, and how many there are.
+
+        Args:
+            hashed: Also go by the rows of hashed tables that training never looked up.
+        """
+        found = np.zeros((len(self._features), 2), np.int64)
+        for at, (_, table, ids) in enumerate(self._looked_up(rows)):
+            counts = self._row_counts[table.name]
+            if isinstance(table, Vocabulary):
+                found[at] = len(ids) - np.count_nonzero(ids), len(ids)
+            elif hashed and isinstance(table, HashedIds) and len(counts) == table.num_embeddings:
+                found[at] = len(ids) - np.count_nonzero(counts[ids]), len(ids)
+        return found
+
+    def unfamiliar_columns(self, found: np.ndarray) -> dict[str, str]:
+        """From `count_unknown`, a warning by column where most ids are unknown, and far more than usual."""
+        warnings = {}
+        for (feature, table), (unknown, total) in zip(self._features, found.tolist(), strict=True):
+            if 2 * unknown <= total:
+                continue
+            share, usual = unknown / total, self._usual_unknown_share(table)
+            if usual < min(0.5, share - 0.25):
+                # Chernoff's bound, so that a few rows are enough where training had hardly a rare id.
+                surprise = sum(
+                    n * math.log(n / total / p)
+                    for n, p in ((unknown, usual), (total - unknown, 1 - usual))
+                    if n
+                )
+                if math.exp(-surprise) < _CHANCE:
+                    warnings[feature.column] = (
+                        f"{share:.0%} of the ids in column {feature.column!r} are unknown to the model; "
+                        "unless they are new, check that they are written as in the training data"
                     )
+        return warnings
+
+    def uncounted(self, schema: Schema) -> Self:
+        """This encoder for `schema`'s form of files, with no training rows counted."""
+        return type(self)(schema, self.tables, **self._scalings, row_counts=None)
+
+    def with_counts_of(self, other: "FeatureEncoder") -> Self:
+        """This encoder, with the training counts of an earlier one added."""
+        counts = {name: own + other._row_counts[name] for name, own in self._row_counts.items()}
+        return type(self)(self.schema, self.tables, **self._scalings, row_counts=counts)
 
     def with_merged_counts(self) -> Self:
         """This encoder with two training counts for each table: of row 0, and of all others together."""
@@ -270,6 +311,7 @@ class FeatureEncoder:
     def _restore(cls, description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Self:
         roles = _SCHEMA_FIELDS.read(description["schema"])
         roles.update({key: tuple(value) for key, value in roles.items() if isinstance(value, list)})
+        roles["form"] = FileForm(**_FORM_FIELDS.read(roles["form"]))
         tables = []
         for table in map(_TABLE_FIELDS.read, description["tables"]):
             members = tuple(Feature(*own) for own in zip(table["features"], table["columns"], strict=True))
@@ -279,7 +321,21 @@ class FeatureEncoder:
         return cls(Schema(**roles), tables, arrays["dense_mean"], arrays["dense_scale"], counts)
 
     def _description(self) -> dict[str, Any]:
-        return {"schema": _SCHEMA_FIELDS.of(self.schema), "tables": list(map(_TABLE_FIELDS.of, self.tables))}
+        fields = _SCHEMA_FIELDS.of(self.schema) | {"form": _FORM_FIELDS.of(self.schema.form)}
+        schema = {name: own for name, own in fields.items() if (name, own) not in _LATER_FIELDS.items()}
+        return {"schema": schema, "tables": list(map(_TABLE_FIELDS.of, self.tables))}
+
+    def _usual_unknown_share(self, table: TableLookup) -> float:
+        """By Good and Turing's estimate: the training ids that have no row, or were seen just once."""
+        if table.name not in self._unknown_shares:
+            counts = self._row_counts[table.name]
+            rowless = counts[0] if isinstance(table, Vocabulary) else 0
+            if len(counts) == table.num_embeddings:
+                once = int(np.count_nonzero(counts == 1))
+            else:  # The fewest that merged counts allow.
+                once = max(2 * len(table.keys) - counts[1], 0)
+            self._unknown_shares[table.name] = float((rowless + once + 1) / (counts.sum() + 1))
+        return self._unknown_shares[table.name]
 
     def _fitted_arrays(self) -> dict[str, np.ndarray]:
         return self._scalings | {f"{table.name}.keys": table.keys for table in self.tables}

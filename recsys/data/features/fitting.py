@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from recsys.config.dataset import DatasetSettings
 from recsys.data.arrays import bag_values, permutation, plain
@@ -21,10 +22,12 @@ from recsys.data.features.encoder import (
 from recsys.data.features.roles import find_column
 from recsys.data.prefetch import map_ahead
 from recsys.data.schema import Schema
+from recsys.devices import device_memory, format_bytes
 from recsys.tables import is_valid_table_name
 
 _SAMPLE_ROWS = 500_000  # Means and quantiles come from a sample, so that memory is bounded.
 _SAMPLE_NUMBERS = 50_000_000
+_COUNT_BYTES = 24  # A row's count, and two copies of it while the encoder is saved.
 
 Share = tuple[pa.Table, np.ndarray]
 HashCounts = tuple[np.ndarray, np.ndarray]
@@ -88,7 +91,17 @@ def group_columns(schema: Schema, config: DatasetSettings) -> dict[tuple[str, ..
             shared[column] = group
     hashed = {find_column(name, columns, "hashed") for name in config.hashed}
     groups = (shared.get(column, (column,)) for column in columns)
-    return {group: config.encoding == "hash" or not hashed.isdisjoint(group) for group in groups}
+    tables = {group: config.encoding == "hash" or not hashed.isdisjoint(group) for group in groups}
+    needed, memory = (
+        sum(tables.values()) * config.hash_rows * _COUNT_BYTES,
+        device_memory(torch.device("cpu")),
+    )
+    if memory is not None and needed > memory:
+        raise DataError(
+            f"dataset.hash_rows is {config.hash_rows:,}: counting how often each row is used takes "
+            f"{format_bytes(needed)}, and this machine has {format_bytes(memory)}; lower it"
+        )
+    return tables
 
 
 def _claim(column: str, taken: set[str]) -> str:

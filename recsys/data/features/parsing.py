@@ -1,7 +1,6 @@
 """Raw rows in the one form that fitting and encoding take, so that text is worked on once."""
 
-from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -18,13 +17,17 @@ from recsys.data.arrays import (
     plain,
     text_bytes,
 )
-from recsys.data.errors import BadValueError, DataError
-from recsys.data.schema import Schema
+from recsys.data.errors import BadValueError
+from recsys.data.features.values import read_ids, read_labels, read_numbers, refuse
+from recsys.data.schema import MAX_BAG_IDS, Schema
 
-_MISSING_NUMBERS = ["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"]
-_TRUTH_WORDS = {"false": "0", "no": "0", "true": "1", "yes": "1"}
-_LARGEST = np.finfo(np.float32).max
-MAX_BAG_IDS = 65_536
+_LONG_ID_BYTES = 256
+_PRINTED_LISTS = {
+    r"^\s*(?:array\(\[(.*)\](?:, dtype=[^()]*)?\)|ARRAY\[(.*)\]|\{(.*)\}|set\(\))\s*$": r"[\1\2\3]",
+    r"^\s*(?:c|List|ArraySeq|ArrayBuffer|WrappedArray)\((.*)\)\s*$": r"[\1]",
+    r"^\s*\((?:([^()]*),|([^()]*,[^()]*))?\)\s*$": r"[\1\2]",  # Not "(no genres listed)".
+    r"np\.\w+\(([^()]*)\)": r"\1",
+}
 
 
 def parse_rows(rows: pa.Table, schema: Schema) -> pa.Table:
@@ -35,7 +38,7 @@ def parse_rows(rows: pa.Table, schema: Schema) -> pa.Table:
     raw = {name: plain(column) for name, column in zip(rows.column_names, rows.columns, strict=True)}
     parsed = {}
     if schema.label in raw:
-        parsed[schema.label] = read_labels(raw[schema.label], schema.label, schema.label_threshold)
+        parsed[schema.label] = read_labels(raw[schema.label], schema)
     for name in schema.dense:
         try:
             parsed[name] = read_numbers(
@@ -45,11 +48,9 @@ def parse_rows(rows: pa.Table, schema: Schema) -> pa.Table:
             remedy = "; if it holds ids, train with it in dataset.categorical or dataset.lists"
             raise BadValueError(error.row, error.cause + ("" if schema.criteo else remedy)) from None
     for name in schema.categorical:
-        parsed[name] = hash_text(read_ids(raw[name], name))
+        parsed[name] = _hash_ids(raw[name], name, schema)
     for name in schema.lists:
-        weight_name = schema.list_weights.get(name)
-        weights = None if weight_name is None else (raw[weight_name], weight_name)
-        parsed[name], bag_weights = read_bags(raw[name], name, schema.list_separator, weights)
+        parsed[name], bag_weights = _read_bags(raw, name, schema)
         if bag_weights is not None:
             parsed[weights_column(name)] = bag_weights
     return pa.table(parsed)
@@ -67,152 +68,57 @@ def weights_column(name: str) -> str:
     return f" {name} weights"
 
 
-def read_numbers(column: pa.Array, name: str, *, whole: bool = False) -> np.ndarray:
-    """float32, with NaN for a missing value. Rounding makes a stored float32 equal to its printed form.
-
-    Args:
-        whole: Refuse fractions, so that 4.406, written with a thousands point, is not taken for about 4.
-    """
-    try:
-        numbers = _cast(column, name, pa.float64())
-    except pa.ArrowInvalid:
-        numbers = _parse_untidy_numbers(_as_text(column, name), name)
-    values = numbers.to_numpy(zero_copy_only=False)
-    refuse(np.isinf(values), column, name, "a finite number")
-    if whole:
-        refuse(values > np.floor(values), column, name, "a whole number")
-    return values.clip(-_LARGEST, _LARGEST).astype(np.float32)
+def _hash_ids(column: pa.Array, name: str, schema: Schema) -> np.ndarray:
+    # Hashing takes a step for every eight bytes of the longest id, so long ones are worth doing once.
+    if column.type == pa.string() and column.nbytes > _LONG_ID_BYTES * len(column) > 0:
+        coded = column.dictionary_encode(null_encoding="encode")
+        return hash_text(read_ids(coded.dictionary, name, schema.id_rules))[coded.indices.to_numpy()]
+    return hash_text(read_ids(column, name, schema.id_rules))
 
 
-def read_labels(column: pa.Array, name: str, threshold: float | None) -> np.ndarray:
-    """float32, 0 or 1."""
-    labels = read_numbers(column, name)
-    refuse(np.isnan(labels), column, name, "a label")
-    if threshold is not None:
-        return (labels >= np.float32(threshold)).astype(np.float32)
-    expected = "0 or 1; for a rating, train with dataset.label_threshold, the least that counts as 1"
-    refuse((labels != 0) & (labels != 1), column, name, expected)
-    return labels
-
-
-def read_ids(column: pa.Array, name: str) -> pa.StringArray:
-    """Text in one spelling, with "" or null for a missing id. Saved encoders depend on these rules.
-
-    The integer 7, the float 7.0 and the text "7.0" are the id "7", which differs from "007".
-    """
-    if pa.types.is_floating(column.type):
-        column = _float_ids(column, name)
-    text = _as_text(column, name)
-    # Searching the bytes costs far less than any of the rules, and most columns need none.
-    data = text_bytes(text)
-    if not data.isascii():
-        # Systems differ in how they spell accented letters.
-        text = pc.utf8_normalize(pc.utf8_trim_whitespace(text), "NFD")
-    elif data and np.frombuffer(data, np.uint8).min() <= ord(" "):
-        text = pc.utf8_trim_whitespace(text)
-    if b"." in data:
-        text = pc.replace_substring_regex(text, r"^(-?\d+|[\d-]{10}[T ][\d:]{8})\.0+$", r"\1")
-    if b":" in data:
-        text = pc.replace_substring_regex(text, r"^([\d-]{10})T([\d:]{8})$", r"\1 \2")
-        text = pc.replace_substring_regex(text, r"^([\d-]{10}) 00:00:00$", r"\1")
-    if b"T" in data or b"F" in data:
-        is_truth = pc.is_in(text, pa.array(["True", "TRUE", "False", "FALSE"]))
-        text = pc.if_else(is_truth, pc.ascii_lower(text), text)
-    return text
-
-
-def read_bags(
-    column: pa.Array, name: str, separator: str, weights: tuple[pa.Array, str] | None = None
+def _read_bags(
+    raw: Mapping[str, pa.Array], name: str, schema: Schema
 ) -> tuple[pa.LargeListArray, pa.LargeListArray | None]:
-    """Each row's id hashes and, given a column of `weights` and its name, their weights.
+    """Each row's id hashes, and their weights if it has any.
 
     Empty items are left out, and a missing value is an empty bag.
     """
-    lengths, items = _split(column, name, separator)
+    weight_name = schema.list_weights.get(name)
+    lengths, items = split_items(raw[name], name, schema)
     with _rows_of_items(lengths):
-        hashes = hash_text(read_ids(items, name))
+        if weight_name == name:
+            items, weights = _split_pairs(read_ids(items, name), name)
+        hashes = _hash_ids(items, name, schema)
     kept = hashes != MISSING_HASH
     kept_lengths = np.diff(np.concatenate([[0], kept.cumsum()])[lengths.cumsum()], prepend=0)
     bags = make_bags(kept_lengths, hashes[kept])
-    if weights is None:
+    if weight_name is None:
         return bags, None
 
-    weight_column, weight_name = weights
-    counts, items = _split(weight_column, weight_name, separator)
-    refuse(counts != lengths, weight_column, weight_name, f"one weight for each id in {name!r}")
+    if weight_name != name:
+        counts, weights = split_items(raw[weight_name], weight_name, schema)
+        refuse(counts != lengths, raw[weight_name], weight_name, f"one weight for each id in {name!r}")
     with _rows_of_items(lengths):
-        values = read_numbers(items, weight_name)
-        refuse(np.isnan(values) & kept, items, weight_name, "a weight")
+        values = read_numbers(weights, weight_name)
+        refuse(np.isnan(values) & kept, weights, weight_name, "a weight")
     return bags, make_bags(kept_lengths, values[kept])
 
 
-def tidy_numbers(column: pa.StringArray) -> pa.StringArray:
-    text = pc.utf8_lower(pc.utf8_trim_whitespace(column))
-    return pc.if_else(pc.is_in(text, pa.array(_MISSING_NUMBERS)), None, text)
+def _split_pairs(items: pa.StringArray, name: str) -> tuple[pa.Array, pa.Array]:
+    pairs = pc.extract_regex(items, r"(?s)^(?P<id>.*):(?P<weight>[^:]*)$")
+    refuse(
+        np.asarray(pc.and_(pairs.is_null(), pc.not_equal(items.fill_null(""), ""))), items, name, "id:weight"
+    )
+    return pc.struct_field(pairs, "id"), pc.struct_field(pairs, "weight")
 
 
-def refuse(bad: np.ndarray, column: pa.Array, name: str, expected: str) -> None:
-    if bad.any():
-        row = int(bad.argmax())
-        raise BadValueError(row, f"column {name!r} holds {_quote(column[row])}, which is not {expected}")
-
-
-def _float_ids(column: pa.Array, name: str) -> pa.Array:
-    """pandas turns integer ids into floats when some are missing. Large ones have lost digits by then."""
-    values = column.to_numpy(zero_copy_only=False)
-    inexact = np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1)
-    refuse(inexact, column, name, "an exact id; store ids as text or integers")
-    whole = values == np.floor(values)
-    integers = pa.array(np.where(whole, values, 0).astype(np.int64)).cast(pa.string())
-    return pc.if_else(whole, integers, pa.array(values, from_pandas=True).cast(pa.string()))
-
-
-def _as_text(column: pa.Array, name: str) -> pa.StringArray:
-    try:
-        return _cast(column, name, pa.string())
-    except pa.ArrowInvalid as error:
-        raise DataError(f"column {name!r} cannot be read as text: {error}") from error
-
-
-def _cast(column: pa.Array, name: str, target: pa.DataType) -> pa.Array:
-    try:
-        # An integer past 2^53 may be rounded when it is a quantity.
-        return column.cast(target, safe=not pa.types.is_integer(column.type))
-    except pa.ArrowNotImplementedError:
-        kind = "one id" if target == pa.string() else "a number"
-        raise DataError(f"column {name!r} has type {column.type}, which cannot be read as {kind}") from None
-
-
-def _parse_untidy_numbers(text: pa.Array, name: str) -> pa.Array:
-    tidy = tidy_numbers(text)
-    digits = pa.array(_TRUTH_WORDS.values()).take(pc.index_in(tidy, pa.array(_TRUTH_WORDS.keys())))
-    tidy = pc.coalesce(digits, tidy)
-    try:
-        return tidy.cast(pa.float64())
-    except pa.ArrowInvalid:
-        # Arrow does not say where a cast failed.
-        row = bisect_left(range(len(tidy)), True, key=lambda last: _is_unparsable(tidy[: last + 1]))
-        raise BadValueError(
-            row, f"column {name!r} holds {_quote(text[row])}, which is not a number written like -1234.5"
-        ) from None
-
-
-def _is_unparsable(text: pa.Array) -> bool:
-    try:
-        text.cast(pa.float64())
-    except pa.ArrowInvalid:
-        return True
-    return False
-
-
-def _quote(value: pa.Scalar) -> str:
-    return repr(value.as_py())[:60] if value.is_valid else "an empty value"
-
-
-def _split(column: pa.Array, name: str, separator: str) -> tuple[np.ndarray, pa.Array]:
+def split_items(column: pa.Array, name: str, schema: Schema) -> tuple[np.ndarray, pa.Array]:
     """The number of items in each row, and all the items."""
+    separator = schema.list_separator
     if not is_list(column.type):
-        text = column if column.type == pa.string() else read_ids(column, name)
+        text = column if column.type == pa.string() else read_ids(column, name, schema.id_rules)
+        if schema.id_rules > 1 and any(bracket in text_bytes(text) for bracket in (b"[", b"{", b"(")):
+            text = _in_square_brackets(text, name)
         if b"[" in text_bytes(text):
             text = _join_printed_lists(text, separator)
         column = pc.split_pattern(pc.if_else(pc.equal(text, ""), None, text), separator)
@@ -223,6 +129,21 @@ def _split(column: pa.Array, name: str, separator: str) -> tuple[np.ndarray, pa.
             row, f"column {name!r} holds {lengths[row]:,} items; the limit is {MAX_BAG_IDS:,}"
         )
     return lengths, plain(column.flatten())
+
+
+def _in_square_brackets(text: pa.StringArray, name: str) -> pa.StringArray:
+    """The lists that databases, Spark, R and NumPy print, as Python prints them."""
+    cut_short = pc.match_substring_regex(text, r"^\s*\[.*[\s,]\.\.\.[\s,].*\]\s*$").fill_null(False)
+    refuse(np.asarray(cut_short), text, name, "a whole list; it was cut short when it was printed")
+    for pattern, replacement in _PRINTED_LISTS.items():
+        text = pc.replace_substring_regex(text, pattern, replacement)
+    # Some quote only the items that need it, so all quotes at the ends of an item go.
+    mixed = pc.match_substring_regex(text, r"""^\[([^'"].*['"]|.*['"].*[^'"]\]$|.*['"],\s*[^'"\s])""")
+    bare = pc.replace_substring_regex(text, r"""(^\[|,)\s*['"]([^'"]*)['"]""", r"\1\2")
+    text = pc.if_else(mixed, bare, text)
+    return pc.replace_substring_regex(
+        text, r"""^\s*\[([^\[\],'"]*[^-+.e\d\s\[\],'"][^\[\],'"]*)\]\s*$""", r"\1"
+    )
 
 
 def _join_printed_lists(text: pa.StringArray, separator: str) -> pa.StringArray:

@@ -1,28 +1,53 @@
 """Give each column of a user's files its role, from the settings and the first rows."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from recsys.config.dataset import DatasetSettings
-from recsys.data.arrays import is_list, plain, text_bytes
+from recsys.config.dataset import FORM_SETTINGS, DatasetSettings
+from recsys.data.arrays import is_blank, plain, text_bytes
 from recsys.data.errors import DataError
-from recsys.data.features.parsing import refuse, tidy_numbers
-from recsys.data.readers.reading import no_rows, open_file
-from recsys.data.schema import CRITEO, Schema, listed, name_key, natural_order
+from recsys.data.features.guessing import (
+    WHOLE_FLOATS,
+    doubt_of_pairs,
+    fraction_count,
+    guess_role,
+    has_fraction,
+    is_mostly_numbers,
+    is_rounded,
+)
+from recsys.data.features.values import label_words, refuse
+from recsys.data.readers.reading import no_rows, open_files
+from recsys.data.readers.row_file import Findings, folder_values
+from recsys.data.schema import CRITEO, RECBOLE_TYPE, Schema, listed, name_key, natural_order
 
 _INDEX_NAME = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")
-_PLAIN_NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)(e[-+]\d+)?$"
-# Such as 12,5 or $1,234.50. These are refused as numbers, where they would pass unnoticed as ids.
-_DRESSED_NUMBER = (
-    r"^[-+(\x{2212}]?[$€£¥]? ?(\d+|\d{1,3}([.,'\x{a0}\x{202f}]\d{3})+)([.,]\d+)?[ \x{a0}]?[%$€£¥)]?$"
-    r"|^-?\d+\.\d+ ?[a-z]{1,3}$"
-)
+_RECBOLE_ROLES = {":token": "categorical", ":token_seq": "lists", ":float": "dense"}
+
+
+class HastyRolesError(Exception):
+    """Later rows have columns or kinds of values that the first ones lack."""
+
+
+@dataclass(frozen=True)
+class _Sample:
+    values: pa.Array
+    typed: bool
+
+    @cached_property
+    def evidence(self) -> int:
+        """How much the values say of their column's role. Of several files' samples, the best decides."""
+        if is_blank(self.values):
+            return 0
+        if not pa.types.is_floating(self.values.type):
+            return 2
+        return 3 if fraction_count(self.values) else 1
 
 
 @dataclass(frozen=True)
@@ -30,22 +55,40 @@ class Roles:
     """A schema, and what is in doubt about it.
 
     Attributes:
+        notes: Choices that are usually right, to be shown with the schema.
         whole_so_far: Text columns that were taken for ids because their first rows hold no fraction.
+        rounded: Dense columns whose first rows lose most of their distinct values in float32.
+        hasty: If only the first rows were looked at, the samples from which roles were guessed.
     """
 
     schema: Schema
     warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
     whole_so_far: tuple[str, ...] = ()
+    rounded: tuple[str, ...] = ()
+    hasty: Mapping[str, _Sample] | None = None
 
     def check_guesses(self, rows: pa.Table) -> None:
         """Refuse rows that would have given a column another role, had they come first."""
+        for name, first in (self.hasty or {}).items():
+            may_differ = first.evidence == 0 or (first.typed and first.values.type != rows[name].type)
+            is_comparable = first.evidence == 0 or rows[name].type != pa.string()
+            if may_differ and is_comparable and _Sample(plain(rows[name]), True).evidence > first.evidence:
+                raise HastyRolesError
         for name in self.whole_so_far:
             column = plain(rows[name])
             if column.type == pa.string() and b"." in text_bytes(column):
                 expected = (
                     "a whole number like its first rows; name it in dataset.dense or dataset.categorical"
                 )
-                refuse(_fractions(tidy_numbers(column)), column, name, expected)
+                refuse(has_fraction(column), column, name, expected)
+
+
+def unread_columns(names: Iterable[str], schema: Schema, config: DatasetSettings) -> list[str]:
+    """Those of a user's files that have no role, and are not meant to be left out."""
+    known = set(map(schema.key, (schema.label, *schema.inputs, *config.ignore)))
+    others = [name for name in list(names) if schema.key(name) not in known]
+    return [name for name in others if config.name == "custom" and not _INDEX_NAME.fullmatch(name.strip())]
 
 
 def find_column(name: str, columns: Sequence[str], setting: str) -> str:
@@ -56,33 +99,34 @@ def find_column(name: str, columns: Sequence[str], setting: str) -> str:
     return matches[0]
 
 
-def find_roles(paths: Sequence[Path], config: DatasetSettings, given: Schema | None) -> Roles:
-    """Those of a `given` model, if there is one."""
-    if given is None:
-        return _infer_roles(paths, config) if config.name == "custom" else Roles(CRITEO)
-    if config.label is not None and name_key(config.label) != name_key(given.label):
-        raise DataError(f"dataset.label is {config.label!r}, but the model's label is {given.label!r}")
-    if (threshold := config.label_threshold) not in (None, given.label_threshold):
-        raise DataError(f"dataset.label_threshold is {threshold}, but the model has {given.label_threshold}")
-    return Roles(with_given_columns(given, config))
+def find_roles(paths: Sequence[Path], config: DatasetSettings, given: Schema | None, *, hasty: bool) -> Roles:
+    """Those of a `given` model, if there is one.
+
+    Args:
+        hasty: Go by the first rows. Otherwise look at every file, and search for each column's values.
+    """
+    if given is None and config.name == "custom":
+        return _infer_roles(paths, config, hasty)
+    schema = given or CRITEO
+    if config.label is not None and name_key(config.label) != name_key(schema.label):
+        raise DataError(f"dataset.label is {config.label!r}, but the model's label is {schema.label!r}")
+    if (threshold := config.label_threshold) not in (None, schema.label_threshold):
+        raise DataError(f"dataset.label_threshold is {threshold}, but the model has {schema.label_threshold}")
+    return Roles(_as_saved(schema, config))
 
 
-def _infer_roles(paths: Sequence[Path], config: DatasetSettings) -> Roles:
+def _infer_roles(paths: Sequence[Path], config: DatasetSettings, hasty: bool) -> Roles:
     if config.label is None:
         raise DataError("dataset=custom needs dataset.label, the name of the column to predict")
-    names, sample, typed = _first_rows(paths, config, config.label)
-    given = _given_roles(names, config, config.label)
-    roles, warnings, whole_so_far = dict(given), [], []
-    for name in names:
+    samples, declared = _find_samples(paths, config, config.label, hasty)
+    names = list(samples)
+    given = declared | _given_roles(names, config, config.label)
+    roles, doubts, whole_so_far = dict(given), {}, []
+    for name, sample in samples.items():
         if name not in given:
-            column = plain(sample[name])
-            roles[name], doubt = _guess(column, name, typed, config.list_separator)
-            warnings += [f"column {name!r} {doubt}"] if doubt else []
-            if (
-                roles[name] == "categorical"
-                and not typed
-                and _share(tidy_numbers(column), _PLAIN_NUMBER) > 0.5
-            ):
+            roles[name], doubts[name] = guess_role(sample.values, name, sample.typed, config.list_separator)
+            is_text = not sample.typed and roles[name] == "categorical"
+            if is_text and is_mostly_numbers(sample.values):
                 whole_so_far.append(name)
 
     def columns(role: str) -> tuple[str, ...]:
@@ -106,11 +150,40 @@ def _infer_roles(paths: Sequence[Path], config: DatasetSettings) -> Roles:
         raise DataError(f"{paths[0]} has no column to learn from besides the label {schema.label!r}")
     if not (schema.categorical or schema.lists or config.dense_buckets):
         raise DataError(f"{paths[0]} has only numbers, so dataset.dense_buckets must not be 0")
-    return Roles(with_given_columns(schema, config), tuple(warnings), tuple(whole_so_far))
+    schema = _as_saved(schema, config)
+    if config.positive is not None:
+        words, positive = label_words(samples[schema.label].values, schema)
+        others = Counter(word for word in words.to_pylist() if word not in (positive, ""))
+        schema = replace(schema, negative=max(others, key=others.__getitem__, default=None))
+    for name in schema.lists:
+        doubts[name] = (
+            None if name in schema.list_weights else doubt_of_pairs(samples[name].values, name, schema)
+        )
+    return Roles(
+        schema,
+        tuple(
+            f"column {name!r} {doubt}" for name, doubt in doubts.items() if doubt not in (None, WHOLE_FLOATS)
+        ),
+        tuple(_notes(paths, config, schema, [name for name in doubts if doubts[name] == WHOLE_FLOATS])),
+        tuple(whole_so_far),
+        tuple(name for name in schema.dense if is_rounded(samples[name].values)),
+        {name: samples[name] for name in names if name not in given} if hasty else None,
+    )
 
 
-def with_given_columns(schema: Schema, config: DatasetSettings) -> Schema:
-    """`schema`, for files with no header whose columns are `dataset.columns`."""
+def _notes(paths: Sequence[Path], config: DatasetSettings, schema: Schema, whole: list[str]) -> Iterator[str]:
+    if amounts := [name for name in whole if name in schema.dense]:
+        yield f"whole floats are read as amounts in {listed(amounts)}; name any ids in dataset.categorical"
+    if ids := [name for name in whole if name not in schema.dense]:
+        yield f"whole numbers with a point are read as ids in {listed(ids)}; name amounts in dataset.dense"
+    pairs = Counter(name for name, _ in {pair for path in paths for pair in folder_values(path).items()})
+    if unread := unread_columns(sorted(name for name in pairs if pairs[name] > 1), schema, config):
+        yield f"the folders' names give {listed(unread)}; to read one, name it in dataset.categorical"
+
+
+def _as_saved(schema: Schema, config: DatasetSettings) -> Schema:
+    """`schema` for files of the configured form, and with no header if there are `dataset.columns`."""
+    schema = schema.with_form({key: getattr(config, key) for key in FORM_SETTINGS})
     if not config.columns:
         return schema
     label = find_column(schema.label, config.columns, "label")
@@ -118,24 +191,63 @@ def with_given_columns(schema: Schema, config: DatasetSettings) -> Schema:
     return replace(schema, headerless_columns=columns)
 
 
-def _first_rows(
-    paths: Sequence[Path], config: DatasetSettings, label: str
-) -> tuple[list[str], pa.Table, bool]:
-    """The names of the columns, the first rows of those not ignored, and whether they have types."""
+def _find_samples(
+    paths: Sequence[Path], config: DatasetSettings, label: str, hasty: bool
+) -> tuple[dict[str, _Sample], dict[str, str]]:
+    """Some values of each column that is not ignored, and the roles that a RecBole header declares."""
     others = tuple(name for name in config.columns if name_key(name) != name_key(label))
-    known = with_given_columns(Schema(label, (), others), config)
-    for path in paths:
-        file = open_file(path, known)
+    known = _as_saved(Schema(label, (), others), config)
+    groups = (config.dense, config.categorical, config.lists, config.hashed, *config.list_weights)
+    named = {name_key(name) for name in chain([label], *groups, *config.shared_tables)}
+    samples: dict[str, _Sample] = {}
+    declared: dict[str, str] = {}
+    seen: list[str] = []
+    for file in open_files(paths, known, Findings()):
+        if not hasty:
+            file.find_all_names()
         file.locate(replace(known, categorical=()))
-        names = [name.strip() for name in file.names if not _INDEX_NAME.fullmatch(name.strip())]
-        ignored = {find_column(name, [n.strip() for n in file.names], "ignore") for name in config.ignore}
-        names = [
-            name for name in dict.fromkeys(names) if name not in ignored or name_key(name) == name_key(label)
-        ]
-        file.locate(Schema(find_column(label, names, "label"), (), tuple(names)))
-        for sample in filter(len, map(file.table, file.pieces())):
-            return names, sample, file.typed
-    raise no_rows(paths)
+        spelled = [name.strip() for name in file.names]
+        own = set(map(name_key, spelled))
+        folders = [name for name in folder_values(file.path) if name_key(name) in named - own]
+        earlier = {name_key(name): name for name in samples}
+        names = []
+        for name in (*spelled, *folders):
+            bare = RECBOLE_TYPE.sub("", name)
+            seen.append(bare if bare in samples else earlier.get(name_key(name), bare))
+            if not _INDEX_NAME.fullmatch(name) and (
+                name_key(name) in named or not _is_ignored(name, spelled, config)
+            ):
+                names.append(seen[-1])
+                if not file.typed and (role := _RECBOLE_ROLES.get(name.removeprefix(bare))):
+                    declared[seen[-1]] = role
+        names = list(dict.fromkeys(names))
+        file.locate(replace(known, label=find_column(label, names, "label"), categorical=tuple(names)))
+        for rows in filter(len, map(file.table, file.pieces())):
+            for name in names:
+                sample = _Sample(plain(rows[name]), file.typed and name not in folders)
+                if name not in samples or _outweighs(sample, samples[name]):
+                    samples[name] = sample
+            if hasty or all(samples[name].evidence for name in names):
+                break
+        if hasty and samples:
+            break
+    if not samples:
+        raise no_rows(paths)
+    seen += [name for path in paths for name in folder_values(path)]
+    if hasty and not {*named, *map(name_key, config.ignore)} <= set(map(name_key, seen)):
+        raise HastyRolesError
+    for name in config.ignore:
+        find_column(name, list(dict.fromkeys(seen)), "ignore")
+    return samples, {name: role for name, role in declared.items() if name in samples}
+
+
+def _outweighs(sample: _Sample, first: _Sample) -> bool:
+    return sample.evidence > first.evidence and (first.evidence == 0 or (sample.typed and first.typed))
+
+
+def _is_ignored(name: str, names: Sequence[str], config: DatasetSettings) -> bool:
+    """Where two columns differ only in their spelling, a setting means the one that it spells."""
+    return any(own == name if own in names else name_key(own) == name_key(name) for own in config.ignore)
 
 
 def _given_roles(names: Sequence[str], config: DatasetSettings, label: str) -> dict[str, str]:
@@ -145,7 +257,11 @@ def _given_roles(names: Sequence[str], config: DatasetSettings, label: str) -> d
         ("categorical", "categorical", config.categorical),
         ("lists", "lists", config.lists),
         ("list_weights", "lists", [ids for ids, _ in config.list_weights]),
-        ("list_weights", "list_weights", [weights for _, weights in config.list_weights]),
+        (
+            "list_weights",
+            "list_weights",
+            [own for ids, own in config.list_weights if name_key(own) != name_key(ids)],
+        ),
     ]
     roles: dict[str, str] = {}
     for setting, role, given in settings:
@@ -156,57 +272,3 @@ def _given_roles(names: Sequence[str], config: DatasetSettings, label: str) -> d
             if roles.setdefault(column, role) != role:
                 raise DataError(f"column {column!r} is in both dataset.{roles[column]} and dataset.{setting}")
     return roles
-
-
-def _guess(column: pa.Array, name: str, typed: bool, separator: str) -> tuple[str, str | None]:
-    """A role, and the reason to doubt it if there is one."""
-    kind = column.type
-    if is_list(kind):
-        items = plain(column.flatten())
-        if pa.types.is_nested(items.type) or _guess(items, name, False, separator)[0] == "dense":
-            raise DataError(
-                f"column {name!r} holds lists of something other than ids; name it in dataset.list_weights, "
-                "dataset.lists or dataset.ignore"
-            )
-        return "lists", None
-    if pa.types.is_nested(kind):
-        raise DataError(f"column {name!r} has type {kind}; flatten it, or name it in dataset.ignore")
-    if pa.types.is_floating(kind) or (pa.types.is_decimal(kind) and kind.scale > 0):
-        numbers = column.cast(pa.float64()).to_numpy(zero_copy_only=False)
-        if (numbers > np.floor(numbers)).any():
-            return "dense", None
-        doubt = "holds whole numbers stored as floats; if they are ids, name it in dataset.categorical"
-        return "dense" if typed else "categorical", doubt
-    if kind != pa.string():
-        return "categorical", None
-
-    text = tidy_numbers(column)
-    if not typed and _share(text, f"{_PLAIN_NUMBER}|{_DRESSED_NUMBER}") > 0.5:
-        dressed = _share(text, f"{_PLAIN_NUMBER}|{_DRESSED_NUMBER}") > _share(text, _PLAIN_NUMBER)
-        if dressed or _fractions(text).any():
-            return "dense", None
-        if b"." in text_bytes(text):
-            doubt = (
-                "holds only whole numbers and is read as ids; if they are amounts, name it in dataset.dense"
-            )
-            return "categorical", doubt
-    for mark in dict.fromkeys((separator, "|", "^")):
-        if text.null_count < len(text) and _share(text, rf"\Q{mark}\E|^\[.*\]$") > 0.05:
-            joined = "" if mark == separator else f" and set dataset.list_separator to {mark!r}"
-            return (
-                "categorical",
-                f"is read as one id a row; if it holds lists, name it in dataset.lists{joined}",
-            )
-    return "categorical", None
-
-
-def _share(text: pa.StringArray, pattern: str) -> float:
-    """Of the values that are there, or 1 if there are none."""
-    share = pc.mean(pc.match_substring_regex(text, pattern)).as_py()
-    return 1.0 if share is None else share
-
-
-def _fractions(text: pa.StringArray) -> np.ndarray:
-    plain_numbers = pc.if_else(pc.match_substring_regex(text, _PLAIN_NUMBER), text, None)
-    numbers = plain_numbers.cast(pa.float64()).to_numpy(zero_copy_only=False)
-    return numbers > np.floor(numbers)

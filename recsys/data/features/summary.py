@@ -1,7 +1,7 @@
 """What the columns hold, measured in bounded memory: as a table to print, and as warnings."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,7 +14,8 @@ from recsys.data.schema import Schema
 
 _KEPT_HASHES = 16_384  # Counts above this are estimates, with a standard error under 1%.
 _RECENT_HASHES = 8192
-_SAMPLE_ROWS = 10_000
+_SAMPLE_ROWS, _SAMPLE_BYTES = 10_000, 1 << 26
+_FEWEST_STEPS = 100  # Of float32, within a dense column.
 _GIVEAWAY_AUC = 0.99
 _FEWEST_OF_A_CLASS = 10
 _FEWEST_ROWS = 20
@@ -76,15 +77,15 @@ class Profile:
                 column.missing += missing
                 column.values += values
                 column.longest = max(column.longest, longest)
-        count = -(-len(parsed) * _SAMPLE_ROWS // self.rows)
-        singles = parsed.select([self.schema.label, *self.schema.dense, *self.schema.categorical])
-        sample = singles.take(np.linspace(0, len(parsed) - 1, min(count, len(parsed)), dtype=np.int64))
+        wanted = min(_SAMPLE_ROWS, _SAMPLE_BYTES * len(parsed) // parsed.nbytes + 1)
+        count = -(-len(parsed) * wanted // self.rows)
+        sample = parsed.take(np.linspace(0, len(parsed) - 1, min(count, len(parsed)), dtype=np.int64))
         with self._lock:
             self.positives += int(np.count_nonzero(parsed[self.schema.label].to_numpy()))
             self._samples[index] = sample
 
     def sample(self) -> pa.Table:
-        """Rows from all over the data, without their lists."""
+        """Rows from all over the data."""
         return pa.concat_tables(self._samples[index] for index in sorted(self._samples))
 
     def _hashes(self, name: str, column: pa.Array) -> tuple[np.ndarray, int, int]:
@@ -101,12 +102,12 @@ class Profile:
         return hashes, len(values) - len(hashes), 1
 
 
-def summarize(profile: Profile, encoder: FeatureEncoder) -> str:
+def summarize(profile: Profile, encoder: FeatureEncoder, notes: Sequence[str]) -> str:
     rows = [
         [name if name.isprintable() else repr(name), *rest] for name, *rest in _describe(profile, encoder)
     ]
     sides = ("left", "left", "right", "right", "left")
-    return tabulate(rows, tablefmt="plain", colalign=sides, disable_numparse=True)
+    return "\nnote: ".join([tabulate(rows, tablefmt="plain", colalign=sides, disable_numparse=True), *notes])
 
 
 def _describe(profile: Profile, encoder: FeatureEncoder) -> Iterator[tuple[str, str, str, str, str]]:
@@ -128,7 +129,8 @@ def _describe(profile: Profile, encoder: FeatureEncoder) -> Iterator[tuple[str, 
         yield name, role, distinct, f"{column.missing / profile.rows:.1%}", size
 
 
-def misleading_columns(profile: Profile) -> Iterator[str]:
+def misleading_columns(profile: Profile, rounded: Sequence[str]) -> Iterator[str]:
+    """`rounded` are the dense columns that are known to lose distinct values in float32."""
     schema, sample = profile.schema, profile.sample()
     labels = sample[schema.label].to_numpy() > 0
     remedy = "" if schema.criteo else "; leave it out with dataset.ignore"
@@ -138,13 +140,44 @@ def misleading_columns(profile: Profile) -> Iterator[str]:
         if column.values == 0:
             yield f"column {name!r} has no values{remedy}"
         elif name in schema.lists:
-            if column.longest == 1:
+            if leak := _list_leak(sample, name, schema.categorical, labels):
+                yield f"column {name!r} gives the label away: {leak} predicts it almost perfectly{remedy}"
+            elif column.longest == 1:
                 yield f"column {name!r} never holds two ids; check dataset.list_separator"
         elif name in schema.categorical and column.distinct >= max(0.97 * profile.rows, _FEWEST_ROWS):
             amounts = "" if schema.criteo else ", or name it in dataset.dense if it holds amounts"
             yield f"column {name!r} is unique per row, or nearly, so its ids teach nothing{remedy}{amounts}"
+        elif name in schema.dense and _is_flattened(sample[name].to_numpy(), column, name in rounded):
+            yield (
+                f"column {name!r} has values too close together for float32, which keeps {column.distinct} "
+                "apart; subtract a base from them, such as the earliest time"
+            )
         elif _auc_alone(sample[name].to_numpy(), labels) >= _GIVEAWAY_AUC:
             yield f"column {name!r} gives the label away: alone it predicts it almost perfectly{remedy}"
+
+
+def _is_flattened(values: np.ndarray, column: ColumnProfile, is_rounded: bool) -> bool:
+    values = values[~np.isnan(values)].astype(np.float64)
+    largest = np.abs(values).max(initial=0)
+    is_narrow = largest >= 2**24 and np.ptp(values) < largest * _FEWEST_STEPS / 2**24
+    return column.distinct < _FEWEST_STEPS and bool(is_rounded or is_narrow)
+
+
+def _list_leak(sample: pa.Table, name: str, singles: Sequence[str], labels: np.ndarray) -> str | None:
+    """What about a list tells the label, as when a history was made after its row's outcome."""
+    bags = plain(sample[name])
+    lengths, items = bag_lengths(bags), np.append(bag_values(bags), MISSING_HASH)
+    ends = lengths.cumsum()
+    first, last = (items[np.where(lengths > 0, at, -1)] for at in (ends - lengths, ends - 1))
+    clues = {"its length": lengths.astype(np.float32), "its first id": first, "its last id": last}
+    rows, known = np.repeat(np.arange(len(lengths)), lengths), np.unique(np.concatenate([first, last]))
+    for other in singles:
+        own = sample[other].to_numpy()
+        if np.isin(own[own != MISSING_HASH], known).any():
+            holds = np.bincount(rows[items[:-1] == own[rows]], minlength=len(own)) > 0
+            for verb, clue in (("ends in", last == own), ("starts with", first == own), ("holds", holds)):
+                clues[f"whether it {verb} the row's own {other!r}"] = clue
+    return next((clue for clue, values in clues.items() if _auc_alone(values, labels) >= _GIVEAWAY_AUC), None)
 
 
 def _auc_alone(values: np.ndarray, labels: np.ndarray) -> float:

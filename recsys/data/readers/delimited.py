@@ -1,25 +1,29 @@
-"""CSV, TSV and the like: their separator and names from the first lines, then their rows as text."""
+"""CSV, TSV and the like, as columns of text."""
 
 import csv
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
 from recsys.data.arrays import plain, text_bytes
-from recsys.data.errors import DataError, warn
-from recsys.data.readers.row_file import RowFile
+from recsys.data.errors import BadValueError, DataError
+from recsys.data.readers.header import find_names
+from recsys.data.readers.row_file import Findings, RowFile
 from recsys.data.readers.text import MAX_LINE_BYTES, Block, read_blocks
-from recsys.data.schema import Schema, listed
+from recsys.data.schema import Schema
 
-_SEPARATORS = "\t,;|\x01"  # Hive writes the last.
-_NUMBER = re.compile(r"[-+]?[\d.]+")
-_FEWEST_NUMBERED_COLUMNS = 6  # Fewer could well be a row.
+# Both parsers split at one byte, so this takes the place of a longer separator.
+_STAND_IN = "\x02"
+_LABEL = re.compile(r"\s*([-+.\d]+|true|false|yes|no)\s*", re.IGNORECASE)
+_CONVINCING_SEPARATORS = 6
+_COMMA_NUMBER = r"^(\s*[-+]?\d*),(\d+([eE][-+]?\d+)?\s*)$"
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
 
@@ -27,49 +31,123 @@ csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
 class DelimitedFile(RowFile[Block]):
     """Arrow parses the usual block. Python's slower parser, which knows line numbers, takes the rest."""
 
-    def __init__(self, path: Path, head: Sequence[str], schema: Schema) -> None:
-        first, is_header = _find_names(path, head, schema)
-        super().__init__(path, first.fields, first.number)
-        self._label, self._separator = schema.label, first.separator
+    def __init__(self, path: Path, head: Sequence[str], schema: Schema, findings: Findings) -> None:
+        form = self._form = schema.form
+        given = "\t" if form.separator == "\\t" else form.separator
+        self._long_separator = given if given and len(given.encode()) > 1 else None
+        if self._long_separator:
+            head, given = [line.replace(self._long_separator, _STAND_IN) for line in head], _STAND_IN
+        self._quote = "" if form.quote == "none" else form.quote
+        self._escape = "\\" if form.escape == "backslash" else ""
+        self._dialect: dict[str, Any] = {"quotechar": self._quote or None, "escapechar": self._escape or None}
+        self._dialect["quoting"] = csv.QUOTE_MINIMAL if self._quote else csv.QUOTE_NONE
+        first, is_header = find_names(path, head, schema, given, self._dialect)
+        super().__init__(path, first.fields, findings, first.number)
+        self._mark, self._separator = first.separator, self._long_separator or first.separator
         self._skipped_lines = first.number if is_header else first.number - 1
 
     def pieces(self) -> Iterator[Block]:
-        # With no label in it, a line of bare separators might have been meant as a row.
-        should_tell = self._label not in self.positions and len(self.names) > 1
-        bare = f"\n{self._separator * (len(self.names) - 1)}\n".encode()
-        for block in read_blocks(self.path, skipped_lines=self._skipped_lines, separator=self._separator):
-            if should_tell and (at := (b"\n" + block.data).find(bare)) >= 0:
-                line, should_tell = block.first_line + block.data.count(b"\n", 0, at), False
-                warn(f"{self.path}, line {line}: lines with no values are skipped")
-            yield block
-
-    def table(self, piece: Block) -> pa.Table:
-        """An empty field is null. Lines with no values are passed over."""
-        columns = self._parse_with_arrow(piece.data)
-        if columns is None:
-            rows = [fields for _, fields in self._numbered_rows(piece)]
-            own = [pa.array([row[at] or None for row in rows], pa.string()) for at in self.positions.values()]
-            return pa.table(own, list(self.positions))
-        table = pa.table({name: columns[at] for name, at in self.positions.items()})
-        if all(column.null_count for column in columns):  # Spreadsheets write `,,,`.
-            table = table.filter(pc.is_valid(pc.coalesce(*columns)))
-        return table
+        encoding, skipped = self._form.text_encoding, self._skipped_lines
+        return read_blocks(self.path, encoding, skipped_lines=skipped, ends_in_quotes=self._may_end_in_quotes)
 
     def place(self, piece: Block, row: int) -> str:
-        line, _ = next(islice(self._numbered_rows(piece), row, None))
+        line, _ = next(islice(self._numbered_rows(self._for_parsers(piece)), row, None))
         return f"{self.path}, line {line}"
 
+    def _columns(self, piece: Block) -> list[pa.StringArray]:
+        """An empty field is null. Lines with no values are passed over."""
+        block = self._for_parsers(piece)
+        if self._is_unlabelled:
+            self._notice_skipped_lines(block)
+        if (columns := self._parse_with_arrow(block.data)) is None:
+            rows = [fields for _, fields in self._numbered_rows(block)]
+            own = [pa.array([row[at] or None for row in rows], pa.string()) for at in self.positions.values()]
+        else:
+            own = [columns[at] for at in self.positions.values()]
+            if all(column.null_count for column in columns):  # Spreadsheets write `,,,`.
+                has_values = pc.is_valid(pc.coalesce(*columns))
+                own = [column.filter(has_values) for column in own]
+        try:
+            return [self._as_usual(name, column) for name, column in zip(self.positions, own, strict=True)]
+        except BadValueError as error:
+            raise DataError(f"{self.place(piece, error.row)}: {error.cause}") from None
+
+    @property
+    def _is_unlabelled(self) -> bool:
+        """With no label in it, a line with no values might have been meant as a row."""
+        return self.schema.label not in self.positions
+
+    def _notice_skipped_lines(self, block: Block) -> None:
+        data = b"\n" + (block.data if len(self.names) > 1 else block.data.rstrip())
+        if (at := data.find(f"\n{self._mark * (len(self.names) - 1)}\n".encode())) >= 0:
+            line = block.first_line + block.data.count(b"\n", 0, at)
+            warning = f"{self.path}, line {line}: lines with no values are skipped"
+            self.findings.warnings.setdefault("skipped", warning + '; to keep one, write "" in it')
+
+    def _may_end_in_quotes(self, lines: str, before: bool) -> bool:
+        """Only a quote that starts a field opens one. Counting would be misled by the one in 5" disk."""
+        if not self._quote or self._quote not in lines:
+            return before
+        if self._escape:
+            lines = lines.replace("\\\\", "x").replace(f"\\{self._quote}", "x")
+        head, quote, _ = lines.replace(self._quote * 2, "").rpartition(self._quote)
+        return not head or head.endswith(("\n", " ", self._separator)) if quote else before
+
+    def _for_parsers(self, block: Block) -> Block:
+        data, mark, quote = block.data, re.escape(self._mark), re.escape(self._quote)
+
+        def refuse(found: int, cause: str) -> DataError:
+            line = block.first_line + data.count(b"\n", 0, found)
+            return DataError(f"{self.path}, line {line}: {cause}")
+
+        if self._long_separator:
+            if (found := data.find(_STAND_IN.encode())) >= 0:
+                raise refuse(found, "a Ctrl-B character cannot be read with a separator of several bytes")
+            data = data.replace(self._long_separator.encode(), _STAND_IN.encode())
+        if self._escape and b"\\" in data:
+            # Writers escape only what they must, and leave the backslash of C:\dir or \N as it is.
+            data = re.sub(rf"(\\[\\\n{quote}{mark}])|\\".encode(), lambda own: own[1] or b"\\\\", data)
+        elif quote and b"\\" in data:
+            escaped = rf"(?m)(^|{mark}){quote}[^{quote}\n]*\\{quote}[^{quote}{mark}\n]"
+            if match := re.search(escaped.encode(), data):
+                raise refuse(match.start(), "a backslash escapes a quote; set dataset.escape=backslash")
+        return replace(block, data=data)
+
+    def _as_usual(self, name: str, column: pa.StringArray) -> pa.StringArray:
+        """The values as a file in the default form has them."""
+        schema = self.schema
+        if self._long_separator and _STAND_IN.encode() in text_bytes(column):
+            column = pc.replace_substring(column, _STAND_IN, self._long_separator)
+        is_weights = name in schema.list_weights.values()
+        if name in schema.lists or is_weights:
+            if self.names[self.positions[name]].endswith((":token_seq", ":float_seq")):
+                column = pc.binary_join(pc.utf8_split_whitespace(column), schema.list_separator)
+            if is_weights and self._form.decimal == "comma" and schema.list_separator != ",":
+                column = pc.replace_substring(column, ",", ".")
+        elif self._form.decimal == "comma":
+            # 1.234 is either a thousand times too small, or from a file that was saved otherwise.
+            if name in schema.dense and (row := pc.index(pc.match_substring(column, "."), True).as_py()) >= 0:
+                cause = f"column {name!r} holds {column[row].as_py()[:60]!r}, but dataset.decimal is comma"
+                raise BadValueError(row, f"{cause}; remove points between thousands, or set it to point")
+            if b"," in text_bytes(column):
+                column = pc.replace_substring_regex(column, _COMMA_NUMBER, r"\1.\2")
+        return column
+
     def _parse_with_arrow(self, data: bytes) -> list[pa.StringArray] | None:
-        separator = self._separator
-        has_quotes = b'"' in data
-        if has_quotes and f'{separator} "'.encode() in data:
+        has_quotes = bool(self._quote) and self._quote.encode() in data
+        if has_quotes and f"{self._mark} {self._quote}".encode() in data:
             return None  # Arrow keeps the quotes of a value that has a space before it.
         names = [str(position) for position in range(len(self.names))]
         try:
             table = pa.csv.read_csv(
                 pa.BufferReader(data),
                 pa.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
-                pa.csv.ParseOptions(delimiter=separator, newlines_in_values=has_quotes),
+                pa.csv.ParseOptions(
+                    delimiter=self._mark,
+                    quote_char=self._quote or False,
+                    escape_char=self._escape or False,
+                    newlines_in_values=has_quotes,
+                ),
                 pa.csv.ConvertOptions(
                     column_types=dict.fromkeys(names, pa.string()),
                     null_values=[""],
@@ -80,136 +158,59 @@ class DelimitedFile(RowFile[Block]):
         except pa.ArrowInvalid:
             return None
         columns = [plain(column) for column in table.columns]
+        if has_quotes and self._is_unlabelled and pc.coalesce(*columns).null_count:
+            return None  # Arrow does not tell `""`, which is a row, from a line with no values.
         # Arrow lets a quote that is never closed swallow the lines after it.
         return None if has_quotes and any(b"\n" in text_bytes(column) for column in columns) else columns
 
     def _numbered_rows(self, block: Block) -> Iterator[tuple[int, list[str]]]:
-        path, separator, width = self.path, self._separator, len(self.names)
-        lines, start = block.lines(), 0
-        dialect = {"delimiter": separator, "skipinitialspace": separator != " "}
-        reader = csv.reader(lines, **dialect)  # type: ignore[arg-type]
-        number = block.first_line
+        lines, start, width = block.lines(), 0, len(self.names)
+        dialect: dict[str, Any] = {
+            "delimiter": self._mark,
+            "skipinitialspace": self._mark != " ",
+            **self._dialect,
+        }
+        reader, number = csv.reader(lines, **dialect), block.first_line
         try:
             for fields in reader:
-                if reader.line_num > start + 1 or (fields and fields[-1].endswith("\n")):
-                    next(csv.reader(lines[start : reader.line_num], strict=True, **dialect))  # type: ignore[arg-type]
-                if len(fields) == width and any(fields):
+                own = lines[start : reader.line_num]
+                if own[1:] or (fields and fields[-1].endswith("\n")):
+                    next(csv.reader(own, strict=True, **dialect))
+                    self._check_line_breaks(number, own)
+                is_quoted = bool(self._quote) and self._quote in own[0]
+                if len(fields) == width and (any(fields) or (is_quoted and self._is_unlabelled)):
                     yield number, fields
                 elif "".join(fields).strip():
                     raise DataError(
-                        f"{path}, line {number}: expected {width} columns separated by {separator!r}, "
-                        f"found {len(fields)}"
+                        f"{self.path}, line {number}: expected {width} columns separated by "
+                        f"{self._separator!r}, found {len(fields)}{self._remedy(own[0])}"
                     )
                 start = reader.line_num
                 number = block.first_line + start
         except csv.Error:
-            raise DataError(f"{path}, line {number}: a quote is not closed") from None
+            remedy = self._remedy(lines[start])
+            raise DataError(f"{self.path}, line {number}: a quote is not closed{remedy}") from None
 
-
-@dataclass(frozen=True)
-class _HeadLine:
-    number: int
-    separator: str
-    fields: tuple[str, ...]
-
-    @property
-    def filled(self) -> int:
-        return sum(map(bool, self.fields))
-
-    @property
-    def is_numbered(self) -> bool:
-        """pandas numbers the columns of a frame that has no names, and leaves its index unnamed."""
-        return self.filled > 1 and [*filter(None, self.fields)] == [*map(str, range(self.filled))]
-
-
-def _find_names(path: Path, head: Sequence[str], schema: Schema) -> tuple[_HeadLine, bool]:
-    """The header, or else the first row with the names as its fields, and whether that line is a header.
-
-    The header is the line that names most of the schema's columns, and that settles the separator.
-    """
-    readings = {separator: _split(head, separator) for separator in f"{_SEPARATORS} "}
-    if not all(readings.values()):
-        raise DataError(f"{path} has no rows" + (f" in its first {len(head)} lines" if head else ""))
-    keys = {schema.key(name) for name in (schema.label, *schema.inputs)}
-
-    def merit(line: _HeadLine) -> tuple[int, bool, int]:
-        named = len(keys & {schema.key(field) for field in line.fields if len(field) < 1000})
-        # Names may hold spaces, and a title may be the label's name.
-        return named, line.separator != " " and line.filled > 1, line.filled
-
-    # A title that is split at its spaces must not outdo the header.
-    by_space = readings[" "] if _splits_evenly(readings[" "]) else []
-    header = max([*(line for mark in _SEPARATORS for line in readings[mark]), *by_space], key=merit)
-    # Where a header is optional, a few matches do not make one: "c1" is also a hex id.
-    if merit(header)[0] >= max(len(schema.inputs) / 2 if schema.headerless_columns else 1, 1):
-        _check_header(path, header, readings[header.separator], keys)
-        return header, True
-    if schema.headerless_columns:
-        return _headerless_names(path, readings, schema)
-    first = max((readings[mark][0] for mark in _SEPARATORS), key=lambda line: len(line.fields))
-    raise DataError(
-        f"{path}, line {first.number}: column {(schema.inputs or [schema.label])[0]!r} is missing among "
-        f"{listed(first.fields)}; to train on files with no header, name their columns in dataset.columns"
-    )
-
-
-def _split(head: Sequence[str], separator: str) -> list[_HeadLine]:
-    """The lines that are not empty."""
-    rows = (next(csv.reader([line], delimiter=separator, skipinitialspace=separator != " ")) for line in head)
-    lines = (
-        _HeadLine(at, separator, tuple(field.strip() for field in row)) for at, row in enumerate(rows, 1)
-    )
-    return [line for line in lines if line.filled]
-
-
-def _splits_evenly(lines: Sequence[_HeadLine]) -> bool:
-    return len({len(line.fields) for line in lines[len(lines) // 2 :]}) == 1
-
-
-def _check_header(path: Path, header: _HeadLine, lines: Sequence[_HeadLine], keys: set[str]) -> None:
-    # With dataset.label=0, many a row seems to name the label.
-    if all(key.isdigit() and len(key) == 1 for key in keys) and not header.is_numbered:
-        raise DataError(
-            f"{path}, line {header.number}: this may be a row or a header; name the columns in "
-            "dataset.columns"
+    def _check_line_breaks(self, number: int, lines: list[str]) -> None:
+        """Two stray quotes make one value of all the rows between them."""
+        rows = [line.split(self._mark) for line in lines[1:] if line.strip()]
+        label = self.positions.get(self.schema.label) if self._form.positive is None else None
+        alike = sum(
+            len(row) == len(self.names) and (label is None or bool(_LABEL.fullmatch(row[label].strip('"\n'))))
+            for row in rows
         )
-    for line in lines:
-        is_full = len(line.fields) == len(header.fields) and line.filled > max(2, header.filled / 2)
-        if line.number < header.number and is_full and any(map(_NUMBER.fullmatch, line.fields)):
-            raise DataError(
-                f"{path}, line {line.number}: this looks like a row, but the header is on line "
-                f"{header.number}; move the header up or remove this line"
+        if alike > len(rows) / 2 and len(self.names) > 1:
+            message = (
+                f"{self.path}, line {number}: a quote opens a value that runs to line "
+                f"{number + len(lines) - 1}, over lines that look like rows{self._remedy(lines[0])}"
             )
+            if alike * (len(self.names) - 1) >= _CONVINCING_SEPARATORS:
+                raise DataError(message)
+            self.findings.warnings.setdefault("quote", message)
 
-
-def _headerless_names(
-    path: Path, readings: dict[str, list[_HeadLine]], schema: Schema
-) -> tuple[_HeadLine, bool]:
-    columns = schema.headerless_columns
-    unlabelled = tuple(name for name in columns if name != schema.label)
-
-    def fit(lines: list[_HeadLine]) -> int:
-        return min(max(len(line.fields) for line in lines), len(unlabelled) + (len(columns) == 2))
-
-    lines = max(readings.values(), key=fit)
-    first = lines[0]
-    width = len(first.fields)
-    # Separators that end every line add columns with nothing in them.
-    has_surplus = any(field for line in lines for field in line.fields[len(columns) :])
-    if width < len(unlabelled) or (width > len(columns) and has_surplus):
-        expected = (
-            "Criteo's 40 columns (a label, 13 counts and 26 ids) or a header that names them "
-            "(label, I1 to I13, C1 to C26)"
-            if schema.criteo
-            else f"the {len(columns)} columns of dataset.columns or a header that names them"
-        )
-        found = f"{width} column{'s' * (width != 1)}"
-        raise DataError(f"{path}, line {first.number}: expected {expected}, found {found}")
-    names = unlabelled if width < len(columns) else columns + ("",) * (width - len(columns))
-    is_header = first.is_numbered and first.filled >= len(unlabelled)
-    if is_header and width < _FEWEST_NUMBERED_COLUMNS:
-        raise DataError(
-            f"{path}, line {first.number}: this may be a row or column numbers; start the file with a "
-            "header of names"
-        )
-    return replace(first, fields=names), is_header
+    def _remedy(self, line: str) -> str:
+        if not self._quote or self._quote not in line:
+            return ""
+        if not self._escape and f"\\{self._quote}" in line:
+            return "; if a backslash escapes quotes, set dataset.escape=backslash"
+        return "; if the file's values are not quoted, set dataset.quote=none"

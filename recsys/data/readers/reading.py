@@ -1,6 +1,8 @@
 """Stream the rows of files of any format, parsing several pieces at once."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -8,25 +10,46 @@ import pyarrow as pa
 
 from recsys.data.errors import BadValueError, DataError
 from recsys.data.prefetch import map_ahead
+from recsys.data.readers.columnar import ColumnarFile
 from recsys.data.readers.delimited import DelimitedFile
-from recsys.data.readers.row_file import ColumnarFile, RowFile
+from recsys.data.readers.row_file import EmptyFileError, Findings, RowFile, folder_values
 from recsys.data.readers.text import JsonLinesFile, read_head
 from recsys.data.schema import Schema
 
 Convert = Callable[[pa.Table], pa.Table]
 
 _ARROW_STARTS = (b"ARROW1\0\0", b"\xff\xff\xff\xff")  # A file, and a stream.
+_OTHER_FORMATS = (
+    ".orc",
+    ".avro",
+    ".pkl",
+    ".pickle",
+    ".npy",
+    ".npz",
+    ".h5",
+    ".sqlite",
+    ".duckdb",
+    ".7z",
+    ".rar",
+)
 
 
 def read_files(
-    paths: Sequence[Path], schema: Schema, convert: Convert, *, require_label: bool = True
+    paths: Sequence[Path], schema: Schema, convert: Convert, findings: Findings, *, require_label: bool = True
 ) -> Iterator[pa.Table]:
     """`convert` of each piece's rows, which have the schema's column names. No table is empty."""
 
+    @cache
+    def all_names() -> set[str]:
+        names: set[str] = set()
+        for file in open_files(paths, schema, Findings()) if paths[1:] else ():
+            file.find_all_names()
+            names.update(file.names, folder_values(file.path))
+        return names
+
     def pieces() -> Iterator[tuple[RowFile, Any]]:
-        for path in paths:
-            file = open_file(path, schema)
-            file.locate(schema, require_label=require_label)
+        for file in open_files(paths, schema, findings):
+            file.locate(schema, require_label=require_label, elsewhere=all_names)
             yield from ((file, piece) for piece in file.pieces())
 
     def read(placed: tuple[RowFile, Any]) -> pa.Table:
@@ -61,8 +84,14 @@ def read_tables(
         before += len(rows)
 
 
-def open_file(path: Path, schema: Schema) -> RowFile:
-    """`schema` tells a header from the lines around it."""
+def open_files(paths: Iterable[Path], schema: Schema, findings: Findings) -> Iterator[RowFile]:
+    """Those that are not empty. `schema` tells a header from the lines around it."""
+    for path in paths:
+        with suppress(EmptyFileError):
+            yield _open_file(path, schema, findings)
+
+
+def _open_file(path: Path, schema: Schema, findings: Findings) -> RowFile:
     try:
         with path.open("rb") as stream:
             start = stream.read(8)
@@ -70,13 +99,17 @@ def open_file(path: Path, schema: Schema) -> RowFile:
         raise DataError(f"{path} cannot be read: {error.strerror}") from error
     if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
         raise DataError(f"{path} is a workbook; save it as CSV")
+    if path.suffix.lower() in _OTHER_FORMATS:
+        raise DataError(f"{path} is in a format that is not read; save it as Parquet or CSV")
     is_parquet = start.startswith(b"PAR1\x15") or path.suffix.lower() == ".parquet"
     if is_parquet or start.startswith(_ARROW_STARTS) or path.suffix.lower() in (".arrow", ".feather"):
-        return ColumnarFile(path, is_parquet=is_parquet)
-    head = read_head(path)
+        return ColumnarFile(path, findings, is_parquet=is_parquet)
+    head = read_head(path, schema.form.text_encoding)
     is_json = {".jsonl", ".ndjson", ".json"} & {suffix.lower() for suffix in path.suffixes[-2:]}
     is_json_like = "".join(head).lstrip().startswith('{"')
-    return JsonLinesFile(path) if is_json or is_json_like else DelimitedFile(path, head, schema)
+    if is_json or is_json_like:
+        return JsonLinesFile(path, schema.form.text_encoding, findings)
+    return DelimitedFile(path, head, schema, findings)
 
 
 def no_rows(paths: Sequence[Path]) -> DataError:

@@ -1,19 +1,38 @@
-"""What the readers of all formats have in common, and the plainest of them: Parquet and Arrow."""
+"""What the readers of all file formats have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
+from urllib.parse import unquote
 
 import pyarrow as pa
-import pyarrow.parquet
 
 from recsys.data.errors import DataError
-from recsys.data.schema import MAX_COLUMNS, Schema, listed
+from recsys.data.schema import Schema, check_column_count, listed
 
 Piece = TypeVar("Piece")
-_PIECE_ROWS = 32_768
+
+
+class EmptyFileError(DataError):
+    """A file with nothing in it, which is passed over among others."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path} has no rows")
+
+
+@dataclass
+class Findings:
+    """What any thread notices while files are read.
+
+    Attributes:
+        names: The columns that the files have, whether or not they are read.
+        warnings: The first of each kind.
+    """
+
+    names: dict[str, None] = field(default_factory=dict)
+    warnings: dict[str, str] = field(default_factory=dict)
 
 
 class RowFile(ABC, Generic[Piece]):
@@ -28,89 +47,71 @@ class RowFile(ABC, Generic[Piece]):
 
     typed = False
 
-    def __init__(self, path: Path, names: Sequence[str], names_line: int | None = None) -> None:
-        self.path, self.names = path, names
+    def __init__(
+        self, path: Path, names: Sequence[str], findings: Findings, names_line: int | None = None
+    ) -> None:
+        self.path, self.names, self.findings = path, list(names), findings
         self.names_place = f"{path}, line {names_line}" if names_line else str(path)
-        self.positions: dict[str, int] = {}
-        if len(names) > MAX_COLUMNS:
-            raise DataError(f"{self.names_place}: {len(names):,} columns; the limit is {MAX_COLUMNS:,}")
+        check_column_count(len(names), self.names_place)
+        findings.names.update(dict.fromkeys(names))
 
-    def locate(self, schema: Schema, *, require_label: bool = True) -> None:
+    def locate(
+        self, schema: Schema, *, require_label: bool = True, elsewhere: Callable[[], Iterable[str]] = tuple
+    ) -> None:
+        """A column that the file lacks may come from a folder's name, or be empty if it is `elsewhere`."""
+        folders = {schema.key(name): value for name, value in folder_values(self.path).items()}
+
+        def lacking() -> list[str]:
+            own = set(map(schema.key, self.names))
+            return [name for name in (schema.label, *schema.inputs) if schema.key(name) not in own]
+
+        constants = {name: folders[schema.key(name)] for name in lacking() if schema.key(name) in folders}
+        if set(lacking()) - {*constants, *([] if require_label else [schema.label])}:
+            self.find_all_names()
+            others = set(map(schema.key, elsewhere())) - {*folders, schema.key(schema.label)}
+            for name in (name for name in lacking() if schema.key(name) in others):
+                constants[name] = None
+                warning = f"column {name!r} is in other files, but not in {self.path}; it is empty there"
+                self.findings.warnings.setdefault(f"no {name}", warning)
         try:
-            self.positions = schema.find_columns(self.names)
+            found = schema.find_columns([*self.names, *constants])
         except DataError as error:
             raise DataError(f"{self.names_place}: {error}") from None
-        if require_label and schema.label not in self.positions:
+        if require_label and schema.label not in found:
             raise DataError(
                 f"{self.names_place}: no label column {schema.label!r}, which training needs; "
                 f"the columns are {listed(self.names)}"
             )
+        self.schema, self._constants = schema, constants
+        self.positions = {name: at for name, at in found.items() if name not in constants}
+        if schema.inputs and not self.positions:
+            raise DataError(f"{self.names_place}: none of {listed(schema.inputs)} is in the file itself")
+
+    def table(self, piece: Piece) -> pa.Table:
+        """The located columns, under the schema's names."""
+        columns = dict(zip(self.positions, self._columns(piece), strict=True))
+        size = len(next(iter(columns.values())))
+        constants = {
+            name: pa.repeat(pa.scalar(own, pa.string()), size) for name, own in self._constants.items()
+        }
+        return pa.table(columns | constants)
+
+    def find_all_names(self) -> None:
+        """Complete `names`, in a format whose columns may first appear anywhere."""
 
     @abstractmethod
     def pieces(self) -> Iterator[Piece]: ...
 
     @abstractmethod
-    def table(self, piece: Piece) -> pa.Table: ...
-
-    @abstractmethod
     def place(self, piece: Piece, row: int) -> str:
         """File and line of a row of `table(piece)`, counted from 0."""
 
-
-class ColumnarFile(RowFile[tuple[int, pa.Table]]):
-    """A piece is the number of its first row, and the rows."""
-
-    typed = True
-
-    def __init__(self, path: Path, *, is_parquet: bool) -> None:
-        self.path, self._is_parquet = path, is_parquet
-        with self._open() as file:
-            super().__init__(path, (file.schema_arrow if is_parquet else file.schema).names)
-
-    def pieces(self) -> Iterator[tuple[int, pa.Table]]:
-        first_row = 1
-        for rows in _in_pieces(self._batches([self.names[at] for at in self.positions.values()])):
-            yield first_row, rows
-            first_row += len(rows)
-
-    def table(self, piece: tuple[int, pa.Table]) -> pa.Table:
-        return piece[1].rename_columns(list(self.positions))
-
-    def place(self, piece: tuple[int, pa.Table], row: int) -> str:
-        return f"{self.path}, row {piece[0] + row}"
-
-    def _batches(self, columns: list[str]) -> Iterator[pa.RecordBatch]:
-        with self._open() as file:
-            if self._is_parquet:
-                batches = file.iter_batches(_PIECE_ROWS, columns=columns)
-            else:
-                is_stream = isinstance(file, pa.RecordBatchReader)
-                batches = file if is_stream else map(file.get_batch, range(file.num_record_batches))
-            yield from (batch.select(columns) for batch in batches)
-
-    @contextmanager
-    def _open(self) -> Iterator[Any]:
-        try:
-            with pa.OSFile(str(self.path)) as stream:
-                if self._is_parquet:
-                    # Buffered reads keep a large row group from being loaded whole.
-                    yield pa.parquet.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20)
-                else:
-                    is_file = stream.read(6) == b"ARROW1"
-                    stream.seek(0)
-                    yield pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
-        except (OSError, pa.ArrowException) as error:
-            raise DataError(f"{self.path} cannot be read: {error}") from error
+    @abstractmethod
+    def _columns(self, piece: Piece) -> Sequence[pa.Array | pa.ChunkedArray]:
+        """Those at `positions`."""
 
 
-def _in_pieces(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
-    """The same pieces whatever batches the writer chose, as the first one decides the columns' roles."""
-    waiting: list[pa.RecordBatch] = []
-    for batch in batches:
-        rows = pa.Table.from_batches([*waiting, batch])
-        while len(rows) >= _PIECE_ROWS:
-            yield rows[:_PIECE_ROWS]
-            rows = rows[_PIECE_ROWS:]
-        waiting = rows.to_batches()
-    if waiting:
-        yield pa.Table.from_batches(waiting)
+def folder_values(path: Path) -> dict[str, str | None]:
+    """Spark, Hive and others keep a column out of the files, in folders such as `day=1/`."""
+    pairs = (map(unquote, part.split("=", 1)) for part in path.parent.parts if "=" in part)
+    return {name: None if value == "__HIVE_DEFAULT_PARTITION__" else value for name, value in pairs}

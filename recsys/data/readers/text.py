@@ -1,12 +1,13 @@
 """A text file, compressed or not, as blocks of whole lines, and JSON Lines as columns of text."""
 
+import codecs
 import io
 import json
 import lzma
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -17,16 +18,25 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.errors import BadValueError, DataError
-from recsys.data.readers.row_file import RowFile
-from recsys.data.schema import name_key
+from recsys.data.readers.row_file import EmptyFileError, Findings, RowFile
+from recsys.data.schema import check_column_count, name_key
 from recsys.data.sources.files import may_hold_rows
 
 MAX_LINE_BYTES = 1 << 22
 _BLOCK_CHARACTERS = 1 << 22
-_HEAD_LINES = 50
+HEAD_LINES = 50
 _CRITEO_MEMBERS = ("dac_sample.txt", "train.txt")
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
-_READ_ERRORS = (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile, lzma.LZMAError, zlib.error)
+# A zip archive that is encrypted, or packed by a method that Python lacks, is a `RuntimeError`.
+_READ_ERRORS = (
+    OSError,
+    RuntimeError,
+    EOFError,
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    lzma.LZMAError,
+    zlib.error,
+)
 _CONSTANTS = {"NaN": None, "Infinity": "inf", "-Infinity": "-inf"}
 # Numbers stay text. Arrow's reader rounds long ids, and refuses a column that has both 7 and "7".
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=_CONSTANTS.get)
@@ -44,48 +54,49 @@ class Block:
         return [f"{line}\n" for line in self.data.decode().split("\n")[:-1]]
 
 
-def read_head(path: Path) -> list[str]:
+def read_head(path: Path, encoding: str) -> list[str]:
     """The first lines, from which to work out the layout."""
-    with _open_text(path) as text:
-        lines = [text.readline(MAX_LINE_BYTES + 1) for _ in range(_HEAD_LINES)]
-    return _checked_block(path, 1, "".join(lines))[0].lines() if lines[0] else []
+    with _open_text(path, encoding) as text:
+        lines = [text.readline(MAX_LINE_BYTES + 1)]
+        while len(lines) < HEAD_LINES and len(lines[-1]) <= MAX_LINE_BYTES:
+            lines.append(text.readline(MAX_LINE_BYTES + 1))
+    return _checked_block(path, encoding, 1, "".join(lines))[0].lines() if lines[0] else []
 
 
-def read_blocks(path: Path, *, skipped_lines: int = 0, separator: str | None = None) -> Iterator[Block]:
-    """Given a `separator`, a block does not end in a quoted field, which may hold line breaks."""
-    with _open_text(path) as text:
+def read_blocks(
+    path: Path,
+    encoding: str,
+    *,
+    skipped_lines: int = 0,
+    ends_in_quotes: Callable[[str, bool], bool] = lambda lines, before: False,
+) -> Iterator[Block]:
+    """A block does not end in a quoted field, which may hold line breaks.
+
+    Args:
+        ends_in_quotes: Whether some lines may, given whether those before them did.
+    """
+    with _open_text(path, encoding) as text:
         for _ in range(skipped_lines):
             text.readline()
         line = skipped_lines + 1
         while start := text.read(_BLOCK_CHARACTERS):
             parts, room = [start + text.readline(MAX_LINE_BYTES + 1)], MAX_LINE_BYTES
-            in_quotes = separator is not None and _may_end_in_quotes(parts[0], separator, before=False)
-            while separator and in_quotes and room > 0 and (more := text.readline(MAX_LINE_BYTES + 1)):
+            in_quotes = ends_in_quotes(parts[0], False)
+            while in_quotes and room > 0 and (more := text.readline(MAX_LINE_BYTES + 1)):
                 parts.append(more)
-                in_quotes, room = _may_end_in_quotes(more, separator, before=True), room - len(more)
-            block, lines = _checked_block(path, line, "".join(parts))
+                in_quotes, room = ends_in_quotes(more, True), room - len(more)
+            block, lines = _checked_block(path, encoding, line, "".join(parts))
             yield block
             line += lines
 
 
-def _may_end_in_quotes(lines: str, separator: str, *, before: bool) -> bool:
-    """Only a quote that starts a field opens one. Counting quotes would be misled by the one in 5" disk."""
-    if '"' not in lines:
-        return before
-    head, quote, _ = lines.replace('""', "").rpartition('"')
-    return head[-1:] in ("", "\n", " ", separator) if quote else before
-
-
-def _checked_block(path: Path, first_line: int, text: str) -> tuple[Block, int]:
+def _checked_block(path: Path, encoding: str, first_line: int, text: str) -> tuple[Block, int]:
     """The block, and the number of lines in it."""
     try:
         data = (text if text.endswith("\n") else f"{text}\n").encode()
     except UnicodeEncodeError as error:
         line = first_line + text.count("\n", 0, error.start)
-        raise DataError(
-            f"{path}, line {line}: not UTF-8 text; save the file as UTF-8 or, if it is compressed, "
-            f"end its name in {', '.join(_CODECS)}, .xz or .zip"
-        ) from None
+        raise _not_text(f"{path}, line {line}", encoding) from None
     sizes = np.diff(np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")), prepend=-1) - 1
     if sizes.max() > MAX_LINE_BYTES:
         line = first_line + int((sizes > MAX_LINE_BYTES).argmax())
@@ -94,25 +105,37 @@ def _checked_block(path: Path, first_line: int, text: str) -> tuple[Block, int]:
 
 
 @contextmanager
-def _open_text(path: Path) -> Iterator[IO[str]]:
+def _open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
     try:
         with _open_bytes(path) as stream:
             # Bad bytes are let through to where their line is known.
-            yield io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
+            decoder = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+            yield io.TextIOWrapper(stream, encoding=decoder, errors="surrogateescape")
+    except UnicodeError:
+        raise _not_text(str(path), encoding) from None
     except _READ_ERRORS as error:
         raise DataError(f"{path} cannot be read: {error}") from error
+
+
+def _not_text(place: str, encoding: str) -> DataError:
+    return DataError(
+        f"{place}: not {encoding.upper()} text; name its encoding in dataset.text_encoding, such as latin-1 "
+        f"or utf-16, or, if it is compressed, end its name in {', '.join(_CODECS)}, .xz or .zip"
+    )
 
 
 @contextmanager
 def _open_bytes(path: Path) -> Iterator[IO[bytes]]:
     name = path.name.lower()
-    if name.endswith((".tar", ".tar.gz", ".tgz")):
+    if name.endswith((".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")):
         with tarfile.open(path) as tar:
             # Listing a compressed archive unpacks it all, so Criteo's rows are taken on sight.
             member = next((member.name for member in tar if _is_criteo(member.name)), None)
             files = (entry for entry in tar if entry.isfile())
             member = member or _rows_member(path, [entry.name for entry in files])
             yield tar.extractfile(next(entry for entry in tar if entry.name == member)) or io.BytesIO()
+    elif name.endswith((".tar.zst", ".tar.lz4")):
+        raise DataError(f"{path} is a kind of archive that is not read; unpack it and give the folder")
     elif name.endswith(".zip"):
         with zipfile.ZipFile(path) as archive:
             yield archive.open(_rows_member(path, [n for n in archive.namelist() if not n.endswith("/")]))
@@ -136,36 +159,46 @@ def _rows_member(path: Path, members: Sequence[str]) -> str:
 
 
 class JsonLinesFile(RowFile[Block]):
-    """The columns are the keys of the first block. A key that a line lacks is a missing value."""
+    """At first the columns are the keys of the first block. A key that a line lacks is a missing value."""
 
-    def __init__(self, path: Path) -> None:
-        first = islice(read_blocks(path), 1)
-        keys = (key for block in first for _, record in _numbered_records(block) for key in record)
-        super().__init__(path, list({name_key(key): key for key in dict.fromkeys(keys)}.values()))
+    def __init__(self, path: Path, encoding: str, findings: Findings) -> None:
+        self.path, self._encoding = path, encoding
+        super().__init__(path, _keys(islice(self.pieces(), 1)) or _keys(self.pieces()), findings)
         if not self.names:
-            raise DataError(f"{path} has no rows")
+            raise EmptyFileError(path)
+
+    def find_all_names(self) -> None:
+        self.names = _keys(self.pieces())
+        check_column_count(len(self.names), self.path)
 
     def pieces(self) -> Iterator[Block]:
-        return read_blocks(self.path)
+        return read_blocks(self.path, self._encoding)
 
-    def table(self, piece: Block) -> pa.Table:
+    def _columns(self, piece: Block) -> list[pa.Array]:
         records = [record for _, record in _numbered_records(piece)]
+        keys = sorted(set().union(*records))
+        self.findings.names.update(dict.fromkeys(keys))
         spellings: dict[str, list[str]] = {}
-        for key in sorted(set().union(*records)):
+        for key in keys:
             spellings.setdefault(name_key(key), []).append(key)
-        columns = {}
+        columns = []
         for name, at in self.positions.items():
             try:
-                columns[name] = _column(name, _values(records, spellings.get(name_key(self.names[at]), [])))
+                columns.append(_column(name, _values(records, spellings.get(name_key(self.names[at]), []))))
             except BadValueError as error:
                 raise DataError(f"{self.place(piece, error.row)}: {error.cause}") from None
             except UnicodeEncodeError as error:
                 raise DataError(f"{self.path}: column {name!r} holds half of a \\u escape pair") from error
-        return pa.table(columns)
+        return columns
 
     def place(self, piece: Block, row: int) -> str:
         line, _ = next(islice(_numbered_records(piece), row, None))
         return f"{self.path}, line {line}"
+
+
+def _keys(blocks: Iterable[Block]) -> list[str]:
+    keys = dict.fromkeys(key for block in blocks for _, record in _numbered_records(block) for key in record)
+    return list({name_key(key): key.encode(errors="replace").decode() for key in keys}.values())
 
 
 def _values(records: list[dict[str, Any]], spellings: list[str]) -> list[Any]:

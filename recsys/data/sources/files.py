@@ -2,10 +2,12 @@
 
 import glob
 import hashlib
+import json
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import unquote
 
 from recsys.config.dataset import DatasetSettings
 from recsys.data.entries import cache_root
@@ -40,7 +42,7 @@ class Source:
 
     def stamps(self) -> object:
         """A JSON-able value that is cheap to get and changes when the rows may have."""
-        return {part: list(map(_stamp, paths)) for part, paths in self.files.items()} or self.digests()
+        return {part: stamps(paths) for part, paths in self.files.items()} or self.digests()
 
     def digests(self) -> dict[str, str]:
         """They identify the content of each part, wherever it is stored, and take a pass over the files."""
@@ -114,15 +116,6 @@ def _generated(config: DatasetSettings, notice: str | None = None) -> Source:
     return Source("synthetic", {}, (config.synthetic_rows, config.seed), notice)
 
 
-def _stamp(path: Path) -> tuple[str, int, int, int]:
-    try:
-        file = path.stat()
-    except OSError as error:
-        raise DataError(f"cannot open {path}: {error.strerror}") from error
-    # The change time catches a copy that kept the old size and modification time.
-    return str(path.resolve()), file.st_size, file.st_mtime_ns, file.st_ctime_ns
-
-
 def _digest(paths: list[Path]) -> str:
     digests = list(map_ahead(file_digest, paths))
     return hashlib.sha256("".join(digests).encode()).hexdigest() if digests[1:] else digests[0]
@@ -143,12 +136,24 @@ def find_splits(location: str, cache_dir: str | None = None) -> dict[str, list[P
         pattern = str(path)
         if not location or not (path.exists() or glob.has_magic(location)):
             raise DataError(f"cannot open {location!r}: no such file or folder")
-    if not (files := _in_order(_matches(path, pattern))):
+    if not (
+        files := _in_order(_matches(path, pattern) if path.is_file() else _live(_matches(path, pattern)))
+    ):
         raise DataError(f"{location} holds no data files")
     if not (hub.is_saved(path) or (is_hub and not part)):
         return {"train": files}
     declared = hub.declared_splits(path, location)
     return {name: [file for file in files if file.resolve() in own] for name, own in declared.items()}
+
+
+def stamps(paths: Iterable[Path]) -> list[tuple[str, int, int, int]]:
+    """Cheap to get, and they change when the content may have."""
+    try:
+        files = [(str(path.resolve()), path.stat()) for path in paths]
+    except OSError as error:
+        raise DataError(f"cannot open {error.filename}: {error.strerror}") from error
+    # The change time catches a copy that kept the old size and modification time.
+    return [(path, file.st_size, file.st_mtime_ns, file.st_ctime_ns) for path, file in files]
 
 
 def _in_order(files: Iterable[Path]) -> list[Path]:
@@ -178,6 +183,50 @@ def _files_at(path: Path) -> set[Path]:
     if not path.is_file():
         raise DataError(f"{path} is not a regular file")
     return {path}
+
+
+def _live(files: set[Path]) -> set[Path]:
+    """Table formats keep the files of removed rows beside the others."""
+    for folder in {parent for file in files for parent in file.absolute().parents}:
+        if (folder / "_delta_log").is_dir():
+            live = _delta_files(folder)
+            files = {
+                file for file in files if folder not in file.absolute().parents or file.absolute() in live
+            }
+        elif (is_hudi := (folder / ".hoodie").is_dir()) or any(folder.glob("metadata/*.metadata.json")):
+            raise _unreadable_table(folder, "a Hudi" if is_hudi else "an Iceberg")
+    return files
+
+
+def _delta_files(table: Path) -> set[Path]:
+    """Replays a log that is whole, and that removes rows only by removing their files."""
+    commits, live = sorted(table.glob(f"_delta_log/{'[0-9]' * 20}.json")), set()
+    try:
+        if not commits or int(commits[-1].stem) != len(commits) - 1:
+            raise ValueError("its oldest commits are gone")
+        for line in (line for commit in commits for line in commit.read_bytes().splitlines() if line):
+            action = json.loads(line)
+            settings = action.get("metaData", {}).get("configuration", {})
+            if settings.get("delta.columnMapping.mode", "none") != "none":
+                raise ValueError("it maps its columns' names")
+            if action.get("add", {}).get("deletionVector"):
+                raise ValueError("it has deletion vectors")
+            if "add" in action:
+                live.add(table / unquote(action["add"]["path"]))
+            if "remove" in action:
+                live.discard(table / unquote(action["remove"]["path"]))
+        if lost := [file for file in live if not file.is_file()]:
+            raise ValueError(f"{lost[0]} is missing")
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise _unreadable_table(table, "a Delta", f" ({error})") from error
+    return live
+
+
+def _unreadable_table(folder: Path, kind: str, cause: str = "") -> DataError:
+    return DataError(
+        f"{folder} is {kind} table whose live rows cannot be told from removed ones{cause}; "
+        "export it as Parquet"
+    )
 
 
 def may_hold_rows(relative: Path) -> bool:

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from recsys.data.entries import build_once, cache_root, writing_in
 from recsys.data.errors import DataError
+from recsys.data.schema import check_column_count
 from recsys.data.sources.files import PATH_SETTINGS, SPLIT_PARTS
 
 _GROUP_ROWS = 65_536
@@ -62,7 +64,10 @@ def as_tables(rows: Any, *, strict: bool = False) -> Iterator[pa.Table]:
         for group in rows.with_format("arrow" if rows.features else None).iter(_GROUP_ROWS):
             yield from as_tables(group, strict=strict)
     elif hasattr(type(rows), "collect_schema"):  # Polars, lazy or not.
-        yield rows.lazy().collect().to_arrow()
+        frame = rows.lazy().collect()
+        # Arrow would be handed the addresses of Python objects.
+        objects = {column.name: column.to_list() for column in frame if column.dtype.is_object()}
+        yield _from_columns({own.name: objects.get(own.name) or own.to_arrow() for own in frame}, strict)
     # pandas has the stream interface too, but through it one odd column fails the whole frame.
     elif hasattr(rows, "items"):
         yield _from_columns(rows, strict)
@@ -152,7 +157,8 @@ def _write_parquet(tables: Iterator[pa.Table], file: IO[bytes]) -> None:
     table = next(tables, None)
     if table is None or len(table) == 0:
         raise DataError("the table has no rows")
-    if repeated := [name for name in table.column_names if table.column_names.count(name) > 1]:
+    check_column_count(table.num_columns, "the table")
+    if repeated := [name for name, count in Counter(table.column_names).items() if count > 1]:
         raise DataError(f"column {repeated[0]!r} appears more than once; rename or remove one")
     schema = table.schema.remove_metadata()
     try:

@@ -1,0 +1,221 @@
+"""Raw Arrow columns as labels, numbers and ids, whatever type they were stored in."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from decimal import Decimal
+from uuid import UUID
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recsys.data.arrays import is_binary, text_bytes
+from recsys.data.errors import BadValueError, DataError
+from recsys.data.schema import Schema
+
+_MISSING_NUMBERS = ["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"]
+_TRUTH_WORDS = {"false": "0", "no": "0", "true": "1", "yes": "1"}
+_LARGEST = np.finfo(np.float32).max
+_PLAIN_LABELS = {*_TRUTH_WORDS, "0", "1"}
+# With a point or a sign, as Java and R write it. 12e34567 is a hex id.
+EXPONENT_NUMBER = r"-?\d(\.\d+[eE]\+?|[eE]\+)\d\d?"
+_INSTANT = r"^(\d{4}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d)?)(\.\d+)? ?(UTC|Z|[-+]\d\d(?::?\d\d)?)$"
+
+
+def read_numbers(column: pa.Array, name: str, *, whole: bool = False) -> np.ndarray:
+    """float32, with NaN for a missing value. Rounding makes a stored float32 equal to its printed form.
+
+    Args:
+        whole: Refuse fractions, so that 4.406, written with a thousands point, is not taken for about 4.
+    """
+    try:
+        numbers = _cast(column, name, pa.float64())
+    except pa.ArrowInvalid:
+        numbers = _parse_untidy_numbers(_as_text(column, name), name)
+    values = numbers.to_numpy(zero_copy_only=False)
+    refuse(np.isinf(values), column, name, "a finite number")
+    if whole:
+        refuse(values > np.floor(values), column, name, "a whole number")
+    return values.clip(-_LARGEST, _LARGEST).astype(np.float32)
+
+
+def read_labels(column: pa.Array, schema: Schema) -> np.ndarray:
+    """float32, 0 or 1."""
+    name, threshold = schema.label, schema.label_threshold
+    if schema.form.positive is not None:
+        words, positive = label_words(column, schema)
+        refuse(np.asarray(pc.equal(words, "")), column, name, "a label")
+        found = words.unique().to_pylist()
+        # A model that was trained on two words, or on -1 and 1, also takes 0 and 1.
+        are_words = schema.negative is not None and _PLAIN_LABELS.isdisjoint({positive, schema.negative})
+        if not ((are_words or positive == "1") and {*found} <= _PLAIN_LABELS):
+            both = [positive, schema.negative or next((word for word in found if word != positive), positive)]
+            expected = f"{both[0]!r}, which is dataset.positive, or the label's one other value {both[1]!r}"
+            refuse(~np.asarray(pc.is_in(words, pa.array(both))), column, name, expected)
+            return np.asarray(pc.equal(words, positive)).astype(np.float32)
+    two_words = "for a label of two other values, name the one that counts as 1 in dataset.positive"
+    try:
+        labels = read_numbers(column, name)
+    except BadValueError as error:
+        raise BadValueError(error.row, f"{error.cause}; {two_words}") from None
+    refuse(np.isnan(labels), column, name, "a label")
+    if threshold is not None:
+        return (labels >= np.float32(threshold)).astype(np.float32)
+    rating = "for a rating, train with dataset.label_threshold, the least that counts as 1"
+    refuse((labels != 0) & (labels != 1), column, name, f"0 or 1; {rating}; {two_words}")
+    return labels
+
+
+def label_words(column: pa.Array, schema: Schema) -> tuple[pa.StringArray, str]:
+    """The labels, and the one that counts as 1, in one spelling."""
+    words, positive = (
+        pc.utf8_lower(read_ids(own, schema.label)).fill_null("")
+        for own in (column, pa.array([str(schema.form.positive)]))
+    )
+    return words, positive[0].as_py()
+
+
+def read_ids(column: pa.Array, name: str, rules: int = Schema.id_rules) -> pa.StringArray:
+    """Text in one spelling, with "" or null for a missing id. Saved encoders depend on these rules.
+
+    The integer 7, the float 7.0 and the text "7.0" are the id "7", which differs from "007". From `rules` 2
+    on, so is "7.0E0", and one instant is one id, whatever its unit or zone.
+    """
+    if is_binary(column.type):
+        column = _binary_ids(column, rules)
+    elif pa.types.is_timestamp(column.type) and rules > 1:
+        column = column.cast(pa.timestamp(column.type.unit))  # In UTC.
+    if pa.types.is_floating(column.type):
+        column = _float_ids(column, name)
+    text = _as_text(column, name)
+    # Searching the bytes costs far less than any of the rules, and most columns need none.
+    data = text_bytes(text)
+    if not data.isascii():
+        # Systems differ in how they spell accented letters.
+        text = pc.utf8_normalize(pc.utf8_trim_whitespace(text), "NFD")
+    elif data and np.frombuffer(data, np.uint8).min() <= ord(" "):
+        text = pc.utf8_trim_whitespace(text)
+    if rules > 1 and (b"." in data or b"+" in data) and (b"e" in data or b"E" in data):
+        text = _respelled(text, f"^{EXPONENT_NUMBER}$", _without_exponent)
+    if rules > 1 and b":" in data:
+        text = _respelled(text, _INSTANT, _in_utc)
+        text = pc.replace_substring_regex(text, r"^([\d-]{10})[T ](\d\d:\d\d)$", r"\1 \2:00")
+        if b"." in data:
+            text = pc.replace_substring_regex(text, r"^([\d-]{10})T([\d:]{8}\.\d+)$", r"\1 \2")
+            fraction = r"^((?:[\d-]{10} )?\d\d:\d\d:\d\d)(?:(\.\d*[1-9])|\.)0+$"
+            text = pc.replace_substring_regex(text, fraction, r"\1\2")
+    if b"." in data:
+        text = pc.replace_substring_regex(text, r"^(-?\d+|[\d-]{10}[T ][\d:]{8})\.0+$", r"\1")
+    if b":" in data:
+        text = pc.replace_substring_regex(text, r"^([\d-]{10})T([\d:]{8})$", r"\1 \2")
+        text = pc.replace_substring_regex(text, r"^([\d-]{10}) 00:00:00$", r"\1")
+    if b"T" in data or b"F" in data:
+        is_truth = pc.is_in(text, pa.array(["True", "TRUE", "False", "FALSE"]))
+        text = pc.if_else(is_truth, pc.ascii_lower(text), text)
+    return text
+
+
+def tidy_numbers(column: pa.StringArray) -> pa.StringArray:
+    text = pc.utf8_lower(pc.utf8_trim_whitespace(column))
+    return pc.if_else(pc.is_in(text, pa.array(_MISSING_NUMBERS)), None, text)
+
+
+def refuse(bad: np.ndarray, column: pa.Array, name: str, expected: str) -> None:
+    if bad.any():
+        row = int(bad.argmax())
+        raise BadValueError(row, f"column {name!r} holds {_quote(column[row])}, which is not {expected}")
+
+
+def _float_ids(column: pa.Array, name: str) -> pa.Array:
+    """pandas turns integer ids into floats when some are missing. Large ones have lost digits by then."""
+    values = column.to_numpy(zero_copy_only=False)
+    inexact = np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1)
+    refuse(inexact, column, name, "an exact id; store ids as text or integers")
+    whole = values == np.floor(values)
+    integers = pa.array(np.where(whole, values, 0).astype(np.int64)).cast(pa.string())
+    return pc.if_else(whole, integers, pa.array(values, from_pandas=True).cast(pa.string()))
+
+
+def _binary_ids(column: pa.Array, rules: int) -> pa.Array:
+    """Bytes that are text are that text. Others are spelled as a UUID if there are 16, or else in hex."""
+    with suppress(pa.ArrowInvalid):
+        text = column.cast(pa.large_binary()).cast(pa.string())
+        if rules == 1 or pc.all(pc.ascii_is_printable(text), min_count=0).as_py():
+            return text
+
+    def spell(value: bytes) -> str:
+        if (word := value.decode(errors="surrogateescape")).isprintable():
+            return word
+        return str(UUID(bytes=value)) if len(value) == 16 else value.hex()
+
+    return pa.array([None if value is None else spell(value) for value in column.to_pylist()], pa.string())
+
+
+def _respelled(text: pa.StringArray, pattern: str, spell: Callable[[str], str]) -> pa.StringArray:
+    """`spell` of each distinct value that matches."""
+    found = text.filter(pc.match_substring_regex(text, pattern)).unique()
+    spelled = pa.array([spell(value) for value in found.to_pylist()], pa.string())
+    return pc.coalesce(spelled.take(pc.index_in(text, found)), text) if len(found) else text
+
+
+def _without_exponent(text: str) -> str:
+    number = Decimal(text)
+    return str(int(number)) if number == int(number) else text
+
+
+def _in_utc(text: str) -> str:
+    moment, fraction, zone = re.findall(_INSTANT, text)[0]
+    try:
+        utc = datetime.fromisoformat(moment + zone.replace("UTC", "Z")).astimezone(UTC)
+    except (ValueError, OverflowError):
+        return text
+    return f"{utc.replace(tzinfo=None)}{fraction}"
+
+
+def _as_text(column: pa.Array, name: str) -> pa.StringArray:
+    try:
+        return _cast(column, name, pa.string())
+    except pa.ArrowInvalid as error:
+        raise DataError(f"column {name!r} cannot be read as text: {error}") from error
+
+
+def _cast(column: pa.Array, name: str, target: pa.DataType) -> pa.Array:
+    try:
+        # An integer past 2^53 may be rounded when it is a quantity.
+        return column.cast(target, safe=not pa.types.is_integer(column.type))
+    except pa.ArrowNotImplementedError:
+        kind = "one id" if target == pa.string() else "a number"
+        raise DataError(f"column {name!r} has type {column.type}, which cannot be read as {kind}") from None
+
+
+def _parse_untidy_numbers(text: pa.Array, name: str) -> pa.Array:
+    tidy = tidy_numbers(text)
+    digits = pa.array(_TRUTH_WORDS.values()).take(pc.index_in(tidy, pa.array(_TRUTH_WORDS.keys())))
+    tidy = pc.coalesce(digits, tidy)
+    try:
+        return tidy.cast(pa.float64())
+    except pa.ArrowInvalid:
+        # Arrow does not say where a cast failed.
+        row = bisect_left(range(len(tidy)), True, key=lambda last: _is_unparsable(tidy[: last + 1]))
+        cause = f"column {name!r} holds {_quote(text[row])}, which is not a number written like -1234.5"
+        if re.fullmatch(r"[-+]?[\d.]*,\d+", tidy[row].as_py()):
+            cause += "; if the comma is a decimal one, set dataset.decimal=comma"
+        raise BadValueError(row, cause) from None
+
+
+def _is_unparsable(text: pa.Array) -> bool:
+    try:
+        text.cast(pa.float64())
+    except pa.ArrowInvalid:
+        return True
+    return False
+
+
+def _quote(value: pa.Scalar) -> str:
+    try:
+        return repr(value.as_py())[:60] if value.is_valid else "an empty value"
+    except (ValueError, OverflowError):  # Such as a date that Python has no year for.
+        return f"a value of type {value.type}"

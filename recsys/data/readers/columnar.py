@@ -1,0 +1,151 @@
+"""Parquet and Arrow, with the column types that they store."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet
+
+from recsys.data.arrays import is_list, plain
+from recsys.data.errors import DataError
+from recsys.data.readers.row_file import Findings, RowFile
+from recsys.data.schema import MAX_BAG_IDS
+
+_PIECE_ROWS = 32_768
+_PIECE_BYTES = 1 << 25
+# A file may expand to this many bytes, and this many more for each that it has.
+_FREE_BYTES, _MAX_EXPANSION = 1 << 27, 10_000
+
+
+class ColumnarFile(RowFile[tuple[int, pa.Table]]):
+    """A piece is the number of its first row, and the rows."""
+
+    typed = True
+
+    def __init__(self, path: Path, findings: Findings, *, is_parquet: bool) -> None:
+        self.path, self._is_parquet = path, is_parquet
+        with self._open() as file:
+            super().__init__(path, (file.schema_arrow if is_parquet else file.schema).names, findings)
+
+    def pieces(self) -> Iterator[tuple[int, pa.Table]]:
+        first_row, room = 1, _FREE_BYTES + _MAX_EXPANSION * self.path.stat().st_size
+        for rows in _in_pieces(self._batches([self.names[at] for at in self.positions.values()])):
+            room -= rows.nbytes
+            if room < 0 or rows.nbytes > len(rows) * _PIECE_BYTES:
+                raise self._too_large(first_row)
+            yield first_row, rows
+            first_row += len(rows)
+
+    def place(self, piece: tuple[int, pa.Table], row: int) -> str:
+        return f"{self.path}, row {piece[0] + row}"
+
+    def _columns(self, piece: tuple[int, pa.Table]) -> list[pa.ChunkedArray]:
+        return piece[1].columns
+
+    def _batches(self, columns: list[str]) -> Iterator[pa.RecordBatch]:
+        """Each is small enough to be decoded."""
+        with self._open() as file:
+            if self._is_parquet:
+                batches = self._parquet_batches(file, columns)
+            else:
+                is_stream = isinstance(file, pa.RecordBatchReader)
+                batches = file if is_stream else map(file.get_batch, range(file.num_record_batches))
+            for batch in (whole.select(columns) for whole in batches):
+                batch.validate(full=not self._is_parquet)  # Arrow's own files are taken as they are stored.
+                size = _rows_within(sum(map(_decoded_bytes, batch.columns)), len(batch))
+                for start in range(0, len(batch), size):
+                    yield pa.record_batch(
+                        [plain(own) for own in batch[start : start + size].columns], columns
+                    )
+
+    def _parquet_batches(self, file: Any, columns: list[str]) -> Iterator[pa.RecordBatch]:
+        """The sizes in the footer leave out how often a dictionary's values, or a list's, are repeated."""
+        first_row, paths = 1, [file.schema.column(at).path for at in range(file.metadata.num_columns)]
+        wanted = set(columns)
+        leaves = [at for at, path in enumerate(paths) if path in wanted or path.split(".")[0] in wanted]
+        for index in range(file.num_row_groups):
+            # Reading no rows raises for a damaged footer, where asking for its columns aborts the process.
+            next(file.reader.iter_batches(0, [index], leaves, use_threads=False), None)
+            group = file.metadata.row_group(index)
+            chunks = {at: group.column(at) for at in leaves}
+            size = sum(
+                chunk.total_uncompressed_size + chunk.num_values * max(file.schema.column(at).length, 8)
+                for at, chunk in chunks.items()
+            )
+            # Each list takes a byte at least, however well its items pack.
+            if size > max(group.num_rows, 1) * _PIECE_BYTES or any(
+                chunk.num_values > group.num_rows + chunk.total_uncompressed_size * MAX_BAG_IDS
+                for chunk in chunks.values()
+            ):
+                raise self._too_large(first_row)
+            for at, chunk in chunks.items():
+                at_worst = chunk.num_values * chunk.total_uncompressed_size
+                if chunk.physical_type == "BYTE_ARRAY" and at_worst > _PIECE_BYTES:
+                    size += chunk.num_values * self._longest_text(file.metadata, index, at)
+            yield from file.iter_batches(_rows_within(size, group.num_rows), [index], columns)
+            first_row += group.num_rows
+
+    def _longest_text(self, metadata: Any, group: int, leaf: int) -> int:
+        """One row, read as a dictionary, brings the whole dictionary with it."""
+        coded = [leaf] if metadata.row_group(group).column(leaf).has_dictionary_page else None
+        with self._open(metadata=metadata, read_dictionary=coded) as file:
+            batch = next(file.reader.iter_batches(1, [group], [leaf], use_threads=False), None)
+        return 0 if batch is None else _longest(batch.column(0))
+
+    def _too_large(self, row: int) -> DataError:
+        return DataError(
+            f"{self.path}, from row {row}: the values expand beyond the limit of {_PIECE_BYTES:,} bytes in "
+            f"a row, {MAX_BAG_IDS:,} items in a list, or {_MAX_EXPANSION:,} times the file's size; leave "
+            "the column with such long values out, with dataset.ignore"
+        )
+
+    @contextmanager
+    def _open(self, **options: Any) -> Iterator[Any]:
+        try:
+            with pa.OSFile(str(self.path)) as stream:
+                if self._is_parquet:
+                    # Buffered reads keep a large row group from being loaded whole.
+                    yield pa.parquet.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20, **options)
+                else:
+                    is_file = stream.read(6) == b"ARROW1"
+                    stream.seek(0)
+                    yield pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
+        except (OSError, UnicodeError, MemoryError, pa.ArrowException) as error:
+            raise DataError(f"{self.path} cannot be read: {error}") from error
+
+
+def _in_pieces(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
+    """The same pieces whatever batches the writer chose, as the first one decides the columns' roles."""
+    waiting: list[pa.RecordBatch] = []
+    for batch in batches:
+        rows = pa.Table.from_batches([*waiting, batch])
+        while len(rows) >= _PIECE_ROWS or rows.nbytes >= _PIECE_BYTES:
+            yield rows[:_PIECE_ROWS]
+            rows = rows[_PIECE_ROWS:]
+        waiting = rows.to_batches()
+    if waiting:
+        yield pa.Table.from_batches(waiting)
+
+
+def _rows_within(size: int, rows: int) -> int:
+    """How many of `rows` make a piece, if all of them take `size` bytes."""
+    return min(max(_PIECE_BYTES * rows // max(size, 1), 1), _PIECE_ROWS)
+
+
+def _decoded_bytes(column: pa.Array) -> int:
+    """At most."""
+    if is_list(column.type):
+        return _decoded_bytes(column.flatten())
+    return len(column) * _longest(column) if pa.types.is_dictionary(column.type) else column.nbytes
+
+
+def _longest(column: pa.Array) -> int:
+    """The bytes of the longest text in a column, or in its dictionary."""
+    while is_list(column.type):
+        column = column.values
+    values = plain(column.dictionary if pa.types.is_dictionary(column.type) else column)
+    is_text = values.type in (pa.string(), pa.binary(), pa.large_binary())
+    return pc.max(pc.binary_length(values)).as_py() or 0 if is_text else 8
