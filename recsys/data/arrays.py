@@ -14,14 +14,17 @@ import pyarrow.compute as pc
 
 MISSING_HASH = np.uint64(0xE220A8397B1DCDAF)  # The hash of "".
 _LENGTH_FACTOR = np.uint64(0xD6E8FEB86659FD93)
+_MIX_START, _MIX_ROUNDS = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+_UINT64 = 2**64 - 1
+_FEWEST_VECTORISED = 10
 _FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 ITEM_BYTES = 4
 
 
 def mix(values: np.ndarray) -> np.ndarray:
     """SplitMix64's output for each uint64 state in `values`."""
-    mixed = values + np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+    mixed = values + np.uint64(_MIX_START)
+    for shift, factor in _MIX_ROUNDS:
         mixed ^= mixed >> np.uint64(shift)
         mixed *= np.uint64(factor)
     mixed ^= mixed >> np.uint64(31)
@@ -44,12 +47,25 @@ def hash_text(text: pa.StringArray) -> np.ndarray:
     first_words = words[starts] & _FIRST_BYTES.take(lengths, mode="clip")
     hashes = mix(lengths.view(np.uint64) * _LENGTH_FACTOR ^ first_words)
     longer, done = np.flatnonzero(lengths > 8), 8
-    while len(longer):
+    while len(longer) > _FEWEST_VECTORISED:
         left = lengths[longer] - done
         next_words = words[starts[longer] + done] & _FIRST_BYTES.take(left, mode="clip")
         hashes[longer] = mix(hashes[longer] ^ next_words)
         longer, done = longer[left > 8], done + 8
+    for at in longer:
+        rest = data[starts[at] + done : starts[at] + lengths[at]]
+        hashes[at] = _hash_on(int(hashes[at]), np.frombuffer(rest + bytes(-len(rest) % 8), "<u8").tolist())
     return hashes
+
+
+def _hash_on(state: int, words: list[int]) -> int:
+    """`mix` of each word in turn. For one value, NumPy's calls would take far longer than the work."""
+    for word in words:
+        state = (state ^ word) + _MIX_START & _UINT64
+        for shift, factor in _MIX_ROUNDS:
+            state = (state ^ state >> shift) * factor & _UINT64
+        state ^= state >> 31
+    return state
 
 
 def permutation(size: int, *key: int) -> np.ndarray:

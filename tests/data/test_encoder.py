@@ -41,6 +41,7 @@ def test_the_hash_is_the_documented_one():
             state = scalar_mix(state ^ int.from_bytes(data[start : start + 8], "little"))
         expected.append(state)
     assert hash_text(pa.array(texts)[1:]).tolist() == expected
+    assert hash_text(pa.array(texts[1:] * 20)).tolist() == expected * 20
     assert expected[0] == MISSING_HASH
 
 

@@ -32,9 +32,9 @@ class ColumnarFile(RowFile[tuple[int, pa.Table]]):
 
     def pieces(self) -> Iterator[tuple[int, pa.Table]]:
         first_row, room = 1, _FREE_BYTES + _MAX_EXPANSION * self.path.stat().st_size
-        for rows in _in_pieces(self._batches([self.names[at] for at in self.positions.values()])):
-            room -= rows.nbytes
-            if room < 0 or rows.nbytes > len(rows) * _PIECE_BYTES:
+        for rows, size in _in_pieces(self._batches([self.names[at] for at in self.positions.values()])):
+            room -= size
+            if room < 0 or size > len(rows) * _PIECE_BYTES:
                 raise self._too_large(first_row)
             yield first_row, rows
             first_row += len(rows)
@@ -117,17 +117,19 @@ class ColumnarFile(RowFile[tuple[int, pa.Table]]):
             raise DataError(f"{self.path} cannot be read: {error}") from error
 
 
-def _in_pieces(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
-    """The same pieces whatever batches the writer chose, as the first one decides the columns' roles."""
-    waiting: list[pa.RecordBatch] = []
+def _in_pieces(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[pa.Table, int]]:
+    """With their bytes. They do not depend on the writer's batches, as the first decides the roles."""
+    waiting, rows, size = [], 0, 0
     for batch in batches:
-        rows = pa.Table.from_batches([*waiting, batch])
-        while len(rows) >= _PIECE_ROWS or rows.nbytes >= _PIECE_BYTES:
-            yield rows[:_PIECE_ROWS]
-            rows = rows[_PIECE_ROWS:]
-        waiting = rows.to_batches()
+        while len(batch):
+            part, batch = batch[: _PIECE_ROWS - rows], batch[_PIECE_ROWS - rows :]
+            waiting.append(part)
+            rows, size = rows + len(part), size + sum(map(_decoded_bytes, part.columns))
+            if rows == _PIECE_ROWS or size >= _PIECE_BYTES:
+                yield pa.Table.from_batches(waiting), size
+                waiting, rows, size = [], 0, 0
     if waiting:
-        yield pa.Table.from_batches(waiting)
+        yield pa.Table.from_batches(waiting), size
 
 
 def _rows_within(size: int, rows: int) -> int:
@@ -136,10 +138,11 @@ def _rows_within(size: int, rows: int) -> int:
 
 
 def _decoded_bytes(column: pa.Array) -> int:
-    """At most."""
+    """At most, and with eight for the hash that each value becomes."""
     if is_list(column.type):
         return _decoded_bytes(column.flatten())
-    return len(column) * _longest(column) if pa.types.is_dictionary(column.type) else column.nbytes
+    size = len(column) * _longest(column) if pa.types.is_dictionary(column.type) else column.nbytes
+    return max(size, 8 * len(column))
 
 
 def _longest(column: pa.Array) -> int:
