@@ -10,7 +10,7 @@ from torch import Tensor
 EVERY_ID_WINS = -2
 # Positions and bag numbers are int32, and kernels look a little past the end.
 MOST_IDS = 2**31 - 2**16
-BAD_ID_REPORT, BAD_OFFSETS_REPORT = 1, 2
+BAD_ID_REPORT, BAD_OFFSETS_REPORT, REFUSAL_REPORT = 1, 2, 3
 
 
 class Bags(NamedTuple):
@@ -34,7 +34,7 @@ class Trace(NamedTuple):
     """What backward needs to know of each id. It shares no memory with the lookup's inputs."""
 
     keys: Tensor  # the row, numbered over all tables; the number of rows for padding and bad ids
-    bags: Tensor  # int32: example * num_features + feature
+    bags: Tensor  # example * num_features + feature: int32, or int64 in a stacked layout
     scales: Tensor | None  # the factor on the bag's output gradient
 
 

@@ -38,12 +38,14 @@ class Feature(NamedTuple):
     first_column: int
     salt: int
     full_dim: int  # of the table that this one is a column shard of
+    row_step: int
 
 
 FIELDS = tl.constexpr(len(Feature._fields))
 TABLE, ROWS, DIM, COLUMN, MODE, PADDING, FIRST_KEY, BY_FREQUENCY, FIRST_ROW, FIRST_COLUMN, SALT, FULL_DIM = (
-    tl.constexpr(index) for index in range(FIELDS.value)
+    tl.constexpr(index) for index in range(FIELDS.value - 1)
 )
+ROW_STEP = tl.constexpr(FIELDS.value - 1)
 
 # A row of places: whether the launch covers the feature's table, then a distance per kind of tensor.
 PLACE_FIELDS = tl.constexpr(5)

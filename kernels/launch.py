@@ -6,6 +6,7 @@ This is all that we use of Triton's private interfaces. tests/kernels/test_launc
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import triton
 from torch import Tensor
 
@@ -53,3 +54,21 @@ def _directly(compiled: Any, device_index: int, constants: tuple[Any, ...]) -> C
         run(programs, 1, 1, current_stream(device_index), *fixed, *addresses, *numbers, *constants)
 
     return launch
+
+
+_launchers: dict[tuple[object, ...], Launcher] = {}
+
+
+def launch(
+    kernel: Any, warps: int, programs: int, tensors: tuple[Any, ...], *numbers: float, **constants: Any
+) -> None:
+    """Launch on the device of the first tensor, for callers with no other plan to keep a `Launcher` in."""
+    device = tensors[0].get_device()
+    key = (id(kernel), device, warps, forms(*tensors), *constants.values())
+    if (launcher := _launchers.get(key)) is None:
+        launcher = _launchers[key] = Launcher(kernel, warps, **constants)
+    if programs and (device < 0 or device == torch.accelerator.current_device_index()):
+        launcher.launch(programs, tensors, *numbers)
+    elif programs:
+        with torch.cuda.device(device):
+            launcher.launch(programs, tensors, *numbers)

@@ -76,7 +76,8 @@ def find_runs_kernel(
     live = index < num_ids
     unused = num_keys.to(keys.dtype.element_ty)
     key = tl.load(keys + index, live, unused)
-    bag = tl.load(bags + tl.load(order + index, live, 0)).to(tl.uint32)
+    bag = tl.load(bags + tl.load(order + index, live, 0))
+    bag = bag.to(tl.uint32 if bag.dtype == tl.int32 else tl.uint64)
 
     starts = key != _key_at(keys, index - 1, num_ids)
     first_piece = starts & (key == _key_at(keys, first + 2 * CHUNK, num_ids))

@@ -15,7 +15,7 @@ IDS_PER_PROGRAM = 512
 
 
 @triton.jit
-def _bags_of(offsets, position, first, num_offsets, num_bags, num_ids, BLOCK: tl.constexpr):
+def bags_of(offsets, position, first, num_offsets, num_bags, num_ids, BLOCK: tl.constexpr):
     """The bag that holds each position, and whether one really does."""
     low = first_greater(offsets, tl.full([], 1, tl.int32), num_bags, first, 128) - 1
     high = first_greater(offsets, low + 1, num_bags, first + BLOCK - 1, 128)
@@ -68,7 +68,7 @@ def trace_kernel(
         bag = tl.where(live, position, 0)
         used = live
     else:
-        bag, used = _bags_of(offsets, position, first, num_offsets, num_bags, num_ids, BLOCK)
+        bag, used = bags_of(offsets, position, first, num_offsets, num_bags, num_ids, BLOCK)
     feature = bag // batch_size
     used &= (row >= 0) & (row < field(features, feature, ROWS)) & (row != field(features, feature, PADDING))
     tl.store(keys + position, tl.where(used, field(features, feature, FIRST_KEY) + row, num_keys), live)

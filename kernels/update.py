@@ -13,6 +13,7 @@ from .geometry import (
     FIRST_ROW,
     FIRST_STATE,
     FULL_DIM,
+    ROW_STEP,
     SALT,
     SECOND_STATE,
     STEP,
@@ -158,7 +159,7 @@ def update_rows(
             noise = uniform_noise(
                 spread(seed + field(features, feature, SALT), TILE),
                 spread(tl.load(steps + place(places, feature, STEP), live, 0), TILE),
-                spread(field(features, feature, FIRST_ROW) + row, TILE),
+                spread(field(features, feature, FIRST_ROW) + row * field(features, feature, ROW_STEP), TILE),
                 spread(field(features, feature, FIRST_COLUMN), TILE) + own_columns(TILE),
             )
             weight = round_stochastic(weight, noise, STORED)

@@ -16,7 +16,7 @@ never_compiled = torch._disable_dynamo
 will_reach = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
 version_of = attrgetter("_version")  # counts a tensor's in-place changes
 running_ddp = DistributedDataParallel._get_active_ddp_module
-add_each_, multiply_each_, copy_each_ = torch._foreach_add_, torch._foreach_mul_, torch._foreach_copy_
+add_each_, multiply_each_ = torch._foreach_add_, torch._foreach_mul_
 _GLOBAL_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 
 

@@ -18,6 +18,7 @@ if HAS_TRITON and not HAS_GPU:
     with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
         import_module("recsys.ops.triton_backend")
         import_module("recsys.ops.triton_towers")
+        import_module("recsys.ops.triton_routing")
 
 
 @pytest.fixture(autouse=True, scope="session")

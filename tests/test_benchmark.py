@@ -50,3 +50,13 @@ def test_the_floor_counts_each_distinct_row_once(bench):
     workload = bench.workloads.Workload((100, 100), 8, (3, 1), 10, float("inf"))
     ids, offsets, output, rows = 40 * 4, 21 * 4, 10 * 16 * 4, 2 * 8 * 4
     assert workload.floor_bytes("forward", workload.batches(CPU)[0]) == ids + offsets + output + rows
+
+
+def test_a_simulated_share_sends_what_the_planner_expects(bench):
+    import_module("bench.simulation")
+    workload = bench.workloads.Workload((5000, 7000), 16, (1, 12), 64, 0)
+    plan = bench.sharding.plan_for(workload, "row", 4)
+    step, traffic = bench.simulation.share_of_a_step(workload, plan, CPU)
+    assert len(traffic) == 3
+    assert sum(sent for sent, _ in traffic) == pytest.approx(plan.bytes_per_step, rel=0.1)
+    step(1)

@@ -28,9 +28,8 @@ def test_backward_knows_which_nodes_it_will_reach():
 
 
 def test_changes_in_place_are_made_and_counted():
-    values = torch.ones(1)
+    values = torch.tensor([2.0])
     before = torch_private.version_of(values)
-    torch_private.copy_each_([values], [torch.tensor([2.0])])
     torch_private.add_each_([values], [torch.tensor([3.0])])
     torch_private.multiply_each_([values], torch.tensor(4.0))
     assert values.item() == 20

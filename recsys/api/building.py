@@ -12,6 +12,7 @@ from recsys.distributed import Plan, plan_sharding
 from recsys.errors import ConfigError
 from recsys.models import Features, NamedTower
 from recsys.models.description import ModelDescription, import_tower
+from recsys.ops import backend_name
 from recsys.tables import TableSpec
 from recsys.training.optimizers import Optimizers
 from recsys.training.step import TrainStep, replicate_tower
@@ -42,11 +43,15 @@ def check_own_tower(model: ModelSettings) -> None:
 
 
 def check_speed_settings(trainer: TrainerSettings, device: torch.device, world: World) -> None:
-    for key in ("compile", "cuda_graph"):
-        if getattr(trainer, key) and world.group is not None:
-            raise ConfigError(f"trainer.{key}=true needs a single process, started without torchrun")
     if trainer.cuda_graph and device.type != "cuda":
         raise ConfigError(f"trainer.cuda_graph=true needs a GPU, but the device is {device}")
+    if trainer.cuda_graph and not _can_replay(device, world):
+        raise ConfigError("trainer.cuda_graph=true needs the Triton kernels, and NCCL between any ranks")
+
+
+def _can_replay(device: torch.device, world: World) -> bool:
+    # The PyTorch backend waits for the device.
+    return device.type == "cuda" and backend_name(device) == "triton" and world.can_be_captured
 
 
 def _describe_model(
@@ -130,13 +135,13 @@ def build_step(
     rows = trainer.batch_size * trainer.accumulation_steps
     steps = len(data.train) // rows * trainer.epochs
     # A user's own tower may wait for the device, which a graph cannot hold.
-    suited = device.type == "cuda" and world.group is None and description.target is None
+    suited = _can_replay(device, world) and description.target is None
 
     def choose(setting: bool | None, least_steps: int) -> bool:
         return suited and steps >= least_steps if setting is None else setting
 
     step.speed_up(
-        rows,
+        rows / world.size,
         compiled=choose(trainer.compile, STEPS_FOR_COMPILING),
         replayed=choose(trainer.cuda_graph, STEPS_FOR_A_GRAPH),
     )

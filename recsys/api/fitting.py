@@ -125,6 +125,7 @@ def train(settings: TrainSettings, *, verbose: bool) -> tuple[Path, torch.device
         with warnings.catch_warnings(record=True) as doubts:
             data = _prepare_data(settings.dataset, start, world)
         step, description = build_step(settings, data, device, world)
+        held.callback(step.drop_graphs)
         with world.together():
             if start.checkpoint is not None:
                 restore(step, start.checkpoint, with_generators=start.resumes)

@@ -22,7 +22,7 @@ TOWER_KEYS = {
     CUSTOM: ("_target_", "args"),
 }
 TABLE_DTYPES = ("float32", "float16", "bfloat16", "float64")
-SHARDINGS = (AUTO, "table", "replicated", "row", "column")
+SHARDINGS = (AUTO, "table", "replicated", "row", "interleaved", "column")
 OPTIMIZERS = ("sgd", "adagrad", "rowwise_adagrad", "adam")
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from recsys.distributed.placement import Placement
+from recsys.kernels.messages import MOST_SHARERS, shares_rows
 from recsys.tables import TableSpec
 
 # Numbers of state for each weight, and for each row.
@@ -17,12 +18,12 @@ OPTIMIZER_STATE = {
     "rowwise_adagrad": (0, 1),
     "adam": (2, 0),
 }
-INDEX_BYTES = 4
-# Assumptions, which only steer the planner: a byte of device memory moves this much faster than one between
-# ranks, a step passes over a looked-up row three times, and a narrower row is no cheaper to read.
-MEMORY_SPEEDUP = 10
-PASSES = 3
-NARROWEST_READ = 64
+INDEX_BYTES, REQUEST_BYTES = 4, 12
+# Picoseconds, fitted to kernel times on an H100: for an id that a rank serves, a byte of a distinct row,
+# and a byte of a pooled vector; for an id and a byte of an answer on the rank that asks row shards.
+PER_ID, PER_ROW_BYTE, PER_VECTOR_BYTE, PER_ID_ASKED, PER_ANSWER_BYTE = 90, 1.13, 0.6, 105, 1.0
+NARROWEST_READ = 64  # a narrower row is no cheaper
+PER_BYTE_SENT = 12  # assumed: about 80 GB/s, between NVLink and InfiniBand
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,26 @@ def memory(placement: Placement, workload: Workload) -> np.ndarray:
     return rows * (dim * workload.dtype.itemsize + (dim * per_weight + per_row) * workload.sum_bytes)
 
 
+def _requests(placement: Placement, workload: Workload) -> tuple[float, float]:
+    """The vectors that all ranks ask of a table's row shards, and the ids that they send. Ids are uniform."""
+    spec, ranks, requests, ids = placement.spec, placement.world_size, 0.0, 0.0
+    for feature in spec.features:
+        size = workload.bag_sizes[feature]
+        count = workload.batch_size * size
+        if shares_rows(size, 1, ranks) and not spec.scale_grad_by_freq:
+            distinct = ranks * _hit(spec.num_embeddings, count / ranks)
+            count = own = distinct + (count - distinct) / MOST_SHARERS
+        else:
+            own = count if spec.mode == "max" else workload.batch_size * _hit(ranks, size)
+        requests, ids = requests + own, ids + count
+    return requests, ids
+
+
+def _hit(targets: int, throws: float) -> float:
+    """How many of the `targets` so many random throws reach."""
+    return min(targets * (1 - (1 - 1 / targets) ** throws), throws)
+
+
 def traffic(placement: Placement, workload: Workload) -> float:
     """Bytes that a rank sends to others in a step, averaged over ranks. All-reduces count as rings."""
     spec, ranks, number = placement.spec, placement.world_size, workload.sum_bytes
@@ -62,9 +83,9 @@ def traffic(placement: Placement, workload: Workload) -> float:
     vectors = 2 * bags * spec.embedding_dim * number  # forward and backward
     if placement.sharding == "table":
         total = lengths + ids + vectors
-    elif placement.sharding == "row":
-        winners = bags * spec.embedding_dim * INDEX_BYTES if spec.mode == "max" else 0
-        total = ranks * (lengths + vectors + winners) + ids
+    elif placement.by_row:
+        requests, sent_ids = _requests(placement, workload)
+        total = requests * (REQUEST_BYTES + 2 * spec.embedding_dim * number) + sent_ids * INDEX_BYTES
     elif placement.sharding == "column":
         squares = 2 * workload.ids(spec) * number if workload.optimizer == "rowwise_adagrad" else 0
         total = ranks * (lengths + ids + squares) + vectors
@@ -74,15 +95,21 @@ def traffic(placement: Placement, workload: Workload) -> float:
 
 
 def work(placement: Placement, workload: Workload) -> np.ndarray:
-    """Each rank's share of a step's time, in units of a byte sent. Ids are taken to be uniform."""
+    """Each rank's share of a step's time, in picoseconds. Ids are taken to be uniform."""
     spec, ranks = placement.spec, placement.world_size
     rows, dim = _shapes(placement)
-    ids = workload.ids(spec) * rows / spec.num_embeddings
-    if placement.sharding == "replicated":
-        ids = ids / ranks + rows
-    reads = PASSES * ids * np.maximum(dim * workload.dtype.itemsize, NARROWEST_READ)
+    ids, vectors, asking = workload.ids(spec), float(workload.batch_size * len(spec.features)), 0.0
+    if placement.by_row:
+        vectors, served = _requests(placement, workload)
+        asking = ids * PER_ID_ASKED + vectors * spec.embedding_dim * workload.sum_bytes * PER_ANSWER_BYTE
+        ids = served
+    per_row = PER_ROW_BYTE * np.maximum(dim * workload.dtype.itemsize, NARROWEST_READ)
+    serving = ids * PER_ID + vectors * dim * workload.sum_bytes * PER_VECTOR_BYTE
+    serving = (serving + _hit(spec.num_embeddings, ids) * per_row) * rows / spec.num_embeddings
     share = np.ones(ranks)
-    if placement.sharding == "table":
+    if placement.sharding == "replicated":
+        serving = serving / ranks + rows * (PER_ID + per_row)
+    elif placement.sharding == "table":
         # The owner is at one end of all the traffic, and the others share the other end.
         share = np.where(rows > 0, 1, 1 / max(ranks - 1, 1)) * ranks / 2
-    return reads / MEMORY_SPEEDUP + share * traffic(placement, workload)
+    return serving + asking / ranks + share * traffic(placement, workload) * PER_BYTE_SENT

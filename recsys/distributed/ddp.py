@@ -3,6 +3,7 @@
 from functools import cache
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -17,6 +18,10 @@ class HoldsShards(nn.Module):
     _ranks: Ranks | None
 
 
+def is_sharded(layer: nn.Module) -> bool:
+    return isinstance(layer, HoldsShards) and layer._ranks is not None
+
+
 def data_parallel(model: nn.Module, **options: Any) -> nn.Module:
     """Wrap `model` in `DistributedDataParallel`, which leaves its sharded tables alone.
 
@@ -29,6 +34,17 @@ def data_parallel(model: nn.Module, **options: Any) -> nn.Module:
     if not _trains_more_than(model, sharded):
         return model
     return DistributedDataParallel(model, **options)
+
+
+def average_gradients(model: nn.Module) -> None:
+    """What DDP does for a `model` with no shards, in one all-reduce that a CUDA graph can hold."""
+    trained = {parameter: parameter.grad for parameter in model.parameters() if parameter.grad is not None}
+    if trained:
+        flat = torch.cat([gradient.flatten() for gradient in trained.values()])
+        dist.all_reduce(flat)
+        flat /= dist.get_world_size()
+        for parameter, part in zip(trained, flat.split(list(map(torch.numel, trained))), strict=True):
+            parameter.grad = part.view_as(parameter).to(parameter.dtype)
 
 
 def refuse_unaveraged_tables() -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from recsys.tables import TableSpec
 
-SHARDINGS = ("table", "replicated", "row", "column")
+SHARDINGS = ("table", "replicated", "row", "column", "interleaved")
 
 
 class Shard(NamedTuple):
@@ -18,12 +18,22 @@ class Shard(NamedTuple):
     replicated: bool = False
 
     @property
+    def row_step(self) -> int:
+        """How far apart its rows lie in the whole table."""
+        return 1
+
+    @property
     def region(self) -> tuple[slice, slice]:
         """Selects the block from the whole table."""
+        step = self.row_step
         return (
-            slice(self.first_row, self.first_row + self.rows),
+            slice(self.first_row, self.first_row + self.rows * step, step if step > 1 else None),
             slice(self.first_column, self.first_column + self.dim),
         )
+
+
+class InterleavedShard(Shard):
+    row_step = 1  # not a field, so that every shard unpacks into the same five
 
 
 @dataclass(frozen=True)
@@ -39,10 +49,18 @@ class Placement:
                 f"table {self.spec.name!r}: sharding must be one of {SHARDINGS}, got {self.sharding!r}"
             )
 
+    @property
+    def by_row(self) -> bool:
+        return self.sharding in ("row", "interleaved")
+
     def shard(self, rank: int) -> Shard:
         rows, dim = self.spec.num_embeddings, self.spec.embedding_dim
         if self.sharding == "row":
             return Shard(*_cut(rows, self.world_size, rank), 0, dim)
+        if self.sharding == "interleaved":
+            shard = InterleavedShard(min(rank, rows), len(range(rank, rows, self.world_size)), 0, dim)
+            shard.row_step = self.world_size
+            return shard
         if self.sharding == "column":
             return Shard(0, rows, *_cut(dim, self.world_size, rank))
         if self.sharding == "table":

@@ -9,7 +9,7 @@ import torch
 
 from recsys.devices import format_bytes
 from recsys.distributed import costs
-from recsys.distributed.placement import SHARDINGS, Placement, Shard
+from recsys.distributed.placement import Placement, Shard
 from recsys.tables import TableSpec, check_specs
 
 # Where it can, the planner keeps every rank below the mean memory times this factor, plus this many bytes.
@@ -174,7 +174,7 @@ def _place(
     specs: Sequence[TableSpec], ranks: int, workload: costs.Workload, fixed: Mapping[str, str], limit: float
 ) -> Plan:
     """Greedily, largest table first: stay within `limit` bytes, then keep the slowest rank fast."""
-    free = SHARDINGS if ranks > 1 else ("table",)
+    free = ("table", "replicated", "row", "column") if ranks > 1 else ("table",)
     options = {
         spec.name: [
             Placement(spec, sharding, ranks)

@@ -45,10 +45,12 @@ class Ranks:
 
     def exchange(self, message: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """All-to-all: cut the 1-D `message` into the sizes `sent`, and join the pieces that arrive."""
-        outgoing = message.to(self._carrier(message.device)).contiguous()
-        incoming = outgoing.new_empty(sum(received))
-        dist.all_to_all_single(incoming, outgoing, list(received), list(sent), group=self.group)
-        return incoming.to(message.device)
+        device = message.device
+        if (carrier := self._carrier(device)) != device:
+            return self.exchange(message.to(carrier), sent, received).to(device)
+        incoming = message.new_empty(sum(received))
+        dist.all_to_all_single(incoming, message.contiguous(), list(received), list(sent), group=self.group)
+        return incoming
 
     def _in_place(self, collective: Callable[..., object], tensor: Tensor, **options: Any) -> Tensor:
         if tensor.numel():

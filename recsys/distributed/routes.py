@@ -1,114 +1,136 @@
-"""What a plan fixes about every call: which rank serves which feature, and in what order results return."""
+"""What a plan fixes about every call: which rank serves which feature, and where its vector ends up."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from recsys.distributed.placement import Placement
+from recsys.kernels.arguments import index_dtype
+from recsys.kernels.messages import COLUMNS, REPLICAS, ROWS, WHOLE, BlockMaps, RowMaps, Source
 from recsys.tables import MODES
 
+WIDEST_ALIGNMENT = 8
 
-class Maps(NamedTuple):
-    """The parts of `Routes` that are looked up on the device."""
 
-    rows: Tensor  # [features]
-    padding: Tensor  # [features]: -1 for none
-    block: Tensor  # [features]: id // block is the id's shard
-    slots: Tensor  # [features, ranks]: by shard
-    first_slots: Tensor
-    mean_features: Tensor  # the feature of each column that is a mean over row shards
-    to_output: Tensor | None  # the joined column for each output column; None if they are in order
-    from_output: Tensor | None
+def kind_of(placement: Placement) -> int:
+    """The section of the message that a table's ids travel in. A lone row shard is the whole table."""
+    if placement.by_row:
+        return ROWS if placement.world_size > 1 else WHOLE
+    return {"table": WHOLE, "column": COLUMNS, "replicated": REPLICAS}[placement.sharding]
 
 
 class Routes:
-    """Ids go to a stop: one for each rank, then "every rank" (column shards), then "here" (replicas).
-
-    A slot is one feature at one stop. A rank pools its row shards, then its whole tables, then its column
-    shards. The source joins the reduced row shards, the rest from each rank, and its replicated tables.
+    """A plan as `rank` sees it.
 
     Attributes:
-        owned: For each rank, the tables it has by row or whole, as indices into the specs.
-        widths: For each rank, the columns that it pools.
-        means, maxima: The columns of row shards that pool that way. Sums come first, and maxima last.
+        served: For each kind that the plan has, and each rank, the tables that it serves to this rank.
+        slots, widths: Likewise, the number of their features, and of their columns.
+        unit: The greatest common divisor of the dims of row shards.
     """
 
-    def __init__(self, placements: Sequence[Placement]) -> None:
-        self._placements = placements
-        self._specs = specs = [placement.spec for placement in placements]
-        self._first_features = list(accumulate((len(spec.features) for spec in specs), initial=0))
-        self._maps: dict[torch.device, Maps] = {}
-        ranks = range(placements[0].world_size)
+    def __init__(self, placements: Sequence[Placement], rank: int) -> None:
+        self.rank, self.ranks, self._placements = rank, placements[0].world_size, placements
+        kinds = list(map(kind_of, placements))
+        self.served = {kind: [[] for _ in range(self.ranks)] for kind in sorted(set(kinds))}  # type: ignore[var-annotated]
+        for table, (kind, placement) in enumerate(zip(kinds, placements, strict=True)):
+            for server in {WHOLE: [placement.owner], REPLICAS: [rank]}.get(kind, range(self.ranks)):
+                self.served[kind][server].append(table)
+        specs = [placement.spec for placement in placements]
+        self._tables = [table for table, spec in enumerate(specs) for _ in spec.features]
+        self._features = list(accumulate((len(spec.features) for spec in specs), initial=0))
+        self._columns = list(accumulate((specs[table].embedding_dim for table in self._tables), initial=0))
+        self.output_dim = self._columns[-1]
+        self.slots = {kind: [len(self._slots(kind, at)) for at in range(self.ranks)] for kind in self.served}
+        self.widths = {
+            kind: [sum(dim for _, _, dim in self._slots(kind, at)) for at in range(self.ranks)]
+            for kind in self.served
+        }
+        self._by_row = self.served[ROWS][rank] if ROWS in self.served else []
+        self.unit = math.gcd(*(specs[table].embedding_dim for table in self._by_row))
+        self.id_dtype = index_dtype(max(placement.shard(placement.owner).rows for placement in placements))
+        self._maps: dict[torch.device, tuple[Tensor, dict[int, BlockMaps | RowMaps]]] = {}
 
-        def having(sharding: str) -> list[int]:
-            return [table for table, placement in enumerate(placements) if placement.sharding == sharding]
+    def _slots(self, kind: int, rank: int) -> list[tuple[int, int, int]]:
+        """Each feature that `rank` serves, with its first column in the output and its dim."""
+        return [
+            (feature, self._columns[feature] + shard.first_column, shard.dim)
+            for table in self.served[kind][rank]
+            for shard in [self._placements[table].shard(rank)]
+            for feature in range(*self._features[table : table + 2])
+        ]
 
-        self._row = sorted(having("row"), key=lambda table: MODES.index(specs[table].mode))
-        whole = having("table")
-        self._whole = [[table for table in whole if placements[table].owner == rank] for rank in ranks]
-        self.column, self.replicated = having("column"), having("replicated")
-        self.owned = [self._row + tables for tables in self._whole]
-        self.travels = len(self.replicated) < len(specs)
-        self._stops = [*self.owned, self.column, self.replicated]
-        self.slot_counts = [len(self._features(tables)) for tables in self._stops]
-        self.num_features, self.num_slots = self._first_features[-1], sum(self.slot_counts)
-        self.widths = [self._width(self.owned[rank] + self.column, rank) for rank in ranks]
-        self.replicated_width = self._width(self.replicated, 0)
-        _, *ends = accumulate((self._width(self._pooling(mode), 0) for mode in MODES), initial=0)
-        self.means, self.maxima, self.row_width = slice(*ends[:2]), slice(*ends[1:]), ends[-1]
-        self.has_means, self.has_maxima = bool(self._pooling("mean")), bool(self._pooling("max"))
-        tallest = max(placement.shard(placement.owner).rows for placement in placements)
-        self.id_dtype = torch.int32 if tallest < 2**31 else torch.int64
+    def is_output(self, kind: int) -> bool:
+        """Whether one rank's block is the whole output, so that there is nothing to unpack."""
+        return kind != ROWS and self.output_dim in self.widths[kind]
 
-    def _pooling(self, mode: str) -> list[int]:
-        return [table for table in self._row if self._specs[table].mode == mode]
+    def senders(self, kind: int) -> range:
+        return range(self.rank, self.rank + 1) if kind == REPLICAS else range(self.ranks)
 
-    def _features(self, tables: Iterable[int]) -> list[tuple[int, int]]:
-        """Table and feature."""
-        first = self._first_features
-        return [(table, feature) for table in tables for feature in range(first[table], first[table + 1])]
-
-    def _width(self, tables: Iterable[int], rank: int) -> int:
-        return sum(self._placements[table].shard(rank).dim for table, _ in self._features(tables))
-
-    def on(self, device: torch.device) -> Maps:
+    def on(self, device: torch.device) -> tuple[Tensor, dict[int, BlockMaps | RowMaps]]:
+        """Each feature's `Source`, and the maps of each kind."""
         if device not in self._maps:
-            self._maps[device] = self._make_maps(device)
+            sources = self._sources()
+            matrix = torch.tensor(sources, device=device)
+            self._maps[device] = matrix, {
+                kind: self._row_maps(sources, matrix) if kind == ROWS else self._block_maps(kind, device)
+                for kind in self.served
+            }  # fmt: skip
         return self._maps[device]
 
-    def _make_maps(self, device: torch.device) -> Maps:
-        def tensor(values: Sequence[object], dtype: torch.dtype = torch.int64) -> Tensor:
-            return torch.tensor(values, dtype=dtype, device=device)
+    def _sources(self) -> list[Source]:
+        sources, first_key, among_rows = [], 0, {table: at for at, table in enumerate(self._by_row)}
+        for table, column in zip(self._tables, self._columns, strict=False):
+            placement, spec = self._placements[table], self._placements[table].spec
+            block = placement.shard(0).rows if table in among_rows else 0
+            sources.append(
+                Source(
+                    rows=spec.num_embeddings,
+                    padding=-1 if spec.padding_idx is None else spec.padding_idx,
+                    dim=spec.embedding_dim,
+                    column=column,
+                    mode=MODES.index(spec.mode),
+                    block=block,
+                    interleaved=int(placement.sharding == "interleaved"),
+                    shareable=int(not spec.scale_grad_by_freq),  # the shard must count every id
+                    table=among_rows.get(table, 0),
+                    first_key=first_key,
+                )
+            )
+            first_key += block and block + 1
+        return sources
 
-        placements = [self._placements[table] for table, _ in self._features(range(len(self._specs)))]
-        specs = [placement.spec for placement in placements]
-        slots: list[list[int]] = [[] for _ in specs]
-        for slot, (_, feature) in enumerate(pair for stop in self._stops for pair in self._features(stop)):
-            slots[feature].append(slot)
+    def _block_maps(self, kind: int, device: torch.device) -> BlockMaps:
+        by_rank = [self._slots(kind, rank) for rank in range(self.ranks)]
+        sizes = (size for own in by_rank for _, column, dim in own if dim for size in (column, dim))
+        align, before = math.gcd(WIDEST_ALIGNMENT, self.output_dim, *sizes), 0
+        slots: list[tuple[int, ...]] = []
+        groups: list[tuple[int, ...]] = []
+        for rank, (own, width) in enumerate(zip(by_rank, self.widths[kind], strict=True)):
+            slots += [(feature, rank, len(slots), len(slots) + len(own) - 1) for feature, _, _ in own]
+            columns = (at for _, column, dim in own for at in range(column, column + dim, align))
+            groups += [(before, width, index * align, column) for index, column in enumerate(columns)]
+            before += width
+        slot_matrix, group_matrix = (
+            torch.tensor(at, dtype=torch.int32, device=device) for at in (slots, groups)
+        )
+        return BlockMaps(kind, slot_matrix, group_matrix, align)
 
-        first_columns = list(accumulate((spec.embedding_dim for spec in specs), initial=0))
-        rest = [(tables + self.column, rank) for rank, tables in enumerate(self._whole)]
-        columns: list[int] = []
-        for tables, rank in [(self._row, 0), *rest, (self.replicated, 0)]:
-            for table, feature in self._features(tables):
-                shard = self._placements[table].shard(rank)
-                first = first_columns[feature] + shard.first_column
-                columns += range(first, first + shard.dim)
-        from_output = None if columns == sorted(columns) else tensor(columns)
-
-        averaged = [feature for _, feature in self._features(self._pooling("mean"))]
-        return Maps(
-            rows=tensor([spec.num_embeddings for spec in specs]),
-            padding=tensor([-1 if spec.padding_idx is None else spec.padding_idx for spec in specs]),
-            block=tensor([placement.shard(placement.owner).rows for placement in placements]),
-            slots=tensor([own + [0] * (len(self.owned) - len(own)) for own in slots], torch.int32),
-            first_slots=tensor(list(accumulate(self.slot_counts, initial=0)), torch.int32),
-            mean_features=tensor(
-                [feature for feature in averaged for _ in range(specs[feature].embedding_dim)]
-            ),
-            to_output=None if from_output is None else from_output.argsort(),
-            from_output=from_output,
+    def _row_maps(self, sources: Sequence[Source], matrix: Tensor) -> RowMaps:
+        members = {feature: source for feature, source in enumerate(sources) if source.block}
+        span = sum(source.block + 1 for source in members.values())
+        modes = {MODES[source.mode] for source in members.values()}
+        columns = (source.column for source in members.values())
+        return RowMaps(
+            matrix,
+            matrix.new_tensor(list(members), dtype=torch.int32),
+            matrix.new_tensor(range(0, (self.ranks + 1) * span, span), dtype=index_dtype(self.ranks * span)),
+            span,
+            tuple(source.dim for source in members.values()),
+            self.unit,
+            math.gcd(WIDEST_ALIGNMENT, self.output_dim, self.unit, *columns),
+            "mean" in modes,
+            "max" in modes,
         )

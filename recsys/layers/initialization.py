@@ -28,7 +28,8 @@ def initialize(weight: Tensor, part: Table, spec: TableSpec, init: Initializer, 
     if weight.is_meta or weight.numel() == 0:
         return
     device, block_rows = weight.device, max(VALUES_PER_BLOCK // spec.embedding_dim, 1)
-    first, last = part.first_row, part.first_row + part.rows
+    step = part.row_step
+    first, last = part.first_row, part.first_row + (part.rows - 1) * step + 1
     # Other devices have no generator that can be seeded alone, so their blocks are drawn on the CPU.
     on_gpu = device.type == "cuda"
     generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
@@ -40,6 +41,7 @@ def initialize(weight: Tensor, part: Table, spec: TableSpec, init: Initializer, 
             init(block, spec)
             if spec.padding_idx is not None and start <= spec.padding_idx < start + len(block):
                 block[spec.padding_idx - start] = 0
-            low, high = max(start, first), min(start + len(block), last)
+            earlier = len(range(first, start, step))
             columns = slice(part.first_column, part.first_column + part.dim)
-            weight[low - first : high - first] = block[low - start : high - start, columns]
+            own = block[first + earlier * step - start : last - start : step, columns]
+            weight[earlier : earlier + len(own)] = own

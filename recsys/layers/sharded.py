@@ -1,6 +1,6 @@
 """Embedding bags whose tables are spread over the ranks of a process group."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import torch
@@ -13,6 +13,7 @@ from recsys.kernels.arguments import Bags
 from recsys.layers.base import TableSet
 from recsys.layers.collection import EmbeddingBagCollection
 from recsys.layers.inputs import bags_from_arguments, bags_from_batch
+from recsys.layers.lanes import Parcel, RowLane
 from recsys.layers.sharded_base import PlanLike, ShardedLayer, own_copy
 from recsys.layers.single import single_table_name
 from recsys.ops import custom_ops
@@ -30,7 +31,8 @@ class ShardedEmbeddingBagCollection(ShardedLayer, EmbeddingBagCollection):
     Args:
         process_group: By default all ranks. With no group, the layer is an ordinary collection.
         plan: A `Plan`, one sharding for all tables, or a mapping of table names to shardings: `"row"`,
-            `"column"`, `"table"` or `"replicated"`. The planner places the tables that are left.
+            `"interleaved"`, `"column"`, `"table"` or `"replicated"`. The planner places those that are left.
+        message_dtype: Of the vectors and gradients that travel. By default they lose nothing on the way.
         options: Those of `EmbeddingBagCollection`.
     """
 
@@ -40,14 +42,14 @@ class ShardedEmbeddingBagCollection(ShardedLayer, EmbeddingBagCollection):
         *,
         process_group: "dist.ProcessGroup | None" = None,
         plan: PlanLike = None,
+        message_dtype: torch.dtype | None = None,
         **options: Any,
     ) -> None:
-        self._request = (plan, process_group)
+        self._request = (plan, process_group, message_dtype)
         super().__init__(specs, **options)
 
     def _shapes(self, layout: Layout, device: Any, dtype: torch.dtype | None) -> list[tuple[int, int]]:
-        plan, group = self.__dict__.pop("_request")
-        return self._place(self.specs, plan, group, device, dtype)
+        return self._place(self.specs, layout, self.__dict__.pop("_request"), device, dtype)
 
     def reset_parameters(self) -> None:
         self._initialize(self._init)
@@ -64,7 +66,15 @@ class ShardedEmbeddingBagCollection(ShardedLayer, EmbeddingBagCollection):
     def forward(self, batch: JaggedBatch) -> Tensor:
         if self._ranks is None:
             return super().forward(batch)
-        return self._lookup_across_ranks(lambda: bags_from_batch(batch, self.features), self.output_dtype)
+        return self._lookup_across_ranks(*self._reading(batch), self.output_dtype)
+
+    def prefetch(self, batch: JaggedBatch) -> None:
+        """Start to exchange the ids of a later call with this `batch`. Every rank must call it, or none."""
+        self._prefetch(*self._reading(batch))
+
+    def _reading(self, batch: JaggedBatch) -> tuple[tuple[Any, ...], Callable[[], Bags]]:
+        tensors = (batch.values, batch.offsets, batch.weights) if isinstance(batch, JaggedBatch) else ()
+        return (batch, *tensors), lambda: bags_from_batch(batch, self.features)
 
     def extra_repr(self) -> str:
         lines = zip(super().extra_repr().splitlines(), self.plan.shardings.values(), strict=False)
@@ -87,7 +97,8 @@ class ShardedEmbeddingBag(ShardedLayer):
 
     Args:
         process_group: By default all ranks. With no group, the layer holds the whole table.
-        sharding: `"row"`, `"column"`, `"table"` (whole, on the first rank) or `"replicated"`.
+        sharding: `"row"`, `"interleaved"`, `"column"`, `"table"` (whole, on rank 0) or `"replicated"`.
+        message_dtype: Of the vectors and gradients that travel. By default they lose nothing on the way.
         out_of_range: `"error"`, or `"ignore"` to treat ids outside the table as padding.
     """
 
@@ -117,6 +128,7 @@ class ShardedEmbeddingBag(ShardedLayer):
         *,
         process_group: "dist.ProcessGroup | None" = None,
         sharding: str = "row",
+        message_dtype: torch.dtype | None = None,
         out_of_range: str = "error",
     ) -> None:
         super().__init__()
@@ -136,7 +148,8 @@ class ShardedEmbeddingBag(ShardedLayer):
         check_dtype("dtype", dtype)
         self.max_norm, self.norm_type, self.sparse = max_norm, norm_type, sparse
         self.include_last_offset = include_last_offset
-        (shape,) = self._place([spec], {spec.name: sharding}, process_group, device, dtype)
+        request = ({spec.name: sharding}, process_group, message_dtype)
+        (shape,) = self._place([spec], layout, request, device, dtype)
         self._check_max_norm()
         if _weight is None:
             self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
@@ -194,26 +207,43 @@ class ShardedEmbeddingBag(ShardedLayer):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        def read_arguments() -> Bags:
-            return bags_from_arguments(self._spec.name, self, input, offsets, per_sample_weights)
-
-        renormalize = None
+        arguments = (input, offsets, per_sample_weights)
         if self.max_norm is not None:
             self._check_max_norm()
-            renormalize = self._renormalize
         if self._ranks is not None:
-            return self._lookup_across_ranks(read_arguments, None, renormalize)
-        bags, weight = read_arguments(), self.weight
-        if renormalize is not None and bags.ids.device == weight.device:
-            renormalize(bags.ids)
+            renormalize = None if self.max_norm is None else self._renormalize_shard
+            return self._lookup_across_ranks(arguments, lambda: self._read(*arguments), None, renormalize)
+        bags, weight = self._read(*arguments), self.weight
+        if self.max_norm is not None and bags.ids.device == weight.device:
+            self._renormalize(bags.ids)
         return self._lookup(self._tables, [weight], bags, weight.dtype)
 
+    def prefetch(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> None:
+        """Start to exchange the ids of a later call with these tensors. Every rank must call it, or none."""
+        arguments = (input, offsets, per_sample_weights)
+        self._prefetch(arguments, lambda: self._read(*arguments))
+
+    def _read(self, input: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None) -> Bags:
+        return bags_from_arguments(self._spec.name, self, input, offsets, per_sample_weights)
+
     def _check_max_norm(self) -> None:
-        if self.max_norm is not None and self.sharding not in ("row", "table"):
+        if self.max_norm is not None and self.sharding in ("column", "replicated"):
             raise ValueError(
                 f"max_norm needs one rank to hold a whole row and see all its lookups, which "
                 f'sharding={self.sharding!r} does not give; use "row" or "table"'
             )
+
+    def _renormalize_shard(self, parcel: Parcel) -> None:
+        (lane,) = self._courier.lanes
+        if lane.members:
+            self._renormalize(lane.rows(parcel))
+        if isinstance(lane, RowLane) and self.padding_idx is not None:
+            # No request holds the padding row, but torch renormalizes it like any other that is named.
+            named = lane.ranks.sum_((parcel.bags.ids == self.padding_idx).sum())
+            if (row := lane.layout.tables[0].padding_idx) is not None and named:
+                self._renormalize(named.new_tensor([row]))
 
     def _renormalize(self, ids: Tensor) -> None:
         with torch.no_grad():

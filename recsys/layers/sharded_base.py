@@ -9,22 +9,19 @@ from torch import Tensor
 
 from recsys.devices import device_memory
 from recsys.distributed.ddp import HoldsShards, protect_shards_from_ddp
-from recsys.distributed.dispatch import Dispatch
 from recsys.distributed.planner import Plan, check_fit, plan_sharding
-from recsys.distributed.ranks import INPUT_ERRORS, Ranks
-from recsys.distributed.routes import Routes
-from recsys.distributed.sorting import sort_ids
+from recsys.distributed.ranks import Ranks
 from recsys.kernels.arguments import Bags, compute_dtype
 from recsys.layers import sharded_lookup
 from recsys.layers.base import TableLayer, TableSet, is_fused
+from recsys.layers.courier import Courier, Order
 from recsys.layers.initialization import Initializer, draw_seed, initialize
-from recsys.layers.shard_sets import block_of, group_shards
-from recsys.ops.layout import Layout
-from recsys.ops.rows import checked_bags
-from recsys.ops.torch_pooling import checked_offsets, ids_in_table
+from recsys.layers.lanes import Parcel, Types, block_of
+from recsys.ops.layout import Layout, layout_of
 from recsys.tables import TableSpec
 from recsys.torch_private import never_compiled
 
+MESSAGE_DTYPES = (None, torch.float32, torch.bfloat16, torch.float16)
 PlanLike = Plan | str | Mapping[str, str] | None
 
 
@@ -36,9 +33,18 @@ class ShardedLayer(TableLayer, HoldsShards):
     _names: tuple[str, ...]  # of the parameters
 
     def _place(
-        self, specs: Sequence[TableSpec], plan: PlanLike, group: Any, device: Any, dtype: torch.dtype | None
+        self,
+        specs: Sequence[TableSpec],
+        layout: Layout,
+        request: tuple[PlanLike, Any, torch.dtype | None],
+        device: Any,
+        dtype: torch.dtype | None,
     ) -> list[tuple[int, int]]:
-        """Settle the plan, and return the shapes of this rank's shards. Allocates none of them."""
+        """Settle the plan, and return the shapes of this rank's shards. Allocates none of them.
+
+        `request` has the plan, the process group and the type of the messages.
+        """
+        plan, group, self._message_dtype = request
         protect_shards_from_ddp()
         like = torch.empty(0, device=device, dtype=dtype)
         self._ranks = ranks = Ranks.of(group)
@@ -48,7 +54,7 @@ class ShardedLayer(TableLayer, HoldsShards):
             # Before anything can raise, so that a rank with other arguments does not leave the rest waiting.
             given: object = plan._placements if isinstance(plan, Plan) else plan
             given = sorted(given.items()) if isinstance(given, Mapping) else given
-            fingerprint = zlib.crc32(repr((specs, given, like.dtype)).encode())
+            fingerprint = zlib.crc32(repr((specs, given, like.dtype, self._message_dtype)).encode())
             fingerprints, memories = zip(
                 *ranks.gather_numbers([fingerprint, memory or 0], like.device), strict=True
             )
@@ -56,6 +62,8 @@ class ShardedLayer(TableLayer, HoldsShards):
                 raise ValueError(f"the ranks {differing} were given other tables, dtype or plan than rank 0")
             memory = min(filter(None, memories), default=None)
 
+        if self._message_dtype not in MESSAGE_DTYPES:
+            raise TypeError(f"message_dtype must be one of {MESSAGE_DTYPES}, got {self._message_dtype}")
         if not isinstance(plan, Plan):
             plan = plan_sharding(
                 specs, world_size=size, memory_per_device=memory, dtype=like.dtype, overrides=plan
@@ -67,8 +75,12 @@ class ShardedLayer(TableLayer, HoldsShards):
         self.plan = plan = plan._for_dtype(like.dtype)
         check_fit(plan, memory)
         if ranks is not None:
-            self._routes = Routes(plan._placements)
-            self._sets = group_shards(plan._placements, self._routes, ranks)
+            self._courier = Courier(layout, plan._placements, ranks)
+            # Whole tables on other ranks, which optimizers must accept all the same.
+            served = {table for lane in self._courier.lanes for table in lane.members}
+            absent = [table for table in range(len(specs)) if table not in served]
+            blocks = [block_of(plan._placements[table], ranks.rank) for table in absent]
+            self._absent = TableSet(layout_of(blocks), ranks=ranks), absent
         shards = [placement.shard(self._rank) for placement in plan._placements]
         return [(shard.rows, shard.dim) for shard in shards]
 
@@ -79,9 +91,8 @@ class ShardedLayer(TableLayer, HoldsShards):
         weights = self._weights()
         if self._ranks is None:
             return [(self._tables, weights)]
-        return [
-            (shards.tables, [weights[table] for table in shards.members]) for shards in self._sets if shards
-        ]
+        sets = [*((lane.tables, lane.members) for lane in self._courier.lanes), self._absent]
+        return [(tables, [weights[table] for table in members]) for tables, members in sets if members]
 
     def _initialize(self, init: Initializer) -> None:
         seed, weights = draw_seed(), self._weights()
@@ -112,77 +123,60 @@ class ShardedLayer(TableLayer, HoldsShards):
                 state_dict[prefix + name] = own_copy(block) if assigned else block
         super()._load_from_state_dict(state_dict, prefix, *args)
 
-    # Its collectives and its host sync have no place in a compiled graph.
+    def replay_was_refused(self) -> bool:
+        """Whether a replayed CUDA graph met bad input, or more ids than it has room for, on any rank.
+
+        That step changed no table. Run it again eagerly, which raises the error or makes room, and capture
+        anew. Waits only until the graph has exchanged its ids, and gives every rank the same answer.
+        """
+        return self._ranks is not None and self._courier.was_refused(self._weights()[0].device)
+
+    def _order(
+        self, arguments: tuple[Any, ...], read: Callable[[], Bags]
+    ) -> tuple[Order, list[Tensor], list[int]]:
+        """With the weights, and which of them this call trains."""
+        weights = self._weights()
+        training = torch.is_grad_enabled()
+        trained = [at for at, weight in enumerate(weights) if training and weight.requires_grad]
+        return Order(arguments, read, weights[0].device, len(trained)), weights, trained
+
+    @never_compiled
+    def _prefetch(self, arguments: tuple[Any, ...], read: Callable[[], Bags]) -> None:
+        if self._ranks is not None:
+            self._courier.prefetch(self._order(arguments, read)[0])
+
+    # Its collectives and its wait for the headers have no place in a compiled graph.
     @never_compiled
     def _lookup_across_ranks(
         self,
-        read_arguments: Callable[[], Bags],
+        arguments: tuple[Any, ...],
+        read: Callable[[], Bags],
         output_dtype: torch.dtype | None,
-        before_pooling: Callable[[Tensor], None] | None = None,
+        before_pooling: Callable[[Parcel], None] | None = None,
     ) -> Tensor:
-        """`read_arguments` may raise on one rank alone. `before_pooling` gets the ids of the owned set."""
-        assert self._ranks is not None
-        layout, weights = self._tables.layout, self._weights()
-        device, error = weights[0].device, None
-        try:
-            bags = checked_bags(layout, read_arguments())
-            if bags.ids.device != device:
-                name = layout.tables[0].name
-                raise ValueError(f"table {name!r} is on {device}, but the ids are on {bags.ids.device}")
-        except INPUT_ERRORS as caught:
-            error, bags = caught, Bags(torch.empty(0, dtype=torch.int64, device=device), None, None, 0)
-        source = sort_ids(
-            self._routes,
-            bags,
-            ignore_bad_ids=layout.out_of_range == "ignore",
-            send_padding=before_pooling is not None,
-        )
-        if error is not None:
-            source.faulty.fill_(True)
-
-        trained = [
-            table for table, weight in enumerate(weights) if weight.requires_grad and torch.is_grad_enabled()
-        ]
-        dispatch = Dispatch(
-            self._ranks,
-            self._routes,
-            source,
-            bags.per_sample_weights,
-            trained_tables=len(trained),
-            explain=lambda: error or _fault_in(layout, bags),
-        )
-        with torch.no_grad():
-            delivered = dispatch.deliver(bags.per_sample_weights, compute_dtype(weights[0].dtype))
-            if before_pooling is not None:
-                before_pooling(delivered[0].ids)
-        for shards in filter(None, self._sets):
-            shards.tables.pending.drop_lapsed()
-        fused = [table for table in trained if is_fused(weights[table])]
+        """`read` turns the `arguments` into bags, and may raise on one rank alone."""
+        order, weights, trained = self._order(arguments, read)
+        parcel = self._courier.deliver(order)
+        if before_pooling is not None:
+            before_pooling(parcel)
+        for lane in self._courier.lanes:
+            lane.tables.pending.drop_lapsed()
+        fused, dtype = {table for table in trained if is_fused(weights[table])}, weights[0].dtype
         call = sharded_lookup.Call(
-            dispatch,
-            self._sets,
-            delivered,
+            self._courier,
+            parcel,
             weights,
-            output_dtype or weights[0].dtype,
+            Types(output_dtype or dtype, self._message_dtype, compute_dtype(dtype)),
             fused,
-            [table for table in trained if not is_fused(weights[table])],
+            [table for table in trained if table not in fused],
             self.sparse,
             self._stand_in() if fused else None,
         )
-        return sharded_lookup.lookup(call, bags.per_sample_weights)
+        # Read anew, because a prefetch may have run without autograd.
+        weighted = parcel.bags.per_sample_weights is not None
+        return sharded_lookup.lookup(call, read().per_sample_weights if weighted else None)
 
 
 def own_copy(block: Tensor) -> Tensor:
     """A shard that does not keep the whole table alive."""
     return block.detach().clone(memory_format=torch.contiguous_format)
-
-
-def _fault_in(layout: Layout, bags: Bags) -> Exception:
-    """The error that an unsharded lookup gives for these bags."""
-    try:
-        offsets = checked_offsets(layout, bags)[:: bags.batch_size].tolist()
-        for feature, table in enumerate(layout.feature_tables):
-            ids_in_table(layout, table, bags.ids[offsets[feature] : offsets[feature + 1]].long())
-    except INPUT_ERRORS as error:
-        return error
-    raise AssertionError("the ids were flagged as faulty, but all are in range")

@@ -1,21 +1,20 @@
 """A sharded lookup in autograd. It is one node, so every rank runs the same collectives in the same order."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from recsys.distributed import partials
-from recsys.distributed.dispatch import Dispatch
-from recsys.kernels.arguments import Bags, Trace, compute_dtype
+from recsys.layers.courier import Courier
+from recsys.layers.lanes import Lane, Parcel, Types
 from recsys.layers.replicas import average_over_ranks
-from recsys.layers.shard_sets import ShardSet, ShardSets
-from recsys.ops import passes
 from recsys.ops.autograd import dense_gradients, sparse_gradients
 from recsys.ops.backends import backend_for
-from recsys.ops.gradient import Gradient, Pooled
+from recsys.ops.gradient import Gradient
 from recsys.torch_private import will_reach
 
 # Keeps the lookup in the graph of a rank that has no gradient of its own to compute, but others' to serve.
@@ -23,43 +22,49 @@ _ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
 
 
 class Call(NamedTuple):
-    dispatch: Dispatch
-    sets: ShardSets
-    bags: Sequence[Bags]  # of the owned, column and replicated sets
+    courier: Courier
+    parcel: Parcel
     weights: Sequence[Tensor]
-    output_dtype: torch.dtype
-    fused: Sequence[int]  # tables whose gradient is recorded
+    types: Types
+    fused: set[int]  # tables whose gradient is recorded
     returned: Sequence[int]  # tables whose gradient goes to autograd
     sparse: bool
     stand_in: Tensor | None
 
+    @property
+    def weights_need_gradient(self) -> bool:
+        return self.parcel.weighted == 2
+
 
 def lookup(call: Call, per_sample_weights: Tensor | None) -> Tensor:
-    if torch.is_grad_enabled() and (call.fused or call.returned or call.dispatch.weights_need_gradient):
+    if torch.is_grad_enabled() and (call.fused or call.returned or call.weights_need_gradient):
         returned = [call.weights[table] for table in call.returned]
         return _ShardedLookup.apply(_ANCHOR, per_sample_weights, call, *returned)
     with torch.no_grad():
-        return _forward(call, traced=False)[0]
+        return _forward(call, per_sample_weights, traced=False)[0]
 
 
-def _forward(call: Call, *, traced: bool) -> tuple[Tensor, list[Pooled], Tensor | None]:
-    routes, dtype = call.dispatch.routes, compute_dtype(call.weights[0].dtype)
-    results = []
-    for shards, bags in zip(call.sets, call.bags, strict=False):
-        if shards is None:
-            results.append(Pooled(bags.ids.new_empty((bags.batch_size, 0), dtype=dtype), None, None, None))
+def _forward(call: Call, per_sample_weights: Tensor | None, *, traced: bool) -> tuple[Tensor, list[Any]]:
+    parcel, routes, lanes = call.parcel, call.courier.routes, call.courier.lanes
+    scales = output = None
+    if parcel.weighted:
+        # Each weight travels in the place that its id had in the message.
+        if per_sample_weights is None:
+            scales = torch.ones_like(parcel.sent.words, dtype=call.types.sums)
         else:
-            weights = [call.weights[table] for table in shards.members]
-            needs_winners = routes.has_maxima and shards is call.sets.owned
-            results.append(passes.pool(shards.lookup, weights, bags, dtype, traced=traced or needs_winners))
-    owned, column, local = results
-    output, winning_ranks = partials.combine(
-        call.dispatch,
-        owned.output if call.sets.column is None else torch.cat([owned.output, column.output], 1),
-        owned.winners if routes.has_maxima else None,
-        local.output,
-    )
-    return output.to(call.output_dtype), results, winning_ranks
+            scales = F.pad(per_sample_weights.to(call.types.sums), (0, 1))[parcel.sent.origins]
+        scales = call.courier.ranks.exchange(scales, *parcel.capacities.sizes)
+    if not routes.is_output(lanes[0].kind):
+        output = parcel.sources.new_empty(
+            (parcel.bags.batch_size, routes.output_dim), dtype=call.types.output
+        )
+    saved = []
+    for lane in lanes:
+        weights = [call.weights[table] for table in lane.members]
+        output, own = lane.forward(parcel, weights, scales, call.types, output, traced)
+        saved.append(own)
+    assert output is not None
+    return output, saved
 
 
 class _ShardedLookup(torch.autograd.Function):
@@ -67,68 +72,75 @@ class _ShardedLookup(torch.autograd.Function):
     def forward(
         ctx: Any, anchor: Tensor, per_sample_weights: Tensor | None, call: Call, *_: Tensor
     ) -> Tensor:
-        output, results, winning_ranks = _forward(call, traced=True)
-        ctx.call = call._replace(bags=())
-        saved = [
-            tensor
-            for result in results
-            for tensor in (*(result.trace or (None, None, None)), result.counts, result.winners)
-        ]
+        output, ctx.saved = _forward(call, per_sample_weights, traced=True)
+        ctx.call = call
         # Saved only so that autograd notices a change to the rows that the weights' gradient is made of.
-        guarded = call.weights if call.dispatch.weights_need_gradient else ()
-        ctx.save_for_backward(winning_ranks, *saved, *guarded)
+        ctx.save_for_backward(*(call.weights if call.weights_need_gradient else ()))
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, output_gradient: Tensor) -> tuple[Tensor | None, ...]:
         call: Call = ctx.call
-        dispatch, dtype = call.dispatch, compute_dtype(call.weights[0].dtype)
-        winning_ranks, *saved = ctx.saved_tensors
-        served, local = partials.distribute(dispatch, output_gradient.to(dtype), winning_ranks)
-        cut = 0 if call.sets.owned is None else call.sets.owned.lookup.output_dim
+        parcel, all_weights, output_gradient = call.parcel, ctx.saved_tensors, output_gradient.contiguous()
         # `autograd.grad` of some other input also comes through here, and must not touch the tables.
-        fused = call.fused if will_reach(ctx.next_functions[0][0]) else ()
-
-        per_id = [served.new_empty(0)] * 3
+        fused = call.fused if will_reach(ctx.next_functions[0][0]) else set()
+        per_word = None
+        if call.weights_need_gradient:
+            per_word = torch.zeros_like(parcel.received.words, dtype=call.types.sums)
         returned: dict[int, Tensor] = {}
-        for at, (shards, part) in enumerate(
-            zip(call.sets, (served[:, :cut], served[:, cut:], local), strict=False)
-        ):
-            if shards is None:
+        for lane, saved in zip(call.courier.lanes, ctx.saved, strict=True):
+            if (served := lane.backward(parcel, saved, output_gradient, call.types)) is None:
                 continue
-            keys, bags, scales, counts, winners = saved[5 * at : 5 * at + 5]
-            gradient = Gradient(shards.lookup, Trace(keys, bags, scales), part, winners)
-            if dispatch.weights_need_gradient:
-                weights = [call.weights[table] for table in shards.members]
-                per_id[at] = backend_for(keys.device).per_sample_gradient(gradient, weights, counts)
-            returned |= _hand_over(call, shards, gradient, fused)
-        per_sample = dispatch.return_per_id(*per_id) if dispatch.weights_need_gradient else None
+            gradient, counts = served
+            if per_word is not None:
+                weights = [all_weights[table] for table in lane.members]
+                per_id = backend_for(per_word.device).per_sample_gradient(gradient, weights, counts)
+                per_word[parcel.origins[lane.kind][: len(per_id)]] = per_id
+            returned |= _hand_over(call, lane, gradient, fused)
+        per_sample = None if per_word is None else _return_to_weights(call, per_word)
         for table in set(call.returned) - returned.keys():
             absent = torch.zeros_like(call.weights[table])
             returned[table] = absent.to_sparse(1) if call.sparse else absent
         return None, per_sample if ctx.needs_input_grad[1] else None, None, *map(returned.get, call.returned)
 
 
-def _hand_over(call: Call, shards: ShardSet, gradient: Gradient, fused: Sequence[int]) -> dict[int, Tensor]:
-    """Average a set's gradient over ranks, record it for fused tables, and form it for the others."""
+def _return_to_weights(call: Call, per_word: Tensor) -> Tensor | None:
+    """A number for each word that arrived, summed into one for each of this rank's per-sample weights."""
+    (sent, received), origins = call.parcel.capacities.sizes, call.parcel.sent.origins
+    per_word = call.courier.ranks.exchange(per_word, received, sent)
+    if origins is None:
+        return None
+    assert call.parcel.bags.per_sample_weights is not None
+    sums = per_word.new_zeros(len(call.parcel.bags.per_sample_weights) + 1)
+    # Rank by rank, so that the column shards of an id are added in a fixed order.
+    for positions, part in zip(origins.split(sent), per_word.split(sent), strict=True):
+        sums.index_add_(0, positions, part)
+    return sums[:-1]
+
+
+def _hand_over(call: Call, lane: Lane, gradient: Gradient, fused: set[int]) -> dict[int, Tensor]:
+    """Average a lane's gradient over ranks, record it for fused tables, and form it for the others."""
     recorded, formed = (
-        [index for index, table in enumerate(shards.members) if table in wanted]
-        for wanted in (set(fused), set(call.returned))
+        [index for index, table in enumerate(lane.members) if table in wanted] if wanted else []
+        for wanted in (fused, set(call.returned))
     )
     if not (recorded or formed):
         return {}
-    ranks, tables = call.dispatch.ranks, shards.tables
+    ranks, tables, share = lane.ranks, lane.tables, None
     if tables.replicated:
-        gradient = average_over_ranks(ranks, gradient, sorted(recorded + formed), tables.layout)
-    else:
-        # Not in place: all sets' gradients are views of one buffer, and a record notices any write to it.
-        gradient.output_gradient = gradient.output_gradient / ranks.size
+        gradient = average_over_ranks(ranks, gradient, tables.layout)
+    elif ranks.size > 1:
+        share = gradient.output_gradient.new_full((), 1 / ranks.size, dtype=call.types.sums)
     if recorded:
         assert call.stand_in is not None
-        tables.pending.add(gradient, recorded, call.stand_in)
+        tables.pending.add(gradient, recorded, call.stand_in, share)
     if not formed:
         return {}
+    if share is not None:
+        keys, _, scales = gradient.trace
+        scales = share.expand(len(keys)).contiguous() if scales is None else scales * share
+        gradient = replace(gradient, trace=gradient.trace._replace(scales=scales))
     form = sparse_gradients if call.sparse else dense_gradients
     results = form(tables.layout, gradient, formed, call.weights[0].dtype)
-    return {shards.members[index]: result for index, result in zip(formed, results, strict=True)}
+    return {lane.members[index]: result for index, result in zip(formed, results, strict=True)}

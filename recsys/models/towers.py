@@ -12,6 +12,9 @@ from recsys.ops.towers import interact
 class Tower(nn.Module):
     """The bottom MLP, which towers share. With no dense feature, a learned vector takes its place."""
 
+    # The bottom's output for the present call, if the caller has computed it beside the lookup.
+    ready_bottom: Tensor | None = None
+
     def __init__(
         self, num_dense: int, num_sparse: int, embedding_dim: int, bottom_mlp: Sequence[int]
     ) -> None:
@@ -34,7 +37,7 @@ class Tower(nn.Module):
                 f"expected {self.num_dense} dense features and {self.num_sparse} pooled vectors of width "
                 f"{self.embedding_dim} per example, got shapes {tuple(dense.shape)} and {tuple(pooled.shape)}"
             )
-        return self.bottom(dense)
+        return self.bottom(dense) if self.ready_bottom is None else self.ready_bottom
 
 
 class _LearnedVector(nn.Module):

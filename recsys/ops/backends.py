@@ -35,7 +35,7 @@ def backend_name(device: torch.device | str) -> str:
 
 @cache
 def _load(name: str) -> Any:
-    return import_module(f"recsys.ops.{name}_backend")
+    return import_module(f"recsys.ops.{name}")
 
 
 _of_gpus: dict[torch.device, Any] = {}
@@ -44,7 +44,12 @@ _of_gpus: dict[torch.device, Any] = {}
 def backend_for(device: torch.device) -> Any:
     """The module `torch_backend` or `triton_backend`. Both have the same functions."""
     if (backend := _of_gpus.get(device)) is None:
-        backend = _load(backend_name(device))
+        backend = _load(f"{backend_name(device)}_backend")
         if device.type == "cuda":
             _of_gpus[device] = backend
     return backend
+
+
+def routing_for(device: torch.device) -> Any:
+    """Likewise, `torch_routing` or `triton_routing`."""
+    return _load(f"{backend_name(device)}_routing")

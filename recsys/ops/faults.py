@@ -8,8 +8,16 @@ import torch
 from torch import Tensor
 
 from recsys.jagged import OffsetsError
-from recsys.kernels.arguments import BAD_ID_REPORT, FaultLine
+from recsys.kernels.arguments import BAD_ID_REPORT, REFUSAL_REPORT, FaultLine
 from recsys.ops.layout import Layout, Table, layout_from_number
+
+
+class RefusedError(RuntimeError):
+    def __init__(self) -> None:
+        super().__init__(
+            "a sharded lookup in a CUDA graph met bad input, or more ids than it has room for, and no table "
+            "has been updated since; run that batch eagerly on every rank, and capture the step again"
+        )
 
 
 def bad_id(table: Table, value: int) -> IndexError:
@@ -61,6 +69,12 @@ def fault_line(layout: Layout, device: torch.device) -> FaultLine:
     return FaultLine(mailbox.flag, mailbox.memory, layout.number, layout.out_of_range == "error")
 
 
+def refuse(device: torch.device) -> None:
+    """Report a refusal from the host. The next replay of a sharded lookup passes it on to all ranks."""
+    _mailbox(device).flag.fill_(1)
+    _mailbox(device).report[0] = REFUSAL_REPORT
+
+
 def raise_reported(device: torch.device, *, wait: bool = False) -> None:
     """Raise the report that has arrived from `device`, if any. `wait` lets its queued work finish first."""
     mailbox = _mailboxes.get(device)
@@ -73,6 +87,8 @@ def raise_reported(device: torch.device, *, wait: bool = False) -> None:
         return
     mailbox.report[:] = 0
     mailbox.flag.zero_()
+    if kind == REFUSAL_REPORT:
+        raise RefusedError
     if (layout := layout_from_number(sender)) is None:
         error, what = (IndexError, "id") if kind == BAD_ID_REPORT else (OffsetsError, "offset")
         raise error(f"a layer that has since been deleted met the bad {what} {value}")

@@ -80,7 +80,7 @@ def join(parts: Sequence[Gradient], factors: Sequence[Tensor | None], dtype: tor
             "accumulated; take a step first, or call zero_grad()"
         )
     num_bags = sum(part.output_gradient.shape[0] for part in parts) * layout.num_features
-    if max(num_bags, sum(part.trace.keys.shape[0] for part in parts)) > MOST_IDS:
+    if max(0 if layout.stacked else num_bags, sum(part.trace.keys.shape[0] for part in parts)) > MOST_IDS:
         raise RuntimeError(
             f"table {layout.tables[0].name!r}: the accumulated calls hold more than {MOST_IDS} ids or bags; "
             "call zero_grad(), and take steps more often"

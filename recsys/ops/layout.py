@@ -27,6 +27,7 @@ class Table(NamedTuple):
     first_row: int = 0
     first_column: int = 0
     other_columns: int = 0  # of the same rows, in other shards
+    row_step: int = 1  # between its rows in the whole table
 
     @classmethod
     def from_spec(cls, spec: TableSpec) -> "Table":
@@ -56,12 +57,14 @@ class Layout:
         number: Identifies the layout in a kernel's fault report.
         reads_padding: The padding row is looked up like any other, and only gets no gradient.
         cells: Each column of the one table has its own id.
+        stacked: The output is `[units, unit]`. Vectors lie end to end, and an "example" is where one starts.
         first_keys, first_columns, first_features: Where each table starts, then the total.
     """
 
     def __init__(self, text: str, number: int) -> None:
         self.text, self.number = text, number
-        tables, self.out_of_range, self.reads_padding, self.cells = json.loads(text)
+        tables, self.out_of_range, self.reads_padding, self.cells, *more = json.loads(text)
+        self.stacked = any(more)  # exported programs may hold a text without it
         self.tables = tuple(Table(*table) for table in tables)
         self.shapes = [(table.rows, table.dim) for table in self.tables]
         self.first_keys = (0, *accumulate(table.rows for table in self.tables))
@@ -93,8 +96,13 @@ def layout_from_number(number: int) -> Layout | None:
 
 
 def layout_of(
-    tables: Iterable[Table], *, out_of_range: str = "error", reads_padding: bool = False, cells: bool = False
+    tables: Iterable[Table],
+    *,
+    out_of_range: str = "error",
+    reads_padding: bool = False,
+    cells: bool = False,
+    stacked: bool = False,
 ) -> Layout:
     if out_of_range not in OUT_OF_RANGE_POLICIES:
         raise ValueError(f"out_of_range must be one of {OUT_OF_RANGE_POLICIES}, got {out_of_range!r}")
-    return layout_from_text(json.dumps([list(tables), out_of_range, reads_padding, cells]))
+    return layout_from_text(json.dumps([list(tables), out_of_range, reads_padding, cells, stacked]))

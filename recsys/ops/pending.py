@@ -17,7 +17,7 @@ class Record:
     gradient: Gradient
     tables: frozenset[int]  # those that it is still pending for
     version: int  # of the output gradient, which is not our copy
-    factor: Tensor | None = None  # left by clipping
+    factor: Tensor | None = None  # left by clipping, and by averaging over ranks
 
 
 class PendingGradients:
@@ -64,14 +64,17 @@ class PendingGradients:
         if self._lapsed():
             self._records = []
 
-    def add(self, gradient: Gradient, tables: Iterable[int], stand_in: Tensor) -> None:
+    def add(
+        self, gradient: Gradient, tables: Iterable[int], stand_in: Tensor, factor: Tensor | None = None
+    ) -> None:
         if stand_in is not self._stand_in or self._lapsed():
             self.drop_lapsed()
             if stand_in.grad is None or not stand_in.grad.requires_grad:
                 stand_in.grad = torch.empty_like(stand_in, requires_grad=True)
             self._stand_in, self._token = stand_in, stand_in.grad
         self._token_version = version_of(self._token)
-        self._records.append(Record(gradient, frozenset(tables), version_of(gradient.output_gradient)))
+        version = version_of(gradient.output_gradient)
+        self._records.append(Record(gradient, frozenset(tables), version, factor))
 
     def drop(self, tables: Iterable[int]) -> None:
         dropped = frozenset(tables)

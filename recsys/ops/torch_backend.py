@@ -13,6 +13,7 @@ from recsys.ops.gradient import Gradient, TableState
 from recsys.ops.hashing import round_stochastic, uniform_noise
 from recsys.ops.layout import Layout, Table
 from recsys.ops.torch_pooling import gather_cells, mean_divisors, pool, sum_bags
+from recsys.ops.torch_routing import units_of
 
 __all__ = ["gather_cells", "per_sample_gradient", "pool", "row_squares", "sort", "store", "updater"]
 
@@ -30,6 +31,10 @@ def _terms(gradient: Gradient, tables: range, positions: Tensor) -> tuple[Tensor
     """A matrix, and its row that holds the unscaled gradient of each id of `tables`, which are alike."""
     layout = gradient.layout
     table = layout.tables[tables.start]
+    if layout.stacked:
+        places, vectors = gradient.trace.bags[positions] // layout.num_features, gradient.output_gradient
+        matrix = vectors.index_select(0, units_of(places, table.dim, vectors)).view(-1, table.dim)
+        return matrix, torch.arange(len(places), device=places.device)
     columns = slice(layout.first_columns[tables.start], layout.first_columns[tables.stop])
     first_feature = layout.first_features[tables.start]
     features = layout.first_features[tables.stop] - first_feature
@@ -174,7 +179,7 @@ def _update_rows(
         assert state.step is not None
         columns = torch.arange(table.dim, device=rows.device) + table.first_column
         noise = uniform_noise(
-            settings.seed + table.salt, state.step, rows[:, None] + table.first_row, columns
+            settings.seed + table.salt, state.step, rows[:, None] * table.row_step + table.first_row, columns
         )
         values = round_stochastic(values, noise, weight.dtype)
     weight.index_copy_(0, rows, values)

@@ -62,7 +62,7 @@ def sum_bags(source: Tensor, rows: Tensor, starts: Tensor, scales: Tensor | None
     return F.embedding_bag(rows, source.detach(), starts, mode="sum", per_sample_weights=scales)
 
 
-def _max_bags(weight: Tensor, rows: Tensor, offsets: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor]:
+def max_bags(weight: Tensor, rows: Tensor, offsets: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor]:
     """The maximum of each bag, and the index in `rows` that first reaches it: `len(rows)` in an empty bag."""
     values = weight.index_select(0, rows).to(compute_dtype(weight.dtype))
     if scales is not None:
@@ -150,7 +150,7 @@ def pool(
                 table, weight, packing.bits[index], packing.index_maps.get(index), ids, offsets, scales
             )
         elif table.mode == "max":
-            pooled, winners = _max_bags(weight, ids, offsets, scales)
+            pooled, winners = max_bags(weight, ids, offsets, scales)
             if result.winners is not None:
                 positions = torch.arange(first, last, device=device)
                 positions = F.pad(positions if kept is None else positions[kept], (0, 1), value=-1)

@@ -28,7 +28,7 @@ def geometry_of(layout: Layout, device: torch.device) -> Geometry:
             table=index,
             rows=table.rows,
             dim=table.dim,
-            column=layout.first_columns[index] + feature * table.dim,
+            column=0 if layout.stacked else layout.first_columns[index] + feature * table.dim,
             mode=MODE_CODES[table.mode],
             padding=-1 if table.padding_idx is None else table.padding_idx,
             first_key=layout.first_keys[index],
@@ -37,6 +37,7 @@ def geometry_of(layout: Layout, device: torch.device) -> Geometry:
             first_column=table.first_column,
             salt=table.salt,
             full_dim=table.dim + table.other_columns,
+            row_step=table.row_step,
         )
         for index, table in enumerate(layout.tables)
         for feature in range(table.num_features)

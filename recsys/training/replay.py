@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from recsys.data import Batch
+from recsys.ops.faults import refuse
 from recsys.torch_private import clear_cublas_workspaces
 
 Batches = Sequence[tuple[Batch, int]]
@@ -20,7 +21,6 @@ class _Slot:
     """Input buffers on the device, and the graph that reads them."""
 
     batches: list[tuple[Batch, int]]
-    warm: bool = False
     graph: torch.cuda.CUDAGraph | None = None
     loss: Tensor | None = None
     filled: torch.cuda.Event = field(default_factory=torch.cuda.Event)
@@ -30,65 +30,76 @@ class _Slot:
 class Replay:
     """Calls `run(batches, rows)`, which must not wait for the device, through two graphs in turn.
 
-    Every call is one real step: a slot's first runs eagerly, which compiles the kernels, and its second is
-    captured. All calls must have the same batch sizes, first rows and `rows`; the numbers of ids may vary.
+    Every call is one real step. The first runs eagerly, which compiles the kernels, and so does any that the
+    graphs have no room for; they are then captured anew. All calls must have the same batch sizes, first rows
+    and `rows`; the numbers of ids may vary.
+
+    Args:
+        was_refused: With sharded tables: whether the replay just begun has turned out to change nothing.
     """
 
-    def __init__(self, run: Callable[[Batches, float], Tensor], device: torch.device) -> None:
-        self._run, self._device = run, device
+    def __init__(
+        self,
+        run: Callable[[Batches, float], Tensor],
+        device: torch.device,
+        was_refused: Callable[[], bool] | None = None,
+    ) -> None:
+        self._run, self._device, self._was_refused = run, device, was_refused
         self._copies = torch.cuda.Stream(device)
+        # Ahead of the step's side streams, whose work then only fills gaps.
+        self._capturing = torch.cuda.Stream(device, priority=-1)
         self._slots: deque[_Slot] = deque()
         self._capacity = 0
 
     def __call__(self, batches: Batches, rows: float) -> Tensor:
         """`batches` are in pinned memory. The loss is overwritten by later calls."""
         most_ids = max(batch.sparse.values.shape[0] for batch, _ in batches)
-        if not self._slots or most_ids > self._capacity:
-            self._allocate(batches, most_ids)
+        fits = most_ids <= self._capacity
+        # The other ranks cannot know that this batch is too large, unless this rank replays too.
+        if self._slots and (fits or self._was_refused is not None):
+            if not fits:
+                refuse(self._device)
+            loss = self._replay(batches if fits else ())
+            if self._was_refused is None or not self._was_refused():
+                return loss
+        return self._run_and_capture(batches, rows, most_ids)
+
+    def _replay(self, batches: Batches) -> Tensor:
         self._slots.rotate()
         slot, compute = self._slots[0], torch.cuda.current_stream(self._device)
-
         self._copies.wait_event(slot.used)
         with torch.cuda.stream(self._copies):
-            for (buffer, _), (batch, _) in zip(slot.batches, batches, strict=True):
+            for (buffer, _), (batch, _) in zip(slot.batches, batches, strict=False):
                 buffer.copy_(batch, non_blocking=True)
         slot.filled.record(self._copies)
         compute.wait_event(slot.filled)
-
-        if slot.warm and slot.graph is None:
-            self._capture(slot, rows)
-        if slot.graph is None:
-            slot.loss, slot.warm = self._run(slot.batches, rows), True
-        else:
-            slot.graph.replay()
-        slot.used.record(compute)
+        assert slot.graph is not None
         assert slot.loss is not None
+        slot.graph.replay()
+        slot.used.record(compute)
         return slot.loss
 
-    def _allocate(self, batches: Batches, most_ids: int) -> None:
-        # If every bag holds one id, the count is unlikely to vary, and the kernels have a faster rule for it.
-        one_id_bags = most_ids == batches[0][0].sparse.offsets.shape[0] - 1
-        self._capacity = most_ids if one_id_bags else int(most_ids * HEADROOM) + 1
+    def _run_and_capture(self, batches: Batches, rows: float, most_ids: int) -> Tensor:
+        if most_ids > self._capacity:
+            # Bags of fixed sizes are likely to stay so, and the kernels have faster rules for them.
+            fixed_sizes = not self._capacity and most_ids % max(batches[0][0].sparse.batch_size, 1) == 0
+            self._capacity = most_ids if fixed_sizes else int(most_ids * HEADROOM) + 1
         torch.cuda.synchronize(self._device)
-        self._slots = deque(
-            _Slot(
-                [
-                    (batch.to(self._device).with_capacity(self._capacity), first_row)
-                    for batch, first_row in batches
-                ]
-            )
+        self._slots.clear()
+        slots = [
+            _Slot([(batch.to(self._device).with_capacity(self._capacity), first) for batch, first in batches])
             for _ in range(2)
-        )
-        self._copies.wait_stream(torch.cuda.current_stream(self._device))
-
-    def _capture(self, slot: _Slot, rows: float) -> None:
+        ]
+        loss = self._run(slots[0].batches, rows)
         # The graphs never run at once, so they share their working memory.
-        pool = next((other.graph.pool() for other in self._slots if other.graph is not None), None)
-        graph = torch.cuda.CUDAGraph()
-        # cuBLAS keeps a workspace for each stream and thread. This way the pool holds the only ones.
-        clear_cublas_workspaces()
-        # The loader's threads go on pinning memory meanwhile.
-        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-            slot.loss = self._run(slot.batches, rows)
-        clear_cublas_workspaces()
-        slot.graph = graph
+        pool = torch.cuda.graph_pool_handle()
+        for slot in slots:
+            slot.graph = torch.cuda.CUDAGraph()
+            # cuBLAS keeps a workspace for each stream and thread. This way the pool holds the only ones.
+            clear_cublas_workspaces()
+            # The loader's threads go on pinning memory meanwhile.
+            with torch.cuda.graph(slot.graph, pool, self._capturing, capture_error_mode="thread_local"):
+                slot.loss = self._run(slot.batches, rows)
+            clear_cublas_workspaces()
+        self._slots.extend(slots)
+        return loss

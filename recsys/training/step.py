@@ -1,8 +1,8 @@
-"""One optimizer step. On a GPU nothing here waits for the device."""
+"""One optimizer step. On a GPU nothing here waits for the device, but for the ids of sharded tables."""
 
 import math
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
@@ -14,11 +14,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from recsys.data import Batch
 from recsys.distributed import data_parallel
-from recsys.models import ClickModel
+from recsys.distributed.ddp import average_gradients, is_sharded
+from recsys.models import DLRM, ClickModel, DCNv2, DeepFM
 from recsys.models.dropout import keyed_dropout
 from recsys.models.mlp import fused
 from recsys.ops import fault_flag
-from recsys.ops.streams import sorting_ahead
+from recsys.ops.streams import Beside, sorting_ahead
 from recsys.optim import clip_grad_norm_
 from recsys.training.optimizers import Optimizers
 from recsys.training.replay import Batches, Replay
@@ -80,7 +81,7 @@ class TrainStep:
         self.count = torch.zeros((), dtype=torch.int64, device=device)
         self.diverged = torch.zeros((), dtype=torch.bool, device=device)
         self._copies = optimizers.keep_copies(model.tower) if self.bfloat16 else {}
-        self._usual_rows: int | None = None
+        self._usual_rows: float | None = None
         self._usual_loss: Callable[..., Tensor] = self._loss
         self._replay: Replay | None = None
 
@@ -102,13 +103,26 @@ class TrainStep:
             return self._replay(batches, rows)
         return self._run(self._on_device(batches), rows, self._usual_loss)
 
-    def speed_up(self, usual_rows: int, *, compiled: bool, replayed: bool) -> None:
-        """In steps of `usual_rows` rows, compile the tower and replay a CUDA graph. For one rank only."""
+    def speed_up(self, usual_rows: float, *, compiled: bool, replayed: bool) -> None:
+        """In steps of `usual_rows` rows per rank, compile the tower and replay a CUDA graph."""
         self._usual_rows = usual_rows
+        if compiled or replayed:
+            # DDP would break the one graph and cannot be captured in the other, so `_run` averages instead.
+            self.tower = self.model.tower
         if compiled:
             self._usual_loss = torch.compile(self._loss, dynamic=False, options=COMPILER_OPTIONS)
         if replayed:
-            self._replay = Replay(partial(self._run, loss_of=self._usual_loss), self.device)
+            was_refused = self._was_refused if is_sharded(self.model.tables) else None
+            self._replay = Replay(partial(self._run, loss_of=self._usual_loss), self.device, was_refused)
+
+    def drop_graphs(self) -> None:
+        """NCCL cannot be closed while a graph holds its collectives."""
+        self._replay = None
+
+    def _was_refused(self) -> bool:
+        if refused := self.model.tables.replay_was_refused():  # type: ignore[operator]
+            self.count -= 1
+        return refused
 
     def _on_device(self, batches: Batches) -> Batches:
         if self.device.type != "cpu":
@@ -122,36 +136,57 @@ class TrainStep:
         with self.tower.no_sync() if isinstance(self.tower, DistributedDataParallel) else nullcontext():
             losses = [self._backward(*batch, rows, loss_of) for batch in early]
         loss = reduce(torch.add, [*losses, self._backward(*last, rows, loss_of)])
-        if self.world.group is not None:
-            # All ranks must hold back the same step.
-            dist.all_reduce(loss)
-            loss /= self.world.size
-        # Fewer kernels than `isfinite`. NaN fails the comparison, and neither is negative.
-        self.diverged |= ~(loss < math.inf)
-        if self.max_grad_norm is not None:
-            self.diverged |= ~(clip_grad_norm_(self.model.parameters(), self.max_grad_norm) < math.inf)
-        self.optimizers.step(skip=self.diverged.logical_or(fault_flag(self.device)))
+        with Beside(self.device) as beside:
+            if self.world.group is not None:
+                # All ranks must hold back the same step.
+                dist.all_reduce(loss)
+                loss /= self.world.size
+            if self.world.group is not None and self.tower is self.model.tower:
+                # Beside the tables' update, on the stream that then updates the tower. Clipping cannot wait.
+                own = [weight.grad for weight in self.tower.parameters()]
+                with beside.branch(own) if self.max_grad_norm is None else nullcontext():
+                    average_gradients(self.tower)
+            # Fewer kernels than `isfinite`. NaN fails the comparison, and neither is negative.
+            self.diverged |= ~(loss < math.inf)
+            if self.max_grad_norm is not None:
+                self.diverged |= ~(clip_grad_norm_(self.model.parameters(), self.max_grad_norm) < math.inf)
+            self.optimizers.step(skip=self.diverged.logical_or(fault_flag(self.device)))
         self.count += 1
         return loss
 
     def _backward(self, batch: Batch, first_row: int, rows: float, loss_of: Callable[..., Tensor]) -> Tensor:
-        tables, exact = self.model.tables, self.model.tables.output_dtype
-        with sorting_ahead(self.device), fused(self._copies if len(batch.dense) else {}):
-            # The kernels round to bf16 as they store, which spares autocast a pass in each direction.
-            tables.output_dtype = torch.bfloat16 if self.bfloat16 else exact
-            try:
-                pooled = tables(self.model.bags(batch.sparse))
-            finally:
-                tables.output_dtype = exact
+        copies = self._copies if len(batch.dense) else {}
+        with sorting_ahead(self.device), fused(copies), self._looked_up(batch) as pooled:
             loss = loss_of(batch.dense, pooled, batch.label(self.model.task.label), first_row, rows)
         loss.backward()
         return loss.detach()
 
+    @contextmanager
+    def _looked_up(self, batch: Batch) -> Iterator[Tensor]:
+        """The pooled vectors. While they or their gradients travel, a built-in tower runs its bottom MLP."""
+        tables, tower, exact = self.model.tables, self.tower, self.model.tables.output_dtype
+        overlaps = is_sharded(tables) and type(tower) in (DLRM, DCNv2, DeepFM)
+        # The kernels round to bf16 as they store, which spares autocast a pass in each direction.
+        tables.output_dtype = torch.bfloat16 if self.bfloat16 else exact
+        try:
+            with Beside(self.device) as beside:
+                if overlaps:
+                    with beside.branch(), self._autocast():
+                        tower.ready_bottom = tower.get_submodule("bottom")(batch.dense)
+                pooled = tables(self.model.bags(batch.sparse))
+            yield pooled
+        finally:
+            tables.output_dtype = exact
+            vars(tower).pop("ready_bottom", None)
+
+    def _autocast(self) -> torch.autocast:
+        # Autocast's weight cache cannot be captured in a CUDA graph, and each weight is cast once anyway.
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16, cache_enabled=False)
+
     def _loss(self, dense: Tensor, pooled: Tensor, labels: Tensor, first_row: int, rows: float) -> Tensor:
         with (
             keyed_dropout(self.model.tower, seed=self.seed, step=self.count, first_row=first_row),
-            # Autocast's weight cache cannot be captured in a CUDA graph, and each weight is cast once anyway.
-            torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16, cache_enabled=False),
+            self._autocast(),
         ):
             logits = self.tower(dense, pooled)
         return self.model.task.loss(logits, labels) / rows

@@ -42,6 +42,11 @@ class World:
     def is_first(self) -> bool:
         return self.rank == 0
 
+    @property
+    def can_be_captured(self) -> bool:
+        """Whether a CUDA graph can hold a step's collectives. Those of gloo pass through the host."""
+        return self.group is None or "nccl" in dist.get_backend_config()
+
     def gather(self, value: Value) -> list[Value]:
         """Every rank's `value`, in the order of ranks."""
         values = [value] * self.size

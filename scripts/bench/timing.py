@@ -42,15 +42,22 @@ def wall_time(call: Call, device: torch.device) -> float:
 
 def kernel_times(call: Call, device: torch.device) -> dict[str, float]:
     """GPU time by kernel, copies and fills included, longest first."""
+    return kernel_profile(call, device)[0]
+
+
+def kernel_profile(call: Call, device: torch.device) -> tuple[dict[str, float], float]:
+    """Those times, and the number of launches."""
     rounds = 2
     _warm_up(call, device)
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         _rounds(call, rounds, device)
     times: Counter[str] = Counter()
-    for event in profiler.events():
-        if event.device_type == DeviceType.CUDA and not event.is_user_annotation:
-            times[event.name[:100]] += event.device_time / (rounds * NUM_BATCHES)
-    return dict(times.most_common())
+    events = [
+        at for at in profiler.events() if at.device_type == DeviceType.CUDA and not at.is_user_annotation
+    ]
+    for event in events:
+        times[event.name[:100]] += event.device_time / (rounds * NUM_BATCHES)
+    return dict(times.most_common()), len(events) / (rounds * NUM_BATCHES)
 
 
 def copy_rate(device: torch.device) -> float:

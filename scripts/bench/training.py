@@ -15,6 +15,7 @@ from recsys.data import Batch
 from recsys.models import DLRM, ClickModel, DCNv2
 from recsys.training.optimizers import Optimizers
 from recsys.training.step import TrainStep
+from recsys.training.world import ALONE, World
 
 NUM_DENSE = 13
 DENSE_LEARNING_RATE = 1e-4
@@ -54,16 +55,17 @@ def _spread(logits: Tensor) -> Tensor:
     return logits - logits.mean()
 
 
-def ours(job: Job) -> Entry:
+def ours(job: Job, tables: Any = None, world: World = ALONE) -> Entry:
     """The step of `scripts/train.py` on a long run."""
-    model, batches = ClickModel(our_tables(job), _our_tower(job).to(job.device)), _host_batches(job)
+    tables = our_tables(job) if tables is None else tables
+    model, batches = ClickModel(tables, _our_tower(job).to(job.device)), _host_batches(job)
     config = OptimizerSettings("rowwise_adagrad", LEARNING_RATE, 0.0, DENSE_LEARNING_RATE, 0.0)
-    step = TrainStep(model, Optimizers(model, config), device=job.device, seed=0)
+    step = TrainStep(model, Optimizers(model, config), device=job.device, seed=0, world=world)
     size, on_gpu = job.workload.batch_size, job.device.type == "cuda"
     step.speed_up(size, compiled=on_gpu, replayed=on_gpu)
     first = batches[0].to(job.device)
     return Entry(
-        lambda index: step([(batches[index], 0)], size),
+        lambda index: step([(batches[index], world.rank * size)], size),
         torch.no_grad()(lambda: _spread(model(first.dense, first.sparse))),
     )
 

@@ -44,10 +44,15 @@ class Workload:
     ragged: bool = False  # bag sizes are then the means of geometric distributions
     weighted: bool = False
     tower: Tower | None = None
+    # Only the sharding benchmark varies these.
+    other_dims: tuple[int, ...] = ()  # the tables take `dim` and these in turn
+    dtype: torch.dtype = torch.float32
+    optimizer: str = "rowwise_adagrad"
 
     def specs(self) -> list[TableSpec]:
+        dims = (self.dim, *self.other_dims)
         return [
-            TableSpec(f"t{index}", num_embeddings=rows, embedding_dim=self.dim)
+            TableSpec(f"t{index}", num_embeddings=rows, embedding_dim=dims[index % len(dims)])
             for index, rows in enumerate(self.rows)
         ]
 
@@ -55,9 +60,9 @@ class Workload:
         batch_size = min(self.batch_size, batch_size or self.batch_size)
         return replace(self, rows=tuple(min(own, rows) for own in self.rows), batch_size=batch_size)
 
-    def batches(self, device: torch.device) -> list[JaggedBatch]:
-        generator = torch.Generator(device).manual_seed(0)
-        return [self._batch(generator) for _ in range(NUM_BATCHES)]
+    def batches(self, device: torch.device, seed: int = 0, count: int = NUM_BATCHES) -> list[JaggedBatch]:
+        generator = torch.Generator(device).manual_seed(seed)
+        return [self._batch(generator) for _ in range(count)]
 
     def _batch(self, generator: torch.Generator) -> JaggedBatch:
         device = generator.device
@@ -81,8 +86,9 @@ class Workload:
         weight.detach().uniform_(-0.1, 0.1, generator=torch.Generator(weight.device).manual_seed(table))
 
     def output_gradient(self, device: torch.device) -> Tensor:
-        shape = (self.batch_size, len(self.rows) * self.dim)
-        return torch.randn(shape, device=device, generator=torch.Generator(device).manual_seed(1))
+        shape = (self.batch_size, sum(spec.embedding_dim for spec in self.specs()))
+        generator = torch.Generator(device).manual_seed(1)
+        return torch.randn(shape, dtype=self.dtype, device=device, generator=generator)
 
     def floor_bytes(self, case: str, batch: JaggedBatch) -> int | None:
         """Ids, offsets, weights, the output or its gradient, each distinct row and its state: once a pass."""
@@ -120,6 +126,17 @@ OTHERS = {
     f"{base}-{name}": replace(MAIN[base].capped(2_000_000), tower=None, **change)  # type: ignore[arg-type]
     for base in ("onehot", "multihot")
     for name, change in _VARIATIONS.items()
+}
+_SMALLER = replace(MAIN["multihot"].capped(2_000_000), tower=None)
+# Likewise for sharding.
+UNUSUAL = {
+    "mixed": Workload(
+        (100_000, 3_000, 500_000) * 100, 16, (1, 1, 4, 1, 2) * 60, 4096, 1.05, other_dims=(32, 8, 64)
+    ),
+    "long-bags": Workload((2_000_000,) * 2, 64, (1000, 1000), 1024, 1.05),
+    "bf16": replace(_SMALLER, dtype=torch.bfloat16),
+    "adam": replace(_SMALLER, optimizer="adam"),
+    "one-table": Workload((10_000_000,), 128, (1,), 16384, 0),
 }
 # One table, against the torch layers that ours replace.
 DROP_IN = {"single": Workload((1_000_000,), 128, (20,), 16384, 1.05)}

@@ -32,7 +32,7 @@ from tests.cli.training_processes import (
 ROOT = Path(__file__).parents[2]
 MIXED = tuple(
     f"+tables.per_table.C{number}.sharding={sharding}"
-    for number, sharding in enumerate(["row", "column", "table", "replicated"] * 3, 1)
+    for number, sharding in enumerate(["row", "column", "table", "replicated", "interleaved"] * 3, 1)
 )
 ONE_EPOCH = (*TINY, "trainer.epochs=1")
 
@@ -65,7 +65,7 @@ def test_two_ranks_train_as_one_and_resume_on_one_and_on_three(command, settings
     resume = "resume=two/checkpoints/step-00000004"
     assert command(resume, "output_dir=on_one").status == 0
     assert_equal_to_rounding("on_one", "one")
-    finish_on_ranks(3, resume, "tables.sharding=column", "output_dir=on_three")
+    finish_on_ranks(3, resume, "tables.sharding=interleaved", "output_dir=on_three")
     assert_equal_to_rounding("on_three", "one")
 
 
@@ -214,7 +214,7 @@ def test_torchrun_starts_the_script_with_no_other_change(command):
 
 
 def test_two_ranks_share_a_gpu_over_gloo_and_one_resumes_over_nccl(gpu):
-    torchrun(1, *train_on_two_ranks("cuda:0"))
+    torchrun(1, *train_on_two_ranks("cuda:0"), "trainer.cuda_graph=true")
     one, two = metrics("one"), metrics("two")
     assert two["backend"] == "triton"
     assert two["test"]["rows"] == 48

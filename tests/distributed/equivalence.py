@@ -10,7 +10,7 @@ from recsys import JaggedBatch, optim
 from recsys.layers import EmbeddingBagCollection, ShardedEmbeddingBagCollection
 from tests.reference import assert_close, draw_batch, exact
 
-SHARDINGS = ("row", "column", "table", "replicated")
+SHARDINGS = ("row", "column", "table", "replicated", "interleaved")
 FUSED = ("SparseSGD", "SparseAdagrad", "RowWiseAdagrad", "SparseAdam")
 OPTIMIZERS = (*FUSED, "dense", "sparse")
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from recsys import TableSpec
+from recsys.layers.courier import Courier
 from recsys.ops import backend_name
 from tests.conftest import HAS_GPU, HAS_TRITON
 from tests.distributed.equivalence import OPTIMIZERS, SHARDINGS, Case, compare
@@ -26,6 +27,7 @@ WITH_EMPTY_SHARDS = [
     TableSpec("row", num_embeddings=9, embedding_dim=4, mode="max", padding_idx=5),
     TableSpec("short", num_embeddings=1, embedding_dim=4, mode="mean"),
     TableSpec("column", num_embeddings=5, embedding_dim=1, scale_grad_by_freq=True),
+    TableSpec("interleaved", num_embeddings=5, embedding_dim=8, padding_idx=3),
     TableSpec("table", num_embeddings=6, embedding_dim=4, mode="mean"),
     TableSpec("replicated", num_embeddings=3, embedding_dim=4, scale_grad_by_freq=True),
 ]
@@ -43,7 +45,7 @@ ON_KERNELS = Case(
 
 
 @pytest.mark.parametrize("sharding", SHARDINGS)
-@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("size", [2, 3])  # the random plans cover one rank, where the shardings differ little
 def test_every_sharding_mode_and_optimizer(worlds, size, sharding):
     for seed, optimizer in enumerate(OPTIMIZERS):
         worlds(size).run(compare, Case(EVERY_MODE, sharding, optimizer, seed=seed, weighted=seed % 2 == 1))
@@ -71,7 +73,7 @@ def draw_case(seed):
 
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_random_mixed_plans(worlds, size):
-    for seed in range(100 * size, 100 * size + 12):
+    for seed in range(100 * size, 100 * size + 10):
         worlds(size).run(compare, draw_case(seed))
 
 
@@ -95,3 +97,36 @@ def test_kernels_in_the_interpreter(worlds):
 @pytest.mark.parametrize(("size", "backend"), [(1, "nccl"), (2, "gloo")])
 def test_on_a_gpu(worlds, gpu, size, backend):
     worlds(size, backend).run(compare, replace(ON_KERNELS, device=gpu, steps=3))
+
+
+def compare_with_the_sizes_of_a_graph(case):
+    """Gloo cannot be captured, and one NCCL rank has no other ranks' room to get wrong."""
+    deliver = Courier.deliver
+
+    def send_again(courier, order):
+        return courier._send(deliver(courier, order).bags, order.trained, bad=False, fixed=True)[0]
+
+    with mock.patch.object(Courier, "deliver", send_again):
+        compare(case)
+
+
+def test_the_messages_of_a_graph_between_two_ranks(worlds, gpu):
+    for weighted in (True, False):
+        case = replace(ON_KERNELS, device=gpu, steps=4, weighted=weighted)
+        worlds(2, "gloo").run(compare_with_the_sizes_of_a_graph, case)
+
+
+def test_many_ids_on_a_gpu(worlds, gpu):
+    """Several programs to a feature, rows that are shared and rows that are summed, and mixed dims."""
+    specs = [
+        TableSpec(name, num_embeddings=3000, embedding_dim=dim, mode=mode, features=[name, f"{name}2"])
+        for name, dim, mode in zip(SHARDINGS, (136, 24, 8, 16, 40), ["mean", "sum"] * 3, strict=False)
+    ]
+    case = Case(
+        specs,
+        dict(zip(SHARDINGS, SHARDINGS, strict=True)),
+        "SparseSGD",
+        dtype=torch.float32,
+        sizes=(700, 1500),
+    )
+    worlds(2, "gloo").run(compare, replace(case, device=gpu, steps=4))

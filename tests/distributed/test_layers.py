@@ -153,14 +153,14 @@ def check_state_dicts_and_copies():
 
 def check_an_error_on_one_rank_is_raised_on_all():
     good, wrong_order = batch_of([1], [2]), JaggedBatch.from_lists({name: [[1]] for name in SHARDINGS[::-1]})
-    falling = JaggedBatch(good.values, good.offsets.flip(0), num_features=4)
+    falling = JaggedBatch(good.values, good.offsets.flip(0), num_features=5)
     for plan in (PLAN, "replicated"):
         tables = ShardedEmbeddingBagCollection(SPECS, plan=plan)
         expected = tables(good)
         for bad, kind, message in [
             (batch_of([10]), IndexError, r"table 'row': id 10 is outside the valid range \[0, 10\)"),
             (batch_of([-1]), IndexError, "table 'row': id -1 is outside"),
-            (falling, ValueError, "table 'row': the first offset is 8, not 0"),
+            (falling, ValueError, "table 'row': the first offset is 10, not 0"),
             (wrong_order, ValueError, "the batch has the features"),
             (good.to("meta"), ValueError, "table 'row' is on cpu, but the ids are on meta"),
             (None, TypeError, "a collection takes a JaggedBatch"),

@@ -55,7 +55,9 @@ def test_a_plan_covers_each_table_once_and_fits_a_tight_limit(seed):
 
 
 def test_it_prints_as_a_table():
-    plan = plan_sharding(tables(10**6, 10), world_size=2, batch_size=1000, overrides={"t0": "table"})
+    plan = plan_sharding(
+        tables(10**6, 10), world_size=2, batch_size=1000, overrides={"t0": "table", "t1": "replicated"}
+    )
     assert str(plan).splitlines() == [
         "table  sharding    rank       rows  dim  largest shard  sent per step",
         "t0     table          0  1,000,000  128       512.0 MB       258.0 kB",
@@ -72,7 +74,7 @@ def test_a_shortfall_says_how_much_and_what_would_help():
         "112.0 GB too much",
         "20 devices",
         "bfloat16 tables (160.0 GB",
-        "Adagrad (68.0 GB",
+        "Adagrad (64.5 GB",
         "'t0'",
     ):
         assert part in str(raised.value)

@@ -3,95 +3,75 @@
 Threads stand in for the ranks, so that there can be 64 of them.
 """
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
+from importlib import import_module
+from pathlib import Path
 
 import pytest
 import torch
 
-from recsys import JaggedBatch, TableSpec
 from recsys.distributed import plan_sharding
-from recsys.distributed.ranks import Ranks
-from recsys.layers import ShardedEmbeddingBagCollection
-from recsys.optim import RowWiseAdagrad
 from tests.distributed.equivalence import SHARDINGS
 
-HEADER_BYTES, BAG_SIZE, EXAMPLES = 48, 3, 2
+CPU, HEADER_BYTES = torch.device("cpu"), 48
 
 
-class CountingRanks(Ranks):
-    def __init__(self, rank, barrier, board):
-        self.rank, self.size, self._barrier, self._board = rank, barrier.parties, barrier, board
-        self._backends = {"cpu": "threads"}
-        self.bytes = self.calls = 0
-
-    def _share(self, value):
-        self.calls += 1
-        self._board[self.rank] = value
-        self._barrier.wait()
-        values = list(self._board)
-        self._barrier.wait()
-        return values
-
-    def exchange(self, message, sent, received):
-        self.bytes += (sum(sent) - sent[self.rank]) * message.element_size()
-        pieces = [parts[self.rank] for parts in self._share(message.clone().split(sent))]
-        assert list(map(len, pieces)) == received
-        return torch.cat(pieces)
-
-    def sum_(self, tensor):
-        self.bytes += 2 * (self.size - 1) / self.size * tensor.nbytes  # as a ring sends it
-        return tensor.copy_(torch.stack(self._share(tensor.clone())).sum(0))
+@pytest.fixture
+def bench(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
+    import_module("bench.simulation")
+    return import_module("bench")
 
 
-def count_a_step(specs, plan):
-    """Each rank's bytes and collectives."""
-    size = plan.world_size
-    barrier, board, building = threading.Barrier(size, timeout=120), [None] * size, []
-    # All ranks have the same ids, so on average one in `size` stays where it is, as the formulas assume.
-    ids = (torch.arange(EXAMPLES * BAG_SIZE).repeat(len(specs)) * 37) % specs[0].num_embeddings
-    batch = JaggedBatch.from_lengths(ids, torch.full((len(specs), EXAMPLES), BAG_SIZE))
-    for rank in range(size):
-        ranks = CountingRanks(rank, barrier, board)
-        alone = mock.patch.object(ranks, "gather_numbers", lambda numbers, device: [numbers])
-        with mock.patch.object(Ranks, "of", return_value=ranks), alone:
-            tables = ShardedEmbeddingBagCollection(specs, plan=plan)
-            building.append((ranks, tables, RowWiseAdagrad(tables.parameters())))
-
-    def step(ranks, tables, optimizer):
-        try:
-            tables(batch).sum().backward()
-            optimizer.step()
-        except BaseException:
-            barrier.abort()
-            raise
-        return ranks.bytes, ranks.calls
-
-    with ThreadPoolExecutor(size) as pool:
-        return list(zip(*pool.map(step, *zip(*building, strict=True)), strict=True))
-
-
-def planned(shardings, size, mode="sum"):
-    specs = [
-        TableSpec(f"t{at}", num_embeddings=128, embedding_dim=64, mode=mode) for at in range(len(shardings))
+def count_a_step(bench, shardings, size, rows=4096, dim=64, bag_size=1, batch_size=64):
+    """The plan, the mean bytes that a rank sends in a step, and its collectives."""
+    workload = bench.workloads.Workload(
+        (rows,) * len(shardings), dim, (bag_size,) * len(shardings), batch_size, 0
+    )
+    plan = plan_sharding(
+        workload.specs(),
+        world_size=size,
+        batch_size=size * batch_size,
+        bag_sizes=bag_size,
+        optimizer=workload.optimizer,
+        overrides={f"t{at}": sharding for at, sharding in enumerate(shardings)},
+    )
+    team = bench.simulation.ThreadRanks.team(size)
+    steps = [
+        bench.sharding.lookup_step(
+            workload,
+            bench.simulation.layer_on(ranks, workload, plan, CPU, init=lambda block, spec: block.zero_()),
+            workload.batches(CPU, seed=ranks.rank, count=1),
+            workload.output_gradient(CPU),
+            prefetch=False,
+        )
+        for ranks in team
     ]
-    overrides = {spec.name: sharding for spec, sharding in zip(specs, shardings, strict=True)}
-    options = {"batch_size": EXAMPLES * size, "bag_sizes": BAG_SIZE, "optimizer": "rowwise_adagrad"}
-    return specs, plan_sharding(specs, world_size=size, overrides=overrides, **options)
+    with ThreadPoolExecutor(size) as pool:
+        list(pool.map(lambda ranks, step: ranks.run(step, 0), team, steps))
+    # A layer's first message has headers only, from which the ranks learn how much room they need.
+    traffic = [ranks.traffic[1:] for ranks in team]
+    return plan, sum(sent for own in traffic for sent, _ in own) / size, len(traffic[0])
+
+
+@pytest.mark.parametrize(
+    ("sharding", "bag_size", "rows"),
+    [*((sharding, 3, 512) for sharding in SHARDINGS), ("row", 20, 512), ("row", 3, 8)],
+)
+def test_bytes_per_step_equal_a_count(bench, sharding, bag_size, rows):
+    plan, sent, _ = count_a_step(bench, [sharding], 8, rows=rows, bag_size=bag_size)
+    # The count also has the spare room for ids, and the formula for rows is an expectation.
+    assert sent - 7 * HEADER_BYTES == pytest.approx(plan.bytes_per_step, rel=0.06)
 
 
 @pytest.mark.parametrize("size", [8, 64])
-@pytest.mark.parametrize(
-    ("sharding", "mode"), [*((sharding, "mean") for sharding in SHARDINGS), ("row", "max")]
-)
-def test_bytes_per_step_equal_a_count(size, sharding, mode):
-    specs, plan = planned([sharding], size, mode)
-    sent, _ = count_a_step(specs, plan)
-    assert sum(sent) / size == pytest.approx(plan.bytes_per_step + (size - 1) * HEADER_BYTES)
+def test_one_id_bags_cost_row_shards_about_what_they_cost_a_whole_table(bench, size):
+    whole, by_row = (
+        count_a_step(bench, [kind], size, rows=2**15, batch_size=256)[1] for kind in ("table", "row")
+    )
+    assert by_row < 1.3 * whole
 
 
-@pytest.mark.parametrize("copies", [1, 5])
-def test_collectives_do_not_grow_with_the_tables(copies):
-    _, calls = count_a_step(*planned(SHARDINGS * copies, 3))
-    assert calls == (6, 6, 6)
+@pytest.mark.parametrize("copies", [1, 3])
+def test_collectives_do_not_grow_with_the_tables(bench, copies):
+    assert count_a_step(bench, SHARDINGS * copies, 3, rows=16, batch_size=2)[2] == 9

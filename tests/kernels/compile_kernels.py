@@ -11,12 +11,15 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from recsys import JaggedBatch, TableSpec, optim
+from recsys.distributed.capacities import Capacities
+from recsys.distributed.ranks import Ranks
 from recsys.kernels.sort import radix_sort
 from recsys.layers import (
     EmbeddingBag,
     EmbeddingBagCollection,
     MultiEmbedding,
     QuantizedEmbeddingBagCollection,
+    ShardedEmbeddingBagCollection,
 )
 from recsys.models.mlp import fused
 from recsys.optim.dense import RoundingAdamW
@@ -77,6 +80,24 @@ def launch_everything():
     optimizer.step(skip=torch.tensor(False))
 
 
+def route_everything():
+    """As rank 0 of two, in a CUDA graph. No kernel runs to write the headers, so the room is given."""
+    ranks = mock.Mock(rank=0, size=2, gather_numbers=lambda numbers, device: [numbers] * 2)
+    ranks.exchange = lambda message, sent, received: message.new_zeros(sum(received))
+    specs = [
+        TableSpec(name, num_embeddings=9, embedding_dim=dim, mode=mode)
+        for name, dim, mode in (("row", 3, "max"), ("interleaved", 6, "mean"), ("column", 4, "sum"))
+    ]
+    with mock.patch.object(Ranks, "of", return_value=ranks):
+        tables = ShardedEmbeddingBagCollection(specs, plan={spec.name: spec.name for spec in specs})
+    courier = tables._courier
+    courier._capacities = Capacities(courier.routes, [50, 50], [[600] * 6] * 2, weighted=1)
+    courier.deliver = lambda order: courier._send(order.read(), 3, bad=False, fixed=True)[0]
+    batch = JaggedBatch.from_lengths(torch.zeros(600).int(), torch.full((3, 50), 4), torch.ones(600))
+    tables.table("column").requires_grad_(False)
+    train(tables, batch, optim.SparseSGD(tables.parameters()))
+
+
 if __name__ == "__main__":
     driver.set_active(mock.Mock(get_current_target=lambda: GPUTarget("cuda", int(sys.argv[1]), 32)))
     with (
@@ -85,3 +106,4 @@ if __name__ == "__main__":
         mock.patch("recsys.ops.backends.backend_name", return_value="triton"),
     ):
         launch_everything()
+        route_everything()

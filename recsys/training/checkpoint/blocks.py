@@ -4,8 +4,10 @@
 """
 
 import hashlib
+import math
 import os
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from recsys.distributed.ranks import Ranks
 from recsys.storage import StorageError
 from recsys.training.world import World
 
@@ -24,11 +27,12 @@ Index = dict[str, dict[str, Any]]
 
 
 class Block(NamedTuple):
-    """`values` lie at `offsets` in a tensor of `shape`."""
+    """`values` lie at `offsets` in a tensor of `shape`, with their rows `row_step` apart."""
 
     values: Tensor
     offsets: tuple[int, ...]
     shape: tuple[int, ...]
+    row_step: int = 1
 
     @classmethod
     def whole(cls, tensor: Tensor) -> "Block":
@@ -37,11 +41,14 @@ class Block(NamedTuple):
 
 def save_blocks(blocks: Mapping[str, Block], folder: Path, world: World) -> tuple[Index, dict[str, str]]:
     """Write all ranks' blocks, one that several hold once. Returns their index, and each file's SHA-256."""
+    blocks = {
+        name: block if block.row_step == 1 else _regrouped(block, world) for name, block in blocks.items()
+    }
     pieces = {(name, piece.offsets): piece for name, block in blocks.items() for piece in _cut(block)}
     written_below = set().union(*world.gather(set(pieces))[: world.rank])
     files: dict[str, dict[str, Tensor]] = {}
     listed, room = [], -1
-    for (name, offsets), (values, _, shape) in pieces.items():
+    for (name, offsets), (values, _, shape, _) in pieces.items():
         if (name, offsets) not in written_below:
             if values.nbytes > room:
                 file, room = f"rank-{world.rank}-{len(files)}.safetensors", FILE_BYTES
@@ -67,18 +74,20 @@ def save_blocks(blocks: Mapping[str, Block], folder: Path, world: World) -> tupl
 @torch.no_grad()
 def load_blocks(blocks: Mapping[str, Block], folder: Path, index: Index) -> None:
     """Fill `blocks`, however the tensors were cut when they were saved. No other rank takes part."""
-    for name, (values, offsets, _) in blocks.items():
-        filled = 0
+    for name, (values, offsets, _, row_step) in blocks.items():
+        filled, steps = 0, (row_step, *[1] * len(offsets))
         for stored in index[name]["blocks"]:
-            # The overlap, counted from the stored block's corner and from the wanted one's.
-            shifts = [there - here for there, here in zip(stored["offsets"], offsets, strict=True)]
-            edges = list(zip(shifts, stored["sizes"], strict=True))
-            target = values[tuple(slice(max(shift, 0), max(shift + size, 0)) for shift, size in edges)]
-            if target.numel():
-                starts = zip((max(-shift, 0) for shift in shifts), target.shape, strict=True)
+            # The overlap, counted from the wanted block's corner and from the stored one's.
+            wanted, held = [], []
+            for here, there, size, step in zip(
+                offsets, stored["offsets"], stored["sizes"], steps, strict=False
+            ):
+                wanted.append(slice(len(range(here, there, step)), len(range(here, there + size, step))))
+                held.append(slice(here + wanted[-1].start * step - there, None, step))
+            if (target := values[tuple(wanted)]).numel():
                 with safetensors.safe_open(folder / stored["file"], "pt") as file:
-                    source = file.get_tensor(_key_in_file(name, stored["offsets"]))
-                    target.copy_(source[tuple(slice(start, start + size) for start, size in starts)])
+                    source = file.get_tensor(_key_in_file(name, stored["offsets"]))[tuple(held)]
+                    target.copy_(source[tuple(map(slice, target.shape))])
                 filled += target.numel()
         if filled != values.numel():
             raise StorageError(f"the blocks in {folder} do not cover {name} exactly once")
@@ -95,6 +104,25 @@ def read_by_rows(name: str, folder: Path, index: Index) -> Iterator[Tensor]:
 
 def stored_dtype(index: Index, name: str) -> torch.dtype:
     return getattr(torch, index[name]["dtype"])
+
+
+def _regrouped(block: Block, world: World) -> Block:
+    """Every rank's interleaved rows, exchanged for adjacent ones on the host. So files hold plain blocks."""
+    assert world.group is not None
+    rows, *rest = block.shape
+    bounds = [rows * rank // world.size for rank in range(world.size + 1)]
+    first, last, width = *bounds[world.rank : world.rank + 2], math.prod(rest)
+    values = torch.empty((last - first, *rest), dtype=block.values.dtype, device="cpu")
+    targets = [values[(rank - first) % world.size :: world.size] for rank in range(world.size)]
+    ahead = [len(range(world.rank, bound, world.size)) for bound in bounds]
+    sent, received = (
+        [(end - start) * width for start, end in pairwise(ahead)],
+        list(map(Tensor.numel, targets)),
+    )
+    arrived = Ranks(world.group).exchange(block.values.detach().cpu().flatten(), sent, received)
+    for target, part in zip(targets, arrived.split(received), strict=True):
+        target.copy_(part.view_as(target))
+    return Block(values, (first, *[0] * len(rest)), block.shape)
 
 
 def _cut(block: Block) -> Iterator[Block]:

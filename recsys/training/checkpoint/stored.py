@@ -144,7 +144,8 @@ def collect_state(step: TrainStep) -> dict[str, Block]:
     blocks = _weights(step.model)
     step.optimizers.create_table_state()
     for name, parameter, optimizer in _optimized(step):
-        if parameter.numel():
+        # Interleaved rows are regrouped by all ranks together, so one that has none takes part too.
+        if parameter.numel() or blocks[name].row_step > 1:
             for key, values in optimizer.state.get(parameter, {}).items():
                 blocks[f"optimizer.{name}.{key}"] = _beside(blocks[name], values)
     for name, generator in _generators(step).items():
@@ -212,18 +213,19 @@ def _restore_generators(step: TrainStep, checkpoint: Checkpoint) -> None:
 def _weights(model: ClickModel) -> dict[str, Block]:
     blocks = {f"tower.{name}": Block.whole(values) for name, values in model.tower.state_dict().items()}
     for spec in model.tables.specs:
-        offsets = (0, 0)
+        offsets, row_step = (0, 0), 1
         if isinstance(model.tables, ShardedEmbeddingBagCollection):
             shard = model.tables.shard(spec.name)
-            offsets = (shard.first_row, shard.first_column)
+            offsets, row_step = (shard.first_row, shard.first_column), shard.row_step
         shape = (spec.num_embeddings, spec.embedding_dim)
-        blocks[f"tables.{spec.name}"] = Block(model.tables.table(spec.name), offsets, shape)
+        blocks[f"tables.{spec.name}"] = Block(model.tables.table(spec.name), offsets, shape, row_step)
     return blocks
 
 
 def _beside(weight: Block, state: Tensor) -> Block:
     """State is cut like its weight, in the leading dimensions that it has: all, the rows, or none."""
-    return Block(state, weight.offsets[: state.dim()], weight.shape[: state.dim()])
+    dims = state.dim()
+    return Block(state, weight.offsets[:dims], weight.shape[:dims], weight.row_step if dims else 1)
 
 
 def _optimized(step: TrainStep) -> Iterator[tuple[str, Tensor, torch.optim.Optimizer]]:

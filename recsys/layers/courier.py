@@ -1,0 +1,214 @@
+"""Sending a call's ids to the ranks that serve them: at once, ahead of time, or inside a CUDA graph."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from recsys.distributed.capacities import Capacities, Headers
+from recsys.distributed.placement import Placement
+from recsys.distributed.ranks import INPUT_ERRORS, Ranks
+from recsys.distributed.routes import Routes
+from recsys.kernels import messages as m
+from recsys.kernels.arguments import Bags
+from recsys.kernels.messages import Message
+from recsys.layers.lanes import Parcel, lanes_of
+from recsys.ops.backends import routing_for
+from recsys.ops.faults import RefusedError, fault_line, raise_reported
+from recsys.ops.layout import Layout
+from recsys.ops.rows import checked_bags
+from recsys.ops.torch_pooling import checked_offsets, ids_in_table
+from recsys.torch_private import version_of
+
+# The next batch is prefetched while the present one may still be waiting for its call.
+MOST_PREFETCHED = 2
+
+
+class Order(NamedTuple):
+    """What a call wants sent."""
+
+    arguments: tuple[Any, ...]  # the call's tensors, or whatever it was given in their place
+    read: Callable[[], Bags]  # may raise on one rank alone
+    device: torch.device
+    trained: int  # tables
+
+    def signature(self) -> list[object]:
+        """Changes when an argument is replaced, or changed in place."""
+        counted = [at for at in self.arguments if isinstance(at, Tensor) and not at.is_inference()]
+        return [*map(id, self.arguments), *map(version_of, counted), self.device]
+
+
+class _Shipment(NamedTuple):
+    order: Order  # which keeps the arguments, and so their ids, alive
+    parcel: Parcel
+    error: Exception | None
+    books: Tensor  # on the host, once the event has passed
+    done: torch.Event | None
+
+
+class Courier:
+    """Every rank must make the same calls in the same order. `layout` is that of the whole tables."""
+
+    def __init__(self, layout: Layout, placements: Sequence[Placement], ranks: Ranks) -> None:
+        self._layout, self._placements, self.ranks = layout, placements, ranks
+        self.routes = Routes(placements, ranks.rank)
+        self.lanes = lanes_of(placements, self.routes, ranks)
+        self._capacities = Capacities(self.routes)
+        self._prefetched: list[tuple[list[object], _Shipment]] = []
+        self._streams: dict[torch.device, torch.Stream] = {}
+        # A graph holds the addresses of its frames, and nothing tells when it is freed.
+        self._captured: list[tuple[Capacities, torch.cuda.Event]] = []
+
+    def __deepcopy__(self, memo: Any) -> "Courier":
+        return Courier(self._layout, self._placements, self.ranks)
+
+    def prefetch(self, order: Order) -> None:
+        device, stream = order.device, None
+        if device.type == "cuda":
+            if torch.cuda.is_current_stream_capturing():
+                return
+            stream = self._streams.get(device) or self._streams.setdefault(device, torch.Stream(device))
+            # This also makes the stream's memory safe to reuse, which the main stream has been reading.
+            stream.wait_stream(torch.accelerator.current_stream(device.index))
+        with stream or nullcontext():
+            self._prefetched.append((order.signature(), self._ship(order)))
+        if len(self._prefetched) > MOST_PREFETCHED and (done := self._prefetched.pop(0)[1].done):
+            done.synchronize()
+
+    def deliver(self, order: Order) -> Parcel:
+        """If a rank's input is bad, all raise its error. In a CUDA graph they report a refusal instead."""
+        if order.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return self._capture(order)
+        shipment = self._claim(order) or self._ship(order)
+        while True:
+            if shipment.done is not None:
+                shipment.done.synchronize()
+            sent, headers = (list(zip(*books, strict=True)) for books in shipment.books.tolist())
+            parcel, refused = shipment.parcel, headers[m.REFUSED][0]
+            self._raise_faults(shipment, headers)
+            if refused or self._capacities.are_excessive(headers):
+                self._capacities = self._capacities.fitted_to(headers, self.ranks, order.device)
+            if not refused:
+                parcel.books, parcel.weighted = (sent, headers), max(headers[m.WEIGHTED])
+                return parcel
+            shipment = self._ship(order)
+
+    def was_refused(self, device: torch.device) -> bool:
+        """Whether a replayed call was. Waits until the graphs that are running have exchanged their ids."""
+        for _, exchanged in self._captured:
+            exchanged.synchronize()
+        try:
+            raise_reported(device)
+        except RefusedError:
+            return True
+        return False
+
+    def _claim(self, order: Order) -> _Shipment | None:
+        signature = order.signature() if self._prefetched else None
+        found = next((at for at, (other, _) in enumerate(self._prefetched) if other == signature), None)
+        return None if found is None else self._prefetched.pop(found)[1]
+
+    def _read(self, order: Order) -> Bags:
+        """The call's bags, with all their offsets."""
+        bags = checked_bags(self._layout, order.read())
+        if bags.ids.device != order.device:
+            name = self._layout.tables[0].name
+            raise ValueError(f"table {name!r} is on {order.device}, but the ids are on {bags.ids.device}")
+        num_ids, num_bags = bags.ids.shape[0], bags.batch_size * self._layout.num_features
+        if bags.offsets is None or num_bags == 0:
+            offsets = torch.arange(num_bags + 1, dtype=torch.int32, device=order.device)
+            size = num_ids // max(num_bags, 1)
+            return bags._replace(
+                ids=bags.ids[: size * num_bags], offsets=offsets if size == 1 else offsets * size
+            )
+        if bags.offsets.shape[0] == num_bags:
+            return bags._replace(offsets=F.pad(bags.offsets, (0, 1), value=num_ids))
+        return bags
+
+    def _ship(self, order: Order) -> _Shipment:
+        try:
+            bags, error = self._read(order), None
+        except INPUT_ERRORS as caught:
+            nothing = torch.zeros(1, dtype=torch.int32, device=order.device)
+            bags, error = Bags(nothing[:0], nothing, None, 0), caught
+        parcel, books = self._send(bags, order.trained, bad=error is not None, fixed=False)
+        books, done = books.to("cpu", non_blocking=order.device.type == "cuda"), None
+        if order.device.type == "cuda":
+            done = torch.accelerator.current_stream(order.device.index).record_event()
+        return _Shipment(order, parcel, error, books, done)
+
+    def _capture(self, order: Order) -> Parcel:
+        bags = self._read(order)
+        if self._is_unfit(bags):
+            raise RuntimeError(
+                "a sharded lookup is captured with the room that its last eager call made; "
+                "first call it eagerly on every rank, with a batch of this size and kind"
+            )
+        parcel, _ = self._send(bags, order.trained, bad=False, fixed=True)
+        self._captured.append((self._capacities, torch.cuda.Event(external=True)))
+        self._captured[-1][1].record()
+        return parcel
+
+    def _is_unfit(self, bags: Bags) -> bool:
+        capacities = self._capacities
+        return (
+            bags.batch_size != capacities.batch_sizes[self.ranks.rank]
+            or _weighted(bags) > capacities.weighted
+        )
+
+    def _send(self, bags: Bags, trained: int, *, bad: bool, fixed: bool) -> tuple[Parcel, Tensor]:
+        """Pack, exchange and unpack the ids, with no wait for the device. Also returns the books."""
+        device, capacities, num_ids = bags.ids.device, self._capacities, bags.ids.shape[0]
+        routing, (outgoing, incoming) = routing_for(device), capacities.frames(device)
+        parcel = Parcel(bags, capacities, self.routes, routing, fixed)
+        books = outgoing.new_zeros((2, *outgoing.shape))
+        sent, received = books.unbind()
+        words, origins = outgoing.new_empty(sum(capacities.sizes[0]), dtype=self.routes.id_dtype), None
+        if bags.per_sample_weights is not None:
+            origins = torch.full_like(words, bags.per_sample_weights.shape[0], dtype=torch.int32)
+        parcel.sent = Message(words, outgoing, sent, origins)
+        if bad:
+            sent[0, m.BAD] = 1
+        routing.check(parcel.sources, bags, sent, self._layout.out_of_range == "error")
+        for lane in self.lanes:
+            lane.pack(parcel)
+        line = fault_line(self._layout, device)  # made by an eager call, because a capture cannot
+        faults = line if fixed else None
+        facts = (bags.batch_size, trained, _weighted(bags), num_ids)
+        routing.seal(parcel.sent, faults, self._is_unfit(bags), *facts)
+        parcel.received = Message(self.ranks.exchange(words, *capacities.sizes), incoming, received)
+        routing.unseal(parcel.received, sent, faults)
+        for lane in self.lanes:
+            lane.unpack(parcel)
+        return parcel, books
+
+    def _raise_faults(self, shipment: _Shipment, headers: Headers) -> None:
+        raise_reported(shipment.order.device)
+        if any(bad := headers[m.BAD]):
+            rank, error = bad.index(1), None
+            if rank == self.ranks.rank:
+                error = shipment.error or _fault_in(self._layout, shipment.parcel.bags)
+            self.ranks.raise_from(rank, error, shipment.order.device)
+        if len(set(trained := list(headers[m.TRAINED]))) > 1:
+            raise RuntimeError(
+                f"the ranks train {trained} tables in this call, so backward would hang; "
+                "freeze the same tables, and use no_grad(), on all ranks or on none"
+            )
+
+
+def _weighted(bags: Bags) -> int:
+    return 0 if bags.per_sample_weights is None else 1 + bags.per_sample_weights.requires_grad
+
+
+def _fault_in(layout: Layout, bags: Bags) -> Exception:
+    """The error that an unsharded lookup gives for these bags."""
+    try:
+        offsets = checked_offsets(layout, bags)[:: bags.batch_size].tolist()
+        for feature, table in enumerate(layout.feature_tables):
+            ids_in_table(layout, table, bags.ids[offsets[feature] : offsets[feature + 1]].long())
+    except INPUT_ERRORS as error:
+        return error
+    raise AssertionError("the ids were flagged as faulty, but all are in range")

@@ -1,0 +1,140 @@
+"""One rank's share of a step on many, with the other ranks' messages prepared beforehand."""
+
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from bench import sharding
+from bench.timing import Call
+from bench.workloads import Workload
+from recsys import JaggedBatch
+from recsys.distributed import Plan, costs
+from recsys.distributed.ranks import Ranks
+
+BATCHES = 2  # for each rank, used in turn
+
+
+class Network(NamedTuple):
+    bytes_per_us: float  # in each direction, for one GPU
+    latency_us: float  # of a collective
+
+
+# Assumed, not measured: 80% of an H100's 450 GB/s of NVLink, and of one 400 Gb/s adapter for each GPU.
+NETWORKS = {"NVLink": Network(360e3, 15), "InfiniBand": Network(40e3, 40)}
+
+
+class ThreadRanks(Ranks):
+    """Threads stand in for ranks, and run one at a time.
+
+    Attributes:
+        traffic: For each collective, the bytes that went to other ranks, and those that came from them.
+    """
+
+    def __init__(self, rank: int, barrier: threading.Barrier, board: list[Any], turn: threading.Lock) -> None:
+        self.rank, self.size, self._barrier, self._board, self.turn = (
+            rank,
+            barrier.parties,
+            barrier,
+            board,
+            turn,
+        )
+        self.traffic: list[tuple[float, float]] = []
+        self.alone = True  # while it is built or timed, no other thread answers
+        self.prepared: Tensor | None = None  # the ids that arrive next
+        self._vectors: dict[torch.dtype, Tensor] = {}
+
+    @classmethod
+    def team(cls, size: int) -> list["ThreadRanks"]:
+        shared = (threading.Barrier(size, timeout=300), [None] * size, threading.Lock())
+        return [cls(rank, *shared) for rank in range(size)]
+
+    def run(self, work: Any, *arguments: Any) -> Any:
+        """Call this in a thread for each of the team."""
+        self.alone = False
+        try:
+            with self.turn:
+                return work(*arguments)
+        except BaseException:
+            self._barrier.abort()
+            raise
+        finally:
+            self.alone = True
+
+    def _share(self, value: Any) -> list[Any]:
+        self._board[self.rank] = value
+        self.turn.release()
+        try:
+            self._barrier.wait()
+            values = list(self._board)
+            self._barrier.wait()
+        finally:
+            self.turn.acquire()
+        return values
+
+    def gather_numbers(self, numbers: Sequence[int], device: torch.device) -> list[list[int]]:
+        return [list(numbers)] * self.size if self.alone else self._share(list(numbers))
+
+    def exchange(self, message: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        size = message.element_size()
+        self.traffic.append(
+            ((sum(sent) - sent[self.rank]) * size, (sum(received) - received[self.rank]) * size)
+        )
+        if not self.alone:
+            pieces = [parts[self.rank] for parts in self._share(message.clone().split(list(sent)))]
+            assert list(map(len, pieces)) == list(received)
+            return torch.cat(pieces)
+        if not message.is_floating_point():
+            assert self.prepared is not None
+            return self.prepared
+        if len(self._vectors.setdefault(message.dtype, message[:0])) < sum(received):
+            self._vectors[message.dtype] = message.new_empty(sum(received)).normal_()
+        return self._vectors[message.dtype][: sum(received)]
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        self.traffic.append((2 * (self.size - 1) / self.size * tensor.nbytes,) * 2)  # as a ring sends it
+        return tensor if self.alone else tensor.copy_(torch.stack(self._share(tensor.clone())).sum(0))
+
+
+def layer_on(ranks: ThreadRanks, workload: Workload, plan: Plan, device: Any, **options: Any) -> Any:
+    with mock.patch.object(Ranks, "of", return_value=ranks):
+        return sharding.tables_for(workload, sharding.AUTO, device, plan=plan, **options)
+
+
+def share_of_a_step(
+    workload: Workload, plan: Plan, device: torch.device, **options: Any
+) -> tuple[Call, list[tuple[float, float]]]:
+    """The step of the rank that the planner takes for the busiest, and its traffic in an eager one."""
+    work = sum(costs.work(placement, plan._workload) for placement in plan._placements)
+    busiest, team = int(torch.as_tensor(work).argmax()), ThreadRanks.team(plan.world_size)
+    own = team[busiest]
+    layers = [
+        layer_on(ranks, workload, plan, device if ranks is own else "meta", **options) for ranks in team
+    ]
+    batches = [workload.batches(device, seed=ranks.rank, count=BATCHES) for ranks in team]
+
+    def send_ids(layer: Any, own_batches: list[JaggedBatch]) -> list[Tensor]:
+        orders = [layer._order(*layer._reading(batch))[0]._replace(device=device) for batch in own_batches]
+        # The first round settles the capacities.
+        return [layer._courier.deliver(order).received.words for order in orders * 2][BATCHES:]
+
+    with ThreadPoolExecutor(len(team)) as pool:
+        arriving = list(pool.map(ThreadRanks.run, team, [send_ids] * len(team), layers, batches))[busiest]
+    gradient = workload.output_gradient(device)
+    lookup = sharding.lookup_step(workload, layers[busiest], batches[busiest], gradient, prefetch=False)
+
+    def step(index: int) -> None:
+        own.prepared, own.traffic = arriving[index % BATCHES], []
+        lookup(index)
+
+    step(0)
+    return step, own.traffic
+
+
+def on_the_wire(traffic: Sequence[tuple[float, float]], network: Network) -> float:
+    """Microseconds, with no overlap between collectives."""
+    return sum(network.latency_us + max(sizes) / network.bytes_per_us for sizes in traffic)
