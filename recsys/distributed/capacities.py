@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+import recsys.kernels.messages as m
 from recsys.distributed.ranks import Ranks
 from recsys.distributed.routes import Routes
-from recsys.kernels import messages as m
 from recsys.kernels.arguments import MOST_IDS
 
 Headers = Sequence[Sequence[int]]  # by word, then by rank

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import recsys.kernels.messages as m
 from recsys.distributed.capacities import Capacities, Headers
 from recsys.distributed.placement import Placement
 from recsys.distributed.ranks import INPUT_ERRORS, Ranks
 from recsys.distributed.routes import Routes
-from recsys.kernels import messages as m
 from recsys.kernels.arguments import Bags
 from recsys.kernels.messages import Message
 from recsys.layers.lanes import Parcel, lanes_of

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+import recsys.kernels.messages as m
 from recsys.distributed.capacities import Capacities, Headers
 from recsys.distributed.placement import Placement
 from recsys.distributed.ranks import Ranks
 from recsys.distributed.routes import Routes, kind_of
-from recsys.kernels import messages as m
 from recsys.kernels.arguments import Bags, Trace, index_dtype
 from recsys.kernels.messages import Asked, Message
 from recsys.layers.base import TableSet
