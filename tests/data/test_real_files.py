@@ -175,7 +175,7 @@ REFUSED = {
     "a Delta table.*oldest commits": OVERWRITTEN | dict([*delta_log(*OVERWRITES).items()][1:]),
     "a Delta table.*deletion vectors": OVERWRITTEN
     | {f"_delta_log/{0:020}.json": json.dumps({"add": {"path": "new.parquet", "deletionVector": {"a": 1}}})},
-    "an Iceberg table": {"data/a.parquet": as_parquet(), "metadata/v1.metadata.json": "{}"},
+    "an Iceberg table": {"data/a.parquet": as_parquet(), "metadata/snap-1.avro": "Obj"},
     "a Hudi table": {"a.parquet": as_parquet(), ".hoodie/hoodie.properties": ""},
     "a.zip cannot be read: .*compression method": {"a.zip": zipped(method=9)},
     "a.zip cannot be read: .*encrypted": {"a.zip": zipped(flags=1)},

@@ -22,6 +22,7 @@ _LARGEST = np.finfo(np.float32).max
 _PLAIN_LABELS = {*_TRUTH_WORDS, "0", "1"}
 # With a point or a sign, as Java and R write it. 12e34567 is a hex id.
 EXPONENT_NUMBER = r"-?\d(\.\d+[eE]\+?|[eE]\+)\d\d?"
+_UNUSUAL_TIME = r"^([\d-]{10}[T ])?\d\d:\d\d($|[^:]|:\d\d.)"  # With no seconds, or something after them.
 _INSTANT = r"^(\d{4}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d)?)(\.\d+)? ?(UTC|Z|[-+]\d\d(?::?\d\d)?)$"
 
 
@@ -100,7 +101,7 @@ def read_ids(column: pa.Array, name: str, rules: int = Schema.id_rules) -> pa.St
         text = pc.utf8_trim_whitespace(text)
     if rules > 1 and (b"." in data or b"+" in data) and (b"e" in data or b"E" in data):
         text = _respelled(text, f"^{EXPONENT_NUMBER}$", _without_exponent)
-    if rules > 1 and b":" in data:
+    if rules > 1 and b":" in data and pc.any(pc.match_substring_regex(text, _UNUSUAL_TIME)).as_py():
         text = _respelled(text, _INSTANT, _in_utc)
         text = pc.replace_substring_regex(text, r"^([\d-]{10})[T ](\d\d:\d\d)$", r"\1 \2:00")
         if b"." in data:
@@ -110,7 +111,8 @@ def read_ids(column: pa.Array, name: str, rules: int = Schema.id_rules) -> pa.St
     if b"." in data:
         text = pc.replace_substring_regex(text, r"^(-?\d+|[\d-]{10}[T ][\d:]{8})\.0+$", r"\1")
     if b":" in data:
-        text = pc.replace_substring_regex(text, r"^([\d-]{10})T([\d:]{8})$", r"\1 \2")
+        if b"T" in data:
+            text = pc.replace_substring_regex(text, r"^([\d-]{10})T([\d:]{8})$", r"\1 \2")
         text = pc.replace_substring_regex(text, r"^([\d-]{10}) 00:00:00$", r"\1")
     if b"T" in data or b"F" in data:
         is_truth = pc.is_in(text, pa.array(["True", "TRUE", "False", "FALSE"]))

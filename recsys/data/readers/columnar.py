@@ -81,19 +81,24 @@ class ColumnarFile(RowFile[tuple[int, pa.Table]]):
                 for chunk in chunks.values()
             ):
                 raise self._too_large(first_row)
-            for at, chunk in chunks.items():
-                at_worst = chunk.num_values * chunk.total_uncompressed_size
-                if chunk.physical_type == "BYTE_ARRAY" and at_worst > _PIECE_BYTES:
-                    size += chunk.num_values * self._longest_text(file.metadata, index, at)
+            # No value is longer than its column is in the file.
+            unbounded = {
+                at: chunk
+                for at, chunk in chunks.items()
+                if chunk.physical_type == "BYTE_ARRAY"
+                and chunk.num_values * chunk.total_uncompressed_size > _PIECE_BYTES
+            }
+            size += self._text_bytes(file.metadata, index, unbounded) if unbounded else 0
             yield from file.iter_batches(_rows_within(size, group.num_rows), [index], columns)
             first_row += group.num_rows
 
-    def _longest_text(self, metadata: Any, group: int, leaf: int) -> int:
-        """One row, read as a dictionary, brings the whole dictionary with it."""
-        coded = [leaf] if metadata.row_group(group).column(leaf).has_dictionary_page else None
+    def _text_bytes(self, metadata: Any, group: int, chunks: dict[int, Any]) -> int:
+        """At most. One row, read as a dictionary, brings the whole dictionary with it."""
+        coded = [at for at, chunk in chunks.items() if chunk.has_dictionary_page]
         with self._open(metadata=metadata, read_dictionary=coded) as file:
-            batch = next(file.reader.iter_batches(1, [group], [leaf], use_threads=False), None)
-        return 0 if batch is None else _longest(batch.column(0))
+            first = next(file.reader.iter_batches(1, [group], list(chunks), use_threads=False), None)
+        longest = [] if first is None else map(_longest, first.columns)
+        return sum(chunk.num_values * size for chunk, size in zip(chunks.values(), longest, strict=False))
 
     def _too_large(self, row: int) -> DataError:
         return DataError(

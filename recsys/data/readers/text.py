@@ -202,8 +202,8 @@ def _keys(blocks: Iterable[Block]) -> list[str]:
 
 
 def _values(records: list[dict[str, Any]], spellings: list[str]) -> list[Any]:
-    values: list[Any] = [None] * len(records)
-    for key in spellings:
+    values = [record.get(spellings[0]) for record in records] if spellings else [None] * len(records)
+    for key in spellings[1:]:
         for row, record in enumerate(records):
             if (value := record.get(key)) is not None:
                 if values[row] is not None:
@@ -213,6 +213,8 @@ def _values(records: list[dict[str, Any]], spellings: list[str]) -> list[Any]:
 
 
 def _column(name: str, values: list[Any]) -> pa.Array:
+    if {*map(type, values)} <= {str, type(None)}:
+        return pa.array(values, pa.string())
     is_list = any(isinstance(value, list) for value in values)
     tidy: list[Any] = []
     for row, value in enumerate(values):

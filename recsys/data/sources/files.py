@@ -193,7 +193,7 @@ def _live(files: set[Path]) -> set[Path]:
             files = {
                 file for file in files if folder not in file.absolute().parents or file.absolute() in live
             }
-        elif (is_hudi := (folder / ".hoodie").is_dir()) or any(folder.glob("metadata/*.metadata.json")):
+        elif (is_hudi := (folder / ".hoodie").is_dir()) or any(folder.glob("metadata/snap-*.avro")):
             raise _unreadable_table(folder, "a Hudi" if is_hudi else "an Iceberg")
     return files
 
