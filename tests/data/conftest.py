@@ -3,6 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from recsys.data import prepare
+from tests.data.click_log import as_csv, custom
+
 
 @pytest.fixture(autouse=True)
 def _private_cache(tmp_path, monkeypatch):
@@ -15,6 +18,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.is_relative_to(Path(__file__).parent):
             item.add_marker(pytest.mark.filterwarnings("ignore::recsys.data.DataWarning"), append=False)
+
+
+@pytest.fixture(scope="session")
+def clean(tmp_path_factory):
+    """The click log, prepared from a plain CSV."""
+    folder = tmp_path_factory.mktemp("clean")
+    return prepare(custom(folder / "clean.csv", as_csv(), cache_dir=str(folder)))
 
 
 @pytest.fixture

@@ -76,11 +76,6 @@ SAME_ROWS = {
 }
 
 
-@pytest.fixture
-def clean(tmp_path):
-    return prepare(custom(tmp_path / "clean.csv", CLEAN))
-
-
 @pytest.mark.parametrize("name", SAME_ROWS)
 def test_resaved_files_train_and_predict_alike(tmp_path, monkeypatch, clean, name):
     monkeypatch.setattr(text, "_BLOCK_CHARACTERS", 700)

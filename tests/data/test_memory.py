@@ -27,11 +27,6 @@ KINDS = {
 }
 
 
-@pytest.fixture
-def clean(tmp_path):
-    return prepare(custom(tmp_path / "clean.csv", as_csv()))
-
-
 @pytest.mark.parametrize("kind", KINDS)
 def test_rows_in_memory_train_and_predict_as_their_file(clean, kind):
     data = prepare(custom(**locate_rows(KINDS[kind]())))
