@@ -1,3 +1,4 @@
+import pickle
 import random
 
 import pytest
@@ -52,6 +53,13 @@ def test_a_plan_covers_each_table_once_and_fits_a_tight_limit(seed):
     for spec in specs:
         shards = {plan.shard(spec.name, rank) for rank in range(plan.world_size)}
         assert sum(shard.rows * shard.dim for shard in shards) == spec.num_embeddings * spec.embedding_dim
+
+
+def test_a_plan_pickled_under_its_first_module_loads():
+    plan = plan_sharding(tables(10**6, 10), world_size=2)
+    stored = pickle.dumps(plan, 0).replace(b"distributed.planner\n", b"distributed.plan\n")
+    assert b"distributed.plan\n" in stored
+    assert pickle.loads(stored) == plan
 
 
 def test_it_prints_as_a_table():
