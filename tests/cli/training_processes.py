@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 
 from recsys.cli.train import main
 from recsys.training.step import TrainStep
+from tests.conftest import HAS_GPU
 
 TIMEOUT = 120
 # 13 steps an epoch. The last batch has one row, so that some ranks get none.
@@ -42,9 +43,9 @@ class Exit(NamedTuple):
 def run_ranks(size, *arguments, setup=None):
     """Each rank's `Exit`. `setup(rank)` runs in each process first. One process runs with no group."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["torch._dynamo", "torch.utils.tensorboard", "recsys.api.fitting", "recsys.cli.train"]
-    )
+    preloaded = ["torch._dynamo", "torch.utils.tensorboard", "recsys.api.fitting", "recsys.cli.train"]
+    # Without a GPU the sharding tests share this server, and need Triton's interpreter set up first.
+    context.set_forkserver_preload(preloaded if HAS_GPU else ["tests.conftest", *preloaded])
     # Asking for CUDA's devices through NVML leaves the server fit to be forked.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     environment = dict(os.environ)
