@@ -63,7 +63,9 @@ def launch_everything():
     train(MultiEmbedding(9, 4, dtype=torch.bfloat16), ids.view(-1, 4))
     radix_sort(hot.flatten(), 10**6)
     bits, keep = {"sum": 2, "mean": 4, "max": 8}, {"sum": torch.arange(9) < 4}
-    QuantizedEmbeddingBagCollection.from_float(tables, bits, keep=keep)(batch)
+    # One id a bag: unrolled for longer ones, three bit widths take half a minute to compile.
+    singles = JaggedBatch.from_lengths(ids, torch.ones(3, 200, dtype=torch.int32), torch.ones(600))
+    QuantizedEmbeddingBagCollection.from_float(tables, bits, keep=keep)(singles)
     wide = QuantizedEmbeddingBagCollection([TableSpec("wide", num_embeddings=9, embedding_dim=128)])
     for size in (1, 4):
         wide(JaggedBatch.from_lengths(ids, torch.full((1, 600 // size), size)))
