@@ -92,6 +92,8 @@ def _pool_rows(
     table, index_map, kept_rows, share, BITS: tl.constexpr, OPTIONS: tl.constexpr, TILE: tl.constexpr
 ):
     rows, dim, mode, padding, first_column, ids, per_sample_weights, start, end, target, live = share
+    output, example, output_column = target
+    first = output + example.to(tl.int64) * OPTIONS.output_dim + output_column
     ALIGN: tl.constexpr = OPTIONS.row_aligns[BITS // 4]
     THREADS: tl.constexpr = TILE.rows * TILE.lanes
     LANES: tl.constexpr = TILE.lanes
@@ -146,8 +148,6 @@ def _pool_rows(
                 biases += bias
             count += used.to(tl.int32)
 
-    output, example, output_column = target
-    first = output + example.to(tl.int64) * OPTIONS.output_dim + output_column
     for part in tl.static_range(tl.constexpr(TILE.parts)):
         total = pooled[part] + for_each_code(biases, CODES)
         if OPTIONS.has_mean:
