@@ -21,6 +21,9 @@ class BadValueError(DataError):
         self.row = row
         self.cause = cause
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.row, self.cause), {"args": self.args}
+
 
 class DataWarning(UserWarning):
     """Rows that can be used, but probably do not mean to the model what they mean to the user."""

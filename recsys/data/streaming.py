@@ -102,4 +102,5 @@ def _warn_of_unknown_ids(rows: Any, encoder: FeatureEncoder, encoded: EncodedRow
 
 
 def _as_prediction_keys(message: str) -> str:
-    return re.sub(rf"\bdataset\.({'|'.join(FORM_SETTINGS)})\b", r"\1", message)
+    key = rf"\bdataset\.({'|'.join(FORM_SETTINGS)})\b(=?)"
+    return re.sub(key, lambda found: f"{found[1]}=" if found[2] else f"the setting {found[1]}", message)

@@ -11,6 +11,7 @@ from tests.data.click_log import as_csv, custom
 def _private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("RECSYS_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # Hundreds of tiny caches need not last.
 
 
 def pytest_collection_modifyitems(items):

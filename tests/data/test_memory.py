@@ -1,5 +1,6 @@
 import io
 import os
+import pickle
 import sys
 
 import datasets
@@ -42,15 +43,15 @@ def test_integers_that_pandas_made_floats_are_still_ids(tmp_path):
     assert from_frame.encoder.digest() == prepare(custom(tmp_path / "a.csv", content)).encoder.digest()
 
 
-@pytest.mark.parametrize("read", [pd.read_parquet, pl.read_parquet])
-def test_a_frame_of_real_rows_equals_its_file(public_data, read):
+def test_a_frame_of_real_rows_equals_its_file(public_data):
     path = public_data / "movielens" / "test.parquet"
-    stored, spooled = (
+    stored, *spooled = (
         prepare(DatasetConfig(name="custom", label="liked", lists=["genres"], **locate_rows(rows)))
-        for rows in (path, read(path))
+        for rows in (path, pd.read_parquet(path), pl.read_parquet(path))
     )
-    assert stored.encoder.digest() == spooled.encoder.digest()
-    assert contents(whole(stored.train)) == contents(whole(spooled.train))
+    for data in spooled:
+        assert data.encoder.digest() == stored.encoder.digest()
+        assert contents(whole(data.test)) == contents(whole(stored.test))
 
 
 def test_equal_rows_are_spooled_once(tmp_path):
@@ -88,6 +89,15 @@ def test_declared_splits_yield_to_given_ones(tmp_path):
 def test_unusable_rows_are_refused(rows, message):
     with pytest.raises(DataError, match=message):
         locate_rows(rows)
+
+
+def test_a_bad_row_is_placed_in_its_table_and_the_error_can_be_pickled(clean):
+    bad = pa.Table.from_pylist(changed(35, clicked=7))
+    with pytest.raises(DataError, match=r"^the valid table in memory, row 36: column 'clicked'"):
+        prepare(custom(**locate_rows(TABLE, valid=bad)))
+    with pytest.raises(DataError, match=r"^row 36") as caught:
+        list(read_batches(bad, clean.encoder, labels=True))
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
 
 
 def test_labels_are_read_only_if_wanted_and_there(tmp_path, clean):

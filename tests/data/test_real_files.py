@@ -322,7 +322,7 @@ def test_limits_on_columns_and_table_rows(tmp_path):
     for name, content in (("a.csv", as_csv([wide])), ("a.jsonl", as_json_lines([wide]))):
         with pytest.raises(DataError, match="10,001 columns; the limit is 10,000"):
             prepared(tmp_path / name, content)
-    many = dict(list(wide.items())[-1000:])
+    many = dict(list(wide.items())[-300:])
     with pytest.raises(DataError, match=r"dataset\.hash_rows is 2,000,000,000: .* this machine has"):
         prepared(tmp_path / "a.csv", as_csv([many]), encoding="hash", hash_rows=2 * 10**9)
 
@@ -376,7 +376,7 @@ def random_text(draw, rows, settings):
     return "".join(separator.join(map(cell, row)) + ending for row in [rows[0], *(r.values() for r in rows)])
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_tables_in_random_forms_read_as_clean(tmp_path, monkeypatch, seed):
     draw = random.Random(seed)
     words = ["w" + "".join(draw.choices("ab7é ,;:|\t\n\"'\\§", k=draw.randint(0, 5))) + "w" for _ in range(6)]

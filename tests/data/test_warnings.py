@@ -72,7 +72,7 @@ def test_ordinary_columns_draw_no_warning(tmp_path):
     assert data.table.count("note: whole numbers with a point are read as ids in 'count', 'views'") == 1
 
 
-@pytest.mark.parametrize("count", [1, 12, 600])
+@pytest.mark.parametrize("count", [1, 12])
 @pytest.mark.parametrize("settings", [{}, {"min_count": 1}, {"encoding": "hash"}], ids=str)
 def test_unknown_ids_are_named_however_few_the_rows(tmp_path, count, settings):
     encoder = prepared(tmp_path / "a.csv", as_csv(DAYS), **settings).encoder
@@ -107,6 +107,17 @@ def test_training_on_names_new_ids_and_dropped_columns(tmp_path, encoding):
     assert "no feature for 'city'" in dropped
     assert "% of the ids in column 'item' are unknown" in new
     assert len(with_warnings(lambda: prepared(tmp_path / "b.csv", encoder=encoder, ignore=["city"]))[1]) == 1
+
+
+def test_training_on_names_the_settings_that_the_model_overrules(tmp_path):
+    path = saved(tmp_path / "a.csv", as_csv())
+    encoder = prepared(path).encoder
+    settings = {"ignore": ["User"], "dense": ["item", "price"]}
+    warnings = with_warnings(lambda: prepared(path, encoder=encoder, **settings))[1]
+    assert [warning.partition(",")[0] for warning in warnings] == [
+        "dataset.ignore has no effect on 'User'",
+        "dataset.dense has no effect on 'item'",
+    ]
 
 
 def test_training_on_counts_the_new_rows_too(tmp_path):

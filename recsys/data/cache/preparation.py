@@ -33,6 +33,7 @@ from recsys.data.readers.row_file import Findings
 from recsys.data.schema import listed
 from recsys.data.sources import synthetic
 from recsys.data.sources.files import Source, find_source
+from recsys.data.sources.memory import naming_spooled_rows
 from recsys.display import progress_bar
 
 # Raise it when the same source and settings would be read, split, encoded or stored differently.
@@ -117,7 +118,7 @@ def build_entry(
 ) -> dict[str, Any]:
     """Parse the rows once, fit an encoder, then encode every split."""
     stamps = source.stamps()
-    with tempfile.TemporaryDirectory(dir=folder) as staging:
+    with tempfile.TemporaryDirectory(dir=folder) as staging, naming_spooled_rows(source.files):
         read = partial(_read, source, config, given, Path(staging))
         try:
             roles, parts, doubts = read(hasty=True)

@@ -112,7 +112,31 @@ def find_roles(paths: Sequence[Path], config: DatasetSettings, given: Schema | N
         raise DataError(f"dataset.label is {config.label!r}, but the model's label is {schema.label!r}")
     if (threshold := config.label_threshold) not in (None, schema.label_threshold):
         raise DataError(f"dataset.label_threshold is {threshold}, but the model has {schema.label_threshold}")
-    return Roles(_as_saved(schema, config))
+    return Roles(_as_saved(schema, config), tuple(_overruled_settings(schema, config)))
+
+
+def _overruled_settings(schema: Schema, config: DatasetSettings) -> Iterator[str]:
+    """A model reads its columns as it was trained to."""
+
+    def keys(*names: str) -> tuple[str, ...]:
+        return tuple(map(name_key, names))
+
+    inputs, pairs = set(keys(*schema.inputs)), {keys(*pair) for pair in schema.list_weights.items()}
+    overruled = {
+        "ignore": [name for name in config.ignore if name_key(name) in inputs],
+        "list_weights": [pair[0] for pair in config.list_weights if keys(*pair) not in pairs],
+    }
+    for role in ("dense", "categorical", "lists"):
+        others = inputs - set(keys(*getattr(schema, role)))
+        overruled[role] = [name for name in getattr(config, role) if name_key(name) in others]
+    if config.list_separator not in (schema.list_separator, DatasetSettings.list_separator):
+        overruled["list_separator"] = list(schema.lists)
+    for setting, names in overruled.items():
+        if names:
+            yield (
+                f"dataset.{setting} has no effect on {listed(names)}, which the model goes on reading as it "
+                "was trained to; to change that, train a new model"
+            )
 
 
 def _infer_roles(paths: Sequence[Path], config: DatasetSettings, hasty: bool) -> Roles:

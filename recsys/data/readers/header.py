@@ -51,7 +51,7 @@ def find_names(
     readings = {mark: _split(head, mark, dialect) for mark in marks}
     if not all(readings.values()):
         if len(head) < HEAD_LINES:
-            raise EmptyFileError(path)
+            raise EmptyFileError(f"{path} has no rows")
         raise DataError(f"{path} has no rows in its first {len(head)} lines")
     if (schema.criteo or not schema.headerless_columns) and all(map(_SPARSE_ROW.fullmatch, head[:5])):
         raise DataError(f"{path} is in libsvm or libffm format; save it as a table with a column per field")

@@ -18,9 +18,6 @@ Piece = TypeVar("Piece")
 class EmptyFileError(DataError):
     """A file with nothing in it, which is passed over among others."""
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(f"{path} has no rows")
-
 
 @dataclass
 class Findings:

@@ -165,7 +165,7 @@ class JsonLinesFile(RowFile[Block]):
         self.path, self._encoding = path, encoding
         super().__init__(path, _keys(islice(self.pieces(), 1)) or _keys(self.pieces()), findings)
         if not self.names:
-            raise EmptyFileError(path)
+            raise EmptyFileError(f"{path} has no rows")
 
     def find_all_names(self) -> None:
         self.names = _keys(self.pieces())

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -45,6 +46,19 @@ def locate_rows(
         PATH_SETTINGS[part]: os.fspath(own if is_path(own) else _spool(own, cache_root(cache_dir)))
         for part, own in parts.items()
     }
+
+
+@contextmanager
+def naming_spooled_rows(files: Mapping[str, list[Path]]) -> Iterator[None]:
+    """In errors, call a file that `locate_rows` wrote by what the user gave."""
+    try:
+        yield
+    except DataError as error:
+        for part, (path, *_) in files.items():
+            if path.match(f"rows/{'[0-9a-f]' * 24}/{_SPOOLED_FILE}"):
+                name = "the table in memory" if part == "train" else f"the {part} table in memory"
+                error.args = (str(error).replace(str(path), name),)
+        raise
 
 
 def is_path(rows: object) -> bool:
