@@ -1,6 +1,7 @@
 """DLRM-style recommendation models on Triton embedding kernels."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -17,6 +18,8 @@ _HOMES = ("errors", "tables", "jagged", "api.run", "api.fitting")  # The lightes
 
 def __getattr__(name: str) -> Any:
     """Names are imported on first use, so that the layers need no trainer, and `--help` no torch."""
+    if name.isidentifier() and name[0] != "_" and find_spec(f"recsys.{name}"):
+        return import_module(f"recsys.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'recsys' has no attribute {name!r}")
     homes = (import_module(f"recsys.{home}") for home in _HOMES)

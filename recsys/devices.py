@@ -3,7 +3,8 @@
 import os
 import re
 import socket
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -28,6 +29,20 @@ def choose_device(setting: str) -> torch.device:
     if index >= found:
         raise ConfigError(f"device is {setting!r}, but PyTorch finds {found} CUDA devices")
     return torch.device("cuda", index)
+
+
+@contextmanager
+def plain_modes() -> Iterator[None]:
+    """The caller's default type and device, and any autocast, do not reach the block."""
+    with ExitStack() as stack:
+        if (dtype := torch.get_default_dtype()) != torch.float32:
+            stack.callback(torch.set_default_dtype, dtype)
+            torch.set_default_dtype(torch.float32)
+        if torch.get_default_device().type != "cpu":  # Otherwise it would slow every call for nothing.
+            stack.enter_context(torch.device("cpu"))
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
 
 
 def identify(device: torch.device) -> str:

@@ -75,14 +75,14 @@ class Curves(NamedTuple):
 
 
 class _Totals(Metric):
-    """Sums the rows, the clicks, the predicted clicks and the loss. The options are `Metric`'s."""
+    """Sums the rows, the clicks, the predicted clicks, the loss and the bad labels."""
 
     full_state_update = False
     totals: Tensor
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self.add_state("totals", torch.zeros(4, dtype=torch.float64), dist_reduce_fx="sum")
+        self.add_state("totals", torch.zeros(5, dtype=torch.float64), dist_reduce_fx="sum")
 
     def update(self, logits: Tensor, labels: Tensor) -> None:
         """Both are `[rows]`, and the labels are 0 or 1."""
@@ -92,14 +92,22 @@ class _Totals(Metric):
             )
         logits, labels = logits.detach().double(), labels.double()
         losses = binary_cross_entropy_with_logits(logits, labels, reduction="none")
-        self.totals += torch.stack([torch.ones_like(labels), labels, logits.sigmoid(), losses]).sum(1)
+        terms = [torch.ones_like(labels), labels, logits.sigmoid(), losses, (labels != 0) & (labels != 1)]
+        # Not in place: the module around this one may have been cast to 16 bits, or reset in inference mode.
+        self.totals = self.totals + torch.stack(terms).sum(1)
+
+    def _sums(self) -> Tensor:
+        """The labels are checked only now, so that `update` need not wait for the device."""
+        if bad := int(self.totals[4]):
+            raise ValueError(f"labels must be 0 or 1, and {bad:,} are not")
+        return self.totals[:4]
 
 
 class LogLoss(_Totals):
     """The mean binary cross-entropy, in nats."""
 
     def compute(self) -> Tensor:
-        rows, _, _, loss = self.totals
+        rows, _, _, loss = self._sums()
         return loss / rows
 
 
@@ -107,7 +115,7 @@ class Calibration(_Totals):
     """Predicted clicks over actual clicks."""
 
     def compute(self) -> Tensor:
-        _, clicks, predicted, _ = self.totals
+        _, clicks, predicted, _ = self._sums()
         return predicted / clicks
 
 
@@ -115,7 +123,7 @@ class NormalizedEntropy(_Totals):
     """The log loss over that of always predicting the rows' own click rate."""
 
     def compute(self) -> Tensor:
-        rows, clicks, _, loss = self.totals
+        rows, clicks, _, loss = self._sums()
         return -loss / (clicks * (clicks / rows).log() + (rows - clicks) * (-clicks / rows).log1p())
 
 
@@ -168,24 +176,24 @@ class _Ranking(_Totals):
 
 
 class AUC(_Ranking):
-    """The area under the ROC curve. A tie counts half. NaN unless there are rows of both classes."""
+    """The area under the ROC curve. A tie counts half. NaN with one class, or a logit that is NaN."""
 
     def compute(self) -> Tensor:
-        return auc(*_roc(*self._groups()[1:]))
+        return auc(*_roc(*self._groups()[1:])).masked_fill(self._sums()[2].isnan(), math.nan)
 
 
 class PRAUC(_Ranking):
     """Average precision."""
 
     def compute(self) -> Tensor:
-        return _average_precision(*self._groups()[1:])
+        return _average_precision(*self._groups()[1:]).masked_fill(self._sums()[2].isnan(), math.nan)
 
 
 class ClickMetrics(_Ranking):
     """All of the above at once, as `Scores`."""
 
     def compute(self) -> Scores:
-        rows, clicks, predicted, loss = self.totals.tolist()
+        rows, clicks, predicted, loss = self._sums().tolist()
         logloss = loss / rows if rows else math.nan
         if not math.isfinite(logloss):
             cause = "some predictions are not finite" if rows else "there are no rows"

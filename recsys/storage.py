@@ -7,10 +7,10 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path, PureWindowsPath
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, get_args, get_origin
 
 from filelock import FileLock
 
@@ -182,7 +182,7 @@ class Format:
             yield
         except StorageError:
             raise
-        except (ValueError, TypeError, LookupError, AttributeError) as error:
+        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise StorageError(f"cannot read {folder / self.manifest}: {cause}") from error
 
@@ -209,6 +209,18 @@ class Fields:
         if unknown := [name for name in stored if name not in self._names]:
             raise ValueError(f"the field {unknown[0]!r} is from a newer recsys; upgrade it")
         return {name: {**self._defaults, **stored}[name] for name in self._names}
+
+
+def conforming(kind: Any, value: Any) -> Any:
+    """JSON's `value` as a `kind`: a dataclass, a list, or plain types. Otherwise a `TypeError`."""
+    if is_dataclass(kind) and isinstance(kind, type):
+        types = {field.name: field.type for field in fields(kind)}
+        return kind(**{name: conforming(types.get(name, object), own) for name, own in value.items()})
+    if get_origin(kind) is list:
+        return [conforming(get_args(kind)[0], item) for item in conforming(list, value)]
+    if not isinstance(value, kind):
+        raise TypeError(f"expected {getattr(kind, '__name__', kind)}, found {value!r:.60}")
+    return value
 
 
 def _content_digest(manifest: Manifest) -> str:

@@ -84,6 +84,21 @@ def test_torchmetrics_own_auc_ties_large_logits():
     assert binary_auroc(torch.tensor([20.0, 21.0]), torch.tensor([0, 1])) == 0.5
 
 
+@pytest.mark.parametrize("kind", [AUC, LogLoss, ClickMetrics])
+def test_a_label_that_is_not_0_or_1_is_refused(kind):
+    with pytest.raises(ValueError, match="labels must be 0 or 1, and 1 are not"):
+        kind()(torch.zeros(2), torch.tensor([-1, 1]))
+
+
+def test_sums_stay_exact_in_a_16_bit_module_and_after_inference_mode():
+    metric = torch.nn.ModuleList([LogLoss()]).to(torch.bfloat16)[0]
+    with torch.inference_mode():
+        metric.reset()
+    for logit in [0.0] * 300 + [100.0] * 300:
+        metric.update(torch.tensor([logit]), torch.ones(1))
+    assert metric.compute().item() == pytest.approx(math.log(2) / 2)
+
+
 def test_logits_that_would_be_broadcast_are_refused():
     with pytest.raises(ValueError, match=r"must be \[rows\], got \[3, 1\]"):
         LogLoss().update(torch.zeros(3, 1), torch.zeros(3))

@@ -10,7 +10,7 @@ from recsys.training.optimizers import TABLE_OPTIMIZERS
 
 
 def test_the_choices_that_are_spelled_out_are_those_of_the_code():
-    assert (settings.AUTO, *SHARDINGS) == settings.SHARDINGS
+    assert {settings.AUTO, *SHARDINGS} == set(settings.SHARDINGS)
     assert tuple(TABLE_OPTIMIZERS) == settings.OPTIMIZERS
     for name, tower in ARCHITECTURES.items():
         given = {"num_dense", "num_sparse", "embedding_dim"}

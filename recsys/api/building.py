@@ -89,7 +89,6 @@ def _describe_model(
         raise ConfigError(str(error)) from error
 
 
-@torch.no_grad()
 def _with_own_tower(
     description: ModelDescription, model: ModelSettings, encoder: FeatureEncoder
 ) -> ModelDescription:
@@ -98,13 +97,12 @@ def _with_own_tower(
         widths = {feature: spec.embedding_dim for spec in description.tables for feature in spec.features}
         features = asdict(Features(encoder.dense_keys, widths))
         description = replace(description, options=model.args, features=features)
-    tower = description.build_tower().eval()
+    tower = description.build_tower()
     if not list(tower.parameters()):
         raise ConfigError(f"{description.target} has no parameter to train")
     if isinstance(tower, NamedTower):
         description = replace(description, tables=tower.table_specs(description.tables))
-    width = sum(table.embedding_dim * len(table.features) for table in description.tables)
-    logits = tower(torch.zeros(2, description.num_dense), torch.zeros(2, width))
+    logits = description.outputs_of(tower)
     found = list(logits.shape) if isinstance(logits, torch.Tensor) else f"a {type(logits).__name__}"
     if found != [2]:
         raise ConfigError(f"{description.target} must return logits [batch], but for 2 rows it gave {found}")

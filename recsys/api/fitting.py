@@ -1,22 +1,23 @@
 """`fit`: from settings to a run's folder. All is checked before anything is written."""
 
+import os
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from recsys.api.building import build_step, check_own_tower, check_speed_settings
 from recsys.api.run import Run
-from recsys.config.composing import PRESET_GROUPS, Request, config_text, read_config
+from recsys.config.composing import Request, config_text, read_config
 from recsys.config.dataset import DatasetSettings
-from recsys.config.settings import CUSTOM, TrainSettings
+from recsys.config.settings import CUSTOM, PRESET_GROUPS, TrainSettings
 from recsys.data import DataWarning, Loader, PreparedData, Split, locate_rows, prepare
-from recsys.devices import choose_device
+from recsys.devices import choose_device, plain_modes
 from recsys.errors import ConfigError, describe_differences
 from recsys.models.description import ModelDescription, name_tower
 from recsys.models.stored import MODEL, write_model
@@ -78,8 +79,13 @@ def fit(
     if any(part is not None for part in (rows, valid, test)):
         given = chosen.dataset.path if rows is None else rows
         paths: dict[str, Any] = locate_rows(given, valid=valid, test=test, cache_dir=chosen.dataset.cache_dir)
+        if not isinstance(given, str | PathLike):
+            # The export would tell from the training rows' path what the others' were relative to.
+            paths |= {key: os.path.abspath(path) for key, path in paths.items() if os.path.exists(path)}
         chosen = replace(chosen, dataset=replace(chosen.dataset, **paths))
-    path, device = train(chosen, verbose=verbose)
+    path, device, late_signal = train(chosen, verbose=verbose)
+    if late_signal:
+        raise KeyboardInterrupt(f"stopped as the run in {path} finished")
     return Run(path, device=device, tower=tower if isinstance(tower, type) else None)
 
 
@@ -111,7 +117,13 @@ def _give(dataset: dict[str, Any], key: str, value: object, argument: str) -> No
         dataset[key] = value
 
 
-def train(settings: TrainSettings, *, verbose: bool) -> tuple[Path, torch.device]:
+class Trained(NamedTuple):
+    path: Path
+    device: torch.device
+    late_signal: int  # One that came too late to stop the run, or 0.
+
+
+def train(settings: TrainSettings, *, verbose: bool) -> Trained:
     """Train, then test and save the model of the epoch that validates best. Every rank calls this."""
     device = choose_device(settings.device)
     with _own_torch_state(device), joined_world(device) as world, ExitStack() as held:
@@ -149,7 +161,7 @@ def train(settings: TrainSettings, *, verbose: bool) -> tuple[Path, torch.device
             stopped.checkpoint = run.checkpoints.oldest_first()[-1]
             stopped.add_note(f"It was saved; continue with resume={str(run.path)!r}.")
             raise
-    return run.path, device
+    return Trained(run.path, device, stop.signal_number)
 
 
 @dataclass(frozen=True)
@@ -191,6 +203,10 @@ class _Job:
             restore_weights(self.step.model, checkpoint)
         tested = trainer.evaluate(self._loader(self.data.test))
         test, curves = tested.compute(), tested.curves()
+        if description.target is not None:
+            tower = description.build_tower()
+            tower.load_state_dict(self.step.model.tower.state_dict())
+            description = replace(description, probe=description.outputs_of(tower).float().tolist())
 
         def save() -> None:
             run.metrics.unlink(missing_ok=True)
@@ -230,15 +246,15 @@ class _Job:
 @contextmanager
 def _own_torch_state(device: torch.device) -> Iterator[None]:
     """The caller's random numbers, current GPU and modes neither reach the run nor are changed by it."""
-    dtype, gpus = torch.get_default_dtype(), [device] if device.type == "cuda" else []
-    # Triton launches on the current device.
-    with torch.random.fork_rng(gpus), torch.cuda.device(device) if gpus else nullcontext():
-        torch.set_default_dtype(torch.float32)
-        try:
-            with torch.inference_mode(False), torch.enable_grad():
-                yield
-        finally:
-            torch.set_default_dtype(dtype)
+    gpus = [device] if device.type == "cuda" else []
+    with (
+        torch.random.fork_rng(gpus),
+        torch.cuda.device(device) if gpus else nullcontext(),  # Triton launches on the current device.
+        plain_modes(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        yield
 
 
 def _prepare_data(dataset: DatasetSettings, start: Start, world: World) -> PreparedData:
@@ -248,7 +264,7 @@ def _prepare_data(dataset: DatasetSettings, start: Start, world: World) -> Prepa
     for turn in (world.is_first, not world.is_first):
         with world.together():
             if turn:
-                data = prepare(dataset, encoder=encoder)
+                data = prepare(dataset, encoder=encoder, add_counts=encoder is not None and not start.resumes)
     found = world.gather((data.source, data.fingerprint))
     for rank, (source, fingerprint) in enumerate(found):
         if differences := describe_differences(found[0][1], fingerprint):

@@ -18,7 +18,7 @@ from recsys.config.dataset import DatasetSettings
 from recsys.config.settings import AUTO, ExportSettings
 from recsys.data import DataError, DataWarning, FeatureEncoder, PreparedData, prepare
 from recsys.devices import Device
-from recsys.errors import ConfigError
+from recsys.errors import ConfigError, require
 from recsys.inference import Predictor, load
 from recsys.inference.export import export_model
 from recsys.models.description import name_tower
@@ -46,21 +46,27 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
 
+    def __fspath__(self) -> str:
+        return str(self._folder.path)
+
     @property
     def metrics(self) -> dict[str, Any]:
         """`metrics.json`."""
         return self._folder.read_metrics()
 
-    def predict(self, rows: Any) -> np.ndarray:
+    def predict(self, rows: Any, **form: str | None) -> np.ndarray:
         """Click probabilities, float32 `[rows]`."""
-        return self._predictor().predict(rows)
+        return self._predictor().predict(rows, **form)
 
-    def evaluate(self, rows: Any) -> dict[str, Any]:
+    def evaluate(self, rows: Any, **form: str | None) -> dict[str, Any]:
         """The scores of labelled rows, like `metrics["test"]`."""
-        return self._predictor().evaluate(rows)
+        return self._predictor().evaluate(rows, **form)
 
     def export(self, **settings: Any) -> Path:
         """Write a quantized artifact and return its folder. The settings are the export command's."""
+        require("run", settings.get("run"), "run" not in settings, "left out of a run's own export")
+        if "device" in settings:
+            settings["device"] = str(settings["device"])
         self._name_tower()
         path, report = export(self._folder, instantiate(ExportSettings, as_literal(settings)))
         if report["not_scored"] is not None:
@@ -69,7 +75,7 @@ class Run:
 
     def _predictor(self) -> Predictor:
         # Resuming the run replaces its model.
-        finished = self._folder.metrics.stat().st_mtime_ns
+        finished = finished_run(self._folder.path).metrics.stat().st_mtime_ns
         if finished not in self._loaded:
             self._name_tower()
             self._loaded = {finished: load(self._folder.path, device=self._device)}
@@ -82,10 +88,12 @@ class Run:
 
 
 def evaluate(
-    model: str | PathLike[str] | Run | Predictor, rows: Any, *, device: Device = None
+    model: str | PathLike[str] | Predictor, rows: Any, *, device: Device = None, **form: str | None
 ) -> dict[str, Any]:
     """A model's scores on labelled rows. A path is a run's or an artifact's, and is loaded on `device`."""
-    return (model if isinstance(model, Run | Predictor) else load(model, device=device)).evaluate(rows)
+    return (model if isinstance(model, Run | Predictor) else load(model, device=device)).evaluate(
+        rows, **form
+    )
 
 
 def latest_run() -> Path | None:
@@ -131,10 +139,10 @@ def _export_folder(run: RunFolder, settings: ExportSettings) -> Iterator[Path]:
     yield path.resolve() if path.exists() else path
 
 
-def _find_rows(run: RunFolder, source: str, encoder: FeatureEncoder) -> PreparedData:
+def _find_rows(run: RunFolder, source: str, encoder: FeatureEncoder, add_counts: bool) -> PreparedData:
     try:
         stored = read_config(run.config)["dataset"]
-        dataset = DatasetSettings(**stored)
+        dataset = instantiate(DatasetSettings, as_literal(stored))
     except (ValueError, TypeError, KeyError) as error:
         raise DataError(f"cannot read the dataset's settings from {run.config}: {error}") from error
     # The same kind of rows as then, whether or not the download works today.
@@ -142,8 +150,8 @@ def _find_rows(run: RunFolder, source: str, encoder: FeatureEncoder) -> Prepared
     # The source is the absolute form of the path, so it tells what relative paths were relative to.
     if dataset.path is not None and source.endswith(suffix := f"/{Path(dataset.path)}"):
         origin = Path(source.removesuffix(suffix) or "/")
-        paths = {key: path for key, path in stored.items() if key.endswith("path") and path}
+        paths = {key: path for key, path in vars(dataset).items() if key.endswith("path") and path}
         changes |= {key: str(origin / Path(path).expanduser()) for key, path in paths.items()}
     # Training has said all there is to say of these rows.
     with warnings.catch_warnings(action="ignore", category=DataWarning):
-        return prepare(replace(dataset, **changes), encoder=encoder)
+        return prepare(replace(dataset, **changes), encoder=encoder, add_counts=add_counts)

@@ -24,7 +24,7 @@ def _evaluate(values: Values) -> None:
     output = None if settings.output is None else Path(settings.output).expanduser()
     if output is not None:
         check_output(output)
-    scores = evaluate(named_or_latest(settings.run, "Model"), settings.input, device=device)
+    scores = evaluate(named_or_latest(settings.run, "Model"), settings.input, device=device, **settings.form)
     show(Metrics=Scores(**scores).in_full())
     if output is not None:
         write_json(output.resolve(), scores)

@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import reduce
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,37 +20,37 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from recsys.config.composing import (
-    PRESET_GROUPS,
     Request,
     Values,
     as_literal,
+    assignable,
     defaults_of,
     explain,
     presets_of,
     read_conf,
     unknown_key,
 )
+from recsys.config.settings import PRESET_GROUPS
 from recsys.display import show
 from recsys.errors import ConfigError, UserError
 
 
 def launch(name: str, schema: type, command: Callable[[Values], None]) -> None:
     """Call `command` with what `sys.argv` makes of conf/NAME.yaml, once for each job of a sweep."""
-    defaults = defaults_of(schema)
     if sys.argv[1:] in (["--help"], ["-h"]):  # Hydra's own takes three times as long.
-        return _print_help(name, Request.of({}).fresh if name == "train" else defaults)
-    ConfigStore.instance().store(name=f"{name}_schema", node=defaults)
+        return _print_help(name, Request.of({}).fresh if name == "train" else defaults_of(schema))
+    ConfigStore.instance().store(name=f"{name}_schema", node=assignable(schema))
     ConfigStore.instance().store(group="hydra", name="config", node=_leaving_no_trace())
 
     @hydra.main(config_path="pkg://recsys.conf", config_name=name, version_base="1.3")
     def job(composed: DictConfig) -> None:
-        with _exit_on((UserError, OSError), defaults), warnings.catch_warnings():
+        with _exit_on(UserError, OSError), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _write(f"warning: {message}")
             values: Any = OmegaConf.to_container(composed)
             command(values)
 
     # Hydra would otherwise print its own errors, over several lines.
-    with _exit_on((HydraException, OSError), defaults), env_override({"HYDRA_FULL_ERROR": "1"}):
+    with _exit_on(HydraException, OSError), env_override({"HYDRA_FULL_ERROR": "1"}):
         job()
 
 
@@ -65,20 +65,19 @@ def _print_help(name: str, values: Values) -> None:
 def _leaving_no_trace() -> HydraConf:
     """Hydra makes no folder and no log, whichever config file is given. A run makes its folder itself."""
     groups = [
-        {group: "none" if group.endswith("logging") else choice}
+        {group: {"hydra_logging": "none", "job_logging": "none", "output": None}.get(group, choice)}
         for entry in HydraConf().defaults
         for group, choice in entry.items()
-        if group != "output"
     ]
     return HydraConf(defaults=groups, run=RunDir("."), sweep=SweepDir("outputs", "."), output_subdir=None)
 
 
 @contextmanager
-def _exit_on(errors: tuple[type[Exception], ...], defaults: Values) -> Iterator[None]:
+def _exit_on(*errors: type[Exception]) -> Iterator[None]:
     try:
         yield
     except errors as error:
-        _write(f"error: {_explain(error, defaults)}")
+        _write(f"error: {_explain(error)}")
         sys.exit(1)
     except KeyboardInterrupt:
         _write("interrupted")
@@ -90,7 +89,7 @@ def _write(message: str) -> None:
     sys.stderr.write(" ".join(message.splitlines()) + "\n")
 
 
-def _explain(error: BaseException, defaults: Values) -> str:
+def _explain(error: BaseException) -> str:
     cause = error.__cause__ if isinstance(error, HydraException) else None
     if isinstance(error, OverrideParseException):
         return (
@@ -100,10 +99,9 @@ def _explain(error: BaseException, defaults: Values) -> str:
     if isinstance(error, MissingConfigException) and error.options:
         return f"no config named {error.missing_cfg_file!r}; choose from {', '.join(error.options)}"
     if isinstance(cause, ConfigAttributeError | ConfigKeyError):
-        key = str(cause.full_key)
-        if known := reduce(lambda group, name: group.get(name) or {}, key.split(".")[:-1], defaults):
-            return str(unknown_key(key, known))
-        return f"{key} is a new entry, so its override needs a leading '+'"
+        if is_dataclass(cause.object_type):
+            return str(unknown_key(str(cause.full_key), cause.object_type))
+        return f"{cause.full_key} is a new entry, so its override needs a leading '+'"
     if isinstance(cause, OmegaConfBaseException):
         return explain(cause) if cause.full_key else f"{str(error).splitlines()[0]}: {explain(cause)}"
     return str(error)

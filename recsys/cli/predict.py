@@ -22,7 +22,7 @@ def _predict(values: Values) -> None:
     device, output = choose_device(settings.device), Path(settings.output).expanduser()
     check_output(output)
     predictor = load(named_or_latest(settings.run, "Model"), device=device)
-    rows, scores = write_predictions(predictor, settings.input, output)
+    rows, scores = write_predictions(predictor, settings.input, output, settings.form)
     unscored = f"none, as {'only some' if scores else 'no'} rows have a label"
     show(
         Output=f"{shlex.quote(str(output))}, {rows:,} rows",

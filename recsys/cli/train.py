@@ -10,8 +10,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 from recsys.cli.launch import launch, override, sibling_command
-from recsys.config.composing import PRESET_GROUPS, Request, Values, merged
-from recsys.config.settings import TrainSettings
+from recsys.config.composing import Request, Values, merged
+from recsys.config.settings import PRESET_GROUPS, TrainSettings
 from recsys.display import show
 
 
@@ -31,7 +31,7 @@ def _train(values: Values) -> None:
     )
     is_first = os.environ.get("RANK", "0") == "0"
     try:
-        path, _ = train(settings_of(_request(values)), verbose=True)
+        path = train(settings_of(_request(values)), verbose=True).path
     except StoppedError as stopped:
         if is_first:
             resume = override("resume", stopped.checkpoint.parents[1])
@@ -47,9 +47,6 @@ def _train(values: Values) -> None:
 
 
 def _request(values: Values) -> Request:
-    # A run's own config.yaml names every setting.
-    if values.pop("data_source", None) is not None:
-        return Request(values, values, {})
     state: Any = OmegaConf.to_container(HydraConfig.get())
     named: Values = {}
     presets = {}
@@ -61,4 +58,8 @@ def _request(values: Values) -> Request:
             for name in reversed(key.split(".")):
                 value = {name: value}
             named = merged(named, value)
+    # A run's own config.yaml names every setting, and trains that run again even if it was once resumed.
+    if values.pop("data_source", None) is not None:
+        values["resume"] = named.get("resume")
+        return Request(values, values, {})
     return Request(values, named, presets)

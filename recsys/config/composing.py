@@ -1,12 +1,15 @@
 """How values become settings: presets or an earlier run's, then those that the user names, all checked."""
 
+import dataclasses
 import os
 import re
 from collections import ChainMap
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from copy import copy
 from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, Self, TypeVar, get_args, get_origin
@@ -15,13 +18,12 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from recsys.config.dataset import ENCODING_SETTINGS
-from recsys.config.settings import TrainSettings
+from recsys.config.settings import PRESET_GROUPS, TrainSettings
 from recsys.errors import ConfigError, describe_differences
 
 Settings = TypeVar("Settings")
 # Nested dicts, in whose text OmegaConf resolves `${key}`.
 Values = dict[str, Any]
-PRESET_GROUPS = ("dataset", "model", "optimizer")
 FREE_ON_RESUME = (
     # Where the rows are found may change: the checkpoint knows them by their content.
     "dataset.*path",
@@ -57,6 +59,18 @@ def instantiate(schema: type[Settings], values: Values) -> Settings:
     except OmegaConfBaseException as error:
         raise ConfigError(explain(error)) from error
     return _typed(schema, resolved, "")
+
+
+def assignable(schema: Any) -> type:
+    """A twin of `schema` for Hydra, which can neither assign to a frozen class nor add to a typed dict."""
+    members, defaults = [], defaults_of(schema)
+    for field in fields(schema):
+        kind: Any = dict[str, Any] if get_origin(field.type) is dict else field.type
+        default: Any = partial(copy, defaults[field.name])
+        if is_dataclass(kind):
+            kind = default = assignable(kind)
+        members.append((field.name, kind, dataclasses.field(default_factory=default)))
+    return dataclasses.make_dataclass(schema.__name__, members)
 
 
 def defaults_of(schema: Any) -> Values:
@@ -112,9 +126,16 @@ def read_config(path: Path) -> dict[str, Any]:
     return stored
 
 
-def unknown_key(key: str, known: Collection[str]) -> ConfigError:
-    close = get_close_matches(key.rpartition(".")[2], known, n=1)
-    hint = f"did you mean {close[0]!r}?" if close else "--help lists the keys"
+def unknown_key(key: str, schema: Any) -> ConfigError:
+    """`schema` is that of the group in which the last part of `key` was sought."""
+    name, known = key.rpartition(".")[2], [field.name for field in fields(schema)]
+    hint = "--help lists the keys"
+    if groups := [
+        field.name for field in fields(schema) if name in getattr(field.type, "__dataclass_fields__", ())
+    ]:
+        hint = f"{name!r} belongs in the group {' or '.join(groups)}"
+    elif close := get_close_matches(name, known, n=1):
+        hint = f"did you mean {close[0]!r}?"
     return ConfigError(f"unknown key {key!r}; {hint}")
 
 
@@ -132,7 +153,7 @@ def _typed(schema: Any, values: Any, group: str) -> Any:
     OmegaConf.set_readonly(node, False)
     for key, value in values.items():
         if key not in types:
-            raise unknown_key(f"{group}{key}", types)
+            raise unknown_key(f"{group}{key}", schema)
         if is_dataclass(types[key]):
             checked[key] = _typed(types[key], value, f"{group}{key}.")
             continue
@@ -209,7 +230,9 @@ class Request:
         return settings
 
     def starting_from(self, path: Path, stored: dict[str, Any]) -> TrainSettings:
-        paths = {key: self.fresh["dataset"].get(key) for key in stored["dataset"] if key.endswith("path")}
+        # The earlier run's rows are never reused. A config file that gives init_from gives the new ones too.
+        given = {} if "init_from" in self.named else self.fresh["dataset"]
+        paths = {key: given.get(key) for key in stored["dataset"] if key.endswith("path")}
         settings = self._over(
             stored, {"dataset": paths} | self._fresh_values("resume", "init_from", "output_dir")
         )

@@ -3,17 +3,19 @@
 The values that a key may take are spelled out, since the modules that know them import torch.
 """
 
+import json
 import math
 from dataclasses import asdict, dataclass, field
 from pathlib import PurePath
 from typing import Any, ClassVar
 
-from recsys.config.dataset import DatasetSettings
+from recsys.config.dataset import FORM_SETTINGS, DatasetSettings
 from recsys.errors import ConfigError, require, require_choice, require_positive
 from recsys.tables import MODES
 
 AUTO = "auto"
 CUSTOM = "custom"
+PRESET_GROUPS = ("dataset", "model", "optimizer")
 _MLP_KEYS = ("bottom_mlp", "top_mlp", "dropout")
 TOWER_KEYS = {
     "dlrm": (*_MLP_KEYS, "concat_vectors"),
@@ -57,6 +59,8 @@ class ModelSettings:
         require("model.dropout", self.dropout, 0 <= self.dropout < 1, "at least 0 and below 1")
         require("model.cross_layers", self.cross_layers, 0 <= self.cross_layers <= 1000, "from 0 to 1000")
         require_positive("model.cross_rank", self.cross_rank)
+        is_plain = repr(json.loads(json.dumps(self.args, default=str))) == repr(self.args)
+        require("model.args", self.args, is_plain, "numbers, text, lists, and dicts with text for keys")
         if self.name == CUSTOM and self._target_ is None:
             raise ConfigError("model=custom needs model._target_, the tower's class, as in towers.MyTower")
 
@@ -191,6 +195,13 @@ class EvaluateSettings:
     input: str | None = None
     output: str | None = None
     device: str = AUTO
+    # How the input was saved, where that differs from the training rows.
+    separator: str | None = None
+    quote: str | None = None
+    escape: str | None = None
+    decimal: str | None = None
+    text_encoding: str | None = None
+    positive: str | None = None
     _suffixes: ClassVar[tuple[str, ...]] = (".json",)
 
     def __post_init__(self) -> None:
@@ -199,6 +210,10 @@ class EvaluateSettings:
         _require_folders(self, "run")
         if self.output is not None and PurePath(self.output).suffix.lower() not in self._suffixes:
             raise ConfigError(f"output must end in {' or '.join(self._suffixes)}, got {self.output!r}")
+
+    @property
+    def form(self) -> dict[str, str | None]:
+        return {key: getattr(self, key) for key in FORM_SETTINGS}
 
 
 @dataclass(frozen=True)

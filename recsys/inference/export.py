@@ -6,6 +6,7 @@ from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.export import Dim
@@ -13,12 +14,14 @@ from torch.nn.functional import pad
 
 from recsys.config.settings import AUTO, ExportSettings
 from recsys.data import DataError, FeatureEncoder, PreparedData
-from recsys.devices import choose_device
+from recsys.devices import choose_device, plain_modes
 from recsys.errors import ConfigError
+from recsys.inference.predictor import open_model
 from recsys.inference.tradeoffs import Scorer, frequent_rows, relative_error, worth_pruning
 from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
 from recsys.models import ClickModel
-from recsys.models.stored import ARTIFACT, ENCODER_FOLDER, MODEL, PROGRAM_FILE, map_model, write_model
+from recsys.models.description import ARCHITECTURES
+from recsys.models.stored import ARTIFACT, MODEL, PROGRAM_FILE, write_model
 from recsys.ops.packing import row_bytes, unpack
 from recsys.storage import atomic_path, list_files, write_json
 from recsys.tables import TableSpec
@@ -27,31 +30,38 @@ REPORT_FILE = "report.json"
 _REPORTED_SETTINGS = ("bits", "max_auc_drop", "search_range", "prune_below")
 
 
+@plain_modes()
 def export_model(
     folder: Path,
     target: Path,
     settings: ExportSettings,
     recorded: Mapping[str, Any],
-    find_rows: Callable[[FeatureEncoder], PreparedData],
+    find_rows: Callable[[FeatureEncoder, bool], PreparedData],
 ) -> dict[str, Any]:
     """Create `target` from a run's `model` folder, whole or not at all, and return its report.
 
     Args:
         recorded: The run's metrics.
-        find_rows: Gives the run's rows, or raises `DataError`.
+        find_rows: `prepare` of the run's rows, with an encoder and `add_counts`. It may raise `DataError`.
     """
     choose_device(settings.device)  # A bad one is refused even if there are no rows to score.
-    model, description = map_model(folder, MODEL)
+    model, description, encoder = open_model(folder, MODEL)
     model.requires_grad_(False)
-    encoder = FeatureEncoder.load(folder / ENCODER_FOLDER)
-    masks = frequent_rows(description.tables, encoder, settings.prune_below)
     source, scorer, not_scored = recorded["data_source"], None, None
     try:
-        scorer = Scorer(model, find_rows(encoder), recorded, settings)
+        data = find_rows(encoder, settings.prune_below > 0)
+        scorer = Scorer(model, data, recorded, settings)
     except DataError as error:
         if settings.bits == AUTO:
             raise DataError(f"bits=auto needs the run's validation rows: {error}") from error
         not_scored = str(error)
+
+    def counts(table: str) -> np.ndarray:
+        # The first release's runs did not count the rows that they went on to train on under init_from.
+        stored = encoder.row_counts(table)
+        return stored if scorer is None else np.maximum(stored, data.encoder.row_counts(table) - stored)
+
+    masks = frequent_rows(description.tables, counts, settings.prune_below)
     # A count per row, at 8 bytes, can rival the packed row. Warning of unknown ids needs only two.
     encoder = encoder.with_merged_counts()
 
@@ -190,11 +200,17 @@ def save_program(model: ClickModel, num_dense: int, path: Path) -> None:
     lengths = torch.full((len(model.tables.features), 3), 2)
     ids = torch.zeros(2 * lengths.numel(), dtype=torch.int64)
     batch, num_ids = Dim("batch"), Dim("ids")
-    program = torch.export.export(
-        _Program(model),
-        (torch.zeros(3, num_dense), ids, lengths, torch.ones(len(ids)), state),
-        dynamic_shapes=({0: batch}, {0: num_ids}, {1: batch}, {0: num_ids}, [None] * len(state)),
-    )
+    try:
+        program = torch.export.export(
+            _Program(model),
+            (torch.zeros(3, num_dense), ids, lengths, torch.ones(len(ids)), state),
+            dynamic_shapes=({0: batch}, {0: num_ids}, {1: batch}, {0: num_ids}, [None] * len(state)),
+        )
+    except RuntimeError as error:
+        if type(model.tower) in ARCHITECTURES.values():
+            raise
+        name, cause = type(model.tower).__name__, str(error).partition("\n")[0]
+        raise ConfigError(f"torch.export cannot trace the tower {name}: {cause}") from error
     program.example_inputs = None  # They would be saved, tables and all.
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # It holds this machine's paths.

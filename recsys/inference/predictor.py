@@ -1,7 +1,7 @@
 """From raw rows to click probabilities."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
@@ -12,33 +12,36 @@ import torch
 from torch import Tensor
 
 from recsys.data import Batch, DataError, FeatureEncoder, read_batches
-from recsys.devices import Device, choose_device
-from recsys.models import ClickModel
+from recsys.devices import Device, choose_device, plain_modes
+from recsys.errors import ConfigError
+from recsys.models import ClickModel, NamedTower
+from recsys.models.description import ModelDescription
 from recsys.models.stored import ARTIFACT, ENCODER_FOLDER, MODEL, PROGRAM_FILE, copy_to, map_model
-from recsys.storage import Format, MissingFileError, inside
+from recsys.storage import Format, MissingFileError, StorageError, inside
 
 
 class Predictor:
     """A model with the encoder that it was trained with. Get one from `load`.
 
     `rows` are a path, a dict of columns, a DataFrame, an Arrow table or a data set. Columns are found by
-    name, and others are ignored.
+    name, and others are ignored. `form` takes `separator` and the like, for a file that was saved otherwise
+    than the training rows.
     """
 
     def __init__(self, model: ClickModel, encoder: FeatureEncoder, device: torch.device) -> None:
         self.model, self.encoder, self.device = model, encoder, device
 
-    def predict(self, rows: Any) -> np.ndarray:
+    def predict(self, rows: Any, **form: str | None) -> np.ndarray:
         """Click probabilities, float32 `[rows]`. The label is not read."""
-        outputs = [outputs for outputs, _ in self.outputs(rows, labels=False)]
+        outputs = [outputs for outputs, _ in self.outputs(rows, form, labels=False)]
         return self.model.task.predict(torch.cat(outputs)).numpy()
 
     __call__ = predict
 
-    def evaluate(self, rows: Any) -> dict[str, Any]:
+    def evaluate(self, rows: Any, **form: str | None) -> dict[str, Any]:
         """The scores of labelled rows, as `metrics.json` has them under `test`."""
         metrics = self.model.task.metrics(sync_on_compute=False)
-        for outputs, labels in self.outputs(rows, labels=True):
+        for outputs, labels in self.outputs(rows, form, labels=True):
             if labels is None:
                 raise DataError(f"evaluating needs the label {self.encoder.schema.label!r} in every row")
             metrics.update(outputs, labels)
@@ -56,15 +59,18 @@ class Predictor:
         weights = torch.ones(len(ids)) if bags.weights is None else bags.weights[: len(ids)]
         return batch.dense, ids, bags.lengths.long(), weights
 
-    def outputs(self, rows: Any, *, labels: bool) -> Iterator[tuple[Tensor, Tensor | None]]:
+    def outputs(
+        self, rows: Any, form: Mapping[str, Any], *, labels: bool
+    ) -> Iterator[tuple[Tensor, Tensor | None]]:
         """Batch by batch, the tower's outputs on the CPU, and the labels if they are wanted and there."""
-        for batch in read_batches(rows, self.encoder, labels=labels):
+        for batch in read_batches(rows, self.encoder, labels=labels, form=form):
             outputs = self._run(batch.to(self.device))
             yield outputs, None if batch.labels is None else batch.label(self.model.task.label)
 
     @torch.no_grad()
+    @plain_modes()
     def _run(self, batch: Batch) -> Tensor:
-        outputs = self.model(batch.dense, batch.sparse).float().cpu()
+        outputs = self.model(batch.dense, batch.sparse).float().cpu().reshape(len(batch))
         self.model.tables.check_ids()
         return outputs
 
@@ -73,10 +79,25 @@ def load(path: str | PathLike[str], *, device: Device = None) -> Predictor:
     """Open an exported artifact, or a run's folder. The device is by default a GPU, if there is one."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    device = choose_device("auto") if device == "auto" else torch.device(device)
-    folder, kind = _find_model(Path(path).expanduser())
-    model = copy_to(map_model(folder, kind)[0], device)
-    return Predictor(model, FeatureEncoder.load(folder / ENCODER_FOLDER), device)
+    if str(device) == "auto" or (str(device).startswith("cuda") and not torch.cuda.is_available()):
+        device = choose_device(str(device))
+    try:
+        device = torch.device(device)
+    except RuntimeError:
+        raise ConfigError(f"device must be auto, cpu, cuda or cuda:N, got {device!r}") from None
+    model, _, encoder = open_model(*_find_model(Path(path).expanduser()))
+    return Predictor(copy_to(model, device), encoder, device)
+
+
+def open_model(folder: Path, kind: Format) -> tuple[ClickModel, ModelDescription, FeatureEncoder]:
+    """Memory-mapped, with its encoder."""
+    (model, description), encoder = map_model(folder, kind), FeatureEncoder.load(folder / ENCODER_FOLDER)
+    spread = model.tower.spread_names if isinstance(model.tower, NamedTower) else list
+    expected = [(table.name, table.num_embeddings, spread(table.features)) for table in encoder.tables]
+    found = [(table.name, table.num_embeddings, list(table.features)) for table in description.tables]
+    if found != expected or description.label not in (None, encoder.schema.label):
+        raise StorageError(f"{folder / ENCODER_FOLDER} is not the encoder of {folder / kind.manifest}")
+    return model, description, encoder
 
 
 def _find_model(folder: Path) -> tuple[Path, Format]:

@@ -1,7 +1,7 @@
 """Files of predictions and of scores. They replace earlier ones, and never the input or other data."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,9 @@ def check_output(path: Path) -> None:
         raise ConfigError(f"output {str(path)!r} exists and holds more than {kind}; name another file")
 
 
-def write_predictions(predictor: Predictor, rows: Any, path: Path) -> tuple[int, Scores | None]:
+def write_predictions(
+    predictor: Predictor, rows: Any, path: Path, form: Mapping[str, Any]
+) -> tuple[int, Scores | None]:
     """A `.csv` or `.parquet` file. Returns the number of rows, and the scores of those that have a label."""
     task = predictor.model.task
     metrics, count = task.metrics(sync_on_compute=False), 0
@@ -35,7 +37,7 @@ def write_predictions(predictor: Predictor, rows: Any, path: Path) -> tuple[int,
         _open_writer(draft, as_csv=path.suffix.lower() == ".csv") as writer,
         progress_bar(desc="Predicting", unit=" rows", unit_scale=True, delay=2) as bar,
     ):
-        for outputs, labels in predictor.outputs(rows, labels=True):
+        for outputs, labels in predictor.outputs(rows, form, labels=True):
             writer.write_table(pa.table([task.predict(outputs).numpy()], schema=_SCHEMA))
             if labels is not None:
                 metrics.update(outputs, labels)

@@ -7,11 +7,12 @@ from dataclasses import asdict
 from itertools import islice, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from recsys.config.settings import ExportSettings
-from recsys.data import Batch, DataError, FeatureEncoder, Loader, PreparedData, Split
+from recsys.data import Batch, DataError, Loader, PreparedData, Split
 from recsys.devices import choose_device
 from recsys.display import progress_bar
 from recsys.errors import ConfigError
@@ -28,11 +29,13 @@ _BATCH_ROWS = 4096
 _PROBE_BATCHES = 2
 
 
-def frequent_rows(specs: Sequence[TableSpec], encoder: FeatureEncoder, min_count: int) -> dict[str, Tensor]:
+def frequent_rows(
+    specs: Sequence[TableSpec], row_counts: Callable[[str], np.ndarray], min_count: int
+) -> dict[str, Tensor]:
     """For each table with rows that training saw fewer than `min_count` times, a mask of the others."""
     masks = {}
     for spec in specs if min_count > 0 else ():
-        counts = torch.from_numpy(encoder.row_counts(spec.name))
+        counts = torch.from_numpy(row_counts(spec.name))
         keep = counts >= min_count
         keep[counts.argmax()] = True  # The exported program reads some row even for a pruned id.
         if not keep.all():

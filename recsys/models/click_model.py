@@ -81,7 +81,7 @@ class NamedTower(nn.Module):
 
     def table_specs(self, specs: Sequence[TableSpec]) -> tuple[TableSpec, ...]:
         """The tables to build for this tower: `specs`, with a feature for each place in a sequence."""
-        return tuple(replace(spec, features=self._spread_names(spec.features)) for spec in specs)
+        return tuple(replace(spec, features=self.spread_names(spec.features)) for spec in specs)
 
     def spread(self, sparse: JaggedBatch) -> JaggedBatch:
         """`sparse` for the tables of `table_specs`. The shapes are fixed, so the host does not wait."""
@@ -99,7 +99,7 @@ class NamedTower(nn.Module):
         old = positions + (torch.where(whole, starts, place).flatten() - offsets[:-1])[bags]
         old = old.clamp(0, len(positions) - 1)
         weights = None if sparse.weights is None else sparse.weights[old]
-        keys = self._spread_names(sparse.keys or self._features.widths)
+        keys = self.spread_names(sparse.keys or self._features.widths)
         return JaggedBatch(
             sparse.values[old], offsets, num_features=len(keys), weights=weights, keys=keys, padded=True
         )
@@ -109,7 +109,7 @@ class NamedTower(nn.Module):
         length = self._lengths.get(name, 0)
         return {f"{name}[{place}]": length - place for place in range(length)} or {name: 0}
 
-    def _spread_names(self, features: Iterable[str]) -> list[str]:
+    def spread_names(self, features: Iterable[str]) -> list[str]:
         return [place for name in features for place in self._places(name)]
 
 

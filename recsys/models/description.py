@@ -15,7 +15,7 @@ from recsys.distributed import Plan
 from recsys.layers import EmbeddingBagCollection, ShardedEmbeddingBagCollection
 from recsys.models.click_model import ClickModel, Features, Task
 from recsys.models.towers import DLRM, DCNv2, DeepFM
-from recsys.storage import Fields
+from recsys.storage import Fields, conforming
 from recsys.tables import TableSpec
 
 ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {"dlrm": DLRM, "dcn_v2": DCNv2, "deepfm": DeepFM}
@@ -29,6 +29,7 @@ _FIELDS = Fields(
     target=None,
     features=None,
     label=None,
+    probe=None,
 )
 _TABLE_FIELDS = Fields(
     "name",
@@ -51,6 +52,7 @@ class ModelDescription:
         architecture: A key of `ARCHITECTURES`, or `CUSTOM` for the class that `target` names.
         options: The tower's arguments, apart from the features.
         features: For a `NamedTower`, the fields of its `Features`.
+        probe: For a user's own tower, `outputs_of` it once trained. They tell if its class has changed.
     """
 
     architecture: str
@@ -61,11 +63,14 @@ class ModelDescription:
     target: str | None = None
     features: Mapping[str, Any] | None = None
     label: str | None = None
+    probe: list[float] | None = None
 
     def __post_init__(self) -> None:
         for field, known in (("architecture", (*ARCHITECTURES, CUSTOM)), ("table_dtype", TABLE_DTYPES)):
             if getattr(self, field) not in known:
                 raise ValueError(f"{field} must be one of {', '.join(known)}, got {getattr(self, field)!r}")
+        if self.probe is not None and len(conforming(list[float], self.probe)) != 2:
+            raise ValueError("probe must be two numbers")
         if isinstance(self.target, str) != (self.architecture == CUSTOM):
             raise ValueError(f"target must name a class if architecture is {CUSTOM}, and otherwise be null")
 
@@ -90,6 +95,15 @@ class ModelDescription:
             return tower(num_dense=self.num_dense, num_sparse=num_sparse, **self.options)
         except TypeError as error:
             raise ValueError(f"cannot build the tower {self.target or self.architecture}: {error}") from error
+
+    @torch.no_grad()
+    def outputs_of(self, tower: nn.Module) -> torch.Tensor:
+        """For two made-up rows, from a tower on the CPU."""
+        width = sum(table.embedding_dim * len(table.features) for table in self.tables)
+        rows = (torch.arange(2.0 * size).sin().view(2, size) for size in (self.num_dense, width))
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            return tower.eval()(*rows)
 
     def build(self, device: torch.device | str, *, plan: Plan | None = None) -> ClickModel:
         """A model with fresh weights, drawn from torch's global seed. With `plan` its tables are sharded."""

@@ -2,6 +2,7 @@
 
 import json
 import math
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
@@ -11,6 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from recsys.devices import plain_modes
 from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
 from recsys.models.click_model import ClickModel, Task
 from recsys.models.description import ModelDescription
@@ -51,6 +53,7 @@ def write_model(
     kind.write(draft, {"data_source": data_source, "model": description.as_stored(), **more})
 
 
+@plain_modes()
 def map_model(folder: Path, kind: Format) -> tuple[ClickModel, ModelDescription]:
     """Check every file, and build the model on the CPU, for evaluation. The tables stay in their file."""
     manifest = kind.read(folder)
@@ -75,6 +78,14 @@ def map_model(folder: Path, kind: Format) -> tuple[ClickModel, ModelDescription]
         raise StorageError(f"{path} is damaged: {error}") from error
     except (RuntimeError, ValueError) as error:
         raise StorageError(f"{path} does not fit the model: {' '.join(str(error).split())}") from error
+    if description.probe is not None:
+        now, then = description.outputs_of(model.tower).float(), torch.tensor(description.probe)
+        if not torch.allclose(now, then, rtol=1e-3, atol=1e-3, equal_nan=True):
+            warnings.warn(
+                f"{description.target} does not compute what it did when {folder} was trained, so "
+                "predictions will differ; has the class been changed or defined again?",
+                stacklevel=2,
+            )
     return model.eval(), description
 
 

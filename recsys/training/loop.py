@@ -131,11 +131,11 @@ class Readings:
 
 
 class DivergedError(UserError, ArithmeticError):
-    """Training reached a non-finite value."""
+    """Training reached a non-finite value, in the epoch that is its argument."""
 
-    def __init__(self, epoch: int) -> None:
-        super().__init__(
-            f"training diverged in epoch {epoch}: a loss, gradient or weight is not finite; lower "
+    def __str__(self) -> str:
+        return (
+            f"training diverged in epoch {self.args[0]}: a loss, gradient or weight is not finite; lower "
             "optimizer.lr or optimizer.dense_lr, or set trainer.max_grad_norm"
         )
 

@@ -1,7 +1,6 @@
 """How far a run has come. Checkpoints store these fields by name, so a new one needs a default."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from dataclasses import dataclass, field
 
 from recsys.metrics import Scores
 
@@ -47,13 +46,6 @@ class Progress:
     history: list[EpochResult] = field(default_factory=list)
     best_epoch: int | None = None
     losses: list[LossPoint] = field(default_factory=list)
-
-    @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> Self:
-        history = [EpochResult(**epoch | {"valid": Scores(**epoch["valid"])}) for epoch in fields["history"]]
-        losses = [LossPoint(**point) for point in fields.get("losses", [])]
-        current = CurrentEpoch(**fields["current"])
-        return replace(cls(**fields), current=current, history=history, losses=losses)
 
     @property
     def epoch(self) -> int:

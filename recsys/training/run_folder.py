@@ -15,7 +15,8 @@ from typing import Any, Self
 from filelock import FileLock, Timeout
 
 from recsys.errors import ConfigError
-from recsys.storage import StorageError, atomic_path, inside, remove_drafts, remove_folder
+from recsys.metrics import Scores
+from recsys.storage import StorageError, atomic_path, conforming, inside, remove_drafts, remove_folder
 from recsys.training.checkpoint.stored import CHECKPOINT, Checkpoint
 from recsys.training.progress import EpochResult, Progress
 
@@ -86,8 +87,10 @@ class RunFolder:
     def read_metrics(self) -> dict[str, Any]:
         try:
             metrics = json.loads(self.metrics.read_bytes())
-            return {key: metrics[key] for key in ("data_source", "valid", "test")} | metrics
-        except (ValueError, KeyError, TypeError) as error:
+            conforming(str, metrics["data_source"])
+            conforming(list[Scores], [metrics["valid"], metrics["test"]])
+            return metrics
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise StorageError(f"{self.metrics} is damaged: {type(error).__name__}: {error}") from error
 
     def remove_drafts(self) -> None:

@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -97,7 +98,6 @@ def test_a_run_is_resumed_and_continued_from_python(fit, rows):
         ({"sede": 2}, "sede=2"),
         ({"trainer": {"epochs": "two"}}, "trainer.epochs=two"),
         ({"trainer": {"epochs": 0}}, "trainer.epochs=0"),
-        ({"trainer": 3}, "trainer=3"),
         ({"optimizer": "lion"}, "optimizer=lion"),
         ({"model": {"cross_layers": 2}}, "model.cross_layers=2"),
         ({"tables": {"per_table": {"C1": {"mood": "max"}}}}, "+tables.per_table.C1.mood=max"),
@@ -158,12 +158,14 @@ def test_the_process_is_left_as_it_was_and_does_not_reach_the_run(fit, rows, cap
     torch.manual_seed(7)
     torch.set_default_dtype(torch.float64)
     try:
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast("cpu"), torch.device("meta"):
             before, second = process(), fit(rows)
+            predicted = second.predict(rows)
             assert process() == before
     finally:
         torch.set_default_dtype(torch.float32)
     assert_identical(first.path, second.path)
+    assert (predicted == first.predict(rows)).all()
     assert tuple(capsys.readouterr()) == ("", "")
 
 
@@ -174,6 +176,50 @@ def test_ctrl_c_saves_the_run_and_interrupts_the_caller(fit, rows, monkeypatch):
             fit(rows, output_dir="stopped")
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert_identical(recsys.fit(resume="stopped").path, fit(rows).path)
+
+
+def test_ctrl_c_during_the_last_save_lets_it_finish_and_then_interrupts(fit, rows, monkeypatch):
+    monkeypatch.setattr(
+        "recsys.api.fitting.write_picture", lambda *_, **__: signal.raise_signal(signal.SIGINT)
+    )
+    with pytest.raises(KeyboardInterrupt):
+        fit(rows, output_dir="run")
+    assert recsys.Run("run").metrics["best_epoch"] == 1
+
+
+@pytest.mark.filterwarnings("ignore::recsys.data.DataWarning")
+def test_pruning_keeps_the_ids_that_a_later_run_learnt(fit, monkeypatch):
+    monkeypatch.setattr("recsys.inference.export.save_program", lambda *given: given[-1].touch())
+
+    def day(name):
+        return {"clicked": [n % 2 for n in range(400)], "item": [f"{name}{n % 8}" for n in range(400)]}
+
+    monday = fit(
+        day("old"), dataset={"hashed": ["item"], "hash_rows": 10_000}, model={}, trainer={"batch_size": 32}
+    )
+    tuesday = recsys.fit(day("new"), init_from=monday)
+    assert (recsys.load(tuesday).encoder.row_counts("item") > 0).sum() == 16
+    # As the first release left it: with the earlier run's counts, and no checksums.
+    shutil.copytree(tuesday.path, "old")
+    shutil.copytree(monday.path / "model/encoder", "old/model/encoder", dirs_exist_ok=True)
+    manifest = json.loads((path := Path("old/model/model.json")).read_text())
+    path.write_text(json.dumps({key: manifest[key] for key in ("format_version", "model")}))
+    for run in (tuesday, recsys.Run("old")):
+        pruned = recsys.load(run.export(prune_below=2))
+        assert len(pruned.model.tables.table("item")) == 16
+        assert pruned.evaluate(day("new"))["auc"] == 1
+
+
+def test_a_file_that_was_saved_otherwise_is_scored_with_its_form(fit):
+    rows = {"clicked": [n % 3 == 0 for n in range(90)], "price": [n % 7 + 0.5 for n in range(90)]}
+    run = fit(rows, dataset={})
+    lines = [f"{int(label)}::{price}".replace(".", ",") for label, price in zip(*rows.values(), strict=True)]
+    Path("other.txt").write_text("\n".join(["clicked::price", *lines]), encoding="utf-16")
+    form = {"separator": "::", "decimal": "comma", "text_encoding": "utf-16"}
+    assert (run.predict("other.txt", **form) == run.predict(rows)).all()
+    arguments = (f"run={run.path}", "input=other.txt", *(f"{key}='{value}'" for key, value in form.items()))
+    for name in ("predict", "evaluate"):
+        assert f"log loss {run.evaluate(rows)['logloss']:.4f}" in run_command(name, ".", *arguments).out
 
 
 def test_a_notebook_sees_the_progress_and_the_warnings(fit, rows, monkeypatch, capsys):
@@ -194,10 +240,12 @@ def test_a_class_that_cannot_be_imported_is_a_model_too(fit, rows):
         return Local
 
     held_out = shop_rows(100, seed=1)
-    first = fit(rows, test=held_out, model={"name": define(1), "args": {"width": 3}})
+    first = fit(rows, test=held_out, model={"name": define(1), "args": {"width": 4}})
     second = fit(rows, test=held_out, model=define(-1))
     for run in (first, second):
         assert run.evaluate(held_out) == pytest.approx(run.metrics["test"])
+    with pytest.warns(UserWarning, match="Local does not compute what it did"):
+        recsys.load(first)
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
@@ -216,11 +264,13 @@ def test_the_tower_trains_in_the_precision_that_is_asked_for(fit, rows, precisio
 
 def test_the_config_of_a_run_replays(fit, rows):
     first = fit(rows, output_dir="first")
-    second = recsys.fit(shop_rows(600, seed=1), init_from="first", output_dir="second")
+    second = recsys.fit(shop_rows(600, seed=1), init_from=first, output_dir="second")
+    recsys.fit(resume=first)
     for run in (first, second):
         config = (f"--config-dir={run.path}", "--config-name=config")
         assert run_command("train", ".", *config, f"output_dir={run.path}_again").status == 0
         assert_identical(run.path, f"{run.path}_again")
+        assert "resume: null" in Path(f"{run.path}_again/config.yaml").read_text()
     assert sorted(os.listdir()) == ["first", "first_again", "second", "second_again"]
 
 

@@ -159,7 +159,7 @@ def test_a_fault_on_one_rank_ends_all_with_its_message(setup, message):
 
 def find_other_rows(rank):
     prepare = fitting.prepare
-    fitting.prepare = lambda config, encoder: prepare(replace(config, synthetic_rows=300 + rank))
+    fitting.prepare = lambda config, **_: prepare(replace(config, synthetic_rows=300 + rank))
 
 
 def test_ranks_with_different_rows_are_refused():

@@ -86,7 +86,9 @@ def load_blocks(blocks: Mapping[str, Block], folder: Path, index: Index) -> None
                 held.append(slice(here + wanted[-1].start * step - there, None, step))
             if (target := values[tuple(wanted)]).numel():
                 with safetensors.safe_open(folder / stored["file"], "pt") as file:
-                    source = file.get_tensor(_key_in_file(name, stored["offsets"]))[tuple(held)]
+                    if (key := _key_in_file(name, stored["offsets"])) not in file.keys():  # noqa: SIM118
+                        raise StorageError(f"{folder / stored['file']} does not hold {key}")
+                    source = file.get_tensor(key)[tuple(held)]
                     target.copy_(source[tuple(map(slice, target.shape))])
                 filled += target.numel()
         if filled != values.numel():

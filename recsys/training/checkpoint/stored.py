@@ -16,12 +16,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from recsys.config.settings import PRESET_GROUPS
 from recsys.data import FeatureEncoder, PreparedData
 from recsys.errors import describe_differences
 from recsys.layers import ShardedEmbeddingBagCollection
 from recsys.models import ClickModel
 from recsys.models.stored import ENCODER_FOLDER, StreamedWeight
-from recsys.storage import Format, Manifest, StorageError, atomic_path
+from recsys.storage import Format, Manifest, StorageError, atomic_path, conforming
 from recsys.training.checkpoint.blocks import (
     Block,
     Index,
@@ -59,13 +60,18 @@ class Checkpoint:
     def open(cls, path: Path) -> Self:
         manifest = CHECKPOINT.read(path)
         with CHECKPOINT.interpreting(path):
-            tensors = manifest["tensors"]
-            used = {block["file"] for tensor in tensors.values() for block in tensor["blocks"]}
-            if unlisted := used - manifest["files"].keys():
-                raise ValueError(f"{min(unlisted)!r} is not among its files")
-            return cls(
-                path, manifest, manifest["settings"], Progress.from_dict(manifest["progress"]), tensors
-            )
+            tensors, settings = manifest["tensors"], manifest["settings"]
+            for name, tensor in tensors.items():
+                conforming(torch.dtype, stored_dtype(tensors, name))
+                for block in tensor["blocks"]:
+                    conforming(list[list[int]], [tensor["shape"], block["offsets"], block["sizes"]])
+                    if block["file"] not in manifest["files"]:
+                        raise ValueError(f"{block['file']!r} is not among its files")
+            conforming(list[dict], [manifest["data"], *(settings[group] for group in PRESET_GROUPS)])
+            progress = conforming(Progress, manifest["progress"])
+            if progress.best_epoch not in (None, *range(1, progress.epoch)):
+                raise ValueError(f"it has no epoch {progress.best_epoch}")
+        return cls(path, manifest, settings, progress, tensors)
 
     def verify(self, world: World) -> None:
         """Check every byte. The ranks share the reading."""
@@ -160,10 +166,11 @@ def is_finite(blocks: Mapping[str, Block]) -> bool:
 
 
 def restore(step: TrainStep, checkpoint: Checkpoint, *, with_generators: bool) -> None:
-    restore_weights(step.model, checkpoint)
-    _restore_optimizers(step, checkpoint)
-    if with_generators:
-        _restore_generators(step, checkpoint)
+    with CHECKPOINT.interpreting(checkpoint.path):
+        restore_weights(step.model, checkpoint)
+        _restore_optimizers(step, checkpoint)
+        if with_generators:
+            _restore_generators(step, checkpoint)
 
 
 def restore_weights(model: ClickModel, checkpoint: Checkpoint) -> None:
@@ -198,6 +205,8 @@ def _restore_optimizers(step: TrainStep, checkpoint: Checkpoint) -> None:
             )
             optimizer.state[parameter][key] = values
             blocks[stored_name] = _beside(weights[name], values)
+    if any(0 < len(own) < 3 for own in step.optimizers.tower.state.values()):
+        raise ValueError("a weight of the tower has only part of AdamW's state")
     load_blocks(blocks, checkpoint.path, checkpoint.tensors)
 
 
