@@ -234,7 +234,7 @@ def _remove_abandoned_drafts(target: Path) -> None:
         if name.startswith(f".{target.name}-"):
             with suppress(OSError):  # It is in use, or is another user's.
                 if {_WRITER_LOCK, target.name} == set(os.listdir(scratch)):
-                    with FileLock(scratch / _WRITER_LOCK, blocking=False):
+                    with FileLock(scratch / _WRITER_LOCK).acquire(blocking=False):
                         shutil.rmtree(scratch)
 
 

@@ -69,5 +69,6 @@ def _remove_abandoned_drafts(folder: Path) -> None:
     for draft in (*folder.glob(".*-*"), *folder.glob("*.partial")):
         lock = folder / f"{re.split('[-.]', draft.name.lstrip('.'))[0]}.lock"
         if lock.exists():
-            with suppress(OSError), FileLock(lock, blocking=False):  # Its builder holds the lock while alive.
+            # Its builder holds the lock while alive.
+            with suppress(OSError), FileLock(lock).acquire(blocking=False):
                 shutil.rmtree(draft)

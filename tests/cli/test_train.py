@@ -130,7 +130,7 @@ def test_the_script_runs_from_any_folder_and_quotes_its_paths(tmp_path):
     result = subprocess.run(
         [sys.executable, root / "scripts/train.py", *arguments],
         cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(root)},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(root), *sys.path])},
         capture_output=True,
         text=True,
     )
