@@ -8,7 +8,7 @@ train: $(INSTALLED)
 	$(BIN)/python scripts/train.py dataset=criteo_small $(ARGS)
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

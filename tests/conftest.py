@@ -1,4 +1,6 @@
+import gc
 import os
+from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 from unittest import mock
@@ -11,6 +13,29 @@ os.environ.pop("TRITON_INTERPRET", None)
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = find_spec("triton") is not None
 
+
+def _speed_up_the_interpreter():
+    """Most of its time goes on two things that change no result."""
+    from triton.runtime import interpreter
+
+    # It works out whether each integer operation overflows, and outside debug mode drops the answer.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
+    # It patches the language in every call of a device function. Once a launch is enough.
+    patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch_language(function)
+        return patched[function.__module__]
+
+    def launch_afresh(*arguments, **options):
+        patched.clear()
+        return launch(*arguments, **options)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 if HAS_TRITON and not HAS_GPU:
@@ -19,6 +44,12 @@ if HAS_TRITON and not HAS_GPU:
         import_module("recsys.ops.triton_backend")
         import_module("recsys.ops.triton_towers")
         import_module("recsys.ops.triton_routing")
+    _speed_up_the_interpreter()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every full collection would otherwise walk all that torch and the rest have imported.
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True, scope="session")
