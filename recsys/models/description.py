@@ -93,7 +93,7 @@ class ModelDescription:
             if self.features is not None:
                 return tower(features=Features(**self.features), **self.options)
             return tower(num_dense=self.num_dense, num_sparse=num_sparse, **self.options)
-        except TypeError as error:
+        except (TypeError, RuntimeError) as error:
             raise ValueError(f"cannot build the tower {self.target or self.architecture}: {error}") from error
 
     @torch.no_grad()

@@ -64,7 +64,9 @@ class Checkpoint:
             for name, tensor in tensors.items():
                 conforming(torch.dtype, stored_dtype(tensors, name))
                 for block in tensor["blocks"]:
-                    conforming(list[list[int]], [tensor["shape"], block["offsets"], block["sizes"]])
+                    edges = conforming(list[list[int]], [tensor["shape"], block["offsets"], block["sizes"]])
+                    if any(not 0 <= at <= at + size <= whole for whole, at, size in zip(*edges, strict=True)):
+                        raise ValueError(f"a block of {name} lies outside it")
                     if block["file"] not in manifest["files"]:
                         raise ValueError(f"{block['file']!r} is not among its files")
             conforming(list[dict], [manifest["data"], *(settings[group] for group in PRESET_GROUPS)])
