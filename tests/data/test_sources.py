@@ -11,6 +11,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from recsys.data import DataError, DatasetConfig, prepare, read_rows
+from recsys.data.sources.files import find_files
 from tests.data.click_log import LOG, as_csv, as_json_lines, contents, custom, whole
 from tests.data.criteo_rows import HEADER, as_text, make_rows
 
@@ -151,3 +152,10 @@ def test_criteo_1tb_as_parquet_or_text(tmp_path, downloaded):
     assert sizes(fetched) == (96, 2, 2)
     assert [table.kind for table in fetched.encoder.tables].count("hash") == 5
     assert contents(whole(fetched.train)) == contents(whole(local.train))
+
+
+def test_a_link_that_leads_back_repeats_no_file(tmp_path):
+    (tmp_path / "day").mkdir()
+    (tmp_path / "day/rows.csv").write_text("clicked,user\n1,a\n")
+    (tmp_path / "day/back").symlink_to(tmp_path)
+    assert find_files(str(tmp_path)) == [tmp_path / "day/rows.csv"]

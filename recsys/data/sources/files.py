@@ -3,8 +3,9 @@
 import glob
 import hashlib
 import json
+import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
@@ -175,14 +176,20 @@ def _files_among(paths: Iterable[Path]) -> set[Path]:
 
 def _files_at(path: Path) -> set[Path]:
     if path.is_dir():
-        # Unlike `Path.rglob`, this follows links to folders.
-        names = map(Path, glob.glob("**", root_dir=path, recursive=True))
-        return _files_among(
-            path / name for name in names if may_hold_rows(name) and not (path / name).is_dir()
-        )
+        return _files_among(file for file in _walk(path) if may_hold_rows(file.relative_to(path)))
     if not path.is_file():
         raise DataError(f"{path} is not a regular file")
     return {path}
+
+
+def _walk(top: Path) -> Iterator[Path]:
+    """Links to folders are followed, but to each folder once: one that leads back would repeat the rows."""
+    seen = set()
+    for folder, inner, names in os.walk(top, followlinks=True):
+        is_new = (real := os.path.realpath(folder)) not in seen
+        seen.add(real)
+        inner[:] = sorted(name for name in inner if is_new and not name.startswith("."))
+        yield from (Path(folder, name) for name in names if is_new)
 
 
 def _live(files: set[Path]) -> set[Path]:
