@@ -10,6 +10,8 @@ import torch
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.pop("TRITON_INTERPRET", None)
+# Inductor would try each vector instruction set in a Python process of its own.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = find_spec("triton") is not None
 
@@ -38,6 +40,7 @@ def _speed_up_the_interpreter():
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # For the commands that tests start.
 if HAS_TRITON and not HAS_GPU:
     # Triton chooses between compiler and interpreter when a kernel is defined, its own library included.
     with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):

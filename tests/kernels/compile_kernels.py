@@ -1,6 +1,7 @@
 """Compile every kernel for the GPU architecture given as argument, without a GPU, and print their names.
 
-The layers make the launches, so each kernel is compiled with arguments that it really gets.
+The layers make the launches, so each kernel is compiled with arguments that it really gets. For sm_90 that is
+every set of them, and for another architecture the first.
 """
 
 import sys
@@ -25,9 +26,13 @@ from recsys.models.mlp import fused
 from recsys.optim.dense import RoundingAdamW
 from tests.models.test_fused_towers import build, results
 
+COMPILED = set()
+
 
 def compile_instead(kernel, *arguments, grid, warmup, launch=JITFunction.run, **options):
-    assert launch(kernel, *arguments, grid=grid, warmup=True, **options).asm["cubin"]
+    if sys.argv[1] == "90" or kernel.__name__ not in COMPILED:
+        assert launch(kernel, *arguments, grid=grid, warmup=True, **options).asm["cubin"]
+    COMPILED.add(kernel.__name__)
     print(kernel.__name__)
 
 

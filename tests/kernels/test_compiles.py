@@ -13,9 +13,10 @@ ROOT = Path(__file__).parents[2]
 def test_every_kernel_compiles(architecture):
     """The interpreter accepts code that the compiler rejects."""
     pytest.importorskip("triton")
+    quick = {"CUDA_VISIBLE_DEVICES": "", "DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}
     result = subprocess.run(
         [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(architecture)],
-        env={**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), "CUDA_VISIBLE_DEVICES": ""},
+        env={**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), **quick},
         capture_output=True,
         text=True,
     )

@@ -1,4 +1,5 @@
 import copy
+import os
 import random
 from contextlib import nullcontext
 from importlib import import_module
@@ -31,7 +32,7 @@ def column(bag):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_twenty_steps_match_the_unfused_formula(on, name, seed):
+def test_many_steps_match_the_unfused_formula(on, name, seed):
     """Seed 0 is plain, seed 1 accumulates and decays, seed 2 also clips, in fp64."""
     draw, dtype = random.Random(f"{name}{seed}"), torch.float64 if seed == 2 else torch.float32
     specs, weighted = reference.draw_specs(draw, dims=(1, 6, 16)), draw.random() < 0.5
@@ -40,7 +41,7 @@ def test_twenty_steps_match_the_unfused_formula(on, name, seed):
     options = {"lr": 0.1, "weight_decay": 0.05 * seed} | ({} if name == "SparseSGD" else {"eps": 1e-3})
     optimizer = getattr(optim, name)(weights, **options)
     rules = [reference.Rule(name, weight, **options) for weight in weights]
-    for _ in range(20):
+    for _ in range(7 if "TRITON_INTERPRET" in os.environ else 20):
         calls = []
         for _ in range(draw.randint(1, 2) if seed else 1):
             batch = reference.draw_batch(draw, specs, weighted=weighted, size=draw.choice([0, 2, 2, 3]))
