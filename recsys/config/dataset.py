@@ -19,6 +19,7 @@ COLUMN_SETTINGS = (
     "ignore",
     "columns",
 )
+RANKING_SETTINGS = ("labels", "weight", "group", "ignore_others")
 FORM_SETTINGS = ("separator", "quote", "escape", "decimal", "text_encoding", "positive")
 MAX_TABLE_ROWS = 2**31 - 1  # Rows are cached as int32.
 
@@ -93,6 +94,12 @@ class DatasetSettings(FileForm):
     shared_tables: list[list[str]] = field(default_factory=list)
 
     test_first: bool = False
+    ignore_others: bool = False
+
+    labels: list[str] = field(default_factory=list)
+    weight: str | None = None
+    group: str | None = None
+    negative_rate: float = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -103,7 +110,8 @@ class DatasetSettings(FileForm):
         for key in ("synthetic_rows", "min_count"):
             self._require(key, getattr(self, key) >= 1, "at least 1")
         for key in ("valid_fraction", "test_fraction"):
-            self._require(key, 0 < getattr(self, key) < 1, "above 0 and below 1")
+            self._require(key, 0 <= getattr(self, key) < 1, "at least 0 and below 1")
+        self._require("negative_rate", 0 < self.negative_rate <= 1, "above 0 and at most 1")
         self._require("test_first", self.split == "ordered" or not self.test_first, "false with split=random")
         self._require("seed", self.seed >= 0, "at least 0")
         self._require("hash_rows", 1 <= self.hash_rows <= MAX_TABLE_ROWS, f"from 1 to {MAX_TABLE_ROWS}")
@@ -128,8 +136,15 @@ class DatasetSettings(FileForm):
             raise ConfigError("dataset.path must name the file, folder, glob or hub dataset to train on")
         self._check_columns()
 
+    @property
+    def label_names(self) -> list[str]:
+        return [*self.labels] if self.label is None else [self.label]
+
+    def is_set(self, key: str) -> bool:
+        return getattr(self, key) not in (getattr(DatasetSettings, key, None), [], (), {})
+
     def _check_columns(self) -> None:
-        for key in ("dense", "categorical", "lists", "ignore", "columns", "hashed"):
+        for key in ("labels", "dense", "categorical", "lists", "ignore", "columns", "hashed"):
             self._require(key, _are_names(getattr(self, key)), "a list of column names, such as [age,price]")
         are_pairs = all(_are_names(pair) and len(pair) == 2 for pair in self.list_weights)
         self._require("list_weights", are_pairs, "pairs of columns, such as [[history,scores]]")
@@ -138,15 +153,17 @@ class DatasetSettings(FileForm):
         are_groups = all(_are_names(group) and len(group) >= 2 for group in self.shared_tables)
         self._require("shared_tables", are_groups, "groups of columns, such as [[item,history]]")
         self._require("list_separator", self.list_separator != "", "at least one character")
-        self._require("label", self.label is None or self.label.strip() != "", "a column's name")
+        for key in ("label", "weight", "group"):
+            self._require(key, str(getattr(self, key)).strip() != "", "a column's name")
+        for key in ("label", "label_threshold", "positive") if self.labels else ():
+            self._require(key, getattr(self, key) is None, "left out with dataset.labels")
         self._require("label_threshold", math.isfinite(self.label_threshold or 0), "a finite number or null")
         self._require(
             "positive", None in (self.positive, self.label_threshold), "null with a label_threshold"
         )
         if self.name != "custom":
-            for key in COLUMN_SETTINGS:
-                unset = getattr(self, key) in (getattr(DatasetSettings, key, None), [], ())
-                self._require(key, unset, f"left out with dataset={self.name}; it is for dataset=custom")
+            for key in filter(self.is_set, COLUMN_SETTINGS + RANKING_SETTINGS):
+                self._require(key, False, f"left out with dataset={self.name}; it is for dataset=custom")
 
     def _require(self, key: str, holds: bool, expected: str) -> None:
         require(f"dataset.{key}", getattr(self, key), holds, expected)

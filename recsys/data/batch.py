@@ -17,9 +17,12 @@ class Batch:
     Attributes:
         dense: `[batch, num_dense]`, float32.
         sparse: Table rows, with the features in the order of `FeatureEncoder.tables`, named by its `keys`.
-        labels: `[batch]`, float32, or `[batch, labels]` if there are several. None for unlabelled rows.
+        labels: `[batch]`, float32, or with `dataset.labels` `[batch, labels]`, NaN where a label is empty.
+            None for unlabelled rows.
         dense_keys: The names of the columns of `dense`, optional.
         label_keys: The names of the labels, optional.
+        weights: `[batch]`, float32, for labelled rows with a `dataset.weight`.
+        groups: `[batch]`, int64, for labelled rows with a `dataset.group`: the hash of each row's id.
     """
 
     dense: Tensor
@@ -27,6 +30,8 @@ class Batch:
     labels: Tensor | None = None
     dense_keys: tuple[str, ...] | None = None
     label_keys: tuple[str, ...] | None = None
+    weights: Tensor | None = None
+    groups: Tensor | None = None
 
     def __len__(self) -> int:
         return self.dense.shape[0]
@@ -36,6 +41,8 @@ class Batch:
         keys = self.label_keys or ()
         if self.labels is not None and self.labels.dim() == 1 and (name is None or keys in ((), (name,))):
             return self.labels
+        if name is None and len(keys) == 1:
+            name = keys[0]
         if self.labels is None or name not in keys:
             raise KeyError(f"the batch has no label {name!r}")
         return self.labels[:, keys.index(name)]

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import pyarrow as pa
@@ -11,6 +12,8 @@ import pyarrow as pa
 from recsys.config.dataset import FileForm
 from recsys.data.errors import DataError
 
+BINARY = "binary"
+LABEL_KINDS = (BINARY, "soft", "regression", "log_regression")
 MAX_COLUMNS = 10_000
 MAX_BAG_IDS = 65_536
 RECBOLE_TYPE = re.compile(r"(?<=.):(token|float)(_seq)?$")
@@ -31,6 +34,9 @@ class Schema:
         criteo: Whether Criteo's long column names are understood, and numbers in text must be whole.
         negative: The other value of a label that has a `form.positive`, if it is known.
         id_rules: The version of the rules that bring ids into one spelling.
+        labels: Those of `dataset.labels`, which may be empty in a row. `label` is then the first.
+        weight: The column with each row's weight, and `group` the one whose rows are ranked together.
+        keys: Columns with one id in each row, which are read but are no feature.
     """
 
     label: str
@@ -45,8 +51,37 @@ class Schema:
     form: FileForm = field(default_factory=FileForm)
     negative: str | None = None
     id_rules: int = 2
+    labels: tuple[str, ...] = ()
+    label_kinds: tuple[str, ...] = ()
+    weight: str | None = None
+    group: str | None = None
+    keys: tuple[str, ...] = ()
 
-    @property
+    @cached_property
+    def targets(self) -> dict[str, str]:
+        """The kind of each label, be there one or several."""
+        if self.labels:
+            return dict(zip(self.labels, self.label_kinds, strict=True))
+        return {self.label: BINARY} if self.label else {}
+
+    @cached_property
+    def outcomes(self) -> tuple[str, ...]:
+        """The further columns that training and scoring need."""
+        names = dict.fromkeys((*self.targets, self.weight, self.group))
+        return tuple(name for name in names if name is not None and name not in self.inputs)
+
+    @cached_property
+    def columns(self) -> tuple[str, ...]:
+        """All that are read."""
+        return (*self.outcomes, *self.inputs)
+
+    @cached_property
+    def amounts(self) -> tuple[str, ...]:
+        """The columns whose numbers may have a fraction."""
+        labels = (name for name, kind in self.targets.items() if kind != BINARY)
+        return (*self.dense, *labels, *filter(None, [self.weight]))
+
+    @cached_property
     def inputs(self) -> tuple[str, ...]:
         """The columns that a prediction needs."""
         return tuple(
@@ -65,12 +100,12 @@ class Schema:
         return _CRITEO_LONG_NAME.sub(r"\1\2", name_key(name)) if self.criteo else name_key(name)
 
     def select(self, rows: pa.Table) -> pa.Table:
-        """The inputs among `rows`, and the label if it is there, under this schema's names."""
+        """This schema's columns among `rows`, under its names."""
         return pa.table({name: rows.column(at) for name, at in self.find_columns(rows.column_names).items()})
 
     def find_columns(self, names: Sequence[str]) -> dict[str, int]:
-        """The position in `names` of each input, and of the label if it is there."""
-        wanted = (self.label, *self.inputs)
+        """The position in `names` of each input, and of the other columns that are there."""
+        wanted = self.columns
         spellings: dict[str, list[int]] = {}
         for position, name in enumerate(names):
             spellings.setdefault(self.key(name), []).append(position)

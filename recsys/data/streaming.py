@@ -38,7 +38,8 @@ def read_batches(
     A bad value raises `DataError` with its file and line, or its row.
 
     Args:
-        labels: Whether to read the label where the rows have it. Otherwise its column is ignored.
+        labels: Whether to read the labels, weights and groups where the rows have labels. Otherwise their
+            columns are ignored.
         form: Keys of `FileForm`, for rows that were saved otherwise than in training. None changes nothing.
     """
     schema = encoder.schema.with_form(form) if form else encoder.schema

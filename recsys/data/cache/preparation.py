@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from recsys.config.dataset import (
     COLUMN_SETTINGS,
     ENCODING_SETTINGS,
     FORM_SETTINGS,
+    RANKING_SETTINGS,
     SPLIT_SETTINGS,
     DatasetSettings,
 )
@@ -30,16 +31,17 @@ from recsys.data.features.summary import Profile, misleading_columns, summarize
 from recsys.data.prefetch import map_ahead
 from recsys.data.readers.reading import read_files
 from recsys.data.readers.row_file import Findings
-from recsys.data.schema import listed
+from recsys.data.schema import BINARY, LABEL_KINDS, listed, name_key
 from recsys.data.sources import synthetic
 from recsys.data.sources.files import Source, find_source
 from recsys.data.sources.memory import naming_spooled_rows
 from recsys.display import progress_bar
+from recsys.errors import require_choice
 
 # Raise it when the same source and settings would be read, split, encoded or stored differently.
 CACHE_VERSION = 5
 # A fingerprint has these only where they are set, so that those of earlier runs stay as they are.
-_LATER_SETTINGS = (*FORM_SETTINGS, "test_first")
+_LATER_SETTINGS = (*FORM_SETTINGS, "test_first", *RANKING_SETTINGS)
 
 Rows = TypeVar("Rows", bound=Sized)
 
@@ -77,7 +79,11 @@ class PreparedData:
 
 
 def prepare(
-    config: DatasetSettings, *, encoder: FeatureEncoder | None = None, add_counts: bool = False
+    config: DatasetSettings,
+    *,
+    encoder: FeatureEncoder | None = None,
+    add_counts: bool = False,
+    kinds: Mapping[str, str] | None = None,
 ) -> PreparedData:
     """Find, split and encode the rows, or reuse an earlier call's work. Processes may call this at once.
 
@@ -87,12 +93,16 @@ def prepare(
     Args:
         add_counts: For a model that goes on to train on these rows: return a copy of `encoder` whose
             `row_counts` take them in, so that pruning keeps what they teach. It has their form of files.
+        kinds: The kind of each of `dataset.labels`, which sets its range: binary, the default, soft,
+            regression or log_regression.
     """
+    kinds = _checked_kinds(kinds or {}, config, encoder)
     source = find_source(config)
     keys = SPLIT_SETTINGS + ENCODING_SETTINGS + (COLUMN_SETTINGS if config.name == "custom" else ())
-    keys += tuple(key for key in _LATER_SETTINGS if getattr(config, key) != getattr(DatasetSettings, key))
+    keys += tuple(key for key in _LATER_SETTINGS if config.is_set(key))
     # Through JSON, so that a fingerprint equals its stored copy.
     settings = json.loads(json.dumps({f"dataset.{key}": getattr(config, key) for key in keys}))
+    settings |= {f"tasks.{name}.kind": kind for name, kind in kinds.items() if kind != BINARY}
     key = [CACHE_VERSION, source.stamps(), settings]
     entry = cache_root(config.cache_dir) / "encoded" / entry_name(key)
     digest = None if encoder is None else encoder.digest()
@@ -100,7 +110,9 @@ def prepare(
     built = None if digest is None else read_entry(entry)
     if built is None or built["content"]["encoder"] != digest:
         entry = entry if digest is None else entry.with_name(entry_name([key, digest]))
-        built = build_once(entry, partial(build_entry, source=source, config=config, given=encoder))
+        built = build_once(
+            entry, partial(build_entry, source=source, config=config, kinds=kinds, given=encoder)
+        )
     if encoder is None:
         encoder = FeatureEncoder.load(entry)
     elif add_counts:
@@ -113,13 +125,34 @@ def prepare(
     return PreparedData(encoder, train, valid, test, source.description, source.notice, fingerprint, summary)
 
 
+def _checked_kinds(
+    kinds: Mapping[str, str], config: DatasetSettings, given: FeatureEncoder | None
+) -> dict[str, str]:
+    """By the names in `dataset.labels`. Those that are not given are the model's, if there is one."""
+    known = {} if given is None else {name_key(name): kind for name, kind in given.schema.targets.items()}
+    found = {name: known.get(name_key(name), BINARY) for name in config.labels}
+    for name, kind in kinds.items():
+        require_choice(f"tasks.{name}.kind", kind, LABEL_KINDS)
+        if config.labels or kind != BINARY:
+            labels = [label for label in config.labels if name_key(label) == name_key(name)]
+            if not labels:
+                raise DataError(f"tasks.{name} names none of dataset.labels, which are {config.labels}")
+            found[name if name in labels else labels[0]] = kind
+    return found
+
+
 def build_entry(
-    folder: Path, *, source: Source, config: DatasetSettings, given: FeatureEncoder | None
+    folder: Path,
+    *,
+    source: Source,
+    config: DatasetSettings,
+    kinds: Mapping[str, str],
+    given: FeatureEncoder | None,
 ) -> dict[str, Any]:
     """Parse the rows once, fit an encoder, then encode every split."""
     stamps = source.stamps()
     with tempfile.TemporaryDirectory(dir=folder) as staging, naming_spooled_rows(source.files):
-        read = partial(_read, source, config, given, Path(staging))
+        read = partial(_read, source, config, kinds, given, Path(staging))
         try:
             roles, parts, doubts = read(hasty=True)
         except HastyRolesError:
@@ -169,11 +202,17 @@ def build_entry(
 
 
 def _read(
-    source: Source, config: DatasetSettings, given: FeatureEncoder | None, staging: Path, *, hasty: bool
+    source: Source,
+    config: DatasetSettings,
+    kinds: Mapping[str, str],
+    given: FeatureEncoder | None,
+    staging: Path,
+    *,
+    hasty: bool,
 ) -> tuple[Roles, dict[str, pa.Table], list[str]]:
     """The columns' roles, the parsed rows of each part, and warnings."""
     roles = find_roles(
-        source.files.get("train", []), config, None if given is None else given.schema, hasty=hasty
+        source.files.get("train", []), config, kinds, None if given is None else given.schema, hasty=hasty
     )
     schema, findings = roles.schema, Findings()
     if given is None:

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.config.dataset import DatasetSettings
-from recsys.data.arrays import ITEM_BYTES, PackedLists, bag_lengths, permutation
+from recsys.data.arrays import ITEM_BYTES, PackedLists, bag_lengths, make_bags, permutation
 from recsys.data.batch import Batch
 from recsys.data.errors import DataError
 from recsys.data.features.records import EncodedRows, RecordLayout, take_records
@@ -64,7 +64,7 @@ class Partition:
         self._order = np.array([0, 2, 1] if config.test_first else [0, 1, 2])
         total = len(parts["train"])
         valid, test = (
-            0 if name in parts else max(round(total * fraction), 1)
+            0 if name in parts or not fraction else max(round(total * fraction), 1)
             for name, fraction in (("valid", config.valid_fraction), ("test", config.test_fraction))
         )
         if total - valid - test < 1:
@@ -74,7 +74,7 @@ class Partition:
             )
         self._shares = (total - valid - test, valid, test)
         self.sizes = {
-            name: share or len(parts[name]) for name, share in zip(SPLITS, self._shares, strict=True)
+            name: share or len(parts.get(name, ())) for name, share in zip(SPLITS, self._shares, strict=True)
         }
 
     def chunks(self, part: str) -> Iterator[Chunk]:
@@ -113,7 +113,7 @@ class Split:
         if layout.bags:
             self._bags = _MappedLists(path.with_suffix(".bags"), len(layout.bags), "<i4")
             totals = json.loads(path.with_suffix(".totals").read_bytes())
-            self.bag_sizes |= {feature: total / len(self) for feature, total in totals.items()}
+            self.bag_sizes |= {feature: total / max(len(self), 1) for feature, total in totals.items()}
         if layout.weighted:
             self._weights = _MappedLists(path.with_suffix(".weights"), len(layout.weighted), "<f4")
 
@@ -147,6 +147,10 @@ class SplitWriter:
         self._path = path
         self._layout = layout
         self._totals = dict.fromkeys(layout.bags, 0)
+        # A split may have no rows.
+        empty = make_bags(np.empty(0, np.int64), np.empty(0, np.int32))
+        bags = dict.fromkeys(layout.bags, empty)
+        self.write(EncodedRows(np.empty(0, layout.dtype), bags, bags))
 
     def write(self, rows: EncodedRows) -> None:
         path, layout = self._path, self._layout
@@ -194,7 +198,7 @@ class _MappedLists:
 
 
 def _append_lists(path: Path, columns: Sequence[pa.LargeListArray]) -> None:
-    by_row = np.arange(len(columns) * len(columns[0])).reshape(len(columns), -1).T
+    by_row = np.arange(len(columns) * len(columns[0])).reshape(len(columns), len(columns[0])).T
     lists = PackedLists.join(columns).take(by_row.ravel())
     offsets = path.stat().st_size + lists.byte_offsets[1:] if path.exists() else lists.byte_offsets
     _append(Path(f"{path}.offsets"), offsets)

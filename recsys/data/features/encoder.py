@@ -20,7 +20,7 @@ from recsys.config.dataset import FileForm
 from recsys.data.arrays import bag_lengths, bag_values, make_bags, plain
 from recsys.data.batch import Batch
 from recsys.data.errors import DataError
-from recsys.data.features.parsing import parse_rows, weights_column, without_unused_label
+from recsys.data.features.parsing import WEIGHT, parse_rows, weights_column, without_unused_label
 from recsys.data.features.records import EncodedRows, RecordLayout
 from recsys.data.schema import Schema
 from recsys.storage import Fields, Format, StorageError, atomic_path, write_text
@@ -33,6 +33,7 @@ _FORM_FIELDS = Fields(
 )
 # These are left out of a file where they mean what their absence does, so that its digest stays the same.
 _LATER_FIELDS: dict[str, Any] = {"form": _FORM_FIELDS.read({}), "negative": None, "id_rules": 1}
+_LATER_FIELDS |= {"labels": (), "label_kinds": (), "weight": None, "group": None, "keys": ()}
 _SCHEMA_FIELDS = Fields(
     *("label", "dense", "categorical", "lists", "list_separator", "list_weights", "label_threshold"),
     *("headerless_columns", "criteo"),
@@ -151,6 +152,8 @@ class FeatureEncoder:
     Attributes:
         schema: The raw columns, and how they are read.
         tables: The embedding tables that a model needs. A batch's features come in this order.
+        label_moments: With `dataset.labels`, each one's mean and deviation over the training rows that have
+            it. For `log_regression` they are those of log(1 + y).
     """
 
     def __init__(
@@ -160,8 +163,11 @@ class FeatureEncoder:
         dense_mean: np.ndarray,
         dense_scale: np.ndarray,
         row_counts: Mapping[str, np.ndarray] | None = None,
+        *,
+        label_moments: Mapping[str, tuple[float, float]] | None = None,
     ) -> None:
         self.schema = schema
+        self.label_moments = dict(label_moments or {})
         self.tables = tuple(tables)
         self._features = [(feature, table) for table in tables for feature in table.members]
         features = [feature for feature, _ in self._features]
@@ -171,7 +177,10 @@ class FeatureEncoder:
             bags=tuple(feature.name for feature in features if feature.column in schema.lists),
             weighted=tuple(feature.name for feature in features if feature.column in schema.list_weights),
             dense_keys=schema.dense,
-            label_keys=(schema.label,),
+            label_keys=tuple(schema.targets),
+            label_shape=(len(schema.labels),) if schema.labels else (),
+            has_weights=schema.weight is not None,
+            has_groups=schema.group is not None,
         )
         self._scalings = {"dense_mean": dense_mean, "dense_scale": dense_scale}
         self._dense = list(zip(schema.dense, dense_mean, dense_scale, strict=True))
@@ -201,10 +210,9 @@ class FeatureEncoder:
         # A field of the record in each row, as writing them straight into records would stride over memory.
         # The spare columns keep rows from being a power of two apart, which makes transposing slow.
         words = np.zeros((self.layout.dtype.itemsize // 4, len(parsed) + 16), np.int32)[:, : len(parsed)]
-        numbers, ids = words[: 1 + self.num_dense].view(np.float32), iter(words[1 + self.num_dense :])
-        if self.schema.label in parsed.column_names:
-            numbers[0] = parsed[self.schema.label].to_numpy()
-        for index, (column, mean, scale) in enumerate(self._dense, 1):
+        labels = self.schema.targets
+        numbers, ids = words.view(np.float32), iter(words[len(labels) + self.num_dense :])
+        for index, (column, mean, scale) in enumerate(self._dense, len(labels)):
             scaled = (signed_log(parsed[column].to_numpy()) - mean) / scale
             numbers[index] = np.where(np.isnan(scaled), 0, scaled)
         bags, weights = {}, {}
@@ -216,7 +224,14 @@ class FeatureEncoder:
                 next(ids)[:] = table.rows(values.to_numpy())
             if feature.column in self.schema.list_weights:
                 weights[feature.name] = plain(parsed[weights_column(feature.column)])
+        is_labelled = self.schema.label in parsed.column_names
+        for index, label in enumerate(labels if is_labelled else ()):
+            numbers[index] = parsed[label].to_numpy()
         records = np.ascontiguousarray(words.T).reshape(-1).view(self.layout.dtype)
+        if is_labelled and self.layout.has_weights:
+            records["weight"] = parsed[WEIGHT].to_numpy()
+        if is_labelled and self.layout.has_groups:
+            records["group"] = parsed[self.schema.group].to_numpy().view(np.int64)
         return EncodedRows(records, bags, weights)
 
     def row_counts(self, table_name: str) -> np.ndarray:
@@ -266,17 +281,23 @@ class FeatureEncoder:
 
     def uncounted(self, schema: Schema) -> Self:
         """This encoder for `schema`'s form of files, with no training rows counted."""
-        return type(self)(schema, self.tables, **self._scalings, row_counts=None)
+        return self.replaced(schema=schema, row_counts=None)
 
     def with_counts_of(self, other: "FeatureEncoder") -> Self:
         """This encoder, with the training counts of an earlier one added."""
         counts = {name: own + other._row_counts[name] for name, own in self._row_counts.items()}
-        return type(self)(self.schema, self.tables, **self._scalings, row_counts=counts)
+        return self.replaced(row_counts=counts)
 
     def with_merged_counts(self) -> Self:
         """This encoder with two training counts for each table: of row 0, and of all others together."""
         counts = {name: np.array([own[0], own[1:].sum()]) for name, own in self._row_counts.items()}
-        return type(self)(self.schema, self.tables, **self._scalings, row_counts=counts)
+        return self.replaced(row_counts=counts)
+
+    def replaced(self, **changes: Any) -> Self:
+        """A copy with other arguments of the constructor."""
+        own: dict[str, Any] = {name: getattr(self, name) for name in ("schema", "tables", "label_moments")}
+        own.update(self._scalings, row_counts=self._row_counts)
+        return type(self)(**own | changes)
 
     def digest(self) -> str:
         """Equal for encoders that encode alike, whether fitted or loaded."""
@@ -318,12 +339,21 @@ class FeatureEncoder:
             keys = arrays[f"{table['name']}.keys"]
             tables.append(_LOOKUPS[table["kind"]](table["name"], table["num_embeddings"], members, keys))
         counts = {table.name: arrays[f"{table.name}.counts"] for table in tables}
-        return cls(Schema(**roles), tables, arrays["dense_mean"], arrays["dense_scale"], counts)
+        moments = {name: (mean, std) for name, (mean, std) in description.get("label_moments", {}).items()}
+        return cls(
+            Schema(**roles),
+            tables,
+            arrays["dense_mean"],
+            arrays["dense_scale"],
+            counts,
+            label_moments=moments,
+        )
 
     def _description(self) -> dict[str, Any]:
         fields = _SCHEMA_FIELDS.of(self.schema) | {"form": _FORM_FIELDS.of(self.schema.form)}
         schema = {name: own for name, own in fields.items() if (name, own) not in _LATER_FIELDS.items()}
-        return {"schema": schema, "tables": list(map(_TABLE_FIELDS.of, self.tables))}
+        moments = {"label_moments": self.label_moments} if self.label_moments else {}
+        return {"schema": schema, "tables": list(map(_TABLE_FIELDS.of, self.tables)), **moments}
 
     def _usual_unknown_share(self, table: TableLookup) -> float:
         """By Good and Turing's estimate: the training ids that have no row, or were seen just once."""

@@ -31,6 +31,7 @@ _COUNT_BYTES = 24  # A row's count, and two copies of it while the encoder is sa
 
 Share = tuple[pa.Table, np.ndarray]
 HashCounts = tuple[np.ndarray, np.ndarray]
+Moments = tuple[int, float, float]  # A count, a mean and a variance.
 
 
 def fit_encoder(
@@ -41,16 +42,19 @@ def fit_encoder(
     counters = {group: _IdCounter() for group, hashed in groups.items() if not hashed}
     sample_rows = min(_SAMPLE_ROWS, _SAMPLE_NUMBERS // max(len(schema.dense), 1))
 
-    def summarize(numbered: tuple[int, Share]) -> tuple[list[np.ndarray], list[HashCounts]]:
+    def summarize(numbered: tuple[int, Share]) -> tuple[list[np.ndarray], list[HashCounts], list[Moments]]:
         index, (table, own) = numbered
         sample = own[permutation(len(own), config.seed, index)[: -(-len(own) * sample_rows // rows)]]
         numbers = [table[column].to_numpy()[sample] for column in schema.dense]
         ids = ([_id_hashes(table[column], own) for column in group] for group in counters)
-        return numbers, [np.unique(np.concatenate(hashes), return_counts=True) for hashes in ids]
+        counts = [np.unique(np.concatenate(hashes), return_counts=True) for hashes in ids]
+        labels = [_moments(table[name].to_numpy()[own], schema.targets[name]) for name in schema.labels]
+        return numbers, counts, labels
 
-    samples = []
-    for numbers, counts in map_ahead(summarize, enumerate(chunks)):
+    samples, label_parts = [], []
+    for numbers, counts, labels in map_ahead(summarize, enumerate(chunks)):
         samples.append(numbers)
+        label_parts.append(labels)
         for counter, chunk_counts in zip(counters.values(), counts, strict=True):
             counter.add(chunk_counts)
 
@@ -76,7 +80,10 @@ def fit_encoder(
         if config.dense_buckets:
             name, edges = _claim(f"{column}_bucket", names), _bucket_edges(sample, config.dense_buckets)
             tables.append(Buckets(name, len(edges) + 2, (Feature(name, column),), edges))
-    return FeatureEncoder(schema, tables, mean, scale)
+    moments = {
+        name: _merged(name, [part[at] for part in label_parts]) for at, name in enumerate(schema.labels)
+    }
+    return FeatureEncoder(schema, tables, mean, scale, label_moments=moments)
 
 
 def group_columns(schema: Schema, config: DatasetSettings) -> dict[tuple[str, ...], bool]:
@@ -111,6 +118,21 @@ def _claim(column: str, taken: set[str]) -> str:
         name += "_"
     taken.add(name)
     return name
+
+
+def _moments(labels: np.ndarray, kind: str) -> Moments:
+    known = labels[~np.isnan(labels)].astype(np.float64)
+    known = np.log1p(known) if kind == "log_regression" else known
+    return (len(known), known.mean(), known.var()) if len(known) else (0, 0, 0)
+
+
+def _merged(label: str, parts: list[Moments]) -> tuple[float, float]:
+    """The mean and the deviation."""
+    counts, means, variances = np.transpose(parts)
+    if not counts.any():
+        raise DataError(f"the label {label!r} is empty in every training row; take it out of dataset.labels")
+    mean = np.average(means, weights=counts)
+    return float(mean), float(np.average(variances + (means - mean) ** 2, weights=counts) ** 0.5)
 
 
 def _id_hashes(column: pa.ChunkedArray, rows: np.ndarray) -> np.ndarray:

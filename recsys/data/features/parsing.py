@@ -17,10 +17,19 @@ from recsys.data.arrays import (
     plain,
     text_bytes,
 )
-from recsys.data.errors import BadValueError
-from recsys.data.features.values import read_ids, read_labels, read_numbers, refuse
-from recsys.data.schema import MAX_BAG_IDS, Schema
+from recsys.data.errors import BadValueError, DataError
+from recsys.data.features.values import (
+    read_ids,
+    read_labels,
+    read_numbers,
+    read_task_labels,
+    read_weights,
+    refuse,
+)
+from recsys.data.schema import MAX_BAG_IDS, Schema, listed
 
+# Parsed columns that no raw one can be named like, as those names are trimmed.
+WEIGHT = " weight"
 _LONG_ID_BYTES = 256
 _PRINTED_LISTS = {
     r"^\s*(?:array\(\[(.*)\](?:, dtype=[^()]*)?\)|ARRAY\[(.*)\]|\{(.*)\}|set\(\))\s*$": r"[\1\2\3]",
@@ -33,12 +42,17 @@ _PRINTED_LISTS = {
 def parse_rows(rows: pa.Table, schema: Schema) -> pa.Table:
     """Labels and numbers become float32, ids their uint64 hashes, and bags lists of those.
 
-    `rows` has the schema's own column names. The label may be absent.
+    `rows` has the schema's own column names. It has all of the outcomes, or none.
     """
     raw = {name: plain(column) for name, column in zip(rows.column_names, rows.columns, strict=True)}
     parsed = {}
     if schema.label in raw:
-        parsed[schema.label] = read_labels(raw[schema.label], schema)
+        for name, kind in schema.targets.items():
+            parsed[name] = (
+                read_task_labels(raw[name], name, kind) if schema.labels else read_labels(raw[name], schema)
+            )
+        if schema.weight is not None:
+            parsed[WEIGHT] = read_weights(raw[schema.weight], schema.weight)
     for name in schema.dense:
         try:
             parsed[name] = read_numbers(
@@ -47,7 +61,7 @@ def parse_rows(rows: pa.Table, schema: Schema) -> pa.Table:
         except BadValueError as error:
             remedy = "; if it holds ids, train with it in dataset.categorical or dataset.lists"
             raise BadValueError(error.row, error.cause + ("" if schema.criteo else remedy)) from None
-    for name in schema.categorical:
+    for name in (*schema.categorical, *filter(raw.__contains__, schema.keys)):
         parsed[name] = _hash_ids(raw[name], name, schema)
     for name in schema.lists:
         parsed[name], bag_weights = _read_bags(raw, name, schema)
@@ -56,15 +70,24 @@ def parse_rows(rows: pa.Table, schema: Schema) -> pa.Table:
     return pa.table(parsed)
 
 
-def without_unused_label(rows: pa.Table, schema: Schema, *, wanted: bool = True) -> pa.Table:
-    """Rows to be scored may have a label column with nothing in it."""
-    if schema.label in rows.column_names and (not wanted or is_blank(plain(rows[schema.label]))):
-        return rows.drop_columns(schema.label)
-    return rows
+def without_unused_label(rows: pa.Table, schema: Schema, *, wanted: bool | None = None) -> pa.Table:
+    """`rows` with all of the outcomes, or none. Rows to be scored may have a `label` with nothing in it.
+
+    Args:
+        wanted: With True, rows that have a label must have the other outcomes. None takes them if they do.
+    """
+    found = [name for name in schema.outcomes if name in rows.column_names]
+    if wanted is False or schema.targets.keys().isdisjoint(found):
+        return rows.drop_columns(found) if found else rows
+    absent = [name for name in schema.outcomes if name not in found]
+    if absent and wanted:
+        raise DataError(f"scoring these rows as the run's own were scored also needs {listed(absent)}")
+    is_unlabelled = absent or (not schema.labels and is_blank(plain(rows[schema.label])))
+    return rows.drop_columns(found) if is_unlabelled else rows
 
 
 def weights_column(name: str) -> str:
-    """Where parsed rows keep a list's weights. No raw column has this name, as those are trimmed."""
+    """Where parsed rows keep a list's weights."""
     return f" {name} weights"
 
 

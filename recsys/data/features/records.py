@@ -1,9 +1,9 @@
 """Encoded rows as fixed-size records with their bags beside them, and the batches made of them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import chain
+from itertools import chain, repeat
 
 import numpy as np
 import pyarrow as pa
@@ -44,11 +44,12 @@ def take_records(records: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class RecordLayout:
-    """A row's label, dense values and single ids, side by side, so that fetching a shuffled row is one read.
+    """A row's labels, dense values and single ids, side by side, so that fetching a shuffled row is one read.
 
     Attributes:
         bags: Those of `features` that have any number of ids, which are not in the record.
         weighted: Those of `bags` that have weights. Both keep the order of `features`.
+        label_shape: Of one row's labels.
     """
 
     num_dense: int
@@ -57,6 +58,9 @@ class RecordLayout:
     weighted: tuple[str, ...] = ()
     dense_keys: tuple[str, ...] | None = None
     label_keys: tuple[str, ...] | None = None
+    label_shape: tuple[int, ...] = ()
+    has_weights: bool = False
+    has_groups: bool = False
 
     @cached_property
     def singles(self) -> tuple[str, ...]:
@@ -64,9 +68,10 @@ class RecordLayout:
 
     @cached_property
     def dtype(self) -> np.dtype:
-        return np.dtype(
-            [("label", "<f4"), ("dense", "<f4", (self.num_dense,)), ("ids", "<i4", (len(self.singles),))]
-        )
+        fields: list[tuple[str, str, tuple[int, ...]]] = [("label", "<f4", self.label_shape)]
+        fields += [("dense", "<f4", (self.num_dense,)), ("ids", "<i4", (len(self.singles),))]
+        fields += [("weight", "<f4", ())] * self.has_weights + [("group", "<i8", ())] * self.has_groups
+        return np.dtype(fields)
 
     def batch(self, rows: EncodedRows, *, labelled: bool) -> Batch:
         bags, weights = (
@@ -88,17 +93,15 @@ class RecordLayout:
         ids = records["ids"].transpose(0, 2, 1)
         sparse = self._even(ids, pin_memory) if bags is None else self._ragged(ids, bags, weights, pin_memory)
         dense = _tensor(records["dense"], torch.float32, pin_memory)
-        labels = _tensor(records["label"], torch.float32, pin_memory)
-        return [
-            Batch(
-                batch_dense,
-                batch_sparse,
-                batch_labels if labelled else None,
-                self.dense_keys,
-                self.label_keys,
-            )
-            for batch_dense, batch_sparse, batch_labels in zip(dense, sparse, labels, strict=True)
-        ]
+
+        def outcome(name: str, dtype: torch.dtype, is_there: bool = True) -> Iterable[Tensor | None]:
+            return _tensor(records[name], dtype, pin_memory) if labelled and is_there else repeat(None)
+
+        labels = outcome("label", torch.float32)
+        row_weights = outcome("weight", torch.float32, self.has_weights)
+        groups = outcome("group", torch.int64, self.has_groups)
+        names = repeat(self.dense_keys), repeat(self.label_keys)
+        return list(map(Batch, dense, sparse, labels, *names, row_weights, groups))
 
     def _even(self, ids: np.ndarray, pin_memory: bool) -> list[JaggedBatch]:
         """`ids` is `[batches, features, batch]`. The batches share their offsets."""

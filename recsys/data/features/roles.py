@@ -25,7 +25,7 @@ from recsys.data.features.guessing import (
 from recsys.data.features.values import label_words, refuse
 from recsys.data.readers.reading import no_rows, open_files
 from recsys.data.readers.row_file import Findings, folder_values
-from recsys.data.schema import CRITEO, RECBOLE_TYPE, Schema, listed, name_key, natural_order
+from recsys.data.schema import BINARY, CRITEO, RECBOLE_TYPE, Schema, listed, name_key, natural_order
 
 _INDEX_NAME = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")
 _RECBOLE_ROLES = {":token": "categorical", ":token_seq": "lists", ":float": "dense"}
@@ -86,9 +86,10 @@ class Roles:
 
 def unread_columns(names: Iterable[str], schema: Schema, config: DatasetSettings) -> list[str]:
     """Those of a user's files that have no role, and are not meant to be left out."""
-    known = set(map(schema.key, (schema.label, *schema.inputs, *config.ignore)))
+    known = set(map(schema.key, (*schema.columns, *config.ignore)))
     others = [name for name in list(names) if schema.key(name) not in known]
-    return [name for name in others if config.name == "custom" and not _INDEX_NAME.fullmatch(name.strip())]
+    reads_all = config.name == "custom" and not config.ignore_others
+    return [name for name in others if reads_all and not _INDEX_NAME.fullmatch(name.strip())]
 
 
 def find_column(name: str, columns: Sequence[str], setting: str) -> str:
@@ -99,20 +100,37 @@ def find_column(name: str, columns: Sequence[str], setting: str) -> str:
     return matches[0]
 
 
-def find_roles(paths: Sequence[Path], config: DatasetSettings, given: Schema | None, *, hasty: bool) -> Roles:
+def find_roles(
+    paths: Sequence[Path],
+    config: DatasetSettings,
+    kinds: Mapping[str, str],
+    given: Schema | None,
+    *,
+    hasty: bool,
+) -> Roles:
     """Those of a `given` model, if there is one.
 
     Args:
+        kinds: Of those of `dataset.labels` that are not binary.
         hasty: Go by the first rows. Otherwise look at every file, and search for each column's values.
     """
     if given is None and config.name == "custom":
-        return _infer_roles(paths, config, hasty)
+        return _infer_roles(paths, config, kinds, hasty)
     schema = given or CRITEO
-    if config.label is not None and name_key(config.label) != name_key(schema.label):
-        raise DataError(f"dataset.label is {config.label!r}, but the model's label is {schema.label!r}")
+    if config.label is not None and (schema.labels or name_key(config.label) != name_key(schema.label)):
+        raise DataError(f"dataset.label is {config.label!r}, but the model's {_labels_of(schema)}")
+    if config.labels and [*map(name_key, config.labels)] != [*map(name_key, schema.labels)]:
+        raise DataError(f"dataset.labels are {listed(config.labels)}, but the model's {_labels_of(schema)}")
+    for name, kind in kinds.items():
+        if kind != (own := schema.targets[find_column(name, list(schema.targets), "labels")]):
+            raise DataError(f"tasks.{name}.kind is {kind}, but the model has {own}")
     if (threshold := config.label_threshold) not in (None, schema.label_threshold):
         raise DataError(f"dataset.label_threshold is {threshold}, but the model has {schema.label_threshold}")
     return Roles(_as_saved(schema, config), tuple(_overruled_settings(schema, config)))
+
+
+def _labels_of(schema: Schema) -> str:
+    return f"labels are {listed(schema.labels)}" if schema.labels else f"label is {schema.label!r}"
 
 
 def _overruled_settings(schema: Schema, config: DatasetSettings) -> Iterator[str]:
@@ -129,6 +147,9 @@ def _overruled_settings(schema: Schema, config: DatasetSettings) -> Iterator[str
     for role in ("dense", "categorical", "lists"):
         others = inputs - set(keys(*getattr(schema, role)))
         overruled[role] = [name for name in getattr(config, role) if name_key(name) in others]
+    for role in ("weight", "group"):
+        if (name := getattr(config, role)) and name_key(name) != name_key(getattr(schema, role) or ""):
+            overruled[role] = [name]
     if config.list_separator not in (schema.list_separator, DatasetSettings.list_separator):
         overruled["list_separator"] = list(schema.lists)
     for setting, names in overruled.items():
@@ -139,12 +160,14 @@ def _overruled_settings(schema: Schema, config: DatasetSettings) -> Iterator[str
             )
 
 
-def _infer_roles(paths: Sequence[Path], config: DatasetSettings, hasty: bool) -> Roles:
-    if config.label is None:
+def _infer_roles(
+    paths: Sequence[Path], config: DatasetSettings, kinds: Mapping[str, str], hasty: bool
+) -> Roles:
+    if not config.label_names:
         raise DataError("dataset=custom needs dataset.label, the name of the column to predict")
-    samples, declared = _find_samples(paths, config, config.label, hasty)
+    samples, declared = _find_samples(paths, config, config.label_names[0], hasty)
     names = list(samples)
-    given = declared | _given_roles(names, config, config.label)
+    given = declared | _given_roles(names, config)
     roles, doubts, whole_so_far = dict(given), {}, []
     for name, sample in samples.items():
         if name not in given:
@@ -158,8 +181,14 @@ def _infer_roles(paths: Sequence[Path], config: DatasetSettings, hasty: bool) ->
         found = [name for name in names if roles[name] == role]
         return tuple(sorted(found, key=lambda name: natural_order(name_key(name))))
 
+    def found(setting: str) -> str | None:
+        return getattr(config, setting) and find_column(getattr(config, setting), names, setting)
+
+    labels = tuple(find_column(name, names, "labels") for name in config.labels)
+    if len(set(labels)) < len(labels):
+        raise DataError(f"dataset.labels names a column more than once: {listed(config.labels)}")
     schema = Schema(
-        columns("label")[0],
+        (labels or columns("label"))[0],
         columns("dense"),
         columns("categorical"),
         columns("lists"),
@@ -169,6 +198,11 @@ def _infer_roles(paths: Sequence[Path], config: DatasetSettings, hasty: bool) ->
             for ids, weights in config.list_weights
         },
         config.label_threshold,
+        labels=labels,
+        label_kinds=tuple(kinds.get(name, BINARY) for name in config.labels),
+        weight=found("weight"),
+        group=found("group"),
+        keys=columns("key"),
     )
     if not schema.inputs:
         raise DataError(f"{paths[0]} has no column to learn from besides the label {schema.label!r}")
@@ -210,9 +244,8 @@ def _as_saved(schema: Schema, config: DatasetSettings) -> Schema:
     schema = schema.with_form({key: getattr(config, key) for key in FORM_SETTINGS})
     if not config.columns:
         return schema
-    label = find_column(schema.label, config.columns, "label")
-    columns = tuple(schema.label if name == label else name for name in config.columns)
-    return replace(schema, headerless_columns=columns)
+    spelled = {find_column(name, config.columns, "label"): name for name in schema.targets}
+    return replace(schema, headerless_columns=tuple(spelled.get(name, name) for name in config.columns))
 
 
 def _find_samples(
@@ -222,7 +255,8 @@ def _find_samples(
     others = tuple(name for name in config.columns if name_key(name) != name_key(label))
     known = _as_saved(Schema(label, (), others), config)
     groups = (config.dense, config.categorical, config.lists, config.hashed, *config.list_weights)
-    named = {name_key(name) for name in chain([label], *groups, *config.shared_tables)}
+    others = tuple(filter(None, (*config.label_names, config.weight, config.group)))
+    named = {name_key(name) for name in chain(others, *groups, *config.shared_tables)}
     samples: dict[str, _Sample] = {}
     declared: dict[str, str] = {}
     seen: list[str] = []
@@ -245,7 +279,8 @@ def _find_samples(
                 if not file.typed and (role := _RECBOLE_ROLES.get(name.removeprefix(bare))):
                     declared[seen[-1]] = role
         names = list(dict.fromkeys(names))
-        file.locate(replace(known, label=find_column(label, names, "label"), categorical=tuple(names)))
+        own_label = find_column(label, names, "labels" if config.labels else "label")
+        file.locate(replace(known, label=own_label, categorical=tuple(names)))
         for rows in filter(len, map(file.table, file.pieces())):
             for name in names:
                 sample = _Sample(plain(rows[name]), file.typed and name not in folders)
@@ -271,12 +306,14 @@ def _outweighs(sample: _Sample, first: _Sample) -> bool:
 
 def _is_ignored(name: str, names: Sequence[str], config: DatasetSettings) -> bool:
     """Where two columns differ only in their spelling, a setting means the one that it spells."""
-    return any(own == name if own in names else name_key(own) == name_key(name) for own in config.ignore)
+    ignored = (own == name if own in names else name_key(own) == name_key(name) for own in config.ignore)
+    return config.ignore_others or any(ignored)
 
 
-def _given_roles(names: Sequence[str], config: DatasetSettings, label: str) -> dict[str, str]:
+def _given_roles(names: Sequence[str], config: DatasetSettings) -> dict[str, str]:
     settings = [
-        ("label", "label", [label]),
+        ("label", "label", [] if config.labels else config.label_names),
+        ("labels", "labels", config.labels),
         ("dense", "dense", config.dense),
         ("categorical", "categorical", config.categorical),
         ("lists", "lists", config.lists),
@@ -295,4 +332,16 @@ def _given_roles(names: Sequence[str], config: DatasetSettings, label: str) -> d
             column = find_column(name, names, setting)
             if roles.setdefault(column, role) != role:
                 raise DataError(f"column {column!r} is in both dataset.{roles[column]} and dataset.{setting}")
+    if config.weight is not None:
+        # It often follows from the labels, so it is a feature only where a setting says so.
+        roles.setdefault(find_column(config.weight, names, "weight"), "weight")
+    features = set(map(name_key, chain(config.hashed, *config.shared_tables)))
+    for setting, name in (("group", config.group),) if config.group else ():
+        if name is not None:
+            column = find_column(name, names, setting)
+            is_feature = name_key(name) in features or not _is_ignored(column, names, config)
+            if roles.setdefault(column, "categorical" if is_feature else "key") not in ("categorical", "key"):
+                raise DataError(
+                    f"dataset.{setting} needs single ids, but {column!r} is in dataset.{roles[column]}"
+                )
     return roles

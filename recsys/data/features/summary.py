@@ -10,7 +10,7 @@ from tabulate import tabulate
 
 from recsys.data.arrays import MISSING_HASH, bag_lengths, bag_values, mix, plain
 from recsys.data.features.encoder import FeatureEncoder
-from recsys.data.schema import Schema
+from recsys.data.schema import BINARY, Schema
 
 _KEPT_HASHES = 16_384  # Counts above this are estimates, with a standard error under 1%.
 _RECENT_HASHES = 8192
@@ -62,7 +62,8 @@ class Profile:
     def __init__(self, schema: Schema, total: int) -> None:
         self.schema = schema
         self.rows = total
-        self.positives = 0
+        self.labelled = dict.fromkeys(schema.targets, 0)
+        self.label_sums = dict.fromkeys(schema.targets, 0.0)
         self.columns = {name: ColumnProfile() for name in (*schema.dense, *schema.categorical, *schema.lists)}
         self._samples: dict[int, pa.Table] = {}
         self._lock = threading.Lock()
@@ -80,8 +81,11 @@ class Profile:
         wanted = min(_SAMPLE_ROWS, _SAMPLE_BYTES * len(parsed) // parsed.nbytes + 1)
         count = -(-len(parsed) * wanted // self.rows)
         sample = parsed.take(np.linspace(0, len(parsed) - 1, min(count, len(parsed)), dtype=np.int64))
+        labels = {name: parsed[name].to_numpy() for name in self.labelled}
         with self._lock:
-            self.positives += int(np.count_nonzero(parsed[self.schema.label].to_numpy()))
+            for name, own in labels.items():
+                self.labelled[name] += int(np.count_nonzero(~np.isnan(own)))
+                self.label_sums[name] += float(np.nansum(own, dtype=np.float64))
             self._samples[index] = sample
 
     def sample(self) -> pa.Table:
@@ -114,7 +118,13 @@ def _describe(profile: Profile, encoder: FeatureEncoder) -> Iterator[tuple[str, 
     schema = profile.schema
     yield "Column", "Role", "Distinct", "Missing", "Table"
     rule = "" if schema.label_threshold is None else f" >= {schema.label_threshold:g}"
-    yield schema.label, f"label{rule}, {profile.positives / profile.rows:.1%} positive", "", "", ""
+    for name, kind in schema.targets.items():
+        mean = profile.label_sums[name] / max(profile.labelled[name], 1)
+        role = f"label{rule}, {mean:.1%} positive" if kind == BINARY else f"{kind} label, mean {mean:.4g}"
+        yield name, role, "", f"{1 - profile.labelled[name] / profile.rows:.1%}" if schema.labels else "", ""
+    for role, own in (("weight", schema.weight), *(("key", name) for name in schema.keys)):
+        if own is not None:
+            yield own, role, "", "", ""
     tables = {column: table for table in encoder.tables for column in table.columns}
     for name, column in profile.columns.items():
         role = "dense" if name in schema.dense else "categorical"
@@ -132,16 +142,32 @@ def _describe(profile: Profile, encoder: FeatureEncoder) -> Iterator[tuple[str, 
 def misleading_columns(profile: Profile, rounded: Sequence[str]) -> Iterator[str]:
     """`rounded` are the dense columns that are known to lose distinct values in float32."""
     schema, sample = profile.schema, profile.sample()
-    labels = sample[schema.label].to_numpy() > 0
     remedy = "" if schema.criteo else "; leave it out with dataset.ignore"
-    if profile.positives in (0, profile.rows):
-        yield f"every label is {int(profile.positives > 0)}, so there is nothing to learn"
+    binary = [name for name, kind in schema.targets.items() if kind == BINARY]
+    for label in binary:
+        if (positives := profile.label_sums[label]) in (0, profile.labelled[label]):
+            where = f" in column {label!r}" if schema.labels else ""
+            yield f"every label{where} is {int(positives > 0)}, so there is nothing to learn"
+    labelled = {label: sample.filter(~np.isnan(sample[label].to_numpy())) for label in binary}
+
+    def giveaway(name: str) -> str | None:
+        for label, rows in labelled.items():
+            clicks = rows[label].to_numpy() > 0
+            if name in schema.lists:
+                clue = _list_leak(rows, name, schema.categorical, clicks)
+            else:
+                clue = "alone it" if _auc_alone(rows[name].to_numpy(), clicks) >= _GIVEAWAY_AUC else None
+            if clue:
+                which = f"the label {label!r}" if schema.labels else "the label"
+                return f"column {name!r} gives {which} away: {clue} predicts it almost perfectly{remedy}"
+        return None
+
     for name, column in profile.columns.items():
         if column.values == 0:
             yield f"column {name!r} has no values{remedy}"
         elif name in schema.lists:
-            if leak := _list_leak(sample, name, schema.categorical, labels):
-                yield f"column {name!r} gives the label away: {leak} predicts it almost perfectly{remedy}"
+            if leak := giveaway(name):
+                yield leak
             elif column.longest == 1:
                 yield f"column {name!r} never holds two ids; check dataset.list_separator"
         elif name in schema.categorical and column.distinct >= max(0.97 * profile.rows, _FEWEST_ROWS):
@@ -152,8 +178,8 @@ def misleading_columns(profile: Profile, rounded: Sequence[str]) -> Iterator[str
                 f"column {name!r} has values too close together for float32, which keeps {column.distinct} "
                 "apart; subtract a base from them, such as the earliest time"
             )
-        elif _auc_alone(sample[name].to_numpy(), labels) >= _GIVEAWAY_AUC:
-            yield f"column {name!r} gives the label away: alone it predicts it almost perfectly{remedy}"
+        elif leak := giveaway(name):
+            yield leak
 
 
 def _is_flattened(values: np.ndarray, column: ColumnProfile, is_rounded: bool) -> bool:

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from recsys.data.arrays import is_binary, text_bytes
 from recsys.data.errors import BadValueError, DataError
-from recsys.data.schema import Schema
+from recsys.data.schema import BINARY, Schema
 
 _MISSING_NUMBERS = ["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"]
 _TRUTH_WORDS = {"false": "0", "no": "0", "true": "1", "yes": "1"}
@@ -68,6 +68,25 @@ def read_labels(column: pa.Array, schema: Schema) -> np.ndarray:
     rating = "for a rating, train with dataset.label_threshold, the least that counts as 1"
     refuse((labels != 0) & (labels != 1), column, name, f"0 or 1; {rating}; {two_words}")
     return labels
+
+
+def read_task_labels(column: pa.Array, name: str, kind: str) -> np.ndarray:
+    """float32, with NaN for an empty label."""
+    labels = read_numbers(column, name)
+    other_kind = f"for other numbers, set tasks.{name}.kind"
+    if kind == BINARY:
+        refuse((labels != 0) & (labels != 1) & ~np.isnan(labels), column, name, f"0 or 1; {other_kind}")
+    elif kind == "soft":
+        refuse((labels < 0) | (labels > 1), column, name, f"from 0 to 1; {other_kind}")
+    elif kind == "log_regression":
+        refuse(labels < 0, column, name, f"at least 0; {other_kind}")
+    return labels
+
+
+def read_weights(column: pa.Array, name: str) -> np.ndarray:
+    weights = read_numbers(column, name)
+    refuse(~(weights >= 0), column, name, "a weight of at least 0")
+    return weights
 
 
 def label_words(column: pa.Array, schema: Schema) -> tuple[pa.StringArray, str]:

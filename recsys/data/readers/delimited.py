@@ -126,7 +126,8 @@ class DelimitedFile(RowFile[Block]):
                 column = pc.replace_substring(column, ",", ".")
         elif self._form.decimal == "comma":
             # 1.234 is either a thousand times too small, or from a file that was saved otherwise.
-            if name in schema.dense and (row := pc.index(pc.match_substring(column, "."), True).as_py()) >= 0:
+            row = pc.index(pc.match_substring(column, "."), True).as_py() if name in schema.amounts else -1
+            if row >= 0:
                 cause = f"column {name!r} holds {column[row].as_py()[:60]!r}, but dataset.decimal is comma"
                 raise BadValueError(row, f"{cause}; remove points between thousands, or set it to point")
             if b"," in text_bytes(column):

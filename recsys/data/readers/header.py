@@ -55,7 +55,7 @@ def find_names(
         raise DataError(f"{path} has no rows in its first {len(head)} lines")
     if (schema.criteo or not schema.headerless_columns) and all(map(_SPARSE_ROW.fullmatch, head[:5])):
         raise DataError(f"{path} is in libsvm or libffm format; save it as a table with a column per field")
-    keys = {schema.key(name) for name in (schema.label, *schema.inputs)}
+    keys = {schema.key(name) for name in schema.columns}
 
     def merit(line: HeadLine) -> tuple[int, bool, int]:
         named = len(keys & {schema.key(field) for field in line.fields if len(field) < 1000})
@@ -118,10 +118,12 @@ def _headerless_names(
     path: Path, readings: dict[str, list[HeadLine]], schema: Schema
 ) -> tuple[HeadLine, bool]:
     columns = schema.headerless_columns
-    unlabelled = tuple(name for name in columns if name != schema.label)
+    unlabelled = tuple(name for name in columns if name not in schema.outcomes)
 
     def fit(lines: list[HeadLine]) -> int:
-        return min(max(len(line.fields) for line in lines), len(unlabelled) + (len(columns) == 2))
+        return min(
+            max(len(line.fields) for line in lines), len(unlabelled) + (len(unlabelled) == 1 < len(columns))
+        )
 
     lines = max(readings.values(), key=fit)
     first = lines[0]
@@ -133,7 +135,7 @@ def _headerless_names(
         index = []
     # Separators that end every line add columns with nothing in them.
     has_surplus = any(field for line in lines for field in line.fields[len(index) + len(columns) :])
-    if width < len(unlabelled) or (width > len(columns) and has_surplus):
+    if (width < len(columns) and width != len(unlabelled)) or (width > len(columns) and has_surplus):
         expected = (
             "Criteo's 40 columns (a label, 13 counts and 26 ids) or a header that names them "
             "(label, I1 to I13, C1 to C26)"

@@ -60,12 +60,13 @@ class RowFile(ABC, Generic[Piece]):
 
         def lacking() -> list[str]:
             own = set(map(schema.key, self.names))
-            return [name for name in (schema.label, *schema.inputs) if schema.key(name) not in own]
+            return [name for name in schema.columns if schema.key(name) not in own]
 
         constants = {name: folders[schema.key(name)] for name in lacking() if schema.key(name) in folders}
-        if set(lacking()) - {*constants, *([] if require_label else [schema.label])}:
+        if set(lacking()) - {*constants, *(() if require_label else schema.outcomes)}:
             self.find_all_names()
-            others = set(map(schema.key, elsewhere())) - {*folders, schema.key(schema.label)}
+            never_empty = (name for name in schema.outcomes if name not in schema.labels)
+            others = set(map(schema.key, elsewhere())) - {*folders, *map(schema.key, never_empty)}
             for name in (name for name in lacking() if schema.key(name) in others):
                 constants[name] = None
                 warning = f"column {name!r} is in other files, but not in {self.path}; it is empty there"
@@ -74,10 +75,10 @@ class RowFile(ABC, Generic[Piece]):
             found = schema.find_columns([*self.names, *constants])
         except DataError as error:
             raise DataError(f"{self.names_place}: {error}") from None
-        if require_label and schema.label not in found:
+        if require_label and (absent := [name for name in schema.outcomes if name not in found]):
             raise DataError(
-                f"{self.names_place}: no label column {schema.label!r}, which training needs; "
-                f"the columns are {listed(self.names)}"
+                f"{self.names_place}: no {'label ' * (absent[0] in schema.targets)}column {absent[0]!r}, "
+                f"which training needs; the columns are {listed(self.names)}"
             )
         self.schema, self._constants = schema, constants
         self.positions = {name: at for name, at in found.items() if name not in constants}
