@@ -31,6 +31,7 @@ class JaggedBatch:
         weights: `[ids]`, optional. Each looked-up row is multiplied by its weight before pooling.
         keys: Feature names, optional. With them, a collection refuses features in the wrong order.
         padded: Whether `values` may have unused room after the last offset.
+        feature_capacity: The most ids that an unpooled feature may have, optional. It gets so many vectors.
     """
 
     values: Tensor
@@ -40,6 +41,7 @@ class JaggedBatch:
     weights: Tensor | None = None
     keys: Sequence[str] | None = None
     padded: bool = False
+    feature_capacity: int | None = None
 
     def __post_init__(self) -> None:
         check_indices("values", self.values, dims=1)
@@ -65,6 +67,8 @@ class JaggedBatch:
             object.__setattr__(self, "keys", tuple(self.keys))
             if len(self.keys) != self.num_features:
                 raise ValueError(f"got {len(self.keys)} keys for {self.num_features} features")
+        if self.feature_capacity is not None and self.feature_capacity < 0:
+            raise ValueError(f"feature_capacity must be at least 0, got {self.feature_capacity}")
         mark_length_dynamic(self.values)
         mark_length_dynamic(self.weights)
 
@@ -145,13 +149,17 @@ class JaggedBatch:
     def device(self) -> torch.device:
         return self.values.device
 
+    def most_ids_in_a_feature(self) -> int:
+        """The least `feature_capacity` that suits any feature. On a GPU it waits for the device."""
+        return int(self.offsets[:: self.batch_size].diff().max()) if self.batch_size else 0
+
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> Self:
         return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> Self:
         return self._map(Tensor.pin_memory)
 
-    def with_capacity(self, capacity: int) -> Self:
+    def with_capacity(self, capacity: int, feature_capacity: int | None = None) -> Self:
         """A copy with room for `capacity` ids, whose shapes stay fixed under `copy_`, for CUDA graphs."""
         buffer = replace(
             self,
@@ -159,6 +167,7 @@ class JaggedBatch:
             offsets=torch.empty_like(self.offsets),
             weights=None if self.weights is None else self.weights.new_zeros(capacity),
             padded=True,
+            feature_capacity=feature_capacity,
         )
         return buffer.copy_(self)
 

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
 MODES = ("sum", "mean", "max")
+# The one-id bags that an unpooled feature adds to each example of a lookup; see `layers/unpooled.py`.
+SLOTS = 32
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class TableSpec:
         mode: How a bag is pooled: `"sum"`, `"mean"` or `"max"`.
         padding_idx: An id that is left out of its bag. A negative one counts from the end.
         scale_grad_by_freq: Divide a row's gradient by how often its id occurs in the call.
+        unpooled: Those of the `features` that give a vector for each id, not for each bag.
     """
 
     name: str
@@ -30,6 +33,7 @@ class TableSpec:
     mode: str = "sum"
     padding_idx: int | None = None
     scale_grad_by_freq: bool = False
+    unpooled: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if not is_valid_table_name(self.name):
@@ -47,6 +51,12 @@ class TableSpec:
                 f"table {self.name!r}: features must be a sequence of names, such as ({self.features!r},)"
             )
         object.__setattr__(self, "features", tuple(self.features) or (self.name,))
+        if isinstance(self.unpooled, str) or not set(self.unpooled) <= set(self.features):
+            raise ValueError(
+                f"table {self.name!r}: unpooled must be a sequence of some of its features {self.features}, "
+                f"got {self.unpooled!r}"
+            )
+        object.__setattr__(self, "unpooled", tuple(name for name in self.features if name in self.unpooled))
         if self.mode not in MODES:
             raise ValueError(f"table {self.name!r}: mode must be one of {MODES}, got {self.mode!r}")
         if self.padding_idx is not None:
@@ -56,6 +66,16 @@ class TableSpec:
                     f"table {self.name!r}: padding_idx {padding_idx} is outside the range [{-rows}, {rows})"
                 )
             object.__setattr__(self, "padding_idx", padding_idx % rows)
+
+    @property
+    def pooled_dim(self) -> int:
+        """Its columns in a collection's pooled output."""
+        return self.embedding_dim * (len(self.features) - len(self.unpooled))
+
+    @property
+    def num_slots(self) -> int:
+        """Its bags for each example of a lookup: the features that the engine sees."""
+        return len(self.features) + (SLOTS - 1) * len(self.unpooled)
 
     def _integer(self, field: str) -> int:
         value = getattr(self, field)

@@ -8,7 +8,7 @@ import torch
 
 from recsys.distributed.placement import Placement
 from recsys.kernels.messages import MOST_SHARERS, shares_rows
-from recsys.tables import TableSpec
+from recsys.tables import SLOTS, TableSpec
 
 # Numbers of state for each weight, and for each row.
 OPTIMIZER_STATE = {
@@ -43,6 +43,11 @@ class Workload:
     def ids(self, spec: TableSpec) -> float:
         return self.batch_size * sum(self.bag_sizes[feature] for feature in spec.features)
 
+    def vectors(self, spec: TableSpec) -> float:
+        """That a lookup of the whole table gives."""
+        unpooled = sum(max(self.bag_sizes[feature], SLOTS) for feature in spec.unpooled)
+        return float(self.batch_size * (len(spec.features) - len(spec.unpooled) + unpooled))
+
 
 def _shapes(placement: Placement) -> tuple[np.ndarray, np.ndarray]:
     shards = np.array([placement.shard(rank) for rank in range(placement.world_size)], dtype=np.int64)
@@ -61,11 +66,12 @@ def _requests(placement: Placement, workload: Workload) -> tuple[float, float]:
     for feature in spec.features:
         size = workload.bag_sizes[feature]
         count = workload.batch_size * size
-        if shares_rows(size, 1, ranks) and not spec.scale_grad_by_freq:
+        alone = feature in spec.unpooled
+        if shares_rows(1 if alone else size, 1, ranks) and not spec.scale_grad_by_freq:
             distinct = ranks * _hit(spec.num_embeddings, count / ranks)
             count = own = distinct + (count - distinct) / MOST_SHARERS
         else:
-            own = count if spec.mode == "max" else workload.batch_size * _hit(ranks, size)
+            own = count if alone or spec.mode == "max" else workload.batch_size * _hit(ranks, size)
         requests, ids = requests + own, ids + count
     return requests, ids
 
@@ -78,7 +84,7 @@ def _hit(targets: int, throws: float) -> float:
 def traffic(placement: Placement, workload: Workload) -> float:
     """Bytes that a rank sends to others in a step, averaged over ranks. All-reduces count as rings."""
     spec, ranks, number = placement.spec, placement.world_size, workload.sum_bytes
-    bags = workload.batch_size * len(spec.features)
+    bags = workload.vectors(spec)
     lengths, ids = bags * INDEX_BYTES, workload.ids(spec) * INDEX_BYTES
     vectors = 2 * bags * spec.embedding_dim * number  # forward and backward
     if placement.sharding == "table":
@@ -98,7 +104,7 @@ def work(placement: Placement, workload: Workload) -> np.ndarray:
     """Each rank's share of a step's time, in picoseconds. Ids are taken to be uniform."""
     spec, ranks = placement.spec, placement.world_size
     rows, dim = _shapes(placement)
-    ids, vectors, asking = workload.ids(spec), float(workload.batch_size * len(spec.features)), 0.0
+    ids, vectors, asking = workload.ids(spec), workload.vectors(spec), 0.0
     if placement.by_row:
         vectors, served = _requests(placement, workload)
         asking = ids * PER_ID_ASKED + vectors * spec.embedding_dim * workload.sum_bytes * PER_ANSWER_BYTE

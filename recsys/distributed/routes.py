@@ -39,8 +39,8 @@ class Routes:
             for server in {WHOLE: [placement.owner], REPLICAS: [rank]}.get(kind, range(self.ranks)):
                 self.served[kind][server].append(table)
         specs = [placement.spec for placement in placements]
-        self._tables = [table for table, spec in enumerate(specs) for _ in spec.features]
-        self._features = list(accumulate((len(spec.features) for spec in specs), initial=0))
+        self._tables = [table for table, spec in enumerate(specs) for _ in range(spec.num_slots)]
+        self._features = list(accumulate((spec.num_slots for spec in specs), initial=0))
         self._columns = list(accumulate((specs[table].embedding_dim for table in self._tables), initial=0))
         self.output_dim = self._columns[-1]
         self.slots = {kind: [len(self._slots(kind, at)) for at in range(self.ranks)] for kind in self.served}

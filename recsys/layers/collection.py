@@ -11,16 +11,17 @@ from recsys.distributed.planner import plan_sharding
 from recsys.jagged import JaggedBatch
 from recsys.layers.base import TableLayer, TableSet
 from recsys.layers.initialization import Initializer, draw_seed, initialize, uniform_by_rows
-from recsys.layers.inputs import bags_from_batch
+from recsys.layers.unpooled import ReadsBatches
 from recsys.ops.layout import Layout, Table, layout_of
 from recsys.ops.passes import check_dtype
 from recsys.tables import TableSpec, check_specs
 
 
-class EmbeddingBagCollection(TableLayer):
+class EmbeddingBagCollection(TableLayer, ReadsBatches):
     """Pools a `JaggedBatch` into `[batch, output_dim]`: each feature's vector, in the order of the specs.
 
-    Each table is one parameter, named after it.
+    Each table is one parameter, named after it. If a table has `unpooled` features, a call returns
+    `Embeddings`.
 
     Args:
         specs: The tables.
@@ -49,8 +50,7 @@ class EmbeddingBagCollection(TableLayer):
         check_dtype("dtype", dtype)
         check_dtype("output_dtype", output_dtype)
         layout = layout_of(map(Table.from_spec, self.specs), out_of_range=out_of_range)
-        self.features = tuple(feature for spec in self.specs for feature in spec.features)
-        self.output_dim = layout.output_dim
+        self._name_features(self.specs)
         self.output_dtype = output_dtype
         self.sparse = sparse
         self._init = init
@@ -87,9 +87,10 @@ class EmbeddingBagCollection(TableLayer):
         for spec, table in zip(self.specs, self._tables.layout.tables, strict=True):
             initialize(self.table(spec.name), table, spec, self._init, seed)
 
-    def forward(self, batch: JaggedBatch) -> Tensor:
-        bags, weights = bags_from_batch(batch, self.features), self._weights()
-        return self._lookup(self._tables, weights, bags, self.output_dtype or weights[0].dtype)
+    def forward(self, batch: JaggedBatch) -> Any:
+        bags, weights = self._bags(batch), self._weights()
+        output = self._lookup(self._tables, weights, bags, self.output_dtype or weights[0].dtype)
+        return self._results(batch, output)
 
     def extra_repr(self) -> str:
         return "\n".join(

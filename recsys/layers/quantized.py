@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from recsys.devices import Device
 from recsys.jagged import JaggedBatch, kind_of
 from recsys.kernels.arguments import Bags, Packing
-from recsys.layers.inputs import bags_from_arguments, bags_from_batch
+from recsys.layers.inputs import bags_from_arguments
 from recsys.layers.single import single_table_name
+from recsys.layers.unpooled import ReadsBatches
 from recsys.ops import custom_ops, packing, passes
 from recsys.ops.faults import raise_reported
 from recsys.ops.layout import Table, layout_of
@@ -187,7 +188,7 @@ class QuantizedEmbeddingBag(_PackedTables):
         return f"{self.num_embeddings}, {self.embedding_dim}, bits={self.bits}, mode={self.mode!r}"
 
 
-class QuantizedEmbeddingBagCollection(_PackedTables):
+class QuantizedEmbeddingBagCollection(_PackedTables, ReadsBatches):
     """Packed tables, called like `EmbeddingBagCollection` and looked up in one launch.
 
     `bits` is 8, 4 or 2, or a mapping that gives one of them for each table's name. In the `state_dict`, a
@@ -209,8 +210,7 @@ class QuantizedEmbeddingBagCollection(_PackedTables):
         keys = [(name, f"_index_map_{name}") for name in names]
         # Ahead of the buffers, since a table may have one of these names.
         self.specs = specs
-        self.features = tuple(feature for spec in specs for feature in spec.features)
-        self.output_dim = sum(spec.embedding_dim * len(spec.features) for spec in specs)
+        self._name_features(specs)
         super().__init__(specs, _in_order("bits", by_name, names), keys, device, out_of_range)
 
     @classmethod
@@ -247,8 +247,8 @@ class QuantizedEmbeddingBagCollection(_PackedTables):
         """For each id its row in `table(name)`, or -1. None if the table is not pruned."""
         return self._buffers[self._keys_of(name)[1]]
 
-    def forward(self, batch: JaggedBatch) -> Tensor:
-        return self._pool(bags_from_batch(batch, self.features))
+    def forward(self, batch: JaggedBatch) -> Any:
+        return self._results(batch, self._pool(self._bags(batch)))
 
     def extra_repr(self) -> str:
         return "\n".join(

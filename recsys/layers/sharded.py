@@ -12,7 +12,7 @@ from recsys.jagged import JaggedBatch
 from recsys.kernels.arguments import Bags
 from recsys.layers.base import TableSet
 from recsys.layers.collection import EmbeddingBagCollection
-from recsys.layers.inputs import bags_from_arguments, bags_from_batch
+from recsys.layers.inputs import bags_from_arguments
 from recsys.layers.lanes import Parcel, RowLane
 from recsys.layers.sharded_base import PlanLike, ShardedLayer, own_copy
 from recsys.layers.single import single_table_name
@@ -63,10 +63,10 @@ class ShardedEmbeddingBagCollection(ShardedLayer, EmbeddingBagCollection):
         self.table(name)  # refuses an unknown name
         return self._gather(self._names.index(name))
 
-    def forward(self, batch: JaggedBatch) -> Tensor:
+    def forward(self, batch: JaggedBatch) -> Any:
         if self._ranks is None:
             return super().forward(batch)
-        return self._lookup_across_ranks(*self._reading(batch), self.output_dtype)
+        return self._results(batch, self._lookup_across_ranks(*self._reading(batch), self.output_dtype))
 
     def prefetch(self, batch: JaggedBatch) -> None:
         """Start to exchange the ids of a later call with this `batch`. Every rank must call it, or none."""
@@ -74,7 +74,7 @@ class ShardedEmbeddingBagCollection(ShardedLayer, EmbeddingBagCollection):
 
     def _reading(self, batch: JaggedBatch) -> tuple[tuple[Any, ...], Callable[[], Bags]]:
         tensors = (batch.values, batch.offsets, batch.weights) if isinstance(batch, JaggedBatch) else ()
-        return (batch, *tensors), lambda: bags_from_batch(batch, self.features)
+        return (batch, *tensors), lambda: self._bags(batch)
 
     def extra_repr(self) -> str:
         lines = zip(super().extra_repr().splitlines(), self.plan.shardings.values(), strict=False)

@@ -11,6 +11,9 @@ from recsys.jagged import OffsetsError
 from recsys.kernels.arguments import BAD_ID_REPORT, REFUSAL_REPORT, FaultLine
 from recsys.ops.layout import Layout, Table, layout_from_number
 
+# Stands for the offsets of an unpooled feature that fall, or that span more ids than there is room for.
+UNFIT_OFFSET = -(2**31) + 1
+
 
 class RefusedError(RuntimeError):
     def __init__(self) -> None:
@@ -28,6 +31,11 @@ def bad_id(table: Table, value: int) -> IndexError:
 
 
 def bad_offsets(table: Table, bag: int, start: int, end: int, num_ids: int) -> OffsetsError:
+    if UNFIT_OFFSET in (start, end):
+        return OffsetsError(
+            f"table {table.name!r}: the offsets of an unpooled feature must rise, and span no more ids than "
+            "the batch has, nor than its feature_capacity"
+        )
     if bag == 0 and start != 0:
         cause = f"the first offset is {start}, not 0"
     elif not (0 <= start <= num_ids and 0 <= end <= num_ids):

@@ -35,7 +35,7 @@ class Table(NamedTuple):
             spec.name,
             spec.num_embeddings,
             spec.embedding_dim,
-            len(spec.features),
+            spec.num_slots,
             spec.mode,
             spec.padding_idx,
             bool(spec.scale_grad_by_freq),

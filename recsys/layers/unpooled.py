@@ -1,0 +1,136 @@
+"""Features that give a vector for each id, through the same lookup as those that are pooled.
+
+The engine sees such a feature as `SLOTS` features of one-id bags, which its ids fill one after another,
+whatever example they belong to. If they need more bags, the batch gains examples, whose pooled features are
+empty. Only the offsets change, so backends, shardings and optimizers know nothing of it.
+"""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from recsys.jagged import JaggedBatch
+from recsys.kernels.arguments import Bags
+from recsys.layers.inputs import bags_from_batch
+from recsys.ops.faults import UNFIT_OFFSET
+from recsys.tables import SLOTS, TableSpec
+
+
+class JaggedVectors(NamedTuple):
+    """Example `b` has the vectors `values[offsets[b]:offsets[b + 1]]`. Any after the last offset are zero."""
+
+    values: Tensor  # [ids or capacity, dim]
+    offsets: Tensor  # [batch + 1], from 0
+
+
+class Embeddings(NamedTuple):
+    """What a collection with unpooled features returns."""
+
+    pooled: Tensor  # [batch, output_dim]: the other features
+    unpooled: dict[str, JaggedVectors]
+
+
+class _Unpooling:
+    """Turns a batch into the engine's bags, and the engine's output into `Embeddings`."""
+
+    def __init__(self, specs: Sequence[TableSpec]) -> None:
+        features = tuple(feature for spec in specs for feature in spec.features)
+        self._names = [feature for spec in specs for feature in spec.features if feature in spec.unpooled]
+        self._places = [features.index(name) for name in self._names]
+        dims = [spec.embedding_dim for spec in specs for _ in spec.features]
+        # An unpooled feature, or neighbouring pooled ones: its name or None, first feature and end.
+        self._runs: list[tuple[str | None, int, int]] = []
+        for name, run in groupby(features, lambda name: name if name in self._names else None):
+            first = self._runs[-1][2] if self._runs else 0
+            self._runs.append((name, first, first + len(list(run))))
+        self._widths = [
+            sum(dims[first:end]) * (1 if name is None else SLOTS) for name, first, end in self._runs
+        ]
+
+    def bags(self, batch: JaggedBatch) -> Bags:
+        size, offsets, bounds = batch.batch_size, batch.offsets, self._bounds(batch)
+        starts, counts = bounds[:, :1], bounds[:, -1:] - bounds[:, :1]
+        room = self._room(batch)
+        if room is None:
+            room = max(self._exact_counts(batch, counts))
+            # Few distinct batch sizes, because sharded tables agree on their messages anew for each.
+            room += -room % (1 << max(room.bit_length() - 4, 0))
+        examples = max(size, -(-room // SLOTS))
+        slots = starts + torch.arange(SLOTS * examples, dtype=offsets.dtype, device=offsets.device).minimum(
+            counts
+        )
+        # The engine does not see these features' own offsets, so it is given a bad one in their place.
+        unfit = (bounds[:, :-1] > bounds[:, 1:]).any(1) | (counts[:, 0] > room)
+        slots[:, 1].masked_fill_(unfit, UNFIT_OFFSET)
+        pooled = offsets[:-1].view(-1, size)
+        if examples > size:
+            pooled = torch.cat([pooled, offsets[size::size, None].expand(-1, examples - size)], 1)
+        parts = [
+            pooled[first:end].flatten() if name is None else slots[self._names.index(name)]
+            for name, first, end in self._runs
+        ]
+        return Bags(batch.values, torch.cat([*parts, offsets[-1:]]), batch.weights, examples, batch.padded)
+
+    def embeddings(self, batch: JaggedBatch, output: Tensor) -> Embeddings:
+        bounds, room = self._bounds(batch), self._room(batch)
+        offsets = bounds - bounds[:, :1]
+        rows = self._exact_counts(batch, offsets[:, -1:]) if room is None else [room] * len(offsets)
+        pooled, unpooled = [], {}
+        for (name, _, _), part in zip(self._runs, output.split(self._widths, 1), strict=True):
+            if name is None:
+                pooled.append(part[: batch.batch_size])
+            else:
+                at, by_slot = self._names.index(name), part.unflatten(1, (SLOTS, -1)).transpose(0, 1)
+                values = by_slot.flatten(0, 1)[: rows[at]].contiguous()
+                # A GPU reports bad offsets later. Until then they must not lead anyone outside the vectors.
+                unpooled[name] = JaggedVectors(values, offsets[at].clamp(0, values.shape[0]))
+        return Embeddings(torch.cat(pooled or [output[: batch.batch_size, :0]], 1), unpooled)
+
+    def _bounds(self, batch: JaggedBatch) -> Tensor:
+        """The offsets of each unpooled feature, `[features, batch + 1]`."""
+        size = batch.batch_size
+        return torch.stack([batch.offsets[at * size : (at + 1) * size + 1] for at in self._places])
+
+    @staticmethod
+    def _room(batch: JaggedBatch) -> int | None:
+        """The vectors that each feature gets if the host is not to wait for their numbers."""
+        if batch.feature_capacity is not None:
+            return batch.feature_capacity
+        return batch.values.shape[0] if batch.padded or torch.compiler.is_compiling() else None
+
+    @staticmethod
+    def _exact_counts(batch: JaggedBatch, counts: Tensor) -> list[int]:
+        return [min(max(count, 0), batch.values.shape[0]) for (count,) in counts.tolist()]
+
+
+class ReadsBatches:
+    """What every collection does before and after its lookup."""
+
+    specs: tuple[TableSpec, ...]
+    _unpooling: _Unpooling | None = None
+
+    def by_feature(self, pooled: Tensor) -> dict[str, Tensor]:
+        """Each pooled feature's columns of a call's output, as views."""
+        dims = {
+            name: spec.embedding_dim
+            for spec in self.specs
+            for name in spec.features
+            if name not in spec.unpooled
+        }
+        return dict(zip(dims, pooled.split(list(dims.values()), 1) if dims else (), strict=True))
+
+    def _name_features(self, specs: Sequence[TableSpec]) -> None:
+        self.features = tuple(feature for spec in specs for feature in spec.features)
+        self.output_dim = sum(spec.pooled_dim for spec in specs)
+        if any(spec.unpooled for spec in specs):
+            self._unpooling = _Unpooling(specs)
+
+    def _bags(self, batch: JaggedBatch) -> Bags:
+        bags = bags_from_batch(batch, self.features)
+        return bags if self._unpooling is None or bags.batch_size == 0 else self._unpooling.bags(batch)
+
+    def _results(self, batch: JaggedBatch, output: Tensor) -> Tensor | Embeddings:
+        return output if self._unpooling is None else self._unpooling.embeddings(batch, output)
