@@ -1,8 +1,9 @@
 """Which rows to train on, and how to split and encode them."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field
 from string import punctuation
+from typing import Any
 
 from recsys.errors import ConfigError, require
 
@@ -19,13 +20,20 @@ COLUMN_SETTINGS = (
     "ignore",
     "columns",
 )
-RANKING_SETTINGS = ("labels", "weight", "group", "ignore_others")
+RANKING_SETTINGS = (
+    *("labels", "weight", "group", "ignore_others", "time", "time_unit", "time_features", "vectors"),
+    *("sequences", "side_tables", "histories", "rates"),
+)
 FORM_SETTINGS = ("separator", "quote", "escape", "decimal", "text_encoding", "positive")
 MAX_TABLE_ROWS = 2**31 - 1  # Rows are cached as int32.
+MAX_BAG_IDS = 65_536
+TIME_UNITS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}  # In nanoseconds.
 
+_MAX_LAG_SECONDS = 10**9
 _CHOICES = {
-    "name": ("criteo_small", "criteo_kaggle", "criteo_1tb", "custom", "synthetic"),
-    "split": ("random", "ordered"),
+    "name": ("criteo_small", "criteo_kaggle", "criteo_1tb", "custom", "kuairand", "synthetic"),
+    "split": ("random", "ordered", "time"),
+    "time_unit": tuple(TIME_UNITS),
     "encoding": ("vocabulary", "hash"),
 }
 
@@ -57,6 +65,73 @@ class FileForm:
 
     def _require(self, key: str, holds: bool, expected: str) -> None:
         require(key, getattr(self, key), holds, expected)
+
+
+@dataclass(frozen=True)
+class SideTableSettings:
+    """One of `dataset.side_tables`."""
+
+    path: str | None = None
+    key: str = ""
+
+    def checks(self) -> dict[str, tuple[bool, str]]:
+        """For each key, whether it is right, and what it must be."""
+        return {"path": (bool(self.path), "the table's file, folder or glob"), "key": _is_column(self.key)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _EarlierRows:
+    by: Any = field(default_factory=list)  # A column or a list of them, and a list from then on.
+    lag_seconds: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._listed("by")
+
+    def _listed(self, key: str) -> None:
+        if isinstance(names := getattr(self, key), str):
+            object.__setattr__(self, key, [names])
+
+    def checks(self) -> dict[str, tuple[bool, str]]:
+        return {
+            "by": (_are_names(self.by) and len(self.by) > 0, "a column, or a list of them"),
+            "lag_seconds": (0 <= self.lag_seconds <= _MAX_LAG_SECONDS, f"from 0 to {_MAX_LAG_SECONDS}"),
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class HistorySettings(_EarlierRows):
+    """One of `dataset.histories`."""
+
+    of: str = ""
+    where: str | None = None
+    length: int = 50
+    ages: bool = True
+    outcomes: list[str] | None = None
+
+    def checks(self) -> dict[str, tuple[bool, str]]:
+        return super().checks() | {
+            "of": _is_column(self.of),
+            "length": (1 <= self.length <= MAX_BAG_IDS, f"from 1 to {MAX_BAG_IDS}"),
+            "outcomes": (_are_names(self.outcomes or []), "a list of labels, or null"),
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class RateSettings(_EarlierRows):
+    """One of `dataset.rates`."""
+
+    of: Any = None  # As `by`, or null.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._listed("of")
+
+    def checks(self) -> dict[str, tuple[bool, str]]:
+        is_right = self.of is None or _are_names(self.of)
+        return super().checks() | {"of": (is_right, "a label, a list of them, or null")}
+
+
+_ENTRIES = {"side_tables": SideTableSettings, "histories": HistorySettings, "rates": RateSettings}
 
 
 @dataclass(frozen=True)
@@ -100,6 +175,15 @@ class DatasetSettings(FileForm):
     weight: str | None = None
     group: str | None = None
     negative_rate: float = 1.0
+    time: str | None = None
+    time_unit: str = "s"
+    time_features: list[str] = field(default_factory=lambda: ["hour", "weekday"])
+    vectors: list[str] = field(default_factory=list)
+    sequences: list[list[str]] = field(default_factory=list)
+    hash_sizes: dict[str, int] = field(default_factory=dict)
+    side_tables: dict[str, SideTableSettings] = field(default_factory=dict)
+    histories: dict[str, HistorySettings] = field(default_factory=dict)
+    rates: dict[str, RateSettings] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -112,9 +196,13 @@ class DatasetSettings(FileForm):
         for key in ("valid_fraction", "test_fraction"):
             self._require(key, 0 <= getattr(self, key) < 1, "at least 0 and below 1")
         self._require("negative_rate", 0 < self.negative_rate <= 1, "above 0 and at most 1")
-        self._require("test_first", self.split == "ordered" or not self.test_first, "false with split=random")
+        self._require(
+            "test_first", self.split == "ordered" or not self.test_first, f"false with split={self.split}"
+        )
         self._require("seed", self.seed >= 0, "at least 0")
-        self._require("hash_rows", 1 <= self.hash_rows <= MAX_TABLE_ROWS, f"from 1 to {MAX_TABLE_ROWS}")
+        sizes = {f"hash_sizes.{name}": rows for name, rows in self.hash_sizes.items()}
+        for key, rows in {"hash_rows": self.hash_rows, **sizes}.items():
+            require(f"dataset.{key}", rows, 1 <= rows <= MAX_TABLE_ROWS, f"from 1 to {MAX_TABLE_ROWS}")
         self._require("dense_buckets", self.dense_buckets == 0 or self.dense_buckets >= 2, "0, or at least 2")
         if (
             self.valid_path is None
@@ -132,19 +220,27 @@ class DatasetSettings(FileForm):
         for key in ("valid_path", "test_path"):
             if getattr(self, key) is not None and self.path is None:
                 raise ConfigError(f"dataset.{key} needs dataset.path, the file to train on")
-        if self.name == "custom" and self.path is None:
+        if self.is_custom and self.path is None:
             raise ConfigError("dataset.path must name the file, folder, glob or hub dataset to train on")
         self._check_columns()
+        self._check_relations()
+
+    @property
+    def is_custom(self) -> bool:
+        """Whether the settings say what the columns are. Otherwise they are Criteo's."""
+        return self.name in ("custom", "kuairand")
 
     @property
     def label_names(self) -> list[str]:
         return [*self.labels] if self.label is None else [self.label]
 
     def is_set(self, key: str) -> bool:
-        return getattr(self, key) not in (getattr(DatasetSettings, key, None), [], (), {})
+        own, value = self.__dataclass_fields__[key], getattr(self, key)
+        default = own.default if own.default_factory is MISSING else own.default_factory()
+        return (list(value) if isinstance(value, tuple) else value) != default
 
     def _check_columns(self) -> None:
-        for key in ("labels", "dense", "categorical", "lists", "ignore", "columns", "hashed"):
+        for key in ("labels", "vectors", "dense", "categorical", "lists", "ignore", "columns", "hashed"):
             self._require(key, _are_names(getattr(self, key)), "a list of column names, such as [age,price]")
         are_pairs = all(_are_names(pair) and len(pair) == 2 for pair in self.list_weights)
         self._require("list_weights", are_pairs, "pairs of columns, such as [[history,scores]]")
@@ -153,7 +249,7 @@ class DatasetSettings(FileForm):
         are_groups = all(_are_names(group) and len(group) >= 2 for group in self.shared_tables)
         self._require("shared_tables", are_groups, "groups of columns, such as [[item,history]]")
         self._require("list_separator", self.list_separator != "", "at least one character")
-        for key in ("label", "weight", "group"):
+        for key in ("label", "weight", "group", "time"):
             self._require(key, str(getattr(self, key)).strip() != "", "a column's name")
         for key in ("label", "label_threshold", "positive") if self.labels else ():
             self._require(key, getattr(self, key) is None, "left out with dataset.labels")
@@ -161,9 +257,31 @@ class DatasetSettings(FileForm):
         self._require(
             "positive", None in (self.positive, self.label_threshold), "null with a label_threshold"
         )
-        if self.name != "custom":
+        if not self.is_custom:
             for key in filter(self.is_set, COLUMN_SETTINGS + RANKING_SETTINGS):
                 self._require(key, False, f"left out with dataset={self.name}; it is for dataset=custom")
+
+    def _check_relations(self) -> None:
+        are_pairs = all(_are_names(pair) and len(pair) == 2 for pair in self.sequences)
+        self._require("sequences", are_pairs, "pairs of a list and a column, such as [[history,item]]")
+        are_parts = _are_names(self.time_features) and {*self.time_features} <= {"hour", "weekday"}
+        self._require("time_features", are_parts, "a list of any of hour, weekday")
+        if self.time is None:
+            self._require("split", self.split != "time", "random or ordered, unless dataset.time is given")
+            for key in filter(self.is_set, ("time_unit", "time_features", "histories", "rates")):
+                raise ConfigError(f"dataset.{key} needs dataset.time, the column with each row's time")
+        for key, kind in _ENTRIES.items():
+            entries = {
+                name: kind(**own) if isinstance(own, dict) else own
+                for name, own in getattr(self, key).items()
+            }
+            object.__setattr__(self, key, entries)
+            for name, own in entries.items():
+                self._require(key, name != "" and name == name.strip(), "named, with no space at either end")
+                for part, check in own.checks().items():
+                    require(f"dataset.{key}.{name}.{part}", getattr(own, part), *check)
+        if both := sorted(self.histories.keys() & self.rates.keys()):
+            raise ConfigError(f"dataset.histories and dataset.rates both have {both[0]!r}; rename one")
 
     def _require(self, key: str, holds: bool, expected: str) -> None:
         require(f"dataset.{key}", getattr(self, key), holds, expected)
@@ -173,6 +291,10 @@ class DatasetConfig(DatasetSettings):
     """The same settings for `recsys.data.prepare`, in an object whose fields can be assigned."""
 
     __setattr__ = object.__setattr__
+
+
+def _is_column(name: object) -> tuple[bool, str]:
+    return isinstance(name, str) and name.strip() != "", "a column's name"
 
 
 def _are_names(names: object) -> bool:

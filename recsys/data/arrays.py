@@ -3,7 +3,7 @@
 Stored runs depend on the values of the hash and of the orders, which must never change.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Self
@@ -132,6 +132,29 @@ def bag_lengths(bags: pa.Array) -> np.ndarray:
 
 def bag_values(bags: pa.Array) -> np.ndarray:
     return bags.flatten().to_numpy()
+
+
+def make_vectors(values: np.ndarray) -> pa.FixedSizeListArray:
+    return pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
+
+
+def vector_values(vectors: pa.Array) -> np.ndarray:
+    """`[rows, width]`."""
+    return vectors.flatten().to_numpy().reshape(-1, vectors.type.list_size)
+
+
+def signed_log(numbers: np.ndarray) -> np.ndarray:
+    # For float32 values, `log` in float64 is exact enough, and several times faster than `log1p`.
+    return np.copysign(np.log(np.abs(numbers).astype(np.float64) + 1), numbers)
+
+
+def with_prefix(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {prefix + name: array for name, array in arrays.items()}
+
+
+def without_prefix(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Those that have it."""
+    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
 
 
 @dataclass(frozen=True)

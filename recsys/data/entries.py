@@ -7,8 +7,10 @@ import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 
+import pyarrow as pa
 from filelock import FileLock
 
 from recsys.data.errors import DataError
@@ -62,6 +64,15 @@ def writing_in(folder: Path) -> Iterator[None]:
         raise DataError(
             f"cannot write the cache in {folder}: {error}; set dataset.cache_dir to another folder"
         ) from error
+
+
+def stage(chunks: Iterator[pa.Table], path: Path) -> pa.Table:
+    """Write `chunks`, of which there is at least one, to `path` and map them, so that text is parsed once."""
+    first = next(chunks)
+    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, first.schema) as writer:
+        for chunk in chain([first], chunks):
+            writer.write_table(chunk)
+    return pa.ipc.open_stream(pa.memory_map(str(path))).read_all()
 
 
 def _remove_abandoned_drafts(folder: Path) -> None:

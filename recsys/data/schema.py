@@ -2,22 +2,72 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from functools import cached_property
 from typing import Any, Self
 
 import pyarrow as pa
 
-from recsys.config.dataset import FileForm
+from recsys.config.dataset import MAX_BAG_IDS as MAX_BAG_IDS
+from recsys.config.dataset import TIME_UNITS, FileForm
 from recsys.data.errors import DataError
 
 BINARY = "binary"
 LABEL_KINDS = (BINARY, "soft", "regression", "log_regression")
+FRACTIONS = (BINARY, "soft")
+ALL_ROWS = ""  # The rate that has one key for every row. No setting can name another like it.
 MAX_COLUMNS = 10_000
-MAX_BAG_IDS = 65_536
 RECBOLE_TYPE = re.compile(r"(?<=.):(token|float)(_seq)?$")
 _CRITEO_LONG_NAME = re.compile(r"^(?:(i)nteger|(c)ategorical)feature(?=\d+$)")
+
+
+@dataclass(frozen=True)
+class SideTable:
+    """`columns` are those that it adds, without its key."""
+
+    name: str
+    key: str
+    columns: tuple[str, ...]
+
+
+class _Lagged:
+    lag_seconds: float
+
+    @property
+    def lag(self) -> int:
+        """In nanoseconds."""
+        return round(Decimal(str(self.lag_seconds)) * TIME_UNITS["s"])
+
+
+@dataclass(frozen=True)
+class History(_Lagged):
+    """One of `dataset.histories`, with the columns' own names."""
+
+    name: str
+    of: str
+    by: tuple[str, ...]
+    where: str | None
+    length: int
+    lag_seconds: float
+    ages: bool
+    outcomes: tuple[str, ...]
+
+    @property
+    def extras(self) -> tuple[str, ...]:
+        """The lists that run beside its ids."""
+        return tuple(f"{self.name}_{part}" for part in ("age",) * self.ages + self.outcomes)
+
+
+@dataclass(frozen=True)
+class Rate(_Lagged):
+    """One of `dataset.rates`, with the columns' own names."""
+
+    name: str
+    by: tuple[str, ...]
+    of: tuple[str, ...]
+    lag_seconds: float
 
 
 @dataclass(frozen=True)
@@ -37,6 +87,9 @@ class Schema:
         labels: Those of `dataset.labels`, which may be empty in a row. `label` is then the first.
         weight: The column with each row's weight, and `group` the one whose rows are ranked together.
         keys: Columns with one id in each row, which are read but are no feature.
+        vectors: The width of each column that holds a list of numbers.
+        sequences: Pairs of one of `lists` and the one of `categorical` that attends to it.
+        side_tables: In the order in which they are joined. Their columns are among the others here.
     """
 
     label: str
@@ -56,6 +109,14 @@ class Schema:
     weight: str | None = None
     group: str | None = None
     keys: tuple[str, ...] = ()
+    time: str | None = None
+    time_unit: str = "s"
+    time_features: tuple[str, ...] = ()
+    vectors: dict[str, int] = field(default_factory=dict)
+    sequences: tuple[tuple[str, str], ...] = ()
+    side_tables: tuple[SideTable, ...] = ()
+    histories: tuple[History, ...] = ()
+    rates: tuple[Rate, ...] = ()
 
     @cached_property
     def targets(self) -> dict[str, str]:
@@ -65,27 +126,86 @@ class Schema:
         return {self.label: BINARY} if self.label else {}
 
     @cached_property
+    def features(self) -> tuple[str, ...]:
+        """The columns that the model learns from as they are."""
+        return (*self.dense, *self.categorical, *self.lists, *self.list_weights.values(), *self.vectors)
+
+    @cached_property
+    def inputs(self) -> tuple[str, ...]:
+        """The columns that a prediction needs."""
+        keys = (*(own.key for own in self.side_tables), *(by for own in self.timelines for by in own.by))
+        return _distinct((*self.features, *keys, self.time), but=self.optional)
+
+    @cached_property
+    def optional(self) -> tuple[str, ...]:
+        """Those that it may bring, in the place of what is stored."""
+        return (*(name for table in self.side_tables for name in table.columns), *self.history_lists)
+
+    @cached_property
     def outcomes(self) -> tuple[str, ...]:
         """The further columns that training and scoring need."""
-        names = dict.fromkeys((*self.targets, self.weight, self.group))
-        return tuple(name for name in names if name is not None and name not in self.inputs)
+        names = (*self.targets, self.weight, self.group, *(history.where for history in self.histories))
+        return _distinct(names, but=(*self.inputs, *self.optional))
 
     @cached_property
     def columns(self) -> tuple[str, ...]:
         """All that are read."""
-        return (*self.outcomes, *self.inputs)
+        return (*self.outcomes, *self.inputs, *self.optional)
 
     @cached_property
     def amounts(self) -> tuple[str, ...]:
         """The columns whose numbers may have a fraction."""
         labels = (name for name, kind in self.targets.items() if kind != BINARY)
-        return (*self.dense, *labels, *filter(None, [self.weight]))
+        return _distinct((*self.dense, *labels, self.weight))
 
     @cached_property
-    def inputs(self) -> tuple[str, ...]:
-        """The columns that a prediction needs."""
-        return tuple(
-            dict.fromkeys((*self.dense, *self.categorical, *self.lists, *self.list_weights.values()))
+    def number_lists(self) -> tuple[str, ...]:
+        """The columns that hold lists of numbers."""
+        return (
+            *self.list_weights.values(),
+            *self.vectors,
+            *(name for own in self.histories for name in own.extras),
+        )
+
+    @cached_property
+    def history_lists(self) -> tuple[str, ...]:
+        return tuple(name for history in self.histories for name in (history.name, *history.extras))
+
+    @cached_property
+    def attended(self) -> tuple[tuple[str, str], ...]:
+        """`sequences`, and the pairs that the histories make."""
+        return (*self.sequences, *((history.name, history.of) for history in self.histories))
+
+    @cached_property
+    def rated_labels(self) -> tuple[str, ...]:
+        return _distinct([label for rate in self.rates for label in rate.of])
+
+    @cached_property
+    def timelines(self) -> tuple[History | Rate, ...]:
+        """All that is read from earlier rows. Rates are compared with those of `ALL_ROWS`."""
+        lags = [rate.lag_seconds for rate in self.rates]
+        return (
+            *self.histories,
+            *self.rates,
+            *([Rate(ALL_ROWS, (), self.rated_labels, max(lags))] if lags else []),
+        )
+
+    def of_side_table(self, table: SideTable) -> "Schema":
+        """For the table's own files, which are saved as the log is and have no label."""
+
+        def own(names: Iterable[str]) -> tuple[str, ...]:
+            return tuple(name for name in names if name in table.columns)
+
+        return Schema(
+            "",
+            own(self.dense),
+            (table.key, *own((*self.categorical, *self.keys))),
+            own(self.lists),
+            self.list_separator,
+            {name: self.list_weights[name] for name in own(self.list_weights)},
+            form=self.form,
+            id_rules=self.id_rules,
+            vectors={name: self.vectors[name] for name in own(self.vectors)},
         )
 
     def with_form(self, changes: Mapping[str, Any]) -> Self:
@@ -125,6 +245,11 @@ class Schema:
         return positions
 
 
+def _distinct(names: Iterable[str | None], *, but: Iterable[str] = ()) -> tuple[str, ...]:
+    left_out = set(but)
+    return tuple(name for name in dict.fromkeys(names) if name is not None and name not in left_out)
+
+
 _COUNTS = tuple(f"I{number}" for number in range(1, 14))
 _IDS = tuple(f"C{number}" for number in range(1, 27))
 CRITEO = Schema("label", _COUNTS, _IDS, headerless_columns=("label", *_COUNTS, *_IDS), criteo=True)
@@ -133,6 +258,14 @@ CRITEO = Schema("label", _COUNTS, _IDS, headerless_columns=("label", *_COUNTS, *
 def name_key(name: str) -> str:
     """`User ID`, `user_id`, `userId` and RecBole's `user_id:token` are one name."""
     return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", RECBOLE_TYPE.sub("", name)).casefold())
+
+
+def find_column(name: str, columns: Sequence[str], setting: str) -> str:
+    """The one of `columns` that `name`, given in `dataset.<setting>`, means."""
+    matches = [name] if name in columns else [other for other in columns if name_key(other) == name_key(name)]
+    if len(matches) != 1:
+        raise DataError(f"dataset.{setting} names {name!r}, which is not one of {listed(columns)}")
+    return matches[0]
 
 
 def check_column_count(count: int, place: object) -> None:

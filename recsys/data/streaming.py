@@ -2,8 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,15 +14,20 @@ import pyarrow as pa
 
 from recsys.config.dataset import FORM_SETTINGS
 from recsys.data.batch import Batch
+from recsys.data.entries import stage
 from recsys.data.errors import DataError, warn
 from recsys.data.features.encoder import FeatureEncoder
-from recsys.data.features.parsing import parse_rows, without_unused_label
+from recsys.data.features.parsing import parse_rows, without_histories, without_unused_label
+from recsys.data.features.past import Past
 from recsys.data.features.records import EncodedRows
+from recsys.data.features.replay import Replay
+from recsys.data.features.side_tables import join_in_pieces
 from recsys.data.readers.reading import Convert, read_files, read_tables
 from recsys.data.readers.row_file import Findings
 from recsys.data.schema import Schema
 from recsys.data.sources.files import find_files, stamps
 from recsys.data.sources.memory import as_tables, is_path
+from recsys.engine import connect
 
 # A short last piece would draw a warning by chance too often.
 _FEWEST_LATER_ROWS = 100
@@ -39,29 +47,70 @@ def read_batches(
 
     Args:
         labels: Whether to read the labels, weights and groups where the rows have labels. Otherwise their
-            columns are ignored.
+            columns are ignored. Labelled rows are all read first if there are histories or rates, which then
+            take them in.
         form: Keys of `FileForm`, for rows that were saved otherwise than in training. None changes nothing.
     """
     schema = encoder.schema.with_form(form) if form else encoder.schema
 
     def parse(table: pa.Table) -> pa.Table:
-        return parse_rows(without_unused_label(table, schema, wanted=labels), schema)
+        table = without_unused_label(table, schema, wanted=labels)
+        return parse_rows(
+            without_histories(table, schema) if schema.label in table.column_names else table, schema
+        )
 
-    pieces = (
+    pieces: Iterable[pa.Table] = (
         _read(rows, schema, parse) if is_path(rows) else read_tables(as_tables(rows), schema, parse, max_rows)
     )
     warned: set[str] = set()
     try:
-        for index, parsed in enumerate(pieces):
-            encoded = encoder.encode_parsed(parsed)
-            if index == 0 or len(encoded) >= _FEWEST_LATER_ROWS:
-                _warn_of_unknown_ids(rows, encoder, encoded, warned)
-            for start in range(0, max(len(encoded), 1), max_rows):
-                own = encoded.take(np.arange(start, min(start + max_rows, len(encoded))))
-                yield encoder.layout.batch(own, labelled=schema.label in parsed.column_names)
+        with ExitStack() as held:
+            past = encoder.past
+            if labels and schema.timelines:
+                pieces, past = _replayed(iter(pieces), encoder, held)
+            for index, (encoded, labelled) in enumerate(_encoded(pieces, encoder, past, max_rows)):
+                if index == 0 or len(encoded) >= _FEWEST_LATER_ROWS:
+                    _warn_of_unknown_ids(rows, encoder, encoded, warned)
+                for start in range(0, max(len(encoded), 1), max_rows):
+                    own = encoded.take(np.arange(start, min(start + max_rows, len(encoded))))
+                    yield encoder.layout.batch(own, labelled=labelled)
     except DataError as error:
         error.args = (_as_prediction_keys(str(error)),)
         raise
+
+
+def _encoded(
+    pieces: Iterable[pa.Table], encoder: FeatureEncoder, past: Past, least_rows: int = 1
+) -> Iterator[tuple[EncodedRows, bool]]:
+    """From parsed rows, and with whether they have labels."""
+    for joined in join_in_pieces(pieces, encoder.schema, encoder.side_rows, least_rows):
+        yield encoder.encode_parsed(joined, past), encoder.schema.label in joined.column_names
+
+
+def _replayed(
+    pieces: Iterator[pa.Table], encoder: FeatureEncoder, held: ExitStack
+) -> tuple[Iterable[pa.Table], Past]:
+    """The pieces again, and a past that has taken them in, if they are labelled."""
+    schema, first = encoder.schema, next(pieces, None)
+    if first is None or schema.label not in first.column_names:
+        return chain([] if first is None else [first], pieces), encoder.past
+
+    def labelled(rows: pa.Table) -> pa.Table:
+        if schema.label not in rows.column_names:
+            raise DataError(f"replaying a log needs the label {schema.label!r} in every row")
+        return rows
+
+    folder = Path(held.enter_context(tempfile.TemporaryDirectory()))
+    log = stage(
+        join_in_pieces(map(labelled, chain([first], pieces)), schema, encoder.side_rows), folder / "log"
+    )
+    tables = [pa.table(batch) for batch in log.to_batches()] or [log]
+
+    def in_one_era() -> Iterator[tuple[pa.Table, np.ndarray]]:
+        return ((own, np.ones(len(own), np.uint8)) for own in tables)
+
+    with connect(folder) as engine:
+        return tables, Replay(in_one_era, schema, encoder.past, engine, folder, may_be_stored=True).seen_by(1)
 
 
 def read_rows(path: str | os.PathLike[str], encoder: FeatureEncoder) -> Iterator[pa.Table]:
@@ -78,7 +127,9 @@ def read_rows(path: str | os.PathLike[str], encoder: FeatureEncoder) -> Iterator
 
     for index, rows in enumerate(_read(path, schema, checked)):
         if index == 0:
-            _warn_of_unknown_ids(path, encoder, encoder.encode_parsed(parse_rows(rows, schema)), set())
+            _warn_of_unknown_ids(
+                path, encoder, next(_encoded([parse_rows(rows, schema)], encoder, encoder.past))[0], set()
+            )
         yield rows
 
 

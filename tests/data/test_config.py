@@ -26,6 +26,7 @@ def test_presets_merge_onto_the_schema(name):
         ("synthetic_rows", 0, {}),
         ("seed", -1, {}),
         ("split", "time", {}),
+        ("split", "user", {}),
         ("valid_fraction", float("nan"), {}),
         ("valid_fraction", 0.9, {}),
         ("test_fraction", -0.1, {}),

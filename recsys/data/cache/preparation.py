@@ -2,8 +2,9 @@
 
 import json
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sized
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,29 +20,34 @@ from recsys.config.dataset import (
     SPLIT_SETTINGS,
     DatasetSettings,
 )
-from recsys.data.cache.split import SPLITS, TRAIN, Chunk, Partition, Split, SplitWriter, stage
-from recsys.data.entries import build_once, cache_root, entry_name, read_entry
+from recsys.data.cache.split import SPLITS, TRAIN, Chunk, Partition, Split, SplitWriter
+from recsys.data.entries import build_once, cache_root, entry_name, read_entry, stage
 from recsys.data.errors import DataError, warn
 from recsys.data.features.encoder import FeatureEncoder
 from recsys.data.features.fitting import fit_encoder, group_columns
-from recsys.data.features.parsing import parse_rows
+from recsys.data.features.parsing import parse_rows, without_histories
+from recsys.data.features.past import Past
 from recsys.data.features.records import EncodedRows
-from recsys.data.features.roles import HastyRolesError, Roles, find_roles, unread_columns
+from recsys.data.features.replay import Replay
+from recsys.data.features.roles import Roles, find_roles, unread_columns
+from recsys.data.features.samples import HastyRolesError
+from recsys.data.features.side_tables import SideRows, join_in_pieces, read_side_table, rows_at_once
 from recsys.data.features.summary import Profile, misleading_columns, summarize
 from recsys.data.prefetch import map_ahead
 from recsys.data.readers.reading import read_files
 from recsys.data.readers.row_file import Findings
 from recsys.data.schema import BINARY, LABEL_KINDS, listed, name_key
 from recsys.data.sources import synthetic
-from recsys.data.sources.files import Source, find_source
+from recsys.data.sources.files import Source, find_side_files, find_source
 from recsys.data.sources.memory import naming_spooled_rows
 from recsys.display import progress_bar
+from recsys.engine import connect
 from recsys.errors import require_choice
 
 # Raise it when the same source and settings would be read, split, encoded or stored differently.
 CACHE_VERSION = 5
 # A fingerprint has these only where they are set, so that those of earlier runs stay as they are.
-_LATER_SETTINGS = (*FORM_SETTINGS, "test_first", *RANKING_SETTINGS)
+_LATER_SETTINGS = (*FORM_SETTINGS, "test_first", "hash_sizes", *RANKING_SETTINGS)
 
 Rows = TypeVar("Rows", bound=Sized)
 
@@ -92,23 +98,35 @@ def prepare(
 
     Args:
         add_counts: For a model that goes on to train on these rows: return a copy of `encoder` whose
-            `row_counts` take them in, so that pruning keeps what they teach. It has their form of files.
+            `row_counts` take them in, so that pruning keeps what they teach. It has their form of files,
+            the side tables that `config` names, and histories and rates that go on to their end.
         kinds: The kind of each of `dataset.labels`, which sets its range: binary, the default, soft,
             regression or log_regression.
     """
     kinds = _checked_kinds(kinds or {}, config, encoder)
     source = find_source(config)
-    keys = SPLIT_SETTINGS + ENCODING_SETTINGS + (COLUMN_SETTINGS if config.name == "custom" else ())
+    keys = SPLIT_SETTINGS + ENCODING_SETTINGS + (COLUMN_SETTINGS if config.is_custom else ())
     keys += tuple(key for key in _LATER_SETTINGS if config.is_set(key))
     # Through JSON, so that a fingerprint equals its stored copy.
-    settings = json.loads(json.dumps({f"dataset.{key}": getattr(config, key) for key in keys}))
+    settings = json.loads(
+        json.dumps({f"dataset.{key}": getattr(config, key) for key in keys}, default=asdict)
+    )
+    for table in settings.get("dataset.side_tables", {}).values():
+        del table["path"]
     settings |= {f"tasks.{name}.kind": kind for name, kind in kinds.items() if kind != BINARY}
+    reads_side_files = encoder is None or add_counts
+    # Otherwise the encoder's own rows are joined, and the files only help to find the entry that has them.
+    with suppress(*(() if reads_side_files else [DataError])):
+        source = replace(source, side_files=find_side_files(config))
     key = [CACHE_VERSION, source.stamps(), settings]
     entry = cache_root(config.cache_dir) / "encoded" / entry_name(key)
     digest = None if encoder is None else encoder.digest()
     # A resumed run brings the encoder that was fitted here, and so finds its rows already encoded.
     built = None if digest is None else read_entry(entry)
     if built is None or built["content"]["encoder"] != digest:
+        if source.side_files and not reads_side_files:
+            source = replace(source, side_files={})
+            key[1] = source.stamps()
         entry = entry if digest is None else entry.with_name(entry_name([key, digest]))
         built = build_once(
             entry, partial(build_entry, source=source, config=config, kinds=kinds, given=encoder)
@@ -154,26 +172,29 @@ def build_entry(
     with tempfile.TemporaryDirectory(dir=folder) as staging, naming_spooled_rows(source.files):
         read = partial(_read, source, config, kinds, given, Path(staging))
         try:
-            roles, parts, doubts = read(hasty=True)
+            roles, side_rows, parts, doubts = read(hasty=True)
         except HastyRolesError:
-            roles, parts, doubts = read(hasty=False)
+            roles, side_rows, parts, doubts = read(hasty=False)
         schema = roles.schema
         digests = source.digests()
         if source.stamps() != stamps:
             raise DataError(f"the data at {source.description} changed while it was read; run again")
-        partition, total = Partition(parts, config), len(parts["train"])
+        partition, total = Partition(parts, config, Path(staging)), len(parts["train"])
         chunks = _with_progress(partition.chunks("train"), "Fitting", total)
         shares = ((chunk.table, chunk.rows_of(TRAIN)) for chunk in chunks)
         if given is None:
             encoder = fit_encoder(shares, partition.sizes["train"], schema, config)
         else:
             encoder = given.uncounted(schema)
+        encoder, pasts = _with_past(encoder.replaced(side_rows=side_rows), partition, parts, Path(staging))
         profile = Profile(schema, total)
         unknown: dict[str, np.ndarray] = {}
         writers = [SplitWriter(folder / f"{name}.records", encoder.layout) for name in SPLITS]
         for name, rows in parts.items():
-            chunks = _with_progress(partition.chunks(name), f"Encoding {name}", len(rows))
-            for split, encoded in _encode(chunks, encoder, profile if name == "train" else None):
+            chunks = _with_progress(
+                partition.chunks(name, rows_at_once(schema, side_rows)), f"Encoding {name}", len(rows)
+            )
+            for split, encoded in _encode(chunks, encoder, pasts, profile if name == "train" else None):
                 writers[split].write(encoded)
                 if split == TRAIN:
                     encoder.count_training_rows(encoded)
@@ -209,10 +230,15 @@ def _read(
     staging: Path,
     *,
     hasty: bool,
-) -> tuple[Roles, dict[str, pa.Table], list[str]]:
-    """The columns' roles, the parsed rows of each part, and warnings."""
+) -> tuple[Roles, dict[str, SideRows], dict[str, pa.Table], list[str]]:
+    """The columns' roles, the side tables, the parsed and joined rows of each part, and warnings."""
     roles = find_roles(
-        source.files.get("train", []), config, kinds, None if given is None else given.schema, hasty=hasty
+        source.files.get("train", []),
+        source.side_files,
+        config,
+        kinds,
+        None if given is None else given.schema,
+        hasty=hasty,
     )
     schema, findings = roles.schema, Findings()
     if given is None:
@@ -221,11 +247,16 @@ def _read(
     def parse(rows: pa.Table) -> pa.Table:
         if roles.hasty is not None and unread_columns(findings.names, schema, config):
             raise HastyRolesError
-        roles.check_guesses(rows)
-        return parse_rows(rows, schema)
+        return parse_rows(without_histories(roles.check_guesses(rows), schema), schema)
 
     # The other parts' columns do not matter.
     others = Findings(warnings=findings.warnings)
+    side_rows = {} if given is None else dict(given.side_rows)
+    for table in schema.side_tables:
+        if paths := source.side_files.get(table.name):
+            side_rows[table.name] = read_side_table(
+                paths, table, schema, replace(roles, hasty=None).check_guesses, others
+            )
     streams = {
         name: read_files(paths, schema, parse, findings if name == "train" else others)
         for name, paths in source.files.items()
@@ -233,7 +264,10 @@ def _read(
     if source.generated:
         streams["train"] = map_ahead(parse, map(schema.select, synthetic.generate(*source.generated)))
     parts = {
-        name: stage(_with_progress(chunks, f"Reading {name}"), staging / f"{name}-{hasty}")
+        name: stage(
+            join_in_pieces(_with_progress(chunks, f"Reading {name}"), schema, side_rows),
+            staging / f"{name}-{hasty}",
+        )
         for name, chunks in streams.items()
     }
     doubts = [*roles.warnings, *findings.warnings.values()]
@@ -241,11 +275,28 @@ def _read(
         doubts.append(
             f"the model has no feature for {listed(unread)}; train anew, or name it in dataset.ignore"
         )
-    return roles, parts, doubts
+    return roles, side_rows, parts, doubts
+
+
+def _with_past(
+    encoder: FeatureEncoder, partition: Partition, parts: Collection[str], staging: Path
+) -> tuple[FeatureEncoder, dict[int, Past]]:
+    """The encoder with its histories and rates brought to the end of the rows, and what each split sees."""
+    if not encoder.schema.timelines:
+        return encoder, {}
+
+    def log() -> Iterator[tuple[pa.Table, np.ndarray]]:
+        return ((chunk.table, chunk.splits + 1) for name in parts for chunk in partition.chunks(name))
+
+    own_files = [SPLITS.index(name) + 1 for name in parts if name != "train"]
+    with connect(staging) as engine:
+        replay = Replay(log, encoder.schema, encoder.past, engine, staging)
+        pasts = {at: replay.seen_by(at + 1) for at, name in enumerate(SPLITS) if partition.sizes[name]}
+        return encoder.replaced(past=replay.ending(own_files)), pasts
 
 
 def _encode(
-    chunks: Iterable[Chunk], encoder: FeatureEncoder, profile: Profile | None
+    chunks: Iterable[Chunk], encoder: FeatureEncoder, pasts: Mapping[int, Past], profile: Profile | None
 ) -> Iterator[tuple[int, EncodedRows]]:
     """Each chunk's rows, split by split."""
 
@@ -254,9 +305,11 @@ def _encode(
         parsed = chunk.table.combine_chunks()
         if profile is not None:
             profile.add(index, parsed)
+        shares = [(split, rows) for split in range(len(SPLITS)) if len(rows := chunk.rows_of(split))]
+        if pasts:
+            return [(split, encoder.encode_parsed(parsed.take(rows), pasts[split])) for split, rows in shares]
         encoded = encoder.encode_parsed(parsed)
-        shares = ((split, chunk.rows_of(split)) for split in range(len(SPLITS)))
-        return [(split, encoded.take(rows)) for split, rows in shares if len(rows)]
+        return [(split, encoded.take(rows)) for split, rows in shares]
 
     for shares in map_ahead(encode, enumerate(chunks)):
         yield from shares

@@ -8,7 +8,6 @@ import json
 import mmap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -18,23 +17,17 @@ from recsys.config.dataset import DatasetSettings
 from recsys.data.arrays import ITEM_BYTES, PackedLists, bag_lengths, make_bags, permutation
 from recsys.data.batch import Batch
 from recsys.data.errors import DataError
+from recsys.data.features.parsing import TIME
 from recsys.data.features.records import EncodedRows, RecordLayout, take_records
+from recsys.engine import connect
 
 SPLITS = ("train", "valid", "test")
 TRAIN = 0
+Shares = tuple[int, int, int]
 CHUNK_ROWS = 65_536  # Random splits are drawn chunk by chunk, so changing this changes them.
 # Rows are worked on in smaller pieces, whose columns stay in the processor's cache.
 _PIECE_ROWS = 16_384
 _PIECE_BYTES = 1 << 28
-
-
-def stage(chunks: Iterator[pa.Table], path: Path) -> pa.Table:
-    """Write `chunks`, of which there is at least one, to `path` and map them, so that text is parsed once."""
-    first = next(chunks)
-    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, first.schema) as writer:
-        for chunk in chain([first], chunks):
-            writer.write_table(chunk)
-    return pa.ipc.open_stream(pa.memory_map(str(path))).read_all()
 
 
 @dataclass(frozen=True)
@@ -54,11 +47,14 @@ class Chunk:
 class Partition:
     """A split with files of its own takes those. The others share the rows of `parts["train"]`.
 
+    Args:
+        folder: Where a split by time may sort.
+
     Attributes:
         sizes: The number of rows in each split.
     """
 
-    def __init__(self, parts: Mapping[str, pa.Table], config: DatasetSettings) -> None:
+    def __init__(self, parts: Mapping[str, pa.Table], config: DatasetSettings, folder: Path) -> None:
         self._parts = parts
         self._seed = config.seed if config.split == "random" else None
         self._order = np.array([0, 2, 1] if config.test_first else [0, 1, 2])
@@ -73,11 +69,14 @@ class Partition:
                 f"(dataset.valid_fraction) and {test} for testing (dataset.test_fraction)"
             )
         self._shares = (total - valid - test, valid, test)
+        self._last_times = None
+        if config.split == "time":
+            self._last_times, self._shares = _cut_by_time(parts["train"], self._shares, folder)
         self.sizes = {
             name: share or len(parts.get(name, ())) for name, share in zip(SPLITS, self._shares, strict=True)
         }
 
-    def chunks(self, part: str) -> Iterator[Chunk]:
+    def chunks(self, part: str, max_rows: int = _PIECE_ROWS) -> Iterator[Chunk]:
         """The rows of one of the parts, in their original order."""
         rows = self._parts[part]
         # What is still to be dealt to the first split, and to the first two.
@@ -87,15 +86,44 @@ class Partition:
             size = len(table)
             if part != "train":
                 splits = np.full(size, SPLITS.index(part))
+            elif self._last_times is not None:
+                splits = self._last_times.searchsorted(table[TIME].to_numpy())
             elif self._seed is None:
                 splits = self._order[owed.searchsorted(np.arange(start, start + size), side="right")]
             else:
                 dealt = owed * size // (len(rows) - start)
                 owed -= dealt
                 splits = dealt.searchsorted(permutation(size, self._seed, start, 1), side="right")
-            step = min(_PIECE_ROWS, _PIECE_BYTES * size // table.nbytes + 1)
+            step = min(max_rows, _PIECE_ROWS, _PIECE_BYTES * size // table.nbytes + 1)
             for first in range(0, size, step):
                 yield Chunk(table.slice(first, step), splits[first : first + step])
+
+
+def _cut_by_time(rows: pa.Table, shares: Shares, folder: Path) -> tuple[np.ndarray, Shares]:
+    """The last times of the first two splits, and the shares nearest to `shares` that part no equal times."""
+    cuts = [(np.iinfo(np.int64).max, len(rows))]
+    with connect(folder) as engine:
+        engine.register("log", pa.table({"time": rows[TIME]}).to_reader())
+        engine.execute("""
+            CREATE TABLE running AS
+            SELECT time, (sum(count(*)) OVER earlier)::BIGINT AS upto, row_number() OVER earlier AS place
+            FROM log GROUP BY time WINDOW earlier AS (ORDER BY time ROWS UNBOUNDED PRECEDING)
+        """)
+        for split in (2, 1):
+            # Each split that is to have rows keeps a time of its own.
+            query = """
+                SELECT time, upto FROM running WHERE upto < ? AND place >= ?
+                ORDER BY abs(upto - ?), time LIMIT 1
+            """
+            values = [cuts[0][1], sum(map(bool, shares[:split])), sum(shares[:split])]
+            if (cut := engine.execute(query, values).fetchone() if shares[split] else cuts[0]) is None:
+                raise DataError(
+                    "dataset.time has too few distinct values for dataset.split=time, which keeps equal "
+                    "times together; give held-out rows as dataset.valid_path and dataset.test_path"
+                )
+            cuts.insert(0, cut)
+    (first_time, first), (second_time, second), (_, total) = cuts
+    return np.array([first_time, second_time]), (first, second - first, total - second)
 
 
 class Split:

@@ -4,12 +4,11 @@ import hashlib
 import json
 import math
 import os
-from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -17,15 +16,27 @@ import safetensors
 import safetensors.numpy
 
 from recsys.config.dataset import FileForm
-from recsys.data.arrays import bag_lengths, bag_values, make_bags, plain
+from recsys.data.arrays import (
+    bag_lengths,
+    bag_values,
+    make_bags,
+    plain,
+    signed_log,
+    vector_values,
+    with_prefix,
+    without_prefix,
+)
 from recsys.data.batch import Batch
 from recsys.data.errors import DataError
+from recsys.data.features.derived import derive, derived_columns
+from recsys.data.features.lookups import LOOKUPS, Feature, HashedIds, TableLookup, Vocabulary
 from recsys.data.features.parsing import WEIGHT, parse_rows, weights_column, without_unused_label
+from recsys.data.features.past import Past
 from recsys.data.features.records import EncodedRows, RecordLayout
-from recsys.data.schema import Schema
+from recsys.data.features.side_tables import SideRows, join
+from recsys.data.schema import History, Rate, Schema, SideTable
 from recsys.storage import Fields, Format, StorageError, atomic_path, write_text
 
-_MOST_COMPARED_EDGES = 100  # Up to here, comparing with every edge is faster than a binary search.
 _FORMAT = Format("feature encoder", "encoder.json")
 _ARRAYS_FILE = "encoder.safetensors"
 _FORM_FIELDS = Fields(
@@ -34,6 +45,13 @@ _FORM_FIELDS = Fields(
 # These are left out of a file where they mean what their absence does, so that its digest stays the same.
 _LATER_FIELDS: dict[str, Any] = {"form": _FORM_FIELDS.read({}), "negative": None, "id_rules": 1}
 _LATER_FIELDS |= {"labels": (), "label_kinds": (), "weight": None, "group": None, "keys": ()}
+_LATER_FIELDS |= {"time": None, "time_unit": "s", "time_features": (), "vectors": {}, "sequences": ()}
+_LATER_FIELDS |= {"side_tables": [], "histories": [], "rates": []}
+_ENTRY_FIELDS: dict[str, tuple[type, Fields]] = {
+    "side_tables": (SideTable, Fields("name", "key", "columns")),
+    "histories": (History, Fields("name", "of", "by", "where", "length", "lag_seconds", "ages", "outcomes")),
+    "rates": (Rate, Fields("name", "by", "of", "lag_seconds")),
+}
 _SCHEMA_FIELDS = Fields(
     *("label", "dense", "categorical", "lists", "list_separator", "list_weights", "label_threshold"),
     *("headerless_columns", "criteo"),
@@ -44,104 +62,27 @@ _CHANCE = 0.01  # That so many ids are unknown in rows like the training ones.
 
 
 @dataclass(frozen=True)
-class Feature:
-    """One input of a table, and the raw column behind it."""
-
-    name: str
-    column: str
-
-
-@dataclass(frozen=True, eq=False)
-class TableLookup(ABC):
-    """An embedding table, and how values find their rows in it.
+class AttendedList:
+    """Features of a batch's `sparse`.
 
     Attributes:
-        members: The features that share the table.
-        keys: The sorted values that were fitted; each kind says what they are.
+        name: A list, oldest first.
+        query: The one that attends to it, in the same table.
+        extras: Lists of the same lengths, with tables of their own, that tell more of each event.
     """
-
-    kind: ClassVar[str]
 
     name: str
-    num_embeddings: int
-    members: tuple[Feature, ...]
-    keys: np.ndarray
-
-    @property
-    def features(self) -> tuple[str, ...]:
-        return tuple(feature.name for feature in self.members)
-
-    @property
-    def columns(self) -> tuple[str, ...]:
-        return tuple(feature.column for feature in self.members)
-
-    @abstractmethod
-    def rows(self, values: np.ndarray) -> np.ndarray:
-        """The embedding row, as int32, for each id hash or number."""
+    query: str
+    extras: tuple[str, ...] = ()
 
 
-class Vocabulary(TableLookup):
-    """Row 0 is for unknown ids, and row `i + 1` for the id whose hash is `keys[i]`.
-
-    Hashes stand in for the ids so that a lookup is vectorised, and needs no memory for text.
-    """
-
-    kind = "vocabulary"
-
-    def rows(self, values: np.ndarray) -> np.ndarray:
-        if len(self.keys) == 0:
-            return np.zeros(len(values), np.int32)
-        shift, guesses = self._index
-        rows = guesses.take((values >> shift).view(np.int64))
-        wrong = np.flatnonzero((self.keys.take(rows - 1) != values) & (rows > 0))
-        others = values[wrong]
-        found = self.keys.searchsorted(others, side="right")
-        rows[wrong] = found * (self.keys[found - 1] == others)
-        return rows
-
-    @cached_property
-    def _index(self) -> tuple[np.uint64, np.ndarray]:
-        """For each value of a hash's top bits, the row of one key that has them, or 0.
-
-        Hashes are uniform, so that guess spares most ids the binary search.
-        """
-        needed = len(self.keys).bit_length()
-        bits = max(min(needed + 4, 20), needed + 1)
-        shift, guesses = np.uint64(64 - bits), np.zeros(1 << bits, np.int32)
-        guesses[(self.keys >> shift).view(np.int64)] = np.arange(1, len(self.keys) + 1, dtype=np.int32)
-        return shift, guesses
-
-
-class HashedIds(TableLookup):
-    """The row is the id's hash modulo the size of the table. There are no keys."""
-
-    kind = "hash"
-
-    def rows(self, values: np.ndarray) -> np.ndarray:
-        size = np.uint64(self.num_embeddings)
-        # NumPy vectorises division by a scalar, but not the remainder.
-        return (values - values // size * size).astype(np.int32)
-
-
-class Buckets(TableLookup):
-    """Row 0 is for missing numbers, row `i + 1` for those up to `keys[i]`, and the last for the rest."""
-
-    kind = "buckets"
-
-    def rows(self, values: np.ndarray) -> np.ndarray:
-        if len(self.keys) > _MOST_COMPARED_EDGES:
-            below = self.keys.searchsorted(values)
-        else:
-            below = (values > self.keys[:, None]).sum(0, dtype=np.uint8)
-        return (below.astype(np.int32) + 1) * ~np.isnan(values)
-
-
-_LOOKUPS: dict[str, Any] = {lookup.kind: lookup for lookup in (Vocabulary, HashedIds, Buckets)}
-
-
-def signed_log(numbers: np.ndarray) -> np.ndarray:
-    # For float32 values, `log` in float64 is exact enough, and several times faster than `log1p`.
-    return np.copysign(np.log(np.abs(numbers).astype(np.float64) + 1), numbers)
+def dense_columns(schema: Schema) -> dict[str, tuple[str, ...]]:
+    """The columns that give dense values, in order, each with the names of its values."""
+    derived = (own.name for own in derived_columns(schema) if own.scaling is not None)
+    vectors = {
+        name: tuple(f"{name}[{at}]" for at in range(width)) for name, width in sorted(schema.vectors.items())
+    }
+    return {name: (name,) for name in (*schema.dense, *derived)} | vectors
 
 
 class FeatureEncoder:
@@ -154,6 +95,10 @@ class FeatureEncoder:
         tables: The embedding tables that a model needs. A batch's features come in this order.
         label_moments: With `dataset.labels`, each one's mean and deviation over the training rows that have
             it. For `log_regression` they are those of log(1 + y).
+        dense_keys: The names of the columns of a batch's `dense`.
+        sequences: The lists that are attended to, histories among them.
+        side_rows: The rows of each side table, by its name.
+        past: The histories and rates, as they stood at the end of the run's rows.
     """
 
     def __init__(
@@ -165,25 +110,37 @@ class FeatureEncoder:
         row_counts: Mapping[str, np.ndarray] | None = None,
         *,
         label_moments: Mapping[str, tuple[float, float]] | None = None,
+        side_rows: Mapping[str, SideRows] | None = None,
+        past: Past | None = None,
     ) -> None:
         self.schema = schema
+        self.dense_mean, self.dense_scale = dense_mean, dense_scale
+        self.side_rows, self.past = dict(side_rows or {}), past or Past()
+        self._dense_columns = dense_columns(schema)
+        self.dense_keys = tuple(key for keys in self._dense_columns.values() for key in keys)
         self.label_moments = dict(label_moments or {})
         self.tables = tuple(tables)
         self._features = [(feature, table) for table in tables for feature in table.members]
         features = [feature for feature, _ in self._features]
+        names = {feature.column: feature.name for feature in features}
+        extras = {own.name: tuple(names[column] for column in own.extras) for own in schema.histories}
+        self.sequences = tuple(
+            AttendedList(names[column], names[query], extras.get(column, ()))
+            for column, query in schema.attended
+        )
+        self._lists = {*schema.lists, *schema.history_lists}
         self.layout = RecordLayout(
             self.num_dense,
             features=tuple(feature.name for feature in features),
-            bags=tuple(feature.name for feature in features if feature.column in schema.lists),
+            bags=tuple(feature.name for feature in features if feature.column in self._lists),
             weighted=tuple(feature.name for feature in features if feature.column in schema.list_weights),
-            dense_keys=schema.dense,
+            dense_keys=self.dense_keys,
             label_keys=tuple(schema.targets),
             label_shape=(len(schema.labels),) if schema.labels else (),
             has_weights=schema.weight is not None,
             has_groups=schema.group is not None,
         )
         self._scalings = {"dense_mean": dense_mean, "dense_scale": dense_scale}
-        self._dense = list(zip(schema.dense, dense_mean, dense_scale, strict=True))
         self._unknown_shares: dict[str, float] = {}
         self._row_counts = row_counts or {
             table.name: np.zeros(table.num_embeddings, np.int64) for table in tables
@@ -191,47 +148,65 @@ class FeatureEncoder:
 
     @property
     def num_dense(self) -> int:
-        return len(self.schema.dense)
+        return len(self.dense_keys)
 
     @property
-    def dense_keys(self) -> tuple[str, ...]:
-        """The names of the columns of a batch's `dense`."""
-        return self.schema.dense
+    def sources(self) -> dict[str, tuple[tuple[str, ...], tuple[str, ...]]]:
+        """For each column, history and rate, the `dense_keys` and the sparse features that come from it."""
+        origins = {own.name: own.source for own in derived_columns(self.schema)}
+        parts: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+        for column, keys in self._dense_columns.items():
+            parts[origins.get(column, column)][0].extend(keys)
+        for feature, _ in self._features:
+            parts[origins.get(feature.column, feature.column)][1].append(feature.name)
+        return {name: (tuple(dense), tuple(sparse)) for name, (dense, sparse) in parts.items()}
 
     def encode(self, rows: pa.Table) -> Batch:
-        """Columns are found by name and others are ignored. Without labels, `labels` is None."""
+        """Columns are found by name and others are ignored. Without labels, `labels` is None.
+
+        Histories and rates are those of a prediction: they never take in `rows` themselves.
+        """
         parsed = parse_rows(without_unused_label(self.schema.select(rows), self.schema), self.schema)
         return self.layout.batch(
-            self.encode_parsed(parsed), labelled=self.schema.label in parsed.column_names
+            self.encode_parsed(join(parsed, self.schema, self.side_rows)),
+            labelled=self.schema.label in parsed.column_names,
         )
 
-    def encode_parsed(self, parsed: pa.Table) -> EncodedRows:
-        """The result of `parse_rows`, in the form that the cache stores."""
+    def encode_parsed(self, parsed: pa.Table, past: Past | None = None) -> EncodedRows:
+        """Parsed and joined rows, in the form that the cache stores. `past` is by default the stored one."""
+        columns = {
+            name: plain(own) if pa.types.is_nested(own.type) else own.to_numpy()
+            for name, own in zip(parsed.column_names, parsed.columns, strict=True)
+        }
+        columns |= derive(columns, self.schema, past or self.past)
         # A field of the record in each row, as writing them straight into records would stride over memory.
         # The spare columns keep rows from being a power of two apart, which makes transposing slow.
         words = np.zeros((self.layout.dtype.itemsize // 4, len(parsed) + 16), np.int32)[:, : len(parsed)]
         labels = self.schema.targets
         numbers, ids = words.view(np.float32), iter(words[len(labels) + self.num_dense :])
-        for index, (column, mean, scale) in enumerate(self._dense, len(labels)):
-            scaled = (signed_log(parsed[column].to_numpy()) - mean) / scale
-            numbers[index] = np.where(np.isnan(scaled), 0, scaled)
+        dense, start = numbers[len(labels) :], 0
+        for column, keys in self._dense_columns.items():
+            at = slice(start, start := start + len(keys))
+            values = vector_values(columns[column]).T if column in self.schema.vectors else columns[column]
+            scaled = (signed_log(values) - self.dense_mean[at, None]) / self.dense_scale[at, None]
+            dense[at] = np.where(np.isnan(scaled), 0, scaled)
         bags, weights = {}, {}
         for feature, table in self._features:
-            values = plain(parsed[feature.column])
-            if feature.column in self.schema.lists:
+            values = columns[feature.column]
+            if feature.column in self._lists:
                 bags[feature.name] = make_bags(bag_lengths(values), table.rows(bag_values(values)))
             else:
-                next(ids)[:] = table.rows(values.to_numpy())
+                next(ids)[:] = table.rows(values)
             if feature.column in self.schema.list_weights:
-                weights[feature.name] = plain(parsed[weights_column(feature.column)])
+                weights[feature.name] = columns[weights_column(feature.column)]
         is_labelled = self.schema.label in parsed.column_names
         for index, label in enumerate(labels if is_labelled else ()):
-            numbers[index] = parsed[label].to_numpy()
+            numbers[index] = columns[label]
         records = np.ascontiguousarray(words.T).reshape(-1).view(self.layout.dtype)
         if is_labelled and self.layout.has_weights:
-            records["weight"] = parsed[WEIGHT].to_numpy()
+            records["weight"] = columns[WEIGHT]
         if is_labelled and self.layout.has_groups:
-            records["group"] = parsed[self.schema.group].to_numpy().view(np.int64)
+            records["group"] = columns[self.schema.group].view(np.int64)
         return EncodedRows(records, bags, weights)
 
     def row_counts(self, table_name: str) -> np.ndarray:
@@ -249,14 +224,17 @@ class FeatureEncoder:
         Args:
             hashed: Also go by the rows of hashed tables that training never looked up.
         """
-        found = np.zeros((len(self._features), 2), np.int64)
-        for at, (_, table, ids) in enumerate(self._looked_up(rows)):
-            counts = self._row_counts[table.name]
-            if isinstance(table, Vocabulary):
-                found[at] = len(ids) - np.count_nonzero(ids), len(ids)
-            elif hashed and isinstance(table, HashedIds) and len(counts) == table.num_embeddings:
-                found[at] = len(ids) - np.count_nonzero(counts[ids]), len(ids)
-        return found
+        found = [self.unknown_among(table, ids, hashed=hashed) for _, table, ids in self._looked_up(rows)]
+        return np.array(found, np.int64).reshape(-1, 2)
+
+    def unknown_among(self, table: TableLookup, ids: np.ndarray, *, hashed: bool = True) -> tuple[int, int]:
+        """One line of `count_unknown`, for rows of `table`. It is (0, 0) where that cannot be told."""
+        counts = self._row_counts[table.name]
+        if isinstance(table, Vocabulary):
+            return len(ids) - int(np.count_nonzero(ids)), len(ids)
+        if hashed and isinstance(table, HashedIds) and len(counts) == table.num_embeddings:
+            return len(ids) - int(np.count_nonzero(counts[ids])), len(ids)
+        return 0, 0
 
     def unfamiliar_columns(self, found: np.ndarray) -> dict[str, str]:
         """From `count_unknown`, a warning by column where most ids are unknown, and far more than usual."""
@@ -295,7 +273,9 @@ class FeatureEncoder:
 
     def replaced(self, **changes: Any) -> Self:
         """A copy with other arguments of the constructor."""
-        own: dict[str, Any] = {name: getattr(self, name) for name in ("schema", "tables", "label_moments")}
+        own: dict[str, Any] = {
+            name: getattr(self, name) for name in ("schema", "tables", "label_moments", "side_rows", "past")
+        }
         own.update(self._scalings, row_counts=self._row_counts)
         return type(self)(**own | changes)
 
@@ -303,7 +283,7 @@ class FeatureEncoder:
         """Equal for encoders that encode alike, whether fitted or loaded."""
         digest = hashlib.sha256(json.dumps(self._description(), sort_keys=True).encode())
         for array in self._fitted_arrays().values():
-            digest.update(array.tobytes())
+            digest.update(array.ravel().data)
         return digest.hexdigest()
 
     def save(self, directory: str | os.PathLike[str]) -> None:
@@ -330,27 +310,29 @@ class FeatureEncoder:
 
     @classmethod
     def _restore(cls, description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Self:
-        roles = _SCHEMA_FIELDS.read(description["schema"])
-        roles.update({key: tuple(value) for key, value in roles.items() if isinstance(value, list)})
+        roles = _frozen(_SCHEMA_FIELDS.read(description["schema"]))
+        for name, (kind, fields) in _ENTRY_FIELDS.items():
+            roles[name] = tuple(kind(**fields.read(entry)) for entry in roles[name])
         roles["form"] = FileForm(**_FORM_FIELDS.read(roles["form"]))
         tables = []
         for table in map(_TABLE_FIELDS.read, description["tables"]):
             members = tuple(Feature(*own) for own in zip(table["features"], table["columns"], strict=True))
             keys = arrays[f"{table['name']}.keys"]
-            tables.append(_LOOKUPS[table["kind"]](table["name"], table["num_embeddings"], members, keys))
+            tables.append(LOOKUPS[table["kind"]](table["name"], table["num_embeddings"], members, keys))
         counts = {table.name: arrays[f"{table.name}.counts"] for table in tables}
         moments = {name: (mean, std) for name, (mean, std) in description.get("label_moments", {}).items()}
-        return cls(
-            Schema(**roles),
-            tables,
-            arrays["dense_mean"],
-            arrays["dense_scale"],
-            counts,
-            label_moments=moments,
-        )
+        schema = Schema(**roles)
+        side_rows = {
+            table.name: SideRows.from_arrays(without_prefix(f"side/{at}/", arrays))
+            for at, table in enumerate(schema.side_tables)
+        }
+        past = Past.from_arrays([own.name for own in schema.timelines], without_prefix("past/", arrays))
+        scalings = arrays["dense_mean"], arrays["dense_scale"]
+        return cls(schema, tables, *scalings, counts, label_moments=moments, side_rows=side_rows, past=past)
 
     def _description(self) -> dict[str, Any]:
         fields = _SCHEMA_FIELDS.of(self.schema) | {"form": _FORM_FIELDS.of(self.schema.form)}
+        fields |= {name: list(map(own.of, fields[name])) for name, (_, own) in _ENTRY_FIELDS.items()}
         schema = {name: own for name, own in fields.items() if (name, own) not in _LATER_FIELDS.items()}
         moments = {"label_moments": self.label_moments} if self.label_moments else {}
         return {"schema": schema, "tables": list(map(_TABLE_FIELDS.of, self.tables)), **moments}
@@ -368,7 +350,10 @@ class FeatureEncoder:
         return self._unknown_shares[table.name]
 
     def _fitted_arrays(self) -> dict[str, np.ndarray]:
-        return self._scalings | {f"{table.name}.keys": table.keys for table in self.tables}
+        arrays = self._scalings | {f"{table.name}.keys": table.keys for table in self.tables}
+        for at, table in enumerate(self.schema.side_tables):
+            arrays |= with_prefix(f"side/{at}/", self.side_rows[table.name].arrays())
+        return arrays | with_prefix("past/", self.past.arrays())
 
     def _looked_up(self, rows: EncodedRows) -> Iterator[tuple[Feature, TableLookup, np.ndarray]]:
         """Each feature with its table, and the rows of it that `rows` read."""
@@ -376,3 +361,10 @@ class FeatureEncoder:
         for feature, table in self._features:
             bags = rows.bags.get(feature.name)
             yield feature, table, next(singles) if bags is None else bag_values(bags)
+
+
+def _frozen(stored: Any) -> Any:
+    """With tuples for JSON's lists."""
+    if isinstance(stored, dict):
+        return {key: _frozen(value) for key, value in stored.items()}
+    return tuple(map(_frozen, stored)) if isinstance(stored, list) else stored

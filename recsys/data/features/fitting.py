@@ -8,20 +8,13 @@ import pyarrow as pa
 import torch
 
 from recsys.config.dataset import DatasetSettings
-from recsys.data.arrays import bag_values, permutation, plain
+from recsys.data.arrays import bag_values, permutation, plain, signed_log, vector_values
 from recsys.data.errors import DataError
-from recsys.data.features.encoder import (
-    Buckets,
-    Feature,
-    FeatureEncoder,
-    HashedIds,
-    TableLookup,
-    Vocabulary,
-    signed_log,
-)
-from recsys.data.features.roles import find_column
+from recsys.data.features.derived import derived_columns
+from recsys.data.features.encoder import FeatureEncoder, dense_columns
+from recsys.data.features.lookups import Buckets, Feature, HashedIds, TableLookup, Vocabulary
 from recsys.data.prefetch import map_ahead
-from recsys.data.schema import Schema
+from recsys.data.schema import Schema, find_column, listed
 from recsys.devices import device_memory, format_bytes
 from recsys.tables import is_valid_table_name
 
@@ -39,14 +32,22 @@ def fit_encoder(
 ) -> FeatureEncoder:
     """Fit on parsed tables, each with the numbers of its training rows, `rows` in all. No row is counted."""
     groups = group_columns(schema, config)
-    counters = {group: _IdCounter() for group, hashed in groups.items() if not hashed}
-    sample_rows = min(_SAMPLE_ROWS, _SAMPLE_NUMBERS // max(len(schema.dense), 1))
+    counters = {group: _IdCounter() for group, hash_rows in groups.items() if hash_rows is None}
+    sample_rows = min(
+        _SAMPLE_ROWS, _SAMPLE_NUMBERS // max(len(schema.dense) + sum(schema.vectors.values()), 1)
+    )
 
-    def summarize(numbered: tuple[int, Share]) -> tuple[list[np.ndarray], list[HashCounts], list[Moments]]:
+    def summarize(
+        numbered: tuple[int, Share],
+    ) -> tuple[dict[str, np.ndarray], list[HashCounts], list[Moments]]:
         index, (table, own) = numbered
         sample = own[permutation(len(own), config.seed, index)[: -(-len(own) * sample_rows // rows)]]
-        numbers = [table[column].to_numpy()[sample] for column in schema.dense]
-        ids = ([_id_hashes(table[column], own) for column in group] for group in counters)
+        numbers = {column: table[column].to_numpy()[sample, None] for column in schema.dense}
+        numbers |= {column: vector_values(plain(table[column]))[sample] for column in schema.vectors}
+        # Not the histories' ids: an id would then earn its row by being clicked, which gives the label away.
+        ids = (
+            [_id_hashes(table[name], own) for name in group if name in schema.features] for group in counters
+        )
         counts = [np.unique(np.concatenate(hashes), return_counts=True) for hashes in ids]
         labels = [_moments(table[name].to_numpy()[own], schema.targets[name]) for name in schema.labels]
         return numbers, counts, labels
@@ -60,35 +61,43 @@ def fit_encoder(
 
     names: set[str] = set()
     tables: list[TableLookup] = []
-    for group in groups:
+    for group, hash_rows in groups.items():
         features = tuple(Feature(_claim(column, names), column) for column in group)
-        if group in counters:
+        if hash_rows is None:
             keys = counters.pop(group).seen_at_least(config.min_count)
             tables.append(Vocabulary(features[0].name, len(keys) + 1, features, keys))
         else:
-            tables.append(HashedIds(features[0].name, config.hash_rows, features, np.empty(0, np.uint64)))
+            tables.append(HashedIds(features[0].name, hash_rows, features, np.empty(0, np.uint64)))
 
-    mean, scale = np.zeros(len(schema.dense)), np.ones(len(schema.dense))
-    for index, column in enumerate(schema.dense):
-        sample = np.concatenate([numbers[index] for numbers in samples])
-        sample = sample[~np.isnan(sample)]
-        if len(sample):
-            logs = signed_log(sample)
-            mean[index] = logs.mean()
-            # The deviation of a constant column is rounding error, which must not be divided by.
-            scale[index] = logs.std() if logs.min() < logs.max() else 1
-        if config.dense_buckets:
-            name, edges = _claim(f"{column}_bucket", names), _bucket_edges(sample, config.dense_buckets)
-            tables.append(Buckets(name, len(edges) + 2, (Feature(name, column),), edges))
+    def add_buckets(name: str, column: str, edges: np.ndarray) -> None:
+        name = _claim(name, names)
+        tables.append(Buckets(name, len(edges) + 2, (Feature(name, column),), edges))
+
+    scalings = {}
+    for column in (*schema.dense, *schema.vectors):
+        sample = np.concatenate([numbers[column] for numbers in samples])
+        known = [values[~np.isnan(values)] for values in sample.T]
+        scalings[column] = list(map(_scaling, known))
+        if config.dense_buckets and column not in schema.vectors:
+            add_buckets(f"{column}_bucket", column, _bucket_edges(known[0], config.dense_buckets))
+    for own in derived_columns(schema):
+        if own.scaling is None:
+            add_buckets(own.name, own.name, own.edges.astype(np.float32))
+        else:
+            scalings[own.name] = [own.scaling]
+            if config.dense_buckets:
+                add_buckets(f"{own.name}_bucket", own.name, own.edges.astype(np.float32))
+    ordered = [pair for column in dense_columns(schema) for pair in scalings[column]]
+    mean, scale = (np.array([pair[at] for pair in ordered], np.float64) for at in range(2))
     moments = {
         name: _merged(name, [part[at] for part in label_parts]) for at, name in enumerate(schema.labels)
     }
     return FeatureEncoder(schema, tables, mean, scale, label_moments=moments)
 
 
-def group_columns(schema: Schema, config: DatasetSettings) -> dict[tuple[str, ...], bool]:
-    """The id columns behind each table, and whether the table is hashed."""
-    columns = (*schema.categorical, *schema.lists)
+def group_columns(schema: Schema, config: DatasetSettings) -> dict[tuple[str, ...], int | None]:
+    """The id columns behind each table, and its rows if it is hashed."""
+    columns = (*schema.categorical, *schema.lists, *(history.name for history in schema.histories))
     shared: dict[str, tuple[str, ...]] = {}
     for names in config.shared_tables:
         group = tuple(find_column(name, columns, "shared_tables") for name in names)
@@ -96,19 +105,33 @@ def group_columns(schema: Schema, config: DatasetSettings) -> dict[tuple[str, ..
             if column in shared:
                 raise DataError(f"dataset.shared_tables names column {column!r} more than once")
             shared[column] = group
+    for name, query in schema.attended:
+        group = tuple(dict.fromkeys((*shared.get(query, [query]), *shared.get(name, [name]))))
+        shared |= dict.fromkeys(group, group)
     hashed = {find_column(name, columns, "hashed") for name in config.hashed}
-    groups = (shared.get(column, (column,)) for column in columns)
-    tables = {group: config.encoding == "hash" or not hashed.isdisjoint(group) for group in groups}
-    needed, memory = (
-        sum(tables.values()) * config.hash_rows * _COUNT_BYTES,
-        device_memory(torch.device("cpu")),
-    )
+    sizes = {find_column(name, columns, "hash_sizes"): rows for name, rows in config.hash_sizes.items()}
+    tables: dict[tuple[str, ...], int | None] = {}
+    for group in (shared.get(column, (column,)) for column in columns):
+        if len(own := {sizes[column] for column in group if column in sizes}) > 1:
+            raise DataError(f"dataset.hash_sizes has several sizes for {listed(group)}, which share a table")
+        is_hashed = config.encoding == "hash" or not hashed.isdisjoint(group)
+        tables[group] = max(own, default=config.hash_rows if is_hashed else None)
+    needed, memory = sum(filter(None, tables.values())) * _COUNT_BYTES, device_memory(torch.device("cpu"))
     if memory is not None and needed > memory:
+        setting = "hash_sizes is too large" if sizes else f"hash_rows is {config.hash_rows:,}"
         raise DataError(
-            f"dataset.hash_rows is {config.hash_rows:,}: counting how often each row is used takes "
+            f"dataset.{setting}: counting how often each row is used takes "
             f"{format_bytes(needed)}, and this machine has {format_bytes(memory)}; lower it"
         )
     return tables
+
+
+def _scaling(sample: np.ndarray) -> tuple[float, float]:
+    if len(sample) == 0:
+        return 0, 1
+    logs = signed_log(sample)
+    # The deviation of a constant column is rounding error, which must not be divided by.
+    return logs.mean(), logs.std() if logs.min() < logs.max() else 1
 
 
 def _claim(column: str, taken: set[str]) -> str:

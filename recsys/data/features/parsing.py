@@ -14,10 +14,12 @@ from recsys.data.arrays import (
     is_blank,
     is_list,
     make_bags,
+    make_vectors,
     plain,
     text_bytes,
 )
 from recsys.data.errors import BadValueError, DataError
+from recsys.data.features.times import read_times
 from recsys.data.features.values import (
     read_ids,
     read_labels,
@@ -26,10 +28,10 @@ from recsys.data.features.values import (
     read_weights,
     refuse,
 )
-from recsys.data.schema import MAX_BAG_IDS, Schema, listed
+from recsys.data.schema import MAX_BAG_IDS, History, Schema, listed
 
 # Parsed columns that no raw one can be named like, as those names are trimmed.
-WEIGHT = " weight"
+WEIGHT, TIME = " weight", " time"
 _LONG_ID_BYTES = 256
 _PRINTED_LISTS = {
     r"^\s*(?:array\(\[(.*)\](?:, dtype=[^()]*)?\)|ARRAY\[(.*)\]|\{(.*)\}|set\(\))\s*$": r"[\1\2\3]",
@@ -40,9 +42,9 @@ _PRINTED_LISTS = {
 
 
 def parse_rows(rows: pa.Table, schema: Schema) -> pa.Table:
-    """Labels and numbers become float32, ids their uint64 hashes, and bags lists of those.
+    """Labels and numbers become float32, ids their uint64 hashes, bags lists of those, and the time int64.
 
-    `rows` has the schema's own column names. It has all of the outcomes, or none.
+    `rows` has the schema's own column names. It has all outcomes or none, and any optional columns.
     """
     raw = {name: plain(column) for name, column in zip(rows.column_names, rows.columns, strict=True)}
     parsed = {}
@@ -53,7 +55,11 @@ def parse_rows(rows: pa.Table, schema: Schema) -> pa.Table:
             )
         if schema.weight is not None:
             parsed[WEIGHT] = read_weights(raw[schema.weight], schema.weight)
-    for name in schema.dense:
+        for name in (own.where for own in schema.histories if own.where and own.where not in schema.targets):
+            parsed[where_column(name)] = read_numbers(raw[name], name)
+    if schema.time is not None:
+        parsed[TIME] = read_times(raw[schema.time], schema.time, schema.time_unit)
+    for name in filter(raw.__contains__, schema.dense):
         try:
             parsed[name] = read_numbers(
                 raw[name], name, whole=schema.criteo and raw[name].type == pa.string()
@@ -61,12 +67,21 @@ def parse_rows(rows: pa.Table, schema: Schema) -> pa.Table:
         except BadValueError as error:
             remedy = "; if it holds ids, train with it in dataset.categorical or dataset.lists"
             raise BadValueError(error.row, error.cause + ("" if schema.criteo else remedy)) from None
-    for name in (*schema.categorical, *filter(raw.__contains__, schema.keys)):
+    for name in filter(raw.__contains__, (*schema.categorical, *schema.keys)):
         parsed[name] = _hash_ids(raw[name], name, schema)
-    for name in schema.lists:
+    for pair in schema.list_weights.items():
+        if (pair[0] in raw) != (pair[1] in raw):
+            raise DataError(
+                f"columns {listed(pair)} must be given together, or both be left to the side table"
+            )
+    for name in filter(raw.__contains__, schema.lists):
         parsed[name], bag_weights = _read_bags(raw, name, schema)
         if bag_weights is not None:
             parsed[weights_column(name)] = bag_weights
+    for name in filter(raw.__contains__, schema.vectors):
+        parsed[name] = _read_vectors(raw[name], name, schema)
+    for history in schema.histories:
+        parsed |= _read_history(raw, history, schema)
     return pa.table(parsed)
 
 
@@ -84,6 +99,16 @@ def without_unused_label(rows: pa.Table, schema: Schema, *, wanted: bool | None 
         raise DataError(f"scoring these rows as the run's own were scored also needs {listed(absent)}")
     is_unlabelled = absent or (not schema.labels and is_blank(plain(rows[schema.label])))
     return rows.drop_columns(found) if is_unlabelled else rows
+
+
+def without_histories(rows: pa.Table, schema: Schema) -> pa.Table:
+    """For rows whose histories are built from the log."""
+    return rows.drop_columns(found) if (found := {*schema.history_lists} & {*rows.column_names}) else rows
+
+
+def where_column(name: str) -> str:
+    """Where parsed rows keep a history's condition, if that is no label."""
+    return f" where {name}"
 
 
 def weights_column(name: str) -> str:
@@ -113,7 +138,7 @@ def _read_bags(
             items, weights = _split_pairs(read_ids(items, name), name)
         hashes = _hash_ids(items, name, schema)
     kept = hashes != MISSING_HASH
-    kept_lengths = np.diff(np.concatenate([[0], kept.cumsum()])[lengths.cumsum()], prepend=0)
+    kept_lengths = _count_by_row(kept, lengths)
     bags = make_bags(kept_lengths, hashes[kept])
     if weight_name is None:
         return bags, None
@@ -125,6 +150,47 @@ def _read_bags(
         values = read_numbers(weights, weight_name)
         refuse(np.isnan(values) & kept, weights, weight_name, "a weight")
     return bags, make_bags(kept_lengths, values[kept])
+
+
+def _count_by_row(kept: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    return np.diff(np.concatenate([[0], kept.cumsum()])[lengths.cumsum()], prepend=0)
+
+
+def _read_vectors(column: pa.Array, name: str, schema: Schema) -> pa.FixedSizeListArray:
+    widths = np.full(len(column), schema.vectors[name])
+    numbers = _read_number_lists(column, name, schema, widths, f"a list of {schema.vectors[name]} numbers")
+    return make_vectors(numbers.reshape(len(column), schema.vectors[name]))
+
+
+def _read_number_lists(
+    column: pa.Array, name: str, schema: Schema, lengths: np.ndarray, expected: str
+) -> np.ndarray:
+    """All the items of lists that have these `lengths`. An empty list stands for as many NaN."""
+    counts, items = split_items(column, name, schema)
+    refuse((counts != lengths) & (counts > 0), column, name, expected)
+    numbers = np.full(lengths.sum(), np.nan, np.float32)
+    with _rows_of_items(counts):
+        numbers[np.repeat(counts > 0, lengths)] = read_numbers(items, name)
+    return numbers
+
+
+def _read_history(raw: Mapping[str, pa.Array], history: History, schema: Schema) -> dict[str, pa.Array]:
+    """The newest events of a history that the rows bring. What they do not tell of them is NaN."""
+    name = history.name
+    if name not in raw:
+        if extras := [own for own in history.extras if own in raw]:
+            raise DataError(f"column {extras[0]!r} needs the column {name!r}, whose events it tells of")
+        return {}
+    lengths, items = split_items(raw[name], name, schema)
+    with _rows_of_items(lengths):
+        parts = {name: _hash_ids(items, name, schema)}
+    for own in history.extras:
+        column = raw[own] if own in raw else pa.nulls(len(lengths), pa.list_(pa.float32()))
+        parts[own] = _read_number_lists(column, own, schema, lengths, f"one number for each id in {name!r}")
+    kept = parts[name] != MISSING_HASH
+    newer = np.repeat(_count_by_row(kept, lengths).cumsum(), lengths) - kept.cumsum()
+    kept &= newer < history.length
+    return {own: make_bags(_count_by_row(kept, lengths), values[kept]) for own, values in parts.items()}
 
 
 def _split_pairs(items: pa.StringArray, name: str) -> tuple[pa.Array, pa.Array]:

@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 from tabulate import tabulate
 
-from recsys.data.arrays import MISSING_HASH, bag_lengths, bag_values, mix, plain
+from recsys.data.arrays import MISSING_HASH, bag_lengths, bag_values, mix, plain, vector_values
 from recsys.data.features.encoder import FeatureEncoder
+from recsys.data.features.parsing import TIME
 from recsys.data.schema import BINARY, Schema
 
 _KEPT_HASHES = 16_384  # Counts above this are estimates, with a standard error under 1%.
@@ -65,6 +66,8 @@ class Profile:
         self.labelled = dict.fromkeys(schema.targets, 0)
         self.label_sums = dict.fromkeys(schema.targets, 0.0)
         self.columns = {name: ColumnProfile() for name in (*schema.dense, *schema.categorical, *schema.lists)}
+        self.missing_vectors = dict.fromkeys(schema.vectors, 0)
+        self.times: list[int] = []  # The earliest and the latest of each table.
         self._samples: dict[int, pa.Table] = {}
         self._lock = threading.Lock()
 
@@ -82,7 +85,12 @@ class Profile:
         count = -(-len(parsed) * wanted // self.rows)
         sample = parsed.take(np.linspace(0, len(parsed) - 1, min(count, len(parsed)), dtype=np.int64))
         labels = {name: parsed[name].to_numpy() for name in self.labelled}
+        empty = {name: np.isnan(vector_values(plain(parsed[name]))).all(1) for name in self.missing_vectors}
         with self._lock:
+            for name, rows in empty.items():
+                self.missing_vectors[name] += int(rows.sum())
+            if self.schema.time is not None:
+                self.times += [int(end(parsed[TIME].to_numpy())) for end in (np.min, np.max)]
             for name, own in labels.items():
                 self.labelled[name] += int(np.count_nonzero(~np.isnan(own)))
                 self.label_sums[name] += float(np.nansum(own, dtype=np.float64))
@@ -125,6 +133,11 @@ def _describe(profile: Profile, encoder: FeatureEncoder) -> Iterator[tuple[str, 
     for role, own in (("weight", schema.weight), *(("key", name) for name in schema.keys)):
         if own is not None:
             yield own, role, "", "", ""
+    if schema.time is not None:
+        first, last = (np.datetime64(end(profile.times), "ns").astype("M8[D]") for end in (min, max))
+        yield schema.time, f"time, {first} to {last}", "", "", ""
+    for name, width in schema.vectors.items():
+        yield name, f"vector of {width}", "", f"{profile.missing_vectors[name] / profile.rows:.1%}", ""
     tables = {column: table for table in encoder.tables for column in table.columns}
     for name, column in profile.columns.items():
         role = "dense" if name in schema.dense else "categorical"
@@ -137,6 +150,10 @@ def _describe(profile: Profile, encoder: FeatureEncoder) -> Iterator[tuple[str, 
             size = f"{table.name}: {rows}{'s' * (table.num_embeddings != 1)}"
         distinct = f"{'' if column.is_exact else '~'}{column.distinct:,}"
         yield name, role, distinct, f"{column.missing / profile.rows:.1%}", size
+    for history in schema.histories:
+        yield history.name, f"history of up to {history.length} ids", "", "", tables[history.name].name
+    for rate in schema.rates:
+        yield rate.name, "running count and rates" if rate.of else "running count", "", "", ""
 
 
 def misleading_columns(profile: Profile, rounded: Sequence[str]) -> Iterator[str]:
@@ -162,6 +179,9 @@ def misleading_columns(profile: Profile, rounded: Sequence[str]) -> Iterator[str
                 return f"column {name!r} gives {which} away: {clue} predicts it almost perfectly{remedy}"
         return None
 
+    for name, missing in profile.missing_vectors.items():
+        if missing == profile.rows:
+            yield f"column {name!r} has no values{remedy}"
     for name, column in profile.columns.items():
         if column.values == 0:
             yield f"column {name!r} has no values{remedy}"

@@ -219,20 +219,24 @@ def _parse_untidy_numbers(text: pa.Array, name: str) -> pa.Array:
     try:
         return tidy.cast(pa.float64())
     except pa.ArrowInvalid:
-        # Arrow does not say where a cast failed.
-        row = bisect_left(range(len(tidy)), True, key=lambda last: _is_unparsable(tidy[: last + 1]))
+        row = first_failure(tidy, lambda part: part.cast(pa.float64()))
         cause = f"column {name!r} holds {_quote(text[row])}, which is not a number written like -1234.5"
         if re.fullmatch(r"[-+]?[\d.]*,\d+", tidy[row].as_py()):
             cause += "; if the comma is a decimal one, set dataset.decimal=comma"
         raise BadValueError(row, cause) from None
 
 
-def _is_unparsable(text: pa.Array) -> bool:
-    try:
-        text.cast(pa.float64())
-    except pa.ArrowInvalid:
-        return True
-    return False
+def first_failure(column: pa.Array, convert: Callable[[pa.Array], object]) -> int:
+    """The row, since Arrow does not say where a cast failed."""
+
+    def fails(last: int) -> bool:
+        try:
+            convert(column[: last + 1])
+        except pa.ArrowInvalid:
+            return True
+        return False
+
+    return bisect_left(range(len(column)), True, key=fails)
 
 
 def _quote(value: pa.Scalar) -> str:

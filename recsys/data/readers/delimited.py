@@ -118,11 +118,11 @@ class DelimitedFile(RowFile[Block]):
         schema = self.schema
         if self._long_separator and _STAND_IN.encode() in text_bytes(column):
             column = pc.replace_substring(column, _STAND_IN, self._long_separator)
-        is_weights = name in schema.list_weights.values()
-        if name in schema.lists or is_weights:
+        are_numbers = name in schema.number_lists
+        if name in schema.lists or are_numbers:
             if self.names[self.positions[name]].endswith((":token_seq", ":float_seq")):
                 column = pc.binary_join(pc.utf8_split_whitespace(column), schema.list_separator)
-            if is_weights and self._form.decimal == "comma" and schema.list_separator != ",":
+            if are_numbers and self._form.decimal == "comma" and schema.list_separator != ",":
                 column = pc.replace_substring(column, ",", ".")
         elif self._form.decimal == "comma":
             # 1.234 is either a thousand times too small, or from a file that was saved otherwise.

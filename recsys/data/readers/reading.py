@@ -39,19 +39,6 @@ def read_files(
 ) -> Iterator[pa.Table]:
     """`convert` of each piece's rows, which have the schema's column names. No table is empty."""
 
-    @cache
-    def all_names() -> set[str]:
-        names: set[str] = set()
-        for file in open_files(paths, schema, Findings()) if paths[1:] else ():
-            file.find_all_names()
-            names.update(file.names, folder_values(file.path))
-        return names
-
-    def pieces() -> Iterator[tuple[RowFile, Any]]:
-        for file in open_files(paths, schema, findings):
-            file.locate(schema, require_label=require_label, elsewhere=all_names)
-            yield from ((file, piece) for piece in file.pieces())
-
     def read(placed: tuple[RowFile, Any]) -> pa.Table:
         file, piece = placed
         rows = file.table(piece)
@@ -62,12 +49,37 @@ def read_files(
         except DataError as error:
             raise DataError(f"{file.path}: {error}") from None
 
-    tables = filter(len, map_ahead(read, pieces()))
+    tables = filter(len, map_ahead(read, _pieces(paths, schema, findings, require_label=require_label)))
     first = next(tables, None)
     if first is None:
         raise no_rows(paths)
     yield first
     yield from tables
+
+
+def find_row(paths: Sequence[Path], schema: Schema, row: int) -> tuple[str, dict[str, Any]]:
+    """The file and line, and the values, of the row that `read_files` gives at a position."""
+    for file, piece in _pieces(paths, schema, Findings(), require_label=False):
+        if row < len(rows := file.table(piece)):
+            return file.place(piece, row), rows.slice(row, 1).to_pylist()[0]
+        row -= len(rows)
+    raise DataError(f"{paths[0]} changed while it was read; run again")
+
+
+def _pieces(
+    paths: Sequence[Path], schema: Schema, findings: Findings, *, require_label: bool
+) -> Iterator[tuple[RowFile, Any]]:
+    @cache
+    def all_names() -> set[str]:
+        names: set[str] = set()
+        for file in open_files(paths, schema, Findings()) if paths[1:] else ():
+            file.find_all_names()
+            names.update(file.names, folder_values(file.path))
+        return names
+
+    for file in open_files(paths, schema, findings):
+        file.locate(schema, require_label=require_label, elsewhere=all_names)
+        yield from ((file, piece) for piece in file.pieces())
 
 
 def read_tables(

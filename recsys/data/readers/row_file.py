@@ -66,7 +66,10 @@ class RowFile(ABC, Generic[Piece]):
         if set(lacking()) - {*constants, *(() if require_label else schema.outcomes)}:
             self.find_all_names()
             never_empty = (name for name in schema.outcomes if name not in schema.labels)
-            others = set(map(schema.key, elsewhere())) - {*folders, *map(schema.key, never_empty)}
+            others = set(map(schema.key, elsewhere())) - {
+                *folders,
+                *map(schema.key, (*never_empty, *schema.optional)),
+            }
             for name in (name for name in lacking() if schema.key(name) in others):
                 constants[name] = None
                 warning = f"column {name!r} is in other files, but not in {self.path}; it is empty there"

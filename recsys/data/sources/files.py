@@ -6,7 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -34,16 +34,19 @@ class Source:
     Attributes:
         files: Those to split under "train", and any that are given for "valid" or "test".
         generated: The number of rows, and their seed.
+        side_files: Those of the side tables that are to be read, by name.
     """
 
     description: str
     files: dict[str, list[Path]]
     generated: tuple[int, int] | None = None
     notice: str | None = None
+    side_files: dict[str, list[Path]] = field(default_factory=dict)
 
     def stamps(self) -> object:
         """A JSON-able value that is cheap to get and changes when the rows may have."""
-        return {part: stamps(paths) for part, paths in self.files.items()} or self.digests()
+        files = self.files | {f"side table {name}": paths for name, paths in self.side_files.items()}
+        return {part: stamps(paths) for part, paths in files.items()} or self.digests()
 
     def digests(self) -> dict[str, str]:
         """They identify the content of each part, wherever it is stored, and take a pass over the files."""
@@ -65,6 +68,16 @@ def find_source(config: DatasetSettings) -> Source:
         )
         return _files(config, _PUBLISHED[config.name])
     return _sample(config)
+
+
+def find_side_files(config: DatasetSettings) -> dict[str, list[Path]]:
+    files = {}
+    for name, table in config.side_tables.items():
+        try:
+            files[name] = find_files(str(table.path), config.cache_dir)
+        except DataError as error:
+            raise DataError(f"dataset.side_tables.{name}.path: {error}") from error
+    return files
 
 
 def _files(config: DatasetSettings, location: str) -> Source:

@@ -1,0 +1,106 @@
+"""How id hashes and numbers find their rows in an embedding table."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+
+_MOST_COMPARED_EDGES = 100  # Up to here, comparing with every edge is faster than a binary search.
+
+
+@dataclass(frozen=True)
+class Feature:
+    """One input of a table, and the raw column behind it."""
+
+    name: str
+    column: str
+
+
+@dataclass(frozen=True, eq=False)
+class TableLookup(ABC):
+    """An embedding table, and how values find their rows in it.
+
+    Attributes:
+        members: The features that share the table.
+        keys: The sorted values that were fitted; each kind says what they are.
+    """
+
+    kind: ClassVar[str]
+
+    name: str
+    num_embeddings: int
+    members: tuple[Feature, ...]
+    keys: np.ndarray
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        return tuple(feature.name for feature in self.members)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(feature.column for feature in self.members)
+
+    @abstractmethod
+    def rows(self, values: np.ndarray) -> np.ndarray:
+        """The embedding row, as int32, for each id hash or number."""
+
+
+class Vocabulary(TableLookup):
+    """Row 0 is for unknown ids, and row `i + 1` for the id whose hash is `keys[i]`.
+
+    Hashes stand in for the ids so that a lookup is vectorised, and needs no memory for text.
+    """
+
+    kind = "vocabulary"
+
+    def rows(self, values: np.ndarray) -> np.ndarray:
+        if len(self.keys) == 0:
+            return np.zeros(len(values), np.int32)
+        shift, guesses = self._index
+        rows = guesses.take((values >> shift).view(np.int64))
+        wrong = np.flatnonzero((self.keys.take(rows - 1) != values) & (rows > 0))
+        others = values[wrong]
+        found = self.keys.searchsorted(others, side="right")
+        rows[wrong] = found * (self.keys[found - 1] == others)
+        return rows
+
+    @cached_property
+    def _index(self) -> tuple[np.uint64, np.ndarray]:
+        """For each value of a hash's top bits, the row of one key that has them, or 0.
+
+        Hashes are uniform, so that guess spares most ids the binary search.
+        """
+        needed = len(self.keys).bit_length()
+        bits = max(min(needed + 4, 20), needed + 1)
+        shift, guesses = np.uint64(64 - bits), np.zeros(1 << bits, np.int32)
+        guesses[(self.keys >> shift).view(np.int64)] = np.arange(1, len(self.keys) + 1, dtype=np.int32)
+        return shift, guesses
+
+
+class HashedIds(TableLookup):
+    """The row is the id's hash modulo the size of the table. There are no keys."""
+
+    kind = "hash"
+
+    def rows(self, values: np.ndarray) -> np.ndarray:
+        size = np.uint64(self.num_embeddings)
+        # NumPy vectorises division by a scalar, but not the remainder.
+        return (values - values // size * size).astype(np.int32)
+
+
+class Buckets(TableLookup):
+    """Row 0 is for missing numbers, row `i + 1` for those up to `keys[i]`, and the last for the rest."""
+
+    kind = "buckets"
+
+    def rows(self, values: np.ndarray) -> np.ndarray:
+        if len(self.keys) > _MOST_COMPARED_EDGES:
+            below = self.keys.searchsorted(values)
+        else:
+            below = (values > self.keys[:, None]).sum(0, dtype=np.uint8)
+        return (below.astype(np.int32) + 1) * ~np.isnan(values)
+
+
+LOOKUPS: dict[str, Any] = {lookup.kind: lookup for lookup in (Vocabulary, HashedIds, Buckets)}

@@ -1,0 +1,92 @@
+"""A log's events as plain arrays, sorted by key and time, in which a row finds what came before it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from recsys.data.arrays import mix, with_prefix, without_prefix
+
+# Labels are added up as whole multiples of 1 / LABEL_STEPS. That is exact, so a sum depends neither on the
+# order of its terms nor on the rows of other keys.
+LABEL_STEPS = 2**20
+ERAS = 4  # What an earlier run left, and then the training, validation and test rows.
+
+
+@dataclass(frozen=True, eq=False)
+class Timeline:
+    """The events of a history or a rate.
+
+    Attributes:
+        keys: Sorted and distinct. The events of `keys[i]` are `starts[i]` to `starts[i + 1]`, oldest first.
+        times: `[events]`, int64 nanoseconds.
+        eras: `[events]`, uint8.
+        items: `[events]`, uint64: for a history, the hash of each event's id. Empty for a rate.
+        values: For a history `[events, outcomes]`, float32. For a rate `[events + 1, 1 + 2 * labels]`, int64:
+            the totals before each event, over all keys, of the rows, of the rows that have each label, and
+            of each label.
+    """
+
+    keys: np.ndarray
+    starts: np.ndarray
+    times: np.ndarray
+    eras: np.ndarray
+    items: np.ndarray
+    values: np.ndarray
+
+    def earlier(self, keys: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The start and stop of each key's events that are strictly earlier than its time."""
+        starts = self.starts[self.keys.searchsorted(keys)]
+        stops = self.starts[self.keys.searchsorted(keys, side="right")]
+        if len(self.keys) <= 1:
+            return starts, np.clip(self.times.searchsorted(times), starts, stops)
+        # A binary search in every row's own events at once. Rows that come after all of them need none.
+        rows = np.flatnonzero((starts < stops) & (self.times[stops - 1] >= times))
+        low, high, times = starts[rows], stops[rows] - 1, times[rows]
+        while len(rows):
+            middle = (low + high) >> 1
+            is_earlier = self.times[middle] < times
+            low, high = np.where(is_earlier, middle + 1, low), np.where(is_earlier, high, middle)
+            stops[rows] = high
+            rows, low, high, times = (own[low < high] for own in (rows, low, high, times))
+        return starts, stops
+
+
+@dataclass(frozen=True, eq=False)
+class Past:
+    """What histories and rates are read from.
+
+    Attributes:
+        timelines: By the name of a history or a rate.
+        marks: `[ERAS]`, uint64: the `time_mark` of each era that had files of its own, or else 0.
+    """
+
+    timelines: Mapping[str, Timeline] = field(default_factory=dict)
+    marks: np.ndarray = field(default_factory=lambda: np.zeros(ERAS, np.uint64))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        arrays = {"marks": self.marks} if self.timelines else {}
+        for index, name in enumerate(sorted(self.timelines)):
+            arrays |= with_prefix(f"{index}.", vars(self.timelines[name]))
+        return arrays
+
+    @classmethod
+    def from_arrays(cls, names: Sequence[str], arrays: Mapping[str, np.ndarray]) -> Self:
+        timelines = {
+            name: Timeline(**without_prefix(f"{at}.", arrays)) for at, name in enumerate(sorted(names))
+        }
+        return cls(timelines, arrays["marks"]) if names else cls()
+
+
+def joint_key(hashes: Sequence[np.ndarray], rows: int) -> np.ndarray:
+    """One uint64 key for the id hashes of any number of columns."""
+    key = hashes[0] if hashes else np.zeros(rows, np.uint64)
+    for own in hashes[1:]:
+        key = mix(key) ^ own
+    return key
+
+
+def time_mark(times: np.ndarray) -> np.ndarray:
+    """`[1]`, uint64. Its sum over a log's pieces identifies the log, in any order and with any labels."""
+    return mix(times.view(np.uint64)).sum(keepdims=True)

@@ -1,0 +1,110 @@
+"""Some values of each column of a user's files, from which its role is guessed."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+import pyarrow as pa
+
+from recsys.config.dataset import DatasetSettings
+from recsys.data.arrays import is_blank, plain
+from recsys.data.features.guessing import fraction_count
+from recsys.data.readers.reading import no_rows, open_files
+from recsys.data.readers.row_file import Findings, folder_values
+from recsys.data.schema import RECBOLE_TYPE, Schema, find_column, name_key
+
+INDEX_NAME = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")
+_RECBOLE_ROLES = {":token": "categorical", ":token_seq": "lists", ":float": "dense"}
+
+
+class HastyRolesError(Exception):
+    """Later rows have columns or kinds of values that the first ones lack."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    values: pa.Array
+    typed: bool
+
+    @cached_property
+    def evidence(self) -> int:
+        """How much the values say of their column's role. Of several files' samples, the best decides."""
+        if is_blank(self.values):
+            return 0
+        if not pa.types.is_floating(self.values.type):
+            return 2
+        return 3 if fraction_count(self.values) else 1
+
+
+@dataclass
+class Sampler:
+    """Gathers what the log and the side tables hold. A column is spelled as the first of them spells it.
+
+    Attributes:
+        named: The `name_key` of each column that a setting asks for.
+        seen: Every column, ignored or not.
+        declared: The roles that a RecBole header gives.
+    """
+
+    config: DatasetSettings
+    named: Collection[str]
+    samples: dict[str, Sample] = field(default_factory=dict)
+    seen: list[str] = field(default_factory=list)
+    declared: dict[str, str] = field(default_factory=dict)
+
+    def add(self, paths: Sequence[Path], known: Schema, needed: tuple[str, str], *, hasty: bool) -> list[str]:
+        """Sample one table, and return those of its columns that are not ignored.
+
+        Args:
+            known: Tells the header from other lines.
+            needed: A column that every file must have, and the setting that says so.
+            hasty: Go by the first rows. Otherwise look at every file, and search for each column's values.
+        """
+        samples = self.samples
+        found: dict[str, None] = {}
+        for file in open_files(paths, known, Findings()):
+            if not hasty:
+                file.find_all_names()
+            file.locate(replace(known, categorical=()))
+            spelled = [name.strip() for name in file.names]
+            own = set(map(name_key, spelled))
+            folders = [name for name in folder_values(file.path) if name_key(name) in {*self.named} - own]
+            earlier = {name_key(name): name for name in samples}
+            names = []
+            for name in (*spelled, *folders):
+                bare = RECBOLE_TYPE.sub("", name)
+                self.seen.append(column := bare if bare in samples else earlier.get(name_key(name), bare))
+                is_wanted = name_key(name) in self.named or not is_ignored(name, spelled, self.config)
+                if is_wanted and not INDEX_NAME.fullmatch(name):
+                    names.append(column)
+                    if not file.typed and (role := _RECBOLE_ROLES.get(name.removeprefix(bare))):
+                        self.declared[column] = role
+            names = list(dict.fromkeys(names))
+            anchor = find_column(needed[0], names, needed[1])
+            file.locate(replace(known, label=known.label and anchor, categorical=tuple(names)))
+            for rows in filter(len, map(file.table, file.pieces())):
+                found |= dict.fromkeys(names)
+                for name in names:
+                    sample = Sample(plain(rows[name]), file.typed and name not in folders)
+                    if name not in samples or _outweighs(sample, samples[name]):
+                        samples[name] = sample
+                if hasty or all(samples[name].evidence for name in names):
+                    break
+            if hasty and found:
+                break
+        if not found:
+            raise no_rows(paths)
+        self.seen += [name for path in paths for name in folder_values(path)]
+        return list(found)
+
+
+def _outweighs(sample: Sample, first: Sample) -> bool:
+    return sample.evidence > first.evidence and (first.evidence == 0 or (sample.typed and first.typed))
+
+
+def is_ignored(name: str, names: Sequence[str], config: DatasetSettings) -> bool:
+    """Where two columns differ only in their spelling, a setting means the one that it spells."""
+    ignored = (own == name if own in names else name_key(own) == name_key(name) for own in config.ignore)
+    return config.ignore_others or any(ignored)
