@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path, PureWindowsPath
 from tempfile import TemporaryDirectory
+from types import UnionType
 from typing import Any, get_args, get_origin
 
 from filelock import FileLock
@@ -212,7 +213,11 @@ class Fields:
 
 
 def conforming(kind: Any, value: Any) -> Any:
-    """JSON's `value` as a `kind`: a dataclass, a list, or plain types. Otherwise a `TypeError`."""
+    """JSON's `value` as a `kind`: a dataclass or None, a list, a dict, or plain types. Or a `TypeError`."""
+    if value is not None and get_origin(kind) is UnionType and is_dataclass(get_args(kind)[0]):
+        kind = get_args(kind)[0]
+    if get_origin(kind) is dict:
+        return {key: conforming(get_args(kind)[1], own) for key, own in conforming(dict, value).items()}
     if is_dataclass(kind) and isinstance(kind, type):
         types = {field.name: field.type for field in fields(kind)}
         return kind(**{name: conforming(types.get(name, object), own) for name, own in value.items()})

@@ -20,7 +20,7 @@ import torch
 from bench.training import NUM_DENSE
 from bench.workloads import MAIN, NUM_BATCHES, Workload
 from recsys.config.composing import Request
-from recsys.config.settings import TrainSettings
+from recsys.config.settings import TrainerSettings, TrainSettings
 from recsys.data import Batch, Loader, Split
 from recsys.data.arrays import make_bags
 from recsys.data.cache.preparation import CACHE_VERSION
@@ -116,7 +116,7 @@ def measure(name: str, workload: Workload, folder: Path, *, rows: int, epochs: i
         closing(ScalarLog(Path(logs), data_source="synthetic")) as scalars,
     ):
         trainer = Trainer(step, Progress(), StopRequest(), lambda state: None, None, 1, schedule, scalars)
-        results = list(trainer.run(train, valid, epochs=epochs, patience=None))
+        results = list(trainer.run(train, valid, TrainerSettings(epochs, patience=None)))
 
     alone = step_rate(step, ready, len(train))
     rates = {"step alone": alone} | {f"epoch {result.epoch}": result.samples_per_second for result in results}

@@ -1,12 +1,21 @@
 import math
-from dataclasses import asdict
+import random
 
 import pytest
 import torch
 from torchmetrics import MetricCollection
 from torchmetrics.functional.classification import binary_auroc, binary_average_precision
 
-from recsys.metrics import AUC, PRAUC, Calibration, ClickMetrics, LogLoss, NormalizedEntropy
+from recsys.metrics import (
+    AUC,
+    PRAUC,
+    RMSE,
+    Calibration,
+    ClickMetrics,
+    GroupRanking,
+    LogLoss,
+    NormalizedEntropy,
+)
 
 
 def score(logits, labels, batch_size=3):
@@ -42,7 +51,7 @@ def test_auc_of_one_class_is_undefined_with_the_reason(label, word):
 
 
 def test_without_an_auc_the_lower_log_loss_is_better():
-    assert score(torch.ones(4), torch.ones(4)).merit > score(torch.zeros(4), torch.ones(4)).merit
+    assert score(torch.ones(4), torch.ones(4)).merit() > score(torch.zeros(4), torch.ones(4)).merit()
 
 
 def test_a_nan_prediction_gives_no_auc():
@@ -105,7 +114,7 @@ def test_logits_that_would_be_broadcast_are_refused():
 
 
 def test_past_the_limit_memory_stops_growing(monkeypatch):
-    monkeypatch.setattr("recsys.metrics.EXACT_ROWS", 1000)
+    monkeypatch.setattr("recsys.metrics.pooled.EXACT_ROWS", 1000)
     metric, batch = AUC(), noisy_rows(200)
     for _ in range(30):
         metric(*batch)
@@ -123,11 +132,11 @@ def test_the_areas_are_those_of_torchmetrics():
 def test_past_the_limit_the_figures_hold(device, monkeypatch):
     logits, labels = (values.to(device) for values in noisy_rows(50_000))
     exact = score(logits, labels, batch_size=4096)
-    monkeypatch.setattr("recsys.metrics.EXACT_ROWS", 10_000)
+    monkeypatch.setattr("recsys.metrics.pooled.EXACT_ROWS", 10_000)
     metrics = ClickMetrics().to(logits.device)
     for batch in zip(logits.split(4096), labels.split(4096), strict=True):
         metrics.update(*batch)
-    assert asdict(metrics.compute()) == pytest.approx(asdict(exact), abs=1e-5)
+    assert metrics.compute().as_dict() == pytest.approx(exact.as_dict(), abs=1e-5)
     curves = metrics.curves()
     assert curves.predicted == pytest.approx(curves.observed, abs=0.02)
     assert len(curves.predicted) == 10
@@ -137,5 +146,75 @@ def test_past_the_limit_the_figures_hold(device, monkeypatch):
 
 @pytest.mark.parametrize("logits", [[20, 21], [800, 801], [-1e30, -800], [-9.001, -9]])
 def test_the_histogram_keeps_the_order_of_extreme_logits(monkeypatch, logits):
-    monkeypatch.setattr("recsys.metrics.EXACT_ROWS", 1)
+    monkeypatch.setattr("recsys.metrics.pooled.EXACT_ROWS", 1)
     assert score(torch.tensor(logits), torch.tensor([0, 1])).auc == 1
+
+
+def test_a_row_that_weighs_n_counts_as_n_rows():
+    logits, labels, weights = torch.randn(60).round(), torch.randint(2, (60,)), torch.randint(4, (60,))
+    weighted = ClickMetrics()(logits, labels, weights)
+    repeated = score(logits.repeat_interleave(weights), labels.repeat_interleave(weights))
+    assert weighted.as_dict() == pytest.approx(repeated.as_dict() | {"rows": 60})
+
+
+def test_a_soft_label_is_part_of_a_positive_and_part_of_a_negative():
+    logits, labels = torch.randn(30), torch.rand(30)
+    halves = ClickMetrics()(
+        logits.repeat(2), (torch.arange(60) < 30).float(), torch.cat([labels, 1 - labels])
+    )
+    assert ClickMetrics(soft=True)(logits, labels).as_dict() == pytest.approx(halves.as_dict() | {"rows": 30})
+
+
+def test_errors_are_taken_row_by_row():
+    assert RMSE()(torch.tensor([1.0, 3]), torch.tensor([1.0, 5])) ** 2 == pytest.approx(2)
+    with pytest.raises(ValueError, match=r"must be \[rows\], got \[2, 1\], \[2\]"):
+        RMSE().update(torch.tensor([[1.0], [3]]), torch.tensor([1.0, 5]))
+
+
+def rank(rows):
+    """`rows` are (group, score, label, weight)."""
+    ranking = GroupRanking()
+    for part in (rows[:3], rows[3:]):
+        groups, *others = torch.tensor(part, dtype=torch.float64).view(-1, 4).T
+        ranking.update(others[0], others[1], groups.long(), others[2])
+    return ranking.compute()
+
+
+def test_gauc_weighs_groups_by_their_rows_and_leaves_out_those_of_one_class():
+    u, v = [(0, 0.9, 1, 1), (0, 0.5, 0, 1), (0, 0.95, 0, 0)], [(1, 0.2, 1, 1), (1, 0.4, 0, 1)]
+    found = rank([*u, *v, (2, 0.3, 0, 1), (2, 0.6, 0, 1)])
+    assert (found.gauc, found.groups) == (0.5, 2)
+
+
+@pytest.mark.parametrize("place", range(3))
+def test_ndcg_averages_ties_and_leaves_out_groups_with_no_positive(place):
+    rows = [(0, 0.5, at == place, 1) for at in range(3)] + [(1, 0.1, 0, 1), (1, 0.2, 0, 1)]
+    assert rank(rows).ndcg == pytest.approx(0.7103, abs=5e-5)
+
+
+def test_with_no_group_to_judge_the_figures_are_none():
+    assert rank([]) == rank([(0, 0.5, 0, 1)]) == (None, None, 0)
+
+
+@pytest.mark.parametrize("labels", [(0, 0, 1), (0, 0, 0.25, 1)])
+def test_group_figures_match_their_definitions(labels, monkeypatch):
+    monkeypatch.setattr("recsys.metrics.grouped._PIECE_ROWS", 64)
+    draw = random.Random(len(labels))
+    rows = [
+        (int(draw.expovariate(0.15)), draw.randrange(8), draw.choice(labels), draw.choice([0.5, 1, 2]))
+        for _ in range(300)
+    ]
+    aucs, ndcgs = [], []
+    for group in {row[0] for row in rows}:
+        _, s, y, w = torch.tensor([row for row in rows if row[0] == group], dtype=torch.float64).T
+        pairs = (w * y)[:, None] * (w * (1 - y))
+        if len(s) > 1 and pairs.any():
+            aucs.append(
+                (float((pairs * ((s[:, None] - s).sign() + 1) / 2).sum() / pairs.sum()), float(w.sum()))
+            )
+        if y.any():
+            discounts = (torch.arange(len(s)) < 10) / torch.arange(2, len(s) + 2).double().log2()
+            shared = torch.stack([y[s == own].mean() for own in s.sort(descending=True).values])
+            ndcgs.append(float(shared @ discounts / (y.sort(descending=True).values @ discounts)))
+    gauc = sum(auc * weight for auc, weight in aucs) / sum(weight for _, weight in aucs)
+    assert rank(rows) == pytest.approx((gauc, sum(ndcgs) / len(ndcgs), len(aucs)))

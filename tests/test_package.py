@@ -21,7 +21,10 @@ ROOT = Path(__file__).parents[1]
         ),
         ("recsys.optim", "SparseSGD SparseAdagrad RowWiseAdagrad SparseAdam clip_grad_norm_"),
         ("recsys.distributed", "Plan data_parallel plan_sharding"),
-        ("recsys.models", "DLRM DCNv2 DeepFM ClickModel load_model Task NamedTower Features Inputs"),
+        (
+            "recsys.models",
+            "DLRM DCNv2 DeepFM ClickModel load_model PLE Task Tasks NamedTower Features Inputs",
+        ),
         ("recsys.inference", "Predictor load"),
     ],
 )

@@ -5,12 +5,12 @@ from dataclasses import asdict, replace
 
 import torch
 
-from recsys.config.settings import AUTO, ModelSettings, TablesSettings, TrainerSettings, TrainSettings
+from recsys.config.settings import AUTO, ModelSettings, TrainerSettings, TrainSettings
 from recsys.data import FeatureEncoder, PreparedData
 from recsys.devices import device_memory, format_bytes, identify
 from recsys.distributed import Plan, plan_sharding
 from recsys.errors import ConfigError
-from recsys.models import Features, NamedTower
+from recsys.models import Features, NamedTower, Task
 from recsys.models.description import ModelDescription, import_tower
 from recsys.ops import backend_name
 from recsys.tables import TableSpec
@@ -21,9 +21,10 @@ from recsys.training.world import World
 # The steps after which each has repaid its warm-up. docs/performance.md has the figures.
 STEPS_FOR_A_GRAPH = 200
 STEPS_FOR_COMPILING = 20_000
+EXPECTED_AUTO_EPOCHS = 4
 
 
-def check_own_tower(model: ModelSettings) -> None:
+def check_own_tower(model: ModelSettings, *, has_labels: bool) -> None:
     """What can be told of a user's class before the rows are read."""
     if model._target_ is None:
         return
@@ -32,6 +33,7 @@ def check_own_tower(model: ModelSettings) -> None:
     except ValueError as error:
         raise ConfigError(f"model._target_: {error}") from error
     given = ["features"] if issubclass(tower, NamedTower) else ["num_dense", "num_sparse", "embedding_dim"]
+    given += ["num_labels"] * (has_labels and not issubclass(tower, NamedTower))
     if repeated := sorted({*given, "embedding_dim"} & model.args.keys()):
         raise ConfigError(f"model.args.{repeated[0]} must be left out: every tower is given it")
     try:
@@ -54,9 +56,18 @@ def _can_replay(device: torch.device, world: World) -> bool:
     return device.type == "cuda" and backend_name(device) == "triton" and world.can_be_captured
 
 
-def _describe_model(
-    model: ModelSettings, tables: TablesSettings, encoder: FeatureEncoder
-) -> ModelDescription:
+def _describe_tasks(settings: TrainSettings, encoder: FeatureEncoder) -> tuple[Task, ...]:
+    labels, rate = encoder.schema.labels, settings.dataset.negative_rate
+    tasks = [
+        Task(label, **asdict(settings.task(given))).centred(*encoder.label_moments[label])
+        for label, given in zip(labels, settings.dataset.labels, strict=True)
+    ]
+    first, *others = tasks or [Task(encoder.schema.label)]
+    return replace(first, negative_rate=rate), *others
+
+
+def _describe_model(settings: TrainSettings, encoder: FeatureEncoder) -> ModelDescription:
+    model, tables, labels = settings.model, settings.tables, encoder.schema.labels
     names = [table.name for table in encoder.tables]
     for name in tables.per_table:
         if name not in names:
@@ -77,12 +88,13 @@ def _describe_model(
         )
         description = ModelDescription(
             model.name,
-            model.tower_options(),
+            model.tower_options() | ({"num_labels": len(labels)} if labels else {}),
             encoder.num_dense,
             specs,
             tables.dtype,
             model._target_,
-            label=encoder.schema.label,
+            label=None if labels else encoder.schema.label,
+            tasks=_describe_tasks(settings, encoder),
         )
         return description if model._target_ is None else _with_own_tower(description, model, encoder)
     except ValueError as error:
@@ -95,7 +107,7 @@ def _with_own_tower(
     """With the tables that it asks for. One that breaks the contract is refused before there is a run."""
     if issubclass(import_tower(str(model._target_)), NamedTower):
         widths = {feature: spec.embedding_dim for spec in description.tables for feature in spec.features}
-        features = asdict(Features(encoder.dense_keys, widths))
+        features = asdict(Features(encoder.dense_keys, widths, encoder.schema.labels))
         description = replace(description, options=model.args, features=features)
     tower = description.build_tower()
     if not list(tower.parameters()):
@@ -104,15 +116,17 @@ def _with_own_tower(
         description = replace(description, tables=tower.table_specs(description.tables))
     logits = description.outputs_of(tower)
     found = list(logits.shape) if isinstance(logits, torch.Tensor) else f"a {type(logits).__name__}"
-    if found != [2]:
-        raise ConfigError(f"{description.target} must return logits [batch], but for 2 rows it gave {found}")
+    count = len(encoder.schema.labels)
+    if found != ([2, count] if count else [2]):
+        wanted = f"an output for each label, [batch, {count}]" if count else "logits [batch]"
+        raise ConfigError(f"{description.target} must return {wanted}, but for 2 rows it gave {found}")
     return description
 
 
 def build_step(
     settings: TrainSettings, data: PreparedData, device: torch.device, world: World
 ) -> tuple[TrainStep, ModelDescription]:
-    description = _describe_model(settings.model, settings.tables, data.encoder)
+    description = _describe_model(settings, data.encoder)
     trainer, plan = settings.trainer, _plan_tables(settings, description, data, device, world)
     # Not torch.manual_seed, which would reach the generators of other GPUs.
     torch.default_generator.manual_seed(settings.seed)
@@ -131,7 +145,7 @@ def build_step(
     )
     # The choice goes by the whole run's length, so that a resumed run makes the same one.
     rows = trainer.batch_size * trainer.accumulation_steps
-    steps = len(data.train) // rows * trainer.epochs
+    steps = len(data.train) // rows * (EXPECTED_AUTO_EPOCHS if trainer.epochs == AUTO else trainer.epochs)
     # A user's own tower may wait for the device, which a graph cannot hold.
     suited = _can_replay(device, world) and description.target is None
 

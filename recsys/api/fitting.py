@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from os import PathLike
@@ -14,7 +14,6 @@ import torch
 from recsys.api.building import build_step, check_own_tower, check_speed_settings
 from recsys.api.run import Run
 from recsys.config.composing import Request, config_text, read_config
-from recsys.config.dataset import DatasetSettings
 from recsys.config.settings import CUSTOM, PRESET_GROUPS, TrainSettings
 from recsys.data import DataWarning, Loader, PreparedData, Split, locate_rows, prepare
 from recsys.devices import choose_device, plain_modes
@@ -43,6 +42,7 @@ def fit(
     valid: Any = None,
     test: Any = None,
     *,
+    labels: Sequence[str] | None = None,
     verbose: bool = True,
     **settings: Any,
 ) -> Run:
@@ -51,7 +51,8 @@ def fit(
     Args:
         rows: A path, a pandas or Polars DataFrame, an Arrow table, a dict of columns or a data set.
             With None, the rows that `dataset`, or the run to `resume`, names.
-        label: The column to predict. Without it, a path is read as Criteo's format.
+        label: The column to predict. Without it or `labels`, a path is read as Criteo's format.
+        labels: The columns to predict, if there are several or `tasks` gives them a kind.
         valid: Rows to validate on, and `test` rows to test on. By default each is a share of `rows`.
         verbose: Whether to show the columns, the progress and the scores.
         settings: The keys of the command line, a group as a dict: `trainer={"epochs": 3}, seed=1`. `dataset`,
@@ -67,6 +68,7 @@ def fit(
     ):
         _give(dataset, key, None if value is None else argument, argument)
     _give(dataset, "label", label, "label")
+    _give(dataset, "labels", labels, "labels")
     if isinstance(model.get("name"), type):
         model["_target_"] = model.pop("name")
     if isinstance(tower := model.get("_target_"), type):
@@ -74,7 +76,7 @@ def fit(
     if isinstance(settings.get("device"), torch.device):
         settings["device"] = str(settings["device"])
 
-    is_custom = "label" in dataset or not isinstance(rows, str | PathLike | None)
+    is_custom = {"label", "labels"} & dataset.keys() or not isinstance(rows, str | PathLike | None)
     chosen = settings_of(Request.of(settings | groups, {"dataset": CUSTOM} if is_custom else {}))
     if any(part is not None for part in (rows, valid, test)):
         given = chosen.dataset.path if rows is None else rows
@@ -127,15 +129,17 @@ def train(settings: TrainSettings, *, verbose: bool) -> Trained:
     """Train, then test and save the model of the epoch that validates best. Every rank calls this."""
     device = choose_device(settings.device)
     with _own_torch_state(device), joined_world(device) as world, ExitStack() as held:
-        check_own_tower(settings.model)
+        check_own_tower(settings.model, has_labels=bool(settings.dataset.labels))
         check_speed_settings(settings.trainer, device, world)
         folders = {key: getattr(settings, key) for key in ("resume", "init_from", "output_dir")}
-        start = world.on_first(lambda: choose_start(**folders, epochs=settings.trainer.epochs, locks=held))
+        start = world.on_first(
+            lambda: choose_start(**folders, epochs=settings.trainer.most_epochs, locks=held)
+        )
         for checkpoint in start.checkpoints():
             checkpoint.verify(world)
         # They are given once, by rank 0, and under the lines that begin the run.
         with warnings.catch_warnings(record=True) as doubts:
-            data = _prepare_data(settings.dataset, start, world)
+            data = _prepare_data(settings, start, world)
         step, description = build_step(settings, data, device, world)
         held.callback(step.drop_graphs)
         with world.together():
@@ -144,14 +148,15 @@ def train(settings: TrainSettings, *, verbose: bool) -> Trained:
 
         stop = held.enter_context(StopRequest())
         run = _open_run(settings, start, data.source, world, held)
-        console = Console(data, run, settings.trainer.epochs) if verbose and world.is_first else None
+        console = Console(data, run, settings.trainer) if verbose and world.is_first else None
         if console:
             console.start(step, start, resumed=settings.resume is not None)
         for doubt in doubts if world.is_first else ():
             warnings.warn(doubt.message, stacklevel=3)
         if data.notice is not None and not verbose:
             warnings.warn(data.notice, DataWarning, stacklevel=3)
-        scalars = ScalarLog(run.tensorboard if world.is_first else None, data_source=data.source)
+        loss = "loss" if settings.dataset.labels else "logloss"
+        scalars = ScalarLog(run.tensorboard if world.is_first else None, data_source=data.source, loss=loss)
         job = _Job(settings, data, step, run, console)
         try:
             job.test_and_save(
@@ -188,7 +193,9 @@ class _Job:
         trainer = Trainer(
             self.step, progress, stop, save, every, accumulated, schedule, scalars, bool(self.console)
         )
-        for result in trainer.run(shuffled, valid, epochs=settings.epochs, patience=settings.patience):
+        for result in trainer.run(
+            shuffled, valid, settings, down_sampled="valid" in self.settings.down_sampled
+        ):
             if self.console:
                 self.console.epoch(result, best=result is progress.best)
         return trainer
@@ -201,12 +208,14 @@ class _Job:
         checkpoint.verify(world)
         with world.together():
             restore_weights(self.step.model, checkpoint)
-        tested = trainer.evaluate(self._loader(self.data.test))
-        test, curves = tested.compute(), tested.curves()
+        test, curves = None, {}
+        if len(self.data.test):
+            tested = trainer.evaluate(self._loader(self.data.test), "test" in self.settings.down_sampled)
+            test, curves = tested.compute(), tested.curves()
         if description.target is not None:
             tower = description.build_tower()
             tower.load_state_dict(self.step.model.tower.state_dict())
-            description = replace(description, probe=description.outputs_of(tower).float().tolist())
+            description = replace(description, probe=description.outputs_of(tower).float().flatten().tolist())
 
         def save() -> None:
             run.metrics.unlink(missing_ok=True)
@@ -216,14 +225,18 @@ class _Job:
             trainer.scalars.catch_up(progress)
             trainer.scalars.add_scores("test", test, best.step)
             write_picture(run.picture, progress, test, curves, data_source=source)
-            metrics = {
+            metrics: dict[str, Any] = {
                 "data_source": source,
                 "backend": backend_name(self.step.device),
                 "best_epoch": best.epoch,
-                "valid": asdict(best.valid),
-                "test": asdict(test),
-                "epochs": [asdict(result) for result in progress.history],
+                "valid": best.valid and best.valid.as_dict(),
+                "test": test and test.as_dict(),
+                "epochs": [
+                    vars(own) | {"valid": own.valid and own.valid.as_dict()} for own in progress.history
+                ],
             }
+            if self.settings.down_sampled:
+                metrics["down_sampled"] = self.settings.down_sampled
             write_json(run.metrics, metrics)
 
         world.on_first(save)
@@ -257,14 +270,15 @@ def _own_torch_state(device: torch.device) -> Iterator[None]:
         yield
 
 
-def _prepare_data(dataset: DatasetSettings, start: Start, world: World) -> PreparedData:
+def _prepare_data(settings: TrainSettings, start: Start, world: World) -> PreparedData:
     """Rank 0 goes first, so that the others find the download and the encoded rows in the cache."""
     with world.together():
         encoder = None if start.checkpoint is None else start.checkpoint.load_encoder()
     for turn in (world.is_first, not world.is_first):
         with world.together():
             if turn:
-                data = prepare(dataset, encoder=encoder, add_counts=encoder is not None and not start.resumes)
+                adds = encoder is not None and not start.resumes
+                data = prepare(settings.dataset, encoder=encoder, add_counts=adds, kinds=settings.kinds)
     found = world.gather((data.source, data.fingerprint))
     for rank, (source, fingerprint) in enumerate(found):
         if differences := describe_differences(found[0][1], fingerprint):
@@ -284,7 +298,7 @@ def _open_run(
         path = None if settings.output_dir is None else Path(settings.output_dir).expanduser()
         run = start.run or locks.enter_context(new_run(path))
         run.remove_drafts()
-        if not start.progress().is_finished(settings.trainer.epochs, settings.trainer.patience):
+        if not start.progress().is_finished(settings.trainer.most_epochs, settings.trainer.patience):
             run.metrics.unlink(missing_ok=True)
             run.picture.unlink(missing_ok=True)
         write_text(run.config, config_text(settings, source))

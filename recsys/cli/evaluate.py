@@ -17,7 +17,7 @@ def _evaluate(values: Values) -> None:
     from recsys.devices import choose_device
     from recsys.inference.results import check_output
     from recsys.metrics import Scores
-    from recsys.storage import write_json
+    from recsys.storage import conforming, write_json
 
     settings = instantiate(EvaluateSettings, values)
     device = choose_device(settings.device)
@@ -25,7 +25,7 @@ def _evaluate(values: Values) -> None:
     if output is not None:
         check_output(output)
     scores = evaluate(named_or_latest(settings.run, "Model"), settings.input, device=device, **settings.form)
-    show(Metrics=Scores(**scores).in_full())
+    show(Metrics=conforming(Scores, scores).in_full())
     if output is not None:
         write_json(output.resolve(), scores)
         show(Output=output)

@@ -16,15 +16,19 @@ def main() -> None:
 def _predict(values: Values) -> None:
     from recsys.devices import choose_device
     from recsys.inference import load
-    from recsys.inference.results import check_output, write_predictions
+    from recsys.inference.results import check_output, output_columns, write_predictions
 
     settings = instantiate(PredictSettings, values)
     device, output = choose_device(settings.device), Path(settings.output).expanduser()
-    check_output(output)
     predictor = load(named_or_latest(settings.run, "Model"), device=device)
+    check_output(output, output_columns(predictor))
     rows, scores = write_predictions(predictor, settings.input, output, settings.form)
     unscored = f"none, as {'only some' if scores else 'no'} rows have a label"
     show(
         Output=f"{shlex.quote(str(output))}, {rows:,} rows",
-        Metrics=scores if scores and scores.rows == rows else unscored,
+        Metrics=scores.in_full()
+        if scores and scores.tasks
+        else scores
+        if scores and scores.rows == rows
+        else unscored,
     )

@@ -41,14 +41,25 @@ def _print_report(report: dict[str, Any]) -> None:
         Size=f"{size(report['artifact_bytes'])}, with the tower, the encoder and the program",
     )
     if report["not_scored"] is None:
-        show(Validation=_change(**report["valid"]), Test=_change(**report["test"]))
+        for title, split in (("Validation", "valid"), ("Test", "test")):
+            if report[split] is not None:
+                show(**{title: _change(**report[split])})
     else:
         show(Warning=f"accuracy was not measured: {report['not_scored']}")
 
 
 def _change(before: dict[str, Any], after: dict[str, Any]) -> str:
-    if before["auc"] is None or after["auc"] is None:
-        auc = f"undefined ({before['auc_undefined'] or after['auc_undefined']})"
-    else:
-        auc = f"{before['auc']:.5f} -> {after['auc']:.5f} ({after['auc'] - before['auc']:+.5f})"
-    return f"AUC {auc}, log loss {before['logloss']:.5f} -> {after['logloss']:.5f}, {after['rows']:,} rows"
+    from recsys.metrics.scores import FIGURES
+
+    if "tasks" in before:
+        return "\n".join(
+            f"{label}: {_change(own, after['tasks'][label])}" for label, own in before["tasks"].items()
+        )
+    parts = (
+        [f"AUC undefined ({cause})"] if (cause := before["auc_undefined"] or after["auc_undefined"]) else []
+    )
+    for name in ("auc", "gauc", "logloss", "rmse", "rmsle"):
+        if None not in (old := before.get(name), new := after.get(name)):
+            gain = f" ({after[name] - before[name]:+.5f})" if name == "auc" else ""
+            parts.append(f"{FIGURES[name][0]} {old:.5f} -> {new:.5f}{gain}")
+    return ", ".join([*parts, f"{after['rows']:,} rows"])

@@ -6,7 +6,7 @@ import re
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from copy import copy
-from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
+from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import partial
@@ -18,7 +18,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from recsys.config.dataset import ENCODING_SETTINGS
-from recsys.config.settings import PRESET_GROUPS, TrainSettings
+from recsys.config.settings import AUTO, PRESET_GROUPS, TrainSettings
 from recsys.errors import ConfigError, describe_differences
 
 Settings = TypeVar("Settings")
@@ -218,7 +218,11 @@ class Request:
         return None if found in (None, "") else str(found)
 
     def from_scratch(self) -> TrainSettings:
-        return instantiate(TrainSettings, self.fresh)
+        settings = instantiate(TrainSettings, self.fresh)
+        can_stop = settings.validates and settings.trainer.patience is not None
+        if settings.dataset.labels and can_stop and "epochs" not in self.named.get("trainer", {}):
+            return replace(settings, trainer=replace(settings.trainer, epochs=AUTO))
+        return settings
 
     def resuming(self, path: Path, stored: dict[str, Any], trained_with: dict[str, Any]) -> TrainSettings:
         """`stored` has what the last resume changed, and `trained_with` is the checkpoint's."""

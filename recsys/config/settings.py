@@ -21,10 +21,19 @@ TOWER_KEYS = {
     "dlrm": (*_MLP_KEYS, "concat_vectors"),
     "dcn_v2": (*_MLP_KEYS, "cross_layers", "cross_rank"),
     "deepfm": _MLP_KEYS,
+    "mmoe": (*_MLP_KEYS, "expert_mlp", "experts"),
+    "ple": (*_MLP_KEYS, "expert_mlp", "experts", "task_experts", "levels"),
     CUSTOM: ("_target_", "args"),
 }
 TABLE_DTYPES = ("float32", "float16", "bfloat16", "float64")
 SHARDINGS = (AUTO, "table", "replicated", "row", "interleaved", "column")
+TASK_KINDS = ("binary", "soft", "regression", "log_regression")
+# The figures that `trainer.select_by` can name, by the kind of task.
+_SELECTABLE = dict.fromkeys(("binary", "soft"), ("auc", "gauc", "ndcg", "pr_auc", "logloss")) | {
+    "regression": ("rmse",),
+    "log_regression": ("rmsle",),
+}
+MOST_AUTO_EPOCHS = 100
 OPTIMIZERS = ("sgd", "adagrad", "rowwise_adagrad", "adam")
 
 
@@ -42,6 +51,10 @@ class ModelSettings:
     cross_rank: int | None = None
     _target_: str | None = None
     args: dict[str, Any] = field(default_factory=dict)
+    expert_mlp: list[int] = field(default_factory=list)
+    experts: int = 0
+    task_experts: int = 0
+    levels: int = 0
 
     def __post_init__(self) -> None:
         require_choice("model.name", self.name, TOWER_KEYS)
@@ -52,10 +65,16 @@ class ModelSettings:
                     f"model.{key} is a setting of {' or '.join(takers)}, and the model is {self.name}"
                 )
         require_positive("model.embedding_dim", self.embedding_dim)
-        for key, widths in (("model.bottom_mlp", self.bottom_mlp), ("model.top_mlp", self.top_mlp)):
+        for key in ("bottom_mlp", "top_mlp", "expert_mlp"):
+            widths = getattr(self, key)
             # OmegaConf lets a nested list through as an item of list[int].
             valid = all(isinstance(width, int) and width > 0 for width in widths)
-            require(key, widths, valid, "a list of positive widths")
+            require(f"model.{key}", widths, valid, "a list of positive widths")
+        if self.name in ("mmoe", "ple"):
+            require("model.expert_mlp", self.expert_mlp, len(self.expert_mlp) > 0, "at least one width")
+        for key, least in (("experts", 1), ("task_experts", 0), ("levels", 1)):
+            holds = key not in TOWER_KEYS[self.name] or least <= getattr(self, key) <= 100
+            require(f"model.{key}", getattr(self, key), holds, f"from {least} to 100")
         require("model.dropout", self.dropout, 0 <= self.dropout < 1, "at least 0 and below 1")
         require("model.cross_layers", self.cross_layers, 0 <= self.cross_layers <= 1000, "from 0 to 1000")
         require_positive("model.cross_rank", self.cross_rank)
@@ -100,6 +119,12 @@ class TablesSettings:
 
 
 @dataclass(frozen=True)
+class TaskSettings:
+    kind: str = "binary"
+    weight: float = 1.0
+
+
+@dataclass(frozen=True)
 class OptimizerSettings:
     """`name`, `lr` and `weight_decay` are the tables'."""
 
@@ -118,7 +143,7 @@ class OptimizerSettings:
 
 @dataclass(frozen=True)
 class TrainerSettings:
-    epochs: int = 2
+    epochs: Any = 2  # Or `AUTO`.
     patience: int | None = 2
     warmup_steps: int = 0
     decay_fraction: float = 0.25
@@ -128,13 +153,25 @@ class TrainerSettings:
     precision: str = AUTO
     compile: bool | None = None
     cuda_graph: bool | None = None
+    select_by: str | None = None
 
     def __post_init__(self) -> None:
-        for key in ("epochs", "patience", "batch_size", "accumulation_steps", "max_grad_norm"):
+        if self.epochs == AUTO:
+            require("trainer.patience", self.patience, self.patience is not None, "a number with epochs=auto")
+        else:
+            is_whole = str(self.epochs).removeprefix("-").isdecimal()
+            require("trainer.epochs", self.epochs, is_whole, "a whole number, or auto")
+            object.__setattr__(self, "epochs", int(self.epochs))
+            require_positive("trainer.epochs", self.epochs)
+        for key in ("patience", "batch_size", "accumulation_steps", "max_grad_norm"):
             require_positive(f"trainer.{key}", getattr(self, key))
         require("trainer.warmup_steps", self.warmup_steps, self.warmup_steps >= 0, "at least 0")
         require("trainer.decay_fraction", self.decay_fraction, 0 <= self.decay_fraction <= 1, "from 0 to 1")
         require_choice("trainer.precision", self.precision, (AUTO, "float32", "bfloat16"))
+
+    @property
+    def most_epochs(self) -> int:
+        return MOST_AUTO_EPOCHS if self.epochs == AUTO else self.epochs
 
 
 @dataclass(frozen=True)
@@ -162,10 +199,64 @@ class TrainSettings:
     output_dir: str | None = None
     resume: str | None = None
     init_from: str | None = None
+    tasks: dict[str, TaskSettings] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require("seed", self.seed, 0 <= self.seed < 2**63, "from 0 to 2**63 - 1")
         _require_folders(self, "output_dir", "resume", "init_from")
+        self._check_tasks()
+        if not self.validates:
+            for key, value in (("epochs", AUTO), ("select_by", self.trainer.select_by or False)):
+                if getattr(self.trainer, key) == value:
+                    raise ConfigError(f"trainer.{key}={value} needs validation rows, but valid_fraction is 0")
+        if self.trainer.select_by is not None:
+            self._check_selection(self.trainer.select_by)
+
+    @property
+    def validates(self) -> bool:
+        return self.dataset.valid_fraction > 0 or self.dataset.valid_path is not None
+
+    @property
+    def down_sampled(self) -> list[str]:
+        """The held-out splits that are cut from a down-sampled log. A file of their own is a full one."""
+        cut = [split for split in ("valid", "test") if getattr(self.dataset, f"{split}_path") is None]
+        return cut if self.dataset.negative_rate != 1 else []
+
+    @property
+    def kinds(self) -> dict[str, str]:
+        return {label: task.kind for label, task in self.tasks.items()}
+
+    def task(self, label: str) -> TaskSettings:
+        return self.tasks.get(label, TaskSettings())
+
+    def _check_tasks(self) -> None:
+        labels = self.dataset.labels
+        for label, task in self.tasks.items():
+            if label not in labels:
+                raise ConfigError(f"tasks.{label} names none of dataset.labels, which is {list(labels)}")
+            require_choice(f"tasks.{label}.kind", task.kind, TASK_KINDS)
+            require(
+                f"tasks.{label}.weight", task.weight, 0 <= task.weight < math.inf, "finite and at least 0"
+            )
+        if labels and not any(self.task(label).weight for label in labels):
+            raise ConfigError("at least one of tasks must have a weight above 0")
+        if labels and self.dataset.negative_rate != 1 and self.task(labels[0]).kind != "binary":
+            raise ConfigError(
+                f"dataset.negative_rate is that of the first label, so {labels[0]} must be binary"
+            )
+
+    def _check_selection(self, select_by: str) -> None:
+        label, _, figure = select_by.rpartition(".")
+        labels = self.dataset.labels or [self.dataset.label or ""]
+        require(
+            "trainer.select_by",
+            select_by,
+            label in ("", *labels),
+            "FIGURE or LABEL.FIGURE, as in is_like.auc",
+        )
+        require_choice("trainer.select_by", figure, _SELECTABLE[self.task(label or labels[0]).kind])
+        if figure in ("gauc", "ndcg") and self.dataset.group is None:
+            raise ConfigError(f"trainer.select_by={select_by} needs dataset.group, such as the user's column")
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,9 @@ from recsys.errors import ConfigError
 from recsys.inference.predictor import open_model
 from recsys.inference.tradeoffs import Scorer, frequent_rows, relative_error, worth_pruning
 from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
-from recsys.models import ClickModel
-from recsys.models.description import ARCHITECTURES
+from recsys.models import ClickModel, Tasks
 from recsys.models.stored import ARTIFACT, MODEL, PROGRAM_FILE, write_model
+from recsys.models.towers import ARCHITECTURES
 from recsys.ops.packing import row_bytes, unpack
 from recsys.storage import atomic_path, list_files, write_json
 from recsys.tables import TableSpec
@@ -79,9 +79,9 @@ def export_model(
 
     with atomic_path(target) as draft:
         draft.mkdir()
-        quantized, packed = ClickModel(tables, model.tower, model.task), tables.state_dict(prefix="tables.")
+        quantized, packed = ClickModel(tables, model.tower, model.tasks), tables.state_dict(prefix="tables.")
         save_program(quantized, description.num_dense, draft / PROGRAM_FILE)
-        signature = _signature(tables.features, description.num_dense, packed)
+        signature = _signature(tables.features, description.num_dense, packed, model.tasks)
         more = {"torch_version": torch.__version__, "bits": tables.bits, "program": signature}
         write_model(draft, ARTIFACT, quantized.state_dict(), description, encoder.save, source, **more)
         report = {
@@ -121,7 +121,7 @@ class _Program(nn.Module):
 
     def __init__(self, model: ClickModel) -> None:
         super().__init__()
-        self.tower, self.task = model.tower, model.task
+        self.tower, self.tasks = model.tower, model.tasks
         tables = cast(QuantizedEmbeddingBagCollection, model.tables)
         self.specs, self.bits = tables.specs, tables.bits
         self.pruned = {name for name in self.bits if tables.index_map(name) is not None}
@@ -158,7 +158,7 @@ class _Program(nn.Module):
             sums = _pool(specs[0], values, own_ids, by_example, batch * features)
             pooled.append(sums.view(batch, features * specs[0].embedding_dim))
             first = bounds[-1]
-        return self.task.predict(self.tower(dense, torch.cat(pooled, dim=1)))
+        return self.tasks.predict(self.tower(dense, torch.cat(pooled, dim=1)))
 
     def _kind(self, spec: TableSpec) -> tuple[object, ...]:
         return spec.embedding_dim, spec.mode, spec.padding_idx, self.bits[spec.name]
@@ -177,7 +177,9 @@ def _pool(spec: TableSpec, values: Tensor, ids: Tensor, bags: Tensor, num_bags: 
     return pooled[:num_bags]
 
 
-def _signature(features: Sequence[str], num_dense: int, tables: Mapping[str, Tensor]) -> dict[str, Any]:
+def _signature(
+    features: Sequence[str], num_dense: int, tables: Mapping[str, Tensor], tasks: Tasks
+) -> dict[str, Any]:
     """What the manifest says of the program. `tables` go by their names in the weights file."""
     return {
         "inputs": {
@@ -187,7 +189,10 @@ def _signature(features: Sequence[str], num_dense: int, tables: Mapping[str, Ten
             "weights": "float32 [ids]",
             "tables": "a list of the tensors named under 'tables'",
         },
-        "output": "float32 [batch], probabilities",
+        "output": f"float32 [batch, {len(tasks.members)}]"
+        if tasks.named
+        else "float32 [batch], probabilities",
+        **({"labels": tasks.labels} if tasks.named else {}),
         "features": list(features),
         "tables": list(tables),
     }

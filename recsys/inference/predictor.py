@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from recsys.data import Batch, DataError, FeatureEncoder, read_batches
+from recsys.data.schema import listed
 from recsys.devices import Device, choose_device, plain_modes
 from recsys.errors import ConfigError
 from recsys.models import ClickModel, NamedTower
@@ -32,20 +32,27 @@ class Predictor:
         self.model, self.encoder, self.device = model, encoder, device
 
     def predict(self, rows: Any, **form: str | None) -> np.ndarray:
-        """Click probabilities, float32 `[rows]`. The label is not read."""
+        """Float32 `[rows]` of probabilities, or with `dataset.labels` `[rows, labels]`. No label is read."""
         outputs = [outputs for outputs, _ in self.outputs(rows, form, labels=False)]
-        return self.model.task.predict(torch.cat(outputs)).numpy()
+        return self.model.tasks.predict(torch.cat(outputs)).numpy()
 
     __call__ = predict
 
     def evaluate(self, rows: Any, **form: str | None) -> dict[str, Any]:
         """The scores of labelled rows, as `metrics.json` has them under `test`."""
-        metrics = self.model.task.metrics(sync_on_compute=False)
-        for outputs, labels in self.outputs(rows, form, labels=True):
-            if labels is None:
-                raise DataError(f"evaluating needs the label {self.encoder.schema.label!r} in every row")
-            metrics.update(outputs, labels)
-        return asdict(metrics.compute())
+        metrics = self.model.tasks.metrics(sync_on_compute=False)
+        for outputs, batch in self.outputs(rows, form, labels=True):
+            self.require_labels(batch)
+            metrics.update(outputs, batch)
+        return metrics.compute().as_dict()
+
+    def require_labels(self, batch: Batch) -> None:
+        if batch.labels is None:
+            schema = self.encoder.schema
+            wanted = (
+                f"labels {listed(schema.labels)}" if schema.labels else f"label {schema.label!r} in every row"
+            )
+            raise DataError(f"evaluating needs the {wanted}")
 
     def encode(self, rows: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """`dense`, `ids`, `lengths` and `weights`, as an artifact's `program.pt2` takes them."""
@@ -59,18 +66,17 @@ class Predictor:
         weights = torch.ones(len(ids)) if bags.weights is None else bags.weights[: len(ids)]
         return batch.dense, ids, bags.lengths.long(), weights
 
-    def outputs(
-        self, rows: Any, form: Mapping[str, Any], *, labels: bool
-    ) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """Batch by batch, the tower's outputs on the CPU, and the labels if they are wanted and there."""
+    def outputs(self, rows: Any, form: Mapping[str, Any], *, labels: bool) -> Iterator[tuple[Tensor, Batch]]:
+        """Batch by batch, the tower's outputs on the CPU. A batch has labels if they are wanted and there."""
         for batch in read_batches(rows, self.encoder, labels=labels, form=form):
-            outputs = self._run(batch.to(self.device))
-            yield outputs, None if batch.labels is None else batch.label(self.model.task.label)
+            yield self.run(batch), batch
 
     @torch.no_grad()
     @plain_modes()
-    def _run(self, batch: Batch) -> Tensor:
-        outputs = self.model(batch.dense, batch.sparse).float().cpu().reshape(len(batch))
+    def run(self, batch: Batch) -> Tensor:
+        batch, tasks = batch.to(self.device), self.model.tasks
+        shape = (len(batch), len(tasks.members)) if tasks.named else (len(batch),)
+        outputs = self.model(batch.dense, batch.sparse).float().cpu().reshape(shape)
         self.model.tables.check_ids()
         return outputs
 
@@ -95,7 +101,12 @@ def open_model(folder: Path, kind: Format) -> tuple[ClickModel, ModelDescription
     spread = model.tower.spread_names if isinstance(model.tower, NamedTower) else list
     expected = [(table.name, table.num_embeddings, spread(table.features)) for table in encoder.tables]
     found = [(table.name, table.num_embeddings, list(table.features)) for table in description.tables]
-    if found != expected or description.label not in (None, encoder.schema.label):
+    labels = tuple(model.tasks.labels) if model.tasks.named else ()
+    if (
+        found != expected
+        or description.label not in (None, encoder.schema.label)
+        or labels != encoder.schema.labels
+    ):
         raise StorageError(f"{folder / ENCODER_FOLDER} is not the encoder of {folder / kind.manifest}")
     return model, description, encoder
 

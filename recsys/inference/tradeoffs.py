@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import replace
 from itertools import islice, pairwise
 from typing import Any
 
@@ -18,9 +18,10 @@ from recsys.display import progress_bar
 from recsys.errors import ConfigError
 from recsys.jagged import JaggedBatch
 from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
-from recsys.metrics import Scores
+from recsys.metrics.scores import FIGURES, Scores
 from recsys.models import ClickModel
 from recsys.ops import packing
+from recsys.storage import conforming
 from recsys.tables import TableSpec
 
 Bits = dict[str, int]
@@ -137,7 +138,7 @@ def choose_bits(
             break
     else:
         raise ConfigError(
-            f"even 8 bits lose {drop:.2g} of validation AUC, more than max_auc_drop={max_auc_drop}; "
+            f"even 8 bits lose {drop:.2g} of a validation score, more than max_auc_drop={max_auc_drop}; "
             "raise it, or lower prune_below if that is set"
         )
 
@@ -174,44 +175,57 @@ class Scorer:
         self._model, self._settings, self._device = model, settings, choose_device(settings.device)
         self._tower = copy.deepcopy(model.tower).to(self._device)
         self._batches: dict[str, list[Batch]] = {}
+        self._down_sampled = recorded.get("down_sampled", ())
         self.before: dict[str, Scores] = {}
         for name, split in (("valid", data.valid), ("test", data.test)):
-            rows, logloss = recorded[name]["rows"], recorded[name]["logloss"]
-            if len(split) != rows:
+            if recorded[name] is None:
+                continue
+            then = conforming(Scores, recorded[name])
+            if not then.tasks and len(split) != then.rows:
                 raise DataError(
                     f"{data.source} has changed: it gives {len(split):,} {name} rows, "
-                    f"and the run had {rows:,}"
+                    f"and the run had {then.rows:,}"
                 )
             self._batches[name] = _sample(split, settings.max_rows)
-            self.before[name] = found = self.scores(model.tables, name)
-            if rows <= settings.max_rows and not math.isclose(found.logloss, logloss, rel_tol=1e-3):
+            self.before[name] = now = self.scores(model.tables, name)
+            (_, found), (error, known) = now.figure(then.error), then.figure(then.error)
+            if (
+                len(split) <= settings.max_rows
+                and error
+                and not math.isclose(found or 0, known or 0, rel_tol=1e-3)
+            ):
                 raise DataError(
-                    f"the data has changed: its {name} rows give a log loss of {found.logloss:.4f}, "
-                    f"and the run recorded {logloss:.4f}"
+                    f"the data has changed: its {name} rows give a {FIGURES[error][0]} of {found or 0:.4f}, "
+                    f"and the run recorded {known:.4f}"
                 )
 
-    def scores(self, tables: nn.Module, split: str) -> Scores:
-        batches, task = self._batches[split], self._model.task
-        metrics = task.metrics(sync_on_compute=False)
-        metrics.update(
-            self._logits(tables, batches), torch.cat([batch.label(task.label) for batch in batches])
-        )
+    def scores(self, tables: nn.Module, split: str, *, grouped: bool = True) -> Scores:
+        metrics = self._model.tasks.metrics(down_sampled=split in self._down_sampled, sync_on_compute=False)
+        for batch in self._batches[split]:
+            metrics.update(self._logits(tables, [batch]), batch if grouped else replace(batch, groups=None))
         return metrics.compute()
 
-    def compare(self, tables: nn.Module, split: str) -> dict[str, Any]:
-        return {"before": asdict(self.before[split]), "after": asdict(self.scores(tables, split))}
+    def compare(self, tables: nn.Module, split: str) -> dict[str, Any] | None:
+        """None for a split that the run did not have."""
+        if split not in self.before:
+            return None
+        return {"before": self.before[split].as_dict(), "after": self.scores(tables, split).as_dict()}
 
     def choose_bits(self, masks: Mapping[str, Tensor]) -> Bits:
+        if "valid" not in self.before:
+            raise ConfigError("bits=auto needs validation rows, but the run had none; give bits=8")
         before, batches, tables = self.before["valid"], self._batches["valid"], self._model.tables
-        if before.auc is None:
-            raise ConfigError(f"bits=auto needs a validation AUC, but {before.auc_undefined}; give bits=8")
+        for label, own in (before.tasks or {"": before}).items():
+            if own.auc_undefined or not own.error:
+                cause = f"{label and f'for {label} '}{own.auc_undefined or 'there are no rows'}"
+                raise ConfigError(f"bits=auto needs a validation AUC, but {cause}; give bits=8")
         bags = [self._model.bags(batch.sparse) for batch in batches]
         candidates = Candidates(tables, bags, masks, search_range=self._settings.search_range)
-        auc, probe = before.auc, batches[:_PROBE_BATCHES]
+        probe = batches[:_PROBE_BATCHES]
         exact = self._logits(tables, probe)
 
         def auc_drop(bits: Bits) -> float:
-            return auc - (self.scores(candidates.build(bits), "valid").auc or 0)
+            return before.worst_loss(self.scores(candidates.build(bits), "valid", grouped=False))
 
         def disturbance(bits: Bits) -> float:
             return float((self._logits(candidates.build(bits), probe) - exact).square().mean())

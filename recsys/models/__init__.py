@@ -1,7 +1,20 @@
 """Click models, and the folder they are saved in."""
 
-from recsys.models.click_model import ClickModel, Features, Inputs, NamedTower, Task
+from recsys.models.click_model import ClickModel, Features, Inputs, NamedTower
 from recsys.models.stored import load_model
-from recsys.models.towers import DLRM, DCNv2, DeepFM
+from recsys.models.tasks import Task, Tasks
+from recsys.models.towers import DLRM, PLE, DCNv2, DeepFM
 
-__all__ = ["DLRM", "ClickModel", "DCNv2", "DeepFM", "Features", "Inputs", "NamedTower", "Task", "load_model"]
+__all__ = [
+    "DLRM",
+    "PLE",
+    "ClickModel",
+    "DCNv2",
+    "DeepFM",
+    "Features",
+    "Inputs",
+    "NamedTower",
+    "Task",
+    "Tasks",
+    "load_model",
+]

@@ -1,27 +1,24 @@
-"""The parts of a model and what passes between them: tables, a tower, and the task of its output."""
+"""The parts of a model and what passes between them: tables, a tower, and the tasks of its outputs."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits
 
 from recsys.jagged import JaggedBatch
 from recsys.layers import EmbeddingBagCollection
+from recsys.models.tasks import Tasks
 from recsys.tables import TableSpec
-
-if TYPE_CHECKING:
-    from recsys.metrics import ClickMetrics
 
 
 @dataclass(frozen=True)
 class Features:
-    """The names of the dense features, and the width of each sparse one's vectors, in a batch's order."""
+    """In a batch's order: the dense features, each sparse one's width, and `dataset.labels`."""
 
     dense: Sequence[str]
     widths: Mapping[str, int]
+    labels: Sequence[str] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +64,7 @@ class NamedTower(nn.Module):
         self.register_buffer("_slots", torch.tensor(slots).T.contiguous(), persistent=False)
 
     def score(self, inputs: Inputs) -> Tensor:
-        """Logits, `[batch]`."""
+        """Logits, `[batch]`, or with `dataset.labels` an output for each, `[batch, labels]`."""
         raise NotImplementedError(f"{type(self).__name__} must define score(inputs)")
 
     def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
@@ -113,29 +110,6 @@ class NamedTower(nn.Module):
         return [place for name in features for place in self._places(name)]
 
 
-@dataclass(frozen=True)
-class Task:
-    """What a tower's output means: the logit of a label of 0 or 1. Nothing else knows the kind of label.
-
-    Attributes:
-        label: Its name in a `Batch`. None stands for the only one.
-    """
-
-    label: str | None = None
-
-    def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """Summed over the rows."""
-        return binary_cross_entropy_with_logits(outputs.float(), labels, reduction="sum")
-
-    def predict(self, outputs: Tensor) -> Tensor:
-        return outputs.sigmoid()
-
-    def metrics(self, **options: Any) -> "ClickMetrics":
-        from recsys.metrics import ClickMetrics  # torchmetrics is slow to import, and serving needs none.
-
-        return ClickMetrics(**options)
-
-
 class ClickModel(nn.Module):
     """Joins two halves that stay usable apart.
 
@@ -145,14 +119,14 @@ class ClickModel(nn.Module):
             exported or wrapped in DDP by itself.
     """
 
-    def __init__(self, tables: EmbeddingBagCollection, tower: nn.Module, task: Task | None = None) -> None:
+    def __init__(self, tables: EmbeddingBagCollection, tower: nn.Module, tasks: Tasks | None = None) -> None:
         super().__init__()
         self.tables = tables
         self.tower = tower
-        self.task = task or Task()
+        self.tasks = tasks or Tasks()
 
     def forward(self, dense: Tensor, sparse: JaggedBatch) -> Tensor:
-        """`dense` is `[batch, num_dense]`. Returns logits, `[batch]`."""
+        """`dense` is `[batch, num_dense]`. Returns logits `[batch]`, or outputs `[batch, labels]`."""
         return self.tower(dense, self.tables(self.bags(sparse)))
 
     def bags(self, sparse: JaggedBatch) -> JaggedBatch:

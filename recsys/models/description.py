@@ -13,12 +13,12 @@ from torch import nn
 from recsys.config.settings import CUSTOM, TABLE_DTYPES
 from recsys.distributed import Plan
 from recsys.layers import EmbeddingBagCollection, ShardedEmbeddingBagCollection
-from recsys.models.click_model import ClickModel, Features, Task
-from recsys.models.towers import DLRM, DCNv2, DeepFM
+from recsys.models.click_model import ClickModel, Features
+from recsys.models.tasks import Task, Tasks
+from recsys.models.towers import ARCHITECTURES
 from recsys.storage import Fields, conforming
 from recsys.tables import TableSpec
 
-ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {"dlrm": DLRM, "dcn_v2": DCNv2, "deepfm": DeepFM}
 INITIAL_BOUND = 0.01
 _FIELDS = Fields(
     "architecture",
@@ -30,7 +30,9 @@ _FIELDS = Fields(
     features=None,
     label=None,
     probe=None,
+    tasks=(),
 )
+_TASK_FIELDS = Fields("label", "kind", "weight", "center", "scale", "negative_rate")
 _TABLE_FIELDS = Fields(
     "name",
     "num_embeddings",
@@ -52,6 +54,8 @@ class ModelDescription:
         architecture: A key of `ARCHITECTURES`, or `CUSTOM` for the class that `target` names.
         options: The tower's arguments, apart from the features.
         features: For a `NamedTower`, the fields of its `Features`.
+        label: `dataset.label`, or None with `dataset.labels`.
+        tasks: One for each of those. Earlier files have none, which stands for a binary one.
         probe: For a user's own tower, `outputs_of` it once trained. They tell if its class has changed.
     """
 
@@ -64,23 +68,31 @@ class ModelDescription:
     features: Mapping[str, Any] | None = None
     label: str | None = None
     probe: list[float] | None = None
+    tasks: tuple[Task, ...] = ()
 
     def __post_init__(self) -> None:
         for field, known in (("architecture", (*ARCHITECTURES, CUSTOM)), ("table_dtype", TABLE_DTYPES)):
             if getattr(self, field) not in known:
                 raise ValueError(f"{field} must be one of {', '.join(known)}, got {getattr(self, field)!r}")
-        if self.probe is not None and len(conforming(list[float], self.probe)) != 2:
-            raise ValueError("probe must be two numbers")
+        if self.probe is not None and len(conforming(list[float], self.probe)) != 2 * (len(self.tasks) or 1):
+            raise ValueError("probe must be two numbers for each task")
+        if self.label is not None and [task.label for task in self.tasks] not in ([], [self.label]):
+            raise ValueError(f"the one task must be that of the label {self.label!r}")
         if isinstance(self.target, str) != (self.architecture == CUSTOM):
             raise ValueError(f"target must name a class if architecture is {CUSTOM}, and otherwise be null")
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Self:
         tables = tuple(TableSpec(**_TABLE_FIELDS.read(table)) for table in stored["tables"])
-        return cls(**_FIELDS.read({**stored, "tables": tables}))
+        tasks = tuple(Task(**_TASK_FIELDS.read(task)) for task in stored.get("tasks", ()))
+        return cls(**_FIELDS.read({**stored, "tables": tables, "tasks": tasks}))
 
     def as_stored(self) -> dict[str, Any]:
-        return _FIELDS.of(self) | {"tables": [_TABLE_FIELDS.of(table) for table in self.tables]}
+        tables, tasks = map(_TABLE_FIELDS.of, self.tables), map(_TASK_FIELDS.of, self.tasks)
+        return _FIELDS.of(self) | {"tables": list(tables), "tasks": list(tasks)}
+
+    def build_tasks(self) -> Tasks:
+        return Tasks(self.tasks or (Task(self.label),), named=bool(self.tasks) and self.label is None)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -88,7 +100,9 @@ class ModelDescription:
 
     def build_tower(self) -> nn.Module:
         num_sparse = sum(len(table.features) for table in self.tables)
-        tower = ARCHITECTURES[self.architecture] if self.target is None else import_tower(self.target)
+        tower: Callable[..., nn.Module] = (
+            ARCHITECTURES[self.architecture] if self.target is None else import_tower(self.target)
+        )
         try:
             if self.features is not None:
                 return tower(features=Features(**self.features), **self.options)
@@ -115,7 +129,7 @@ class ModelDescription:
         tables = collection(
             self.tables, device=device, dtype=self.dtype, output_dtype=torch.float32, init=_near_zero
         )
-        return ClickModel(tables, tower, Task(self.label))
+        return ClickModel(tables, tower, self.build_tasks())
 
 
 def _near_zero(block: torch.Tensor, spec: TableSpec) -> None:

@@ -62,11 +62,14 @@ def mlp(widths: Sequence[int], *, dropout: float = 0.0) -> MLP:
 
 
 class LogitHead(nn.Linear):
-    """`[batch, width]` to logits `[batch]`, in the weights' precision even under autocast."""
+    """Gives `[batch]` or `[batch, num_labels]`, in the weights' precision even under autocast."""
 
-    def __init__(self, width: int) -> None:
-        super().__init__(width, 1)
+    def __init__(self, width: int, num_labels: int | None = None) -> None:
+        super().__init__(width, num_labels or 1)
+        self.num_labels = num_labels
 
     def forward(self, input: Tensor) -> Tensor:
         # Autocast would round a matmul's result to bf16, which ties many rows' scores.
-        return (input * self.weight).sum(1) + self.bias
+        if self.num_labels is None:
+            return (input * self.weight).sum(1) + self.bias
+        return (input[:, None] * self.weight).sum(2) + self.bias

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from recsys.devices import plain_modes
 from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
-from recsys.models.click_model import ClickModel, Task
+from recsys.models.click_model import ClickModel
 from recsys.models.description import ModelDescription
 from recsys.storage import Format, MissingFileError, StorageError
 
@@ -65,7 +65,7 @@ def map_model(folder: Path, kind: Format) -> tuple[ClickModel, ModelDescription]
             if kind is ARTIFACT
             else EmbeddingBagCollection(description.tables, device="meta", output_dtype=torch.float32)
         )
-        model = ClickModel(tables, description.build_tower(), Task(description.label))
+        model = ClickModel(tables, description.build_tower(), description.build_tasks())
     kind.verify(folder, manifest)
     path = folder / WEIGHTS_FILE
     try:
@@ -79,7 +79,7 @@ def map_model(folder: Path, kind: Format) -> tuple[ClickModel, ModelDescription]
     except (RuntimeError, ValueError) as error:
         raise StorageError(f"{path} does not fit the model: {' '.join(str(error).split())}") from error
     if description.probe is not None:
-        now, then = description.outputs_of(model.tower).float(), torch.tensor(description.probe)
+        now, then = description.outputs_of(model.tower).float().flatten(), torch.tensor(description.probe)
         if not torch.allclose(now, then, rtol=1e-3, atol=1e-3, equal_nan=True):
             warnings.warn(
                 f"{description.target} does not compute what it did when {folder} was trained, so "

@@ -62,6 +62,7 @@ class DLRM(Tower):
         top_mlp: Hidden widths of the top MLP.
         dropout: Applied after each hidden layer of the top MLP.
         concat_vectors: Give the top MLP the pooled vectors too, and not only their dot products.
+        num_labels: Give an output for each, `[batch, num_labels]`. They share all but the last layer.
     """
 
     pairs: Tensor
@@ -76,6 +77,7 @@ class DLRM(Tower):
         top_mlp: Sequence[int],
         dropout: float = 0.0,
         concat_vectors: bool = False,
+        num_labels: int | None = None,
     ) -> None:
         super().__init__(num_dense, num_sparse, embedding_dim, bottom_mlp)
         vectors = num_sparse + 1
@@ -84,7 +86,7 @@ class DLRM(Tower):
         self.concat_vectors = concat_vectors
         widths = [embedding_dim * (vectors if concat_vectors else 1) + len(rows), *top_mlp]
         self.top = mlp(widths, dropout=dropout)
-        self.head = LogitHead(widths[-1])
+        self.head = LogitHead(widths[-1], num_labels)
 
     def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
         """`[batch, num_dense]` and `[batch, num_sparse * embedding_dim]` to logits `[batch]`."""
@@ -119,12 +121,13 @@ class DCNv2(Tower):
         cross_layers: int,
         cross_rank: int | None = None,
         dropout: float = 0.0,
+        num_labels: int | None = None,
     ) -> None:
         super().__init__(num_dense, num_sparse, embedding_dim, bottom_mlp)
         widths = [(1 + num_sparse) * embedding_dim, *top_mlp]
         self.cross = nn.ModuleList(_projection(widths[0], cross_rank) for _ in range(cross_layers))
         self.top = mlp(widths, dropout=dropout)
-        self.head = LogitHead(widths[-1])
+        self.head = LogitHead(widths[-1], num_labels)
 
     def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
         """`[batch, num_dense]` and `[batch, num_sparse * embedding_dim]` to logits `[batch]`."""
@@ -160,12 +163,15 @@ class DeepFM(Tower):
         bottom_mlp: Sequence[int],
         top_mlp: Sequence[int],
         dropout: float = 0.0,
+        num_labels: int | None = None,
     ) -> None:
         super().__init__(num_dense, num_sparse, embedding_dim, bottom_mlp)
         widths = [(1 + num_sparse) * embedding_dim, *top_mlp]
-        self.first_order = LogitHead(widths[0])
+        self.first_order = LogitHead(widths[0], num_labels)
+        # Labels may move together or against each other, so each weighs the pairs for itself.
+        self.pair_weights = None if num_labels is None else nn.Parameter(torch.ones(num_labels))
         self.top = mlp(widths, dropout=dropout)
-        self.head = LogitHead(widths[-1])
+        self.head = LogitHead(widths[-1], num_labels)
 
     def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
         """`[batch, num_dense]` and `[batch, num_sparse * embedding_dim]` to logits `[batch]`."""
@@ -173,4 +179,87 @@ class DeepFM(Tower):
         # The sum over pairs is a difference of squares, which would cancel in bf16.
         vectors = joined.to(self.head.weight.dtype).unflatten(1, (self.num_sparse + 1, self.embedding_dim))
         pairs = (vectors.sum(1).square() - vectors.square().sum(1)).sum(1) / 2
-        return self.first_order(joined) + pairs / (self.num_sparse + 1) + self.head(self.top(joined))
+        pairs = pairs / (self.num_sparse + 1)
+        if self.pair_weights is not None:
+            pairs = pairs[:, None] * self.pair_weights
+        return self.first_order(joined) + pairs + self.head(self.top(joined))
+
+
+class PLE(Tower):
+    """Experts that each label mixes by a gate of its own, under a top MLP of its own (Tang et al., 2020).
+
+    With one level and no `task_experts` it is MMoE (Ma et al., 2018).
+
+    Args, besides those of `DLRM`:
+        expert_mlp: The widths of every expert.
+        experts: How many of them, in each level, all labels share.
+        task_experts: How many more each label has to itself.
+        levels: Each but the last also mixes all its experts into the input of the next one's shared experts.
+    """
+
+    def __init__(
+        self,
+        *,
+        num_dense: int,
+        num_sparse: int,
+        embedding_dim: int,
+        bottom_mlp: Sequence[int],
+        top_mlp: Sequence[int],
+        expert_mlp: Sequence[int],
+        experts: int,
+        task_experts: int = 0,
+        levels: int = 1,
+        dropout: float = 0.0,
+        num_labels: int | None = None,
+    ) -> None:
+        super().__init__(num_dense, num_sparse, embedding_dim, bottom_mlp)
+        self.num_labels, count = num_labels, num_labels or 1
+        inputs = [(1 + num_sparse) * embedding_dim] + [expert_mlp[-1]] * (levels - 1)
+        self.levels = nn.ModuleList(
+            _Experts([width, *expert_mlp], experts, task_experts, count, dropout, is_last=at == levels)
+            for at, width in enumerate(inputs, 1)
+        )
+        widths = [expert_mlp[-1], *top_mlp]
+        self.tops = nn.ModuleList(
+            nn.Sequential(mlp(widths, dropout=dropout), LogitHead(widths[-1])) for _ in range(count)
+        )
+
+    def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
+        """`[batch, num_dense]` and `[batch, num_sparse * embedding_dim]` to logits `[batch]`."""
+        streams = [self.embed(dense, pooled)[1]] * (len(self.tops) + 1)
+        for level in self.levels:
+            streams = level(streams)
+        outputs = [top(stream) for top, stream in zip(self.tops, streams, strict=True)]
+        return outputs[0] if self.num_labels is None else torch.stack(outputs, dim=1)
+
+
+class _Experts(nn.Module):
+    """One level. It takes a stream for each label and a shared one, which the last does not pass on."""
+
+    def __init__(
+        self, widths: Sequence[int], shared: int, own: int, labels: int, dropout: float, *, is_last: bool
+    ) -> None:
+        super().__init__()
+        self._streams = [label for label in range(labels) for _ in range(own)] + [labels] * shared
+        self._mixed = [
+            [at for at, stream in enumerate(self._streams) if gate in (stream, labels) or stream == labels]
+            for gate in range(labels + (not is_last))
+        ]
+        self.experts = nn.ModuleList(mlp(widths, dropout=dropout) for _ in self._streams)
+        self.gates = nn.ModuleList(nn.Linear(widths[0], len(mixed)) for mixed in self._mixed)
+
+    def forward(self, streams: Sequence[Tensor]) -> list[Tensor]:
+        outputs = [expert(streams[at]) for expert, at in zip(self.experts, self._streams, strict=True)]
+        return [
+            (gate(stream).softmax(1)[:, :, None] * torch.stack([outputs[at] for at in mixed], dim=1)).sum(1)
+            for gate, stream, mixed in zip(self.gates, streams, self._mixed, strict=False)
+        ]
+
+
+ARCHITECTURES: dict[str, type[Tower]] = {
+    "dlrm": DLRM,
+    "dcn_v2": DCNv2,
+    "deepfm": DeepFM,
+    "mmoe": PLE,
+    "ple": PLE,
+}

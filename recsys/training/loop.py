@@ -15,11 +15,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from recsys.config.settings import AUTO, TrainerSettings
 from recsys.data import Batch, Loader
 from recsys.display import progress_bar
-from recsys.errors import UserError
-from recsys.metrics import ClickMetrics
+from recsys.errors import ConfigError, UserError
+from recsys.metrics import Scores
 from recsys.models import ClickModel
+from recsys.models.tasks import TaskMetrics
 from recsys.ops import fault_flag
 from recsys.training.checkpoint.blocks import Block
 from recsys.training.checkpoint.stored import collect_state, is_finite
@@ -160,27 +162,34 @@ class Trainer:
     verbose: bool = True
 
     def run(
-        self, train: Loader, valid: Loader, *, epochs: int, patience: int | None
+        self, train: Loader, valid: Loader, settings: TrainerSettings, *, down_sampled: bool = False
     ) -> Iterator[EpochResult]:
-        """Yield after each epoch's checkpoint. A stop request ends in a checkpoint and `StoppedError`."""
+        """Yield after each epoch's checkpoint. A stop request ends in a checkpoint and `StoppedError`.
+
+        Args:
+            down_sampled: Whether the validation rows come from the training log.
+        """
         self.step.count.fill_(self.progress.step)
-        while not self.progress.is_finished(epochs, patience):
+        while not self.progress.is_finished(settings.most_epochs, settings.patience):
             epoch = self.progress.epoch
             try:
-                self._train_epoch(train, f"Epoch {epoch}/{epochs}")
-                scores = self.evaluate(valid).compute()
+                self._train_epoch(train, epoch_title(epoch, settings))
+                scores = self.evaluate(valid, down_sampled).compute() if len(valid.split) else None
             except StoppedError:
                 self._checkpoint(epoch)
                 raise
-            if not math.isfinite(scores.logloss):
-                raise DivergedError(epoch)
-            result = self.progress.finish_epoch(scores)
+            if scores is not None:
+                _check_scores(scores, epoch, settings.select_by)
+            result = self.progress.finish_epoch(scores, settings.select_by)
             self._checkpoint(epoch)
             self.scalars.catch_up(self.progress)
             yield result
 
-    def evaluate(self, loader: Loader) -> ClickMetrics:
-        return evaluate(self.step.model, loader, self.step.device, world=self.step.world, stop=self.stop)
+    def evaluate(self, loader: Loader, down_sampled: bool) -> TaskMetrics:
+        step = self.step
+        return evaluate(
+            step.model, loader, step.device, world=step.world, stop=self.stop, down_sampled=down_sampled
+        )
 
     def _train_epoch(self, loader: Loader, title: str) -> None:
         step, progress, current = self.step, self.progress, self.progress.current
@@ -267,6 +276,20 @@ class Trainer:
         self.save(state)
 
 
+def epoch_title(epoch: int, settings: TrainerSettings) -> str:
+    return f"Epoch {epoch}" if settings.epochs == AUTO else f"Epoch {epoch}/{settings.epochs}"
+
+
+def _check_scores(scores: Scores, epoch: int, select_by: str | None) -> None:
+    if not scores.is_finite:
+        raise DivergedError(epoch)
+    if math.isnan(scores.merit(select_by)):
+        raise ConfigError(
+            f"the validation rows give no {select_by or 'score of the first label'} to choose an epoch by "
+            f"({scores}); set trainer.select_by to another figure, or validate on more rows"
+        )
+
+
 @torch.no_grad()
 def evaluate(
     model: ClickModel,
@@ -275,15 +298,18 @@ def evaluate(
     *,
     world: World = ALONE,
     stop: StopRequest | None = None,
-) -> ClickMetrics:
+    down_sampled: bool = False,
+) -> TaskMetrics:
     """Score every row once. Autocast is off, so the figures are those that the saved model gives anywhere."""
     model.eval()
-    metrics = model.task.metrics(process_group=world.group, sync_on_compute=world.size > 1).to(device)
+    metrics = model.tasks.metrics(
+        down_sampled=down_sampled, process_group=world.group, sync_on_compute=world.size > 1
+    )
     for host_batch in loader.epoch(0):
         if stop is not None and (signal_number := world.largest(stop.signal_number)[0]):
             raise StoppedError(signal_number)
         batch = host_batch.to(device, non_blocking=True)
-        metrics.update(model(batch.dense, batch.sparse), batch.label(model.task.label))
+        metrics.update(model(batch.dense, batch.sparse), batch)
     with world.together():
         model.tables.check_ids()
-    return metrics.cpu()  # The ranks exchange them over gloo.
+    return metrics

@@ -3,8 +3,9 @@
 import torch
 
 from recsys.config.settings import OptimizerSettings
-from recsys.models import DLRM, ClickModel, DCNv2, DeepFM
+from recsys.models import ClickModel
 from recsys.models.mlp import MLP, copies_for
+from recsys.models.towers import ARCHITECTURES
 from recsys.ops.streams import Beside
 from recsys.ops.towers import can_fuse
 from recsys.optim import RowWiseAdagrad, SparseAdagrad, SparseAdam, SparseSGD
@@ -31,7 +32,7 @@ class Optimizers:
         )
         self.tower: torch.optim.AdamW
         # A user's own tower might change its weights behind the copies' back, or hook into its layers.
-        if type(model.tower) in (DLRM, DCNv2, DeepFM) and can_fuse(next(model.tower.parameters())):
+        if type(model.tower) in ARCHITECTURES.values() and can_fuse(next(model.tower.parameters())):
             self.tower = RoundingAdamW(model.tower.parameters(), self._rates[1], config.dense_weight_decay)
         else:
             self.tower = torch.optim.AdamW(

@@ -4,16 +4,21 @@ from dataclasses import dataclass, field
 
 from recsys.metrics import Scores
 
+_NOTABLE_GAIN = 0.002
+
 
 @dataclass(frozen=True)
 class EpochResult:
-    """`epoch` counts from 1. `step` is the number of updates from the start of the run to its end."""
+    """`epoch` counts from 1. `step` is the number of updates from the start of the run to its end.
+
+    `valid` is None in a run with no validation rows.
+    """
 
     epoch: int
     step: int
     train_loss: float
     samples_per_second: float
-    valid: Scores
+    valid: Scores | None
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,11 @@ class Progress:
             return False
         return done - self.best_epoch >= patience
 
+    def is_improving(self, select_by: str | None) -> bool:
+        """Whether the latest epoch is the best, and by more than noise."""
+        merits = [epoch.valid.merit(select_by) for epoch in self.history if epoch.valid is not None]
+        return len(merits) > 1 and merits[-1] - max(merits[:-1]) > _NOTABLE_GAIN * abs(merits[-1])
+
     def add_loss_point(self, step: int, rows: int, lr_factor: float) -> None:
         """`current.loss_sum` is that of the epoch's first `rows` rows, which ended with `step`."""
         now = self.current
@@ -72,12 +82,14 @@ class Progress:
         self.losses.append(LossPoint(step, loss, lr_factor))
         now.rows_at_point, now.loss_sum_at_point = rows, now.loss_sum
 
-    def finish_epoch(self, valid: Scores) -> EpochResult:
+    def finish_epoch(self, valid: Scores | None, select_by: str | None = None) -> EpochResult:
+        """With no validation, the latest epoch is the best."""
         done = self.current
         result = EpochResult(
             self.epoch, self.step, done.loss_sum / done.rows, done.rows / done.seconds, valid
         )
-        if self.best is None or valid.merit > self.best.valid.merit:
+        best = None if self.best is None else self.best.valid
+        if best is None or valid is None or valid.merit(select_by) > best.merit(select_by):
             self.best_epoch = result.epoch
         self.history.append(result)
         self.current = CurrentEpoch()

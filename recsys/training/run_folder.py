@@ -88,7 +88,7 @@ class RunFolder:
         try:
             metrics = json.loads(self.metrics.read_bytes())
             conforming(str, metrics["data_source"])
-            conforming(list[Scores], [metrics["valid"], metrics["test"]])
+            conforming(list[Scores | None], [metrics["valid"], metrics["test"]])
             return metrics
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise StorageError(f"{self.metrics} is damaged: {type(error).__name__}: {error}") from error

@@ -15,9 +15,10 @@ from torch.nn.parallel import DistributedDataParallel
 from recsys.data import Batch
 from recsys.distributed import data_parallel
 from recsys.distributed.ddp import average_gradients, is_sharded
-from recsys.models import DLRM, ClickModel, DCNv2, DeepFM
+from recsys.models import ClickModel
 from recsys.models.dropout import keyed_dropout
 from recsys.models.mlp import fused
+from recsys.models.towers import ARCHITECTURES
 from recsys.ops import fault_flag
 from recsys.ops.streams import Beside, sorting_ahead
 from recsys.optim import clip_grad_norm_
@@ -157,7 +158,7 @@ class TrainStep:
     def _backward(self, batch: Batch, first_row: int, rows: float, loss_of: Callable[..., Tensor]) -> Tensor:
         copies = self._copies if len(batch.dense) else {}
         with sorting_ahead(self.device), fused(copies), self._looked_up(batch) as pooled:
-            loss = loss_of(batch.dense, pooled, batch.label(self.model.task.label), first_row, rows)
+            loss = loss_of(batch.dense, pooled, batch.labels, batch.weights, first_row, rows)
         loss.backward()
         return loss.detach()
 
@@ -165,7 +166,7 @@ class TrainStep:
     def _looked_up(self, batch: Batch) -> Iterator[Tensor]:
         """The pooled vectors. While they or their gradients travel, a built-in tower runs its bottom MLP."""
         tables, tower, exact = self.model.tables, self.tower, self.model.tables.output_dtype
-        overlaps = is_sharded(tables) and type(tower) in (DLRM, DCNv2, DeepFM)
+        overlaps = is_sharded(tables) and type(tower) in ARCHITECTURES.values()
         # The kernels round to bf16 as they store, which spares autocast a pass in each direction.
         tables.output_dtype = torch.bfloat16 if self.bfloat16 else exact
         try:
@@ -183,10 +184,18 @@ class TrainStep:
         # Autocast's weight cache cannot be captured in a CUDA graph, and each weight is cast once anyway.
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16, cache_enabled=False)
 
-    def _loss(self, dense: Tensor, pooled: Tensor, labels: Tensor, first_row: int, rows: float) -> Tensor:
+    def _loss(
+        self,
+        dense: Tensor,
+        pooled: Tensor,
+        labels: Tensor,
+        weights: Tensor | None,
+        first_row: int,
+        rows: float,
+    ) -> Tensor:
         with (
             keyed_dropout(self.model.tower, seed=self.seed, step=self.count, first_row=first_row),
             self._autocast(),
         ):
-            logits = self.tower(dense, pooled)
-        return self.model.task.loss(logits, labels) / rows
+            outputs = self.tower(dense, pooled)
+        return self.model.tasks.loss(outputs, labels, weights) / rows

@@ -24,5 +24,5 @@ def test_the_budget_goes_where_it_saves_most(budget, expected):
 
 
 def test_a_budget_that_nothing_meets_is_refused():
-    with pytest.raises(ConfigError, match="even 8 bits lose 1 of validation AUC"):
+    with pytest.raises(ConfigError, match="even 8 bits lose 1 of a validation score"):
         choose_bits(SIZES, harm, harm, 0.5)

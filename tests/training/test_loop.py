@@ -4,6 +4,7 @@ from itertools import pairwise
 import pytest
 import torch
 
+from recsys.config.settings import TrainerSettings
 from recsys.data import Loader, Split
 from recsys.data.features.records import RecordLayout
 from recsys.training.loop import (
@@ -53,7 +54,7 @@ class Run:
         self.trainer = Trainer(step, self.progress, self.stop, save, None, 1, SCHEDULE, scalars)
 
     def train(self):
-        return list(self.trainer.run(self.loader, self.loader, epochs=1, patience=None))
+        return list(self.trainer.run(self.loader, self.loader, TrainerSettings(epochs=1)))
 
 
 @pytest.fixture

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+from recsys.config.settings import AUTO, TrainerSettings
 from recsys.data import PreparedData
 from recsys.display import show
 from recsys.metrics import Scores
 from recsys.ops import backend_name
+from recsys.training.loop import epoch_title
 from recsys.training.progress import EpochResult, Progress
 from recsys.training.run_folder import RunFolder, Start
 from recsys.training.step import TrainStep
@@ -17,7 +19,7 @@ class Console:
 
     data: PreparedData
     run: RunFolder
-    epochs: int
+    settings: TrainerSettings
 
     def start(self, step: TrainStep, start: Start, *, resumed: bool) -> None:
         data, tables, world = self.data, step.model.tables, step.world
@@ -43,22 +45,33 @@ class Console:
             print(f"\n{tables.plan}\n", flush=True)
 
     def epoch(self, result: EpochResult, *, best: bool) -> None:
-        print(
-            f"Epoch {result.epoch}/{self.epochs}: loss {result.train_loss:.4f}, "
-            f"{result.samples_per_second:,.0f} samples/s; "
-            f"validation {result.valid}{' (best)' if best else ''}",
-            flush=True,
-        )
+        line = f"{epoch_title(result.epoch, self.settings)}: loss {result.train_loss:.4f}, "
+        line += f"{result.samples_per_second:,.0f} samples/s"
+        if result.valid is not None:
+            scores = "" if result.valid.tasks else f" {result.valid}"
+            line += f"; validation{scores}{' (best)' if best else ''}"
+            line += "".join(f"\n  {label}: {own}" for label, own in result.valid.tasks.items())
+        print(line, flush=True)
 
-    def summary(self, progress: Progress, best: EpochResult, test: Scores) -> None:
-        if len(progress.history) < self.epochs:
-            print(f"No epoch after {best.epoch} was better; trainer.patience=null would go on")
+    def summary(self, progress: Progress, best: EpochResult, test: Scores | None) -> None:
+        is_auto = self.settings.epochs == AUTO
+        if len(progress.history) < self.settings.most_epochs:
+            print(
+                f"No epoch after {best.epoch} was better"
+                + "; trainer.patience=null would go on" * (not is_auto)
+            )
+        elif progress.is_improving(self.settings.select_by):
+            more = f"trainer.epochs={2 * best.epoch}" if is_auto else "trainer.epochs=auto"
+            print(f"Validation was still improving; to go on, resume this run with {more}")
         print()
-        show(
-            Data=self.data.source,
-            Validation=f"{best.valid} (epoch {best.epoch}, the best)",
-            Test=test.in_full(),
-        )
+        show(Data=self.data.source)
+        if best.valid is not None:
+            kept = f"epoch {best.epoch}, the best"
+            show(
+                Validation=f"{kept}\n{best.valid.in_full()}" if best.valid.tasks else f"{best.valid} ({kept})"
+            )
+        if test is not None:
+            show(Test=test.in_full())
         self._notice()
         show(Model=self.run.model, Metrics=self.run.metrics, Picture=self.run.picture, Config=self.run.config)
 

@@ -1,62 +1,102 @@
-"""One picture of a finished run: learning curves, and the test rows' ROC curve and calibration."""
+"""One picture of a finished run: learning curves, and each task's ROC curve and calibration."""
 
 import textwrap
 import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from recsys.metrics import Curves, Scores
+from recsys.metrics.pooled import Curves
+from recsys.metrics.scores import FIGURES, Scores, TaskScores
 from recsys.storage import atomic_path
 from recsys.training.progress import Progress
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _TRAIN, _VALID, _TEST = "tab:blue", "tab:orange", "tab:green"
 _GUIDE: dict[str, Any] = {"color": "gray", "linestyle": ":", "linewidth": 1}
 _TITLE_COLUMNS = 110
 _TITLE_LINES = 4
+_MOST_TASKS = 20
+_DRAWN = ("auc", "gauc", "ndcg", "rmse", "rmsle")
 
 
-def write_picture(path: Path, progress: Progress, test: Scores, curves: Curves, *, data_source: str) -> None:
+@contextmanager
+def drawing(
+    path: Path, size: tuple[float, float], metadata: dict[str, str] | None = None
+) -> Iterator["Figure"]:
+    """A figure that is saved once the block ends."""
     from matplotlib import style
     from matplotlib.figure import Figure
 
-    # A path may hold bytes that are no text, and dollar signs that are no mathematics.
-    source = data_source.encode(errors="replace").decode()
-    # The user's own style could ask for LaTeX.
-    with style.context(["default", {"text.parse_math": False, "axes.grid": True, "grid.alpha": 0.3}]):
-        figure = Figure(figsize=(11, 8.5))
-        figure.subplots_adjust(left=0.08, right=0.97, bottom=0.07, top=0.86, wspace=0.22, hspace=0.32)
-        figure.suptitle(textwrap.fill(f"data_source: {source}", _TITLE_COLUMNS, max_lines=_TITLE_LINES))
-        (loss, auc), (roc, calibration) = figure.subplots(2, 2)
-        _draw_loss(loss, progress)
-        _draw_auc(auc, progress)
-        _draw_roc(roc, test, curves)
-        _draw_calibration(calibration, test, curves)
-        with atomic_path(path) as draft, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
-            figure.savefig(draft, metadata={"data_source": source})
+    # The user's own style could ask for LaTeX, and a name may hold dollar signs that are no mathematics.
+    with (
+        style.context(["default", {"text.parse_math": False, "axes.grid": True, "grid.alpha": 0.3}]),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+        yield (figure := Figure(figsize=size))
+        with atomic_path(path) as draft:
+            figure.savefig(draft, metadata=metadata)
 
 
-def _draw_loss(axes: "Axes", progress: Progress) -> None:
-    steps = [epoch.step for epoch in progress.history]
+def write_picture(
+    path: Path, progress: Progress, test: Scores | None, curves: Mapping[str, Curves], *, data_source: str
+) -> None:
+    """`curves` are by label. With `dataset.labels` each task has a row of its own, under the loss."""
+    source = data_source.encode(errors="replace").decode()  # A path may hold bytes that are no text.
+    valid = progress.history[-1].valid
+    labels = list((valid or test or Scores(None, None, 0)).tasks)[:_MOST_TASKS]
+    width, height = (15, 3.6 * (len(labels) + 1) + 1.3) if labels else (11, 8.5)
+    with drawing(path, (width, height), {"data_source": source}) as figure:
+        edges = {"bottom": 0.6 / height, "top": 1 - 1.2 / height}
+        figure.subplots_adjust(left=0.08, right=0.97, wspace=0.22, hspace=0.32, **edges)
+        title = textwrap.fill(f"data_source: {source}", _TITLE_COLUMNS, max_lines=_TITLE_LINES)
+        figure.suptitle(title, y=1 - 0.17 / height)
+        grid = figure.add_gridspec(*((len(labels) + 1, 3) if labels else (2, 2)))
+        _draw_loss(figure.add_subplot(grid[0, :] if labels else grid[0]), progress, alone=bool(labels))
+        for row, label in enumerate(labels or [None], 1):
+            cells = [grid[row, at] for at in range(3)] if labels else [grid[at] for at in (1, 2, 3)]
+            if valid is not None:
+                _draw_validation(figure.add_subplot(cells[0]), progress, label)
+            if test is None:
+                continue
+            own, roc = test.tasks.get(label or "", test), figure.add_subplot(cells[1])
+            if drawn := curves.get(label or next(iter(curves))):
+                _draw_roc(roc, own, drawn)
+                _draw_calibration(figure.add_subplot(cells[2]), own, drawn)
+            else:
+                _say(roc, f"test: {own}")
+
+
+def _draw_loss(axes: "Axes", progress: Progress, *, alone: bool) -> None:
+    """`alone` leaves validation out, as no one figure of it is the tasks' summed loss."""
     axes.plot([p.step for p in progress.losses], [p.loss for p in progress.losses], _TRAIN, label="training")
-    losses = [epoch.valid.logloss for epoch in progress.history]
-    axes.plot(steps, losses, "o-", color=_VALID, label="validation")
+    if points := [(e.step, e.valid.logloss) for e in progress.history if e.valid and not alone]:
+        axes.plot(*zip(*points, strict=True), "o-", color=_VALID, label="validation")
     if progress.best is not None:
         axes.axvline(progress.best.step, label=f"epoch {progress.best.epoch}, kept", **_GUIDE)
-    axes.set(title="Log loss", xlabel="step", xlim=(0, None))
+    axes.set(title="Loss" if alone else "Log loss", xlabel="step", xlim=(0, None))
     axes.legend()
 
 
-def _draw_auc(axes: "Axes", progress: Progress) -> None:
-    scored = [epoch for epoch in progress.history if epoch.valid.auc is not None]
-    axes.set(title="Validation AUC", xlabel="epoch")
-    if not scored:
-        _say_undefined(axes, progress.history[-1].valid)
+def _draw_validation(axes: "Axes", progress: Progress, label: str | None) -> None:
+    history = {e.epoch: e.valid.tasks.get(label or "", e.valid) for e in progress.history if e.valid}
+    last = history[len(progress.history)]
+    names = [name for name in _DRAWN if getattr(last, name) is not None]
+    titles = ", ".join(FIGURES[name][0] for name in names) or "AUC"
+    axes.set(title=f"{label}: validation {titles}" if label else f"Validation {titles}", xlabel="epoch")
+    if not names:
+        _say(axes, f"undefined: {last.auc_undefined or 'there are no rows'}")
         return
-    axes.plot([e.epoch for e in scored], [e.valid.merit for e in scored], "o-", color=_VALID)
+    for name, color in zip(names, (_VALID, "tab:red", "tab:purple"), strict=False):
+        values = [getattr(own, name) for own in history.values()]
+        axes.plot(list(history), values, "o-", color=color, label=FIGURES[name][0])
+    if len(names) > 1:
+        axes.legend()
     if progress.best is not None:
         axes.axvline(progress.best.epoch, **_GUIDE)
     axes.set_xlim(0.5, len(progress.history) + 0.5)
@@ -64,18 +104,20 @@ def _draw_auc(axes: "Axes", progress: Progress) -> None:
     axes.ticklabel_format(axis="y", useOffset=False)
 
 
-def _draw_roc(axes: "Axes", test: Scores, curves: Curves) -> None:
+def _draw_roc(axes: "Axes", test: TaskScores, curves: Curves) -> None:
     axes.set(title=f"ROC, {test.rows:,} test rows", xlabel="false positive rate", ylabel="true positive rate")
     if test.auc is None:
-        _say_undefined(axes, test)
+        _say(axes, f"undefined: {test.auc_undefined}")
         return
     label = f"AUC {test.auc:.4f}, PR-AUC {test.pr_auc:.4f}"
+    if test.gauc is not None:
+        label += f"\nGAUC {test.gauc:.4f}, NDCG {test.ndcg:.4f}"
     axes.plot(curves.false_positive_rates, curves.true_positive_rates, _TEST, label=label)
     axes.plot([0, 1], [0, 1], **_GUIDE)
     axes.legend(loc="lower right")
 
 
-def _draw_calibration(axes: "Axes", test: Scores, curves: Curves) -> None:
+def _draw_calibration(axes: "Axes", test: TaskScores, curves: Curves) -> None:
     axes.set(title="Calibration, by tenth of the test rows", xlabel="mean prediction", ylabel="mean label")
     (line,) = axes.plot(curves.predicted, curves.observed, "o-", color=_TEST)
     axes.axline((0, 0), slope=1, **_GUIDE)
@@ -83,6 +125,6 @@ def _draw_calibration(axes: "Axes", test: Scores, curves: Curves) -> None:
         axes.legend([line], [f"predicted / actual {test.calibration:.3f}"], loc="lower right")
 
 
-def _say_undefined(axes: "Axes", scores: Scores) -> None:
-    axes.text(0.5, 0.5, f"undefined: {scores.auc_undefined}", ha="center", va="center")
+def _say(axes: "Axes", text: str) -> None:
+    axes.text(0.5, 0.5, text, ha="center", va="center")
     axes.set(xticks=[], yticks=[])

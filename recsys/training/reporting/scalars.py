@@ -4,7 +4,6 @@ import html
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,8 @@ class ScalarLog:
     With no folder it writes nothing, as on ranks other than the first.
     """
 
-    def __init__(self, folder: Path | None, *, data_source: str) -> None:
+    def __init__(self, folder: Path | None, *, data_source: str, loss: str = "logloss") -> None:
+        self._loss_tag = f"train/{loss}"
         self._folder, self._data_source = folder, data_source
         self._writer: Any = None
         self._losses = self._epochs = 0
@@ -31,15 +31,23 @@ class ScalarLog:
     def catch_up(self, progress: Progress) -> None:
         """Write what `progress` has gained since the last call."""
         for point in progress.losses[self._losses :]:
-            self._add({"train/logloss": point.loss, "train/lr_factor": point.lr_factor}, point.step)
+            self._add({self._loss_tag: point.loss, "train/lr_factor": point.lr_factor}, point.step)
         for epoch in progress.history[self._epochs :]:
             self._add({"train/samples_per_second": epoch.samples_per_second}, epoch.step)
             self.add_scores("valid", epoch.valid, epoch.step)
         self._losses, self._epochs = len(progress.losses), len(progress.history)
 
-    def add_scores(self, split: str, scores: Scores, step: int) -> None:
-        figures = {name: value for name, value in asdict(scores).items() if isinstance(value, float)}
-        self._add({f"{split}/{name}": value for name, value in figures.items()}, step)
+    def add_scores(self, split: str, scores: Scores | None, step: int) -> None:
+        if scores is None:
+            return
+        for tag, own in {
+            split: scores,
+            **{f"{split}/{label}": own for label, own in scores.tasks.items()},
+        }.items():
+            self._add(
+                {f"{tag}/{name}": value for name, value in vars(own).items() if isinstance(value, float)},
+                step,
+            )
 
     def _add(self, scalars: dict[str, float], step: int) -> None:
         if self._folder is None:

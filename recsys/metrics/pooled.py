@@ -1,12 +1,11 @@
-"""How well logits predict clicks, as torchmetrics `Metric` classes: `update(logits, labels)`, `compute()`.
+"""Scores over all rows, as torchmetrics classes: `update(logits, labels, weights=None)`, `compute()`.
 
-torchmetrics has no log loss, calibration or normalised entropy. Its AUROC and average precision pass logits
-through a sigmoid, which ties large ones, but only in batches where some lie outside [0, 1]. Ours rank the
-logits themselves, in memory that does not grow past a fixed number of rows.
+torchmetrics has no log loss, calibration or normalised entropy, and weighs no rows. Its AUROC and average
+precision pass logits through a sigmoid, which ties large ones, but only in batches where some lie outside
+[0, 1]. Ours rank the logits themselves, in memory that does not grow past a fixed number of rows.
 """
 
 import math
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +15,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 from torchmetrics.utilities.compute import auc
 
-__all__ = ["AUC", "PRAUC", "Calibration", "ClickMetrics", "LogLoss", "NormalizedEntropy", "Scores"]
+from recsys.metrics.scores import Scores
 
 # Up to this many rows, over all ranks, every logit is kept. More are counted in a histogram.
 EXACT_ROWS = 5_000_000
@@ -25,44 +24,6 @@ HISTOGRAM_BINS = 2**20
 _HISTOGRAM_REACH = 8.0
 _ROC_POINTS = 512
 _CALIBRATION_GROUPS = 10
-
-
-@dataclass  # Not frozen: torchmetrics refuses a frozen result.
-class Scores:
-    """The metrics of one split. Checkpoints store these fields by name, so a new one needs a default.
-
-    Attributes:
-        auc_undefined: Why `auc` and the fields below are None, where they are.
-        normalized_entropy: The log loss over that of always predicting these rows' click rate.
-        calibration: Predicted clicks over actual clicks.
-        pr_auc: Average precision.
-    """
-
-    auc: float | None
-    logloss: float
-    rows: int
-    auc_undefined: str | None = None
-    normalized_entropy: float | None = None
-    calibration: float | None = None
-    pr_auc: float | None = None
-
-    @property
-    def merit(self) -> float:
-        """Orders models scored on the same rows, the best highest: by AUC, or without one by log loss."""
-        return -self.logloss if self.auc is None else self.auc
-
-    def __str__(self) -> str:
-        auc = f"undefined ({self.auc_undefined})" if self.auc is None else f"{self.auc:.4f}"
-        return f"AUC {auc}, log loss {self.logloss:.4f}, {self.rows:,} rows"
-
-    def in_full(self) -> str:
-        """With a second line for what `str` leaves out, where that is defined."""
-        if self.pr_auc is None:
-            return str(self)
-        return (
-            f"{self}\nnormalised entropy {self.normalized_entropy:.4f}, calibration {self.calibration:.3f}, "
-            f"PR-AUC {self.pr_auc:.4f}"
-        )
 
 
 class Curves(NamedTuple):
@@ -75,32 +36,68 @@ class Curves(NamedTuple):
 
 
 class _Totals(Metric):
-    """Sums the rows, the clicks, the predicted clicks, the loss and the bad labels."""
+    """Sums the rows, then by weight the rows, the clicks, the predicted clicks and the loss, then bad labels.
+
+    Args:
+        soft: Take labels from 0 to 1. A row is then that much of a positive, and the rest of a negative.
+    """
+
+    full_state_update = False
+    totals: Tensor
+
+    def __init__(self, *, soft: bool = False, **options: Any) -> None:
+        super().__init__(**options)
+        self.soft = soft
+        self.add_state("totals", torch.zeros(6, dtype=torch.float64), dist_reduce_fx="sum")
+
+    def update(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> None:
+        """All are `[rows]`, and the labels are 0 or 1."""
+        logits, labels, weights = _checked(logits, labels, weights)
+        losses = binary_cross_entropy_with_logits(logits, labels, reduction="none")
+        bad = labels != labels.clamp(0, 1) if self.soft else (labels != 0) & (labels != 1)
+        weighted = (weights * term for term in (labels, logits.sigmoid(), losses))
+        # Not in place: the module around this one may have been cast to 16 bits, or reset in inference mode.
+        self.totals = self.totals + torch.stack([torch.ones_like(labels), weights, *weighted, bad]).sum(1)
+
+    def _sums(self) -> Tensor:
+        """The labels are checked only now, so that `update` need not wait for the device."""
+        if bad := int(self.totals[5]):
+            raise ValueError(f"labels must be {'from 0 to' if self.soft else '0 or'} 1, and {bad:,} are not")
+        return self.totals[1:5]
+
+
+def _checked(outputs: Tensor, labels: Tensor, weights: Tensor | None) -> list[Tensor]:
+    parts = [outputs.detach(), labels, torch.ones_like(labels) if weights is None else weights]
+    if outputs.dim() != 1 or any(part.shape != outputs.shape for part in parts):
+        shapes = ", ".join(str(list(part.shape)) for part in (outputs, labels, weights) if part is not None)
+        raise ValueError(f"outputs, labels and any weights must be [rows], got {shapes}")
+    return [part.double() for part in parts]
+
+
+class RMSE(Metric):
+    """The root of the mean squared error: `update(predictions, labels, weights=None)`."""
 
     full_state_update = False
     totals: Tensor
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self.add_state("totals", torch.zeros(5, dtype=torch.float64), dist_reduce_fx="sum")
+        self.add_state("totals", torch.zeros(3, dtype=torch.float64), dist_reduce_fx="sum")
 
-    def update(self, logits: Tensor, labels: Tensor) -> None:
-        """Both are `[rows]`, and the labels are 0 or 1."""
-        if logits.dim() != 1 or logits.shape != labels.shape:
-            raise ValueError(
-                f"logits and labels must be [rows], got {list(logits.shape)}, {list(labels.shape)}"
-            )
-        logits, labels = logits.detach().double(), labels.double()
-        losses = binary_cross_entropy_with_logits(logits, labels, reduction="none")
-        terms = [torch.ones_like(labels), labels, logits.sigmoid(), losses, (labels != 0) & (labels != 1)]
-        # Not in place: the module around this one may have been cast to 16 bits, or reset in inference mode.
+    def update(self, predictions: Tensor, labels: Tensor, weights: Tensor | None = None) -> None:
+        predictions, labels, weights = _checked(predictions, labels, weights)
+        terms = [torch.ones_like(labels), weights, weights * (predictions - labels).square()]
         self.totals = self.totals + torch.stack(terms).sum(1)
 
-    def _sums(self) -> Tensor:
-        """The labels are checked only now, so that `update` need not wait for the device."""
-        if bad := int(self.totals[4]):
-            raise ValueError(f"labels must be 0 or 1, and {bad:,} are not")
-        return self.totals[:4]
+    def compute(self) -> Tensor:
+        return (self.totals[2] / self.totals[1]).sqrt()
+
+    def scores(self, name: str) -> Scores:
+        """With the error as the field `name`."""
+        with self.sync_context(should_sync=self.sync_on_compute):
+            rows, weight, squares = self.totals.tolist()
+        error: Any = {name: math.sqrt(squares / weight)} if weight else {}
+        return Scores(None, None, int(rows), **error)
 
 
 class LogLoss(_Totals):
@@ -141,11 +138,12 @@ class _Ranking(_Totals):
         for name in ("logits", "negatives", "positives"):
             self.add_state(name, [], dist_reduce_fx="cat")
 
-    def update(self, logits: Tensor, labels: Tensor) -> None:
-        super().update(logits, labels)
+    def update(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> None:
+        super().update(logits, labels, weights)
         self.logits.append(logits.detach().to(torch.float32, copy=True))
-        self.positives.append(labels.to(torch.float32, copy=True))
-        self.negatives.append(1 - self.positives[-1])
+        shares, factors = labels.float(), 1 if weights is None else weights.float()
+        self.positives.append(shares * factors)
+        self.negatives.append((1 - shares) * factors)
         self._uncounted += len(labels)
         if self._uncounted > EXACT_ROWS // 8:  # Counting takes a pass over the batches.
             self._uncounted = 0
@@ -172,7 +170,9 @@ class _Ranking(_Totals):
             bins = (logits.double().nan_to_num().asinh() / width).floor()
             logits = ((bins.clamp(-HISTOGRAM_BINS / 2, HISTOGRAM_BINS / 2 - 1) + 0.5) * width).sinh()
         distinct, groups = (-logits).unique(return_inverse=True)
-        return -distinct, groups.bincount(negatives.double()), groups.bincount(positives.double())
+        negatives, positives = groups.bincount(negatives.double()), groups.bincount(positives.double())
+        weighs = negatives + positives > 0
+        return -distinct[weighs], negatives[weighs], positives[weighs]
 
 
 class AUC(_Ranking):
@@ -193,18 +193,19 @@ class ClickMetrics(_Ranking):
     """All of the above at once, as `Scores`."""
 
     def compute(self) -> Scores:
-        rows, clicks, predicted, loss = self._sums().tolist()
-        logloss = loss / rows if rows else math.nan
-        if not math.isfinite(logloss):
-            cause = "some predictions are not finite" if rows else "there are no rows"
-            return Scores(None, logloss, int(rows), cause)
-        if clicks in (0, rows):
-            return Scores(None, logloss, int(rows), f"every label is {'positive' if clicks else 'negative'}")
+        weight, clicks, predicted, loss = self._sums().tolist()
+        rows = int(self.totals[0])
+        if not weight:
+            return Scores(None, None, rows, "every row weighs 0" if rows else "there are no rows")
+        if not math.isfinite(logloss := loss / weight):
+            return Scores(None, logloss, rows, "some predictions are not finite")
+        if clicks in (0, weight):
+            return Scores(None, logloss, rows, f"every label is {'positive' if clicks else 'negative'}")
         _, negatives, positives = self._groups()
         return Scores(
             auc(*_roc(negatives, positives)).item(),
             logloss,
-            int(rows),
+            rows,
             normalized_entropy=NormalizedEntropy.compute(self).item(),  # type: ignore[arg-type]
             calibration=predicted / clicks,
             pr_auc=_average_precision(negatives, positives).item(),

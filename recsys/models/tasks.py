@@ -1,0 +1,196 @@
+"""What a tower's outputs mean. Nothing else knows the kinds of label."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Protocol, Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from recsys.config.settings import TASK_KINDS
+
+if TYPE_CHECKING:
+    from recsys.metrics import Scores
+    from recsys.metrics.pooled import Curves
+
+_LEAST_RATE = 1e-4
+
+
+class Labelled(Protocol):
+    """The parts of a `Batch` that outputs are held against."""
+
+    @property
+    def labels(self) -> Tensor | None: ...
+    @property
+    def weights(self) -> Tensor | None: ...
+    @property
+    def groups(self) -> Tensor | None: ...
+
+
+@dataclass(frozen=True)
+class Task:
+    """One label. `center + scale * output` is its logit, its value, or log(1 + its value).
+
+    Attributes:
+        weight: Its share of the loss.
+        negative_rate: The share of its negatives that the training log kept.
+    """
+
+    label: str | None = None
+    kind: str = "binary"
+    weight: float = 1.0
+    center: float = 0.0
+    scale: float = 1.0
+    negative_rate: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.kind not in TASK_KINDS:
+            raise ValueError(f"a task's kind must be one of {', '.join(TASK_KINDS)}, got {self.kind!r}")
+        is_finite = all(map(math.isfinite, (self.weight, self.center, self.scale)))
+        if not (is_finite and self.weight >= 0 and self.scale > 0 and 0 < self.negative_rate <= 1):
+            raise ValueError(f"a number of {self} is out of range")
+
+    @property
+    def is_regression(self) -> bool:
+        return self.kind in ("regression", "log_regression")
+
+    def centred(self, mean: float, deviation: float) -> Self:
+        """An output of 0 then predicts the mean, and the loss does not depend on a regression's unit."""
+        if self.is_regression:
+            return replace(self, center=mean, scale=deviation or 1.0)
+        rate = min(max(mean, _LEAST_RATE), 1 - _LEAST_RATE)
+        return replace(self, center=math.log(rate / (1 - rate)))
+
+    def loss(self, outputs: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+        """All are `[rows]`. Summed over the rows."""
+        if self.is_regression:
+            # A half, so that its gradient is the residual, as the log loss's is.
+            errors = (outputs - (self.target(labels) - self.center) / self.scale).square() / 2
+            return (errors if weights is None else errors * weights).sum()
+        logits = outputs + self.center if self.center else outputs
+        return binary_cross_entropy_with_logits(logits, labels, weights, reduction="sum")
+
+    def target(self, labels: Tensor) -> Tensor:
+        return labels.log1p() if self.kind == "log_regression" else labels
+
+    def estimate(self, outputs: Tensor) -> Tensor:
+        """On the full log: the logit, or what `target` gives."""
+        offset = self.center + math.log(self.negative_rate)
+        values = outputs * self.scale + offset if offset or self.scale != 1 else outputs
+        return values.clamp(min=0) if self.kind == "log_regression" else values
+
+    def predict(self, outputs: Tensor) -> Tensor:
+        values = self.estimate(outputs)
+        if not self.is_regression:
+            return values.sigmoid()
+        return values.expm1() if self.kind == "log_regression" else values
+
+
+@dataclass(frozen=True)
+class Tasks:
+    """All of a model's. Where negatives were down-sampled, they are the first task's.
+
+    Attributes:
+        named: Whether they come from `dataset.labels`. Outputs and labels are then `[rows, tasks]`, with NaN
+            for an empty label, and otherwise `[rows]`.
+    """
+
+    members: Sequence[Task] = (Task(),)
+    named: bool = False
+
+    @property
+    def labels(self) -> list[str]:
+        return [str(task.label) for task in self.members]
+
+    def loss(self, outputs: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Summed over the rows, and over the tasks by their weights."""
+        if not self.named:
+            return self.members[0].loss(outputs.float(), labels, weights)
+        # The first task learns the down-sampled odds, and is corrected later. That cannot serve the rest.
+        restored = self.as_full_log(labels, weights)
+        losses = []
+        for at, (task, own, wanted) in enumerate(self.columns(outputs.float(), labels)):
+            counted, factors = ~wanted.isnan(), restored if at else weights
+            factors = counted.float() if factors is None else counted * factors
+            losses.append(task.weight * task.loss(own, wanted.nan_to_num(), factors))
+        return torch.stack(losses).sum()
+
+    def predict(self, outputs: Tensor) -> Tensor:
+        if not self.named:
+            return self.members[0].predict(outputs)
+        return torch.stack([task.predict(outputs[:, at]) for at, task in enumerate(self.members)], dim=1)
+
+    def metrics(self, *, down_sampled: bool = False, **options: Any) -> "TaskMetrics":
+        """`down_sampled` says that the rows come from the training log. `options` are torchmetrics'."""
+        return TaskMetrics(self, down_sampled, options)
+
+    def columns(self, outputs: Tensor, labels: Tensor) -> list[tuple[Task, Tensor, Tensor]]:
+        own = (part.unbind(1) if self.named else [part] for part in (outputs, labels))
+        return list(zip(self.members, *own, strict=True))
+
+    def as_full_log(self, labels: Tensor, weights: Tensor | None) -> Tensor | None:
+        """Weights with which each kept negative also stands for those that were dropped."""
+        if (rate := self.members[0].negative_rate) == 1:
+            return weights
+        factors = torch.where((labels[:, 0] if self.named else labels) == 0, 1 / rate, 1.0)
+        return factors if weights is None else factors * weights
+
+
+class TaskMetrics:
+    """Scores every task on the rows that have its label."""
+
+    def __init__(self, tasks: Tasks, down_sampled: bool, options: dict[str, Any]) -> None:
+        from recsys import metrics  # torchmetrics is slow to import, and serving needs none.
+
+        self._tasks, self._down_sampled = tasks, down_sampled
+        self._pooled: list[Any] = [
+            metrics.RMSE(**options)
+            if task.is_regression
+            else metrics.ClickMetrics(soft=task.kind == "soft", **options)
+            for task in tasks.members
+        ]
+        self._grouped: dict[int, metrics.GroupRanking] = {}
+        self._new_grouped = lambda: metrics.GroupRanking(**options)
+        self.rows = 0
+
+    def update(self, outputs: Tensor, batch: Labelled) -> None:
+        """Every rank must call this at least once, if only with no rows."""
+        assert batch.labels is not None
+        self.rows += len(outputs)
+        weights = (
+            self._tasks.as_full_log(batch.labels, batch.weights) if self._down_sampled else batch.weights
+        )
+        for at, (task, own, labels) in enumerate(self._tasks.columns(outputs, batch.labels)):
+            kept = ~labels.isnan() if self._tasks.named else slice(None)
+            estimates, targets = task.estimate(own[kept]), task.target(labels[kept])
+            factors = None if weights is None else weights[kept]
+            if self._pooled[at].device != outputs.device:
+                self._pooled[at].to(outputs.device)
+            self._pooled[at].update(estimates, targets, factors)
+            if batch.groups is not None and not task.is_regression:
+                if at not in self._grouped:
+                    self._grouped[at] = self._new_grouped()
+                self._grouped[at].update(estimates, targets, batch.groups[kept], factors)
+
+    def compute(self) -> "Scores":
+        from recsys.metrics.scores import Scores, TaskScores
+
+        found = []
+        for at, (task, pooled) in enumerate(zip(self._tasks.members, self._pooled, strict=True)):
+            pooled.cpu()  # The ranks exchange them over gloo.
+            own = (
+                pooled.scores("rmsle" if task.kind == "log_regression" else "rmse")
+                if task.is_regression
+                else pooled.compute()
+            )
+            figures = {name: value for name, value in vars(own).items() if name != "tasks"}
+            found.append(figures | (self._grouped[at].compute()._asdict() if at in self._grouped else {}))
+        tasks = {label: TaskScores(**own) for label, own in zip(self._tasks.labels, found, strict=True)}
+        return Scores(**found[0], tasks=tasks if self._tasks.named else {})
+
+    def curves(self) -> "dict[str, Curves]":
+        """By label, for the tasks that have classes."""
+        owners = zip(self._tasks.members, self._pooled, strict=True)
+        return {str(task.label): pooled.cpu().curves() for task, pooled in owners if not task.is_regression}

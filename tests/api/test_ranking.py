@@ -1,0 +1,202 @@
+"""Several labels, from a log to an exported model."""
+
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
+
+import recsys
+from recsys.errors import ConfigError
+from recsys.training.reporting.picture import write_picture
+from tests.api.conftest import SMALL
+from tests.cli.training_processes import assert_identical, finish_on_ranks, weights
+from tests.inference.shop import run_command
+
+LABELS = ["click", "like", "share", "ms"]
+KINDS = {"share": {"kind": "soft"}, "ms": {"kind": "log_regression", "weight": 0.5}}
+MODEL = {"embedding_dim": 4, "bottom_mlp": [4], "top_mlp": [8], "dropout": 0.1}
+
+
+def feed(count, seed=0):
+    """Even items are clicked, the first five users like, and only clicked rows have a `share`."""
+    draw = np.random.default_rng(seed)
+    users, items = draw.integers(10, size=count), draw.integers(12, size=count)
+    clicks = draw.logistic(size=count) < 4 * (items % 2 == 0) - 2
+    return pa.table(
+        {
+            "click": clicks.astype(int),
+            "like": (draw.logistic(size=count) < 4 * (users < 5) - 3).astype(int),
+            "share": pa.array((items + draw.random(count)) / 12, mask=~clicks),
+            "ms": np.exp(6 + items / 3 + draw.normal(0, 0.2, count)).round(),
+            "user": [f"u{user}" for user in users],
+            "item": [f"i{item}" for item in items],
+            "price": draw.random(count),
+            "importance": draw.uniform(0.5, 2, count),
+            "at": 1_700_000_000 + draw.permutation(count) * 60,
+        }
+    )
+
+
+def settings(dataset=None, model=None, **more):
+    return {
+        "labels": LABELS,
+        "tasks": KINDS,
+        "dataset": {"group": "user", "weight": "importance", "ignore": ["at"]} | (dataset or {}),
+        "model": MODEL | (model or {}),
+        "optimizer": {"lr": 0.2, "dense_lr": 0.02},
+        "trainer": {"epochs": 2, "batch_size": 64},
+        "verbose": False,
+    } | more
+
+
+@pytest.fixture(autouse=True)
+def _empty_folder(fit):
+    pass
+
+
+@pytest.mark.parametrize("name", ["dlrm", "deepfm", "ple"])
+def test_one_model_learns_every_label_and_predicts_each_in_its_own_unit(name, device):
+    test = feed(400, seed=1)
+    run = recsys.fit(feed(1200), test=test, **settings(model={"name": name}), device=device)
+    scores = run.metrics["test"]
+    click, like, share, ms = scores["tasks"].values()
+    assert list(scores["tasks"]) == LABELS
+    assert scores == click | {"tasks": scores["tasks"]}
+    assert min(click["auc"], click["gauc"], like["auc"]) > 0.75
+    assert like["gauc"] < 0.65  # A user's likes are all as likely.
+    assert share["rows"] == sum(test["click"].to_pylist())
+    assert ms["rmsle"] < 0.5
+
+    predicted = run.predict(test.drop_columns([*LABELS, "importance"]))
+    assert predicted.shape == (400, 4)
+    errors = np.log1p(predicted[:, 3]) - np.log1p(test["ms"])
+    assert math.sqrt(np.average(errors**2, weights=test["importance"])) == pytest.approx(ms["rmsle"], 1e-4)
+    for label, own in run.evaluate(test)["tasks"].items():
+        assert own == pytest.approx(scores["tasks"][label], abs=1e-4)
+
+
+def test_the_commands_and_the_files_cover_every_task(tmp_path, monkeypatch):
+    monkeypatch.setattr("recsys.api.fitting.write_picture", write_picture)
+    pa.parquet.write_table(feed(900), "log.parquet")
+    run = recsys.fit("log.parquet", **settings(model={"name": "mmoe"}), output_dir="run", device="cpu")
+    tags = EventAccumulator("run/tensorboard").Reload().Tags()["scalars"]
+    assert {"train/loss", "valid/like/gauc", "test/click/ndcg", "test/ms/rmsle"} <= set(tags)
+    assert Path("run/summary.png").read_bytes().startswith(b"\x89PNG")
+
+    exported = run_command("quantize_export", tmp_path, "run=run", "bits=auto", "max_auc_drop=0.01")
+    assert "ms: RMSLE" in exported.out
+    valid = json.loads(Path("run/export_auto/report.json").read_text())["valid"]
+    before, after = valid["before"]["tasks"], valid["after"]["tasks"]
+    assert all(before[label]["auc"] - after[label]["auc"] <= 0.01 for label in LABELS[:3])
+    assert after["ms"]["rmsle"] <= before["ms"]["rmsle"] * 1.01
+
+    for _ in range(2):  # The second replaces the first's files.
+        arguments = ("run=run", "input=log.parquet", "device=cpu")
+        assert "like: AUC" in run_command("predict", tmp_path, *arguments).out
+        assert "GAUC" in run_command("evaluate", tmp_path, *arguments, "output=scores.json").out
+    written = pa.csv.read_csv("predictions.csv")
+    assert written.column_names == LABELS
+    np.testing.assert_allclose(np.transpose(written.columns), run.predict("log.parquet"), rtol=1e-6)
+
+
+def test_ranks_train_and_score_as_one_process():
+    pa.parquet.write_table(feed(500), "log.parquet")
+    recsys.fit("log.parquet", **settings(), output_dir="one", device="cpu")
+    finish_on_ranks(2, "--config-path", str(Path("one").absolute()), "--config-name=config", "output_dir=two")
+    torch.testing.assert_close(weights("two"), weights("one"), rtol=0, atol=2e-4)
+    for label, own in recsys.Run("two").metrics["test"]["tasks"].items():
+        assert own == pytest.approx(recsys.Run("one").metrics["test"]["tasks"][label], abs=1e-4)
+
+
+@pytest.mark.parametrize(("select_by", "sign"), [("like.gauc", 1), ("ms.rmsle", -1)])
+def test_labels_train_until_the_chosen_figure_stops_improving(select_by, sign):
+    trainer = {"batch_size": 256, "select_by": select_by}
+    metrics = recsys.fit(feed(500), **settings(trainer=trainer), device="cpu").metrics
+    label, figure = select_by.split(".")
+    merits = [sign * epoch["valid"]["tasks"][label][figure] for epoch in metrics["epochs"]]
+    assert metrics["best_epoch"] == merits.index(max(merits)) + 1 <= len(merits) - 2
+
+
+def test_a_run_goes_on_under_auto_as_if_it_had_begun_so():
+    auto = {"epochs": "auto", "batch_size": 256, "patience": 1}
+    recsys.fit(feed(500), **settings(trainer=auto), output_dir="whole", device="cpu")
+    recsys.fit(feed(500), **settings(trainer=auto | {"epochs": 1}), output_dir="halves", device="cpu")
+    recsys.fit(resume="halves", trainer={"epochs": "auto"}, verbose=False)
+    assert_identical("halves", "whole")
+
+
+@pytest.mark.parametrize(("line", "epochs"), [("", "auto"), ("trainer: {epochs: 2}", "2")])
+def test_the_epochs_of_a_config_file_hold_under_labels(tmp_path, monkeypatch, line, epochs):
+    def train(settings, verbose):
+        raise ConfigError(f"epochs {settings.trainer.epochs}")
+
+    monkeypatch.setattr("recsys.api.fitting.train", train)
+    Path("mine.yaml").write_text(
+        f"defaults: [train, _self_]\ndataset: {{name: custom, path: x, labels: [a]}}\n{line}"
+    )
+    outcome = run_command("train", tmp_path, "--config-dir", str(tmp_path), "--config-name=mine")
+    assert outcome.err == f"error: epochs {epochs}\n"
+
+
+def test_a_last_fit_on_all_rows_keeps_its_last_epoch(monkeypatch, capsys):
+    monkeypatch.setattr("recsys.api.fitting.write_picture", write_picture)
+    everything = {"valid_fraction": 0, "test_fraction": 0}
+    run = recsys.fit(feed(300), **settings(everything, trainer={}, verbose=True), device="cpu")
+    assert "300 train, 0 validation, 0 test" in capsys.readouterr().out
+    assert (run.metrics["best_epoch"], run.metrics["valid"], run.metrics["test"]) == (2, None, None)
+    assert recsys.load(run.export()).predict(feed(5)).shape == (5, 4)
+    with pytest.raises(ConfigError, match="needs validation rows"):
+        run.export(bits="auto")
+
+
+def test_the_negative_rate_moves_the_odds_and_no_weight(fit, rows):
+    plain, corrected = (fit(rows, dataset=SMALL["dataset"] | {"negative_rate": rate}) for rate in (1, 0.1))
+    torch.testing.assert_close(weights(corrected.path), weights(plain.path), rtol=0, atol=0)
+    kept = plain.predict(rows)
+    np.testing.assert_allclose(corrected.predict(rows), kept / (kept + (1 - kept) / 0.1), rtol=1e-4)
+    assert corrected.metrics["down_sampled"] == ["valid", "test"]
+    assert corrected.metrics["test"]["calibration"] == pytest.approx(1, abs=0.5)
+    corrected.export()  # It warns unless it finds the run's own scores again.
+
+
+class Linear(nn.Module):
+    def __init__(self, num_dense, num_sparse, embedding_dim, num_labels):
+        super().__init__()
+        self.layer = nn.Linear(num_sparse * embedding_dim, num_labels)
+
+    def forward(self, dense, pooled):
+        return self.layer(pooled)
+
+
+def test_a_tower_of_ones_own_is_told_the_number_of_labels():
+    run = recsys.fit(feed(300), **settings() | {"model": Linear}, device="cpu")
+    assert run.predict(feed(5)).shape == (5, 4)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"tasks": {"clicks": {}}}, "tasks.clicks names none of dataset.labels"),
+        ({"tasks": {"ms": {"kind": "poisson"}}}, "tasks.ms.kind must be one of"),
+        ({"tasks": {"ms": {"weight": -1}}}, "tasks.ms.weight must be finite"),
+        ({"tasks": {label: {"weight": 0} for label in LABELS}}, "a weight above 0"),
+        ({"labels": ["ms", "share"], "dataset": {"negative_rate": 0.5}}, "ms must be binary"),
+        ({"trainer": {"select_by": "ms.auc"}}, "select_by must be one of rmsle"),
+        ({"trainer": {"select_by": "gauc"}, "dataset": {}}, "needs dataset.group"),
+        ({"trainer": {"epochs": "many"}}, "a whole number, or auto"),
+        ({"trainer": {"epochs": "auto", "patience": None}}, "a number with epochs=auto"),
+        ({"trainer": {"epochs": "auto"}, "dataset": {"valid_fraction": 0}}, "needs validation rows"),
+        ({"model": {"name": "mmoe", "experts": 0}}, "model.experts must be from 1"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(changes, message):
+    with pytest.raises(ConfigError, match=message):
+        recsys.fit(feed(5), **settings() | changes)
