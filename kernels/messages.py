@@ -83,6 +83,6 @@ class Asked(NamedTuple):
     firsts: Tensor  # per request, and one more: where it starts in `order`
 
 
-def shares_rows(num_ids: float, batch_size: float, ranks: int) -> bool:
-    """Whether a feature's bags are so short that few of their ids meet on a rank, to be summed there."""
-    return 2 * num_ids <= ranks * batch_size
+def shared_requests(num_ids: float, distinct: float) -> float:
+    """About how many requests a feature's ids take if equal ones share theirs."""
+    return distinct + (num_ids - distinct) / MOST_SHARERS

@@ -32,6 +32,7 @@ from .headers import (
 )
 from .launch import launch
 from .messages import Asked, Message, RowMaps
+from .rounding import mix
 from .trace import bags_of
 
 FOLLOWS, UNUSED, MOST_SHARERS = map(tl.constexpr, (messages.FOLLOWS, messages.UNUSED, messages.MOST_SHARERS))
@@ -49,11 +50,9 @@ def _shard_and_row(sources, feature, row, ranks, SHORT: tl.constexpr):
     return tl.where(interleaved, rest, whole), tl.where(interleaved, whole, rest)
 
 
-@triton.jit(do_not_specialize=["ranks", "span", "batch_size", "num_bags", "num_ids", "weighted"])
-def key_kernel(
-    sources, ids, offsets, keys, bags, ranks, span: tl.int64, batch_size, num_bags, num_ids, weighted
-):
-    """All of a feature's ids on one rank get one key, unless equal ids are to share a request."""
+@triton.jit
+def _own_ids(sources, ids, offsets, ranks, batch_size, num_bags, num_ids, SHORT: tl.constexpr):
+    """This program's ids: their positions and bags, whether a shard is asked for them, its rank and row."""
     first = tl.program_id(0) * BLOCK
     position = first + tl.arange(0, BLOCK)
     row = tl.load(ids + position, position < num_ids, 0)
@@ -61,10 +60,56 @@ def key_kernel(
     feature = bag // batch_size
     used &= (row >= 0) & (row < about(sources, feature, TABLE_ROWS))
     used &= (row != about(sources, feature, PADDING)) & (about(sources, feature, BLOCK_ROWS) > 0)
-    rank, row = _shard_and_row(sources, feature, row, ranks, keys.dtype.element_ty == tl.int32)
-    count = tl.load(offsets + (feature + 1) * batch_size) - tl.load(offsets + feature * batch_size)
-    short = 2 * count.to(tl.int64) <= ranks * batch_size.to(tl.int64)  # `shares_rows`
-    shared = short & (about(sources, feature, SHAREABLE) != 0) & (weighted == 0)
+    rank, row = _shard_and_row(sources, feature, row, ranks, SHORT)
+    return position, bag, used, rank, row
+
+
+@triton.jit
+def _is_new(seen, start, count, value, used, HALF: tl.constexpr):
+    """Sets each `value`'s bit in one half of `count` words. Of equal values, just one finds it clear."""
+    hashed = mix(value.to(tl.uint32))
+    word, bit = seen + start + hashed % count.to(tl.uint32), (mix(hashed) & 31).to(tl.int64) + 32 * HALF
+    # Atomics would queue up on the words of hot rows.
+    used &= (tl.load(word, used, 0, cache_modifier=".cg") >> bit) & 1 == 0
+    before = tl.atomic_or(word, tl.full(bit.shape, 1, tl.int64) << bit, used, sem="relaxed")
+    return (used & ((before >> bit) & 1 == 0)).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["ranks", "batch_size", "num_bags", "num_ids"])
+def tally_kernel(sources, ids, offsets, tallies, ranks, batch_size, num_bags, num_ids, SHORT: tl.constexpr):
+    """Adds up, for each feature, the requests that sharing rows would save, times MOST_SHARERS.
+
+    After those sums comes a word for each id, where distinct rows and partial sums are counted by their
+    hashes. That misses up to 2% of both, the same in every run.
+    """
+    _position, bag, used, rank, row = _own_ids(
+        sources, ids, offsets, ranks, batch_size, num_bags, num_ids, SHORT
+    )
+    feature, seen = bag // batch_size, tallies + num_bags // batch_size
+    start, end = tl.load(offsets + feature * batch_size), tl.load(offsets + (feature + 1) * batch_size)
+    used &= (start >= 0) & (start < end) & (end <= num_ids) & (about(sources, feature, SHAREABLE) != 0)
+    count = tl.where(used, end - start, 1)
+    rows = _is_new(seen, start, count, row * ranks + rank, used, 0)
+    sums = _is_new(seen, start, count, bag * ranks + rank, used, 1)
+    sums = tl.where(about(sources, feature, MODE) == MAX, 1, sums)
+    saved = tl.where(used, MOST_SHARERS * sums - (MOST_SHARERS - 1) * rows - 1, 0)
+    for each in range(tl.min(feature), tl.max(tl.where(used, feature, -1)) + 1):
+        tl.atomic_add(tallies + each, tl.sum(tl.where(feature == each, saved, 0)).to(tl.int64), sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["ranks", "span", "batch_size", "num_bags", "num_ids", "weighted"])
+def key_kernel(
+    sources, ids, offsets, tallies, keys, bags, ranks, span: tl.int64, batch_size, num_bags, num_ids, weighted
+):
+    """All of a feature's ids on one rank get one key, unless equal ids are to share a request."""
+    position, bag, used, rank, row = _own_ids(
+        sources, ids, offsets, ranks, batch_size, num_bags, num_ids, keys.dtype.element_ty == tl.int32
+    )
+    feature = bag // batch_size
+    shared = (about(sources, feature, SHAREABLE) != 0) & (weighted == 0)
+    if tallies is not None:
+        # Spare room after the ids must not change the choice.
+        shared &= (tl.load(tallies + feature) >= 0) | (tl.load(offsets + num_bags) <= num_bags)
     key = rank * span + about(sources, feature, FIRST_KEY) + tl.where(shared, row + 1, 0)
     tl.store(keys + position, tl.where(used, key, ranks * span), position < num_ids)
     tl.store(bags + position, bag, position < num_ids)
@@ -152,11 +197,15 @@ def ask_kernel(
 def keys_of(maps: RowMaps, bags: Bags) -> tuple[Tensor, Tensor]:
     num_ids, num_bags = bags.ids.shape[0], maps.sources.shape[0] * bags.batch_size
     keys, own_bags = maps.rank_keys.new_empty(num_ids), bags.ids.new_empty(num_ids, dtype=torch.int32)
+    inputs, sizes = (maps.sources, bags.ids, bags.offsets), (bags.batch_size, num_bags, num_ids)
+    programs, ranks, tallies = -(-num_ids // BLOCK.value), maps.rank_keys.shape[0] - 1, None
+    weighted = bags.per_sample_weights is not None
+    if num_ids > num_bags and not weighted:
+        tallies = maps.sources.new_zeros(maps.sources.shape[0] + num_ids)
+        launch(tally_kernel, 4, programs, (*inputs, tallies), ranks, *sizes, SHORT=keys.dtype == torch.int32)
     launch(
-        key_kernel, 4, -(-num_ids // BLOCK.value), (maps.sources, bags.ids, bags.offsets, keys, own_bags),
-        maps.rank_keys.shape[0] - 1, maps.span, bags.batch_size, num_bags, num_ids,
-        int(bags.per_sample_weights is not None),
-    )  # fmt: skip
+        key_kernel, 4, programs, (*inputs, tallies, keys, own_bags), ranks, maps.span, *sizes, int(weighted)
+    )
     return keys, own_bags
 
 

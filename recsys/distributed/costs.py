@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from recsys.distributed.placement import Placement
-from recsys.kernels.messages import MOST_SHARERS, shares_rows
+from recsys.kernels.messages import shared_requests
 from recsys.tables import SLOTS, TableSpec
 
 # Numbers of state for each weight, and for each row.
@@ -66,13 +66,12 @@ def _requests(placement: Placement, workload: Workload) -> tuple[float, float]:
     for feature in spec.features:
         size = workload.bag_sizes[feature]
         count = workload.batch_size * size
-        alone = feature in spec.unpooled
-        if shares_rows(1 if alone else size, 1, ranks) and not spec.scale_grad_by_freq:
-            distinct = ranks * _hit(spec.num_embeddings, count / ranks)
-            count = own = distinct + (count - distinct) / MOST_SHARERS
-        else:
-            own = count if alone or spec.mode == "max" else workload.batch_size * _hit(ranks, size)
-        requests, ids = requests + own, ids + count
+        alone = feature in spec.unpooled or spec.mode == "max"
+        sums = count if alone else workload.batch_size * _hit(ranks, size)
+        shared = shared_requests(count, ranks * _hit(spec.num_embeddings, count / ranks))
+        if shared <= sums and not spec.scale_grad_by_freq:
+            count = sums = shared
+        requests, ids = requests + sums, ids + count
     return requests, ids
 
 

@@ -43,12 +43,15 @@ class Ranks:
             return device
         return torch.device("cpu" if "cpu" in self._backends else next(iter(self._backends)))
 
-    def exchange(self, message: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+    def exchange(
+        self, message: Tensor, sent: Sequence[int], received: Sequence[int], into: Tensor | None = None
+    ) -> Tensor:
         """All-to-all: cut the 1-D `message` into the sizes `sent`, and join the pieces that arrive."""
         device = message.device
         if (carrier := self._carrier(device)) != device:
-            return self.exchange(message.to(carrier), sent, received).to(device)
-        incoming = message.new_empty(sum(received))
+            incoming = self.exchange(message.to(carrier), sent, received)
+            return incoming.to(device) if into is None else into.copy_(incoming)
+        incoming = message.new_empty(sum(received)) if into is None else into
         dist.all_to_all_single(incoming, message.contiguous(), list(received), list(sent), group=self.group)
         return incoming
 

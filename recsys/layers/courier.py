@@ -1,8 +1,8 @@
 """Sending a call's ids to the ranks that serve them: at once, ahead of time, or inside a CUDA graph."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -13,10 +13,11 @@ from recsys.distributed.capacities import Capacities, Headers
 from recsys.distributed.placement import Placement
 from recsys.distributed.ranks import INPUT_ERRORS, Ranks
 from recsys.distributed.routes import Routes
-from recsys.kernels.arguments import Bags
+from recsys.kernels.arguments import Bags, FaultLine
 from recsys.kernels.messages import Message
 from recsys.layers.lanes import Parcel, lanes_of
-from recsys.ops.backends import routing_for
+from recsys.layers.recordings import Recordings
+from recsys.ops.backends import is_on_kernels, routing_for
 from recsys.ops.faults import RefusedError, fault_line, raise_reported
 from recsys.ops.layout import Layout
 from recsys.ops.rows import checked_bags
@@ -58,7 +59,7 @@ class Courier:
         self.lanes = lanes_of(placements, self.routes, ranks)
         self._capacities = Capacities(self.routes)
         self._prefetched: list[tuple[list[object], _Shipment]] = []
-        self._streams: dict[torch.device, torch.Stream] = {}
+        self._streams: dict[torch.device, tuple[torch.Stream, Recordings]] = {}
         # A graph holds the addresses of its frames, and nothing tells when it is freed.
         self._captured: list[tuple[Capacities, torch.cuda.Event]] = []
 
@@ -66,15 +67,20 @@ class Courier:
         return Courier(self._layout, self._placements, self.ranks)
 
     def prefetch(self, order: Order) -> None:
-        device, stream = order.device, None
-        if device.type == "cuda":
-            if torch.cuda.is_current_stream_capturing():
-                return
-            stream = self._streams.get(device) or self._streams.setdefault(device, torch.Stream(device))
+        device = order.device
+        if device.type != "cuda":
+            shipment = self._ship(order)
+        elif torch.cuda.is_current_stream_capturing():
+            return
+        else:
+            if device not in self._streams:
+                self._streams[device] = torch.Stream(device), Recordings()
+            stream, recordings = self._streams[device]
             # This also makes the stream's memory safe to reuse, which the main stream has been reading.
             stream.wait_stream(torch.accelerator.current_stream(device.index))
-        with stream or nullcontext():
-            self._prefetched.append((order.signature(), self._ship(order)))
+            with stream:
+                shipment = self._ship_by_graph(order, stream, recordings)
+        self._prefetched.append((order.signature(), shipment))
         if len(self._prefetched) > MOST_PREFETCHED and (done := self._prefetched.pop(0)[1].done):
             done.synchronize()
 
@@ -128,14 +134,32 @@ class Courier:
             return bags._replace(offsets=F.pad(bags.offsets, (0, 1), value=num_ids))
         return bags
 
-    def _ship(self, order: Order) -> _Shipment:
+    def _try_reading(self, order: Order) -> tuple[Bags, Exception | None]:
         try:
-            bags, error = self._read(order), None
-        except INPUT_ERRORS as caught:
+            return self._read(order), None
+        except INPUT_ERRORS as error:
             nothing = torch.zeros(1, dtype=torch.int32, device=order.device)
-            bags, error = Bags(nothing[:0], nothing, None, 0), caught
-        parcel, books = self._send(bags, order.trained, bad=error is not None, fixed=False)
-        books, done = books.to("cpu", non_blocking=order.device.type == "cuda"), None
+            return Bags(nothing[:0], nothing, None, 0), error
+
+    def _ship_by_graph(self, order: Order, stream: torch.Stream, recordings: Recordings) -> _Shipment:
+        """Or in the ordinary way, where no graph serves. `stream` is the current one."""
+        bags, error = read = self._try_reading(order)
+        ids, offsets = bags.ids, cast(Tensor, bags.offsets)
+        form = (ids.shape, ids.dtype, offsets.dtype, bags.batch_size, bags.padded, _weighted(bags))
+        shape = (*form, order.trained, self._capacities)
+        # PyTorch's backend waits for the device, which a graph cannot.
+        is_fit = error is None and is_on_kernels(order.device)
+        if not is_fit or (recording := recordings.free_one(shape)) is None:
+            return self._ship(order, read)
+        if recording.shape != shape:
+            recording.record(shape, bags, partial(self._pack, trained=order.trained), self._unpack)
+        parcel = recording.replay(bags, self.ranks.exchange)
+        return _Shipment(order, parcel, None, recording.books, stream.record_event())
+
+    def _ship(self, order: Order, read: tuple[Bags, Exception | None] | None = None) -> _Shipment:
+        bags, error = read or self._try_reading(order)
+        parcel = self._send(self._pack(bags, order.trained, bad=error is not None))
+        books, done = parcel.both_books.to("cpu", non_blocking=order.device.type == "cuda"), None
         if order.device.type == "cuda":
             done = torch.accelerator.current_stream(order.device.index).record_event()
         return _Shipment(order, parcel, error, books, done)
@@ -147,7 +171,7 @@ class Courier:
                 "a sharded lookup is captured with the room that its last eager call made; "
                 "first call it eagerly on every rank, with a batch of this size and kind"
             )
-        parcel, _ = self._send(bags, order.trained, bad=False, fixed=True)
+        parcel = self._send(self._pack(bags, order.trained, fixed=True))
         self._captured.append((self._capacities, torch.cuda.Event(external=True)))
         self._captured[-1][1].record()
         return parcel
@@ -159,31 +183,38 @@ class Courier:
             or _weighted(bags) > capacities.weighted
         )
 
-    def _send(self, bags: Bags, trained: int, *, bad: bool, fixed: bool) -> tuple[Parcel, Tensor]:
-        """Pack, exchange and unpack the ids, with no wait for the device. Also returns the books."""
-        device, capacities, num_ids = bags.ids.device, self._capacities, bags.ids.shape[0]
-        routing, (outgoing, incoming) = routing_for(device), capacities.frames(device)
+    def _send(self, parcel: Parcel) -> Parcel:
+        """Like packing, this does not wait for the device."""
+        self._unpack(parcel, self.ranks.exchange(parcel.sent.words, *parcel.capacities.sizes))
+        return parcel
+
+    def _pack(self, bags: Bags, trained: int, *, bad: bool = False, fixed: bool = False) -> Parcel:
+        device, capacities = bags.ids.device, self._capacities
+        routing, (outgoing, _) = routing_for(device), capacities.frames(device)
         parcel = Parcel(bags, capacities, self.routes, routing, fixed)
-        books = outgoing.new_zeros((2, *outgoing.shape))
-        sent, received = books.unbind()
+        parcel.both_books = outgoing.new_zeros((2, *outgoing.shape))
         words, origins = outgoing.new_empty(sum(capacities.sizes[0]), dtype=self.routes.id_dtype), None
         if bags.per_sample_weights is not None:
             origins = torch.full_like(words, bags.per_sample_weights.shape[0], dtype=torch.int32)
-        parcel.sent = Message(words, outgoing, sent, origins)
+        parcel.sent = sent = Message(words, outgoing, parcel.both_books[0], origins)
         if bad:
-            sent[0, m.BAD] = 1
-        routing.check(parcel.sources, bags, sent, self._layout.out_of_range == "error")
+            sent.books[0, m.BAD] = 1
+        routing.check(parcel.sources, bags, sent.books, self._layout.out_of_range == "error")
         for lane in self.lanes:
             lane.pack(parcel)
-        line = fault_line(self._layout, device)  # made by an eager call, because a capture cannot
-        faults = line if fixed else None
-        facts = (bags.batch_size, trained, _weighted(bags), num_ids)
-        routing.seal(parcel.sent, faults, self._is_unfit(bags), *facts)
-        parcel.received = Message(self.ranks.exchange(words, *capacities.sizes), incoming, received)
-        routing.unseal(parcel.received, sent, faults)
+        facts = (bags.batch_size, trained, _weighted(bags), bags.ids.shape[0])
+        routing.seal(sent, self._faults(parcel), self._is_unfit(bags), *facts)
+        return parcel
+
+    def _unpack(self, parcel: Parcel, words: Tensor) -> None:
+        parcel.received = Message(words, parcel.capacities.frames(words.device)[1], parcel.both_books[1])
+        parcel.routing.unseal(parcel.received, parcel.sent.books, self._faults(parcel))
         for lane in self.lanes:
             lane.unpack(parcel)
-        return parcel, books
+
+    def _faults(self, parcel: Parcel) -> FaultLine | None:
+        line = fault_line(self._layout, parcel.sources.device)  # made by an eager call, as a capture cannot
+        return line if parcel.fixed else None
 
     def _raise_faults(self, shipment: _Shipment, headers: Headers) -> None:
         raise_reported(shipment.order.device)

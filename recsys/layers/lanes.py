@@ -28,6 +28,8 @@ class Parcel:
     sent: Message
     received: Message
     asked: Asked
+    both_books: Tensor  # of those two messages
+    is_reused = False  # whether its tensors are filled anew once it is dropped
     # The books of both messages, on the host. A CUDA graph has none, and fills all the room instead.
     books: tuple[Headers, Headers] | None = None
 
@@ -129,7 +131,8 @@ class BlockLane(Lane):
     def _dtype(self, types: Types) -> torch.dtype:
         """Each number is one of the output, so more bits than it has would change nothing."""
         asked = None if self.kind == m.REPLICAS else types.message
-        return min(types.output, asked or types.sums, key=lambda dtype: dtype.itemsize)
+        widest = asked or types.sums
+        return types.output if types.output.itemsize <= widest.itemsize else widest
 
     def forward(
         self,
@@ -155,8 +158,8 @@ class BlockLane(Lane):
             blocks = self.ranks.exchange(blocks.view(-1), *self._sizes(parcel))
         if output is None:
             # Detached, because autograd forbids in-place changes to an output that is a view.
-            output = blocks.view(parcel.bags.batch_size, self.routes.output_dim).to(types.output)
-            return output.detach(), saved
+            output = blocks.view(parcel.bags.batch_size, self.routes.output_dim)
+            return output.detach() if output.dtype == types.output else output.to(types.output), saved
         parcel.routing.move(parcel.maps[self.kind], blocks, output, False)
         return output, saved
 
@@ -167,7 +170,7 @@ class BlockLane(Lane):
         served, own = self._sizes(parcel)
         dtype = types.sums if self.kind == m.REPLICAS else self._dtype(types)
         if self.routes.is_output(self.kind):
-            blocks = gradient.to(dtype).view(-1)
+            blocks = (gradient if gradient.dtype == dtype else gradient.to(dtype)).view(-1)
         else:
             blocks = gradient.new_empty(sum(own), dtype=dtype)
             parcel.routing.move(parcel.maps[self.kind], blocks, gradient, True)
@@ -257,6 +260,8 @@ class RowLane(Lane):
                 (gradient, *pooling),
             )
         vectors = self.ranks.exchange(vectors.view(-1), own, served)
+        if parcel.is_reused:
+            trace = Trace(trace.keys.clone(), trace.bags.clone(), trace.scales)
         return Gradient(self.layout, trace, vectors.view(-1, unit), sorted=order), None
 
 

@@ -39,7 +39,8 @@ class Call(NamedTuple):
 def lookup(call: Call, per_sample_weights: Tensor | None) -> Tensor:
     if torch.is_grad_enabled() and (call.fused or call.returned or call.weights_need_gradient):
         returned = [call.weights[table] for table in call.returned]
-        return _ShardedLookup.apply(_ANCHOR, per_sample_weights, call, *returned)
+        function = _ShardedLookup if returned or call.weights_need_gradient else _RecordedLookup
+        return function.apply(_ANCHOR, per_sample_weights, call, *returned)
     with torch.no_grad():
         return _forward(call, per_sample_weights, traced=False)[0]
 
@@ -75,7 +76,8 @@ class _ShardedLookup(torch.autograd.Function):
         output, ctx.saved = _forward(call, per_sample_weights, traced=True)
         ctx.call = call
         # Saved only so that autograd notices a change to the rows that the weights' gradient is made of.
-        ctx.save_for_backward(*(call.weights if call.weights_need_gradient else ()))
+        if call.weights_need_gradient:
+            ctx.save_for_backward(*call.weights)
         return output
 
     @staticmethod
@@ -103,6 +105,22 @@ class _ShardedLookup(torch.autograd.Function):
             absent = torch.zeros_like(call.weights[table])
             returned[table] = absent.to_sparse(1) if call.sparse else absent
         return None, per_sample if ctx.needs_input_grad[1] else None, None, *map(returned.get, call.returned)
+
+
+class _RecordedLookup(_ShardedLookup):
+    """Returns no gradient, which spares autograd's thread most of its Python."""
+
+    @staticmethod
+    def backward(ctx: Any, output_gradient: Tensor) -> tuple[None, ...]:
+        call: Call = ctx.call
+        if output_gradient.requires_grad:
+            output_gradient = output_gradient.detach()
+        output_gradient, is_wanted = output_gradient.contiguous(), will_reach(ctx.next_functions[0][0])
+        for lane, saved in zip(call.courier.lanes, ctx.saved, strict=True):
+            served = lane.backward(call.parcel, saved, output_gradient, call.types)
+            if served is not None and is_wanted:
+                _hand_over(call, lane, served[0], call.fused)
+        return None, None, None
 
 
 def _return_to_weights(call: Call, per_word: Tensor) -> Tensor | None:

@@ -50,6 +50,10 @@ def backend_for(device: torch.device) -> Any:
     return backend
 
 
+def is_on_kernels(device: torch.device) -> bool:
+    return backend_for(device).__name__.endswith("triton_backend")
+
+
 def routing_for(device: torch.device) -> Any:
     """Likewise, `torch_routing` or `triton_routing`."""
-    return _load(f"{backend_name(device)}_routing")
+    return _load("triton_routing" if is_on_kernels(device) else "torch_routing")

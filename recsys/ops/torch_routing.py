@@ -135,18 +135,28 @@ def _shard_and_row(source: Source, ids: Tensor, ranks: int) -> tuple[Tensor, Ten
 
 
 def keys_of(maps: RowMaps, bags: Bags) -> tuple[Tensor, Tensor]:
-    """Each id's key and bag. All of a feature's ids on one rank have one key, unless they share rows."""
+    """Each id's key and bag. All of a feature's ids on one rank have one key, unless they share rows.
+
+    They do if that takes fewer requests. With at most one id a bag in the whole batch, nobody counts.
+    """
     ranks, offsets = len(maps.rank_keys) - 1, _offsets(bags)
     keys = maps.rank_keys[-1].repeat(len(bags.ids))
-    positions = torch.arange(len(keys), device=keys.device)
+    own_bags = torch.searchsorted(
+        offsets[1:-1].long(), torch.arange(len(keys), device=keys.device), right=True
+    )
     for _, source, own in _members(maps, bags):
         ids = bags.ids[own].long()
         rank, row = _shard_and_row(source, ids, ranks)
-        key = rank * maps.span + source.first_key
-        if source.shareable and bags.per_sample_weights is None:
-            key += (row + 1) * m.shares_rows(len(ids), bags.batch_size, ranks)
-        keys[own] = key.where((ids >= 0) & (ids < source.rows) & (ids != source.padding), ranks * maps.span)
-    return keys, torch.searchsorted(offsets[1:-1].long(), positions, right=True).int()
+        key, used = (
+            rank * maps.span + source.first_key,
+            (ids >= 0) & (ids < source.rows) & (ids != source.padding),
+        )
+        shared = bool(source.shareable) and bags.per_sample_weights is None
+        if shared and offsets[-1] >= len(offsets) and MODES[source.mode] != "max":
+            rows, sums = (len(each[used].unique()) for each in (ids, own_bags[own] * ranks + rank))
+            shared = m.shared_requests(int(used.sum()), rows) <= sums
+        keys[own] = (key + (row + 1) * shared).where(used, ranks * maps.span)
+    return keys, own_bags.int()
 
 
 def ask(maps: RowMaps, bags: Bags, keys: Tensor, asked: Asked, message: Message, fixed: bool) -> None:

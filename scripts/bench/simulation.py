@@ -79,7 +79,10 @@ class ThreadRanks(Ranks):
     def gather_numbers(self, numbers: Sequence[int], device: torch.device) -> list[list[int]]:
         return [list(numbers)] * self.size if self.alone else self._share(list(numbers))
 
-    def exchange(self, message: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+    def exchange(
+        self, message: Tensor, sent: Sequence[int], received: Sequence[int], into: Tensor | None = None
+    ) -> Tensor:
+        assert into is None, "only a prefetch gives one"
         size = message.element_size()
         self.traffic.append(
             ((sum(sent) - sent[self.rank]) * size, (sum(received) - received[self.rank]) * size)

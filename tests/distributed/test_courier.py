@@ -1,6 +1,7 @@
 """Prefetching, the room in messages, 16-bit messages and CUDA graphs. `check` functions run on every rank."""
 
 import copy
+from itertools import pairwise
 from unittest import mock
 
 import pytest
@@ -9,7 +10,10 @@ import torch.distributed as dist
 
 from recsys import JaggedBatch, TableSpec
 from recsys.distributed.ranks import Ranks
+from recsys.kernels.arguments import Bags
+from recsys.kernels.messages import REQUESTS
 from recsys.layers import ShardedEmbeddingBag, ShardedEmbeddingBagCollection
+from recsys.layers.recordings import Recording
 from recsys.optim import RowWiseAdagrad
 from tests.distributed.equivalence import SHARDINGS
 from tests.reference import assert_close
@@ -159,19 +163,69 @@ class Mirror(Ranks):
     def __init__(self):
         self.rank, self.size = 0, 2
 
-    def exchange(self, message, sent, received):
+    def exchange(self, message, sent, received, into=None):
         assert sent == received
-        return message.clone()
+        return message.clone() if into is None else into.copy_(message)
 
     def gather_numbers(self, numbers, device):
         return [numbers] * 2
 
 
+def mirrored_tables(device, specs=SPECS):
+    with mock.patch.object(Ranks, "of", return_value=Mirror()):
+        return ShardedEmbeddingBagCollection(specs, plan="interleaved", device=device)
+
+
+@pytest.mark.parametrize(
+    ("bag", "requests"),
+    [
+        (lambda at: [1, 3, 5, 7, 9, 11], 6),  # rows
+        (lambda at: list(range(6 * at, 6 * at + 6)), 2 * 16),  # sums
+        (lambda at: [2 * at, 2 * at + 100], 16),
+    ],
+)
+def test_row_shards_are_asked_for_rows_or_sums_whichever_are_fewer(on, bag, requests):
+    courier = mirrored_tables(on, SPECS[:2])._courier
+    batch = JaggedBatch.from_lists([[[0]] * 16, [bag(at) for at in range(16)]]).to(on)
+    for ids in (batch, batch.with_capacity(500)):
+        parcel = courier._pack(Bags(ids.values, ids.offsets, None, 16, ids.padded), 0)
+        assert parcel.sent.books[:, REQUESTS].sum() == 1 + requests
+
+
+def prefetch_by_graphs(mirrored):
+    """Two calls to a step, outputs that are held for long, ids that outgrow the room, and a bad one."""
+    tables = mirrored_tables("cuda") if mirrored else make_tables("cuda")
+    layers, held = (tables, copy.deepcopy(tables)), []
+    optimizers = [RowWiseAdagrad(layer.parameters(), lr=0.1) for layer in layers]
+    batches = [draw(2 if at < 45 else 9, 64, "cuda").with_capacity(2000) for at in range(70)]
+    batches[-3].values[0] = 300 * (dist.get_rank() == 0 and not mirrored)
+    with mock.patch.object(Recording, "replay", autospec=True, side_effect=Recording.replay) as replay:
+        for at, (batch, upcoming) in enumerate(pairwise(batches)):
+            tables.prefetch(upcoming)
+            if batch is batches[-3] and not mirrored:
+                with pytest.raises(IndexError, match=r"^rank 0: "):
+                    tables(batch)
+                break
+            outputs = [layer(batch) for layer in layers]
+            assert torch.equal(*outputs)
+            held = [*held, *outputs] if 30 < at < 38 else []
+            for output, optimizer in zip(outputs, optimizers, strict=True):
+                output.square().sum().backward()
+                if at % 4 == 3:
+                    optimizer.step()
+    assert replay.call_count > 20
+    torch.testing.assert_close(*(layer.state_dict() for layer in layers), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("size", "backend", "mirrored"), [(1, "nccl", False), (1, "nccl", True), (2, "gloo", False)]
+)
+def test_steady_batches_are_prefetched_by_graphs(worlds, gpu, size, backend, mirrored):
+    worlds(size, backend).run(prefetch_by_graphs, mirrored)
+
+
 def replay_graphs(mirrored):
-    tables = make_tables("cuda")
-    if mirrored:
-        with mock.patch.object(Ranks, "of", return_value=Mirror()):
-            tables = ShardedEmbeddingBagCollection(SPECS, plan="interleaved", device="cuda")
+    tables = mirrored_tables("cuda") if mirrored else make_tables("cuda")
     twin = copy.deepcopy(tables)
     step, twin_step = stepper(tables), stepper(twin)
     buffer, graph, captures = draw(2, 64, "cuda").with_capacity(10_000), None, 0

@@ -104,7 +104,7 @@ def compare_with_the_sizes_of_a_graph(case):
     deliver = Courier.deliver
 
     def send_again(courier, order):
-        return courier._send(deliver(courier, order).bags, order.trained, bad=False, fixed=True)[0]
+        return courier._send(courier._pack(deliver(courier, order).bags, order.trained, fixed=True))
 
     with mock.patch.object(Courier, "deliver", send_again):
         compare(case)

@@ -99,10 +99,11 @@ def route_everything():
         tables = ShardedEmbeddingBagCollection(specs, plan={spec.name: spec.name for spec in specs})
     courier = tables._courier
     courier._capacities = Capacities(courier.routes, [50, 50], [[600] * 6] * 2, weighted=1)
-    courier.deliver = lambda order: courier._send(order.read(), 3, bad=False, fixed=True)[0]
+    courier.deliver = lambda order: courier._send(courier._pack(order.read(), 3, fixed=True))
     batch = JaggedBatch.from_lengths(torch.zeros(600).int(), torch.full((3, 50), 4), torch.ones(600))
     tables.table("column").requires_grad_(False)
     train(tables, batch, optim.SparseSGD(tables.parameters()))
+    courier._pack(tables._bags(batch)._replace(per_sample_weights=None), 3)
 
 
 if __name__ == "__main__":
