@@ -4,6 +4,7 @@ from recsys.layers.collection import EmbeddingBagCollection
 from recsys.layers.quantized import QuantizedEmbeddingBag, QuantizedEmbeddingBagCollection
 from recsys.layers.sharded import ShardedEmbeddingBag, ShardedEmbeddingBagCollection
 from recsys.layers.single import Embedding, EmbeddingBag, MultiEmbedding
+from recsys.layers.torchrec import TorchRecCollection
 from recsys.layers.unpooled import Embeddings, JaggedVectors
 
 __all__ = [
@@ -17,4 +18,5 @@ __all__ = [
     "QuantizedEmbeddingBagCollection",
     "ShardedEmbeddingBag",
     "ShardedEmbeddingBagCollection",
+    "TorchRecCollection",
 ]
