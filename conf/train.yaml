@@ -1,9 +1,9 @@
 # recsys/config/settings.py has the keys and their defaults, and `--help` lists them.
 defaults:
   - train_schema
-  - dataset: criteo_small
   - model: dlrm
   - optimizer: rowwise_adagrad
+  - dataset: criteo_small # last, as it may also give settings of the other groups
   - _self_
 
 hydra:

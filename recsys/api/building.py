@@ -1,6 +1,7 @@
 """Turning settings into a training step, where that takes more than they say: the data, or the machine."""
 
 import inspect
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 
 import torch
@@ -12,6 +13,7 @@ from recsys.distributed import Plan, plan_sharding
 from recsys.errors import ConfigError
 from recsys.models import Features, NamedTower, Task
 from recsys.models.description import ModelDescription, import_tower
+from recsys.models.front import Attended, core_of
 from recsys.ops import backend_name
 from recsys.tables import TableSpec
 from recsys.training.optimizers import Optimizers
@@ -66,26 +68,39 @@ def _describe_tasks(settings: TrainSettings, encoder: FeatureEncoder) -> tuple[T
     return replace(first, negative_rate=rate), *others
 
 
+def _describe_tables(
+    settings: TrainSettings, encoder: FeatureEncoder, attended: Sequence[Attended]
+) -> Iterator[TableSpec]:
+    tables, usual_dim = settings.tables, settings.model.embedding_dim
+    dims = {name: own.embedding_dim for name, own in tables.per_table.items()}
+    owners = {feature: table.name for table in encoder.tables for feature in table.features}
+    followed = {owners[extra]: owners[own.name] for own in attended for extra in own.extras}
+    unpooled = {name for own in attended for name in (own.name, *own.extras)}
+    for table in encoder.tables:
+        own = tables.per_table.get(table.name, tables)
+        yield TableSpec(
+            table.name,
+            num_embeddings=table.num_embeddings,
+            embedding_dim=dims.get(table.name) or dims.get(followed.get(table.name, "")) or usual_dim,
+            features=table.features,
+            mode=own.mode,
+            padding_idx=own.padding_idx,
+            scale_grad_by_freq=own.scale_grad_by_freq,
+            unpooled=[name for name in table.features if name in unpooled],
+        )
+
+
 def _describe_model(settings: TrainSettings, encoder: FeatureEncoder) -> ModelDescription:
     model, tables, labels = settings.model, settings.tables, encoder.schema.labels
     names = [table.name for table in encoder.tables]
     for name in tables.per_table:
         if name not in names:
             raise ConfigError(f"tables.per_table.{name} names no table; the tables are {', '.join(names)}")
+    # Such a tower has its own way to ask for lists.
+    is_named = model._target_ is not None and issubclass(import_tower(model._target_), NamedTower)
+    attended = () if is_named else tuple(Attended(**asdict(own)) for own in encoder.sequences)
     try:
-        specs = tuple(
-            TableSpec(
-                table.name,
-                num_embeddings=table.num_embeddings,
-                embedding_dim=model.embedding_dim,
-                features=table.features,
-                mode=own.mode,
-                padding_idx=own.padding_idx,
-                scale_grad_by_freq=own.scale_grad_by_freq,
-            )
-            for table in encoder.tables
-            for own in [tables.per_table.get(table.name, tables)]
-        )
+        specs = tuple(_describe_tables(settings, encoder, attended))
         description = ModelDescription(
             model.name,
             model.tower_options() | ({"num_labels": len(labels)} if labels else {}),
@@ -95,6 +110,7 @@ def _describe_model(settings: TrainSettings, encoder: FeatureEncoder) -> ModelDe
             model._target_,
             label=None if labels else encoder.schema.label,
             tasks=_describe_tasks(settings, encoder),
+            attended=attended,
         )
         return description if model._target_ is None else _with_own_tower(description, model, encoder)
     except ValueError as error:
@@ -110,7 +126,7 @@ def _with_own_tower(
         features = asdict(Features(encoder.dense_keys, widths, encoder.schema.labels))
         description = replace(description, options=model.args, features=features)
     tower = description.build_tower()
-    if not list(tower.parameters()):
+    if not list(core_of(tower).parameters()):
         raise ConfigError(f"{description.target} has no parameter to train")
     if isinstance(tower, NamedTower):
         description = replace(description, tables=tower.table_specs(description.tables))

@@ -69,6 +69,17 @@ def fit(
         _give(dataset, key, None if value is None else argument, argument)
     _give(dataset, "label", label, "label")
     _give(dataset, "labels", labels, "labels")
+    side_tables = dataset.get("side_tables")
+    frames = {
+        name: own["path"]
+        for name, own in (side_tables.items() if isinstance(side_tables, Mapping) else ())
+        if isinstance(own, Mapping) and not isinstance(own.get("path"), str | PathLike | None)
+    }
+    for name in frames:
+        dataset["side_tables"] = {
+            **dataset["side_tables"],
+            name: {**dataset["side_tables"][name], "path": name},
+        }
     if isinstance(model.get("name"), type):
         model["_target_"] = model.pop("name")
     if isinstance(tower := model.get("_target_"), type):
@@ -85,6 +96,13 @@ def fit(
             # The export would tell from the training rows' path what the others' were relative to.
             paths |= {key: os.path.abspath(path) for key, path in paths.items() if os.path.exists(path)}
         chosen = replace(chosen, dataset=replace(chosen.dataset, **paths))
+    for name, frame in frames.items():
+        tables, spooled = (
+            chosen.dataset.side_tables,
+            locate_rows(frame, cache_dir=chosen.dataset.cache_dir)["path"],
+        )
+        tables = tables | {name: replace(tables[name], path=spooled)}
+        chosen = replace(chosen, dataset=replace(chosen.dataset, side_tables=tables))
     path, device, late_signal = train(chosen, verbose=verbose)
     if late_signal:
         raise KeyboardInterrupt(f"stopped as the run in {path} finished")

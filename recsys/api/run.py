@@ -21,7 +21,9 @@ from recsys.devices import Device
 from recsys.errors import ConfigError, require
 from recsys.inference import Predictor, load
 from recsys.inference.export import export_model
+from recsys.inference.importance import permutation_importance
 from recsys.models.description import name_tower
+from recsys.training.reporting.picture import check_chart, write_importance
 from recsys.training.run_folder import DEFAULT_PARENT, RunFolder
 
 
@@ -58,9 +60,9 @@ class Run:
         """Click probabilities, float32 `[rows]`."""
         return self._predictor().predict(rows, **form)
 
-    def evaluate(self, rows: Any, **form: str | None) -> dict[str, Any]:
-        """The scores of labelled rows, like `metrics["test"]`."""
-        return self._predictor().evaluate(rows, **form)
+    def evaluate(self, rows: Any, **options: Any) -> dict[str, Any]:
+        """The scores of labelled rows, like `metrics["test"]`. The options are `recsys.evaluate`'s."""
+        return evaluate(self._predictor(), rows, **options)
 
     def export(self, **settings: Any) -> Path:
         """Write a quantized artifact and return its folder. The settings are the export command's."""
@@ -88,12 +90,33 @@ class Run:
 
 
 def evaluate(
-    model: str | PathLike[str] | Predictor, rows: Any, *, device: Device = None, **form: str | None
+    model: str | PathLike[str] | Predictor,
+    rows: Any,
+    *,
+    device: Device = None,
+    importance: bool = False,
+    chart: str | PathLike[str] | None = None,
+    **form: str | None,
 ) -> dict[str, Any]:
-    """A model's scores on labelled rows. A path is a run's or an artifact's, and is loaded on `device`."""
-    return (model if isinstance(model, Run | Predictor) else load(model, device=device)).evaluate(
-        rows, **form
-    )
+    """A model's scores on labelled rows. A path is a run's or an artifact's, and is loaded on `device`.
+
+    Args:
+        importance: Add what shuffling each feature costs, as `importance[FEATURE][LABEL]`.
+        chart: A .png file to draw that in.
+    """
+    if chart is not None:
+        require("importance", importance, importance, "true for a chart")
+        check_chart(chart := Path(chart).expanduser())
+    if isinstance(model, Run):
+        model = model._predictor()
+    predictor = model if isinstance(model, Predictor) else load(model, device=device)
+    scores = predictor.evaluate(rows, **form)
+    if importance:
+        scores["importance"] = permutation_importance(predictor, rows, form)
+    if isinstance(chart, Path):
+        regressions = [str(task.label) for task in predictor.model.tasks.members if task.is_regression]
+        write_importance(chart.resolve(), scores["importance"], regressions)
+    return scores
 
 
 def latest_run() -> Path | None:
@@ -152,6 +175,12 @@ def _find_rows(run: RunFolder, source: str, encoder: FeatureEncoder, add_counts:
         origin = Path(source.removesuffix(suffix) or "/")
         paths = {key: path for key, path in vars(dataset).items() if key.endswith("path") and path}
         changes |= {key: str(origin / Path(path).expanduser()) for key, path in paths.items()}
+        changes["side_tables"] = {
+            name: replace(own, path=str(origin / Path(str(own.path)).expanduser()))
+            for name, own in dataset.side_tables.items()
+        }
+    if add_counts:  # That would read them anew, and the model has its own copy.
+        changes["side_tables"] = {}
     # Training has said all there is to say of these rows.
     with warnings.catch_warnings(action="ignore", category=DataWarning):
         return prepare(replace(dataset, **changes), encoder=encoder, add_counts=add_counts)

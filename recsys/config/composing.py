@@ -9,7 +9,7 @@ from copy import copy
 from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import partial, reduce
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, Self, TypeVar, get_args, get_origin
@@ -46,7 +46,10 @@ FREE_ON_RESUME = (
     "trainer.precision",
     "trainer.warmup_steps",
 )
-FIXED_BY_INIT = ("model.*", "tables.*", "optimizer.name", *(f"dataset.{key}" for key in ENCODING_SETTINGS))
+FIXED_BY_INIT = (
+    *("model.*", "tables.*", "optimizer.name", "tasks.*.kind", "dataset.hash_sizes.*"),
+    *(f"dataset.{key}" for key in ENCODING_SETTINGS),
+)
 FREE_ON_INIT = ("model.dropout", "tables.*sharding", "tables.*scale_grad_by_freq")
 # What runs did before these keys existed, where that is not today's default.
 BEFORE_THE_KEY = {"trainer": {"patience": None, "decay_fraction": 0.0}}
@@ -167,6 +170,7 @@ def _typed(schema: Any, values: Any, group: str) -> Any:
             checked[key] = {
                 str(name): _typed(entry, merged(shared, own), f"{group}{key}.{name}.")
                 for name, own in value.items()
+                if own is not None  # Null drops an entry of a preset or of an earlier run.
             }
             continue
         try:
@@ -208,7 +212,9 @@ class Request:
                 presets[group] = named[group].pop("name")
         usual = ChainMap(*(entry for entry in read_conf("train")["defaults"] if isinstance(entry, dict)))
         chosen = {**usual, **(implied or {}), **presets}
-        base = merged(defaults_of(TrainSettings), {group: _preset(group, chosen[group]) for group in chosen})
+        # A data set's preset comes last, as it may also give settings of the other groups.
+        found = (_preset(group, chosen[group]) for group in reversed(PRESET_GROUPS))
+        base = reduce(merged, found, defaults_of(TrainSettings))
         return cls(merged(base, named), named, presets)
 
     def folder(self, key: str) -> str | None:
@@ -274,7 +280,8 @@ def _preset(group: str, name: object) -> Values:
         raise ConfigError(
             f"no config named {f'{group}/{name}'!r}; choose from {', '.join(presets_of(group))}"
         )
-    return read_conf(f"{group}/{name}")
+    values = read_conf(f"{group}/{name}")
+    return values if group in values else {group: values}  # The first is Hydra's `@package _global_`.
 
 
 def _as_values(stored: dict[str, Any]) -> Values:

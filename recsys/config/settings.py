@@ -97,6 +97,7 @@ class TableSettings:
     padding_idx: int | None
     scale_grad_by_freq: bool
     sharding: str | None = None
+    embedding_dim: int | None = None
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,7 @@ class TablesSettings:
         require_choice("tables.sharding", self.sharding, SHARDINGS)
         for name, table in self.per_table.items():
             require_choice(f"tables.per_table.{name}.mode", table.mode, MODES)
+            require_positive(f"tables.per_table.{name}.embedding_dim", table.embedding_dim)
             if table.sharding is not None:
                 require_choice(f"tables.per_table.{name}.sharding", table.sharding, SHARDINGS)
 
@@ -281,7 +283,7 @@ class ExportSettings:
 
 
 @dataclass(frozen=True)
-class EvaluateSettings:
+class _ScoringSettings:
     run: str | None = None
     input: str | None = None
     output: str | None = None
@@ -308,7 +310,13 @@ class EvaluateSettings:
 
 
 @dataclass(frozen=True)
-class PredictSettings(EvaluateSettings):
+class EvaluateSettings(_ScoringSettings):
+    importance: bool = False
+    chart: str | None = None
+
+
+@dataclass(frozen=True)
+class PredictSettings(_ScoringSettings):
     output: str = "predictions.csv"
     _suffixes = (".csv", ".parquet")
 

@@ -53,9 +53,13 @@ class Batch:
     def pin_memory(self) -> Self:
         return self._map(lambda part: part.pin_memory())
 
-    def with_capacity(self, capacity: int) -> Self:
+    def with_capacity(self, capacity: int, feature_capacity: int | None = None) -> Self:
         """A copy with room for `capacity` ids, whose shapes stay fixed under `copy_`, for CUDA graphs."""
-        return self._map(lambda part: part.with_capacity(capacity) if part is self.sparse else part.clone())
+        return self._map(
+            lambda part: (
+                part.with_capacity(capacity, feature_capacity) if part is self.sparse else part.clone()
+            )
+        )
 
     def copy_(self, source: "Batch", *, non_blocking: bool = False) -> Self:
         """Overwrite this batch with `source`, which has the same parts and batch size."""

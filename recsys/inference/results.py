@@ -75,6 +75,8 @@ def _holds_results(path: Path, columns: Sequence[str]) -> bool:
         if path.suffix.lower() == ".csv":
             return file.readline(100_000).strip() == _header(columns).strip()
         if path.suffix.lower() == ".json":
-            return bool(Scores(**json.loads(file.read(10_000_000))))
+            stored = dict(json.loads(file.read(10_000_000)))
+            stored.pop("importance", None)
+            return bool(Scores(**stored))
         return pa.parquet.read_schema(file).names == list(columns)
     return False

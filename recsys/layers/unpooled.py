@@ -32,6 +32,12 @@ class Embeddings(NamedTuple):
     pooled: Tensor  # [batch, output_dim]: the other features
     unpooled: dict[str, JaggedVectors]
 
+    def to(self, device: torch.device | str) -> "Embeddings":
+        moved = {
+            name: JaggedVectors(*(part.to(device) for part in own)) for name, own in self.unpooled.items()
+        }
+        return Embeddings(self.pooled.to(device), moved)
+
 
 class _Unpooling:
     """Turns a batch into the engine's bags, and the engine's output into `Embeddings`."""

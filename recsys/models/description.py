@@ -14,6 +14,7 @@ from recsys.config.settings import CUSTOM, TABLE_DTYPES
 from recsys.distributed import Plan
 from recsys.layers import EmbeddingBagCollection, ShardedEmbeddingBagCollection
 from recsys.models.click_model import ClickModel, Features
+from recsys.models.front import Attended, Fronted, core_of
 from recsys.models.tasks import Task, Tasks
 from recsys.models.towers import ARCHITECTURES
 from recsys.storage import Fields, conforming
@@ -31,7 +32,9 @@ _FIELDS = Fields(
     label=None,
     probe=None,
     tasks=(),
+    attended=(),
 )
+_LIST_FIELDS = Fields("name", "query", "extras")
 _TASK_FIELDS = Fields("label", "kind", "weight", "center", "scale", "negative_rate")
 _TABLE_FIELDS = Fields(
     "name",
@@ -41,6 +44,7 @@ _TABLE_FIELDS = Fields(
     mode="sum",
     padding_idx=None,
     scale_grad_by_freq=False,
+    unpooled=(),
 )
 # Classes that were handed to this process. One from a notebook or a function cannot be imported.
 _GIVEN: dict[str, type] = {}
@@ -56,6 +60,7 @@ class ModelDescription:
         features: For a `NamedTower`, the fields of its `Features`.
         label: `dataset.label`, or None with `dataset.labels`.
         tasks: One for each of those. Earlier files have none, which stands for a binary one.
+        attended: The lists that reach the tower through attention. With their extras they are unpooled.
         probe: For a user's own tower, `outputs_of` it once trained. They tell if its class has changed.
     """
 
@@ -69,6 +74,7 @@ class ModelDescription:
     label: str | None = None
     probe: list[float] | None = None
     tasks: tuple[Task, ...] = ()
+    attended: tuple[Attended, ...] = ()
 
     def __post_init__(self) -> None:
         for field, known in (("architecture", (*ARCHITECTURES, CUSTOM)), ("table_dtype", TABLE_DTYPES)):
@@ -78,6 +84,9 @@ class ModelDescription:
             raise ValueError("probe must be two numbers for each task")
         if self.label is not None and [task.label for task in self.tasks] not in ([], [self.label]):
             raise ValueError(f"the one task must be that of the label {self.label!r}")
+        listed = {name for own in self.attended for name in (own.name, *own.extras)}
+        if listed != {name for table in self.tables for name in table.unpooled}:
+            raise ValueError("the unpooled features must be the attended lists and their extras")
         if isinstance(self.target, str) != (self.architecture == CUSTOM):
             raise ValueError(f"target must name a class if architecture is {CUSTOM}, and otherwise be null")
 
@@ -85,11 +94,14 @@ class ModelDescription:
     def from_stored(cls, stored: Mapping[str, Any]) -> Self:
         tables = tuple(TableSpec(**_TABLE_FIELDS.read(table)) for table in stored["tables"])
         tasks = tuple(Task(**_TASK_FIELDS.read(task)) for task in stored.get("tasks", ()))
-        return cls(**_FIELDS.read({**stored, "tables": tables, "tasks": tasks}))
+        attended = tuple(Attended(**_LIST_FIELDS.read(own)) for own in stored.get("attended", ()))
+        return cls(**_FIELDS.read({**stored, "tables": tables, "tasks": tasks, "attended": attended}))
 
     def as_stored(self) -> dict[str, Any]:
-        tables, tasks = map(_TABLE_FIELDS.of, self.tables), map(_TASK_FIELDS.of, self.tasks)
-        return _FIELDS.of(self) | {"tables": list(tables), "tasks": list(tasks)}
+        lists = {"tables": _TABLE_FIELDS, "tasks": _TASK_FIELDS, "attended": _LIST_FIELDS}
+        return _FIELDS.of(self) | {
+            name: list(map(own.of, getattr(self, name))) for name, own in lists.items()
+        }
 
     def build_tasks(self) -> Tasks:
         return Tasks(self.tasks or (Task(self.label),), named=bool(self.tasks) and self.label is None)
@@ -98,26 +110,41 @@ class ModelDescription:
     def dtype(self) -> torch.dtype:
         return getattr(torch, self.table_dtype)
 
+    @property
+    def num_sparse(self) -> int:
+        """The vectors that the tower is given."""
+        return sum(len(table.features) for table in self.tables) - sum(
+            len(own.extras) for own in self.attended
+        )
+
     def build_tower(self) -> nn.Module:
-        num_sparse = sum(len(table.features) for table in self.tables)
         tower: Callable[..., nn.Module] = (
             ARCHITECTURES[self.architecture] if self.target is None else import_tower(self.target)
         )
         try:
             if self.features is not None:
                 return tower(features=Features(**self.features), **self.options)
-            return tower(num_dense=self.num_dense, num_sparse=num_sparse, **self.options)
+            core = tower(num_dense=self.num_dense, num_sparse=self.num_sparse, **self.options)
         except (TypeError, RuntimeError) as error:
             raise ValueError(f"cannot build the tower {self.target or self.architecture}: {error}") from error
+        dim = self.options["embedding_dim"]
+        if self.attended or any(table.embedding_dim != dim for table in self.tables):
+            return Fronted(core, self.tables, self.attended, dim)
+        return core
 
     @torch.no_grad()
     def outputs_of(self, tower: nn.Module) -> torch.Tensor:
         """For two made-up rows, from a tower on the CPU."""
-        width = sum(table.embedding_dim * len(table.features) for table in self.tables)
+        is_named = self.features is not None
+        width = (
+            sum(own.pooled_dim for own in self.tables)
+            if is_named
+            else self.num_sparse * self.options["embedding_dim"]
+        )
         rows = (torch.arange(2.0 * size).sin().view(2, size) for size in (self.num_dense, width))
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
-            return tower.eval()(*rows)
+            return core_of(tower.eval())(*rows)
 
     def build(self, device: torch.device | str, *, plan: Plan | None = None) -> ClickModel:
         """A model with fresh weights, drawn from torch's global seed. With `plan` its tables are sharded."""

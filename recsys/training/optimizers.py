@@ -4,6 +4,7 @@ import torch
 
 from recsys.config.settings import OptimizerSettings
 from recsys.models import ClickModel
+from recsys.models.front import core_of
 from recsys.models.mlp import MLP, copies_for
 from recsys.models.towers import ARCHITECTURES
 from recsys.ops.streams import Beside
@@ -32,7 +33,7 @@ class Optimizers:
         )
         self.tower: torch.optim.AdamW
         # A user's own tower might change its weights behind the copies' back, or hook into its layers.
-        if type(model.tower) in ARCHITECTURES.values() and can_fuse(next(model.tower.parameters())):
+        if type(core_of(model.tower)) in ARCHITECTURES.values() and can_fuse(next(model.tower.parameters())):
             self.tower = RoundingAdamW(model.tower.parameters(), self._rates[1], config.dense_weight_decay)
         else:
             self.tower = torch.optim.AdamW(
@@ -45,7 +46,7 @@ class Optimizers:
 
     def keep_copies(self, tower: torch.nn.Module) -> dict[MLP, list[torch.Tensor]]:
         """From now on keep the bf16 weights that `mlp.fused` takes, if the tower can run fused."""
-        return copies_for(tower, self.tower.copy_of) if isinstance(self.tower, RoundingAdamW) else {}
+        return copies_for(core_of(tower), self.tower.copy_of) if isinstance(self.tower, RoundingAdamW) else {}
 
     def refresh_copies(self) -> None:
         """Call this before each step, outside any CUDA graph."""

@@ -36,6 +36,7 @@ class Replay:
 
     Args:
         was_refused: With sharded tables: whether the replay just begun has turned out to change nothing.
+        has_lists: Whether some feature is unpooled, so that the ids of each need a bound too.
     """
 
     def __init__(
@@ -43,18 +44,24 @@ class Replay:
         run: Callable[[Batches, float], Tensor],
         device: torch.device,
         was_refused: Callable[[], bool] | None = None,
+        *,
+        has_lists: bool = False,
     ) -> None:
         self._run, self._device, self._was_refused = run, device, was_refused
         self._copies = torch.cuda.Stream(device)
         # Ahead of the step's side streams, whose work then only fills gaps.
         self._capturing = torch.cuda.Stream(device, priority=-1)
         self._slots: deque[_Slot] = deque()
-        self._capacity = 0
+        self._capacity = self._feature_capacity = 0
+        self._has_lists = has_lists
 
     def __call__(self, batches: Batches, rows: float) -> Tensor:
         """`batches` are in pinned memory. The loss is overwritten by later calls."""
         most_ids = max(batch.sparse.values.shape[0] for batch, _ in batches)
-        fits = most_ids <= self._capacity
+        in_a_feature = (
+            max(batch.sparse.most_ids_in_a_feature() for batch, _ in batches) if self._has_lists else 0
+        )
+        fits = most_ids <= self._capacity and in_a_feature <= self._feature_capacity
         # The other ranks cannot know that this batch is too large, unless this rank replays too.
         if self._slots and (fits or self._was_refused is not None):
             if not fits:
@@ -62,6 +69,8 @@ class Replay:
             loss = self._replay(batches if fits else ())
             if self._was_refused is None or not self._was_refused():
                 return loss
+        if in_a_feature > self._feature_capacity:
+            self._feature_capacity = int(in_a_feature * HEADROOM) + 1
         return self._run_and_capture(batches, rows, most_ids)
 
     def _replay(self, batches: Batches) -> Tensor:
@@ -86,8 +95,9 @@ class Replay:
             self._capacity = most_ids if fixed_sizes else int(most_ids * HEADROOM) + 1
         torch.cuda.synchronize(self._device)
         self._slots.clear()
+        room = (self._capacity, self._feature_capacity if self._has_lists else None)
         slots = [
-            _Slot([(batch.to(self._device).with_capacity(self._capacity), first) for batch, first in batches])
+            _Slot([(batch.to(self._device).with_capacity(*room), first) for batch, first in batches])
             for _ in range(2)
         ]
         loss = self._run(slots[0].batches, rows)

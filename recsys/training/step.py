@@ -15,13 +15,16 @@ from torch.nn.parallel import DistributedDataParallel
 from recsys.data import Batch
 from recsys.distributed import data_parallel
 from recsys.distributed.ddp import average_gradients, is_sharded
+from recsys.layers import Embeddings
 from recsys.models import ClickModel
 from recsys.models.dropout import keyed_dropout
+from recsys.models.front import Fronted, core_of
 from recsys.models.mlp import fused
 from recsys.models.towers import ARCHITECTURES
 from recsys.ops import fault_flag
 from recsys.ops.streams import Beside, sorting_ahead
 from recsys.optim import clip_grad_norm_
+from recsys.torch_private import mark_length_dynamic
 from recsys.training.optimizers import Optimizers
 from recsys.training.replay import Batches, Replay
 from recsys.training.world import ALONE, World
@@ -40,10 +43,15 @@ def replicate_tower(model: ClickModel, num_dense: int, device: torch.device) -> 
         dense, pooled = (
             torch.zeros(1, width, device=device) for width in (num_dense, model.tables.output_dim)
         )
-        tower(dense, pooled).sum().backward()
+        looked_up = model.tower.with_lists(pooled) if isinstance(model.tower, Fronted) else pooled
+        tower(dense, looked_up).sum().backward()
         tower.zero_grad()
         tower.train()
     return tower
+
+
+def _with_ids_counted(batch: Batch) -> Batch:
+    return replace(batch, sparse=replace(batch.sparse, feature_capacity=batch.sparse.most_ids_in_a_feature()))
 
 
 class TrainStep:
@@ -82,6 +90,7 @@ class TrainStep:
         self.count = torch.zeros((), dtype=torch.int64, device=device)
         self.diverged = torch.zeros((), dtype=torch.bool, device=device)
         self._copies = optimizers.keep_copies(model.tower) if self.bfloat16 else {}
+        self._has_lists = any(spec.unpooled for spec in model.tables.specs)
         self._usual_rows: float | None = None
         self._usual_loss: Callable[..., Tensor] = self._loss
         self._replay: Replay | None = None
@@ -114,7 +123,12 @@ class TrainStep:
             self._usual_loss = torch.compile(self._loss, dynamic=False, options=COMPILER_OPTIONS)
         if replayed:
             was_refused = self._was_refused if is_sharded(self.model.tables) else None
-            self._replay = Replay(partial(self._run, loss_of=self._usual_loss), self.device, was_refused)
+            self._replay = Replay(
+                partial(self._run, loss_of=self._usual_loss),
+                self.device,
+                was_refused,
+                has_lists=self._has_lists,
+            )
 
     def drop_graphs(self) -> None:
         """NCCL cannot be closed while a graph holds its collectives."""
@@ -127,6 +141,8 @@ class TrainStep:
 
     def _on_device(self, batches: Batches) -> Batches:
         if self.device.type != "cpu":
+            if self._has_lists:  # Counted here, so that the lookup need not wait for the device.
+                batches = [(_with_ids_counted(batch), first_row) for batch, first_row in batches]
             return [(batch.to(self.device, non_blocking=True), first_row) for batch, first_row in batches]
         # A CPU matmul rounds according to its input's alignment, and where a batch lies in the loader's
         # buffer depends on the step that the run was resumed at.
@@ -163,9 +179,9 @@ class TrainStep:
         return loss.detach()
 
     @contextmanager
-    def _looked_up(self, batch: Batch) -> Iterator[Tensor]:
+    def _looked_up(self, batch: Batch) -> Iterator[Tensor | Embeddings]:
         """The pooled vectors. While they or their gradients travel, a built-in tower runs its bottom MLP."""
-        tables, tower, exact = self.model.tables, self.tower, self.model.tables.output_dtype
+        tables, tower, exact = self.model.tables, core_of(self.tower), self.model.tables.output_dtype
         overlaps = is_sharded(tables) and type(tower) in ARCHITECTURES.values()
         # The kernels round to bf16 as they store, which spares autocast a pass in each direction.
         tables.output_dtype = torch.bfloat16 if self.bfloat16 else exact
@@ -175,6 +191,8 @@ class TrainStep:
                     with beside.branch(), self._autocast():
                         tower.ready_bottom = tower.get_submodule("bottom")(batch.dense)
                 pooled = tables(self.model.bags(batch.sparse))
+            for vectors in pooled.unpooled.values() if self._has_lists else ():
+                mark_length_dynamic(vectors.values)
             yield pooled
         finally:
             tables.output_dtype = exact
@@ -187,7 +205,7 @@ class TrainStep:
     def _loss(
         self,
         dense: Tensor,
-        pooled: Tensor,
+        pooled: Tensor | Embeddings,
         labels: Tensor,
         weights: Tensor | None,
         first_row: int,

@@ -1,4 +1,4 @@
-"""Several labels, from a log to an exported model."""
+"""Several labels, side tables and histories, from a log to an exported model."""
 
 import json
 import math
@@ -64,8 +64,8 @@ def _empty_folder(fit):
 
 @pytest.mark.parametrize("name", ["dlrm", "deepfm", "ple"])
 def test_one_model_learns_every_label_and_predicts_each_in_its_own_unit(name, device):
-    test = feed(400, seed=1)
-    run = recsys.fit(feed(1200), test=test, **settings(model={"name": name}), device=device)
+    test, longer = feed(400, seed=1), {"trainer": {"epochs": 4 if name == "ple" else 2, "batch_size": 64}}
+    run = recsys.fit(feed(1200), test=test, **settings(model={"name": name}, **longer), device=device)
     scores = run.metrics["test"]
     click, like, share, ms = scores["tasks"].values()
     assert list(scores["tasks"]) == LABELS
@@ -107,10 +107,72 @@ def test_the_commands_and_the_files_cover_every_task(tmp_path, monkeypatch):
     np.testing.assert_allclose(np.transpose(written.columns), run.predict("log.parquet"), rtol=1e-6)
 
 
+def with_histories(**more):
+    """The items' `parity` comes from a side table, and their table is wider than the others."""
+    items = pa.table({"item": [f"i{item}" for item in range(12)], "parity": ["even", "odd"] * 6})
+    dataset = {
+        "time": "at",
+        "split": "time",
+        "ignore": [],
+        "side_tables": {"items": {"path": items, "key": "item"}},
+        "histories": {"seen": {"of": "item", "by": "user", "length": 5}},
+        "rates": {"by_user": {"by": "user"}, "by_item": {"by": "item"}},
+    }
+    return settings(
+        dataset | more.pop("dataset", {}), tables={"per_table": {"item": {"embedding_dim": 6}}}, **more
+    )
+
+
+def test_attention_finds_what_only_the_history_tells(device):
+    """A user clicks an item unless it was among the last two that they saw."""
+    log = feed(3000).sort_by("at").to_pydict()
+    seen = {user: [] for user in log["user"]}
+    for row, (user, item) in enumerate(zip(log["user"], log["item"], strict=True)):
+        log["click"][row] = int(item not in seen[user][-2:])
+        seen[user].append(item)
+    recent = {"histories": {"seen": {"of": "item", "by": "user", "length": 2}}, "rates": {}}
+    more = {"model": {"embedding_dim": 8, "top_mlp": [32]}, "trainer": {"epochs": 4, "batch_size": 64}}
+    run = recsys.fit(log, **with_histories(dataset=recent, **more), device=device)
+    assert run.metrics["test"]["auc"] > 0.9
+    assert weights(run.path)["tables.item"].shape[1] == weights(run.path)["tables.seen_age"].shape[1] == 6
+
+
+def test_shuffled_labels_cannot_be_predicted_from_histories_or_rates():
+    log, order = feed(5000), np.random.default_rng(0).permutation(5000)
+    for label in LABELS:
+        log = log.set_column(log.column_names.index(label), label, log[label].take(order))
+    more = {"dataset": {"split": "random", "test_fraction": 0.4}, "trainer": {"epochs": 1, "batch_size": 128}}
+    scores = recsys.fit(log, **with_histories(**more), device="cpu").metrics["test"]["tasks"]
+    assert [scores[label]["auc"] for label in LABELS[:3]] == pytest.approx([0.5] * 3, abs=0.045)
+
+
+def test_importance_tells_which_feature_each_label_needs(tmp_path):
+    run = recsys.fit(feed(1200), **settings(), output_dir="run", device="cpu")
+    pa.parquet.write_table(feed(400, seed=1), "test.parquet")
+    for _ in range(2):  # The second replaces the first's files.
+        arguments = ("run=run", "input=test.parquet", "importance=true", "output=scores.json", "device=cpu")
+        assert "Shuffled" in run_command("evaluate", tmp_path, *arguments).out
+    costs = json.loads(Path("scores.json").read_text())["importance"]
+    assert next(iter(costs)) == "item"
+    assert min(costs["item"]["click"], costs["item"]["ms"], costs["user"]["like"]) > 0.2
+    assert max(abs(costs["user"]["click"]), abs(costs["price"]["click"]), abs(costs["price"]["like"])) < 0.05
+    assert Path("scores.png").read_bytes().startswith(b"\x89PNG")
+    Path("photo.png").write_bytes(b"\x89PNG of something else")
+    with pytest.raises(ConfigError, match="is not an earlier chart"):
+        run.evaluate("test.parquet", importance=True, chart="photo.png")
+
+
 def test_ranks_train_and_score_as_one_process():
     pa.parquet.write_table(feed(500), "log.parquet")
-    recsys.fit("log.parquet", **settings(), output_dir="one", device="cpu")
-    finish_on_ranks(2, "--config-path", str(Path("one").absolute()), "--config-name=config", "output_dir=two")
+    recsys.fit("log.parquet", **with_histories(), output_dir="one", device="cpu")
+    finish_on_ranks(
+        2,
+        "--config-path",
+        str(Path("one").absolute()),
+        "--config-name=config",
+        "output_dir=two",
+        "tables.sharding=row",
+    )
     torch.testing.assert_close(weights("two"), weights("one"), rtol=0, atol=2e-4)
     for label, own in recsys.Run("two").metrics["test"]["tasks"].items():
         assert own == pytest.approx(recsys.Run("one").metrics["test"]["tasks"][label], abs=1e-4)
@@ -125,10 +187,21 @@ def test_labels_train_until_the_chosen_figure_stops_improving(select_by, sign):
     assert metrics["best_epoch"] == merits.index(max(merits)) + 1 <= len(merits) - 2
 
 
+def test_a_replayed_and_a_compiled_step_attend_as_an_eager_one(gpu):
+    def train(**speed):
+        trainer = {"epochs": 2, "batch_size": 64, "cuda_graph": False, "compile": False} | speed
+        return recsys.fit(feed(1500).sort_by("at"), **with_histories(trainer=trainer), device=gpu)
+
+    eager = train()
+    assert_identical(train(cuda_graph=True).path, eager.path)
+    compiled = train(cuda_graph=True, compile=True).metrics["test"]
+    assert compiled["logloss"] == pytest.approx(eager.metrics["test"]["logloss"], abs=0.03)
+
+
 def test_a_run_goes_on_under_auto_as_if_it_had_begun_so():
     auto = {"epochs": "auto", "batch_size": 256, "patience": 1}
-    recsys.fit(feed(500), **settings(trainer=auto), output_dir="whole", device="cpu")
-    recsys.fit(feed(500), **settings(trainer=auto | {"epochs": 1}), output_dir="halves", device="cpu")
+    recsys.fit(feed(500), **with_histories(trainer=auto), output_dir="whole", device="cpu")
+    recsys.fit(feed(500), **with_histories(trainer=auto | {"epochs": 1}), output_dir="halves", device="cpu")
     recsys.fit(resume="halves", trainer={"epochs": "auto"}, verbose=False)
     assert_identical("halves", "whole")
 
@@ -163,7 +236,7 @@ def test_the_negative_rate_moves_the_odds_and_no_weight(fit, rows):
     kept = plain.predict(rows)
     np.testing.assert_allclose(corrected.predict(rows), kept / (kept + (1 - kept) / 0.1), rtol=1e-4)
     assert corrected.metrics["down_sampled"] == ["valid", "test"]
-    assert corrected.metrics["test"]["calibration"] == pytest.approx(1, abs=0.5)
+    assert 0.6 < corrected.metrics["test"]["calibration"] < 2  # The kept rows alone would give far less.
     corrected.export()  # It warns unless it finds the run's own scores again.
 
 

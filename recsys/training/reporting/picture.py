@@ -1,12 +1,13 @@
-"""One picture of a finished run: learning curves, and each task's ROC curve and calibration."""
+"""Pictures: a finished run's learning curves, ROC curves and calibration, and the features' importance."""
 
 import textwrap
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from recsys.errors import ConfigError, require
 from recsys.metrics.pooled import Curves
 from recsys.metrics.scores import FIGURES, Scores, TaskScores
 from recsys.storage import atomic_path
@@ -21,11 +22,13 @@ _GUIDE: dict[str, Any] = {"color": "gray", "linestyle": ":", "linewidth": 1}
 _TITLE_COLUMNS = 110
 _TITLE_LINES = 4
 _MOST_TASKS = 20
+_MOST_FEATURES = 40
+_CHART_MARK = "recsys permutation importance"
 _DRAWN = ("auc", "gauc", "ndcg", "rmse", "rmsle")
 
 
 @contextmanager
-def drawing(
+def _drawing(
     path: Path, size: tuple[float, float], metadata: dict[str, str] | None = None
 ) -> Iterator["Figure"]:
     """A figure that is saved once the block ends."""
@@ -51,7 +54,7 @@ def write_picture(
     valid = progress.history[-1].valid
     labels = list((valid or test or Scores(None, None, 0)).tasks)[:_MOST_TASKS]
     width, height = (15, 3.6 * (len(labels) + 1) + 1.3) if labels else (11, 8.5)
-    with drawing(path, (width, height), {"data_source": source}) as figure:
+    with _drawing(path, (width, height), {"data_source": source}) as figure:
         edges = {"bottom": 0.6 / height, "top": 1 - 1.2 / height}
         figure.subplots_adjust(left=0.08, right=0.97, wspace=0.22, hspace=0.32, **edges)
         title = textwrap.fill(f"data_source: {source}", _TITLE_COLUMNS, max_lines=_TITLE_LINES)
@@ -70,6 +73,37 @@ def write_picture(
                 _draw_calibration(figure.add_subplot(cells[2]), own, drawn)
             else:
                 _say(roc, f"test: {own}")
+
+
+def check_chart(path: Path) -> None:
+    """A chart replaces an earlier one, and no other file."""
+    require("chart", str(path), path.suffix.lower() == ".png", "a .png file")
+    if path.exists():
+        with path.open("rb") as file:
+            if _CHART_MARK.encode() not in file.read(1000):
+                raise ConfigError(
+                    f"chart {str(path)!r} exists and is not an earlier chart; name another file"
+                )
+
+
+def write_importance(
+    path: Path, importance: Mapping[str, Mapping[str, float]], regressions: Collection[str]
+) -> None:
+    features = list(importance)[:_MOST_FEATURES][::-1]
+    labels = list(importance[features[0]])[:_MOST_TASKS]
+    with _drawing(
+        path, (2.5 + 3.2 * len(labels), 1.5 + 0.25 * len(features)), {"Title": _CHART_MARK}
+    ) as figure:
+        figure.set_layout_engine("constrained")
+        figure.suptitle("What shuffling each feature costs")
+        for label, axes in zip(
+            labels, figure.subplots(1, len(labels), sharey=True, squeeze=False)[0], strict=True
+        ):
+            names = [name[:40] for name in features]
+            axes.barh(range(len(features)), [importance[name][label] for name in features], tick_label=names)
+            axes.set(
+                title=label, xlabel="rise of the error, as a share" if label in regressions else "loss of AUC"
+            )
 
 
 def _draw_loss(axes: "Axes", progress: Progress, *, alone: bool) -> None:
