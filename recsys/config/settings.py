@@ -33,6 +33,7 @@ _SELECTABLE = dict.fromkeys(("binary", "soft"), ("auc", "gauc", "ndcg", "pr_auc"
     "regression": ("rmse",),
     "log_regression": ("rmsle",),
 }
+MEAN = "mean"
 MOST_AUTO_EPOCHS = 100
 OPTIMIZERS = ("sgd", "adagrad", "rowwise_adagrad", "adam")
 
@@ -211,8 +212,8 @@ class TrainSettings:
             for key, value in (("epochs", AUTO), ("select_by", self.trainer.select_by or False)):
                 if getattr(self.trainer, key) == value:
                     raise ConfigError(f"trainer.{key}={value} needs validation rows, but valid_fraction is 0")
-        if self.trainer.select_by is not None:
-            self._check_selection(self.trainer.select_by)
+        if self.trainer.select_by not in (None, MEAN):
+            self._check_selection(str(self.trainer.select_by))
 
     @property
     def validates(self) -> bool:
@@ -254,7 +255,7 @@ class TrainSettings:
             "trainer.select_by",
             select_by,
             label in ("", *labels),
-            "FIGURE or LABEL.FIGURE, as in is_like.auc",
+            "mean, FIGURE or LABEL.FIGURE",
         )
         require_choice("trainer.select_by", figure, _SELECTABLE[self.task(label or labels[0]).kind])
         if figure in ("gauc", "ndcg") and self.dataset.group is None:

@@ -4,6 +4,8 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from recsys.config.settings import MEAN
+
 # What `trainer.select_by` and the picture can name, with its title and whether more is better.
 FIGURES = {
     "auc": ("AUC", True),
@@ -91,6 +93,14 @@ class Scores(TaskScores):
 
     def merit(self, select_by: str | None = None) -> float:
         """Orders models scored on the same rows, the best highest. NaN if the figure is undefined."""
+        if select_by == MEAN:
+            # The error's logarithm, so that a share of it counts as that much AUC, as in `lead_over`.
+            merits = [
+                -math.log(getattr(own, own.error) or 1e-30) if own.auc is None else own.auc
+                for own in self.tasks.values() or [self]
+                if own.error
+            ]
+            return sum(merits) / len(merits) if merits else math.nan
         name, value = self.figure(select_by)
         if name is None or value is None:
             return math.nan
