@@ -96,6 +96,12 @@ def _describe_model(settings: TrainSettings, encoder: FeatureEncoder) -> ModelDe
     for name in tables.per_table:
         if name not in names:
             raise ConfigError(f"tables.per_table.{name} names no table; the tables are {', '.join(names)}")
+    for name in encoder.growths if settings.dataset.grow else ():
+        if padding := tables.per_table.get(name, tables).padding_idx:
+            raise ConfigError(
+                f"dataset.grow moves ids to other rows, so the padding_idx of table {name} must be 0 or "
+                f"null, got {padding}"
+            )
     # Such a tower has its own way to ask for lists.
     is_named = model._target_ is not None and issubclass(import_tower(model._target_), NamedTower)
     attended = () if is_named else tuple(Attended(**asdict(own)) for own in encoder.sequences)

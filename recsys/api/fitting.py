@@ -16,6 +16,7 @@ from recsys.api.run import Run
 from recsys.config.composing import Request, config_text, read_config
 from recsys.config.settings import CUSTOM, PRESET_GROUPS, TrainSettings
 from recsys.data import DataWarning, Loader, PreparedData, Split, locate_rows, prepare
+from recsys.data.features.growth import turnover
 from recsys.devices import choose_device, plain_modes
 from recsys.errors import ConfigError, describe_differences
 from recsys.models.description import ModelDescription, name_tower
@@ -23,6 +24,7 @@ from recsys.models.stored import MODEL, write_model
 from recsys.ops import backend_name
 from recsys.storage import atomic_path, write_json, write_text
 from recsys.training.checkpoint.blocks import Block
+from recsys.training.checkpoint.grown import GrownCheckpoint
 from recsys.training.checkpoint.stored import Checkpoint, restore, restore_weights, write_checkpoint
 from recsys.training.loop import Schedule, StoppedError, StopRequest, Trainer
 from recsys.training.reporting.console import Console
@@ -153,16 +155,18 @@ def train(settings: TrainSettings, *, verbose: bool) -> Trained:
         start = world.on_first(
             lambda: choose_start(**folders, epochs=settings.trainer.most_epochs, locks=held)
         )
-        for checkpoint in start.checkpoints():
-            checkpoint.verify(world)
+        for needed in start.checkpoints():
+            needed.verify(world)
         # They are given once, by rank 0, and under the lines that begin the run.
         with warnings.catch_warnings(record=True) as doubts:
             data = _prepare_data(settings, start, world)
         step, description = build_step(settings, data, device, world)
         held.callback(step.drop_graphs)
         with world.together():
-            if start.checkpoint is not None:
-                restore(step, start.checkpoint, with_generators=start.resumes)
+            if (checkpoint := start.checkpoint) is not None:
+                if settings.dataset.grow and not start.resumes:
+                    checkpoint = GrownCheckpoint.of(checkpoint, data.encoder)
+                restore(step, checkpoint, with_generators=start.resumes)
 
         stop = held.enter_context(StopRequest())
         run = _open_run(settings, start, data.source, world, held)
@@ -253,6 +257,8 @@ class _Job:
                     vars(own) | {"valid": own.valid and own.valid.as_dict()} for own in progress.history
                 ],
             }
+            if self.settings.dataset.grow:
+                metrics["ids"] = turnover(self.data.encoder)
             if self.settings.down_sampled:
                 metrics["down_sampled"] = self.settings.down_sampled
             write_json(run.metrics, metrics)

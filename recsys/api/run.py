@@ -183,4 +183,6 @@ def _find_rows(run: RunFolder, source: str, encoder: FeatureEncoder, add_counts:
         changes["side_tables"] = {}
     # Training has said all there is to say of these rows.
     with warnings.catch_warnings(action="ignore", category=DataWarning):
+        # A run that grew has counted its rows, and must not grow again.
+        add_counts = add_counts and not dataset.grow
         return prepare(replace(dataset, **changes), encoder=encoder, add_counts=add_counts)

@@ -170,6 +170,8 @@ class DatasetSettings(FileForm):
 
     test_first: bool = False
     ignore_others: bool = False
+    grow: bool = False
+    forget_after: int | None = None
 
     labels: list[str] = field(default_factory=list)
     weight: str | None = None
@@ -222,6 +224,10 @@ class DatasetSettings(FileForm):
                 raise ConfigError(f"dataset.{key} needs dataset.path, the file to train on")
         if self.is_custom and self.path is None:
             raise ConfigError("dataset.path must name the file, folder, glob or hub dataset to train on")
+        self._require("grow", self.encoding == "vocabulary" or not self.grow, "false with encoding=hash")
+        if self.forget_after is not None:
+            self._require("forget_after", self.forget_after >= 1, "at least 1, or null")
+            self._require("forget_after", self.grow, "null unless dataset.grow is true")
         self._check_columns()
         self._check_relations()
 

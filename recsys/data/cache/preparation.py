@@ -24,7 +24,8 @@ from recsys.data.cache.split import SPLITS, TRAIN, Chunk, Partition, Split, Spli
 from recsys.data.entries import build_once, cache_root, entry_name, read_entry, stage
 from recsys.data.errors import DataError, warn
 from recsys.data.features.encoder import FeatureEncoder
-from recsys.data.features.fitting import fit_encoder, group_columns
+from recsys.data.features.fitting import Share, fit_encoder, group_columns
+from recsys.data.features.growth import ColdStarts, describe_growth, grow_encoder
 from recsys.data.features.parsing import parse_rows, without_histories
 from recsys.data.features.past import Past
 from recsys.data.features.records import EncodedRows
@@ -47,7 +48,7 @@ from recsys.errors import require_choice
 # Raise it when the same source and settings would be read, split, encoded or stored differently.
 CACHE_VERSION = 5
 # A fingerprint has these only where they are set, so that those of earlier runs stay as they are.
-_LATER_SETTINGS = (*FORM_SETTINGS, "test_first", "hash_sizes", *RANKING_SETTINGS)
+_LATER_SETTINGS = (*FORM_SETTINGS, "test_first", "hash_sizes", "grow", "forget_after", *RANKING_SETTINGS)
 
 Rows = TypeVar("Rows", bound=Sized)
 
@@ -99,7 +100,8 @@ def prepare(
     Args:
         add_counts: For a model that goes on to train on these rows: return a copy of `encoder` whose
             `row_counts` take them in, so that pruning keeps what they teach. It has their form of files,
-            the side tables that `config` names, and histories and rates that go on to their end.
+            the side tables that `config` names, histories and rates that go on to their end, and with
+            `config.grow` their new ids.
         kinds: The kind of each of `dataset.labels`, which sets its range: binary, the default, soft,
             regression or log_regression.
     """
@@ -122,14 +124,15 @@ def prepare(
     entry = cache_root(config.cache_dir) / "encoded" / entry_name(key)
     digest = None if encoder is None else encoder.digest()
     # A resumed run brings the encoder that was fitted here, and so finds its rows already encoded.
-    built = None if digest is None else read_entry(entry)
+    grows = config.grow and (encoder is None or add_counts)
+    built = None if digest is None or grows else read_entry(entry)
     if built is None or built["content"]["encoder"] != digest:
         if source.side_files and not reads_side_files:
             source = replace(source, side_files={})
             key[1] = source.stamps()
-        entry = entry if digest is None else entry.with_name(entry_name([key, digest]))
+        entry = entry if digest is None else entry.with_name(entry_name([key, digest, *["grown"] * grows]))
         built = build_once(
-            entry, partial(build_entry, source=source, config=config, kinds=kinds, given=encoder)
+            entry, partial(build_entry, source=source, config=config, kinds=kinds, given=encoder, grows=grows)
         )
     if encoder is None:
         encoder = FeatureEncoder.load(entry)
@@ -166,6 +169,7 @@ def build_entry(
     config: DatasetSettings,
     kinds: Mapping[str, str],
     given: FeatureEncoder | None,
+    grows: bool = False,
 ) -> dict[str, Any]:
     """Parse the rows once, fit an encoder, then encode every split."""
     stamps = source.stamps()
@@ -180,12 +184,19 @@ def build_entry(
         if source.stamps() != stamps:
             raise DataError(f"the data at {source.description} changed while it was read; run again")
         partition, total = Partition(parts, config, Path(staging)), len(parts["train"])
-        chunks = _with_progress(partition.chunks("train"), "Fitting", total)
-        shares = ((chunk.table, chunk.rows_of(TRAIN)) for chunk in chunks)
+
+        def shares() -> Iterator[Share]:
+            chunks = _with_progress(partition.chunks("train"), "Fitting", total)
+            return ((chunk.table, chunk.rows_of(TRAIN)) for chunk in chunks)
+
         if given is None:
-            encoder = fit_encoder(shares, partition.sizes["train"], schema, config)
+            encoder = fit_encoder(shares(), partition.sizes["train"], schema, config)
         else:
             encoder = given.uncounted(schema)
+        if grows:
+            encoder = grow_encoder(encoder, shares(), config, is_first=given is None)
+        # The model that must know the ids of these rows, unless it is about to learn them.
+        trained, cold_starts = None if grows else given, ColdStarts(encoder)
         encoder, pasts = _with_past(encoder.replaced(side_rows=side_rows), partition, parts, Path(staging))
         profile = Profile(schema, total)
         unknown: dict[str, np.ndarray] = {}
@@ -195,17 +206,19 @@ def build_entry(
                 partition.chunks(name, rows_at_once(schema, side_rows)), f"Encoding {name}", len(rows)
             )
             for split, encoded in _encode(chunks, encoder, pasts, profile if name == "train" else None):
+                if split == TRAIN and config.grow:
+                    encoded = cold_starts.apply(encoded)
                 writers[split].write(encoded)
                 if split == TRAIN:
                     encoder.count_training_rows(encoded)
-                if given is not None or split != TRAIN:
-                    found = (given or encoder).count_unknown(encoded, hashed=given is not None)
+                if trained is not None or split != TRAIN:
+                    found = (trained or encoder).count_unknown(encoded, hashed=trained is not None)
                     unknown[SPLITS[split]] = found + unknown.get(SPLITS[split], 0)
     encoder.save(folder)
 
     unfamiliar: dict[str, str] = {}
     for name in filter(unknown.__contains__, SPLITS):
-        for column, warning in (given or encoder).unfamiliar_columns(unknown[name]).items():
+        for column, warning in (trained or encoder).unfamiliar_columns(unknown[name]).items():
             unfamiliar.setdefault(column, f"{name} rows: {warning}")
     doubts += unfamiliar.values()
     for name, digest in digests.items():
@@ -219,7 +232,8 @@ def build_entry(
         "encoder": (given or encoder).digest(),
     }
     doubts += misleading_columns(profile, roles.rounded)
-    return {"content": content, "table": summarize(profile, encoder, roles.notes), "warnings": doubts}
+    notes = [*roles.notes, *(describe_growth(encoder, given) if grows and given else ())]
+    return {"content": content, "table": summarize(profile, encoder, notes), "warnings": doubts}
 
 
 def _read(

@@ -6,7 +6,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,7 +29,7 @@ from recsys.data.arrays import (
 from recsys.data.batch import Batch
 from recsys.data.errors import DataError
 from recsys.data.features.derived import derive, derived_columns
-from recsys.data.features.lookups import LOOKUPS, Feature, HashedIds, TableLookup, Vocabulary
+from recsys.data.features.lookups import LOOKUPS, Feature, Growth, HashedIds, TableLookup, Vocabulary
 from recsys.data.features.parsing import WEIGHT, parse_rows, weights_column, without_unused_label
 from recsys.data.features.past import Past
 from recsys.data.features.records import EncodedRows, RecordLayout
@@ -161,6 +161,19 @@ class FeatureEncoder:
             parts[origins.get(feature.column, feature.column)][1].append(feature.name)
         return {name: (tuple(dense), tuple(sparse)) for name, (dense, sparse) in parts.items()}
 
+    @property
+    def growths(self) -> dict[str, Growth]:
+        """Of the vocabularies that have grown, by name."""
+        return {own.name: own.growth for own in self.tables if isinstance(own, Vocabulary) and own.growth}
+
+    def rows_in(self, earlier: "FeatureEncoder") -> dict[str, np.ndarray]:
+        """For each vocabulary that has grown, the row that each row's id had in `earlier`, or 0."""
+        return {
+            table.name: np.pad(before.rows(table.keys), (1, 0))
+            for table, before in zip(self.tables, earlier.tables, strict=True)
+            if isinstance(table, Vocabulary) and table.growth
+        }
+
     def encode(self, rows: pa.Table) -> Batch:
         """Columns are found by name and others are ignored. Without labels, `labels` is None.
 
@@ -215,7 +228,7 @@ class FeatureEncoder:
 
     def count_training_rows(self, rows: EncodedRows) -> None:
         """Add to `row_counts`. This is the last part of fitting, done while the cache is written."""
-        for _, table, ids in self._looked_up(rows):
+        for _, table, ids in self.looked_up(rows):
             np.add.at(self._row_counts[table.name], ids, 1)
 
     def count_unknown(self, rows: EncodedRows, *, hashed: bool = True) -> np.ndarray:
@@ -224,7 +237,7 @@ class FeatureEncoder:
         Args:
             hashed: Also go by the rows of hashed tables that training never looked up.
         """
-        found = [self.unknown_among(table, ids, hashed=hashed) for _, table, ids in self._looked_up(rows)]
+        found = [self.unknown_among(table, ids, hashed=hashed) for _, table, ids in self.looked_up(rows)]
         return np.array(found, np.int64).reshape(-1, 2)
 
     def unknown_among(self, table: TableLookup, ids: np.ndarray, *, hashed: bool = True) -> tuple[int, int]:
@@ -263,13 +276,20 @@ class FeatureEncoder:
 
     def with_counts_of(self, other: "FeatureEncoder") -> Self:
         """This encoder, with the training counts of an earlier one added."""
-        counts = {name: own + other._row_counts[name] for name, own in self._row_counts.items()}
-        return self.replaced(row_counts=counts)
+        earlier = dict(other._row_counts)
+        for name, rows in self.rows_in(other).items():
+            earlier[name] = earlier[name][rows]
+            earlier[name][1:][rows[1:] == 0] = 0
+        return self.replaced(row_counts={name: own + earlier[name] for name, own in self._row_counts.items()})
 
     def with_merged_counts(self) -> Self:
-        """This encoder with two training counts for each table: of row 0, and of all others together."""
+        """This encoder with two training counts for each table: of row 0, and of all others together.
+
+        It cannot grow further.
+        """
+        tables = [replace(own, growth=None) if isinstance(own, Vocabulary) else own for own in self.tables]
         counts = {name: np.array([own[0], own[1:].sum()]) for name, own in self._row_counts.items()}
-        return self.replaced(row_counts=counts)
+        return self.replaced(tables=tables, row_counts=counts)
 
     def replaced(self, **changes: Any) -> Self:
         """A copy with other arguments of the constructor."""
@@ -318,7 +338,9 @@ class FeatureEncoder:
         for table in map(_TABLE_FIELDS.read, description["tables"]):
             members = tuple(Feature(*own) for own in zip(table["features"], table["columns"], strict=True))
             keys = arrays[f"{table['name']}.keys"]
-            tables.append(LOOKUPS[table["kind"]](table["name"], table["num_embeddings"], members, keys))
+            lookup = LOOKUPS[table["kind"]](table["name"], table["num_embeddings"], members, keys)
+            growth = without_prefix(f"{lookup.name}.growth/", arrays)
+            tables.append(replace(lookup, growth=Growth(**growth)) if growth else lookup)
         counts = {table.name: arrays[f"{table.name}.counts"] for table in tables}
         moments = {name: (mean, std) for name, (mean, std) in description.get("label_moments", {}).items()}
         schema = Schema(**roles)
@@ -351,11 +373,13 @@ class FeatureEncoder:
 
     def _fitted_arrays(self) -> dict[str, np.ndarray]:
         arrays = self._scalings | {f"{table.name}.keys": table.keys for table in self.tables}
+        for name, growth in self.growths.items():
+            arrays |= with_prefix(f"{name}.growth/", growth._asdict())
         for at, table in enumerate(self.schema.side_tables):
             arrays |= with_prefix(f"side/{at}/", self.side_rows[table.name].arrays())
         return arrays | with_prefix("past/", self.past.arrays())
 
-    def _looked_up(self, rows: EncodedRows) -> Iterator[tuple[Feature, TableLookup, np.ndarray]]:
+    def looked_up(self, rows: EncodedRows) -> Iterator[tuple[Feature, TableLookup, np.ndarray]]:
         """Each feature with its table, and the rows of it that `rows` read."""
         singles = iter(rows.records["ids"].T)
         for feature, table in self._features:

@@ -32,7 +32,7 @@ def fit_encoder(
 ) -> FeatureEncoder:
     """Fit on parsed tables, each with the numbers of its training rows, `rows` in all. No row is counted."""
     groups = group_columns(schema, config)
-    counters = {group: _IdCounter() for group, hash_rows in groups.items() if hash_rows is None}
+    counters = {group: IdCounter() for group, hash_rows in groups.items() if hash_rows is None}
     sample_rows = min(
         _SAMPLE_ROWS, _SAMPLE_NUMBERS // max(len(schema.dense) + sum(schema.vectors.values()), 1)
     )
@@ -44,11 +44,7 @@ def fit_encoder(
         sample = own[permutation(len(own), config.seed, index)[: -(-len(own) * sample_rows // rows)]]
         numbers = {column: table[column].to_numpy()[sample, None] for column in schema.dense}
         numbers |= {column: vector_values(plain(table[column]))[sample] for column in schema.vectors}
-        # Not the histories' ids: an id would then earn its row by being clicked, which gives the label away.
-        ids = (
-            [_id_hashes(table[name], own) for name in group if name in schema.features] for group in counters
-        )
-        counts = [np.unique(np.concatenate(hashes), return_counts=True) for hashes in ids]
+        counts = [count_ids((table, own), group, schema) for group in counters]
         labels = [_moments(table[name].to_numpy()[own], schema.targets[name]) for name in schema.labels]
         return numbers, counts, labels
 
@@ -158,6 +154,13 @@ def _merged(label: str, parts: list[Moments]) -> tuple[float, float]:
     return float(mean), float(np.average(variances + (means - mean) ** 2, weights=counts) ** 0.5)
 
 
+def count_ids(share: Share, columns: Iterable[str], schema: Schema) -> HashCounts:
+    """Not those of histories: an id would then earn its row by being clicked, which gives the label away."""
+    table, rows = share
+    hashes = [_id_hashes(table[name], rows) for name in columns if name in schema.features]
+    return np.unique(np.concatenate(hashes), return_counts=True)
+
+
 def _id_hashes(column: pa.ChunkedArray, rows: np.ndarray) -> np.ndarray:
     if pa.types.is_large_list(column.type):
         return bag_values(plain(column).take(rows))
@@ -173,7 +176,7 @@ def _bucket_edges(sample: np.ndarray, buckets: int) -> np.ndarray:
     return edges[edges < sample.max()]
 
 
-class _IdCounter:
+class IdCounter:
     """Exact counts of id hashes, held as sorted runs at 16 bytes per distinct id."""
 
     def __init__(self) -> None:
@@ -183,13 +186,13 @@ class _IdCounter:
         self._runs.append(run)
         # Merging only when the new runs outweigh the merged one keeps the total work near linear.
         if sum(len(hashes) for hashes, _ in self._runs) > 2 * len(self._runs[0][0]):
-            self._merge()
+            self.merged()
 
     def seen_at_least(self, min_count: int) -> np.ndarray:
-        hashes, counts = self._merge()
+        hashes, counts = self.merged()
         return hashes[counts >= min_count]
 
-    def _merge(self) -> HashCounts:
+    def merged(self) -> HashCounts:
         hashes, counts = (np.concatenate(parts) for parts in zip(*self._runs, strict=True))
         order = hashes.argsort(kind="stable")
         hashes = hashes[order]

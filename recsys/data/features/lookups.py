@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -47,6 +47,15 @@ class TableLookup(ABC):
         """The embedding row, as int32, for each id hash or number."""
 
 
+class Growth(NamedTuple):
+    """What the latest run with `dataset.grow` did to a vocabulary."""
+
+    idle: np.ndarray  # for each key, the runs since training saw it
+    cold: np.ndarray  # for each key, which of its occurrences in training read row 0, or -1
+    totals: np.ndarray  # of new, kept and forgotten keys
+
+
+@dataclass(frozen=True, eq=False)
 class Vocabulary(TableLookup):
     """Row 0 is for unknown ids, and row `i + 1` for the id whose hash is `keys[i]`.
 
@@ -54,6 +63,8 @@ class Vocabulary(TableLookup):
     """
 
     kind = "vocabulary"
+
+    growth: Growth | None = None
 
     def rows(self, values: np.ndarray) -> np.ndarray:
         if len(self.keys) == 0:

@@ -90,6 +90,9 @@ class Checkpoint:
                 "to train its model on new data, use init_from"
             )
 
+    def load(self, blocks: Mapping[str, Block]) -> None:
+        load_blocks(blocks, self.path, self.tensors)
+
     def load_encoder(self) -> FeatureEncoder:
         return FeatureEncoder.load(self.path / ENCODER_FOLDER)
 
@@ -190,7 +193,7 @@ def restore_weights(model: ClickModel, checkpoint: Checkpoint) -> None:
                 f"{checkpoint.path} does not fit the model: {name} is {found.get(name, 'absent')} there "
                 f"and {wanted.get(name, 'absent')} in the model"
             )
-    load_blocks(weights, checkpoint.path, checkpoint.tensors)
+    checkpoint.load(weights)
 
 
 def _restore_optimizers(step: TrainStep, checkpoint: Checkpoint) -> None:
@@ -209,7 +212,7 @@ def _restore_optimizers(step: TrainStep, checkpoint: Checkpoint) -> None:
             blocks[stored_name] = _beside(weights[name], values)
     if any(0 < len(own) < 3 for own in step.optimizers.tower.state.values()):
         raise ValueError("a weight of the tower has only part of AdamW's state")
-    load_blocks(blocks, checkpoint.path, checkpoint.tensors)
+    checkpoint.load(blocks)
 
 
 def _restore_generators(step: TrainStep, checkpoint: Checkpoint) -> None:
@@ -217,7 +220,7 @@ def _restore_generators(step: TrainStep, checkpoint: Checkpoint) -> None:
     for name, generator in _generators(step).items():
         state = generator.get_state()
         if checkpoint.tensors.get(name, {}).get("shape") == list(state.shape):
-            load_blocks({name: Block.whole(state)}, checkpoint.path, checkpoint.tensors)
+            checkpoint.load({name: Block.whole(state)})
             generator.set_state(state)
 
 
