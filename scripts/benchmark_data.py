@@ -1,6 +1,10 @@
 """Time raw Criteo text to a ready cache, beside `datasets`' CSV loader parsing the same file.
 
     python scripts/benchmark_data.py --rows 1000000 10000000
+    python scripts/benchmark_data.py --rows 1000000 10000000 --histories
+
+With --histories, it times a shuffled Parquet log to a cache that has each user's last 50 clicks, and then
+also rates by user and by item. A user has 100 rows on average, and one of them may have a tenth of all.
 
 Rows are generated, and every file is removed afterwards. Each case runs in a fresh process, and its clock
 starts after the imports. Memory is read from /proc, so this needs Linux.
@@ -15,17 +19,23 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from importlib import import_module
+from itertools import product
 from pathlib import Path
 
 import datasets
+import numpy as np
 import pyarrow as pa
 import pyarrow.csv
+import pyarrow.parquet
 
+from recsys.config.dataset import HistorySettings, RateSettings
 from recsys.data import DatasetConfig, Loader, prepare
 from recsys.data.schema import CRITEO
 from recsys.data.sources import synthetic
 
 LOADER_BATCH_SIZE = 8192
+ROWS_PER_USER = 100
 
 
 def write_rows(path: Path, rows: int) -> None:
@@ -33,6 +43,36 @@ def write_rows(path: Path, rows: int) -> None:
     with path.open("wb") as file:
         for chunk in synthetic.generate(rows, seed=0):
             pa.csv.write_csv(chunk, file, options)
+
+
+def write_log(path: Path, rows: int, *, heavy_share: float) -> None:
+    """A month of impressions, 30% of them clicked. User 0 has `heavy_share` of them."""
+    draw = np.random.default_rng(0)
+    users = draw.integers(1, rows // ROWS_PER_USER + 2, rows)
+    log = {
+        "user": np.where(draw.random(rows) < heavy_share, 0, users),
+        "item": draw.zipf(1.2, rows) % 100_000,
+        "time": 1_700_000_000_000 + draw.integers(30 * 86_400_000, size=rows),
+        "click": draw.random(rows) < 0.3,
+        "like": draw.random(rows) < 0.02,
+    }
+    pa.parquet.write_table(pa.table(log), path)
+
+
+def build_histories(path: Path, cache: str, *, rates: tuple[str, ...]) -> Callable[[], object]:
+    config = DatasetConfig(
+        name="custom",
+        path=str(path),
+        cache_dir=cache,
+        labels=["click", "like"],
+        time="time",
+        time_unit="ms",
+        split="time",
+        histories={"clicked": HistorySettings(of="item", by="user", where="click", length=50)},
+        rates={key: RateSettings(by=key) for key in rates},
+    )
+    import_module("duckdb")
+    return partial(prepare, config)
 
 
 def parse_with_datasets(path: Path, cache: str) -> Callable[[], object]:
@@ -71,10 +111,18 @@ GROUPS: list[dict[str, Case]] = [
     {"cache, vocabulary": partial(build_cache, encoding="vocabulary")},
     {"cache, hash": partial(build_cache, encoding="hash"), "shuffled epoch": load_an_epoch},
 ]
+HISTORY_GROUPS: list[dict[str, Case]] = [
+    {"history": partial(build_histories, rates=())},
+    {"history and two rates": partial(build_histories, rates=("user", "item"))},
+]
+LOGS: dict[str, Callable[[Path, int], None]] = {
+    ", even users": partial(write_log, heavy_share=0),
+    ", one user has a tenth": partial(write_log, heavy_share=0.1),
+}
 
 
-def measure(case: Case, path: Path, cache: str) -> tuple[float, float, int]:
-    """Wall seconds, CPU seconds over all threads, and the peak of anonymous memory in bytes."""
+def measure(case: Case, path: Path, cache: str) -> tuple[float, float, int, int]:
+    """Wall seconds, CPU seconds over all threads, and peak bytes: anonymous, and with the mapped files."""
     work, finished, peak = case(path, cache), threading.Event(), 0
 
     def watch_memory() -> None:
@@ -87,30 +135,35 @@ def measure(case: Case, path: Path, cache: str) -> tuple[float, float, int]:
     wall, cpu = time.perf_counter(), time.process_time()
     work()
     finished.set()
-    return time.perf_counter() - wall, time.process_time() - cpu, peak
+    resident = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    return time.perf_counter() - wall, time.process_time() - cpu, peak, resident
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rows", type=int, nargs="+", default=[1_000_000])
+    parser.add_argument("--histories", action="store_true", help="time histories and rates instead")
     parser.add_argument("--scratch", help="where to write; needs about 0.8 GB for each million rows")
     arguments = parser.parse_args()
     if min(arguments.rows) < 10:
         parser.error("--rows must be at least 10")
 
-    print("| Rows | Case | Wall s | CPU s | Rows/s | Anonymous GB |\n|---:|---|---:|---:|---:|---:|")
+    print("| Rows | Case | Wall s | CPU s | Rows/s | Anonymous GB | Resident GB |")
+    print("|---:|---|---:|---:|---:|---:|---:|")
+    logs, groups = (LOGS, HISTORY_GROUPS) if arguments.histories else ({"": write_rows}, GROUPS)
     spawn = multiprocessing.get_context("spawn")
-    for rows in arguments.rows:
+    for (log, write), rows in product(logs.items(), arguments.rows):
         with tempfile.TemporaryDirectory(dir=arguments.scratch) as folder:
-            path = Path(folder, "rows.tsv")
-            write_rows(path, rows)
-            for group in GROUPS:
+            path = Path(folder, "rows")
+            write(path, rows)
+            for group in groups:
                 with tempfile.TemporaryDirectory(dir=folder) as cache:
                     for name, case in group.items():
                         with ProcessPoolExecutor(1, spawn) as process:
-                            wall, cpu, peak = process.submit(measure, case, path, cache).result()
-                        figures = f"{wall:.2f} | {cpu:.2f} | {rows / wall:,.0f} | {peak / 1e9:.2f}"
-                        print(f"| {rows:,} | {name} | {figures} |", flush=True)
+                            wall, cpu, *peaks = process.submit(measure, case, path, cache).result()
+                        figures = f"{wall:.2f} | {cpu:.2f} | {rows / wall:,.0f}"
+                        memory = " | ".join(f"{peak / 1e9:.2f}" for peak in peaks)
+                        print(f"| {rows:,} | {name}{log} | {figures} | {memory} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ def derived_columns(schema: Schema) -> Iterator[Derived]:
             yield Derived(name, history.name, own)
     for rate in schema.rates:
         yield Derived(f"{rate.name}_count", rate.name, _COUNT_EDGES, (3, 2.5))
-        yield from (Derived(f"{rate.name}_{label}", rate.name, _RATE_EDGES, (0, 0.3)) for label in rate.of)
+        yield from (Derived(f"{rate.name}_{label}", rate.name, _RATE_EDGES, (0, 0.5)) for label in rate.of)
 
 
 def derive(columns: Columns, schema: Schema, past: Past) -> dict[str, Any]:
