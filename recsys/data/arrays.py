@@ -68,6 +68,14 @@ def _hash_on(state: int, words: list[int]) -> int:
     return state
 
 
+def find_hashes(keys: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+    """The position of each hash among the sorted `keys`, which are not empty, or else `len(keys)`."""
+    # In order, one search finds in the processor's cache most of what the one before it read.
+    order, found = hashes.argsort(), np.empty(len(hashes), np.int64)
+    found[order] = keys.searchsorted(hashes[order])
+    return np.where(keys.take(found, mode="clip") == hashes, found, len(keys))
+
+
 def permutation(size: int, *key: int) -> np.ndarray:
     """A random order of `range(size)` that depends on `key` alone.
 

@@ -101,29 +101,30 @@ class Partition:
 
 def _cut_by_time(rows: pa.Table, shares: Shares, folder: Path) -> tuple[np.ndarray, Shares]:
     """The last times of the first two splits, and the shares nearest to `shares` that part no equal times."""
-    cuts = [(np.iinfo(np.int64).max, len(rows))]
-    with connect(folder) as engine:
+    with connect(folder) as engine, (folder / "times").open("wb") as file:
         engine.register("log", pa.table({"time": rows[TIME]}).to_reader())
-        engine.execute("""
-            CREATE TABLE running AS
-            SELECT time, (sum(count(*)) OVER earlier)::BIGINT AS upto, row_number() OVER earlier AS place
-            FROM log GROUP BY time WINDOW earlier AS (ORDER BY time ROWS UNBOUNDED PRECEDING)
-        """)
-        for split in (2, 1):
-            # Each split that is to have rows keeps a time of its own.
-            query = """
-                SELECT time, upto FROM running WHERE upto < ? AND place >= ?
-                ORDER BY abs(upto - ?), time LIMIT 1
-            """
-            values = [cuts[0][1], sum(map(bool, shares[:split])), sum(shares[:split])]
-            if (cut := engine.execute(query, values).fetchone() if shares[split] else cuts[0]) is None:
-                raise DataError(
-                    "dataset.time has too few distinct values for dataset.split=time, which keeps equal "
-                    "times together; give held-out rows as dataset.valid_path and dataset.test_path"
-                )
-            cuts.insert(0, cut)
-    (first_time, first), (second_time, second), (_, total) = cuts
-    return np.array([first_time, second_time]), (first, second - first, total - second)
+        for batch in engine.sql("FROM log ORDER BY time").to_arrow_reader():
+            file.write(batch["time"].to_numpy().data)
+    times = np.memmap(folder / "times", np.int64, "r")
+
+    def next_cut(cut: int) -> int:
+        return int(times.searchsorted(times[cut], side="right")) if cut < len(times) else cut
+
+    cuts = [len(times)]
+    for split in (2, 1):
+        # Each split that is to have rows keeps a time of its own.
+        least = next_cut(next_cut(0)) if split == 2 and shares[1] else next_cut(0)
+        most = int(times.searchsorted(times[cuts[0] - 1])) if shares[split] else cuts[0]
+        if least > most:
+            raise DataError(
+                "dataset.time has too few distinct values for dataset.split=time, which keeps equal "
+                "times together; give held-out rows as dataset.valid_path and dataset.test_path"
+            )
+        wanted = min(max(sum(shares[:split]), least), most) if shares[split] else most
+        around = (int(times.searchsorted(times[wanted - 1])), next_cut(wanted - 1))
+        cuts.insert(0, min((cut for cut in around if cut >= least), key=lambda cut: abs(cut - wanted)))
+    first, second, total = cuts
+    return np.array(times[[first - 1, second - 1]]), (first, second - first, total - second)
 
 
 class Split:

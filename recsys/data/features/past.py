@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from recsys.data.arrays import mix, with_prefix, without_prefix
+from recsys.data.arrays import find_hashes, mix, with_prefix, without_prefix
 
 # Labels are added up as whole multiples of 1 / LABEL_STEPS. That is exact, so a sum depends neither on the
 # order of its terms nor on the rows of other keys.
@@ -37,20 +37,26 @@ class Timeline:
 
     def earlier(self, keys: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The start and stop of each key's events that are strictly earlier than its time."""
-        starts = self.starts[self.keys.searchsorted(keys)]
-        stops = self.starts[self.keys.searchsorted(keys, side="right")]
-        if len(self.keys) <= 1:
-            return starts, np.clip(self.times.searchsorted(times), starts, stops)
-        # A binary search in every row's own events at once. Rows that come after all of them need none.
-        rows = np.flatnonzero((starts < stops) & (self.times[stops - 1] >= times))
-        low, high, times = starts[rows], stops[rows] - 1, times[rows]
-        while len(rows):
-            middle = (low + high) >> 1
-            is_earlier = self.times[middle] < times
-            low, high = np.where(is_earlier, middle + 1, low), np.where(is_earlier, high, middle)
-            stops[rows] = high
-            rows, low, high, times = (own[low < high] for own in (rows, low, high, times))
+        if len(self.keys) == 0:
+            return np.zeros(len(keys), np.int64), np.zeros(len(keys), np.int64)
+        found = find_hashes(self.keys, keys)
+        starts, stops = self.starts.take(found), self.starts.take(found + 1, mode="clip")
+        # Rows that come after all of their key's events, as most predictions do, need no search.
+        rows = np.flatnonzero((starts < stops) & (self.times.take(stops - 1) >= times))
+        if len(rows):
+            # The longest first, so that those still being searched are always the first few.
+            rows = rows[(starts[rows] - stops[rows]).argsort()]
+            stops[rows] = self._search(starts[rows], stops[rows] - 1, times[rows])
         return starts, stops
+
+    def _search(self, low: np.ndarray, high: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """`searchsorted` from each `low` to its `high`, all at once, so that the memory reads overlap."""
+        shortfalls = low - high
+        for bit in reversed(range(int(-shortfalls[0]).bit_length())):
+            count = shortfalls.searchsorted(-(1 << bit), side="right")
+            probes = np.minimum(low[:count] + ((1 << bit) - 1), high[:count])
+            low[:count] += (self.times.take(probes) < times[:count]).astype(np.int64) << bit
+        return low
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,10 +5,9 @@ row. A row sees no later era, so that no held-out row reaches a training row, ho
 """
 
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
 from dataclasses import fields
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -87,7 +86,7 @@ class Replay:
         timelines = {}
         for own in self._schema.timelines:
             horizon = f"({[int(end) - own.lag for end in ends]}::BIGINT[])[era + 1]"
-            values = self._events[own.name].column_names[3:]
+            values = _value_names(own)
             if isinstance(own, History):
                 newest = ", ".join(f"{name} DESC" for name in ("time", *values))
                 query = f"""
@@ -104,35 +103,41 @@ class Replay:
             timelines[own.name] = Timeline(**{name: array.copy() for name, array in vars(mapped).items()})
         return Past(timelines, self._marks * np.isin(np.arange(ERAS), list(own_files)))
 
-    def _stage(self, own: History | Rate) -> pa.Table:
-        events = (_events(rows, eras, own, self._schema) for rows, eras in self._log())
-        return stage(chain(events, self._inherited(own)), Path(tempfile.mkdtemp(dir=self._folder), "events"))
+    def _stage(self, own: History | Rate) -> Path:
+        path = Path(tempfile.mkdtemp(dir=self._folder), "events")
+        stage((_events(rows, eras, own, self._schema) for rows, eras in self._log()), path)
+        return path
 
-    def _inherited(self, own: History | Rate) -> Iterator[pa.Table]:
+    def _inherited(self, own: History | Rate) -> pa.Table:
         """From its first row on, the log is all that happened. So no row is counted twice."""
-        if (timeline := self._stored.timelines.get(own.name)) is not None:
-            kept = (
-                timeline.times < self._first.min()
-                if self._stored_as is None
-                else timeline.eras < self._stored_as
-            )
-            keys = np.repeat(timeline.keys, np.diff(timeline.starts))
-            is_history = isinstance(own, History)
-            values = (
-                [timeline.items, *timeline.values.T]
-                if is_history
-                else list(np.diff(timeline.values, axis=0).T)
-            )
-            yield _table(keys, timeline.times, np.zeros_like(timeline.eras), values, kept)
+        stored, first = self._stored.timelines[own.name], self._first.min()
+        kept = stored.times < first if self._stored_as is None else stored.eras < self._stored_as
+        if isinstance(own, History):
+            values = [stored.items, *stored.values.T]
+        else:
+            values = list(np.diff(stored.values, axis=0).T)
+        keys = np.repeat(stored.keys, np.diff(stored.starts))
+        return _table(keys, stored.times, np.zeros_like(stored.eras), values, kept)
 
     def _timeline(self, own: History | Rate, query: str) -> Timeline:
-        events = self._events[own.name]
+        """Of what `query` selects from `events`."""
+        events = "FROM log"
+        if own.name in self._stored.timelines:
+            self._engine.register("inherited", self._inherited(own).to_reader())
+            events += " UNION ALL FROM inherited"
         # Events at one time are ordered by what they hold, so that a file's order does not matter.
-        ties = events.column_names[3:] if isinstance(own, History) else []
-        self._engine.register("events", events.to_reader())
-        ordered = self._engine.sql(f"FROM ({query}) ORDER BY {', '.join(['key', 'time', *ties, 'era'])}")
-        folder = Path(tempfile.mkdtemp(dir=self._folder))
-        return _write_timeline(ordered.to_arrow_reader(_BATCH_ROWS), own, folder)
+        order = ", ".join(["key", "time", *(_value_names(own) if isinstance(own, History) else ()), "era"])
+        with pa.OSFile(str(self._events[own.name])) as file:
+            self._engine.register("log", pa.ipc.open_stream(file))
+            ordered = self._engine.sql(f"WITH events AS ({events}) FROM ({query}) ORDER BY {order}")
+            folder = Path(tempfile.mkdtemp(dir=self._folder))
+            return _write_timeline(ordered.to_arrow_reader(_BATCH_ROWS), own, folder)
+
+
+def _value_names(own: History | Rate) -> list[str]:
+    return [
+        f"v{at}" for at in range(1 + (len(own.outcomes) if isinstance(own, History) else 2 * len(own.of)))
+    ]
 
 
 def _events(rows: pa.Table, eras: np.ndarray, own: History | Rate, schema: Schema) -> pa.Table:
@@ -146,10 +151,10 @@ def _events(rows: pa.Table, eras: np.ndarray, own: History | Rate, schema: Schem
             kept = rows[own.where if own.where in schema.targets else where_column(own.where)].to_numpy() > 0
     else:
         labels = {label: rows[label].to_numpy() for label in own.of}
-        values = [np.ones(len(rows), np.int64), *((~np.isnan(y)).astype(np.int64) for y in labels.values())]
+        values = [np.ones(len(rows), np.int8), *((~np.isnan(y)).astype(np.int8) for y in labels.values())]
         for label, y in labels.items():
             terms = y if schema.targets[label] in FRACTIONS else signed_log(y)
-            values.append(np.rint(np.nan_to_num(terms) * LABEL_STEPS).astype(np.int64))
+            values.append(np.rint(np.nan_to_num(terms) * LABEL_STEPS).astype(np.int32))
     for hashes in ids:
         kept &= hashes != MISSING_HASH
     return _table(keys, rows[TIME].to_numpy(), eras.astype(np.uint8), values, kept)
@@ -177,7 +182,7 @@ def _write_timeline(ordered: pa.RecordBatchReader, own: History | Rate, folder: 
             if is_history:
                 parts |= {"items": values[0], "values": np.transpose(values[1:])}
             else:
-                totals = parts["values"] = totals[-1] + np.transpose(values).cumsum(axis=0)
+                totals = parts["values"] = totals[-1] + np.transpose(values).cumsum(axis=0, dtype=np.int64)
             for name, array in parts.items():
                 files[name].write(array.tobytes())
             count, last_key = count + len(batch), keys[-1]

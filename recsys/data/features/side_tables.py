@@ -13,6 +13,7 @@ from recsys.data.arrays import (
     MISSING_HASH,
     bag_lengths,
     bag_values,
+    find_hashes,
     make_bags,
     make_vectors,
     plain,
@@ -42,8 +43,7 @@ class SideRows:
 
     def find(self, hashes: np.ndarray) -> np.ndarray:
         """The row of `columns` for each key."""
-        rows = self.keys.searchsorted(hashes)
-        return np.where(self.keys.take(rows, mode="clip") == hashes, rows, len(self.keys))
+        return find_hashes(self.keys, hashes)
 
     def arrays(self) -> dict[str, np.ndarray]:
         arrays = {"keys": self.keys}
