@@ -132,9 +132,8 @@ def test_a_growing_run_resumes_and_runs_on_any_ranks(fit, tmp_path, monkeypatch)
 def test_the_cold_row_does_not_learn_the_order_of_the_file(tmp_path):
     rows = pa.table({"y": [1] * 400 + [0] * 400, "user": [f"u{number % 200}" for number in range(800)]})
     pq.write_table(rows, path := tmp_path / "sorted.parquet")
-    (batch,) = Loader(
-        prepare(DatasetSettings(name="custom", path=str(path), label="y", **GROW)).train, 800, shuffle=False
-    )
+    data = prepare(DatasetSettings(name="custom", path=str(path), label="y", **GROW))
+    (batch,) = Loader(data.train, 800, shuffle=False).epoch(0)
     labels = batch.labels[batch.sparse.values == 0]
     assert len(labels) == 200
     assert 0.4 < labels.mean() < 0.6
