@@ -1,7 +1,8 @@
 """The failures that are not bugs, and how a setting is refused, from Python and the command line alike."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -11,6 +12,17 @@ class UserError(Exception):
 
 class ConfigError(UserError, ValueError):
     """A setting that cannot be used. The message names its key."""
+
+
+@contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    """Around the import of code that needs one of the package's extras."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"{error.name} is not installed; install recsys with its extra [{extra}]"
+        ) from error
 
 
 def require(key: str, value: object, holds: bool, expected: str) -> None:

@@ -273,6 +273,7 @@ class ExportSettings:
     search_range: bool = False
     prune_below: int = 0
     max_rows: int = 500_000
+    onnx: bool = False
     device: str = AUTO
 
     def __post_init__(self) -> None:
