@@ -25,6 +25,12 @@ def outside_the_graph(function: Any, *arguments: Any) -> Any:
     return function(*arguments)
 
 
+def constant_when_compiled(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without its import of Dynamo."""
+    function._dynamo_marked_constant = True
+    return function
+
+
 def step_is_observed(optimizer: torch.optim.Optimizer) -> bool:
     """Whether a hook or a profiler waits for this optimizer's steps."""
     hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or any(_GLOBAL_HOOKS)

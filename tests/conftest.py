@@ -44,6 +44,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 if HAS_TRITON and not HAS_GPU:
     # Triton chooses between compiler and interpreter when a kernel is defined, its own library included.
     with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+        import_module("recsys.kernels.attention")
         import_module("recsys.ops.triton_backend")
         import_module("recsys.ops.triton_towers")
         import_module("recsys.ops.triton_routing")

@@ -23,7 +23,8 @@ ROOT = Path(__file__).parents[1]
         ("recsys.distributed", "Plan data_parallel plan_sharding"),
         (
             "recsys.models",
-            "DLRM DCNv2 DeepFM ClickModel load_model PLE Task Tasks NamedTower Features Inputs",
+            "DLRM DCNv2 DeepFM ClickModel load_model PLE Task Tasks NamedTower Features Inputs "
+            "TargetAttention",
         ),
         ("recsys.inference", "Predictor load"),
     ],

@@ -17,6 +17,13 @@ def test_a_call_outside_the_graph_is_not_traced():
     assert torch.compile(model, backend="eager")(torch.ones(1))[1] is False
 
 
+def test_a_constant_function_is_called_only_when_compiling():
+    calls = []
+    count = torch_private.constant_when_compiled(lambda: calls.append(1) or len(calls))
+    model = torch.compile(lambda x: x + count(), backend="eager")
+    assert model(torch.ones(1)) == model(torch.ones(1))
+
+
 def test_backward_knows_which_nodes_it_will_reach():
     wanted, other = (torch.ones(1, requires_grad=True) for _ in range(2))
     product, reached = wanted * other, []

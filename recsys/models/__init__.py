@@ -1,5 +1,6 @@
 """Click models, and the folder they are saved in."""
 
+from recsys.models.attention import TargetAttention
 from recsys.models.click_model import ClickModel, Features, Inputs, NamedTower
 from recsys.models.stored import load_model
 from recsys.models.tasks import Task, Tasks
@@ -14,6 +15,7 @@ __all__ = [
     "Features",
     "Inputs",
     "NamedTower",
+    "TargetAttention",
     "Task",
     "Tasks",
     "load_model",

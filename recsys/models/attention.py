@@ -44,6 +44,10 @@ class TargetAttention(nn.Module):
                 f"[batch + 1], got {list(query.shape)}, {list(keys.shape)} and "
                 f"{offsets.dtype} {list(offsets.shape)}"
             )
+        if not query.device == keys.device == offsets.device:
+            raise ValueError(
+                f"the query is on {query.device}, the keys on {keys.device}, the offsets on {offsets.device}"
+            )
         bias = self.from_query(query.to(self.head.dtype))
         return attend(query, keys, offsets, bias, self.from_key_and_product, self.head).to(query.dtype)
 

@@ -22,6 +22,7 @@ from recsys.layers import (
     QuantizedEmbeddingBagCollection,
     ShardedEmbeddingBagCollection,
 )
+from recsys.models.attention import TargetAttention
 from recsys.models.mlp import fused
 from recsys.optim.dense import RoundingAdamW
 from tests.models.test_fused_towers import build, results
@@ -81,6 +82,9 @@ def launch_everything():
             mock.patch("torch.mm", lambda left, right, out_dtype: (left @ right).to(out_dtype)),
         ):
             results(tower, 2)
+    for dim, hidden, dtype in ((5, 3, torch.float32), (150, 8, torch.bfloat16)):
+        keys = torch.ones(9, dim, dtype=dtype)
+        TargetAttention(dim, hidden)(keys[:2], keys, ids[:3]).sum().backward()
     weight = torch.ones(3, 5, requires_grad=True)
     optimizer, weight.grad = RoundingAdamW([weight], torch.tensor(0.1), 0.1), torch.ones(3, 5)
     optimizer.copy_of(weight, torch.bfloat16)

@@ -1,20 +1,19 @@
 """Target attention against one list at a time in float64."""
 
 import copy
-from itertools import pairwise
 
 import pytest
 import torch
 from torch.export import Dim
 
-from recsys.models.attention import TargetAttention
+from recsys.models import TargetAttention
+from recsys.ops import backend_name
 
 
 def list_by_list(module, query, keys, offsets):
     layer = torch.cat([module.from_query.weight, *module.from_key_and_product], dim=1)
     rows = []
-    for own, (start, end) in zip(query, pairwise(offsets.tolist()), strict=True):
-        listed = keys[start:end]
+    for own, listed in zip(query, keys[offsets[0] : offsets[-1]].split(offsets.diff().tolist()), strict=True):
         inputs = torch.cat([own.expand_as(listed), listed, own * listed], dim=1)
         scores = (inputs @ layer.T + module.from_query.bias).relu() @ module.head
         rows.append(scores.softmax(0) @ listed)
@@ -79,8 +78,13 @@ def test_scores_beyond_the_range_of_exp(on):
 
 def test_it_compiles_into_one_graph(on):
     inputs = draw([2, 0, 9], 5, device=on)
+    torch.compiler.reset()  # A graph keeps the backend that it was traced with.
     compiled = torch.compile(inputs[0], fullgraph=True, backend="aot_eager")
     assert_near(results(*inputs, compiled), exact_results(*inputs), 1e-4)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        results(*inputs, compiled)
+    ours = {event.name for event in profile.events()} & {"recsys::attend", "recsys::attend_backward"}
+    assert len(ours) == 2 * (backend_name(on) == "triton")
 
 
 def test_autocast_keeps_the_types_of_the_inputs(on):
@@ -116,3 +120,43 @@ def test_it_exports_with_dynamic_sizes():
 def test_bad_offsets_are_named(offsets, message):
     with pytest.raises(ValueError, match=message):
         TargetAttention(4)(torch.ones(2, 4), torch.ones(3, 4), torch.tensor(offsets))
+
+
+@pytest.mark.parametrize("on", ["triton"], indirect=True)
+def test_a_program_takes_several_lists_and_reads_only_the_keys(on, monkeypatch, deterministic):
+    monkeypatch.setattr("recsys.kernels.attention.MOST_BACKWARD_PROGRAMS", 2)
+    module, query, keys, offsets = draw([3, 0, 2, 4, 1], 4, device=on, before=40, after=70)
+    expected = exact_results(module, query, keys, offsets)
+    deterministic(on == "cpu")
+    assert_near(results(module, query.T.contiguous().T, keys, offsets.int()), expected, 1e-4)
+    bad = torch.tensor([-9, 3, 3, 5, 9, 2**40], device=on)
+    assert_near(results(module, query, keys[40:50], bad)[:1], expected[:1], 1e-4)
+
+
+@pytest.mark.parametrize(("dim", "hidden"), [(16, 32), (64, 32), (300, 80), (24, 256)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-3), (torch.bfloat16, 0.1)])
+def test_long_lists_on_a_gpu_repeat_bit_for_bit(gpu, dim, hidden, dtype, tolerance):
+    module, query, keys, offsets = draw([1000, *torch.randint(20, (1500,)).tolist()], dim, hidden, gpu)
+    inputs = (module, query.to(dtype), keys.to(dtype), offsets)
+    found = results(*inputs)
+    assert all(map(torch.equal, found, results(*inputs)))
+    assert_near(found, exact_results(*inputs), tolerance)
+
+
+def test_a_compiled_pass_is_replayed_on_other_lists(gpu):
+    module, *inputs = draw([70, 0, 9], 16, device=gpu)
+    compiled = torch.compile(module, fullgraph=True)
+
+    def both_passes():
+        with torch.autocast(gpu, torch.bfloat16, cache_enabled=False):
+            return [part.detach() for part in results(module, *inputs, compiled)]
+
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        stream.wait_stream(torch.cuda.default_stream())
+        both_passes()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+        found = both_passes()
+    for own, other in zip(inputs, draw([5, 30, 20], 16, after=29)[1:], strict=True):
+        own.copy_(other)
+    graph.replay()
+    assert_near(found, exact_results(module, *inputs), 0.1)
