@@ -1,6 +1,7 @@
 """Stored files and folders: written whole or not at all, listed with checksums, and read by version."""
 
 import errno
+import glob
 import hashlib
 import json
 import os
@@ -45,7 +46,7 @@ def atomic_path(target: Path, *, update: bool = False) -> Iterator[Path]:
     """
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        _remove_abandoned_drafts(target)
+        remove_abandoned_drafts(target.parent, f"{target.name}-")
         with (
             TemporaryDirectory(dir=target.parent, prefix=f".{target.name}-") as scratch,
             FileLock(Path(scratch, _WRITER_LOCK)),
@@ -86,6 +87,16 @@ def remove_drafts(folder: Path, targets: str) -> None:
     """For the holder of `folder`: delete what killed writers left of the targets that match a glob."""
     for scratch in folder.glob(f".{targets}-*"):
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def remove_abandoned_drafts(folder: Path, start: str = "") -> None:
+    """For anyone: those whose writer has died, among the drafts of the targets whose names `start` so."""
+    # A draft is begun under its writer's lock, which the system drops when the writer is killed.
+    for scratch in folder.glob(f".{glob.escape(start)}*"):
+        with suppress(OSError):  # It is in use, or is another user's.
+            if {_WRITER_LOCK, scratch.name[1:].rpartition("-")[0]} == set(os.listdir(scratch)):
+                with FileLock(scratch / _WRITER_LOCK).acquire(blocking=False):
+                    shutil.rmtree(scratch)
 
 
 def list_files(folder: Path) -> list[str]:
@@ -230,17 +241,6 @@ def conforming(kind: Any, value: Any) -> Any:
 
 def _content_digest(manifest: Manifest) -> str:
     return hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
-
-
-def _remove_abandoned_drafts(target: Path) -> None:
-    # A draft is begun under its writer's lock, which the system drops when the writer is killed.
-    for name in os.listdir(target.parent):
-        scratch = target.parent / name
-        if name.startswith(f".{target.name}-"):
-            with suppress(OSError):  # It is in use, or is another user's.
-                if {_WRITER_LOCK, target.name} == set(os.listdir(scratch)):
-                    with FileLock(scratch / _WRITER_LOCK).acquire(blocking=False):
-                        shutil.rmtree(scratch)
 
 
 def _sync(path: Path) -> None:

@@ -3,10 +3,8 @@
 import hashlib
 import json
 import os
-import re
-import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 
@@ -14,7 +12,15 @@ import pyarrow as pa
 from filelock import FileLock
 
 from recsys.data.errors import DataError
-from recsys.storage import Format, Manifest, StorageError, atomic_path, remove_drafts, remove_folder
+from recsys.storage import (
+    Format,
+    Manifest,
+    StorageError,
+    atomic_path,
+    remove_abandoned_drafts,
+    remove_drafts,
+    remove_folder,
+)
 
 _ENTRY = Format("cache entry", "entry.json")
 
@@ -42,7 +48,7 @@ def build_once(entry: Path, build: Callable[[Path], Manifest | None]) -> Manifes
     """Unless `entry` is sound, have `build` fill an empty folder that then becomes `entry`."""
     if manifest := read_entry(entry):
         return manifest
-    _remove_abandoned_drafts(entry.parent)
+    remove_abandoned_drafts(entry.parent)  # The entry that a killed process began may never be wanted again.
     with writing_in(entry.parent), FileLock(entry.with_name(f"{entry.name}.lock")):
         if manifest := read_entry(entry):  # The process that held the lock has built it.
             return manifest
@@ -73,13 +79,3 @@ def stage(chunks: Iterator[pa.Table], path: Path) -> pa.Table:
         for chunk in chain([first], chunks):
             writer.write_table(chunk)
     return pa.ipc.open_stream(pa.memory_map(str(path))).read_all()
-
-
-def _remove_abandoned_drafts(folder: Path) -> None:
-    """Those of any entry, as the one that a killed process was building may never be wanted again."""
-    for draft in (*folder.glob(".*-*"), *folder.glob("*.partial")):
-        lock = folder / f"{re.split('[-.]', draft.name.lstrip('.'))[0]}.lock"
-        if lock.exists():
-            # Its builder holds the lock while alive.
-            with suppress(OSError), FileLock(lock).acquire(blocking=False):
-                shutil.rmtree(draft)

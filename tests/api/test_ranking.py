@@ -276,3 +276,10 @@ def test_a_tower_of_ones_own_is_told_the_number_of_labels():
 def test_settings_that_cannot_work_are_refused(changes, message):
     with pytest.raises(ConfigError, match=message):
         recsys.fit(feed(5), **settings() | changes)
+
+
+def test_an_artifact_with_histories_predicts_as_its_run():
+    run = recsys.fit(feed(600), **with_histories(), device="cpu")
+    later = feed(20, seed=1).drop_columns(LABELS).to_pydict() | {"at": [1_800_000_000] * 20}
+    found = recsys.load(run.export(bits="auto", prune_below=2), device="cpu").predict(later)
+    np.testing.assert_allclose(found[:, :3], run.predict(later)[:, :3], atol=0.1)

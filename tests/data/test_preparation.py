@@ -142,11 +142,10 @@ def test_an_unfinished_entry_is_never_used(tmp_path):
 
 
 def test_drafts_of_killed_builders_go_and_those_of_live_ones_stay(tmp_path):
-    for name in (".killed-x1/killed", "old.partial", ".live-x2/live"):
+    for name in (".killed-x1/killed", ".live-x2/live"):
         (tmp_path / name).mkdir(parents=True)
-    for name in ("killed.lock", "old.lock"):
-        (tmp_path / name).touch()
-    with FileLock(tmp_path / "live.lock"):
+    (tmp_path / ".killed-x1/.writer").touch()
+    with FileLock(tmp_path / ".live-x2/.writer"):
         build_once(tmp_path / "entry", lambda folder: None)
     assert sorted(path.name for path in tmp_path.iterdir() if path.is_dir()) == [".live-x2", "entry"]
 

@@ -159,3 +159,6 @@ def test_a_link_that_leads_back_repeats_no_file(tmp_path):
     (tmp_path / "day/rows.csv").write_text("clicked,user\n1,a\n")
     (tmp_path / "day/back").symlink_to(tmp_path)
     assert find_files(str(tmp_path)) == [tmp_path / "day/rows.csv"]
+    (tmp_path / "day/again").symlink_to(tmp_path)
+    for pattern in ("**", "**/*.csv", "d*/**/rows.csv"):
+        assert find_files(str(tmp_path / pattern)) == [tmp_path / "day/rows.csv"]

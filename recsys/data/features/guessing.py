@@ -48,8 +48,10 @@ def guess_role(column: pa.Array, name: str, typed: bool, separator: str) -> tupl
             return "dense", None if dressed else _doubt_of_fractions(fractions, text)
         if b"." in text_bytes(text):
             return "categorical", WHOLE_FLOATS
+    content = text_bytes(text)  # Searching it is far quicker than matching each value.
     for mark in dict.fromkeys((separator, "|", "^")):
-        if text.null_count < len(text) and _share(text, rf"\Q{mark}\E|^[\[{{].*[\]}}]$") > 0.05:
+        may_match = any(part.encode() in content for part in (mark, "[", "{"))
+        if may_match and text.null_count < len(text) and _share(text, rf"\Q{mark}\E|^[\[{{].*[\]}}]$") > 0.05:
             doubt_of_pairs(text, name, Schema("", (), (), list_separator=mark))
             joined = "" if mark == separator else f" and set dataset.list_separator to {mark!r}"
             return (

@@ -66,6 +66,11 @@ class ColumnarFile(RowFile[tuple[int, pa.Table]]):
         first_row, paths = 1, [file.schema.column(at).path for at in range(file.metadata.num_columns)]
         wanted = set(columns)
         leaves = [at for at, path in enumerate(paths) if path in wanted or path.split(".")[0] in wanted]
+        texts = {field.name for field in file.schema_arrow if field.type in (pa.string(), pa.large_string())}
+
+        def can_stay_coded(chunk: Any) -> bool:
+            return chunk.path_in_schema in texts and not any("DELTA" in name for name in chunk.encodings)
+
         for index in range(file.num_row_groups):
             # Reading no rows raises for a damaged footer, where asking for its columns aborts the process.
             next(file.reader.iter_batches(0, [index], leaves, use_threads=False), None)
@@ -88,8 +93,13 @@ class ColumnarFile(RowFile[tuple[int, pa.Table]]):
                 if chunk.physical_type == "BYTE_ARRAY"
                 and chunk.num_values * chunk.total_uncompressed_size > _PIECE_BYTES
             }
-            size += self._text_bytes(file.metadata, index, unbounded) if unbounded else 0
-            yield from file.iter_batches(_rows_within(size, group.num_rows), [index], columns)
+            if unbounded and size <= _PIECE_BYTES and all(map(can_stay_coded, unbounded.values())):
+                # A small group is read whole as dictionaries, and the caller decodes as much as fits.
+                with self._open(metadata=file.metadata, read_dictionary=list(unbounded)) as coded:
+                    yield from coded.iter_batches(group.num_rows, [index], columns)
+            else:
+                size += self._text_bytes(file.metadata, index, unbounded) if unbounded else 0
+                yield from file.iter_batches(_rows_within(size, group.num_rows), [index], columns)
             first_row += group.num_rows
 
     def _text_bytes(self, metadata: Any, group: int, chunks: dict[int, Any]) -> int:

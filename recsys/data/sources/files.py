@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
@@ -178,8 +178,21 @@ def _matches(path: Path, pattern: str) -> set[Path]:
     # A name that exists is not a pattern, whatever brackets it holds.
     if path.exists():
         return _files_at(path)
-    found = (Path(match) for match in glob.glob(pattern, recursive=True))
-    return _files_among(match for match in found if may_hold_rows(Path(match.name)))
+    files = _files_among(match for match in _glob(Path(pattern).parts) if may_hold_rows(Path(match.name)))
+    # A folder that links lead to counts once, by its shortest path. Linked files may be equal parts.
+    longest_first = sorted(files, key=lambda file: (len(file.parts), file), reverse=True)
+    return set({(file.parent.resolve(), file.name): file for file in longest_first}.values())
+
+
+def _glob(parts: Sequence[str]) -> Iterator[Path]:
+    """The library's own `**` would follow links that lead back, without end."""
+    at = parts.index("**") if "**" in parts else len(parts)
+    for top in map(Path, glob.glob(str(Path(*parts[:at])))):
+        if at == len(parts):
+            yield top
+        else:
+            for folder, _ in _walk(top):
+                yield from _glob((glob.escape(folder), *(parts[at + 1 :] or "*")))
 
 
 def _files_among(paths: Iterable[Path]) -> set[Path]:
@@ -189,20 +202,22 @@ def _files_among(paths: Iterable[Path]) -> set[Path]:
 
 def _files_at(path: Path) -> set[Path]:
     if path.is_dir():
-        return _files_among(file for file in _walk(path) if may_hold_rows(file.relative_to(path)))
+        files = (Path(folder, name) for folder, names in _walk(path) for name in names)
+        return _files_among(file for file in files if may_hold_rows(file.relative_to(path)))
     if not path.is_file():
         raise DataError(f"{path} is not a regular file")
     return {path}
 
 
-def _walk(top: Path) -> Iterator[Path]:
+def _walk(top: Path) -> Iterator[tuple[str, list[str]]]:
     """Links to folders are followed, but to each folder once: one that leads back would repeat the rows."""
     seen = set()
     for folder, inner, names in os.walk(top, followlinks=True):
         is_new = (real := os.path.realpath(folder)) not in seen
         seen.add(real)
         inner[:] = sorted(name for name in inner if is_new and not name.startswith("."))
-        yield from (Path(folder, name) for name in names if is_new)
+        if is_new:
+            yield folder, names
 
 
 def _live(files: set[Path]) -> set[Path]:
