@@ -110,7 +110,7 @@ def _replayed(
         return ((own, np.ones(len(own), np.uint8)) for own in tables)
 
     with connect(folder) as engine:
-        return tables, Replay(in_one_era, schema, encoder.past, engine, folder, may_be_stored=True).seen_by(1)
+        return tables, Replay(in_one_era, schema, encoder.past, engine, folder).seen_by(1)
 
 
 def read_rows(path: str | os.PathLike[str], encoder: FeatureEncoder) -> Iterator[pa.Table]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from recsys.data import DataError, DatasetConfig, FeatureEncoder, prepare, read_batches
+from recsys.data import DataError, DatasetConfig, DataWarning, FeatureEncoder, prepare, read_batches
 from tests.data.click_log import whole
 
 START = 1_700_000_000
@@ -271,6 +271,45 @@ def test_a_rows_labels_reach_no_feature_of_it_or_of_any_row_up_to_its_time(tmp_p
     assert min(changed) > log[0]["time"]
     pairs = zip(log, features(predicted_before), features(predicted_after), strict=True)
     assert all(one == other for row, one, other in pairs if row["time"] <= log[0]["time"])
+
+
+def counts(batch, encoder):
+    at = encoder.dense_keys.index("user_count")
+    return (
+        np.expm1(batch.dense[:, at].numpy() * encoder.dense_scale[at] + encoder.dense_mean[at])
+        .round()
+        .tolist()
+    )
+
+
+def test_a_late_row_costs_nothing_that_is_stored_and_a_repeated_one_counts_once(tmp_path):
+    log = [{"user": "u", "item": at, "time": START + at, "click": 1} for at in range(60)]
+    settings = {"histories": {"clicked": CLICKED | {"length": 5}}, "rates": {"user": {"by": "user"}}}
+    first = prepare(configure(tmp_path, log[:30], test=log[30:40], **settings)).encoder
+
+    def go_on(rows):
+        config = configure(tmp_path / "next", rows, **settings)
+        data = prepare(config, encoder=first, add_counts=True)
+        found = counts(whole(data.train), first)
+        assert counts(scored(rows, first, labels=True), first) == found
+        assert counts(whole(prepare(config, encoder=data.encoder).train), first) == found
+        return found, "start amid" in data.summary
+
+    assert go_on([log[0] | {"time": START - 9}, *log[40:]]) == ([0, *range(41, 61)], False)
+    assert go_on(log[30:]) == ([*range(30, 60)], False)
+    assert go_on(log) == ([*range(60)], False)
+    assert go_on(log[27:]) == ([*range(33)], True)
+
+
+def test_times_in_another_unit_than_the_runs_draw_a_warning(tmp_path):
+    log = clicks(a=1, b=2)
+    with pytest.warns(DataWarning) as caught:
+        prepare(configure(tmp_path, log, time_unit="ms"))
+    assert any("check dataset.time_unit" in str(own.message) for own in caught)
+    data = prepare(configure(tmp_path, [row | {"time": row["time"] * 1000} for row in log], time_unit="ms"))
+    assert "time_unit" not in data.summary
+    with pytest.warns(DataWarning, match="decades before the run's"):
+        scored(log, data.encoder, labels=False)
 
 
 def test_what_is_stored_does_not_grow_with_the_log(tmp_path):

@@ -197,7 +197,9 @@ def build_entry(
             encoder = grow_encoder(encoder, shares(), config, is_first=given is None)
         # The model that must know the ids of these rows, unless it is about to learn them.
         trained, cold_starts = None if grows else given, ColdStarts(encoder)
-        encoder, pasts = _with_past(encoder.replaced(side_rows=side_rows), partition, parts, Path(staging))
+        encoder, pasts = _with_past(
+            encoder.replaced(side_rows=side_rows), partition, parts, Path(staging), doubts
+        )
         profile = Profile(schema, total)
         unknown: dict[str, np.ndarray] = {}
         writers = [SplitWriter(folder / f"{name}.records", encoder.layout) for name in SPLITS]
@@ -293,7 +295,7 @@ def _read(
 
 
 def _with_past(
-    encoder: FeatureEncoder, partition: Partition, parts: Collection[str], staging: Path
+    encoder: FeatureEncoder, partition: Partition, parts: Collection[str], staging: Path, doubts: list[str]
 ) -> tuple[FeatureEncoder, dict[int, Past]]:
     """The encoder with its histories and rates brought to the end of the rows, and what each split sees."""
     if not encoder.schema.timelines:
@@ -305,6 +307,11 @@ def _with_past(
     own_files = [SPLITS.index(name) + 1 for name in parts if name != "train"]
     with connect(staging) as engine:
         replay = Replay(log, encoder.schema, encoder.past, engine, staging)
+        if replay.cuts_a_split:
+            doubts.append(
+                "these rows start amid those that the model has seen, so histories and rates lose part of "
+                "what came before them; to keep it, give only the rows that follow"
+            )
         pasts = {at: replay.seen_by(at + 1) for at, name in enumerate(SPLITS) if partition.sizes[name]}
         return encoder.replaced(past=replay.ending(own_files)), pasts
 

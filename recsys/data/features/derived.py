@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from recsys.data.arrays import bag_lengths, make_bags
+from recsys.data.errors import warn
 from recsys.data.features.parsing import TIME
 from recsys.data.features.past import LABEL_STEPS, Past, joint_key
-from recsys.data.features.times import SECOND
+from recsys.data.features.times import NEAR_1970, SECOND
 from recsys.data.schema import ALL_ROWS, BINARY, FRACTIONS, History, Rate, Schema
 
 Columns = Mapping[str, Any]  # NumPy arrays, and Arrow's for lists.
@@ -67,6 +68,11 @@ def derived_columns(schema: Schema) -> Iterator[Derived]:
 def derive(columns: Columns, schema: Schema, past: Past) -> dict[str, Any]:
     """From parsed and joined `columns`, of which no label is read. Numbers are float32, and ids hashes."""
     derived: dict[str, Any] = {}
+    if past.end is not None and len(columns[TIME]) and columns[TIME].max() < NEAR_1970 < past.end:
+        warn(
+            f"the times in column {schema.time!r} are decades before the run's, so histories and rates are "
+            f"empty; the model counts them in {schema.time_unit}"
+        )
     for part in schema.time_features:
         seconds, first, count = _CLOCK[part]
         derived[f"{schema.time}_{part}"] = ((columns[TIME] // (seconds * SECOND) + first) % count).astype(

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -65,11 +66,16 @@ class Past:
 
     Attributes:
         timelines: By the name of a history or a rate.
-        marks: `[ERAS]`, uint64: the `time_mark` of each era that had files of its own, or else 0.
+        marks: `[ERAS]`, uint64: the `time_mark` of each of the run's splits, by its era.
     """
 
     timelines: Mapping[str, Timeline] = field(default_factory=dict)
     marks: np.ndarray = field(default_factory=lambda: np.zeros(ERAS, np.uint64))
+
+    @cached_property
+    def end(self) -> int | None:
+        """The time of the last event."""
+        return max((int(own.times.max()) for own in self.timelines.values() if len(own.times)), default=None)
 
     def arrays(self) -> dict[str, np.ndarray]:
         arrays = {"marks": self.marks} if self.timelines else {}

@@ -27,15 +27,18 @@ if TYPE_CHECKING:
 Log = Callable[[], Iterable[tuple[pa.Table, np.ndarray]]]
 
 _BATCH_ROWS = 1 << 17
+_LATE_SHARE = 0.1
 _NEVER = np.iinfo(np.int64).max
 
 
 class Replay:
     """A log, after what `stored` knows of the time before it. Its arrays are files in `folder`.
 
-    Args:
-        may_be_stored: Whether the log may be one that `stored` ends in, such as its run's test file. It then
-            follows the same rows as it did in the run, even any that are not earlier than all of it.
+    So that no row counts twice, the log takes the place of what it repeats:
+
+    - The rows of the stored run, or of one of its splits, follow the same eras as they did in that run.
+    - One with over `_LATE_SHARE` of its rows before the stored end is all that happened from its start on.
+    - Any other is new, with some rows that came late.
     """
 
     def __init__(
@@ -45,24 +48,38 @@ class Replay:
         stored: Past,
         engine: "DuckDBPyConnection",
         folder: Path,
-        *,
-        may_be_stored: bool = False,
     ) -> None:
         self._log, self._schema, self._stored = log, schema, stored
         self._engine, self._folder = engine, folder
         self._first, self._last = np.full(ERAS, _NEVER), np.full(ERAS, -_NEVER)
         self._marks = np.zeros(ERAS, np.uint64)
+        self._cut = _NEVER  # Stored events from this time on are left out.
+        total = early = 0
         for rows, eras in log():
             for era in np.unique(eras):
                 times = rows[TIME].to_numpy()[eras == era]
                 self._first[era] = min(self._first[era], times.min())
                 self._last[era] = max(self._last[era], times.max())
                 self._marks[era : era + 1] += time_mark(times)
-        known = np.flatnonzero(stored.marks == self._marks.sum())
-        self._stored_as = known[-1] if may_be_stored and len(known) else None
+                total += len(times)
+                early += 0 if stored.end is None else np.count_nonzero(times < stored.end)
+        mark = self._marks.sum()
+        repeated = [1] if stored.marks.sum() == mark else np.flatnonzero(stored.marks == mark).tolist()
+        self._stored_eras = repeated[-1] if repeated else ERAS
+        if not repeated and early > _LATE_SHARE * total:
+            self._cut = self._first.min()
         self._last[0] = self._first.min()
         self._events = {own.name: self._stage(own) for own in schema.timelines}
         self._sorted: dict[int, Past] = {}
+
+    @property
+    def cuts_a_split(self) -> bool:
+        """Whether the log starts amid one of the stored eras, whose totals cannot be taken apart there."""
+        sides = (
+            ({*np.unique(own.eras[own.times < self._cut])}, {*np.unique(own.eras[own.times >= self._cut])})
+            for own in self._stored.timelines.values()
+        )
+        return any(kept & dropped for kept, dropped in sides)
 
     def seen_by(self, era: int) -> Past:
         """For the rows of one era. Its arrays are memory-mapped."""
@@ -101,7 +118,7 @@ class Replay:
                 """
             mapped = self._timeline(own, query)
             timelines[own.name] = Timeline(**{name: array.copy() for name, array in vars(mapped).items()})
-        return Past(timelines, self._marks * np.isin(np.arange(ERAS), list(own_files)))
+        return Past(timelines, self._marks)
 
     def _stage(self, own: History | Rate) -> Path:
         path = Path(tempfile.mkdtemp(dir=self._folder), "events")
@@ -109,9 +126,8 @@ class Replay:
         return path
 
     def _inherited(self, own: History | Rate) -> pa.Table:
-        """From its first row on, the log is all that happened. So no row is counted twice."""
-        stored, first = self._stored.timelines[own.name], self._first.min()
-        kept = stored.times < first if self._stored_as is None else stored.eras < self._stored_as
+        stored = self._stored.timelines[own.name]
+        kept = (stored.times < self._cut) & (stored.eras < self._stored_eras)
         if isinstance(own, History):
             values = [stored.items, *stored.values.T]
         else:

@@ -8,9 +8,11 @@ import numpy as np
 import pyarrow as pa
 from tabulate import tabulate
 
+from recsys.config.dataset import TIME_UNITS
 from recsys.data.arrays import MISSING_HASH, bag_lengths, bag_values, mix, plain, vector_values
 from recsys.data.features.encoder import FeatureEncoder
 from recsys.data.features.parsing import TIME
+from recsys.data.features.times import NEAR_1970
 from recsys.data.schema import BINARY, Schema
 
 _KEPT_HASHES = 16_384  # Counts above this are estimates, with a standard error under 1%.
@@ -20,6 +22,7 @@ _FEWEST_STEPS = 100  # Of float32, within a dense column.
 _GIVEAWAY_AUC = 0.99
 _FEWEST_OF_A_CLASS = 10
 _FEWEST_ROWS = 20
+_FIRST_SERIAL_DATE = 30_000  # A spreadsheet's number for a day in 1982.
 
 
 @dataclass
@@ -179,6 +182,14 @@ def misleading_columns(profile: Profile, rounded: Sequence[str]) -> Iterator[str
                 return f"column {name!r} gives {which} away: {clue} predicts it almost perfectly{remedy}"
         return None
 
+    if profile.times:
+        # Times that count from the log's own start are near 1970 too, but begin near 0.
+        first, last = min(profile.times), max(profile.times)
+        if first >= _FIRST_SERIAL_DATE * TIME_UNITS[schema.time_unit] and last < min(2 * first, NEAR_1970):
+            yield (
+                f"column {schema.time!r} is read as {schema.time_unit} since 1970, which puts it before "
+                "1974; check dataset.time_unit, or write dates like 2024-05-31"
+            )
     for name, missing in profile.missing_vectors.items():
         if missing == profile.rows:
             yield f"column {name!r} has no values{remedy}"

@@ -12,6 +12,8 @@ from recsys.data.errors import DataError
 from recsys.data.features.values import first_failure, refuse
 
 SECOND = TIME_UNITS["s"]
+# A count since 1970 in too coarse a unit, or a date written as a number, falls before this, in 1973.
+NEAR_1970 = 10**17
 # In int64 these leave room for the difference of any two times, and for a lag.
 _EARLIEST, _LATEST = -2 * 10**18, 7 * 10**18
 _YEARS = "from 1907 to 2190"

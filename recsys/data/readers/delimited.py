@@ -75,7 +75,7 @@ class DelimitedFile(RowFile[Block]):
     @property
     def _is_unlabelled(self) -> bool:
         """With no label in it, a line with no values might have been meant as a row."""
-        return self.schema.label not in self.positions
+        return bool(self.schema.targets) and self.schema.label not in self.positions
 
     def _notice_skipped_lines(self, block: Block) -> None:
         data = b"\n" + (block.data if len(self.names) > 1 else block.data.rstrip())
