@@ -110,6 +110,16 @@ def test_a_condition_that_is_no_label_is_no_feature_either(tmp_path):
     assert data.encoder.sequences[0].extras == ("clicked_age", "clicked_click")
 
 
+def test_a_column_with_a_historys_name_must_be_ignored_by_name(tmp_path):
+    log = [row | {"clicked": ["e"]} for row in clicks(a=1, b=2)]
+    with pytest.raises(DataError, match="two columns would be called 'clicked'"):
+        prepare(configure(tmp_path, log, ignore_others=True))
+    data = prepare(configure(tmp_path, log, ignore=["clicked"]))
+    assert spelled(whole(data.train), data.encoder) == ["", "a"]
+    assert spelled(scored(log, data.encoder, labels=True), data.encoder) == ["", "a"]
+    assert spelled(scored(log, data.encoder, labels=False), data.encoder) == ["e", "e"]
+
+
 def features(batch):
     """Row by row."""
     return list(zip(batch.dense.tolist(), *(bags(batch, name) for name in batch.sparse.keys), strict=True))
@@ -350,6 +360,7 @@ def test_predicting_needs_no_engine(tmp_path, monkeypatch):
             "in both dataset.labels and dataset.histories",
         ),
         ({"histories": {"User": CLICKED}}, "two columns would be called 'User'"),
+        ({"time": "click"}, "is a label, so it cannot be dataset.time"),
         ({"rates": {"own": {"by": "click"}}}, "own.by needs single ids"),
         ({"rates": {"own": {"by": "user", "of": "item"}}}, "'item', which is not a label"),
         ({"rates": {"clicked": {"by": "user"}}}, "both have 'clicked'"),

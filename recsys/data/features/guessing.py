@@ -29,7 +29,7 @@ def guess_role(column: pa.Array, name: str, typed: bool, separator: str) -> tupl
         if pa.types.is_nested(items.type) or guess_role(items, name, False, separator)[0] == "dense":
             raise DataError(
                 f"column {name!r} holds lists of something other than ids; name it in dataset.list_weights, "
-                "dataset.lists or dataset.ignore"
+                "dataset.vectors, dataset.lists or dataset.ignore"
             )
         return "lists", None
     if pa.types.is_nested(kind):

@@ -1,6 +1,6 @@
 """The settings that relate columns to each other, as parts of a schema: time, side tables and histories."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from recsys.config.dataset import DatasetSettings
@@ -95,8 +95,10 @@ def join_order(tables: Sequence[SideTable], own: Sequence[str]) -> tuple[SideTab
     return tuple(ordered)
 
 
-def check_relations(schema: Schema, roles: Mapping[str, str]) -> None:
-    """`roles` has every column that is not ignored."""
+def check_relations(schema: Schema, read: Iterable[str], passed_over: Iterable[str]) -> None:
+    """`read` are the files' columns that are used, and `passed_over` those that no setting names."""
+    if schema.time in schema.targets:
+        raise DataError(f"column {schema.time!r} is a label, so it cannot be dataset.time")
     sources: dict[str, str] = {}
     for table in schema.side_tables:
         if not table.columns:
@@ -116,12 +118,14 @@ def check_relations(schema: Schema, roles: Mapping[str, str]) -> None:
     for name in attended:
         if name in schema.list_weights or attended.count(name) > 1:
             raise DataError(f"dataset.sequences must name {name!r} once, and dataset.list_weights not at all")
-    taken = set(map(name_key, roles))
+    # Prediction would take a column with a history's name for the history.
+    taken = {*map(name_key, read), *({*map(name_key, passed_over)} & {*map(name_key, schema.history_lists)})}
     for name in (*(own.name for own in schema.histories), *(own.name for own in derived_columns(schema))):
         if name_key(name) in taken:
             raise DataError(
                 f"two columns would be called {name!r}, and one of them is worked out from the others; "
-                "rename the history or the rate, or name the file's column in dataset.ignore"
+                "rename the history or the rate, or if the file's column means the same, name it in "
+                "dataset.ignore"
             )
         taken.add(name_key(name))
 

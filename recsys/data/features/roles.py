@@ -209,7 +209,8 @@ def _infer_roles(
         for table in tables
     ]
     schema = replace(schema, side_tables=join_order(tables, own))
-    check_relations(schema, roles)
+    ignored = set(map(name_key, config.ignore))
+    check_relations(schema, names, (name for name in sampler.seen if name_key(name) not in ignored))
     if not (schema.features or schema.rates):
         raise DataError(f"{paths[0]} has no column to learn from besides the label {schema.label!r}")
     has_ids = schema.categorical or schema.lists or schema.time_features

@@ -133,7 +133,10 @@ def _describe(profile: Profile, encoder: FeatureEncoder) -> Iterator[tuple[str, 
         mean = profile.label_sums[name] / max(profile.labelled[name], 1)
         role = f"label{rule}, {mean:.1%} positive" if kind == BINARY else f"{kind} label, mean {mean:.4g}"
         yield name, role, "", f"{1 - profile.labelled[name] / profile.rows:.1%}" if schema.labels else "", ""
-    for role, own in (("weight", schema.weight), *(("key", name) for name in schema.keys)):
+    others = {
+        history.where: "condition" for history in schema.histories if history.where not in schema.targets
+    }
+    for own, role in (others | {schema.weight: "weight"} | dict.fromkeys(schema.keys, "key")).items():
         if own is not None:
             yield own, role, "", "", ""
     if schema.time is not None:
