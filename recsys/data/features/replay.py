@@ -62,7 +62,7 @@ class Replay:
                 self._last[era] = max(self._last[era], times.max())
                 self._marks[era : era + 1] += time_mark(times)
                 total += len(times)
-                early += 0 if stored.end is None else np.count_nonzero(times < stored.end)
+                early += 0 if stored.end is None else int(np.count_nonzero(times < stored.end))
         mark = self._marks.sum()
         repeated = [1] if stored.marks.sum() == mark else np.flatnonzero(stored.marks == mark).tolist()
         self._stored_eras = repeated[-1] if repeated else ERAS
