@@ -57,7 +57,7 @@ class Run:
         return self._folder.read_metrics()
 
     def predict(self, rows: Any, **form: str | None) -> np.ndarray:
-        """Click probabilities, float32 `[rows]`."""
+        """Float32 `[rows]` of probabilities, or with `dataset.labels` `[rows, labels]`."""
         return self._predictor().predict(rows, **form)
 
     def evaluate(self, rows: Any, **options: Any) -> dict[str, Any]:
