@@ -39,13 +39,14 @@ class Feature(NamedTuple):
     salt: int
     full_dim: int  # of the table that this one is a column shard of
     row_step: int
+    resident_rows: int  # those of its cache, if it has one
 
 
 FIELDS = tl.constexpr(len(Feature._fields))
 TABLE, ROWS, DIM, COLUMN, MODE, PADDING, FIRST_KEY, BY_FREQUENCY, FIRST_ROW, FIRST_COLUMN, SALT, FULL_DIM = (
-    tl.constexpr(index) for index in range(FIELDS.value - 1)
+    tl.constexpr(index) for index in range(FIELDS.value - 2)
 )
-ROW_STEP = tl.constexpr(FIELDS.value - 1)
+ROW_STEP, RESIDENT_ROWS = tl.constexpr(FIELDS.value - 2), tl.constexpr(FIELDS.value - 1)
 
 # A row of places: whether the launch covers the feature's table, then a distance per kind of tensor.
 PLACE_FIELDS = tl.constexpr(5)
@@ -62,6 +63,13 @@ def field(features, feature, FIELD: tl.constexpr):
 @triton.jit
 def place(places, feature, FIELD: tl.constexpr):
     return tl.load(places + feature * PLACE_FIELDS + FIELD)
+
+
+@triton.jit
+def slot_at(slots, position, resident_rows, live):
+    """Where in its table's cache an id's row lies, and whether it does. After bad input it may not."""
+    slot = tl.load(slots + position, live, -1)
+    return slot, (slot >= 0) & (slot < resident_rows)
 
 
 @triton.jit

@@ -17,6 +17,7 @@ from .geometry import (
     FIRST_KEY,
     MEAN,
     MODE,
+    RESIDENT_ROWS,
     SELECTED,
     WEIGHT,
     Geometry,
@@ -28,6 +29,7 @@ from .geometry import (
     keep_if_captured,
     locate,
     place,
+    slot_at,
 )
 
 
@@ -43,6 +45,7 @@ def per_id_kernel(
     counts,
     gradient,
     winners,
+    slots,
     products,  # [num_ids]; None to add the gradients into the tables instead
     num_ids,
     num_keys,
@@ -65,6 +68,9 @@ def per_id_kernel(
     used = live & (key < num_keys) & (place(places, feature, SELECTED) != 0)
     dim = dim_of(features, feature, COMMON_DIM, ALIGN)
     row = key - field(features, feature, FIRST_KEY)
+    if slots is not None:
+        row, used = slot_at(slots, position, field(features, feature, RESIDENT_ROWS), used)
+        row = row.to(tl.int64)
     rows = tables + aligned(place(places, feature, WEIGHT), ALIGN) + row * dim
     source = aligned(example.to(tl.int64) * row_stride + field(features, feature, COLUMN), ALIGN)
 
@@ -108,7 +114,7 @@ def _launch(
             places.matrix,
             base,
             gradient=gradient,
-            **{"scales": None, "frequencies": None, "counts": None, "products": None, **tensors},
+            **dict.fromkeys(("scales", "frequencies", "counts", "slots", "products")) | tensors,
             num_ids=keys.shape[0],
             num_keys=geometry.num_keys,
             row_stride=gradient.stride(0),
@@ -141,6 +147,7 @@ def per_sample_gradient(
     counts: Tensor | None,
     gradient: Tensor,
     winners: Tensor | None,
+    slots: Tensor | None,
 ) -> Tensor:
     """The gradient of the per-sample weights: each id's row times its bag's output gradient."""
     base, starts = distances(weights)
@@ -148,6 +155,6 @@ def per_sample_gradient(
     products = torch.empty_like(trace.keys, dtype=compute_dtype(base.dtype))
     _launch(
         geometry, places, base, gradient,
-        keys=trace.keys, bags=trace.bags, counts=counts, winners=winners, products=products,
+        keys=trace.keys, bags=trace.bags, counts=counts, winners=winners, slots=slots, products=products,
     )  # fmt: skip
     return products

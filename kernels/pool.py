@@ -20,6 +20,7 @@ from .geometry import (
     MEAN,
     MODE,
     PADDING,
+    RESIDENT_ROWS,
     ROWS,
     WEIGHT,
     Geometry,
@@ -31,6 +32,7 @@ from .geometry import (
     keep_if_captured,
     locate,
     place,
+    slot_at,
 )
 from .launch import Forms, Launcher, forms
 from .quantized_pool import pool_packed, row_alignments
@@ -56,7 +58,9 @@ class Options(NamedTuple):
 
 
 @triton.jit
-def _pool_floats(table, share, bag, counts, winners, OPTIONS: tl.constexpr, TILE: tl.constexpr):
+def _pool_floats(
+    table, share, bag, counts, winners, slots, resident_rows, OPTIONS: tl.constexpr, TILE: tl.constexpr
+):
     """Pool a program's `share` of the bags. Returns the position of a bad id, or -1."""
     COMPUTE: tl.constexpr = tl.float64 if table.dtype.element_ty == tl.float64 else tl.float32
     rows, dim, mode, padding, first_column, ids, per_sample_weights, start, end, target, live = share
@@ -77,6 +81,8 @@ def _pool_floats(table, share, bag, counts, winners, OPTIONS: tl.constexpr, TILE
             used = in_bag & in_table
             if OPTIONS.skip_padding:
                 used &= row != padding
+            if slots is not None:
+                row, used = slot_at(slots, position, resident_rows, used)
             cells = table + columns + spread(row, TILE).to(tl.int64) * dim
             value = tl.load(cells, spread(used, TILE) & in_row, 0.0).to(COMPUTE)
             if per_sample_weights is not None:
@@ -112,6 +118,7 @@ def pool_kernel(
     ids,
     offsets,
     per_sample_weights,
+    slots,  # like ids: where each one's row lies; None without a cache
     output,  # [batch_size, output_dim]
     counts,  # [num_features * batch_size]: ids pooled in each bag
     winners,  # like output: the position of the id that won max pooling
@@ -143,7 +150,8 @@ def pool_kernel(
     if OPTIONS.all_bits:
         culprit = pool_packed(table, index_maps, places, feature, share, OPTIONS, TILE)
     else:
-        culprit = _pool_floats(table, share, bag, counts, winners, OPTIONS, TILE)
+        resident_rows = field(features, feature, RESIDENT_ROWS)
+        culprit = _pool_floats(table, share, bag, counts, winners, slots, resident_rows, OPTIONS, TILE)
     if OPTIONS.report_ids and culprit >= 0:
         report(flag, mailbox, BAD_ID, sender, feature, tl.load(ids + culprit), 0, 0)
 
@@ -155,6 +163,7 @@ def pool(
     bags: Bags,
     outputs: tuple[Tensor, Tensor | None, Tensor | None],
     faults: FaultLine,
+    slots: Tensor | None,
 ) -> None:
     """Fill the output, and the counts and winners if given. All are contiguous; the batch is not empty."""
     (base, starts), map_base = distances(weights), None
@@ -173,10 +182,10 @@ def pool(
         (base.element_size(), base.data_ptr() % 8),
         tiles.guess_sizes(num_ids, len(geometry.features), batch_size),
         (faults.report_ids, padded),
-        forms(base, map_base, ids, offsets, per_sample_weights, *outputs),
+        forms(base, map_base, ids, offsets, per_sample_weights, slots, *outputs),
     )
     keep_if_captured(geometry, places)
-    inputs = (base, map_base, geometry.matrix, places.matrix, slices, ids, offsets, per_sample_weights)
+    inputs = (base, map_base, geometry.matrix, places.matrix, slices, ids, offsets, per_sample_weights, slots)
     launcher.launch(
         num_slices * -(-batch_size // rows),
         (*inputs, *outputs, faults.flag, faults.mailbox),

@@ -38,6 +38,7 @@ class Terms(NamedTuple):
     gradient: Tensor  # [batch, output_dim], with adjacent columns; contiguous if there are winners
     winners: Tensor | None
     by_frequency: bool  # whether tables that ask for it are divided by the run's length
+    slots: Tensor | None  # with a cache, where each id's row lies
 
 
 class Targets(NamedTuple):
@@ -165,7 +166,7 @@ def _reduce_chunk(
         leads = tl.where(long, slot == 0, length > 0)
         whole = leads & (kind == WHOLE)
         dim = dim_of(tables[0], spread(feature, TILE), OPTIONS.common_dim, OPTIONS.align)
-        rows = load_rows(tables, feature, tl.load(keys + start), dim, whole, OPTIONS, TILE, COMPUTE)
+        rows = load_rows(tables, feature, tl.load(keys + start), start, dim, whole, OPTIONS, TILE, COMPUTE)
 
         skip, stride = tl.where(long, slot, 0), tl.where(long, TILE.rows, 1)
         total = _terms(addends, start + skip, skip < length, dim, OPTIONS, TILE, COMPUTE)
@@ -182,7 +183,7 @@ def _reduce_chunk(
                 kind == FIRST_PIECE, first_piece_row(chunk, tl.cdiv(num_ids, OPTIONS.chunk)), chunk
             )
             tl.store(cells_of(piece_sums, row, TILE), total, spread(leads & ~whole, TILE))
-        update_rows(tables, rows, total, length, start, whole, settings, OPTIONS, TILE)
+        update_rows(tables, rows, total, length, start, settings, OPTIONS, TILE)
 
 
 @triton.jit
@@ -205,14 +206,14 @@ def _finish_hot_runs(
             start += chunk * CHUNK
             key = tl.load(keys + (chunk + 1) * CHUNK)
             dim = dim_of(tables[0], spread(feature, TILE), OPTIONS.common_dim, OPTIONS.align)
-            rows = load_rows(tables, feature, key, dim, slot == 0, OPTIONS, TILE, COMPUTE)
+            rows = load_rows(tables, feature, key, start, dim, slot == 0, OPTIONS, TILE, COMPUTE)
             # Only frequency scaling needs to know where in its last chunk the run ends.
             count = first_greater(keys, chunk + 3, chunks, key, TILE.rows * TILE.lanes, CHUNK) - chunk - 1
             end = (chunk + count) * CHUNK
             if OPTIONS.divide:
                 end = first_greater(keys, end, tl.minimum(end + CHUNK, num_ids), key, TILE.rows * TILE.lanes)
             total = sum_pieces(piece_sums, chunk, count, chunks, OPTIONS.fold, TILE)
-            update_rows(tables, rows, total, end - start, start, slot == 0, settings, OPTIONS, TILE)
+            update_rows(tables, rows, total, end - start, start, settings, OPTIONS, TILE)
 
 
 @triton.jit(do_not_specialize=["seed", "num_ids"])
@@ -231,6 +232,7 @@ def reduce_kernel(
     second_state,
     steps,
     row_squares,
+    slots,
     factor,  # a scalar that multiplies every gradient
     lr_tensor,
     lr: tl.float64,
@@ -245,7 +247,7 @@ def reduce_kernel(
     HOT: tl.constexpr,
 ):
     COMPUTE: tl.constexpr = piece_sums.dtype.element_ty
-    tables = (features, places, weights, first_state, second_state, steps, row_squares)
+    tables = (features, places, weights, first_state, second_state, steps, row_squares, order, slots)
     settings = read_settings(factor, lr_tensor, lr, eps, weight_decay, beta1, beta2, seed, OPTIONS, COMPUTE)
     if HOT:
         _finish_hot_runs(tables, keys, runs, piece_sums, num_ids, settings, OPTIONS, TILE)
@@ -269,13 +271,16 @@ def reduce_runs(
     `row_squares` `[ids]` receives the result of the action "squares". Given to row-wise Adagrad, it
     stands in for the rows' own sums of squares. Nothing happens if `hold` is non-zero on the device.
     """
-    (_, bags, scales), keys, order, gradient, winners, by_frequency = terms
+    (_, bags, scales), keys, order, gradient, winners, by_frequency, slots = terms
     action, lr, eps, weight_decay, betas, seed = settings
     num_ids, row_stride = order.shape[0], gradient.stride(0)
     if num_ids == 0:
         return
     lr_tensor, lr = (lr, 0.0) if isinstance(lr, Tensor) else (None, lr)
-    addends, rest = (keys, order, scales, gradient, winners), (*targets, row_squares, factor, lr_tensor)
+    addends, rest = (
+        (keys, order, scales, gradient, winners),
+        (*targets, row_squares, slots, factor, lr_tensor),
+    )
     align = math.gcd(places.align, row_stride)
     index_dtype = runs_dtype(geometry, gradient.shape[0] * row_stride // align)
     plan, finder, reducer, folder, finisher = _plan(

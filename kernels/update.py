@@ -1,6 +1,6 @@
 """What happens to a row once its gradient is summed: an optimizer's update, or a plain store.
 
-`tables` is the tuple (features, places, weights, first_state, second_state, steps, row_squares).
+`tables` is (features, places, weights, first_state, second_state, steps, row_squares, order, slots).
 """
 
 import triton
@@ -13,6 +13,7 @@ from .geometry import (
     FIRST_ROW,
     FIRST_STATE,
     FULL_DIM,
+    RESIDENT_ROWS,
     ROW_STEP,
     SALT,
     SECOND_STATE,
@@ -21,6 +22,7 @@ from .geometry import (
     aligned,
     field,
     place,
+    slot_at,
 )
 from .rounding import round_nearest, round_stochastic, uniform_noise
 from .rows import own_columns, spread, sum_each_row
@@ -72,12 +74,18 @@ def one_minus_exp(x):
 
 @triton.jit
 def load_rows(
-    tables, feature, key, dim, live, OPTIONS: tl.constexpr, TILE: tl.constexpr, COMPUTE: tl.constexpr
+    tables, feature, key, start, dim, live, OPTIONS: tl.constexpr, TILE: tl.constexpr, COMPUTE: tl.constexpr
 ):
     """The rows and their row-wise state. Called ahead of the sum, so that the loads overlap it."""
     features, places, weights, first_state = tables[0], tables[1], tables[2], tables[3]
     row, columns = key - field(features, feature, FIRST_KEY), own_columns(TILE)
-    row_start, mask = spread(row, TILE) * dim, spread(live, TILE) & (columns < dim)
+    slot = row
+    if tables[8] is not None:
+        slot, live = slot_at(
+            tables[8], tl.load(tables[7] + start), field(features, feature, RESIDENT_ROWS), live
+        )
+        slot = slot.to(tl.int64)
+    row_start, mask = spread(slot, TILE) * dim, spread(live, TILE) & (columns < dim)
     target = (
         weights + (aligned(spread(place(places, feature, WEIGHT), TILE), OPTIONS.align) + row_start) + columns
     )
@@ -86,17 +94,15 @@ def load_rows(
     if OPTIONS.action >= SGD or OPTIONS.decay:
         weight = tl.load(target, mask, 0.0).to(COMPUTE)
     if OPTIONS.action == ROWWISE_ADAGRAD:
-        moment = tl.load(first_state + place(places, feature, FIRST_STATE) + row, live, 0.0)
-    return feature, row, row_start + columns, mask, target, weight, moment
+        moment = tl.load(first_state + place(places, feature, FIRST_STATE) + slot, live, 0.0)
+    return feature, row, slot, live, row_start + columns, mask, target, weight, moment
 
 
 @triton.jit
-def update_rows(
-    tables, rows, gradient, length, start, live, settings, OPTIONS: tl.constexpr, TILE: tl.constexpr
-):
-    """Act on the `rows` that are `live`. Their runs have `length` ids from the sorted index `start` on."""
-    features, places, weights, first_state, second_state, steps, row_squares = tables
-    feature, row, cells, mask, target, weight, moment = rows
+def update_rows(tables, rows, gradient, length, start, settings, OPTIONS: tl.constexpr, TILE: tl.constexpr):
+    """Act on the `rows` that are live. Their runs have `length` ids from the sorted index `start` on."""
+    features, places, weights, first_state, second_state, steps, row_squares, _order, _slots = tables
+    feature, row, slot, live, cells, mask, target, weight, moment = rows
     scale, lr, eps, weight_decay, rate1, rate2, log_beta1, log_beta2, seed = settings
     COMPUTE: tl.constexpr = gradient.dtype
     STORED: tl.constexpr = weights.dtype.element_ty
@@ -126,7 +132,7 @@ def update_rows(
                 moment += squares / field(features, feature, FULL_DIM).to(COMPUTE)
             # A wide row spans warps, and all must have read the old state before one replaces it.
             tl.debug_barrier()
-            tl.store(first_state + place(places, feature, FIRST_STATE) + row, moment, live)
+            tl.store(first_state + place(places, feature, FIRST_STATE) + slot, moment, live)
             weight -= spread(lr / (tl.sqrt(moment) + eps), TILE) * gradient
         else:
             first_at = (

@@ -12,6 +12,7 @@ import torch
 from recsys.errors import ConfigError
 
 Device = torch.device | str | int | None
+HOST = torch.device("cpu")
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -54,7 +55,9 @@ def identify(device: torch.device) -> str:
 def device_memory(device: torch.device, sharers: int = 1) -> int | None:
     """The most bytes that each of `sharers` processes can have on a device. None if there is no telling."""
     if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory // sharers
+        allowed = torch.cuda.get_per_process_memory_fraction(device)
+        total = torch.cuda.get_device_properties(device).total_memory
+        return min(total // sharers, int(total * allowed))
     limits = []
     if device.type == "cpu":
         with suppress(AttributeError, OSError, ValueError):
@@ -67,6 +70,15 @@ def device_memory(device: torch.device, sharers: int = 1) -> int | None:
             own = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
             limits += [limit for limit in own if limit != resource.RLIM_INFINITY]
     return min(limits, default=None)
+
+
+def check_host_memory(need: int, memory: float | None, what: str) -> None:
+    """Pinned memory cannot be swapped out, so asking for too much could take the machine down."""
+    if memory is not None and need > memory:
+        raise ValueError(
+            f"{what} do not fit on the host: they need {format_bytes(need)}, and it has "
+            f"{format_bytes(memory)}; use fewer rows or columns, a 16-bit type, or more hosts"
+        )
 
 
 def format_bytes(count: float) -> str:

@@ -14,6 +14,8 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 never_compiled = torch._disable_dynamo
 # Whether the running backward pass will reach a node: `autograd.grad` passes over some.
 will_reach = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
+# Whether the running backward pass was asked to retain its graph.
+graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
 version_of = attrgetter("_version")  # counts a tensor's in-place changes
 running_ddp = DistributedDataParallel._get_active_ddp_module
 add_each_, multiply_each_ = torch._foreach_add_, torch._foreach_mul_

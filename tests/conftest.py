@@ -48,6 +48,7 @@ if HAS_TRITON and not HAS_GPU:
         import_module("recsys.ops.triton_backend")
         import_module("recsys.ops.triton_towers")
         import_module("recsys.ops.triton_routing")
+        import_module("recsys.ops.triton_directory")
     _speed_up_the_interpreter()
 
 

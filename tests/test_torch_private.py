@@ -34,6 +34,14 @@ def test_backward_knows_which_nodes_it_will_reach():
     assert reached == [False, True]
 
 
+def test_backward_knows_whether_it_keeps_its_graph():
+    product, kept = torch.ones(1, requires_grad=True) * 2, []
+    product.grad_fn.register_prehook(lambda _: kept.append(torch_private.graph_is_kept()))
+    product.backward(retain_graph=True)
+    product.backward()
+    assert kept == [True, False]
+
+
 def test_changes_in_place_are_made_and_counted():
     values = torch.tensor([2.0])
     before = torch_private.version_of(values)

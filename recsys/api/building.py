@@ -8,7 +8,7 @@ import torch
 
 from recsys.config.settings import AUTO, ModelSettings, TrainerSettings, TrainSettings
 from recsys.data import FeatureEncoder, PreparedData
-from recsys.devices import device_memory, format_bytes, identify
+from recsys.devices import HOST, device_memory, format_bytes, identify
 from recsys.distributed import Plan, plan_sharding
 from recsys.errors import ConfigError
 from recsys.models import Features, NamedTower, Task
@@ -24,6 +24,14 @@ from recsys.training.world import World
 STEPS_FOR_A_GRAPH = 200
 STEPS_FOR_COMPILING = 20_000
 EXPECTED_AUTO_EPOCHS = 4
+# Small batches only help the optimizer; scoring is faster in large ones.
+MIN_EVALUATION_BATCH_SIZE = 4096
+# Tables that would take more of a GPU than this go to the host, of which they may pin as much.
+USABLE_SHARE = 0.9
+
+
+def evaluation_batch_size(trainer: TrainerSettings, world: World) -> int:
+    return max(trainer.batch_size, MIN_EVALUATION_BATCH_SIZE * world.size)
 
 
 def check_own_tower(model: ModelSettings, *, has_labels: bool) -> None:
@@ -150,11 +158,15 @@ def build_step(
 ) -> tuple[TrainStep, ModelDescription]:
     description = _describe_model(settings, data.encoder)
     trainer, plan = settings.trainer, _plan_tables(settings, description, data, device, world)
+    # Such a lookup waits for the device.
+    waits = world.size > 1 and any(spec.raw_ids or spec.cache_rows for spec in plan.specs)
+    if waits and trainer.cuda_graph:
+        raise ConfigError("trainer.cuda_graph=true cannot go with raw ids or cached tables on several ranks")
     # Not torch.manual_seed, which would reach the generators of other GPUs.
     torch.default_generator.manual_seed(settings.seed)
     if device.type == "cuda":
         torch.cuda.manual_seed(settings.seed)
-    model = description.build(device, plan=plan if world.size > 1 else None)
+    model = description.build(device, plan=plan)
     step = TrainStep(
         model,
         Optimizers(model, settings.optimizer),
@@ -177,7 +189,7 @@ def build_step(
     step.speed_up(
         rows / world.size,
         compiled=choose(trainer.compile, STEPS_FOR_COMPILING),
-        replayed=choose(trainer.cuda_graph, STEPS_FOR_A_GRAPH),
+        replayed=choose(trainer.cuda_graph, STEPS_FOR_A_GRAPH) and not waits,
     )
     return step, description
 
@@ -188,26 +200,38 @@ def _plan_tables(
     """Refuses a model that does not fit, before any of it is allocated. All ranks get the same plan."""
     shardings = {spec.name: settings.tables.sharding for spec in model.tables}
     shardings |= {name: table.sharding for name, table in settings.tables.per_table.items() if table.sharding}
-    places = world.gather(identify(device))
-    memory = min(
-        filter(None, world.gather(device_memory(device, places.count(identify(device))))), default=None
-    )
+    memory, host_memory = (_least_memory(own, world) for own in (device, HOST))
     if memory is not None and model.target is None:
         memory -= _tower_bytes(model, memory)
+    spills = device.type == "cuda" and memory is not None and host_memory is not None
+    trainer, scored = settings.trainer, max(len(data.valid), len(data.test))
     try:
         return plan_sharding(
             model.tables,
             world_size=world.size,
-            batch_size=settings.trainer.batch_size,
+            batch_size=trainer.batch_size,
             bag_sizes={name: data.bag_sizes.get(name, 1) for spec in model.tables for name in spec.features},
-            memory_per_device=memory,
+            memory_per_device=memory and (USABLE_SHARE if spills else 1) * memory,
             dtype=model.dtype,
             optimizer=settings.optimizer.name,
             overrides={name: sharding for name, sharding in shardings.items() if sharding != AUTO},
+            host_memory=USABLE_SHARE * host_memory if host_memory and spills else None,
+            cache_fraction=settings.tables.cache_fraction,
+            # A step's rows stay while those of the next are prefetched.
+            cached_examples=max(
+                2 * trainer.batch_size * trainer.accumulation_steps,
+                min(evaluation_batch_size(trainer, world), scored),
+            ),
         )
     except ValueError as error:
         keys = "dataset.hash_rows, dataset.min_count, model.embedding_dim, tables.dtype and tables.sharding"
         raise ConfigError(f"{error}. The settings for that are {keys}") from error
+
+
+def _least_memory(device: torch.device, world: World) -> int | None:
+    """What every rank can have of its `device`, which it may share with others."""
+    sharers = world.gather(identify(device)).count(identify(device))
+    return min(filter(None, world.gather(device_memory(device, sharers))), default=None)
 
 
 def _tower_bytes(model: ModelDescription, memory: int) -> int:

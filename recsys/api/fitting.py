@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from recsys.api.building import build_step, check_own_tower, check_speed_settings
+from recsys.api.building import build_step, check_own_tower, check_speed_settings, evaluation_batch_size
 from recsys.api.run import Run
 from recsys.config.composing import Request, config_text, read_config
 from recsys.config.settings import CUSTOM, PRESET_GROUPS, TrainSettings
@@ -33,9 +33,6 @@ from recsys.training.reporting.scalars import ScalarLog
 from recsys.training.run_folder import Origin, RunFolder, Start, choose_start, new_run
 from recsys.training.step import TrainStep
 from recsys.training.world import World, joined_world
-
-# Small batches only help the optimizer; scoring is faster in large ones.
-MIN_EVALUATION_BATCH_SIZE = 4096
 
 
 def fit(
@@ -172,7 +169,12 @@ def train(settings: TrainSettings, *, verbose: bool) -> Trained:
         run = _open_run(settings, start, data.source, world, held)
         console = Console(data, run, settings.trainer) if verbose and world.is_first else None
         if console:
-            console.start(step, start, resumed=settings.resume is not None)
+            console.start(
+                step,
+                start,
+                resumed=settings.resume is not None,
+                wants_cache=bool(settings.tables.cache_fraction),
+            )
         for doubt in doubts if world.is_first else ():
             warnings.warn(doubt.message, stacklevel=3)
         if data.notice is not None and not verbose:
@@ -271,7 +273,7 @@ class _Job:
         world, size = self.step.world, self.settings.trainer.batch_size
         return Loader(
             split,
-            size if shuffle else max(size, MIN_EVALUATION_BATCH_SIZE * world.size),
+            size if shuffle else evaluation_batch_size(self.settings.trainer, world),
             shuffle=shuffle,
             seed=self.settings.seed,
             rank=world.rank,

@@ -35,6 +35,7 @@ FREE_ON_RESUME = (
     "resume",
     "checkpoint.*",
     "tables.*sharding",
+    "tables.cache_fraction",
     "optimizer.*lr",
     "optimizer.*weight_decay",
     "trainer.compile",
@@ -50,7 +51,7 @@ FIXED_BY_INIT = (
     *("model.*", "tables.*", "optimizer.name", "tasks.*.kind", "dataset.hash_sizes.*"),
     *(f"dataset.{key}" for key in ENCODING_SETTINGS),
 )
-FREE_ON_INIT = ("model.dropout", "tables.*sharding", "tables.*scale_grad_by_freq")
+FREE_ON_INIT = ("model.dropout", "tables.*sharding", "tables.cache_fraction", "tables.*scale_grad_by_freq")
 # What runs did before these keys existed, where that is not today's default.
 BEFORE_THE_KEY = {"trainer": {"patience": None, "decay_fraction": 0.0}}
 

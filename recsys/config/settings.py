@@ -108,12 +108,19 @@ class TablesSettings:
     padding_idx: int | None = None
     scale_grad_by_freq: bool = False
     sharding: str = AUTO
+    cache_fraction: float | None = None
+    admit_after: int = 2
     per_table: dict[str, TableSettings] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require_choice("tables.dtype", self.dtype, TABLE_DTYPES)
         require_choice("tables.mode", self.mode, MODES)
         require_choice("tables.sharding", self.sharding, SHARDINGS)
+        fraction = self.cache_fraction
+        require(
+            "tables.cache_fraction", fraction, fraction is None or 0 < fraction <= 1, "null, or in (0, 1]"
+        )
+        require("tables.admit_after", self.admit_after, self.admit_after >= 1, "at least 1")
         for name, table in self.per_table.items():
             require_choice(f"tables.per_table.{name}.mode", table.mode, MODES)
             require_positive(f"tables.per_table.{name}.embedding_dim", table.embedding_dim)

@@ -1,7 +1,7 @@
 """What a placement costs: memory, bytes between ranks, and an estimate of each rank's work."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -19,6 +19,10 @@ OPTIMIZER_STATE = {
     "adam": (2, 0),
 }
 INDEX_BYTES, REQUEST_BYTES = 4, 12
+SLOT_BYTES, COUNT_BYTES = (
+    24,
+    4,
+)  # in the map of a raw-id table or a cache; more for an id that waits for a row
 # Picoseconds, fitted to kernel times on an H100: for an id that a rank serves, a byte of a distinct row,
 # and a byte of a pooled vector; for an id and a byte of an answer on the rank that asks row shards.
 PER_ID, PER_ROW_BYTE, PER_VECTOR_BYTE, PER_ID_ASKED, PER_ANSWER_BYTE = 90, 1.13, 0.6, 105, 1.0
@@ -34,6 +38,7 @@ class Workload:
     bag_sizes: Mapping[str, float]
     dtype: torch.dtype
     optimizer: str | None
+    raw: Mapping[str, TableSpec] = field(default_factory=dict)  # the tables that are placed `as_rows`
 
     @property
     def sum_bytes(self) -> int:
@@ -55,9 +60,24 @@ def _shapes(placement: Placement) -> tuple[np.ndarray, np.ndarray]:
 
 
 def memory(placement: Placement, workload: Workload) -> np.ndarray:
-    """Bytes of weights and optimizer state on each rank."""
-    (rows, dim), (per_weight, per_row) = _shapes(placement), OPTIMIZER_STATE[workload.optimizer]
-    return rows * (dim * workload.dtype.itemsize + (dim * per_weight + per_row) * workload.sum_bytes)
+    """Bytes of weights, optimizer state and maps on each rank's device."""
+    (rows, dim), spec, maps = _shapes(placement), placement.spec, 0
+    if (raw := workload.raw.get(spec.name)) is not None:
+        maps = raw.num_embeddings * SLOT_BYTES + raw.waiting_room * (SLOT_BYTES + COUNT_BYTES)
+    if spec.cache_rows:
+        return np.minimum(rows, spec.cache_rows) * (_row_bytes(dim, workload) + SLOT_BYTES) + maps
+    return rows * _row_bytes(dim, workload) + maps
+
+
+def host_memory(placement: Placement, workload: Workload) -> np.ndarray:
+    """Bytes that each rank keeps behind a cache."""
+    rows, dim = _shapes(placement)
+    return rows * _row_bytes(dim, workload) * bool(placement.spec.cache_rows)
+
+
+def _row_bytes(dim: np.ndarray, workload: Workload) -> np.ndarray:
+    per_weight, per_row = OPTIMIZER_STATE[workload.optimizer]
+    return dim * workload.dtype.itemsize + (dim * per_weight + per_row) * workload.sum_bytes
 
 
 def _requests(placement: Placement, workload: Workload) -> tuple[float, float]:

@@ -48,6 +48,11 @@ class Placement:
             raise ValueError(
                 f"table {self.spec.name!r}: sharding must be one of {SHARDINGS}, got {self.sharding!r}"
             )
+        if self.sharding == "replicated" and self.spec.cache_rows:
+            raise ValueError(
+                f'table {self.spec.name!r}: cache_rows cannot go with "replicated" sharding, which sums '
+                "a dense gradient of the whole table on the device"
+            )
 
     @property
     def by_row(self) -> bool:

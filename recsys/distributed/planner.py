@@ -1,19 +1,22 @@
 """Where each table lives, and how that is chosen. It needs no devices and no process group."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
-from recsys.devices import format_bytes
+from recsys.devices import check_host_memory, format_bytes
 from recsys.distributed import costs
+from recsys.distributed.hosting import with_caches
 from recsys.distributed.placement import Placement, Shard
 from recsys.tables import TableSpec, check_specs
 
 # Where it can, the planner keeps every rank below the mean memory times this factor, plus this many bytes.
 IMBALANCE, SLACK = 1.25, 64e6
+# Caches that the planner chooses leave a quarter of the memory to the step.
+CACHES_SHARE = 0.75
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,9 +36,27 @@ class Plan:
         return {placement.spec.name: placement.sharding for placement in self._placements}
 
     @property
+    def specs(self) -> tuple[TableSpec, ...]:
+        """The tables to build: those that were given, with any `cache_rows` that the planner has chosen."""
+        placed = [placement.spec for placement in self._placements]
+        given = [self._workload.raw.get(spec.name, spec) for spec in placed]
+        return tuple(
+            own if own.cache_rows else replace(own, cache_rows=spec.cache_rows)
+            for own, spec in zip(given, placed, strict=True)
+        )
+
+    @property
     def memory(self) -> list[int]:
-        """Bytes of weights and optimizer state on each rank."""
-        per_table = [costs.memory(placement, self._workload).tolist() for placement in self._placements]
+        """Bytes of weights, optimizer state and maps on each rank's device."""
+        return self._total(costs.memory)
+
+    @property
+    def host_memory(self) -> list[int]:
+        """Bytes that each rank keeps on its host, behind caches."""
+        return self._total(costs.host_memory)
+
+    def _total(self, cost: Callable[[Placement, costs.Workload], np.ndarray]) -> list[int]:
+        per_table = [cost(placement, self._workload).tolist() for placement in self._placements]
         return [sum(per_rank) for per_rank in zip(*per_table, strict=True)]
 
     @property
@@ -83,7 +104,12 @@ class Plan:
             f"{format_bytes(max(memory))}, and sends {format_bytes(self.bytes_per_step)} in a step of "
             f"{self._workload.batch_size:,} examples."
         )
-        return "\n".join([*table, summary])
+        caches = [
+            f"{spec.name} is on the host, behind a cache of {spec.cache_rows:,} rows."
+            for spec in self.specs
+            if spec.cache_rows
+        ]
+        return "\n".join([*table, summary, *caches])
 
 
 def plan_sharding(
@@ -96,6 +122,9 @@ def plan_sharding(
     dtype: torch.dtype = torch.float32,
     optimizer: str | None = None,
     overrides: str | Mapping[str, str] | None = None,
+    host_memory: float | None = None,
+    cache_fraction: float | None = None,
+    cached_examples: int | None = None,
 ) -> Plan:
     """Place tables on ranks so that work and memory are balanced. The same arguments give the same plan.
 
@@ -106,6 +135,9 @@ def plan_sharding(
         optimizer: Whose state to count: `"sgd"`, `"adagrad"`, `"rowwise_adagrad"` or `"adam"`.
         overrides: A sharding for all tables, or for some by name: `"row"`, `"column"`, `"table"` or
             `"replicated"`.
+        host_memory: Bytes that a rank may keep on its host. With this, tables that would not fit go there.
+        cache_fraction: Even if all would fit, keep about this share of the tables' bytes on the devices.
+        cached_examples: A chosen cache holds the ids of at least so many; by default two batches.
 
     Raises:
         ValueError: If the tables do not fit. It says by how much, and what would help.
@@ -117,12 +149,49 @@ def plan_sharding(
             raise ValueError(f"{name} must be an integer of at least 1, got {value!r}")
     if optimizer not in costs.OPTIMIZER_STATE:
         raise ValueError(f"optimizer must be one of {tuple(costs.OPTIMIZER_STATE)}, got {optimizer!r}")
-    capacity = math.inf if memory_per_device is None else memory_per_device
-    if not isinstance(capacity, int | float) or not capacity > 0:
-        raise ValueError(f"memory_per_device must be a positive number of bytes, got {capacity!r}")
-    workload = costs.Workload(batch_size, _bag_sizes(specs, bag_sizes), dtype, optimizer)
-    fixed = _overrides(specs, overrides)
+    capacity, on_host = (math.inf if given is None else given for given in (memory_per_device, host_memory))
+    for name, limit in (("memory_per_device", capacity), ("host_memory", on_host)):
+        if not isinstance(limit, int | float) or not limit > 0:
+            raise ValueError(f"{name} must be a positive number of bytes, got {limit!r}")
+    if cache_fraction is not None and not 0 < cache_fraction <= 1:
+        raise ValueError(f"cache_fraction must be above 0 and at most 1, got {cache_fraction!r}")
+    raw = {spec.name: spec for spec in specs if spec.raw_ids}
+    workload = costs.Workload(batch_size, _bag_sizes(specs, bag_sizes), dtype, optimizer, raw)
+    fixed, specs = _overrides(specs, overrides), [spec.as_rows() for spec in specs]
+    replicated = {name for name, sharding in fixed.items() if sharding == "replicated"}
 
+    def planned(fits: Callable[[Sequence[TableSpec]], bool]) -> Plan:
+        chosen = with_caches(specs, workload, cached_examples or 2 * batch_size, replicated, fits)
+        plan = _balance(chosen, world_size, workload, fixed, capacity)
+        if max(plan.host_memory) > on_host and world_size > 1:
+            spread = {spec.name: "row" for spec in chosen if spec.cache_rows}
+            plan = _balance(chosen, world_size, workload, {**spread, **fixed}, capacity)
+        return plan
+
+    def is_small(tables: Sequence[TableSpec]) -> bool:
+        rows = replace(workload, raw={})
+        whole = sum(_size(replace(spec, cache_rows=None), rows) for spec in tables)
+        return cache_fraction is None or sum(_size(spec, rows) for spec in tables) <= cache_fraction * whole
+
+    def leaves_room(tables: Sequence[TableSpec]) -> bool:
+        limit = CACHES_SHARE * capacity
+        return max(_balance(tables, world_size, workload, fixed, limit).memory) <= limit
+
+    plan = planned(is_small)
+    if max(plan.memory) > capacity and host_memory is not None:
+        plan = planned(lambda tables: is_small(tables) and leaves_room(tables))
+    check_fit(plan, memory_per_device, host_memory)
+    return plan
+
+
+def _balance(
+    specs: Sequence[TableSpec],
+    world_size: int,
+    workload: costs.Workload,
+    fixed: Mapping[str, str],
+    capacity: float,
+) -> Plan:
+    """The best plan that fits, or else the one that takes the least memory."""
     balanced = IMBALANCE * sum(_size(spec, workload) for spec in specs) / world_size
     if 0 < len(fixed) < len(specs):
         # Overrides may rule that balance out, and then it must not dictate where the other tables go.
@@ -132,13 +201,16 @@ def plan_sharding(
     for limit in (min(balanced + SLACK, capacity), capacity, 0):
         plan = _place(specs, world_size, workload, fixed, limit)
         if max(plan.memory) <= capacity:
-            return plan
-    raise ValueError(_shortfall(plan, capacity))
+            break
+    return plan
 
 
-def check_fit(plan: Plan, memory_per_device: float | None) -> None:
+def check_fit(plan: Plan, memory_per_device: float | None, host_memory: float | None = None) -> None:
     if memory_per_device is not None and max(plan.memory) > memory_per_device:
         raise ValueError(_shortfall(plan, memory_per_device))
+    cached = [spec.name for spec in plan.specs if spec.cache_rows]
+    state = "" if plan._workload.optimizer is None else " and their optimizer state"
+    check_host_memory(max(plan.host_memory), host_memory, f"the cached tables {cached}{state}")
 
 
 def _bag_sizes(specs: Sequence[TableSpec], given: float | Mapping[str, float]) -> dict[str, float]:
@@ -179,6 +251,7 @@ def _place(
         spec.name: [
             Placement(spec, sharding, ranks)
             for sharding in ((fixed[spec.name],) if spec.name in fixed else free)
+            if spec.name in fixed or not (spec.cache_rows and sharding == "replicated")
         ]
         for spec in specs
     }
@@ -231,6 +304,8 @@ def _shortfall(plan: Plan, capacity: float) -> str:
         cheaper["row-wise Adagrad"] = replace(plan, _workload=replace(workload, optimizer="rowwise_adagrad"))
     for name, other in cheaper.items():
         remedies.append(f"{name} ({format_bytes(max(other.memory))} needed)")
+    if not any(spec.cache_rows for spec in specs):
+        remedies.append("on a GPU, cache_rows, which keeps a table on the host")
     largest = max(specs, key=lambda spec: _size(spec, workload))
     remedies.append(
         f"fewer rows or columns (the largest table, {largest.name!r}, is {largest.num_embeddings:,} x "

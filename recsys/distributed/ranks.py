@@ -75,11 +75,17 @@ class Ranks:
         table[self.rank] = table.new_tensor(numbers)
         return self.sum_(table).tolist()
 
-    def raise_from(self, source: int, error: Exception | None, device: torch.device) -> NoReturn:
-        """Raise, on every rank, the `error` that rank `source` has."""
+    def raise_from(
+        self,
+        source: int,
+        error: Exception | None,
+        device: torch.device,
+        as_type: type[Exception] | None = None,
+    ) -> NoReturn:
+        """Raise, on every rank, the `error` that rank `source` has: of `INPUT_ERRORS`, or `as_type`."""
         text = str(error).encode()
         own_kind = next((at for at, kind in enumerate(INPUT_ERRORS) if isinstance(error, kind)), 0)
         kind, length = self.gather_numbers([own_kind, len(text)], device)[source]
         letters = torch.tensor(list(text.ljust(length)[:length]), dtype=torch.uint8, device=device)
         message = bytes(self.broadcast_(letters, source).tolist()).decode()
-        raise INPUT_ERRORS[kind](f"rank {source}: {message}") from error
+        raise (as_type or INPUT_ERRORS[kind])(f"rank {source}: {message}") from error

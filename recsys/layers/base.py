@@ -14,9 +14,11 @@ from recsys.distributed.ddp import refuse_unaveraged_tables
 from recsys.distributed.ranks import Ranks
 from recsys.kernels.arguments import Bags
 from recsys.ops import autograd, custom_ops, passes
+from recsys.ops.cache import Cache
 from recsys.ops.faults import raise_reported
 from recsys.ops.layout import Layout
 from recsys.ops.pending import PendingGradients
+from recsys.ops.rows import Found, Plane
 from recsys.torch_private import outside_the_graph
 
 STAND_IN = "_pending_gradients"
@@ -24,6 +26,32 @@ STAND_IN = "_pending_gradients"
 _layers: WeakSet["TableLayer"] = WeakSet()
 # How often living optimizers have fused each parameter, by its id: that is unique while one of them holds it.
 _fusions: Counter[int] = Counter()
+_optimizers: WeakSet[Any] = WeakSet()
+
+
+class Planes:
+    """Some weights, and the state that living optimizers keep for their rows."""
+
+    def __init__(self) -> None:
+        self._marks: list[object] = []
+        self._planes: list[Plane] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Planes, ()
+
+    def of(self, weights: Sequence[Tensor], tables: Sequence[int], owner: object = None) -> list[Plane]:
+        """The same list for as long as they, and the `owner`, stay the same."""
+        if self._marks != [owner, *self._whereabouts(weights)]:
+            indices = {id(weights[index]): index for index in tables}
+            states = (plane for optimizer in _optimizers for plane in optimizer._planes(indices))
+            self._planes = [Plane({index: weights[index] for index in tables}), *states]
+            self._marks = [owner, *self._whereabouts(weights)]
+        return self._planes
+
+    def _whereabouts(self, weights: Sequence[Tensor]) -> list[int]:
+        states = [state for optimizer in _optimizers for state in optimizer.state.values()]
+        addresses = [tensor.data_ptr() for plane in self._planes for tensor in plane.tensors.values()]
+        return [*map(id, weights), *[id(value) for state in states for value in state.values()], *addresses]
 
 
 @dataclass(eq=False)
@@ -35,12 +63,36 @@ class TableSet:
     ranks: Ranks | None = None  # that hold the other shards or replicas
     by_column: bool = False
     replicated: bool = False
+    cache: Cache | None = None
+    cached: Planes = field(default_factory=Planes)
+    raw: Planes = field(default_factory=Planes)
+
+    def resident(self, weights: Sequence[Tensor], *, loaded: bool = False) -> Sequence[Tensor]:
+        """What kernels take in place of all the set's `weights`. `loaded` excuses a write to them."""
+        if self.cache is None:
+            return weights
+        self.cache.follow(self.cached.of(weights, self.cache.tables), loaded=loaded)
+        return list(map(self.cache.twin, weights))
+
+    def write_back(self, weights: Sequence[Tensor], homes: Iterable[Tensor] | None = None) -> None:
+        """Bring `homes` on the host up to date; by default the `weights` and all their optimizers' state."""
+        if self.cache is not None and self.cache.device.type != "meta":
+            self.resident(weights)
+            self.cache.write_back(homes)
+
+    def held(self) -> list[Found]:
+        """The earlier calls whose rows must stay in the cache."""
+        assert self.cache is not None
+        return self.cache.claims.keep(self.cache.claims.open(bool(self.pending)))
 
 
 class TableLayer(nn.Module):
     """A module that holds embedding tables."""
 
     sparse: bool
+    _staged: frozenset[int] = (
+        frozenset()
+    )  # the tables with raw ids or a cache, which only a fused optimizer trains
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Here rather than in __init__, so that copies and unpickled layers are known too.
@@ -52,9 +104,17 @@ class TableLayer(nn.Module):
         """Each set of tables with its weights, in the order of its layout."""
         raise NotImplementedError
 
+    @property
+    def _device(self) -> torch.device:
+        """Where lookups run."""
+        return next(self.parameters()).device
+
+    def _follow_state(self) -> None:
+        """An optimizer has made or moved its state. The next call may be captured, and could not prepare."""
+
     def check_ids(self) -> None:
         """Wait for the device, and raise now if a lookup on it has met a bad id or offset."""
-        raise_reported(next(self.parameters()).device, wait=True)
+        raise_reported(self._device, wait=True)
 
     def _lookup(
         self, tables: TableSet, weights: Sequence[Tensor], bags: Bags, output_dtype: torch.dtype
@@ -67,28 +127,37 @@ class TableLayer(nn.Module):
         return custom_ops.lookup(tables.layout, weights, bags, output_dtype)
 
     def _lookup_eagerly(
-        self, tables: TableSet, weights: Sequence[Tensor], bags: Bags, output_dtype: torch.dtype
+        self,
+        tables: TableSet,
+        weights: Sequence[Tensor],
+        bags: Bags,
+        output_dtype: torch.dtype,
+        slots: Tensor | None = None,
     ) -> Tensor:
         fused: list[int] = []
         returned: list[int] = []
         for index, weight in enumerate(weights if torch.is_grad_enabled() else ()):
             if weight.requires_grad:
-                (fused if id(weight) in _fusions else returned).append(index)
+                (fused if id(weight) in _fusions or index in self._staged else returned).append(index)
+        if tables.cache is not None:
+            weights = list(map(tables.cache.twin, weights))
         weighs = bags.per_sample_weights is not None and bags.per_sample_weights.requires_grad
         if not (fused or returned or (weighs and torch.is_grad_enabled())):
-            return passes.pool(tables.layout, weights, bags, output_dtype, traced=False).output
+            return passes.pool(tables.layout, weights, bags, output_dtype, traced=False, slots=slots).output
         if fused:
             refuse_unaveraged_tables()
         tables.pending.drop_lapsed()
         record = partial(tables.pending.add, tables=fused, stand_in=self._stand_in()) if fused else None
         plan = autograd.GradientPlan(returned, self.sparse, record)
-        return autograd.lookup(tables.layout, weights, bags, output_dtype, plan)
+        return autograd.lookup(tables.layout, weights, bags, output_dtype, plan, slots)
 
     def _stand_in(self) -> Tensor:
         """The empty parameter through which `zero_grad()` reaches recorded gradients; added on first use."""
         if STAND_IN not in self._parameters:
             _, weights = self._table_sets()[0]
-            self._parameters[STAND_IN] = nn.Parameter(weights[0].new_empty(0), requires_grad=False)
+            self._parameters[STAND_IN] = nn.Parameter(
+                weights[0].new_empty(0, device=self._device), requires_grad=False
+            )
         return self._parameters[STAND_IN]  # type: ignore[return-value]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -107,11 +176,37 @@ class Holding(NamedTuple):
     layer: TableLayer
     tables: TableSet
     weights: dict[int, Tensor]  # by index in the set's layout
+    members: Sequence[Tensor]  # all the set's weights
 
     @property
     def first(self) -> Tensor:
-        """One of the weights, which all share a device and a type."""
+        """One of the weights, which all share a type."""
         return next(iter(self.weights.values()))
+
+    @property
+    def device(self) -> torch.device:
+        return self.first.device if self.tables.cache is None else self.tables.cache.device
+
+    @property
+    def hosted(self) -> list[Tensor]:
+        return [
+            weight for index, weight in self.weights.items() if self.tables.layout.tables[index].cache_rows
+        ]
+
+    @property
+    def raw(self) -> list[Tensor]:
+        """The weights that have a row for every row of a raw-id table."""
+        raw, shards = getattr(self.layer, "_raw", None), self.tables.layout.tables
+        sizes = (
+            {spec.name: spec.as_rows().num_embeddings for spec in raw.specs if spec.raw_ids} if raw else {}
+        )
+        return [
+            weight for index, weight in self.weights.items() if sizes.get(shards[index].name) == len(weight)
+        ]
+
+    def resident(self, indices: Iterable[int]) -> dict[int, Tensor]:
+        resident = self.tables.resident(self.members)
+        return {index: resident[index] for index in indices}
 
 
 def find_holdings(parameters: Iterable[Tensor]) -> list[Holding]:
@@ -123,7 +218,7 @@ def find_holdings(parameters: Iterable[Tensor]) -> list[Holding]:
         for tables, weights in layer._table_sets() if "_tables" in layer.__dict__ else ():
             held = {index: weight for index, weight in enumerate(weights) if id(weight) in wanted}
             if held:
-                holdings.append(Holding(layer, tables, held))
+                holdings.append(Holding(layer, tables, held, weights))
     if len(holdings) > 1:
         ranks = {key: rank for rank, key in enumerate(keys)}
         holdings.sort(key=lambda holding: ranks[id(holding.first)])
@@ -146,6 +241,7 @@ def fuse(parameters: Sequence[Tensor], optimizer: torch.optim.Optimizer) -> None
         holding.layer._stand_in()
     keys = list(map(id, parameters))
     _fusions.update(keys)
+    _optimizers.add(optimizer)
     finalize(optimizer, _unfuse, keys)
 
 

@@ -6,18 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from recsys.devices import device_memory
-from recsys.distributed.planner import plan_sharding
+from recsys.devices import HOST, device_memory
+from recsys.distributed.planner import check_fit, plan_sharding
 from recsys.jagged import JaggedBatch
-from recsys.layers.base import TableLayer, TableSet
-from recsys.layers.initialization import Initializer, draw_seed, initialize, uniform_by_rows
-from recsys.layers.unpooled import ReadsBatches
+from recsys.layers.base import TableSet
+from recsys.layers.initialization import Initializer, draw_seed, initialize, initialize_raw, uniform_by_rows
+from recsys.layers.staged import StagedTables
+from recsys.ops.cache import Cache, host_zeros
 from recsys.ops.layout import Layout, Table, layout_of
 from recsys.ops.passes import check_dtype
+from recsys.ops.raw_ids import RawIds
 from recsys.tables import TableSpec, check_specs
 
 
-class EmbeddingBagCollection(TableLayer, ReadsBatches):
+class EmbeddingBagCollection(StagedTables):
     """Pools a `JaggedBatch` into `[batch, output_dim]`: each feature's vector, in the order of the specs.
 
     Each table is one parameter, named after it. If a table has `unpooled` features, a call returns
@@ -55,10 +57,25 @@ class EmbeddingBagCollection(TableLayer, ReadsBatches):
         self.sparse = sparse
         self._init = init
         self._names = tuple(spec.name for spec in self.specs)
-        for name, shape in zip(self._names, self._shapes(layout, device, dtype), strict=True):
+        self._staged = frozenset(at for at, spec in enumerate(self.specs) if spec.raw_ids or spec.cache_rows)
+        if sparse and self._staged:
+            raise ValueError(
+                f"table {self._names[min(self._staged)]!r}: raw_ids and cache_rows cannot go with "
+                "sparse=True; such a table is trained by an optimizer from recsys.optim"
+            )
+        like = torch.empty(0, device=device, dtype=dtype)
+        for spec, shape in zip(self.specs, self._shapes(layout, device, dtype), strict=True):
+            hosted = spec.cache_rows and all(shape)
             # Not register_parameter, which refuses a name such as "type" because modules have that method.
-            self._parameters[name] = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+            self._parameters[spec.name] = nn.Parameter(
+                host_zeros(shape, like.dtype, like.device) if hosted else like.new_empty(shape)
+            )
         self._tables = TableSet(layout)
+        for tables, _ in self._table_sets():
+            if any(table.cache_rows for table in tables.layout.tables):
+                tables.cache = Cache(tables.layout, like.device)
+        if any(spec.raw_ids for spec in self.specs):
+            self._raw = RawIds(self.specs, layout, like.device)
         self.reset_parameters()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -71,30 +88,45 @@ class EmbeddingBagCollection(TableLayer, ReadsBatches):
     def _shapes(self, layout: Layout, device: Any, dtype: torch.dtype | None) -> list[tuple[int, int]]:
         """The shapes of the parameters. Raises, before any is allocated, if they cannot fit."""
         like = torch.empty(0, device=device, dtype=dtype)
-        plan_sharding(
-            self.specs, world_size=1, memory_per_device=device_memory(like.device), dtype=like.dtype
-        )
+        plan = plan_sharding(self.specs, world_size=1, dtype=like.dtype)
+        check_fit(plan, device_memory(like.device), None if like.is_meta else device_memory(HOST))
         return layout.shapes
 
     def table(self, name: str) -> nn.Parameter:
-        """The `[num_embeddings, embedding_dim]` parameter of the table `name`."""
-        if name not in self._names:
-            raise KeyError(f"there is no table {name!r}; the tables are {self._names}")
-        return self._parameters[name]  # type: ignore[return-value]
+        """The `[num_embeddings, embedding_dim]` parameter of the table `name`.
+
+        With raw ids, the cold row and any for padding come first. A cached table is brought up to date.
+        """
+        weight = self._weights()[self._index_of(name)]
+        self._write_back([weight])
+        return weight  # type: ignore[return-value]
 
     def reset_parameters(self) -> None:
-        seed = draw_seed()
-        for spec, table in zip(self.specs, self._tables.layout.tables, strict=True):
-            initialize(self.table(spec.name), table, spec, self._init, seed)
+        self._fill(self._tables.layout.tables, draw_seed())
+
+    @torch.no_grad()
+    def _fill(self, parts: Sequence[Table], seed: int) -> None:
+        self._wait_for_caches()
+        for index, (spec, part, weight) in enumerate(zip(self.specs, parts, self._weights(), strict=True)):
+            if spec.raw_ids:
+                self._raw_ids().restart(index, initialize_raw(weight, part, spec, self._init, seed))
+            else:
+                initialize(weight, part, spec, self._init, seed, self._device)
+        self._read_again()
 
     def forward(self, batch: JaggedBatch) -> Any:
+        if self._staged:
+            return self._forward_staged(batch)
         bags, weights = self._bags(batch), self._weights()
         output = self._lookup(self._tables, weights, bags, self.output_dtype or weights[0].dtype)
         return self._results(batch, output)
 
     def extra_repr(self) -> str:
         return "\n".join(
-            f"{spec.name}: {spec.num_embeddings} x {spec.embedding_dim}, {spec.mode}" for spec in self.specs
+            f"{spec.name}: {spec.num_embeddings} x {spec.embedding_dim}, {spec.mode}"
+            + ", raw ids" * spec.raw_ids
+            + f", {spec.cache_rows} cached" * bool(spec.cache_rows)
+            for spec in self.specs
         )
 
     def _weights(self) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """Sending a call's ids to the ranks that serve them: at once, ahead of time, or inside a CUDA graph."""
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -64,7 +65,10 @@ class Courier:
         self._captured: list[tuple[Capacities, torch.cuda.Event]] = []
 
     def __deepcopy__(self, memo: Any) -> "Courier":
-        return Courier(self._layout, self._placements, self.ranks)
+        copy = Courier(self._layout, self._placements, self.ranks)
+        for lane, own in zip(copy.lanes, self.lanes, strict=True):
+            lane.tables.cache = deepcopy(own.tables.cache, memo)
+        return copy
 
     def prefetch(self, order: Order) -> None:
         device = order.device

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from recsys.kernels.arguments import compute_dtype
 from recsys.ops.layout import Table
+from recsys.ops.raw_ids import FIRST_VALUES
 from recsys.tables import TableSpec
 
 Initializer = Callable[[Tensor, TableSpec], object]
@@ -23,11 +24,21 @@ def draw_seed() -> int:
 
 
 @torch.no_grad()
-def initialize(weight: Tensor, part: Table, spec: TableSpec, init: Initializer, seed: int) -> None:
-    """Fill `weight`, which holds `part` of a table. `init` fills blocks of rows, each under its own seed."""
+def initialize(
+    weight: Tensor,
+    part: Table,
+    spec: TableSpec,
+    init: Initializer,
+    seed: int,
+    device: torch.device | None = None,
+) -> None:
+    """Fill `weight`, which holds `part` of a table. `init` fills blocks of rows, each under its own seed.
+
+    For a table on the host, they are drawn on the `device` where lookups run.
+    """
     if weight.is_meta or weight.numel() == 0:
         return
-    device, block_rows = weight.device, max(VALUES_PER_BLOCK // spec.embedding_dim, 1)
+    device, block_rows = device or weight.device, max(VALUES_PER_BLOCK // spec.embedding_dim, 1)
     step = part.row_step
     first, last = part.first_row, part.first_row + (part.rows - 1) * step + 1
     # Other devices have no generator that can be seeded alone, so their blocks are drawn on the CPU.
@@ -45,3 +56,16 @@ def initialize(weight: Tensor, part: Table, spec: TableSpec, init: Initializer, 
             columns = slice(part.first_column, part.first_column + part.dim)
             own = block[first + earlier * step - start : last - start : step, columns]
             weight[earlier : earlier + len(own)] = own
+
+
+@torch.no_grad()
+def initialize_raw(weight: Tensor, part: Table, spec: TableSpec, init: Initializer, seed: int) -> Tensor:
+    """Likewise for a raw-id table, where only the cold row needs values. Returns those of rows to come."""
+    values = torch.empty((FIRST_VALUES, spec.embedding_dim), dtype=compute_dtype(weight.dtype), device="cpu")
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(hash((seed, part.salt)) % 2**63)
+        init(values, spec)
+    weight.zero_()
+    if part.first_row == 0:
+        weight[:1] = values[:1, part.first_column : part.first_column + part.dim]
+    return values

@@ -17,8 +17,10 @@ from recsys.layers.base import TableSet
 from recsys.layers.replicas import layout_of_sums
 from recsys.ops import passes
 from recsys.ops.backends import backend_for
+from recsys.ops.cache import Cache
 from recsys.ops.gradient import Gradient
 from recsys.ops.layout import Table, layout_of
+from recsys.ops.rows import Found, Ids
 from recsys.ops.streams import sorting_beside
 
 
@@ -32,6 +34,7 @@ class Parcel:
     is_reused = False  # whether its tensors are filled anew once it is dropped
     # The books of both messages, on the host. A CUDA graph has none, and fills all the room instead.
     books: tuple[Headers, Headers] | None = None
+    resident: Sequence[Tensor] | None = None  # with caches, what kernels take in place of the layer's weights
 
     def __init__(self, bags: Bags, capacities: Capacities, routes: Routes, routing: Any, fixed: bool) -> None:
         self.bags, self.capacities, self.routing, self.fixed = bags, capacities, routing, fixed
@@ -39,9 +42,10 @@ class Parcel:
         self.weighted = capacities.weighted
         self.arrived: dict[int, Any] = {}  # by kind
         self.origins: dict[int, Tensor] = {}  # by kind: the word that each id arrived in
+        self.slots: dict[int, Tensor] = {}  # by kind with a cache: where the row of each id lies
 
-    def note_origins(self, kind: int, count: int) -> Tensor | None:
-        if self.capacities.weighted:
+    def note_origins(self, kind: int, count: int, *, always: bool = False) -> Tensor | None:
+        if always or self.capacities.weighted:
             self.origins[kind] = self.received.frame.new_zeros(count)
         return self.origins.get(kind)
 
@@ -65,6 +69,7 @@ def block_of(placement: Placement, rank: int) -> Table:
         first_column=shard.first_column,
         other_columns=spec.embedding_dim - shard.dim,
         row_step=shard.row_step,
+        cache_rows=min(spec.cache_rows or 0, shard.rows) if shard.dim else 0,
     )
     # A row shard sees requests, and the rank that made them takes the mean or the maximum.
     return block._replace(num_features=1, mode="sum") if kind_of(placement) == m.ROWS else block
@@ -122,6 +127,13 @@ class BlockLane(Lane):
             return ids
         return ids[:count]
 
+    def fetch(self, parcel: Parcel, cache: Cache) -> Found:
+        """Bring the rows that have been asked for into the cache."""
+        bags = parcel.arrived[self.kind]._replace(ids=self.rows(parcel))
+        found = cache.fetch(cache.directory.ids_of(bags), self.tables.held())
+        parcel.slots[self.kind] = found.rows
+        return found
+
     def _sizes(self, parcel: Parcel) -> tuple[list[int], list[int]]:
         """The numbers that this rank pools for each rank, and that each rank pools for it."""
         widths, size = self.routes.widths[self.kind], parcel.bags.batch_size
@@ -150,7 +162,13 @@ class BlockLane(Lane):
             own = None if scales is None else scales[parcel.origins[self.kind][: ids.shape[0]]]
             bags = Bags(ids, offsets, own, examples, padded)
             blocks, *saved = passes.pool(
-                self.layout, weights, bags, self._dtype(types), traced=traced, beside=sorting_beside.get()
+                self.layout,
+                weights,
+                bags,
+                self._dtype(types),
+                traced=traced,
+                beside=sorting_beside.get(),
+                slots=parcel.slots.get(self.kind),
             )
         else:
             blocks = parcel.sources.new_empty(0, dtype=self._dtype(types))
@@ -180,7 +198,9 @@ class BlockLane(Lane):
             return None
         trace, counts, winners, order = saved
         served_gradient = blocks.view(parcel.arrived[self.kind].batch_size, self.layout.output_dim)
-        return Gradient(self.layout, trace, served_gradient, winners, sorted=order), counts
+        return Gradient(
+            self.layout, trace, served_gradient, winners, sorted=order, slots=parcel.slots.get(self.kind)
+        ), counts
 
 
 class RowLane(Lane):
@@ -201,7 +221,16 @@ class RowLane(Lane):
         frame, room = parcel.received.frame, self.ranks.size * parcel.capacities.room[self.ranks.rank][m.ROWS]
         keys = frame.new_empty(room, dtype=index_dtype(self.layout.num_keys))
         trace = parcel.arrived[m.ROWS] = Trace(keys, frame.new_empty(room), None)
-        parcel.routing.trace_requests(self.layout, parcel.received, trace, parcel.note_origins(m.ROWS, room))
+        origins = parcel.note_origins(m.ROWS, room, always=self.tables.cache is not None)
+        parcel.routing.trace_requests(self.layout, parcel.received, trace, origins)
+
+    def fetch(self, parcel: Parcel, cache: Cache) -> Found:
+        keys, order = backend_for(cache.device).sort(self.rows(parcel), self.layout.num_keys)
+        firsts = keys.new_tensor(self.layout.first_keys)
+        rows = keys - firsts[torch.bucketize(keys, firsts, right=True) - 1]
+        found = cache.fetch(Ids(rows, torch.searchsorted(keys, firsts)), self.tables.held())
+        parcel.slots[m.ROWS] = torch.empty_like(found.rows).index_put_((order,), found.rows)
+        return found
 
     def rows(self, parcel: Parcel) -> Tensor:
         """The keys that have arrived, which for one table are its rows."""
@@ -229,7 +258,14 @@ class RowLane(Lane):
         passes.check_weights(self.layout, range(len(weights)), weights, output.device)
         vectors = output.new_empty((sum(served) // unit, unit), dtype=types.message or types.sums)
         room = parcel.capacities.room[self.ranks.rank][m.ROWS : m.UNITS]
-        parcel.routing.serve(self.layout, parcel.received, weights, room, scales, vectors)
+        message, slots = parcel.received, parcel.slots.get(m.ROWS)
+        if slots is not None:
+            asked = self.rows(parcel) < self.layout.num_keys
+            words = message.words.index_put(
+                (parcel.origins[m.ROWS][asked],), slots[asked].to(message.words.dtype)
+            )
+            message = message._replace(words=words)
+        parcel.routing.serve(self.layout, message, weights, room, scales, vectors)
         vectors = self.ranks.exchange(vectors.view(-1), served, own).view(-1, unit)
         counts = winners = None
         if maps.has_mean:
@@ -262,7 +298,8 @@ class RowLane(Lane):
         vectors = self.ranks.exchange(vectors.view(-1), own, served)
         if parcel.is_reused:
             trace = Trace(trace.keys.clone(), trace.bags.clone(), trace.scales)
-        return Gradient(self.layout, trace, vectors.view(-1, unit), sorted=order), None
+        slots = parcel.slots.get(m.ROWS)
+        return Gradient(self.layout, trace, vectors.view(-1, unit), sorted=order, slots=slots), None
 
 
 def lanes_of(placements: Sequence[Placement], routes: Routes, ranks: Ranks) -> list[BlockLane | RowLane]:

@@ -1,6 +1,7 @@
 """Layers for inference whose tables hold 8, 4 or 2 bits a value. They pool in fp32 and have no gradient."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -10,11 +11,13 @@ from recsys.devices import Device
 from recsys.jagged import JaggedBatch, kind_of
 from recsys.kernels.arguments import Bags, Packing
 from recsys.layers.inputs import bags_from_arguments
+from recsys.layers.raw import KnowsIds
 from recsys.layers.single import single_table_name
 from recsys.layers.unpooled import ReadsBatches
 from recsys.ops import custom_ops, packing, passes
 from recsys.ops.faults import raise_reported
 from recsys.ops.layout import Table, layout_of
+from recsys.ops.raw_ids import RawIds
 from recsys.tables import TableSpec, check_specs
 
 
@@ -188,11 +191,12 @@ class QuantizedEmbeddingBag(_PackedTables):
         return f"{self.num_embeddings}, {self.embedding_dim}, bits={self.bits}, mode={self.mode!r}"
 
 
-class QuantizedEmbeddingBagCollection(_PackedTables, ReadsBatches):
+class QuantizedEmbeddingBagCollection(KnowsIds, _PackedTables, ReadsBatches):
     """Packed tables, called like `EmbeddingBagCollection` and looked up in one launch.
 
     `bits` is 8, 4 or 2, or a mapping that gives one of them for each table's name. In the `state_dict`, a
     table's packed rows go by its name, and the index map of a pruned one by `_index_map_NAME`.
+    A raw-id table keeps the ids that it has, in any mode. All rows are on the device, cached or not.
     """
 
     def __init__(
@@ -211,7 +215,10 @@ class QuantizedEmbeddingBagCollection(_PackedTables, ReadsBatches):
         # Ahead of the buffers, since a table may have one of these names.
         self.specs = specs
         self._name_features(specs)
-        super().__init__(specs, _in_order("bits", by_name, names), keys, device, out_of_range)
+        rows = [replace(spec.as_rows(), cache_rows=None) for spec in specs]
+        super().__init__(rows, _in_order("bits", by_name, names), keys, device, out_of_range)
+        if any(spec.raw_ids for spec in specs):
+            self._raw = RawIds(specs, self._layout, self._device, trains=False)
 
     @classmethod
     def from_float(
@@ -233,6 +240,8 @@ class QuantizedEmbeddingBagCollection(_PackedTables, ReadsBatches):
         weight_of = tables.full_weight if hasattr(tables, "full_weight") else tables.table
         for index, mask in enumerate(_in_order("keep", keep or {}, names)):
             layer._quantize(index, weight_of(names[index]).detach(), search_range, mask)
+        layer.to(tables._device)  # A cached table has been packed on the host.
+        layer._load_maps(tables._map_state())
         return layer
 
     @property
@@ -248,7 +257,21 @@ class QuantizedEmbeddingBagCollection(_PackedTables, ReadsBatches):
         return self._buffers[self._keys_of(name)[1]]
 
     def forward(self, batch: JaggedBatch) -> Any:
-        return self._results(batch, self._pool(self._bags(batch)))
+        return self._results(
+            batch, self._pool(self._bags(batch if self._raw is None else self.rows_of(batch)))
+        )
+
+    @property
+    def _device(self) -> torch.device:
+        return self._buffers[self._table_keys[0]].device  # type: ignore[union-attr]
+
+    def _read_rows(self, index: int, rows: Tensor) -> tuple[Tensor, Tensor | bool]:
+        spec = self.specs[index]
+        packed, index_map = self.table(spec.name), self.index_map(spec.name)
+        rows = rows if index_map is None else index_map[rows].long()
+        values = packed.new_zeros((len(rows), spec.embedding_dim), dtype=torch.float32)
+        values[rows >= 0] = packing.unpack(packed[rows[rows >= 0]], spec.embedding_dim, self._bits[index])
+        return values, rows >= 0
 
     def extra_repr(self) -> str:
         return "\n".join(

@@ -1,6 +1,7 @@
 """Embedding bags whose tables are spread over the ranks of a process group."""
 
 from collections.abc import Callable, Iterable
+from copy import deepcopy
 from typing import Any, Self
 
 import torch
@@ -12,9 +13,11 @@ from recsys.jagged import JaggedBatch
 from recsys.kernels.arguments import Bags
 from recsys.layers.base import TableSet
 from recsys.layers.collection import EmbeddingBagCollection
+from recsys.layers.initialization import initialize
 from recsys.layers.inputs import bags_from_arguments
 from recsys.layers.lanes import Parcel, RowLane
 from recsys.layers.sharded_base import PlanLike, ShardedLayer, own_copy
+from recsys.layers.sharded_staged import StagedShards
 from recsys.layers.single import single_table_name
 from recsys.ops import custom_ops
 from recsys.ops.layout import Layout, Table, layout_of
@@ -22,7 +25,7 @@ from recsys.ops.passes import check_dtype
 from recsys.tables import TableSpec
 
 
-class ShardedEmbeddingBagCollection(ShardedLayer, EmbeddingBagCollection):
+class ShardedEmbeddingBagCollection(StagedShards, EmbeddingBagCollection):
     """An `EmbeddingBagCollection` over several ranks. Each passes its own examples and gets their outputs.
 
     Every rank must build it, call it and run its backward together. Table gradients are averaged over ranks.
@@ -52,7 +55,7 @@ class ShardedEmbeddingBagCollection(ShardedLayer, EmbeddingBagCollection):
         return self._place(self.specs, layout, self.__dict__.pop("_request"), device, dtype)
 
     def reset_parameters(self) -> None:
-        self._initialize(self._init)
+        self._fill(*self._parts_and_seed())
 
     def shard(self, name: str) -> Shard:
         """Where `table(name)` lies in the whole: `first_row`, `rows`, `first_column`, `dim`, `replicated`."""
@@ -60,17 +63,26 @@ class ShardedEmbeddingBagCollection(ShardedLayer, EmbeddingBagCollection):
 
     def full_weight(self, name: str) -> Tensor:
         """A copy of the whole table `name`, on every rank. Every rank must call it."""
-        self.table(name)  # refuses an unknown name
+        self.table(name)  # refuses an unknown name, and brings a cached shard up to date
         return self._gather(self._names.index(name))
+
+    def full_state_dict(self) -> dict[str, Tensor]:
+        """A copy of the unsharded layer's, which loads under any plan. Every rank must call it."""
+        return {name: self.full_weight(name) for name in self._names} | deepcopy(self._map_state())
 
     def forward(self, batch: JaggedBatch) -> Any:
         if self._ranks is None:
             return super().forward(batch)
+        if self._staged:
+            return self._forward_staged_across_ranks(batch)
         return self._results(batch, self._lookup_across_ranks(*self._reading(batch), self.output_dtype))
 
     def prefetch(self, batch: JaggedBatch) -> None:
         """Start to exchange the ids of a later call with this `batch`. Every rank must call it, or none."""
-        self._prefetch(*self._reading(batch))
+        if self._ranks is None:
+            super().prefetch(batch)
+        elif self._raw is None:  # Raw ids travel as the rows that only their call gives them.
+            self._prefetch(*self._reading(batch))
 
     def _reading(self, batch: JaggedBatch) -> tuple[tuple[Any, ...], Callable[[], Bags]]:
         tensors = (batch.values, batch.offsets, batch.weights) if isinstance(batch, JaggedBatch) else ()
@@ -194,7 +206,8 @@ class ShardedEmbeddingBag(ShardedLayer):
         return self._tables.layout.out_of_range
 
     def reset_parameters(self) -> None:
-        self._initialize(_standard_normal)
+        (part,), seed = self._parts_and_seed()
+        initialize(self.weight, part, self._spec, _standard_normal, seed)
 
     def shard(self) -> Shard:
         """Where `weight` lies in the whole: `first_row`, `rows`, `first_column`, `dim`, `replicated`."""

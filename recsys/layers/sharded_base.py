@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recsys.devices import device_memory
+from recsys.devices import HOST, device_memory
 from recsys.distributed.ddp import HoldsShards, protect_shards_from_ddp
 from recsys.distributed.planner import Plan, check_fit, plan_sharding
 from recsys.distributed.ranks import Ranks
@@ -15,9 +15,9 @@ from recsys.kernels.arguments import Bags, compute_dtype
 from recsys.layers import sharded_lookup
 from recsys.layers.base import TableLayer, TableSet, is_fused
 from recsys.layers.courier import Courier, Order
-from recsys.layers.initialization import Initializer, draw_seed, initialize
+from recsys.layers.initialization import VALUES_PER_BLOCK, draw_seed
 from recsys.layers.lanes import Parcel, Types, block_of
-from recsys.ops.layout import Layout, layout_of
+from recsys.ops.layout import Layout, Table, layout_of
 from recsys.tables import TableSpec
 from recsys.torch_private import never_compiled
 
@@ -70,10 +70,10 @@ class ShardedLayer(TableLayer, HoldsShards):
             )
         elif plan.world_size != size:
             raise ValueError(f"the plan is for a world size of {plan.world_size}, but the layer's is {size}")
-        elif (planned := [placement.spec for placement in plan._placements]) != list(specs):
+        elif (planned := list(plan.specs)) != list(specs):
             raise ValueError(f"the plan is for other tables: {planned}, not {list(specs)}")
         self.plan = plan = plan._for_dtype(like.dtype)
-        check_fit(plan, memory)
+        check_fit(plan, memory, None if like.is_meta else device_memory(HOST))
         if ranks is not None:
             self._courier = Courier(layout, plan._placements, ranks)
             # Whole tables on other ranks, which optimizers must accept all the same.
@@ -94,22 +94,26 @@ class ShardedLayer(TableLayer, HoldsShards):
         sets = [*((lane.tables, lane.members) for lane in self._courier.lanes), self._absent]
         return [(tables, [weights[table] for table in members]) for tables, members in sets if members]
 
-    def _initialize(self, init: Initializer) -> None:
-        seed, weights = draw_seed(), self._weights()
+    def _parts_and_seed(self) -> tuple[list[Table], int]:
+        """This rank's shards, and the seed that all ranks fill theirs from."""
+        seed = draw_seed()
         if self._ranks is not None:
-            (seed,) = self._ranks.gather_numbers([seed], weights[0].device)[0]
-        for weight, placement in zip(weights, self.plan._placements, strict=True):
-            initialize(weight, block_of(placement, self._rank), placement.spec, init, seed)
+            (seed,) = self._ranks.gather_numbers([seed], self._device)[0]
+        return [block_of(placement, self._rank) for placement in self.plan._placements], seed
 
     @torch.no_grad()
     def _gather(self, table: int) -> Tensor:
         weight, placement = self._weights()[table], self.plan._placements[table]
         if self._ranks is None or placement.sharding == "replicated":
             return weight.clone()
-        full = weight.new_empty(self._tables.layout.shapes[table])
+        full = weight.new_empty(
+            self._tables.layout.shapes[table], device=HOST if placement.spec.cache_rows else None
+        )
         full[placement.shard(self._rank).region] = weight
         for rank in range(self._ranks.size):
-            self._ranks.broadcast_(full[placement.shard(rank).region], rank)
+            # In blocks, because a table on the host may travel through the GPU.
+            for block in full[placement.shard(rank).region].split(8 * VALUES_PER_BLOCK // full.shape[1] + 1):
+                self._ranks.broadcast_(block, rank)
         return full
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
@@ -129,7 +133,7 @@ class ShardedLayer(TableLayer, HoldsShards):
         That step changed no table. Run it again eagerly, which raises the error or makes room, and capture
         anew. Waits only until the graph has exchanged its ids, and gives every rank the same answer.
         """
-        return self._ranks is not None and self._courier.was_refused(self._weights()[0].device)
+        return self._ranks is not None and self._courier.was_refused(self._device)
 
     def _order(
         self, arguments: tuple[Any, ...], read: Callable[[], Bags]
@@ -138,7 +142,11 @@ class ShardedLayer(TableLayer, HoldsShards):
         weights = self._weights()
         training = torch.is_grad_enabled()
         trained = [at for at, weight in enumerate(weights) if training and weight.requires_grad]
-        return Order(arguments, read, weights[0].device, len(trained)), weights, trained
+        return (
+            Order(arguments, read, self._device if self._staged else weights[0].device, len(trained)),
+            weights,
+            trained,
+        )
 
     @never_compiled
     def _prefetch(self, arguments: tuple[Any, ...], read: Callable[[], Bags]) -> None:
@@ -161,11 +169,12 @@ class ShardedLayer(TableLayer, HoldsShards):
             before_pooling(parcel)
         for lane in self._courier.lanes:
             lane.tables.pending.drop_lapsed()
-        fused, dtype = {table for table in trained if is_fused(weights[table])}, weights[0].dtype
+        fused = {table for table in trained if is_fused(weights[table]) or table in self._staged}
+        dtype = weights[0].dtype
         call = sharded_lookup.Call(
             self._courier,
             parcel,
-            weights,
+            weights if parcel.resident is None else parcel.resident,
             Types(output_dtype or dtype, self._message_dtype, compute_dtype(dtype)),
             fused,
             [table for table in trained if table not in fused],

@@ -45,6 +45,8 @@ _TABLE_FIELDS = Fields(
     padding_idx=None,
     scale_grad_by_freq=False,
     unpooled=(),
+    raw_ids=False,
+    admit_after=1,
 )
 # Classes that were handed to this process. One from a notebook or a function cannot be imported.
 _GIVEN: dict[str, type] = {}
@@ -147,14 +149,17 @@ class ModelDescription:
             return core_of(tower.eval())(*rows)
 
     def build(self, device: torch.device | str, *, plan: Plan | None = None) -> ClickModel:
-        """A model with fresh weights, drawn from torch's global seed. With `plan` its tables are sharded."""
+        """A model with fresh weights, drawn from torch's global seed. A `plan` places its tables."""
         # The tower is drawn first and on the CPU, so that it does not depend on where tables live.
         tower = self.build_tower().to(device)
-        collection = (
-            EmbeddingBagCollection if plan is None else partial(ShardedEmbeddingBagCollection, plan=plan)
-        )
+        whole = plan is None or plan.world_size == 1
+        collection = EmbeddingBagCollection if whole else partial(ShardedEmbeddingBagCollection, plan=plan)
         tables = collection(
-            self.tables, device=device, dtype=self.dtype, output_dtype=torch.float32, init=_near_zero
+            self.tables if plan is None else plan.specs,
+            device=device,
+            dtype=self.dtype,
+            output_dtype=torch.float32,
+            init=_near_zero,
         )
         return ClickModel(tables, tower, self.build_tasks())
 

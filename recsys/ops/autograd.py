@@ -28,9 +28,14 @@ class GradientPlan(NamedTuple):
 
 
 def lookup(
-    layout: Layout, weights: Sequence[Tensor], bags: Bags, output_dtype: torch.dtype, plan: GradientPlan
+    layout: Layout,
+    weights: Sequence[Tensor],
+    bags: Bags,
+    output_dtype: torch.dtype,
+    plan: GradientPlan,
+    slots: Tensor | None,
 ) -> Tensor:
-    call, per_sample_weights = (layout, weights, bags, output_dtype, plan), bags.per_sample_weights
+    call, per_sample_weights = (layout, weights, bags, output_dtype, plan, slots), bags.per_sample_weights
     if not plan.returned and (per_sample_weights is None or not per_sample_weights.requires_grad):
         return _RecordedLookup.apply(_ANCHOR, None, call)
     returned = [weights[index] for index in plan.returned]
@@ -42,21 +47,25 @@ class _Lookup(torch.autograd.Function):
     def forward(
         ctx: Any, anchor: Tensor | None, per_sample_weights: Tensor | None, call: Any, *_: Tensor
     ) -> Tensor:
-        layout, weights, bags, output_dtype, plan = call
+        layout, weights, bags, output_dtype, plan, slots = call
         output, trace, counts, winners, ctx.sorted = passes.pool(
-            layout, weights, bags, output_dtype, traced=True, beside=sorting_beside.get()
+            layout, weights, bags, output_dtype, traced=True, beside=sorting_beside.get(), slots=slots
         )
         assert trace is not None
         ctx.layout, ctx.plan, ctx.table_dtype = layout, plan, weights[0].dtype
-        ctx.save_for_backward(*trace, winners, *((counts, *weights) if ctx.needs_input_grad[1] else ()))
+        ctx.save_for_backward(
+            *trace, winners, slots, *((counts, *weights) if ctx.needs_input_grad[1] else ())
+        )
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, output_gradient: Tensor) -> tuple[Tensor | None, ...]:
-        keys, bags, scales, winners, *for_per_sample = ctx.saved_tensors
+        keys, bags, scales, winners, slots, *for_per_sample = ctx.saved_tensors
         plan: GradientPlan = ctx.plan
-        gradient = gradient_of(ctx.layout, Trace(keys, bags, scales), output_gradient, winners, ctx.sorted)
+        gradient = gradient_of(
+            ctx.layout, Trace(keys, bags, scales), output_gradient, winners, ctx.sorted, slots
+        )
         per_sample = None
         if for_per_sample:
             counts, *weights = for_per_sample
@@ -76,9 +85,11 @@ class _RecordedLookup(_Lookup):
     @staticmethod
     def backward(ctx: Any, output_gradient: Tensor) -> tuple[None, ...]:
         if will_reach(ctx.next_functions[0][0]):
-            keys, bags, scales, winners = ctx.saved_tensors
+            keys, bags, scales, winners, slots = ctx.saved_tensors
             ctx.plan.record(
-                gradient_of(ctx.layout, Trace(keys, bags, scales), output_gradient, winners, ctx.sorted)
+                gradient_of(
+                    ctx.layout, Trace(keys, bags, scales), output_gradient, winners, ctx.sorted, slots
+                )
             )
         return None, None, None
 

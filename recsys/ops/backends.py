@@ -57,3 +57,8 @@ def is_on_kernels(device: torch.device) -> bool:
 def routing_for(device: torch.device) -> Any:
     """Likewise, `torch_routing` or `triton_routing`."""
     return _load("triton_routing" if is_on_kernels(device) else "torch_routing")
+
+
+def directory_for(device: torch.device) -> Any:
+    """Likewise, `torch_directory` or `triton_directory`."""
+    return _load("triton_directory" if is_on_kernels(device) else "torch_directory")

@@ -7,8 +7,9 @@ memory. The flag holds back every table update on that device until the host has
 import torch
 from torch import Tensor
 
+from recsys.errors import UserError
 from recsys.jagged import OffsetsError
-from recsys.kernels.arguments import BAD_ID_REPORT, REFUSAL_REPORT, FaultLine
+from recsys.kernels.arguments import BAD_ID_REPORT, NO_ROOM_REPORT, REFUSAL_REPORT, FaultLine
 from recsys.ops.layout import Layout, Table, layout_from_number
 
 # Stands for the offsets of an unpooled feature that fall, or that span more ids than there is room for.
@@ -21,6 +22,23 @@ class RefusedError(RuntimeError):
             "a sharded lookup in a CUDA graph met bad input, or more ids than it has room for, and no table "
             "has been updated since; run that batch eagerly on every rank, and capture the step again"
         )
+
+
+class NoRoomError(UserError, ValueError, RuntimeError):
+    """More distinct ids than a raw-id table or a cache has rows."""
+
+
+def no_room(name: str, needed: int, room: int, is_cache: bool) -> NoRoomError:
+    what, key = (
+        ("its cache has", "cache_rows (the trainer's tables.cache_fraction)")
+        if is_cache
+        else ("it has", "num_embeddings (the trainer's dataset.hash_rows)")
+    )
+    return NoRoomError(
+        f"table {name!r}: this call and those that still await their backward pass or step need "
+        f"{needed:,} rows, but {what} room for {room:,}, so no row was changed; "
+        f"raise {key}, or use smaller batches"
+    )
 
 
 def bad_id(table: Table, value: int) -> IndexError:
@@ -97,7 +115,10 @@ def raise_reported(device: torch.device, *, wait: bool = False) -> None:
     mailbox.flag.zero_()
     if kind == REFUSAL_REPORT:
         raise RefusedError
-    if (layout := layout_from_number(sender)) is None:
+    layout = layout_from_number(sender)
+    if kind == NO_ROOM_REPORT:
+        raise no_room("deleted" if layout is None else layout.tables[where].name, value, end, bool(num_ids))
+    if layout is None:
         error, what = (IndexError, "id") if kind == BAD_ID_REPORT else (OffsetsError, "offset")
         raise error(f"a layer that has since been deleted met the bad {what} {value}")
     tables = layout.feature_tables

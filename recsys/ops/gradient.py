@@ -41,6 +41,7 @@ class Gradient:
     by_frequency: bool = True
     # The keys in ascending order, and the position each came from.
     sorted: tuple[Tensor, Tensor] | None = field(default=None, repr=False)
+    slots: Tensor | None = None  # with a cache, where each id's row lies
 
     def __post_init__(self) -> None:
         # Kernels take any row stride, so the slice that `cat` hands back needs no copy.
@@ -114,6 +115,7 @@ def join(parts: Sequence[Gradient], factors: Sequence[Tensor | None], dtype: tor
         torch.cat([part.output_gradient for part in parts]),
         torch.cat(winners) if winners else None,
         by_frequency=False,
+        slots=None if parts[0].slots is None else torch.cat([part.slots for part in parts]),  # type: ignore[misc]
     )
 
 
@@ -135,11 +137,12 @@ def gradient_of(
     output_gradient: Tensor,
     winners: Tensor | None,
     sorted: tuple[Tensor, Tensor] | None = None,
+    slots: Tensor | None = None,
 ) -> Gradient:
     """The gradient of a lookup, for any layout."""
     if layout.cells:
         return Gradient(_flattened(layout), trace, output_gradient.reshape(-1, 1))
-    return Gradient(layout, trace, output_gradient, winners, sorted=sorted)
+    return Gradient(layout, trace, output_gradient, winners, sorted=sorted, slots=slots)
 
 
 def by_rows(layout: Layout, gradient: Gradient, dtype: torch.dtype) -> Gradient:

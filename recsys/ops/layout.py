@@ -28,9 +28,11 @@ class Table(NamedTuple):
     first_column: int = 0
     other_columns: int = 0  # of the same rows, in other shards
     row_step: int = 1  # between its rows in the whole table
+    cache_rows: int = 0  # if it lives on the host
 
     @classmethod
     def from_spec(cls, spec: TableSpec) -> "Table":
+        spec = spec.as_rows()
         return cls(
             spec.name,
             spec.num_embeddings,
@@ -39,6 +41,7 @@ class Table(NamedTuple):
             spec.mode,
             spec.padding_idx,
             bool(spec.scale_grad_by_freq),
+            cache_rows=min(spec.cache_rows or 0, spec.num_embeddings),
         )
 
     @property
@@ -58,6 +61,7 @@ class Layout:
         reads_padding: The padding row is looked up like any other, and only gets no gradient.
         cells: Each column of the one table has its own id.
         stacked: The output is `[units, unit]`. Vectors lie end to end, and an "example" is where one starts.
+        resident_shapes: Of what kernels are given: a table, or its cache.
         first_keys, first_columns, first_features: Where each table starts, then the total.
     """
 
@@ -67,6 +71,7 @@ class Layout:
         self.stacked = any(more)  # exported programs may hold a text without it
         self.tables = tuple(Table(*table) for table in tables)
         self.shapes = [(table.rows, table.dim) for table in self.tables]
+        self.resident_shapes = [(table.cache_rows or table.rows, table.dim) for table in self.tables]
         self.first_keys = (0, *accumulate(table.rows for table in self.tables))
         self.first_columns = (0, *accumulate(table.dim * table.num_features for table in self.tables))
         self.first_features = (0, *accumulate(table.num_features for table in self.tables))

@@ -13,7 +13,7 @@ from recsys.ops.faults import raise_reported
 from recsys.ops.gradient import Gradient, Pooled, key_dtype
 from recsys.ops.layout import Layout, cached_with_first
 from recsys.ops.packing import row_bytes
-from recsys.ops.rows import rows_of
+from recsys.ops.rows import checked_bags
 from recsys.ops.streams import Beside
 from recsys.torch_private import matcher_of
 
@@ -35,7 +35,7 @@ def check_weights(
         return
     dtype = torch.uint8 if bits else weights[0].dtype
     for index, weight in zip(tables, weights, strict=True):
-        (rows, width), what = layout.shapes[index], f"table {layout.tables[index].name!r}"
+        (rows, width), what = layout.resident_shapes[index], f"table {layout.tables[index].name!r}"
         if not bits and (weight.dtype != dtype or dtype not in TABLE_DTYPES):
             raise TypeError(f"{what} is {weight.dtype}, but tables must share one of {TABLE_DTYPES}")
         if index in index_maps:
@@ -91,11 +91,15 @@ def pool(
     traced: bool,
     packing: Packing | None = None,
     beside: Beside | None = None,
+    slots: Tensor | None = None,
 ) -> Pooled:
-    """Look up and pool, outside autograd. `traced` gathers what backward needs, and `beside` sorts it."""
+    """Look up and pool, outside autograd. `traced` gathers what backward needs, and `beside` sorts it.
+
+    With a cache, `weights` are the resident ones, and `slots` says where in them each id's row lies.
+    """
     device = bags.ids.device
     check_weights(layout, range(len(weights)), weights, device, packing)
-    bags = rows_of(layout, bags)
+    bags = checked_bags(layout, bags)
     raise_reported(device)
     result = allocate(layout, bags.ids, bags.batch_size, output_dtype, traced)
     if bags.batch_size == 0:
@@ -107,7 +111,7 @@ def pool(
             positions = torch.arange(len(keys), dtype=torch.int32, device=device)
             result = result._replace(trace=Trace(keys, positions, None))
     else:
-        result = backend_for(device).pool(layout, weights, packing, bags, result, traced, beside)
+        result = backend_for(device).pool(layout, weights, packing, bags, result, traced, beside, slots)
     if bags.ids.is_cpu:
         raise_reported(device)
     return result
@@ -139,7 +143,7 @@ def row_gradients(
         index: keys.new_empty((spans[index][1] - spans[index][0], layout.tables[index].dim), dtype=dtype)
         for index in tables
     }
-    backend_for(keys.device).store(replace(gradient, sorted=(renumbered, order)), values)
+    backend_for(keys.device).store(replace(gradient, sorted=(renumbered, order), slots=None), values)
     return [(keys[slice(*spans[index])].long() - layout.first_keys[index], values[index]) for index in tables]
 
 

@@ -36,6 +36,10 @@ class PendingGradients:
     def __reduce__(self) -> tuple[Any, ...]:
         return PendingGradients, ()  # like `.grad`, records are not copied with a module
 
+    def __bool__(self) -> bool:
+        self.drop_lapsed()
+        return bool(self._records)
+
     def drop_lapsed(self) -> None:
         if self._records and self._lapsed():
             self._drop_if_really_lapsed()

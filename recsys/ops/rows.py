@@ -1,13 +1,99 @@
-"""The one stage from id to row. Every lookup passes it, and kernels and optimizers see only its rows."""
+"""The one stage from id to row, and what its three cases share.
+
+In a plain table an id is its own row, which the lookup checks as it reads it. A raw id is turned into a row
+first (`raw_ids.py`). A cached row also gets a slot (`cache.py`), which says only where its values lie: sums
+are ordered, and rounding is keyed, by the row, so a cache changes no bit.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from weakref import ref
+
+from torch import Tensor
 
 from recsys.jagged import OffsetsError
 from recsys.kernels.arguments import MOST_IDS, Bags
+from recsys.kernels.entries import Entries, Home
+from recsys.kernels.entries import Found as Found
+from recsys.kernels.entries import Ids as Ids
+from recsys.ops.backends import directory_for
 from recsys.ops.layout import Layout
+from recsys.torch_private import graph_is_kept
 
 
-def rows_of(layout: Layout, bags: Bags) -> Bags:
-    """Bags of row numbers. An id is its own row number, which the lookup checks as it reads the row."""
-    return checked_bags(layout, bags)
+class Plane(NamedTuple):
+    """Tensors of one kind with a row for each row of their tables: weights, or a moment of one optimizer."""
+
+    tensors: dict[int, Tensor]  # by table of a layout
+    fresh: float | None = None  # what a new row holds; None for weights
+
+
+class Spans:
+    """Planes in the form in which a backend moves their rows."""
+
+    def __init__(self) -> None:
+        self.planes: Sequence[Plane] = ()
+        self._spans: dict[object, Any] = {}
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._spans.values())
+
+    def renew(self, planes: Sequence[Plane], kinds: Sequence[Mapping[int, Home]], entries: Entries) -> None:
+        """Those that have not moved stay the same objects, because a CUDA graph may hold their addresses."""
+        earlier, self._spans = self._spans, {}
+        self.planes = planes
+        for homes in kinds:
+            key = tuple(
+                (table, *(part.data_ptr() if isinstance(part, Tensor) else part for part in home))
+                for table, home in homes.items()
+            )
+            self._spans[key] = earlier.get(key) or directory_for(entries.books.device).span_of(homes, entries)
+
+
+@dataclass(eq=False)
+class _Claim:
+    found: Found
+    hook: Any = None  # a weak reference, for as long as backward may come
+    recorded: bool = False
+
+
+class _Hook:
+    def __init__(self, claim: _Claim) -> None:
+        self._claim, claim.hook = claim, ref(self)
+
+    def __call__(self, gradients: object) -> None:
+        self._claim.recorded = True
+        if not graph_is_kept():
+            self._claim.hook = None
+
+
+class Claims:
+    """The calls whose rows must stay where they are, for a backward pass or a step that is still to come."""
+
+    def __init__(self) -> None:
+        self._claims: list[_Claim] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Claims, ()
+
+    def add(self, found: Found, output: Tensor) -> None:
+        if output.grad_fn is not None:
+            self._claims.append(_Claim(found))
+            output.grad_fn.register_prehook(_Hook(self._claims[-1]))
+
+    def open(self, has_records: bool) -> list[bool]:
+        """Which of them still are. `has_records` says if any gradient of the layer awaits its step."""
+        for claim in self._claims:
+            claim.recorded &= has_records
+        return [
+            claim.recorded or (claim.hook is not None and claim.hook() is not None) for claim in self._claims
+        ]
+
+    def keep(self, wanted: Sequence[bool]) -> list[Found]:
+        """Forget the others."""
+        self._claims = [claim for claim, kept in zip(self._claims, wanted, strict=True) if kept]
+        return [claim.found for claim in self._claims]
 
 
 def checked_bags(layout: Layout, bags: Bags) -> Bags:

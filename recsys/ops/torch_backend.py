@@ -23,6 +23,7 @@ class _Rows(NamedTuple):
 
     table: int
     rows: Tensor
+    slots: Tensor  # where they lie
     values: Tensor
     starts: Tensor  # of each row's run among the sorted ids
 
@@ -85,7 +86,9 @@ def _sum_by_row(
             values = sums[runs.start - first_run : runs.stop - first_run]
             if gradient.by_frequency and layout.tables[index].by_frequency:
                 values /= lengths[runs, None]
-            yield _Rows(index, keys[runs] - layout.first_keys[index], values, starts[runs])
+            rows = keys[runs] - layout.first_keys[index]
+            slots = rows if gradient.slots is None else gradient.slots[order[starts[runs]]].long()
+            yield _Rows(index, rows, slots, values, starts[runs])
 
 
 def sort(keys: Tensor, largest: int) -> tuple[Tensor, Tensor]:
@@ -95,7 +98,7 @@ def sort(keys: Tensor, largest: int) -> tuple[Tensor, Tensor]:
 
 def store(gradient: Gradient, targets: Mapping[int, Tensor], *, any_order: bool = False) -> None:
     """Write the gradient of each table into its zeroed target. `any_order` allows atomic adds."""
-    for index, rows, values, _ in _sum_by_row(gradient, targets):
+    for index, rows, _, values, _ in _sum_by_row(gradient, targets):
         if values.numel():
             targets[index].view(-1, values.shape[1]).index_copy_(0, rows, values.to(targets[index].dtype))
 
@@ -106,9 +109,11 @@ def row_squares(
 ) -> Tensor:
     """`[ids]`: each row's sum of squared gradients where its run starts in sorted order, else zero."""
     squares = torch.zeros_like(gradient.trace.keys, dtype=compute_dtype(next(iter(weights.values())).dtype))
-    for index, rows, values, starts in _sum_by_row(gradient, weights, factor):
+    for index, _, slots, values, starts in _sum_by_row(gradient, weights, factor):
         if weight_decay:
-            values.add_(weights[index].view(gradient.layout.shapes[index])[rows], alpha=weight_decay)
+            values.add_(
+                weights[index].view(gradient.layout.resident_shapes[index])[slots], alpha=weight_decay
+            )
         squares[starts] = values.square().sum(1)
     return squares
 
@@ -128,11 +133,12 @@ def updater(
         """
         if hold:
             return
-        for index, rows, values, starts in _sum_by_row(gradient, weights, factor):
-            table = layout.tables[index]
+        for index, rows, slots, values, starts in _sum_by_row(gradient, weights, factor):
             own_squares = None if squares is None else squares[starts]
-            weight = weights[index].view(table.rows, table.dim)
-            _update_rows(table, weight, states[index], rows, values, own_squares, settings)
+            weight = weights[index].view(layout.resident_shapes[index])
+            _update_rows(
+                layout.tables[index], weight, states[index], rows, slots, values, own_squares, settings
+            )
 
     return update
 
@@ -142,21 +148,22 @@ def _update_rows(
     weight: Tensor,
     state: TableState,
     rows: Tensor,
+    slots: Tensor,
     gradient: Tensor,
     squares: Tensor | None,
     settings: Settings,
 ) -> None:
-    values = weight.index_select(0, rows).to(gradient.dtype)
+    values = weight.index_select(0, slots).to(gradient.dtype)
     if settings.weight_decay:
         gradient.add_(values, alpha=settings.weight_decay)
     lr = float(settings.lr)
 
     def advance(moment: Tensor | None, increment: Tensor, beta: float | None = None) -> Tensor:
         assert moment is not None
-        moment = moment.view(table.rows, increment.shape[1])
-        old = moment.index_select(0, rows)
+        moment = moment.view(len(weight), increment.shape[1])
+        old = moment.index_select(0, slots)
         new = old.add_(increment) if beta is None else old.lerp_(increment, 1 - beta)
-        moment.index_copy_(0, rows, new)
+        moment.index_copy_(0, slots, new)
         return new
 
     if settings.action == "sgd":
@@ -182,7 +189,7 @@ def _update_rows(
             settings.seed + table.salt, state.step, rows[:, None] * table.row_step + table.first_row, columns
         )
         values = round_stochastic(values, noise, weight.dtype)
-    weight.index_copy_(0, rows, values)
+    weight.index_copy_(0, slots, values)
 
 
 def per_sample_gradient(gradient: Gradient, weights: Sequence[Tensor], counts: Tensor | None) -> Tensor:
@@ -193,7 +200,12 @@ def per_sample_gradient(gradient: Gradient, weights: Sequence[Tensor], counts: T
     for index, weight in enumerate(weights):
         own = slice(*first_ids[index : index + 2])
         matrix, sources = _terms(gradient, range(index, index + 1), order[own])
-        rows = weight.index_select(0, sorted_keys[own] - layout.first_keys[index])
+        slots = (
+            sorted_keys[own] - layout.first_keys[index]
+            if gradient.slots is None
+            else gradient.slots[order[own]]
+        )
+        rows = weight.index_select(0, slots)
         products[order[own]] = (rows.to(products.dtype) * matrix[sources]).sum(1).to(products.dtype)
     if counts is not None and len(products):
         products /= mean_divisors(layout, counts).T.flatten()[gradient.trace.bags]

@@ -121,6 +121,7 @@ def pool(
     result: Pooled,
     traced: bool,
     beside: object,
+    slots: Tensor | None,
 ) -> Pooled:
     """Fill the tensors of `result`, and return it with the trace if that is asked for."""
     batch_size, device = bags.batch_size, bags.ids.device
@@ -140,6 +141,8 @@ def pool(
             own = ids + layout.first_keys[index]
             keys[first:last] = own if trained is None else own.where(trained, layout.num_keys)
         kept = valid if layout.reads_padding else trained
+        if slots is not None:
+            ids = slots[first:last].long()
         if kept is not None:
             ids, scales = ids[kept], None if scales is None else scales[kept]
             offsets = F.pad(kept.cumsum(0), (1, 0))[offsets]

@@ -38,6 +38,7 @@ def geometry_of(layout: Layout, device: torch.device) -> Geometry:
             salt=table.salt,
             full_dim=table.dim + table.other_columns,
             row_step=table.row_step,
+            resident_rows=table.cache_rows or table.rows,
         )
         for index, table in enumerate(layout.tables)
         for feature in range(table.num_features)
@@ -63,11 +64,14 @@ def pool(
     result: Pooled,
     traced: bool,
     beside: Beside | None,
+    slots: Tensor | None,
 ) -> Pooled:
     device, (output, _, counts, winners, _) = bags.ids.device, result
     geometry = geometry_of(layout, device)
     with on_device(device):
-        pooling.pool(geometry, weights, packing, bags, (output, counts, winners), fault_line(layout, device))
+        pooling.pool(
+            geometry, weights, packing, bags, (output, counts, winners), fault_line(layout, device), slots
+        )
         if not traced:
             return result
         with _ALREADY_THERE if beside is None else beside.branch(bags, counts):
@@ -127,6 +131,7 @@ def updater(
             gradient.output_gradient,
             gradient.winners,
             gradient.by_frequency,
+            gradient.slots,
         )
         with on_device(geometry.device):
             for places, targets in launches:
@@ -163,7 +168,13 @@ def per_sample_gradient(gradient: Gradient, weights: Sequence[Tensor], counts: T
     geometry = geometry_of(gradient.layout, device)
     with on_device(device):
         return per_id.per_sample_gradient(
-            geometry, weights, gradient.trace, counts, gradient.output_gradient, gradient.winners
+            geometry,
+            weights,
+            gradient.trace,
+            counts,
+            gradient.output_gradient,
+            gradient.winners,
+            gradient.slots,
         )
 
 

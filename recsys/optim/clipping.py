@@ -62,8 +62,8 @@ def _clip(parameters: list[Tensor], max_norm: float, error_if_nonfinite: bool) -
         if ranks is None:
             norms += local
         else:
-            weight = next(holding.first for holding in holdings if _split_over(holding) is ranks)
-            zero = weight.new_zeros((), dtype=compute_dtype(weight.dtype))
+            holding = next(holding for holding in holdings if _split_over(holding) is ranks)
+            zero = torch.zeros((), dtype=compute_dtype(holding.first.dtype), device=holding.device)
             norms.append(ranks.sum_(torch.stack([zero, *local]).square().sum()).sqrt())
     if not norms:
         return torch.zeros((), device=parameters[0].device if parameters else None)
@@ -77,7 +77,7 @@ def _clip(parameters: list[Tensor], max_norm: float, error_if_nonfinite: bool) -
     for device in {gradient.device for gradient in gradients}:
         multiply_each_([gradient for gradient in gradients if gradient.device == device], factor.to(device))
     for holding, record in records:
-        own = factor.to(holding.first.device)
+        own = factor.to(holding.device)
         record.factor = own if record.factor is None else record.factor * own
     return total
 
@@ -94,7 +94,7 @@ def _norms(gradients: list[Tensor], records: list[tuple[Holding, Record]]) -> li
     if wide:
         norms.append(torch.nn.utils.get_total_norm(wide))
     for holding, record in records:
-        weights = {index: holding.weights[index] for index in sorted(record.tables)}
-        squares = backend_for(holding.first.device).row_squares(record.gradient, weights, record.factor)
+        weights = holding.resident(sorted(record.tables))
+        squares = backend_for(holding.device).row_squares(record.gradient, weights, record.factor)
         norms.append(squares.sum().sqrt())
     return norms

@@ -6,7 +6,7 @@ Only rows that were looked up change. `lr` may be a scalar tensor on the tables'
 
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from functools import partialmethod, wraps
 from typing import Any, ClassVar
 
@@ -14,14 +14,18 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from recsys.devices import HOST, check_host_memory, device_memory
 from recsys.kernels.arguments import Settings, compute_dtype
 from recsys.layers.base import Holding, find_holdings, fuse, is_stand_in
 from recsys.ops.backends import backend_for
+from recsys.ops.cache import host_zeros
 from recsys.ops.faults import fault_flag, raise_reported
 from recsys.ops.gradient import TableState, by_rows
 from recsys.ops.layout import Layout
 from recsys.ops.passes import check_weights
 from recsys.ops.pending import Record
+from recsys.ops.raw_ids import with_rows
+from recsys.ops.rows import Plane
 from recsys.torch_private import add_each_, outside_the_graph, step_is_observed
 
 
@@ -80,11 +84,48 @@ class FusedOptimizer(torch.optim.Optimizer):
                     f"{tuple(parameter.shape)} is not one; give it to an optimizer from torch.optim"
                 )
         # Replicas stay equal, and shards match one process, only if all ranks round with the same seed.
-        for ranks, device in {holding.tables.ranks: holding.first.device for holding in holdings}.items():
+        for ranks, device in {holding.tables.ranks: holding.device for holding in holdings}.items():
             if ranks is not None:
                 (group["seed"],) = ranks.gather_numbers([group["seed"] % 2**63], device)[0]
+        hosted = [weight for holding in holdings for weight in holding.hosted]
+        moments = sum(
+            self._moment_shape(weight).numel() * compute_dtype(weight.dtype).itemsize for weight in hosted
+        )
+        if hosted:
+            need = sum(weight.nbytes for weight in hosted) + len(self._moments) * moments
+            check_host_memory(
+                need, device_memory(HOST), f"the cached tables and the state of {type(self).__name__}"
+            )
         self.param_groups.append(group)
         fuse(group["params"], self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._write_back()
+        return super().__getstate__()
+
+    def state_dict(self) -> dict[str, Any]:
+        self._write_back()
+        return super().state_dict()
+
+    def _holdings(self) -> list[Holding]:
+        return find_holdings(parameter for group in self.param_groups for parameter in group["params"])
+
+    def _write_back(self) -> None:
+        for holding in self._holdings():
+            states = (self.state.get(weight, {}) for weight in holding.hosted)
+            holding.tables.write_back(
+                holding.members, [moment for state in states for moment in state.values()]
+            )
+
+    def _planes(self, tables: Mapping[int, int]) -> Iterator[Plane]:
+        """The moments that there are of some weights. `tables` gives each one's index, by its id."""
+        for group in self.param_groups if self._moments else ():
+            planes = {name: Plane({}, group.get("initial_accumulator_value", 0.0)) for name in self._moments}
+            for weight in group["params"]:
+                if (index := tables.get(id(weight))) is not None and (state := self.state.get(weight)):
+                    for name, plane in planes.items():
+                        plane.tensors[index] = self._moment(state, name, weight)
+            yield from (plane for plane in planes.values() if plane.tensors)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -152,11 +193,12 @@ class FusedOptimizer(torch.optim.Optimizer):
         layout, gradient, weights = holding.tables.layout, record.gradient, holding.weights
         if len(record.tables) < len(weights):
             weights = {index: weights[index] for index in sorted(record.tables)}
-        device, tensors = gradient.output_gradient.device, list(weights.values())
+        device, cache = gradient.output_gradient.device, holding.tables.cache
+        tensors = list((weights if cache is None else holding.resident(weights)).values())
         check_weights(layout, tuple(weights), tensors, device)
         if layout.cells and self._action == "rowwise_adagrad":
             gradient = by_rows(layout, gradient, compute_dtype(holding.first.dtype))
-        update, steps = self._prepare(gradient.layout, weights, group)
+        update, steps = self._prepare(gradient.layout, holding, weights, group)
         hold = fault_flag(device)
         if skip is not None:
             hold = hold | (skip.to(device, torch.bool).reshape(()) if isinstance(skip, Tensor) else skip)
@@ -173,16 +215,19 @@ class FusedOptimizer(torch.optim.Optimizer):
         )
         ranks, squares = holding.tables.ranks, None
         if ranks is not None and holding.tables.by_column and self._action == "rowwise_adagrad":
-            local = backend_for(device).row_squares(gradient, weights, record.factor, settings.weight_decay)
+            resident = dict(zip(weights, tensors, strict=True))
+            local = backend_for(device).row_squares(gradient, resident, record.factor, settings.weight_decay)
             squares = ranks.sum_(local)
         update(gradient, settings, factor=record.factor, hold=hold, squares=squares)
         torch.autograd.graph.increment_version(tensors)
+        if cache is not None:
+            cache.note_update()
 
     def _moment_shape(self, weight: Tensor) -> torch.Size:
         return weight.shape
 
     def _prepare(
-        self, layout: Layout, weights: dict[int, Tensor], group: dict[str, Any]
+        self, layout: Layout, holding: Holding, weights: dict[int, Tensor], group: dict[str, Any]
     ) -> tuple[Callable[..., None], list[Tensor]]:
         """The tables' updater and step counts, made anew only when a weight or its state has moved."""
         first, known = next(iter(weights.values())), self.__dict__.setdefault("_prepared", {})
@@ -193,31 +238,50 @@ class FusedOptimizer(torch.optim.Optimizer):
             states = self.state.values() if most else [self.state[weight] for weight in weights.values()]
             held = [value for state in states for value in state.values() if isinstance(value, Tensor)]
             addresses = map(Tensor.data_ptr, [*weights.values(), *held])
-            return [layout, first.dtype, first.device, *weights, *addresses]
+            return [layout, holding.tables.cache, first.dtype, first.device, *weights, *addresses]
 
         last_seen, prepared, _ = known.get(id(first), (None, None, None))
         if last_seen is None or last_seen != whereabouts():
-            states = {index: self._state_of(weight, group) for index, weight in weights.items()}
+            states = {index: self._state_of(holding, index, group) for index in weights}
+            resident = holding.resident(weights)
+            holding.layer._follow_state()
+            if (cache := holding.tables.cache) is not None:
+                states = {index: TableState(*map(cache.twin, state)) for index, state in states.items()}  # type: ignore[arg-type]
             steps = [state.step for state in states.values() if state.step is not None]
-            prepared = backend_for(first.device).updater(layout, weights, states), steps
+            prepared = backend_for(holding.device).updater(layout, resident, states), steps
             # The states are kept so that no other tensor can come to lie at one of their addresses.
-            known[id(first)] = whereabouts(), prepared, states
+            known[id(first)] = whereabouts(), prepared, (states, resident)
         return prepared
 
-    def _state_of(self, weight: Tensor, group: dict[str, Any]) -> TableState:
-        """The state of a table, made on first use and kept on its device."""
+    def _create_state(self) -> None:
+        """Now, and not at each table's first update."""
+        for group in self.param_groups:
+            for holding in find_holdings(group["params"]):
+                for index in holding.weights:
+                    self._state_of(holding, index, group)
+
+    def _moment(self, state: dict[str, Tensor], name: str, weight: Tensor) -> Tensor:
+        """In the form that kernels take, and beside its weight."""
+        moment, dtype, shape = state[name], compute_dtype(weight.dtype), self._moment_shape(weight)
+        if moment.shape != shape:
+            raise ValueError(f"the state {name!r} has shape {tuple(moment.shape)}, not {tuple(shape)}")
+        if moment.dtype != dtype or moment.device != weight.device or not moment.is_contiguous():
+            moment = state[name] = moment.to(weight.device, dtype).contiguous()
+        return moment
+
+    def _state_of(self, holding: Holding, index: int, group: dict[str, Any]) -> TableState:
+        """The state of a table, made on first use."""
+        weight, device = holding.weights[index], holding.device
         state, dtype, shape = self.state[weight], compute_dtype(weight.dtype), self._moment_shape(weight)
-        device, moments = weight.device, []
         for name in self._moments:
-            moment = state.get(name)
-            if moment is None:
-                initial = group.get("initial_accumulator_value", 0.0)
-                moment = state[name] = weight.new_full(shape, initial, dtype=dtype)
-            elif moment.shape != shape:
-                raise ValueError(f"the state {name!r} has shape {tuple(moment.shape)}, not {tuple(shape)}")
-            elif moment.dtype != dtype or moment.device != device or not moment.is_contiguous():
-                moment = state[name] = moment.to(device, dtype).contiguous()
-            moments.append(moment)
+            if name not in state:
+                blank = (
+                    weight.new_empty(shape, dtype=dtype)
+                    if weight.device == device
+                    else host_zeros(shape, dtype, device)
+                )
+                state[name] = blank.fill_(group.get("initial_accumulator_value", 0.0))
+        moments = [self._moment(state, name, weight) for name in self._moments]
         # Only Adam's bias correction and stochastic rounding count steps.
         if self._action != "adam" and weight.dtype == dtype:
             return TableState(*moments)
@@ -228,13 +292,24 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Unlike torch's, this keeps the state of 16-bit tables in fp32, and checks its shapes first."""
         numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
         weights = [weight for group in self.param_groups for weight in group["params"]]
+        holdings = self._holdings()
+        raw = {id(weight) for holding in holdings for weight in holding.raw}
+
+        def fitted(weight: Tensor, state: dict[str, Any]) -> dict[str, Any]:
+            """A raw-id table may have been given another room since."""
+            resized = id(weight) in raw
+            return {
+                name: with_rows(value, len(weight)) if resized and name != "step" else value
+                for name, value in state.items()
+            }
+
         saved = [
-            (weight, state_dict["state"].get(number))
+            (weight, fitted(weight, state_dict["state"].get(number, {})))
             for number, weight in zip(numbers, weights, strict=False)
         ]
         for weight, state in saved:
             expected = dict.fromkeys(self._moments, tuple(self._moment_shape(weight)))
-            found = {name: tuple(value.shape) for name, value in (state or {}).items() if name != "step"}
+            found = {name: tuple(value.shape) for name, value in state.items() if name != "step"}
             if state and found != expected:
                 raise ValueError(f"{type(self).__name__} needs the state {expected}, but was given {found}")
         own_groups = self.param_groups

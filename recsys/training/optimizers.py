@@ -24,7 +24,7 @@ class Optimizers:
     """Steps tables and tower together, or neither."""
 
     def __init__(self, model: ClickModel, config: OptimizerSettings) -> None:
-        device = next(model.tables.parameters()).device
+        device = model.tables._device
         # Rates are tensors, so that a captured step reads their current values. Fused AdamW wants fp32.
         self._peak_rates = torch.tensor([config.lr, config.dense_lr], dtype=torch.float32, device=device)
         self._rates, self._factor = self._peak_rates.clone(), 1.0
@@ -60,10 +60,12 @@ class Optimizers:
             self._factor = factor
 
     def create_table_state(self) -> None:
-        """A table gets its state at its first update, which a rank may not yet have made for its shard."""
-        for group in self.tables.param_groups:
-            for weight in group["params"]:
-                self.tables._state_of(weight, group)
+        """A table gets its state at its first update, which a rank may not yet have made for its shard.
+
+        That of a cached table is brought up to date.
+        """
+        self.tables._create_state()
+        self.tables._write_back()
 
     def step(self, *, skip: torch.Tensor) -> None:
         """Update, unless the 0-dim bool `skip` is set, then drop the gradients. No host sync."""

@@ -37,6 +37,7 @@ class Replay:
     Args:
         was_refused: With sharded tables: whether the replay just begun has turned out to change nothing.
         has_lists: Whether some feature is unpooled, so that the ids of each need a bound too.
+        prefetch: With cached tables: is given each batch once it is on the device, beside the step before.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Replay:
         was_refused: Callable[[], bool] | None = None,
         *,
         has_lists: bool = False,
+        prefetch: Callable[[Batch], None] | None = None,
     ) -> None:
         self._run, self._device, self._was_refused = run, device, was_refused
         self._copies = torch.cuda.Stream(device)
@@ -53,7 +55,7 @@ class Replay:
         self._capturing = torch.cuda.Stream(device, priority=-1)
         self._slots: deque[_Slot] = deque()
         self._capacity = self._feature_capacity = 0
-        self._has_lists = has_lists
+        self._has_lists, self._prefetch = has_lists, prefetch
 
     def __call__(self, batches: Batches, rows: float) -> Tensor:
         """`batches` are in pinned memory. The loss is overwritten by later calls."""
@@ -80,6 +82,8 @@ class Replay:
         with torch.cuda.stream(self._copies):
             for (buffer, _), (batch, _) in zip(slot.batches, batches, strict=False):
                 buffer.copy_(batch, non_blocking=True)
+                if self._prefetch is not None:
+                    self._prefetch(buffer)
         slot.filled.record(self._copies)
         compute.wait_event(slot.filled)
         assert slot.graph is not None

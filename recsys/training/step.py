@@ -128,7 +128,11 @@ class TrainStep:
                 self.device,
                 was_refused,
                 has_lists=self._has_lists,
+                prefetch=self._prefetch if any(spec.cache_rows for spec in self.model.tables.specs) else None,
             )
+
+    def _prefetch(self, batch: Batch) -> None:
+        self.model.tables.prefetch(self.model.bags(batch.sparse))
 
     def drop_graphs(self) -> None:
         """NCCL cannot be closed while a graph holds its collectives."""

@@ -56,7 +56,7 @@ def ours(job: Job) -> Entry:
     return _forward_or_step(job, lambda index: tables(job.batches[index]), optimizer.step)
 
 
-def fbgemm(job: Job) -> Entry:
+def fbgemm_tables(job: Job, cache_fraction: float | None = None) -> Any:
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
 
     on_gpu = job.device.type == "cuda"
@@ -65,7 +65,12 @@ def fbgemm(job: Job) -> Entry:
         if on_gpu
         else (tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)
     )
-    tables = tbe.SplitTableBatchedEmbeddingBagsCodegen(
+    cache = {}
+    if cache_fraction is not None:
+        # Without `uvm_host_mapped` it takes managed memory, which can hang a GPU.
+        cache = {"cache_load_factor": cache_fraction, "uvm_host_mapped": True}
+        where = (tbe.EmbeddingLocation.MANAGED_CACHING, tbe.ComputeDevice.CUDA)
+    return tbe.SplitTableBatchedEmbeddingBagsCodegen(
         [(rows, job.workload.dim, *where) for rows in job.workload.rows],
         optimizer=tbe.OptimType.EXACT_ROWWISE_ADAGRAD,
         learning_rate=LEARNING_RATE,
@@ -74,7 +79,12 @@ def fbgemm(job: Job) -> Entry:
         embedding_table_index_type=torch.int32,
         embedding_table_offset_type=torch.int32,
         device=job.device,
+        **cache,
     )
+
+
+def fbgemm(job: Job) -> Entry:
+    tables = fbgemm_tables(job)
     for index, weight in enumerate(tables.split_embedding_weights()):
         job.workload.fill(weight, index)
     inputs = [(batch.values, batch.offsets, batch.weights) for batch in job.batches]

@@ -21,18 +21,18 @@ def _rounds(call: Call, rounds: int, device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def _warm_up(call: Call, device: torch.device) -> None:
+def _warm_up(call: Call, device: torch.device, warm: bool) -> None:
     """Compile, then keep going: right after tables are freed and made, every contender runs slower."""
     _rounds(call, 1, device)
-    end = time.perf_counter() + (0.15 if device.type == "cuda" else 0)
+    end = time.perf_counter() + (0.15 if device.type == "cuda" and not warm else 0)
     while time.perf_counter() < end:
         _rounds(call, 1, device)
 
 
-def wall_time(call: Call, device: torch.device) -> float:
+def wall_time(call: Call, device: torch.device, *, warm: bool = False) -> float:
     """The median of five spans with the queue kept full. A profiler, once started, slows every launch."""
     rounds, spans = 4 if device.type == "cuda" else 1, []
-    _warm_up(call, device)
+    _warm_up(call, device, warm)
     for _ in range(5):
         start = time.perf_counter()
         _rounds(call, rounds, device)
@@ -45,10 +45,10 @@ def kernel_times(call: Call, device: torch.device) -> dict[str, float]:
     return kernel_profile(call, device)[0]
 
 
-def kernel_profile(call: Call, device: torch.device) -> tuple[dict[str, float], float]:
+def kernel_profile(call: Call, device: torch.device, *, warm: bool = False) -> tuple[dict[str, float], float]:
     """Those times, and the number of launches."""
     rounds = 2
-    _warm_up(call, device)
+    _warm_up(call, device, warm)
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         _rounds(call, rounds, device)
     times: Counter[str] = Counter()

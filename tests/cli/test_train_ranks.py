@@ -96,7 +96,7 @@ def test_kills_at_random_moments_change_nothing(size, kills):
 
 
 def be_late_and_evaluate_in_pairs(rank):
-    sys.modules["recsys.cli.train"].MIN_EVALUATION_BATCH_SIZE = 1
+    sys.modules["recsys.api.building"].MIN_EVALUATION_BATCH_SIZE = 1
     # One rank has more rows than this and the other has not, and both must count theirs in the histogram.
     sys.modules["recsys.metrics.pooled"].EXACT_ROWS = 2
     time.sleep(2 * rank)

@@ -91,6 +91,17 @@ def launch_everything():
     optimizer.step(skip=torch.tensor(False))
 
 
+def map_everything():
+    spec = TableSpec("t", num_embeddings=9, embedding_dim=8, raw_ids=True, admit_after=2, cache_rows=4)
+    tables = EmbeddingBagCollection([spec])
+    optimizer = optim.RowWiseAdagrad(tables.parameters())
+    batch = JaggedBatch.from_lengths(torch.zeros(6).long(), torch.full((1, 3), 2))
+    with mock.patch("recsys.ops.triton_directory.TRANSLATED_PAGES", 0):
+        train(tables, batch, optimizer)
+        tables(batch).sum().backward()
+        tables(batch)
+
+
 def route_everything():
     """As rank 0 of two, in a CUDA graph. No kernel runs to write the headers, so the room is given."""
     ranks = mock.Mock(rank=0, size=2, gather_numbers=lambda numbers, device: [numbers] * 2)
@@ -118,4 +129,5 @@ if __name__ == "__main__":
         mock.patch("recsys.ops.backends.backend_name", return_value="triton"),
     ):
         launch_everything()
+        map_everything()
         route_everything()

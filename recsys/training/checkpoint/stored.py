@@ -3,6 +3,7 @@
 Their names depend on neither the sharding nor the world size:
 
 tables.NAME, tower.*         weights, named as in the saved model
+tables._PART_NAME            the map of a raw-id table, as in its `state_dict`
 optimizer.WEIGHT.KEY         the optimizers' state
 random.RANK.DEVICE_TYPE      torch's generators, for layers that draw from them
 """
@@ -22,6 +23,7 @@ from recsys.errors import describe_differences
 from recsys.layers import ShardedEmbeddingBagCollection
 from recsys.models import ClickModel
 from recsys.models.stored import ENCODER_FOLDER, StreamedWeight
+from recsys.ops.cache import host_zeros
 from recsys.storage import Format, Manifest, StorageError, atomic_path, conforming
 from recsys.training.checkpoint.blocks import (
     Block,
@@ -194,6 +196,8 @@ def restore_weights(model: ClickModel, checkpoint: Checkpoint) -> None:
                 f"and {wanted.get(name, 'absent')} in the model"
             )
     checkpoint.load(weights)
+    model.tables._load_maps({name.removeprefix("tables."): block.values for name, block in weights.items()})
+    model.tables._read_again()
 
 
 def _restore_optimizers(step: TrainStep, checkpoint: Checkpoint) -> None:
@@ -205,8 +209,13 @@ def _restore_optimizers(step: TrainStep, checkpoint: Checkpoint) -> None:
         prefix, _, key = stored_name.rpartition(".")
         if prefix in owners:
             name, parameter, optimizer = owners[prefix]
-            values = parameter.new_zeros(
-                parameter.shape[: len(stored["shape"])], dtype=stored_dtype(checkpoint.tensors, stored_name)
+            shape, dtype = (
+                parameter.shape[: len(stored["shape"])],
+                stored_dtype(checkpoint.tensors, stored_name),
+            )
+            hosted = parameter.device.type != step.device.type
+            values = (
+                host_zeros(shape, dtype, step.device) if hosted else parameter.new_zeros(shape, dtype=dtype)
             )
             optimizer.state[parameter][key] = values
             blocks[stored_name] = _beside(weights[name], values)
@@ -231,9 +240,9 @@ def _weights(model: ClickModel) -> dict[str, Block]:
         if isinstance(model.tables, ShardedEmbeddingBagCollection):
             shard = model.tables.shard(spec.name)
             offsets, row_step = (shard.first_row, shard.first_column), shard.row_step
-        shape = (spec.num_embeddings, spec.embedding_dim)
+        shape = (spec.as_rows().num_embeddings, spec.embedding_dim)
         blocks[f"tables.{spec.name}"] = Block(model.tables.table(spec.name), offsets, shape, row_step)
-    return blocks
+    return blocks | {f"tables.{name}": Block.whole(part) for name, part in model.tables._map_state().items()}
 
 
 def _beside(weight: Block, state: Tensor) -> Block:
@@ -245,8 +254,8 @@ def _beside(weight: Block, state: Tensor) -> Block:
 def _optimized(step: TrainStep) -> Iterator[tuple[str, Tensor, torch.optim.Optimizer]]:
     for name, parameter in step.model.tower.named_parameters():
         yield f"tower.{name}", parameter, step.optimizers.tower
-    for spec in step.model.tables.specs:
-        yield f"tables.{spec.name}", step.model.tables.table(spec.name), step.optimizers.tables
+    for spec, weight in zip(step.model.tables.specs, step.model.tables._weights(), strict=True):
+        yield f"tables.{spec.name}", weight, step.optimizers.tables
 
 
 def _generators(step: TrainStep) -> dict[str, torch.Generator]:

@@ -21,7 +21,7 @@ class Console:
     run: RunFolder
     settings: TrainerSettings
 
-    def start(self, step: TrainStep, start: Start, *, resumed: bool) -> None:
+    def start(self, step: TrainStep, start: Start, *, resumed: bool, wants_cache: bool) -> None:
         data, tables, world = self.data, step.model.tables, step.world
         in_tables = sum(spec.num_embeddings * spec.embedding_dim for spec in tables.specs)
         in_tower = sum(parameter.numel() for parameter in step.model.tower.parameters())
@@ -35,6 +35,10 @@ class Console:
             Device=f"{step.device}, {backend_name(step.device)} backend{ranks}",
             Run=self.run.path,
         )
+        if cached := [f"{spec.name} ({spec.cache_rows:,})" for spec in tables.specs if spec.cache_rows]:
+            show(Host=f"holds these tables, behind a cache of so many rows: {', '.join(cached)}")
+        elif wants_cache:
+            show(Host="holds no table, since none is larger than its cache would be")
         if start.checkpoint is not None:
             show(**{"Resumes" if start.resumes else "From": start.checkpoint.path})
             if start.resumes and start.best is None and (lost := start.checkpoint.progress.best_epoch):

@@ -1,0 +1,44 @@
+"""Directories and their moves on our Triton kernels. `torch_directory` documents the functions."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from recsys.kernels import directory
+from recsys.kernels import moves as moving
+from recsys.kernels.entries import Entries, Found, Home, Moves
+from recsys.kernels.moves import Span
+from recsys.ops.triton_backend import on_device, sort
+
+# A GPU keeps the translations of about this many pages of host memory. Rows that are scattered over more move
+# several times as fast page by page.
+TRANSLATED_PAGES = 512
+# That order takes memory for the evicted rows: for at most one in this many ids.
+IDS_PER_PARKED_ROW = 6
+
+
+def find(entries: Entries, *arguments: Any) -> Found:
+    with on_device(entries.books.device):
+        return directory.find(entries, *arguments)
+
+
+def place(entries: Entries, *arguments: Any, **options: Any) -> tuple[Found, Moves]:
+    with on_device(entries.books.device):
+        return directory.place(entries, *arguments, **options)
+
+
+def span_of(homes: Mapping[int, Home], entries: Entries) -> Span:
+    return Span(homes, entries.sections.shape[0], entries.sections.device)
+
+
+def renew(moves: Moves, span: Span, value: float, cache: Entries | None) -> None:
+    with on_device(span.device):
+        moving.renew(moves, span, value, cache)
+
+
+def swap(moves: Moves, span: Span, *, many: bool) -> None:
+    with on_device(span.device):
+        if many and span.pages > TRANSLATED_PAGES:
+            parked, pages = moving.park(moves, span, moves.entries.shape[0] // IDS_PER_PARKED_ROW + 1)
+            moving.copy(moves, span, parked, sort(pages, span.pages)[1])
+        else:
+            moving.swap(moves, span)

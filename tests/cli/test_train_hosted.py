@@ -1,0 +1,64 @@
+import random
+import signal
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+import recsys
+from recsys.api import building
+from tests.cli.training_processes import (
+    TINY,
+    assert_equal_to_rounding,
+    assert_identical,
+    finish_on_ranks,
+    run_ranks,
+    signal_at_step,
+)
+
+SMALL = (
+    *TINY[2:],
+    "dataset=custom",
+    "dataset.path=rows.csv",
+    "dataset.label=clicked",
+    "trainer.batch_size=16",
+    "trainer.epochs=1",
+)
+
+
+@pytest.fixture(autouse=True)
+def _rows(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    draw = random.Random(0)
+    lines = [f"{draw.randrange(2)},u{draw.randrange(120)},i{draw.randrange(120)}\n" for _ in range(400)]
+    Path("rows.csv").write_text("clicked,user,item\n" + "".join(lines))
+
+
+def test_cached_tables_train_as_plain_ones_through_a_kill_and_on_any_ranks(command):
+    assert command(*SMALL, "output_dir=plain").status == 0
+    settings = (*SMALL, "tables.cache_fraction=0.1", "checkpoint.every_steps=5", "output_dir=run")
+    (killed,) = run_ranks(1, *settings, setup=partial(signal_at_step, 13, signal.SIGKILL, 0))
+    assert killed.status == -signal.SIGKILL
+    finish_on_ranks(3, "resume=run/checkpoints/step-00000010", "output_dir=three")
+    assert_equal_to_rounding("three", "plain")
+    assert "behind a cache of so many rows: item (" in command("resume=run").out
+    assert_identical("run", "plain")
+
+
+def test_the_trainer_caches_what_its_share_of_the_gpu_cannot_hold(gpu, monkeypatch, capsys):
+    draw = random.Random(0)
+    rows = {name: [f"id{draw.randrange(20_000)}" for _ in range(40_000)] for name in "ab"}
+    rows["clicked"] = [draw.randrange(2) for _ in range(40_000)]
+    settings = {
+        "dataset": {"encoding": "hash", "hash_rows": 1_000_000},
+        "model": {"embedding_dim": 16, "bottom_mlp": [8], "top_mlp": [16]},
+        "trainer": {"epochs": 2, "batch_size": 512, "cuda_graph": True, "accumulation_steps": 2},
+    }
+    recsys.fit(rows, "clicked", output_dir="plain", **settings)
+    memory = building.device_memory
+    monkeypatch.setattr(
+        building, "device_memory", lambda on, *rest: memory(on, *rest) if on.type == "cpu" else 2e6
+    )
+    recsys.fit(rows, "clicked", output_dir="cached", **settings)
+    assert capsys.readouterr().out.count("behind a cache") == 1
+    assert_identical("cached", "plain")

@@ -1,0 +1,188 @@
+import copy
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from recsys import JaggedBatch, TableSpec, optim
+from recsys.distributed import plan_sharding
+from recsys.layers import (
+    EmbeddingBagCollection,
+    QuantizedEmbeddingBagCollection,
+    ShardedEmbeddingBagCollection,
+)
+from tests.staged import OPTIMIZERS, ROWS, assert_same, bag, step
+
+SHARDINGS = ("row", "interleaved", "column", "table", "replicated")
+
+
+def specs_for(sharding):
+    """The raw-id tables fill up, and the caches overflow."""
+    cache = None if sharding == "replicated" else 10
+    return [
+        TableSpec(
+            "raw",
+            num_embeddings=16,
+            embedding_dim=5,
+            features=("a", "b"),
+            raw_ids=True,
+            mode="mean",
+            padding_idx=-1,
+        ),
+        TableSpec(
+            "host",
+            num_embeddings=60,
+            embedding_dim=2,
+            cache_rows=cache,
+            scale_grad_by_freq=True,
+            padding_idx=3,
+        ),
+        TableSpec(
+            "both",
+            num_embeddings=8,
+            embedding_dim=4,
+            raw_ids=True,
+            admit_after=2,
+            cache_rows=cache and 5,
+            mode="max",
+        ),
+        TableSpec("plain", num_embeddings=60, embedding_dim=3),
+    ]
+
+
+def agree_with_one_process(device, shardings):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    for seed, sharding in enumerate(shardings, size):
+        draw, specs, layers = random.Random(seed), specs_for(sharding), []
+        uncached = [replace(spec, cache_rows=None) for spec in specs]
+        for kind, own, options in (
+            (EmbeddingBagCollection, uncached, {}),
+            (ShardedEmbeddingBagCollection, uncached, {"plan": sharding}),
+            (ShardedEmbeddingBagCollection, specs, {"plan": sharding}),
+        ):
+            torch.manual_seed(0)
+            layers.append((tables := kind(own, device=device, **options), OPTIMIZERS[seed % 4](tables)))
+        (whole, _), (plain, _), (cached, _) = layers
+        for _ in range(6):
+            results, shares = [], draw.choice([range(0, size * 2 + 1, 2), [0] * size + [3]])
+            calls = [
+                [
+                    [
+                        [draw.randrange(50) - (feature < 2) for _ in range(draw.randrange(2))]
+                        for _ in range(shares[-1])
+                    ]
+                    for feature in range(5)
+                ]
+                for _ in range(2)
+            ]
+            for tables, optimizer in layers:
+                own = slice(None) if tables is whole else slice(shares[rank], shares[rank + 1])
+                batches = [JaggedBatch.from_lists([bags[own] for bags in ids]).to(device) for ids in calls]
+                tables.prefetch(batches[1])
+                outputs = torch.stack([tables(batch) for batch in batches])
+                (outputs.sin().sum() / (size if tables is whole else 1)).backward()
+                results.append([outputs.detach(), optim.clip_grad_norm_(tables.parameters(), 1.0)])
+                optimizer.step()
+            assert_same(results[2], results[1])
+            results[0][0] = results[0][0][:, shares[rank] : shares[rank + 1]]
+            torch.testing.assert_close(results[1], results[0], rtol=1e-3, atol=1e-4)
+        assert whole.counters("raw")["evictions"] > 0
+        assert_same(state := cached.full_state_dict(), plain.full_state_dict())
+        torch.testing.assert_close(state, dict(whole.state_dict()), rtol=1e-3, atol=1e-4, check_device=False)
+        whole.load_state_dict(state)
+        for name in ("raw", "host", "both"):
+            ids = torch.arange(-2, 50 + rank)
+            assert_same(copy.deepcopy(cached).vectors(name, ids), whole.vectors(name, ids))
+        assert_same(
+            *(QuantizedEmbeddingBagCollection.from_float(own).state_dict() for own in (cached, whole))
+        )
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_ranks_agree_with_one_process_under_every_sharding(worlds, size):
+    worlds(size).run(agree_with_one_process, "cpu", SHARDINGS[1:] if size == 2 else ["row"])
+
+
+def test_ranks_agree_on_the_kernels(worlds, gpu):
+    worlds(2).run(agree_with_one_process, gpu, ["row"])
+
+
+def test_one_rank_agrees_over_nccl(worlds, gpu):
+    worlds(1, "nccl").run(refuse_together, gpu)
+
+
+def load_anywhere(device):
+    spec = TableSpec("t", num_embeddings=4, embedding_dim=2, raw_ids=True)
+    saved = ShardedEmbeddingBagCollection([spec], device=device, plan="interleaved")
+    saved(bag([10, 11, 12, 13] * (dist.get_rank() == 1), device))
+    state = saved.full_state_dict()
+    state["t"][1:] = torch.tensor(ROWS)
+    for sharding, room in zip(SHARDINGS, (4, 8, 8, 4, 8), strict=True):
+        tables = ShardedEmbeddingBagCollection(
+            [replace(spec, num_embeddings=room)], device=device, plan=sharding
+        )
+        tables.load_state_dict(state)
+        assert tables(bag([10, 13], device)).tolist() == [[9, 90]]
+
+
+def test_raw_ids_load_under_any_plan_and_room(worlds, device):
+    worlds(3).run(load_anywhere, device)
+
+
+def refuse_together(device):
+    last = dist.get_rank() == dist.get_world_size() - 1
+    for options in ({"raw_ids": True, "num_embeddings": 2}, {"cache_rows": 2, "num_embeddings": 9}):
+        spec = TableSpec("t", embedding_dim=2, **options)
+        tables = ShardedEmbeddingBagCollection(
+            [spec], device=device, plan="row", process_group=dist.group.WORLD
+        )
+        optimizer, before = optim.SparseSGD(tables.parameters(), lr=1), tables.full_weight("t")
+        with pytest.raises(RuntimeError, match="need 3 rows"):
+            step(tables, optimizer, bag([0, 1, 2] * last, device))
+        with pytest.raises(ValueError, match="offset"):
+            tables(JaggedBatch(torch.tensor([1]), torch.tensor([0, 1 + last]), num_features=1).to(device))
+        assert_same(tables.full_weight("t"), before)
+        (first,), (second,) = (step(tables, optimizer, bag([1], device)) for _ in range(2))
+        assert second == pytest.approx([value - 1 for value in first])
+    with pytest.raises(ValueError, match="table 't': cache_rows cannot go with \"replicated\""):
+        ShardedEmbeddingBagCollection([spec], plan="replicated")
+
+
+def test_all_ranks_refuse_what_one_has_no_room_for(worlds, device):
+    worlds(2).run(refuse_together, device)
+
+
+def test_the_planner_sends_to_the_host_what_would_not_fit():
+    specs = [
+        TableSpec("small", num_embeddings=10**4, embedding_dim=64),
+        TableSpec("one", num_embeddings=10**8, embedding_dim=64),
+        TableSpec("ten", num_embeddings=10**7, embedding_dim=64, raw_ids=True),
+    ]
+
+    def plan(**options):
+        return plan_sharding(
+            specs, **{"world_size": 1, "bag_sizes": {"ten": 10}, "optimizer": "adagrad"} | options
+        )
+
+    assert plan(memory_per_device=60e9, host_memory=1e9).specs == tuple(specs)
+    with pytest.raises(ValueError, match=r"do not fit: .*cache_rows"):
+        plan(memory_per_device=4e9)
+    chosen = plan(memory_per_device=4e9, host_memory=60e9)
+    small, one, ten = chosen.specs
+    assert (small, ten.raw_ids, ten.cache_rows) == (
+        specs[0],
+        True,
+        pytest.approx(10 * one.cache_rows, abs=10),
+    )
+    assert 2.9e9 < chosen.memory[0] <= 3e9
+    assert chosen.host_memory == [(11 * 10**7 + 1) * 512]
+    assert f"one is on the host, behind a cache of {one.cache_rows:,} rows" in repr(chosen)
+    assert plan(cache_fraction=0.1).memory[0] == pytest.approx(5.63e9 + 24e7, rel=0.02)
+    assert plan(cache_fraction=1e-9, cached_examples=1000).specs[2].cache_rows == 12_500
+    assert max(plan(world_size=2, memory_per_device=4e9, host_memory=30e9).host_memory) < 30e9
+    with pytest.raises(
+        ValueError, match=r"\['one', 'ten'\] and their optimizer state do not fit on the host"
+    ):
+        plan(memory_per_device=4e9, host_memory=50e9)
