@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, is_dataclass
+from itertools import count
 from pathlib import Path, PureWindowsPath
 from tempfile import TemporaryDirectory
 from types import UnionType
@@ -99,6 +100,11 @@ def remove_abandoned_drafts(folder: Path, start: str = "") -> None:
                     shutil.rmtree(scratch)
 
 
+def numbered(path: Path) -> Iterator[Path]:
+    """Names to try until one is free: `path`, then `path_2` and so on."""
+    return (path.with_name(f"{path.name}_{number}") if number > 1 else path for number in count(1))
+
+
 def list_files(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
@@ -145,9 +151,13 @@ class Format:
             digest = (known or {}).get(name) or file_digest(folder / name)
             size = (folder / name).stat().st_size
             files[name] = {"bytes": size, "sha256": digest} if self.lists_sizes else digest
-        manifest = {"format_version": self.version, **content, "files": files}
-        text = json.dumps(manifest | {"sha256": _content_digest(manifest)}, indent=2)
+        text = json.dumps(self.sealed({**content, "files": files}), indent=2)
         (folder / self.manifest).write_text(text + "\n", encoding="utf-8")
+
+    def sealed(self, content: Mapping[str, Any]) -> Manifest:
+        """With the format version, and its own checksum."""
+        manifest = {"format_version": self.version, **content}
+        return manifest | {"sha256": _content_digest(manifest)}
 
     def read(self, folder: Path) -> Manifest:
         """The manifest, at today's version. The first models and artifacts lack some of the checksums."""
@@ -163,7 +173,7 @@ class Format:
                 f"{folder / self.manifest} has format version {version!r}, and this recsys reads "
                 f"{self.version}; upgrade it"
             )
-        if "sha256" in manifest and manifest.pop("sha256") != _content_digest(manifest):
+        if "sha256" in manifest and manifest["sha256"] != _content_digest(manifest):
             raise self._damaged(folder, self.manifest, "does not match its checksum")
         with self.interpreting(folder):
             for upgrade in self.upgrades[version - 1 :]:
@@ -224,7 +234,7 @@ class Fields:
 
 
 def conforming(kind: Any, value: Any) -> Any:
-    """JSON's `value` as a `kind`: a dataclass or None, a list, a dict, or plain types. Or a `TypeError`."""
+    """JSON's `value` as a `kind`: a dataclass, a container or plain types. Otherwise a `TypeError`."""
     if value is not None and get_origin(kind) is UnionType and is_dataclass(get_args(kind)[0]):
         kind = get_args(kind)[0]
     if get_origin(kind) is dict:
@@ -234,13 +244,22 @@ def conforming(kind: Any, value: Any) -> Any:
         return kind(**{name: conforming(types.get(name, object), own) for name, own in value.items()})
     if get_origin(kind) is list:
         return [conforming(get_args(kind)[0], item) for item in conforming(list, value)]
-    if not isinstance(value, kind):
+    if get_origin(kind) is tuple:
+        items, kinds = conforming(list | tuple, value), get_args(kind)
+        return (
+            tuple(map(conforming, kinds[:1] * len(items), items))
+            if ... in kinds
+            else tuple(conforming(*own) for own in zip(kinds, items, strict=True))
+        )
+    if not isinstance(value, kind | int if float in (kind, *get_args(kind)) else kind):
         raise TypeError(f"expected {getattr(kind, '__name__', kind)}, found {value!r:.60}")
     return value
 
 
 def _content_digest(manifest: Manifest) -> str:
-    return hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
+    return hashlib.sha256(
+        json.dumps({key: own for key, own in manifest.items() if key != "sha256"}).encode()
+    ).hexdigest()
 
 
 def _sync(path: Path) -> None:

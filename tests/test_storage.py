@@ -41,7 +41,7 @@ def test_a_killed_writer_s_draft_is_removed_and_a_live_one_s_is_not(tmp_path):
 
 
 def test_any_changed_byte_is_refused_by_name_or_changes_nothing(box):
-    expected = BOX.read(box)
+    expected = {key: own for key, own in BOX.read(box).items() if key != "sha256"}
     for name in ("box.json", "inner/a"):
         whole = (box / name).read_bytes()
         for at in range(len(whole)):

@@ -27,10 +27,11 @@ from recsys.training.checkpoint.blocks import Block
 from recsys.training.checkpoint.grown import GrownCheckpoint
 from recsys.training.checkpoint.stored import Checkpoint, restore, restore_weights, write_checkpoint
 from recsys.training.loop import Schedule, StoppedError, StopRequest, Trainer
+from recsys.training.origin import Origin, Start, choose_start
 from recsys.training.reporting.console import Console
 from recsys.training.reporting.picture import write_picture
 from recsys.training.reporting.scalars import ScalarLog
-from recsys.training.run_folder import Origin, RunFolder, Start, choose_start, new_run
+from recsys.training.run_folder import RunFolder, new_run
 from recsys.training.step import TrainStep
 from recsys.training.world import World, joined_world
 

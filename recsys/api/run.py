@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import count
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -23,6 +22,7 @@ from recsys.inference import Predictor, load
 from recsys.inference.export import export_model
 from recsys.inference.importance import permutation_importance
 from recsys.models.description import name_tower
+from recsys.storage import numbered
 from recsys.training.reporting.picture import check_chart, write_importance
 from recsys.training.run_folder import DEFAULT_PARENT, RunFolder
 
@@ -147,10 +147,9 @@ def export(run: RunFolder, settings: ExportSettings) -> tuple[Path, dict[str, An
 def _export_folder(run: RunFolder, settings: ExportSettings) -> Iterator[Path]:
     if settings.output_dir is None:
         name = "export_auto" if settings.bits == AUTO else f"export_{settings.bits}bit"
-        paths = (run.path / (name if number == 1 else f"{name}_{number}") for number in count(1))
         # Exports that begin at once would choose the same name.
         with FileLock(run.path / f".{name}.lock"):
-            yield next(path for path in paths if not path.exists())
+            yield next(path for path in numbered(run.path / name) if not path.exists())
         return
     path = Path(settings.output_dir).expanduser()
     if path.exists() and (not path.is_dir() or any(path.iterdir())):

@@ -108,12 +108,12 @@ def test_an_encoder_of_the_first_release_keeps_its_spellings_and_its_digest(tmp_
     assert len(set(rows_of(fit(item=spellings, encoding="hash"), item=spellings))) == 2
     fit(item=spellings, encoding="hash").save(tmp_path)
     stored = json.loads((tmp_path / "encoder.json").read_text())
-    del stored["schema"]["id_rules"]
+    del stored["schema"]["id_rules"], stored["sha256"]
     (tmp_path / "encoder.json").write_text(json.dumps(stored))
     old = FeatureEncoder.load(tmp_path)
     assert rows_of(old, item=spellings) == (hash_text(pa.array(spellings)) % 100_000).tolist()
     old.save(tmp_path)
-    assert json.loads((tmp_path / "encoder.json").read_text()) == stored
+    assert stored.items() < json.loads((tmp_path / "encoder.json").read_text()).items()
 
 
 def test_a_vocabulary_may_be_empty():
@@ -185,12 +185,26 @@ def test_a_saved_encoder_encodes_alike(tmp_path, encoding):
     assert loaded.row_counts("x_bucket").tolist() == [1, 0, 1, 1]
 
 
+def as_first_released(**roles):
+    """With no checksum of its own."""
+
+    def change(content):
+        stored = json.loads(content)
+        del stored["sha256"]
+        return json.dumps(stored | {"schema": stored["schema"] | roles}).encode()
+
+    return change
+
+
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
         ("encoder.safetensors", lambda content: content[:-1], "encoder.safetensors does not match"),
         ("encoder.json", lambda content: content[:-9], "encoder.json cannot be parsed"),
         ("encoder.json", lambda content: json.dumps({"format_version": 2}).encode(), "format version 2"),
+        ("encoder.json", lambda content: content.replace(b'"|"', b'";"'), "encoder.json does not match"),
+        ("encoder.json", as_first_released(list_weights=[[]]), "encoder.json: expected dict"),
+        ("encoder.json", as_first_released(categorical=["other"]), "cannot read .*encoder.json"),
     ],
 )
 def test_damaged_files_are_named(tmp_path, name, change, message):

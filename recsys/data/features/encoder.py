@@ -15,7 +15,6 @@ import pyarrow as pa
 import safetensors
 import safetensors.numpy
 
-from recsys.config.dataset import FileForm
 from recsys.data.arrays import (
     bag_lengths,
     bag_values,
@@ -34,8 +33,8 @@ from recsys.data.features.parsing import WEIGHT, parse_rows, weights_column, wit
 from recsys.data.features.past import Past
 from recsys.data.features.records import EncodedRows, RecordLayout
 from recsys.data.features.side_tables import SideRows, join
-from recsys.data.schema import History, Rate, Schema, SideTable
-from recsys.storage import Fields, Format, StorageError, atomic_path, write_text
+from recsys.data.schema import Schema
+from recsys.storage import Fields, Format, StorageError, atomic_path, conforming, write_text
 
 _FORMAT = Format("feature encoder", "encoder.json")
 _ARRAYS_FILE = "encoder.safetensors"
@@ -47,10 +46,10 @@ _LATER_FIELDS: dict[str, Any] = {"form": _FORM_FIELDS.read({}), "negative": None
 _LATER_FIELDS |= {"labels": (), "label_kinds": (), "weight": None, "group": None, "keys": ()}
 _LATER_FIELDS |= {"time": None, "time_unit": "s", "time_features": (), "vectors": {}, "sequences": ()}
 _LATER_FIELDS |= {"side_tables": [], "histories": [], "rates": []}
-_ENTRY_FIELDS: dict[str, tuple[type, Fields]] = {
-    "side_tables": (SideTable, Fields("name", "key", "columns")),
-    "histories": (History, Fields("name", "of", "by", "where", "length", "lag_seconds", "ages", "outcomes")),
-    "rates": (Rate, Fields("name", "by", "of", "lag_seconds")),
+_ENTRY_FIELDS = {
+    "side_tables": Fields("name", "key", "columns"),
+    "histories": Fields("name", "of", "by", "where", "length", "lag_seconds", "ages", "outcomes"),
+    "rates": Fields("name", "by", "of", "lag_seconds"),
 }
 _SCHEMA_FIELDS = Fields(
     *("label", "dense", "categorical", "lists", "list_separator", "list_weights", "label_threshold"),
@@ -311,7 +310,7 @@ class FeatureEncoder:
         counts = {f"{name}.counts": counts for name, counts in self._row_counts.items()}
         arrays = safetensors.numpy.save(self._fitted_arrays() | counts)
         checksum = hashlib.sha256(arrays).hexdigest()
-        description = {"format_version": _FORMAT.version, "arrays_sha256": checksum, **self._description()}
+        description = _FORMAT.sealed({"arrays_sha256": checksum, **self._description()})
         # File by file, as the folder may be the user's own. The checksum ties the two together.
         with atomic_path(Path(directory, _ARRAYS_FILE)) as draft:
             draft.write_bytes(arrays)
@@ -324,16 +323,20 @@ class FeatureEncoder:
             description = _FORMAT.read(folder)
             with _FORMAT.interpreting(folder):
                 _FORMAT.verify(folder, {"files": {_ARRAYS_FILE: {"sha256": description["arrays_sha256"]}}})
-                return cls._restore(description, safetensors.numpy.load((folder / _ARRAYS_FILE).read_bytes()))
+                encoder = cls._restore(
+                    description, safetensors.numpy.load((folder / _ARRAYS_FILE).read_bytes())
+                )
+                if "sha256" not in description:  # The first release's have none, so see that the parts fit.
+                    encoder.encode(pa.table(dict.fromkeys(encoder.schema.inputs, pa.nulls(0))))
+                return encoder
         except (StorageError, OSError, safetensors.SafetensorError) as error:
             raise DataError(f"cannot read the feature encoder: {error}") from error
 
     @classmethod
     def _restore(cls, description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Self:
-        roles = _frozen(_SCHEMA_FIELDS.read(description["schema"]))
-        for name, (kind, fields) in _ENTRY_FIELDS.items():
-            roles[name] = tuple(kind(**fields.read(entry)) for entry in roles[name])
-        roles["form"] = FileForm(**_FORM_FIELDS.read(roles["form"]))
+        roles = _SCHEMA_FIELDS.read(description["schema"])
+        roles |= {name: list(map(own.read, roles[name])) for name, own in _ENTRY_FIELDS.items()}
+        schema = conforming(Schema, roles | {"form": _FORM_FIELDS.read(roles["form"])})
         tables = []
         for table in map(_TABLE_FIELDS.read, description["tables"]):
             members = tuple(Feature(*own) for own in zip(table["features"], table["columns"], strict=True))
@@ -343,7 +346,6 @@ class FeatureEncoder:
             tables.append(replace(lookup, growth=Growth(**growth)) if growth else lookup)
         counts = {table.name: arrays[f"{table.name}.counts"] for table in tables}
         moments = {name: (mean, std) for name, (mean, std) in description.get("label_moments", {}).items()}
-        schema = Schema(**roles)
         side_rows = {
             table.name: SideRows.from_arrays(without_prefix(f"side/{at}/", arrays))
             for at, table in enumerate(schema.side_tables)
@@ -354,7 +356,7 @@ class FeatureEncoder:
 
     def _description(self) -> dict[str, Any]:
         fields = _SCHEMA_FIELDS.of(self.schema) | {"form": _FORM_FIELDS.of(self.schema.form)}
-        fields |= {name: list(map(own.of, fields[name])) for name, (_, own) in _ENTRY_FIELDS.items()}
+        fields |= {name: list(map(own.of, fields[name])) for name, own in _ENTRY_FIELDS.items()}
         schema = {name: own for name, own in fields.items() if (name, own) not in _LATER_FIELDS.items()}
         moments = {"label_moments": self.label_moments} if self.label_moments else {}
         return {"schema": schema, "tables": list(map(_TABLE_FIELDS.of, self.tables)), **moments}
@@ -385,10 +387,3 @@ class FeatureEncoder:
         for feature, table in self._features:
             bags = rows.bags.get(feature.name)
             yield feature, table, next(singles) if bags is None else bag_values(bags)
-
-
-def _frozen(stored: Any) -> Any:
-    """With tuples for JSON's lists."""
-    if isinstance(stored, dict):
-        return {key: _frozen(value) for key, value in stored.items()}
-    return tuple(map(_frozen, stored)) if isinstance(stored, list) else stored

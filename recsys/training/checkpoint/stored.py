@@ -73,6 +73,9 @@ class Checkpoint:
                         raise ValueError(f"{block['file']!r} is not among its files")
             conforming(list[dict], [manifest["data"], *(settings[group] for group in PRESET_GROUPS)])
             progress = conforming(Progress, manifest["progress"])
+            steps = [point.step for point in progress.losses] + [epoch.step for epoch in progress.history]
+            if not all(0 <= step <= progress.step < 2**63 for step in steps):
+                raise ValueError("a step lies outside the run")
             if progress.best_epoch not in (None, *range(1, progress.epoch)):
                 raise ValueError(f"it has no epoch {progress.best_epoch}")
         return cls(path, manifest, settings, progress, tensors)

@@ -8,8 +8,9 @@ from recsys.display import show
 from recsys.metrics import Scores
 from recsys.ops import backend_name
 from recsys.training.loop import epoch_title
+from recsys.training.origin import Start
 from recsys.training.progress import EpochResult, Progress
-from recsys.training.run_folder import RunFolder, Start
+from recsys.training.run_folder import RunFolder
 from recsys.training.step import TrainStep
 
 
