@@ -88,6 +88,19 @@ class Courier:
         if len(self._prefetched) > MOST_PREFETCHED and (done := self._prefetched.pop(0)[1].done):
             done.synchronize()
 
+    def upcoming(self) -> Parcel | None:
+        """The oldest prefetched parcel that has not been given here before, ready for the current stream.
+
+        It may be one that is refused, whose ids mean nothing.
+        """
+        for _, (_, parcel, _, _, done) in self._prefetched:
+            if not parcel.is_announced:
+                parcel.is_announced = True
+                if done is not None:
+                    torch.accelerator.current_stream(parcel.sources.device.index).wait_event(done)
+                return parcel
+        return None
+
     def deliver(self, order: Order) -> Parcel:
         """If a rank's input is bad, all raise its error. In a CUDA graph they report a refusal instead."""
         if order.device.type == "cuda" and torch.cuda.is_current_stream_capturing():

@@ -20,7 +20,7 @@ from recsys.ops.backends import backend_for
 from recsys.ops.cache import Cache
 from recsys.ops.gradient import Gradient
 from recsys.ops.layout import Table, layout_of
-from recsys.ops.rows import Found, Ids
+from recsys.ops.rows import Ids
 from recsys.ops.streams import sorting_beside
 
 
@@ -32,6 +32,7 @@ class Parcel:
     asked: Asked
     both_books: Tensor  # of those two messages
     is_reused = False  # whether its tensors are filled anew once it is dropped
+    is_announced = False  # whether caches have been told of it
     # The books of both messages, on the host. A CUDA graph has none, and fills all the room instead.
     books: tuple[Headers, Headers] | None = None
     resident: Sequence[Tensor] | None = None  # with caches, what kernels take in place of the layer's weights
@@ -127,12 +128,9 @@ class BlockLane(Lane):
             return ids
         return ids[:count]
 
-    def fetch(self, parcel: Parcel, cache: Cache) -> Found:
-        """Bring the rows that have been asked for into the cache."""
-        bags = parcel.arrived[self.kind]._replace(ids=self.rows(parcel))
-        found = cache.fetch(cache.directory.ids_of(bags), self.tables.held())
-        parcel.slots[self.kind] = found.rows
-        return found
+    def asked(self, parcel: Parcel, cache: Cache) -> tuple[Ids, Tensor | None]:
+        """The rows that have been asked for, table by table, and their places if that is another order."""
+        return cache.directory.ids_of(parcel.arrived[self.kind]._replace(ids=self.rows(parcel))), None
 
     def _sizes(self, parcel: Parcel) -> tuple[list[int], list[int]]:
         """The numbers that this rank pools for each rank, and that each rank pools for it."""
@@ -224,13 +222,11 @@ class RowLane(Lane):
         origins = parcel.note_origins(m.ROWS, room, always=self.tables.cache is not None)
         parcel.routing.trace_requests(self.layout, parcel.received, trace, origins)
 
-    def fetch(self, parcel: Parcel, cache: Cache) -> Found:
+    def asked(self, parcel: Parcel, cache: Cache) -> tuple[Ids, Tensor | None]:
         keys, order = backend_for(cache.device).sort(self.rows(parcel), self.layout.num_keys)
         firsts = keys.new_tensor(self.layout.first_keys)
         rows = keys - firsts[torch.bucketize(keys, firsts, right=True) - 1]
-        found = cache.fetch(Ids(rows, torch.searchsorted(keys, firsts)), self.tables.held())
-        parcel.slots[m.ROWS] = torch.empty_like(found.rows).index_put_((order,), found.rows)
-        return found
+        return Ids(rows, torch.searchsorted(keys, firsts)), order
 
     def rows(self, parcel: Parcel) -> Tensor:
         """The keys that have arrived, which for one table are its rows."""

@@ -78,11 +78,13 @@ class ShardedEmbeddingBagCollection(StagedShards, EmbeddingBagCollection):
         return self._results(batch, self._lookup_across_ranks(*self._reading(batch), self.output_dtype))
 
     def prefetch(self, batch: JaggedBatch) -> None:
-        """Start to exchange the ids of a later call with this `batch`. Every rank must call it, or none."""
+        """Start to exchange a later call's ids, and to fetch its cached rows. All ranks call it, or none."""
         if self._ranks is None:
             super().prefetch(batch)
         elif self._raw is None:  # Raw ids travel as the rows that only their call gives them.
             self._prefetch(*self._reading(batch))
+            if self._staged:
+                self._prefetch_rows()
 
     def _reading(self, batch: JaggedBatch) -> tuple[tuple[Any, ...], Callable[[], Bags]]:
         tensors = (batch.values, batch.offsets, batch.weights) if isinstance(batch, JaggedBatch) else ()

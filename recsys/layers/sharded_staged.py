@@ -46,7 +46,12 @@ class StagedShards(ShardedLayer, StagedTables):
                     resident = lane.tables.resident([weights[table] for table in lane.members])
                     for table, twin in zip(lane.members, resident, strict=True):
                         parcel.resident[table] = twin
-                    claims.append((cache.claims, lane.fetch(parcel, cache)))
+                    ids, order = lane.asked(parcel, cache)
+                    claims.append((cache.claims, found := cache.fetch(ids, lane.tables.held())))
+                    slots = found.rows
+                    parcel.slots[lane.kind] = (
+                        slots if order is None else torch.empty_like(slots).index_put_((order,), slots)
+                    )
             try:
                 raise_reported(device, wait=True)
             except NoRoomError as caught:
@@ -60,7 +65,18 @@ class StagedShards(ShardedLayer, StagedTables):
             *self._reading(batch), self.output_dtype, fetch if cached else None
         )
         self._claim(claims, output, True)
+        self._prefetch_rows()
         return self._results(batch, output)
+
+    @never_compiled
+    def _prefetch_rows(self) -> None:
+        """Those of the next prefetched call, unless the caches hold another's that has yet to come."""
+        lanes = [(lane, cache) for lane in self._courier.lanes if (cache := lane.tables.cache) is not None]
+        if lanes and not lanes[0][1].is_ahead and (parcel := self._courier.upcoming()) is not None:
+            for lane, cache in lanes:
+                lane.tables.resident([self._weights()[table] for table in lane.members])
+                ids, _ = lane.asked(parcel, cache)
+                cache.prefetch(lambda ids=ids: ids, lane.tables.held(), ())  # type: ignore[misc]
 
     def _rows_across_ranks(
         self, ranks: Ranks, batch: JaggedBatch, claims: list[tuple[Claims, Found]]

@@ -1,6 +1,7 @@
 import copy
 import random
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
@@ -111,6 +112,27 @@ def test_ranks_agree_on_the_kernels(worlds, gpu):
 
 def test_one_rank_agrees_over_nccl(worlds, gpu):
     worlds(1, "nccl").run(refuse_together, gpu)
+
+
+def prefetch_rows(device):
+    spec = TableSpec("t", num_embeddings=8, embedding_dim=1, cache_rows=2)
+    for sharding in ("row", "table"):
+        tables = ShardedEmbeddingBagCollection([spec], device=device, plan=sharding)
+        tables.load_state_dict({"t": torch.arange(8.0)[:, None]})
+        optimizer, batches = (
+            optim.SparseSGD(tables.parameters(), lr=1),
+            [bag([row % 4], device) for row in range(12)],
+        )
+        step(tables, optimizer, batches[0])
+        tables.prefetch(batches[1])
+        for at, (batch, upcoming) in enumerate(pairwise(batches[1:]), 1):
+            tables.prefetch(upcoming)
+            assert step(tables, optimizer, batch) == [[at % 4 - at // 4]]
+            assert dist.get_rank() or tables.counters("t")["fetches"] == at + 2
+
+
+def test_a_prefetch_brings_a_shard_its_rows(worlds, device):
+    worlds(2).run(prefetch_rows, device)
 
 
 def load_anywhere(device):
