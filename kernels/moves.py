@@ -39,7 +39,7 @@ PLACE_FIELDS = tl.constexpr(11)
 CHOICES, GROUP = tl.constexpr(e.FIRST_VALUES), tl.constexpr(e.COLUMN_GROUP)
 VALUES_PER_PROGRAM = 2048
 PAGE = tl.constexpr(2**21)  # bytes of host memory that the GPU translates as one
-MOST_RENEWERS, MOST_SWAPPERS = 2048, 256
+MOST_PROGRAMS, MOST_SWAPPERS = 2048, 256
 # A few programs fill the bus, and leave the GPU to the step.
 MOST_COPIERS = 16
 
@@ -240,7 +240,7 @@ def _run(kernel, most: int, moves: Moves, span: Span, tensors: tuple, *numbers: 
 
 def renew(moves: Moves, span: Span, value: float, cache: Entries | None) -> None:
     directory = (None, None, None) if cache is None else (cache.sections, cache.heads, cache.nodes)
-    _run(renew_kernel, MOST_RENEWERS, moves, span, (span.first_values, *directory), float(value), span.widest)
+    _run(renew_kernel, MOST_PROGRAMS, moves, span, (span.first_values, *directory), float(value), span.widest)
 
 
 def swap(moves: Moves, span: Span) -> None:
@@ -251,7 +251,7 @@ def park(moves: Moves, span: Span, room: int) -> tuple[Tensor, Tensor]:
     """Begin `swap` for the first `room` moves, and finish it for the rest. Returns their rows and pages."""
     parked = torch.empty((room, span.widest), dtype=span.base.dtype, device=span.device)
     pages = moves.total.new_full((2 * room,), span.pages)
-    _run(swap_kernel, MOST_SWAPPERS, moves, span, (parked, pages), span.widest, room)
+    _run(swap_kernel, MOST_PROGRAMS, moves, span, (parked, pages), span.widest, room)
     return parked, pages
 
 

@@ -13,6 +13,8 @@ from recsys.errors import ConfigError
 
 Device = torch.device | str | int | None
 HOST = torch.device("cpu")
+# Tables that would take more of a GPU than this go to the host, of which they may pin as much.
+USABLE_SHARE = 0.9
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 

@@ -8,7 +8,7 @@ import torch
 
 from recsys.config.settings import AUTO, ModelSettings, TrainerSettings, TrainSettings
 from recsys.data import FeatureEncoder, PreparedData
-from recsys.devices import HOST, device_memory, format_bytes, identify
+from recsys.devices import HOST, USABLE_SHARE, device_memory, format_bytes, identify
 from recsys.distributed import Plan, plan_sharding
 from recsys.errors import ConfigError
 from recsys.models import Features, NamedTower, Task
@@ -26,8 +26,6 @@ STEPS_FOR_COMPILING = 20_000
 EXPECTED_AUTO_EPOCHS = 4
 # Small batches only help the optimizer; scoring is faster in large ones.
 MIN_EVALUATION_BATCH_SIZE = 4096
-# Tables that would take more of a GPU than this go to the host, of which they may pin as much.
-USABLE_SHARE = 0.9
 
 
 def evaluation_batch_size(trainer: TrainerSettings, world: World) -> int:

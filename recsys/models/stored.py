@@ -12,7 +12,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from recsys.devices import plain_modes
+from recsys.devices import HOST, USABLE_SHARE, device_memory, plain_modes
+from recsys.distributed import plan_sharding
 from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
 from recsys.models.click_model import ClickModel
 from recsys.models.description import ModelDescription
@@ -90,7 +91,25 @@ def map_model(folder: Path, kind: Format) -> tuple[ClickModel, ModelDescription]
 
 
 def copy_to(model: ClickModel, device: torch.device | str) -> ClickModel:
-    """A copy of the tables is aligned for wide loads, and outlives a file that is overwritten under it."""
+    """A copy of the tables is aligned for wide loads, and outlives a file that is overwritten under it.
+
+    Float tables that a GPU cannot hold stay on the host, behind a cache.
+    """
+    tables, device = model.tables, torch.device(device)
+    if isinstance(tables, EmbeddingBagCollection) and device.type == "cuda":
+        dtype, memory = next(tables.parameters()).dtype, device_memory(device)
+        limits: Any = {
+            "memory_per_device": memory and USABLE_SHARE * memory,
+            "host_memory": device_memory(HOST),
+        }
+        specs = plan_sharding(tables.specs, world_size=1, dtype=dtype, **limits).specs
+        if specs != tables.specs:
+            with torch.random.fork_rng([]):
+                model.tables = EmbeddingBagCollection(
+                    specs, device="meta", dtype=dtype, output_dtype=tables.output_dtype
+                )
+            model.tables.to_empty(device=device).train(tables.training).load_state_dict(tables.state_dict())
+            return model.to(device)
     copies = {name: tensor.to(device, copy=True) for name, tensor in model.tables.state_dict().items()}
     model.tables.load_state_dict(copies, assign=True)
     return model.to(device)

@@ -50,7 +50,7 @@ def host_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -
     with torch.cuda.device(device):
         torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), size, 1))
     memory.address = tensor.data_ptr()
-    return tensor.view(*shape).detach()
+    return tensor.view(tuple(shape)).detach()
 
 
 @dataclass(eq=False)
@@ -264,5 +264,4 @@ class Cache:
         self._swap(self.directory.place(make_ids(), self._slot_dtype, (), Answer())[1], many=True)
 
     def _swap(self, moves: Moves, *, many: bool) -> None:
-        for span in self._spans:
-            directory_for(self.device).swap(moves, span, many=many)
+        directory_for(self.device).swap(moves, self._spans, many=many)

@@ -1,6 +1,6 @@
 """Directories and their moves in vectorised PyTorch. Every id gets the slot that the kernels give it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -234,9 +234,9 @@ def renew(moves: Moves, span: Mapping[int, Home], value: float, cache: Entries |
             home.cached.data[slots[slots >= 0]] = values[slots >= 0]
 
 
-def swap(moves: Moves, span: Mapping[int, Home], *, many: bool) -> None:
+def swap(moves: Moves, spans: Iterable[Mapping[int, Home]], *, many: bool) -> None:
     """Write each evicted row to the host, and fetch the new one. `many` says if many are expected."""
-    for table, home in span.items():
+    for table, home in (pair for span in spans for pair in span.items()):
         assert home.cached is not None
         _, slots, new, old = moves.entries[moves.entries[:, 0] == table].unbind(1)
         # Through `data`, because a row that only moves has not changed.

@@ -1,12 +1,14 @@
 """Directories and their moves on our Triton kernels. `torch_directory` documents the functions."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from recsys.kernels import directory
 from recsys.kernels import moves as moving
 from recsys.kernels.entries import Entries, Found, Home, Moves
 from recsys.kernels.moves import Span
+from recsys.ops.streams import Beside
 from recsys.ops.triton_backend import on_device, sort
 
 # A GPU keeps the translations of about this many pages of host memory. Rows that are scattered over more move
@@ -14,6 +16,8 @@ from recsys.ops.triton_backend import on_device, sort
 TRANSLATED_PAGES = 512
 # That order takes memory for the evicted rows: for at most one in this many ids.
 IDS_PER_PARKED_ROW = 6
+# From so many ids on, row-wise state moves beside such rows. They wait for translations, and it for the bus.
+WORTH_A_STREAM = 2**20
 
 
 def find(entries: Entries, *arguments: Any) -> Found:
@@ -35,10 +39,13 @@ def renew(moves: Moves, span: Span, value: float, cache: Entries | None) -> None
         moving.renew(moves, span, value, cache)
 
 
-def swap(moves: Moves, span: Span, *, many: bool) -> None:
-    with on_device(span.device):
-        if many and span.pages > TRANSLATED_PAGES:
-            parked, pages = moving.park(moves, span, moves.entries.shape[0] // IDS_PER_PARKED_ROW + 1)
+def swap(moves: Moves, spans: Iterable[Span], *, many: bool) -> None:
+    device, most = moves.entries.device, moves.entries.shape[0]
+    scattered = [span for span in spans if many and span.pages > TRANSLATED_PAGES]
+    with on_device(device), Beside(device) as beside:
+        with beside.branch(moves) if scattered and most > WORTH_A_STREAM else nullcontext():
+            for span in (span for span in spans if span not in scattered):
+                moving.swap(moves, span)
+        for span in scattered:
+            parked, pages = moving.park(moves, span, most // IDS_PER_PARKED_ROW + 1)
             moving.copy(moves, span, parked, sort(pages, span.pages)[1])
-        else:
-            moving.swap(moves, span)

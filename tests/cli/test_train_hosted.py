@@ -52,13 +52,22 @@ def test_the_trainer_caches_what_its_share_of_the_gpu_cannot_hold(gpu, monkeypat
     settings = {
         "dataset": {"encoding": "hash", "hash_rows": 1_000_000},
         "model": {"embedding_dim": 16, "bottom_mlp": [8], "top_mlp": [16]},
+        "optimizer": "adam",
         "trainer": {"epochs": 2, "batch_size": 512, "cuda_graph": True, "accumulation_steps": 2},
     }
-    recsys.fit(rows, "clicked", output_dir="plain", **settings)
+    expected = recsys.fit(rows, "clicked", output_dir="plain", **settings).predict(rows)
     memory = building.device_memory
     monkeypatch.setattr(
-        building, "device_memory", lambda on, *rest: memory(on, *rest) if on.type == "cpu" else 2e6
+        building, "device_memory", lambda on, *rest: memory(on, *rest) if on.type == "cpu" else 4e6
     )
     recsys.fit(rows, "clicked", output_dir="cached", **settings)
     assert capsys.readouterr().out.count("behind a cache") == 1
     assert_identical("cached", "plain")
+    monkeypatch.setattr(
+        "recsys.models.stored.device_memory", lambda on: memory(on) if on.type == "cpu" else 2e7
+    )
+    predictor = recsys.load("cached")
+    assert predictor.model.tables.table("a").is_cpu
+    assert (predictor.predict(rows) == expected).all()
+    assert predictor.vectors("a", ["id1"])[1].all()
+    recsys.fit(resume="cached", trainer={"epochs": 3})
