@@ -56,5 +56,10 @@ def mark_length_dynamic(tensor: Tensor | None) -> None:
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
 
 
+def hide_from_ddp(model: torch.nn.Module, names: set[str]) -> None:
+    earlier = getattr(model, "_ddp_params_and_buffers_to_ignore", ())
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, {*earlier, *names})
+
+
 def clear_cublas_workspaces() -> None:
     torch._C._cuda_clearCublasWorkspaces()

@@ -3,8 +3,9 @@
 import argparse
 import gc
 import json
+import sys
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, astuple, dataclass, field
 from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
@@ -113,9 +114,12 @@ def main() -> None:
         for own in CASES[case]
         if own in set(options.contenders) - absent
     ]
-    rows = list(measure(workloads, wanted, device, options.warm_up))
+    rows = []
+    for row in measure(workloads, wanted, device, options.warm_up):
+        print(*astuple(row)[:-1], file=sys.stderr)
+        rows.append(row)
     headers = ("Workload", "Case", "Contender", "Wall µs", "GPU µs", "New rows", "Evicted")
-    print(tabulate([list(asdict(row).values())[:-1] for row in rows], headers, "github", floatfmt=",.0f"))
+    print(tabulate([astuple(row)[:-1] for row in rows], headers, "github", floatfmt=",.0f"))
     if options.json:
         options.json.write_text(json.dumps(list(map(asdict, rows)), indent=1) + "\n")
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from recsys.distributed.ranks import Ranks
-from recsys.torch_private import running_ddp
+from recsys.torch_private import hide_from_ddp, running_ddp
 
 
 class HoldsShards(nn.Module):
@@ -33,6 +33,8 @@ def data_parallel(model: nn.Module, **options: Any) -> nn.Module:
     sharded = _sharded_parameters(model, options.get("process_group") or dist.group.WORLD)
     if not _trains_more_than(model, sharded):
         return model
+    # Before DDP sees them, because it refuses a model on a GPU that has tables on the host.
+    hide_from_ddp(model, sharded)
     return DistributedDataParallel(model, **options)
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from recsys import JaggedBatch, TableSpec, optim
-from recsys.distributed import plan_sharding
+from recsys.distributed import data_parallel, plan_sharding
 from recsys.layers import (
     EmbeddingBagCollection,
     QuantizedEmbeddingBagCollection,
@@ -133,6 +133,20 @@ def prefetch_rows(device):
 
 def test_a_prefetch_brings_a_shard_its_rows(worlds, device):
     worlds(2).run(prefetch_rows, device)
+
+
+def train_under_ddp(device):
+    spec = TableSpec("t", num_embeddings=8, embedding_dim=1, cache_rows=2)
+    tables = ShardedEmbeddingBagCollection(
+        [spec], device=device, plan="row", init=lambda block, spec: block.zero_()
+    )
+    model = data_parallel(torch.nn.Sequential(tables, torch.nn.PReLU(init=1.0, device=device)))
+    step(model, optim.SparseSGD(tables.parameters(), lr=1), bag([dist.get_rank() * 7], device))
+    assert tables.full_weight("t").flatten().tolist() == [-0.5, *[0] * 6, -0.5]
+
+
+def test_a_model_with_host_tables_can_be_data_parallel(worlds, device):
+    worlds(2).run(train_under_ddp, device)
 
 
 def load_anywhere(device):
