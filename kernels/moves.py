@@ -38,7 +38,7 @@ PLACE_FIELDS = tl.constexpr(11)
 ) = map(tl.constexpr, range(PLACE_FIELDS.value))
 CHOICES, GROUP = tl.constexpr(e.FIRST_VALUES), tl.constexpr(e.COLUMN_GROUP)
 VALUES_PER_PROGRAM = 2048
-PAGE = tl.constexpr(2**21)  # bytes of host memory that the GPU translates as one
+PAGE = tl.constexpr(2**21)  # bytes of host memory whose rows are moved together
 MOST_PROGRAMS, MOST_SWAPPERS = 2048, 256
 # A few programs fill the bus, and leave the GPU to the step.
 MOST_COPIERS = 16

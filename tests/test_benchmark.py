@@ -60,3 +60,17 @@ def test_a_simulated_share_sends_what_the_planner_expects(bench):
     assert len(traffic) == 3
     assert sum(sent for sent, _ in traffic) == pytest.approx(plan.bytes_per_step, rel=0.1)
     step(1)
+
+
+def test_raw_ids_and_caches_are_timed_on_batches_that_bring_new_ids(bench, monkeypatch):
+    script = import_module("benchmark_tables")
+    monkeypatch.setattr(bench.timing, "wall_time", lambda call, device, warm: (call(0), 1.0)[1])
+    wanted = [(case, "recsys") for case in script.CASES]
+    rows = script.measure({"small": bench.workloads.Workload((900, 5), 4, (3, 1), 4, 0)}, wanted, CPU, 9)
+    moved = {row.case: (row.new_rows > 0, row.evicted_rows > 0) for row in rows}
+    assert moved == {
+        "rows": (True, False),
+        "plain": (False, False),
+        "raw": (True, False),
+        "cached": (True, True),
+    }

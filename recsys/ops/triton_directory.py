@@ -11,8 +11,8 @@ from recsys.kernels.moves import Span
 from recsys.ops.streams import Beside
 from recsys.ops.triton_backend import on_device, sort
 
-# A GPU keeps the translations of about this many pages of host memory. Rows that are scattered over more move
-# several times as fast page by page.
+# A GPU reaches about this many pages of host memory at full speed. Rows that are scattered over more move
+# up to twice as fast page by page.
 TRANSLATED_PAGES = 512
 # That order takes memory for the evicted rows: for at most one in this many ids.
 IDS_PER_PARKED_ROW = 6

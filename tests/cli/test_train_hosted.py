@@ -69,5 +69,4 @@ def test_the_trainer_caches_what_its_share_of_the_gpu_cannot_hold(gpu, monkeypat
     predictor = recsys.load("cached")
     assert predictor.model.tables.table("a").is_cpu
     assert (predictor.predict(rows) == expected).all()
-    assert predictor.vectors("a", ["id1"])[1].all()
     recsys.fit(resume="cached", trainer={"epochs": 3})

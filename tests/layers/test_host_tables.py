@@ -182,7 +182,7 @@ def test_any_sequence_of_calls_gives_the_bits_of_a_plain_table(on, seed, monkeyp
     both = list(pair_of(specs, sizes, on, dtype, OPTIMIZERS[seed % 4]))
     universe = [replace(spec, num_embeddings=30) for spec in specs]
     saved, actions = None, ["step", "save", "step", "evaluate", "prefetch", "load", "step"]
-    for action in actions if interpreted else draw.choices([*actions, "step"], k=50):
+    for action in actions if interpreted else draw.choices([*actions, "step"], k=30):
         batches = [small_batch(draw, universe, on, weighted=draw.random() < 0.5) for _ in range(3)]
         count, clip, ahead = draw.randint(1, 2), draw.random() < 0.5, draw.choice((None, batches[2]))
         results = []

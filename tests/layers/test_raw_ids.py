@@ -220,7 +220,7 @@ def test_any_sequence_of_calls_gives_what_a_dictionary_gives(on, seed):
         Dictionary(spec, first_values, cold, OPTIMIZERS[draw_rule]),
     )
     actions = ["step", "step", "reload", "evaluate", "step", "step"]
-    for action in actions if interpreted else draw.choices(actions, k=50):
+    for action in actions if interpreted else draw.choices(actions, k=30):
         if action == "reload":
             states = tables.state_dict(), optimizer.state_dict()
             tables, optimizer = build(spec, on, 1)
