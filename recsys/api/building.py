@@ -83,16 +83,18 @@ def _describe_tables(
     followed = {owners[extra]: owners[own.name] for own in attended for extra in own.extras}
     unpooled = {name for own in attended for name in (own.name, *own.extras)}
     for table in encoder.tables:
-        own = tables.per_table.get(table.name, tables)
+        own, is_raw = tables.per_table.get(table.name, tables), table.kind == "raw"
         yield TableSpec(
             table.name,
             num_embeddings=table.num_embeddings,
             embedding_dim=dims.get(table.name) or dims.get(followed.get(table.name, "")) or usual_dim,
             features=table.features,
             mode=own.mode,
-            padding_idx=own.padding_idx,
+            padding_idx=None if is_raw else own.padding_idx,  # It names a row, which no raw id keeps.
             scale_grad_by_freq=own.scale_grad_by_freq,
             unpooled=[name for name in table.features if name in unpooled],
+            raw_ids=is_raw,
+            admit_after=tables.admit_after if is_raw else 1,
         )
 
 

@@ -48,7 +48,7 @@ FREE_ON_RESUME = (
     "trainer.warmup_steps",
 )
 FIXED_BY_INIT = (
-    *("model.*", "tables.*", "optimizer.name", "tasks.*.kind", "dataset.hash_sizes.*"),
+    *("model.*", "tables.*", "optimizer.name", "tasks.*.kind", "dataset.hash_sizes.*", "dataset.raw"),
     *(f"dataset.{key}" for key in ENCODING_SETTINGS),
 )
 FREE_ON_INIT = ("model.dropout", "tables.*sharding", "tables.cache_fraction", "tables.*scale_grad_by_freq")

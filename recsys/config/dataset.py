@@ -170,6 +170,7 @@ class DatasetSettings(FileForm):
 
     test_first: bool = False
     ignore_others: bool = False
+    raw: list[str] = field(default_factory=list)
     grow: bool = False
     forget_after: int | None = None
 
@@ -246,7 +247,17 @@ class DatasetSettings(FileForm):
         return (list(value) if isinstance(value, tuple) else value) != default
 
     def _check_columns(self) -> None:
-        for key in ("labels", "vectors", "dense", "categorical", "lists", "ignore", "columns", "hashed"):
+        for key in (
+            "labels",
+            "vectors",
+            "dense",
+            "categorical",
+            "lists",
+            "ignore",
+            "columns",
+            "hashed",
+            "raw",
+        ):
             self._require(key, _are_names(getattr(self, key)), "a list of column names, such as [age,price]")
         are_pairs = all(_are_names(pair) and len(pair) == 2 for pair in self.list_weights)
         self._require("list_weights", are_pairs, "pairs of columns, such as [[history,scores]]")

@@ -18,7 +18,6 @@ _MIX_START, _MIX_ROUNDS = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x
 _UINT64 = 2**64 - 1
 _FEWEST_VECTORISED = 10
 _FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
-ITEM_BYTES = 4
 
 
 def mix(values: np.ndarray) -> np.ndarray:
@@ -167,7 +166,7 @@ def without_prefix(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, n
 
 @dataclass(frozen=True)
 class PackedLists:
-    """Many lists of four-byte items in one array, with int64 offsets in bytes, from 0."""
+    """Many lists of numbers in one array, with int64 offsets in bytes, from 0."""
 
     byte_offsets: np.ndarray
     items: np.ndarray
@@ -176,7 +175,8 @@ class PackedLists:
     def join(cls, columns: Sequence[pa.LargeListArray]) -> Self:
         """The lists of the first column, then those of the second, and so on."""
         lengths = np.concatenate([[0], *map(bag_lengths, columns)], dtype=np.int64)
-        return cls(lengths.cumsum() * ITEM_BYTES, np.concatenate([bag_values(lists) for lists in columns]))
+        items = np.concatenate([bag_values(lists) for lists in columns])
+        return cls(lengths.cumsum() * items.itemsize, items)
 
     def take(self, lists: np.ndarray) -> Self:
         """Runs without the GIL. Arrow copies a byte string whole, but a list item by item."""
@@ -185,10 +185,10 @@ class PackedLists:
         _, offsets, items = pc.take(strings, lists).buffers()
         byte_offsets = np.frombuffer(offsets, np.int64, len(lists) + 1)
         return type(self)(
-            byte_offsets, np.frombuffer(items, self.items.dtype, byte_offsets[-1] // ITEM_BYTES)
+            byte_offsets, np.frombuffer(items, self.items.dtype, byte_offsets[-1] // self.items.itemsize)
         )
 
     def cut(self, size: int) -> list[np.ndarray]:
         """The items of each run of `size` lists."""
-        bounds = (self.byte_offsets[::size] // ITEM_BYTES).tolist()
+        bounds = (self.byte_offsets[::size] // self.items.itemsize).tolist()
         return [self.items[start:stop] for start, stop in pairwise(bounds)]

@@ -14,6 +14,7 @@ from recsys.data import Batch, DataError, FeatureEncoder, read_batches
 from recsys.data.schema import listed
 from recsys.devices import Device, choose_device, plain_modes
 from recsys.errors import ConfigError
+from recsys.inference.admitted import with_vocabularies
 from recsys.models import ClickModel, NamedTower
 from recsys.models.description import ModelDescription
 from recsys.models.stored import ARTIFACT, ENCODER_FOLDER, MODEL, PROGRAM_FILE, copy_to, map_model
@@ -96,7 +97,7 @@ def load(path: str | PathLike[str], *, device: Device = None) -> Predictor:
 
 
 def open_model(folder: Path, kind: Format) -> tuple[ClickModel, ModelDescription, FeatureEncoder]:
-    """Memory-mapped, with its encoder."""
+    """Memory-mapped, with its encoder. It has no raw-id table."""
     (model, description), encoder = map_model(folder, kind), FeatureEncoder.load(folder / ENCODER_FOLDER)
     spread = model.tower.spread_names if isinstance(model.tower, NamedTower) else list
     expected = [(table.name, table.num_embeddings, spread(table.features)) for table in encoder.tables]
@@ -108,7 +109,7 @@ def open_model(folder: Path, kind: Format) -> tuple[ClickModel, ModelDescription
         or labels != encoder.schema.labels
     ):
         raise StorageError(f"{folder / ENCODER_FOLDER} is not the encoder of {folder / kind.manifest}")
-    return model, description, encoder
+    return with_vocabularies(model, description, encoder)
 
 
 def _find_model(folder: Path) -> tuple[Path, Format]:

@@ -48,7 +48,15 @@ from recsys.errors import require_choice
 # Raise it when the same source and settings would be read, split, encoded or stored differently.
 CACHE_VERSION = 5
 # A fingerprint has these only where they are set, so that those of earlier runs stay as they are.
-_LATER_SETTINGS = (*FORM_SETTINGS, "test_first", "hash_sizes", "grow", "forget_after", *RANKING_SETTINGS)
+_LATER_SETTINGS = (
+    *FORM_SETTINGS,
+    "test_first",
+    "hash_sizes",
+    "raw",
+    "grow",
+    "forget_after",
+    *RANKING_SETTINGS,
+)
 
 Rows = TypeVar("Rows", bound=Sized)
 

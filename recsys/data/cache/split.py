@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.config.dataset import DatasetSettings
-from recsys.data.arrays import ITEM_BYTES, PackedLists, bag_lengths, make_bags, permutation
+from recsys.data.arrays import PackedLists, bag_lengths, make_bags, permutation
 from recsys.data.batch import Batch
 from recsys.data.errors import DataError
 from recsys.data.features.parsing import TIME
@@ -140,7 +140,7 @@ class Split:
         self._bags = self._weights = None
         self.bag_sizes = dict.fromkeys(layout.features, 1.0)
         if layout.bags:
-            self._bags = _MappedLists(path.with_suffix(".bags"), len(layout.bags), "<i4")
+            self._bags = _MappedLists(path.with_suffix(".bags"), len(layout.bags), layout.id_dtype)
             totals = json.loads(path.with_suffix(".totals").read_bytes())
             self.bag_sizes |= {feature: total / max(len(self), 1) for feature, total in totals.items()}
         if layout.weighted:
@@ -152,8 +152,8 @@ class Split:
     @property
     def row_bytes(self) -> float:
         """About what a row takes in a batch, on average."""
-        items = sum(self.bag_sizes.values()) * (2 if self._layout.weighted else 1)
-        return ITEM_BYTES * (1 + self._layout.num_dense + items)
+        id_bytes = np.dtype(self._layout.id_dtype).itemsize + 4 * bool(self._layout.weighted)
+        return 4 * (1 + self._layout.num_dense) + id_bytes * sum(self.bag_sizes.values())
 
     def read(self, rows: np.ndarray, *, pin_memory: bool = False) -> list[Batch]:
         """The batches with the row numbers in `rows`, of shape `[batches, batch]`."""
@@ -223,7 +223,7 @@ class _MappedLists:
     def read_ahead(self, start: int, stop: int) -> None:
         first, last, offsets = start * self._width, stop * self._width, self._offsets.array
         self._offsets.read_ahead(first, last)
-        self._items.read_ahead(offsets.item(first) // ITEM_BYTES, offsets.item(last) // ITEM_BYTES)
+        self._items.read_ahead(*(offsets.item(at) // self._items.array.itemsize for at in (first, last)))
 
 
 def _append_lists(path: Path, columns: Sequence[pa.LargeListArray]) -> None:

@@ -28,7 +28,7 @@ from recsys.data.arrays import (
 from recsys.data.batch import Batch
 from recsys.data.errors import DataError
 from recsys.data.features.derived import derive, derived_columns
-from recsys.data.features.lookups import LOOKUPS, Feature, Growth, HashedIds, TableLookup, Vocabulary
+from recsys.data.features.lookups import LOOKUPS, Feature, Growth, HashedIds, RawIds, TableLookup, Vocabulary
 from recsys.data.features.parsing import WEIGHT, parse_rows, weights_column, without_unused_label
 from recsys.data.features.past import Past
 from recsys.data.features.records import EncodedRows, RecordLayout
@@ -138,6 +138,7 @@ class FeatureEncoder:
             label_shape=(len(schema.labels),) if schema.labels else (),
             has_weights=schema.weight is not None,
             has_groups=schema.group is not None,
+            has_raw_ids=any(isinstance(table, RawIds) for table in tables),
         )
         self._scalings = {"dense_mean": dense_mean, "dense_scale": dense_scale}
         self._unknown_shares: dict[str, float] = {}
@@ -206,9 +207,14 @@ class FeatureEncoder:
         for feature, table in self._features:
             values = columns[feature.column]
             if feature.column in self._lists:
-                bags[feature.name] = make_bags(bag_lengths(values), table.rows(bag_values(values)))
+                rows = table.rows(bag_values(values)).astype(self.layout.id_dtype, copy=False)
+                bags[feature.name] = make_bags(bag_lengths(values), rows)
             else:
-                next(ids)[:] = table.rows(values)
+                # A 64-bit id goes into two words.
+                for half in (
+                    table.rows(values).astype(self.layout.id_dtype, copy=False)[:, None].view(np.int32).T
+                ):
+                    next(ids)[:] = half
             if feature.column in self.schema.list_weights:
                 weights[feature.name] = columns[weights_column(feature.column)]
         is_labelled = self.schema.label in parsed.column_names
@@ -228,7 +234,7 @@ class FeatureEncoder:
     def count_training_rows(self, rows: EncodedRows) -> None:
         """Add to `row_counts`. This is the last part of fitting, done while the cache is written."""
         for _, table, ids in self.looked_up(rows):
-            np.add.at(self._row_counts[table.name], ids, 1)
+            np.add.at(self._row_counts[table.name], table.counted(ids), 1)
 
     def count_unknown(self, rows: EncodedRows, *, hashed: bool = True) -> np.ndarray:
         """`[features, 2]`: how many ids of each feature the model has not learned, and how many there are.
@@ -280,6 +286,18 @@ class FeatureEncoder:
             earlier[name] = earlier[name][rows]
             earlier[name][1:][rows[1:] == 0] = 0
         return self.replaced(row_counts={name: own + earlier[name] for name, own in self._row_counts.items()})
+
+    def with_vocabulary(self, name: str, keys: np.ndarray, admit_after: int) -> Self:
+        """This encoder with a vocabulary of the sorted hashes `keys` in the place of a raw-id table."""
+        at, raw = next((at, table) for at, table in enumerate(self.tables) if table.name == name)
+        tables = [
+            *self.tables[:at],
+            Vocabulary(name, len(keys) + 1, raw.members, keys),
+            *self.tables[at + 1 :],
+        ]
+        counts = self._row_counts[name][raw.counted(keys)]
+        cold = max(self._row_counts[name].sum() - counts.sum(), 0) + len(keys) * (admit_after - 1)
+        return self.replaced(tables=tables, row_counts={**self._row_counts, name: np.append(cold, counts)})
 
     def with_merged_counts(self) -> Self:
         """This encoder with two training counts for each table: of row 0, and of all others together.

@@ -12,7 +12,7 @@ from recsys.data.arrays import bag_values, permutation, plain, signed_log, vecto
 from recsys.data.errors import DataError
 from recsys.data.features.derived import derived_columns
 from recsys.data.features.encoder import FeatureEncoder, dense_columns
-from recsys.data.features.lookups import Buckets, Feature, HashedIds, TableLookup, Vocabulary
+from recsys.data.features.lookups import Buckets, Feature, HashedIds, RawIds, TableLookup, Vocabulary
 from recsys.data.prefetch import map_ahead
 from recsys.data.schema import Schema, find_column, listed
 from recsys.devices import device_memory, format_bytes
@@ -31,7 +31,7 @@ def fit_encoder(
     chunks: Iterable[Share], rows: int, schema: Schema, config: DatasetSettings
 ) -> FeatureEncoder:
     """Fit on parsed tables, each with the numbers of its training rows, `rows` in all. No row is counted."""
-    groups = group_columns(schema, config)
+    groups, raw = group_columns(schema, config), _named_columns(schema, config, "raw")
     counters = {group: IdCounter() for group, hash_rows in groups.items() if hash_rows is None}
     sample_rows = min(
         _SAMPLE_ROWS, _SAMPLE_NUMBERS // max(len(schema.dense) + sum(schema.vectors.values()), 1)
@@ -63,7 +63,8 @@ def fit_encoder(
             keys = counters.pop(group).seen_at_least(config.min_count)
             tables.append(Vocabulary(features[0].name, len(keys) + 1, features, keys))
         else:
-            tables.append(HashedIds(features[0].name, hash_rows, features, np.empty(0, np.uint64)))
+            kind = HashedIds if raw.isdisjoint(group) else RawIds
+            tables.append(kind(features[0].name, hash_rows, features, np.empty(0, np.uint64)))
 
     def add_buckets(name: str, column: str, edges: np.ndarray) -> None:
         name = _claim(name, names)
@@ -92,8 +93,8 @@ def fit_encoder(
 
 
 def group_columns(schema: Schema, config: DatasetSettings) -> dict[tuple[str, ...], int | None]:
-    """The id columns behind each table, and its rows if it is hashed."""
-    columns = (*schema.categorical, *schema.lists, *(history.name for history in schema.histories))
+    """The id columns behind each table, and its rows if it is hashed or raw."""
+    columns = _id_columns(schema)
     shared: dict[str, tuple[str, ...]] = {}
     for names in config.shared_tables:
         group = tuple(find_column(name, columns, "shared_tables") for name in names)
@@ -104,14 +105,18 @@ def group_columns(schema: Schema, config: DatasetSettings) -> dict[tuple[str, ..
     for name, query in schema.attended:
         group = tuple(dict.fromkeys((*shared.get(query, [query]), *shared.get(name, [name]))))
         shared |= dict.fromkeys(group, group)
-    hashed = {find_column(name, columns, "hashed") for name in config.hashed}
+    hashed, raw = (_named_columns(schema, config, key) for key in ("hashed", "raw"))
     sizes = {find_column(name, columns, "hash_sizes"): rows for name, rows in config.hash_sizes.items()}
     tables: dict[tuple[str, ...], int | None] = {}
     for group in (shared.get(column, (column,)) for column in columns):
         if len(own := {sizes[column] for column in group if column in sizes}) > 1:
             raise DataError(f"dataset.hash_sizes has several sizes for {listed(group)}, which share a table")
-        is_hashed = config.encoding == "hash" or not hashed.isdisjoint(group)
-        tables[group] = max(own, default=config.hash_rows if is_hashed else None)
+        if hashed & {*group} and raw & {*group}:
+            raise DataError(
+                f"dataset.hashed and dataset.raw both name the table of {listed(group)}; choose one"
+            )
+        is_sized = config.encoding == "hash" or not (hashed | raw).isdisjoint(group)
+        tables[group] = max(own, default=config.hash_rows if is_sized else None)
     needed, memory = sum(filter(None, tables.values())) * _COUNT_BYTES, device_memory(torch.device("cpu"))
     if memory is not None and needed > memory:
         setting = "hash_sizes is too large" if sizes else f"hash_rows is {config.hash_rows:,}"
@@ -120,6 +125,14 @@ def group_columns(schema: Schema, config: DatasetSettings) -> dict[tuple[str, ..
             f"{format_bytes(needed)}, and this machine has {format_bytes(memory)}; lower it"
         )
     return tables
+
+
+def _id_columns(schema: Schema) -> tuple[str, ...]:
+    return (*schema.categorical, *schema.lists, *(history.name for history in schema.histories))
+
+
+def _named_columns(schema: Schema, config: DatasetSettings, key: str) -> set[str]:
+    return {find_column(name, _id_columns(schema), key) for name in getattr(config, key)}
 
 
 def _scaling(sample: np.ndarray) -> tuple[float, float]:

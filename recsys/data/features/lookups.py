@@ -46,6 +46,10 @@ class TableLookup(ABC):
     def rows(self, values: np.ndarray) -> np.ndarray:
         """The embedding row, as int32, for each id hash or number."""
 
+    def counted(self, rows: np.ndarray) -> np.ndarray:
+        """Where the uses of these `rows` are counted."""
+        return rows
+
 
 class Growth(NamedTuple):
     """What the latest run with `dataset.grow` did to a vocabulary."""
@@ -96,9 +100,20 @@ class HashedIds(TableLookup):
     kind = "hash"
 
     def rows(self, values: np.ndarray) -> np.ndarray:
-        size = np.uint64(self.num_embeddings)
-        # NumPy vectorises division by a scalar, but not the remainder.
-        return (values - values // size * size).astype(np.int32)
+        return _remainders(values, self.num_embeddings)
+
+
+class RawIds(TableLookup):
+    """The table takes the hash itself, as int64, and has rows for `num_embeddings` of them at a time."""
+
+    kind = "raw"
+
+    def rows(self, values: np.ndarray) -> np.ndarray:
+        return values.view(np.int64)
+
+    def counted(self, rows: np.ndarray) -> np.ndarray:
+        """Ids may share a count, which is then an upper bound for each."""
+        return _remainders(rows.view(np.uint64), self.num_embeddings)
 
 
 class Buckets(TableLookup):
@@ -114,4 +129,10 @@ class Buckets(TableLookup):
         return (below.astype(np.int32) + 1) * ~np.isnan(values)
 
 
-LOOKUPS: dict[str, Any] = {lookup.kind: lookup for lookup in (Vocabulary, HashedIds, Buckets)}
+def _remainders(hashes: np.ndarray, divisor: int) -> np.ndarray:
+    size = np.uint64(divisor)
+    # NumPy vectorises division by a scalar, but not the remainder.
+    return (hashes - hashes // size * size).astype(np.int32)
+
+
+LOOKUPS: dict[str, Any] = {lookup.kind: lookup for lookup in (Vocabulary, HashedIds, RawIds, Buckets)}

@@ -10,7 +10,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from recsys.data.arrays import ITEM_BYTES, PackedLists
+from recsys.data.arrays import PackedLists
 from recsys.data.batch import Batch
 from recsys.jagged import JaggedBatch
 
@@ -50,6 +50,7 @@ class RecordLayout:
         bags: Those of `features` that have any number of ids, which are not in the record.
         weighted: Those of `bags` that have weights. Both keep the order of `features`.
         label_shape: Of one row's labels.
+        has_raw_ids: Whether some ids take 64 bits. All then do.
     """
 
     num_dense: int
@@ -61,6 +62,11 @@ class RecordLayout:
     label_shape: tuple[int, ...] = ()
     has_weights: bool = False
     has_groups: bool = False
+    has_raw_ids: bool = False
+
+    @property
+    def id_dtype(self) -> str:
+        return "<i8" if self.has_raw_ids else "<i4"
 
     @cached_property
     def singles(self) -> tuple[str, ...]:
@@ -69,7 +75,7 @@ class RecordLayout:
     @cached_property
     def dtype(self) -> np.dtype:
         fields: list[tuple[str, str, tuple[int, ...]]] = [("label", "<f4", self.label_shape)]
-        fields += [("dense", "<f4", (self.num_dense,)), ("ids", "<i4", (len(self.singles),))]
+        fields += [("dense", "<f4", (self.num_dense,)), ("ids", self.id_dtype, (len(self.singles),))]
         fields += [("weight", "<f4", ())] * self.has_weights + [("group", "<i8", ())] * self.has_groups
         return np.dtype(fields)
 
@@ -105,7 +111,7 @@ class RecordLayout:
 
     def _even(self, ids: np.ndarray, pin_memory: bool) -> list[JaggedBatch]:
         """`ids` is `[batches, features, batch]`. The batches share their offsets."""
-        dtype = _index_dtype(ids[0].size)
+        dtype = self._index_dtype(ids[0].size)
         positions = np.arange(ids[0].size + 1, dtype=np.int32 if dtype == torch.int32 else np.int64)
         offsets = _tensor(positions, dtype, pin_memory)
         return [self._jagged(values, offsets) for values in _tensor(ids, dtype, pin_memory).flatten(1)]
@@ -116,11 +122,11 @@ class RecordLayout:
         count, _, size = single_ids.shape
         lengths = np.ones((count, len(self.features), size), np.int32)
         is_bag = [feature in self.bags for feature in self.features]
-        bag_lengths = np.diff(bags.byte_offsets).astype(np.int32) // ITEM_BYTES
+        bag_lengths = np.diff(bags.byte_offsets).astype(np.int32) // bags.items.itemsize
         lengths[:, is_bag] = bag_lengths.reshape(count, len(self.bags), size)
         totals = lengths.sum(2)
         id_counts = totals.sum(1).tolist()
-        dtype = _index_dtype(max(*id_counts, lengths[0].size))
+        dtype = self._index_dtype(max(*id_counts, lengths[0].size))
         offsets = _empty((count, lengths[0].size + 1), dtype=dtype, pin_memory=pin_memory)
         positions = offsets.numpy()
         positions[:, 0] = 0
@@ -150,9 +156,8 @@ class RecordLayout:
             values, offsets, num_features=len(self.features), weights=weights, keys=self.features
         )
 
-
-def _index_dtype(largest: int) -> torch.dtype:
-    return torch.int32 if largest <= np.iinfo(np.int32).max else torch.int64
+    def _index_dtype(self, largest: int) -> torch.dtype:
+        return torch.int64 if self.has_raw_ids or largest > np.iinfo(np.int32).max else torch.int32
 
 
 def _tensor(array: np.ndarray, dtype: torch.dtype, pin_memory: bool) -> Tensor:

@@ -280,7 +280,7 @@ def _table_columns(config: DatasetSettings) -> list[str]:
     histories = set(map(name_key, config.histories))
     return [
         name
-        for name in chain(config.hashed, config.hash_sizes, *config.shared_tables)
+        for name in chain(config.hashed, config.raw, config.hash_sizes, *config.shared_tables)
         if name_key(name) not in histories
     ]
 

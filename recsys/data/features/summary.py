@@ -23,6 +23,7 @@ _GIVEAWAY_AUC = 0.99
 _FEWEST_OF_A_CLASS = 10
 _FEWEST_ROWS = 20
 _FIRST_SERIAL_DATE = 30_000  # A spreadsheet's number for a day in 1982.
+_KINDS_OF_ROW = {"hash": "hashed ", "raw": "raw-id "}
 
 
 @dataclass
@@ -152,7 +153,7 @@ def _describe(profile: Profile, encoder: FeatureEncoder) -> Iterator[tuple[str, 
             role = f"{kind}, mean {column.values / profile.rows:.1f} ids"
         size = ""
         if table := tables.get(name):
-            rows = f"{table.num_embeddings:,} {'hashed ' * (table.kind == 'hash')}row"
+            rows = f"{table.num_embeddings:,} {_KINDS_OF_ROW.get(table.kind, '')}row"
             size = f"{table.name}: {rows}{'s' * (table.num_embeddings != 1)}"
         distinct = f"{'' if column.is_exact else '~'}{column.distinct:,}"
         yield name, role, distinct, f"{column.missing / profile.rows:.1%}", size
