@@ -1,4 +1,5 @@
 import random
+import re
 import signal
 from functools import partial
 from pathlib import Path
@@ -7,6 +8,7 @@ import pytest
 
 import recsys
 from recsys.api import building
+from recsys.models import load_model
 from tests.cli.training_processes import (
     TINY,
     assert_equal_to_rounding,
@@ -21,6 +23,8 @@ SMALL = (
     "dataset=custom",
     "dataset.path=rows.csv",
     "dataset.label=clicked",
+    "dataset.raw=[user]",
+    "dataset.hash_rows=60",
     "trainer.batch_size=16",
     "trainer.epochs=1",
 )
@@ -34,15 +38,18 @@ def _rows(tmp_path, monkeypatch):
     Path("rows.csv").write_text("clicked,user,item\n" + "".join(lines))
 
 
-def test_cached_tables_train_as_plain_ones_through_a_kill_and_on_any_ranks(command):
+def test_raw_ids_and_caches_give_one_result_through_a_kill_and_on_any_ranks(command):
     assert command(*SMALL, "output_dir=plain").status == 0
     settings = (*SMALL, "tables.cache_fraction=0.1", "checkpoint.every_steps=5", "output_dir=run")
     (killed,) = run_ranks(1, *settings, setup=partial(signal_at_step, 13, signal.SIGKILL, 0))
     assert killed.status == -signal.SIGKILL
-    finish_on_ranks(3, "resume=run/checkpoints/step-00000010", "output_dir=three")
-    assert_equal_to_rounding("three", "plain")
-    assert "behind a cache of so many rows: item (" in command("resume=run").out
+    for size, sharding in ((2, "auto"), (3, "interleaved")):
+        settings = (f"tables.sharding={sharding}", f"output_dir={sharding}")
+        finish_on_ranks(size, "resume=run/checkpoints/step-00000010", *settings)
+        assert_equal_to_rounding(sharding, "plain")
+    assert re.search(r"behind a cache of so many rows: item \(\d+\), user \(", command("resume=run").out)
     assert_identical("run", "plain")
+    assert load_model("run/model").tables.counters("user")["evictions"] > 0
 
 
 def test_the_trainer_caches_what_its_share_of_the_gpu_cannot_hold(gpu, monkeypatch, capsys):
