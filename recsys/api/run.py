@@ -1,7 +1,7 @@
 """A finished run, and what can be done with it."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -56,9 +56,11 @@ class Run:
         """`metrics.json`."""
         return self._folder.read_metrics()
 
-    def predict(self, rows: Any, **form: str | None) -> np.ndarray:
+    def predict(
+        self, rows: Any, *, context: Mapping[str, Any] | None = None, **form: str | None
+    ) -> np.ndarray:
         """Float32 `[rows]` of probabilities, or with `dataset.labels` `[rows, labels]`."""
-        return self._predictor().predict(rows, **form)
+        return self._predictor().predict(rows, context=context, **form)
 
     def evaluate(self, rows: Any, **options: Any) -> dict[str, Any]:
         """The scores of labelled rows, like `metrics["test"]`. The options are `recsys.evaluate`'s."""

@@ -16,13 +16,12 @@ def main() -> None:
 def _predict(values: Values) -> None:
     from recsys.devices import choose_device
     from recsys.inference import load
-    from recsys.inference.results import check_output, output_columns, write_predictions
+    from recsys.inference.results import write_predictions
 
     settings = instantiate(PredictSettings, values)
     device, output = choose_device(settings.device), Path(settings.output).expanduser()
     predictor = load(named_or_latest(settings.run, "Model"), device=device)
-    check_output(output, output_columns(predictor))
-    rows, scores = write_predictions(predictor, settings.input, output, settings.form)
+    rows, scores = write_predictions(predictor, settings.input, output, settings.form, settings.keep)
     unscored = f"none, as {'only some' if scores else 'no'} rows have a label"
     show(
         Output=f"{shlex.quote(str(output))}, {rows:,} rows",

@@ -327,6 +327,7 @@ class EvaluateSettings(_ScoringSettings):
 @dataclass(frozen=True)
 class PredictSettings(_ScoringSettings):
     output: str = "predictions.csv"
+    keep: list[str] = field(default_factory=list)
     _suffixes = (".csv", ".parquet")
 
 

@@ -42,7 +42,9 @@ def hash_text(text: pa.StringArray) -> np.ndarray:
     words = np.ndarray(len(data) + 1, "<u8", data + bytes(8), strides=(1,))
     offsets = text_offsets(text)
     starts = np.subtract(offsets[:-1], offsets[0], dtype=np.int64)
-    lengths = pc.binary_length(text).fill_null(0).to_numpy().astype(np.int64)
+    lengths = np.subtract(offsets[1:], offsets[:-1], dtype=np.int64)
+    if text.null_count:
+        lengths *= np.asarray(text.is_valid())
     first_words = words[starts] & _FIRST_BYTES.take(lengths, mode="clip")
     hashes = mix(lengths.view(np.uint64) * _LENGTH_FACTOR ^ first_words)
     longer, done = np.flatnonzero(lengths > 8), 8

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,22 @@ import torch
 from torch import Tensor
 
 from recsys.data import Batch, DataError, FeatureEncoder, read_batches
+from recsys.data.arrays import hash_text, plain
+from recsys.data.errors import BadValueError, warn
+from recsys.data.features.lookups import Buckets, Vocabulary
+from recsys.data.features.request import RequestEncoder
+from recsys.data.features.values import read_ids
 from recsys.data.schema import listed
+from recsys.data.sources.memory import as_tables, is_path
 from recsys.devices import Device, choose_device, plain_modes
-from recsys.errors import ConfigError
 from recsys.inference.admitted import with_vocabularies
+from recsys.inference.scoring import RequestScorer
 from recsys.models import ClickModel, NamedTower
 from recsys.models.description import ModelDescription
 from recsys.models.stored import ARTIFACT, ENCODER_FOLDER, MODEL, PROGRAM_FILE, copy_to, map_model
 from recsys.storage import Format, MissingFileError, StorageError, inside
+
+_REQUEST_ROWS = 8192
 
 
 class Predictor:
@@ -27,17 +36,86 @@ class Predictor:
     `rows` are a path, a dict of columns, a DataFrame, an Arrow table or a data set. Columns are found by
     name, and others are ignored. `form` takes `separator` and the like, for a file that was saved otherwise
     than the training rows.
+
+    Attributes:
+        names: Those of its outputs, in order.
+        requests: Encodes a few rows, which `score` turns into predictions. Neither warns of anything.
     """
 
     def __init__(self, model: ClickModel, encoder: FeatureEncoder, device: torch.device) -> None:
         self.model, self.encoder, self.device = model, encoder, device
+        self.names = model.tasks.labels if model.tasks.named else ["probability"]
+        self.requests, self.score = RequestEncoder(encoder), RequestScorer(model, encoder.layout, device)
 
-    def predict(self, rows: Any, **form: str | None) -> np.ndarray:
-        """Float32 `[rows]` of probabilities, or with `dataset.labels` `[rows, labels]`. No label is read."""
-        outputs = [outputs for outputs, _ in self.outputs(rows, form, labels=False)]
-        return self.model.tasks.predict(torch.cat(outputs)).numpy()
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.model, self.encoder, self.device)  # Without the caches.
+
+    def predict(
+        self, rows: Any, *, context: Mapping[str, Any] | None = None, **form: str | None
+    ) -> np.ndarray:
+        """Float32 `[rows]` of probabilities, or with `dataset.labels` `[rows, labels]`. No label is read.
+
+        Args:
+            context: For rows in memory, the value of each column that they share and leave out.
+        """
+        if not context and (form or not _is_a_request(rows)):
+            outputs = [outputs for outputs, _ in self.outputs(rows, form, labels=False)]
+            return self.model.tasks.predict(torch.cat(outputs)).numpy()
+        if is_path(rows) or any(form.values()):
+            raise DataError("a context goes with rows in memory, and not with a file or the keys of its form")
+        context = {
+            name: own.tolist() if hasattr(own, "tolist") else own for name, own in (context or {}).items()
+        }
+        predictions, before, unknown = [], 0, np.zeros((len(self.encoder.layout.features), 2), np.int64)
+        for names, columns, count in _pieces(rows):
+            own, shared = self.requests.match(names, tuple(context))
+            if count == 0:
+                continue
+            try:
+                request = self.requests.encode(
+                    {name: columns[given] for name, given in own.items()},
+                    {name: context[given] for name, given in shared.items()},
+                    count,
+                )
+            except BadValueError as error:
+                raise BadValueError(before + error.row, error.cause) from None
+            predictions.append(self.score(request))
+            before, unknown = before + count, unknown + request.unknown
+        for warning in self.encoder.unfamiliar_columns(unknown).values():
+            warn(warning)
+        return np.concatenate(
+            predictions or [np.empty((0, len(self.names)) if self.model.tasks.named else 0, "f4")]
+        )
 
     __call__ = predict
+
+    def warm_up(self, most_rows: int) -> np.ndarray:
+        """Index the vocabularies and compile kernels, as first calls would. Returns an empty row's scores."""
+        schema = self.encoder.schema
+        for size in (1, 8):
+            rows = min(size, most_rows)
+            empty = {name: ["2100-01-01" if name == schema.time else None] * rows for name in schema.inputs}
+            scores = self.score(self.requests.encode(empty, {}, rows))
+        return scores[0]
+
+    def vectors(self, column: str, ids: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The vector of each raw id of a column, float32 `[ids, dim]`, and whether it has its own row.
+
+        An unknown id gets the vector that all such share, and a pruned or padding id zeros.
+        """
+        owners = {
+            own: table
+            for table in self.encoder.tables
+            for own in table.columns
+            if not isinstance(table, Buckets)
+        }
+        if column not in owners:
+            raise DataError(f"{column!r} is no column of ids; the model has {listed(list(owners))}")
+        lookup, (given,) = owners[column], as_tables({column: ids})
+        rows = lookup.rows(hash_text(read_ids(plain(given[0]), column, self.encoder.schema.id_rules)))
+        vectors, stored = self.model.tables.vectors(lookup.name, torch.from_numpy(rows))
+        found = stored.cpu().numpy()
+        return vectors.float().cpu().numpy(), found & (rows > 0) if isinstance(lookup, Vocabulary) else found
 
     def evaluate(self, rows: Any, **form: str | None) -> dict[str, Any]:
         """The scores of labelled rows, as `metrics.json` has them under `test`."""
@@ -84,16 +162,48 @@ class Predictor:
 
 def load(path: str | PathLike[str], *, device: Device = None) -> Predictor:
     """Open an exported artifact, or a run's folder. The device is by default a GPU, if there is one."""
-    if device is None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    if str(device) == "auto" or (str(device).startswith("cuda") and not torch.cuda.is_available()):
-        device = choose_device(str(device))
-    try:
-        device = torch.device(device)
-    except RuntimeError:
-        raise ConfigError(f"device must be auto, cpu, cuda or cuda:N, got {device!r}") from None
-    model, _, encoder = open_model(*_find_model(Path(path).expanduser()))
+    device = _device_for(device)
+    model, _, encoder = open_model(*find_model(Path(path).expanduser()))
     return Predictor(copy_to(model, device), encoder, device)
+
+
+def _device_for(given: Device) -> torch.device:
+    """Any that torch has, or what the commands' setting means."""
+    if given is None:
+        given = "cuda" if torch.cuda.is_available() else "cpu"
+    with suppress(RuntimeError):
+        device = torch.device(given)
+        if device.type != "cuda" or (device.index or 0) < torch.cuda.device_count():
+            return device
+    return choose_device(str(given))
+
+
+def _is_a_request(rows: Any) -> bool:
+    """A dict of columns of Python values or of NumPy's, all of one modest length."""
+    if type(rows) is not dict or not all(type(own) is list or _is_flat(own) for own in rows.values()):
+        return False
+    lengths = set(map(len, rows.values()))
+    return len(lengths) == 1 and lengths.pop() <= _REQUEST_ROWS and set(map(type, rows)) == {str}
+
+
+def _is_flat(column: Any) -> bool:
+    """Whether it means the same as its `tolist()`."""
+    return (
+        type(column) is np.ndarray
+        and column.ndim == 1
+        and (column.dtype.kind in "iuU" or column.dtype == float)
+    )
+
+
+def _pieces(rows: Any) -> Iterator[tuple[tuple[str, ...], Any, int]]:
+    """The names, the columns and the number of rows. Where there are no rows, the names still come."""
+    if _is_a_request(rows):
+        columns = {name: own if type(own) is list else own.tolist() for name, own in rows.items()}
+        yield tuple(rows), columns, len(next(iter(rows.values())))
+        return
+    for table in as_tables(rows):
+        for start in range(0, max(len(table), 1), _REQUEST_ROWS):
+            yield tuple(table.column_names), (piece := table.slice(start, _REQUEST_ROWS)), len(piece)
 
 
 def open_model(folder: Path, kind: Format) -> tuple[ClickModel, ModelDescription, FeatureEncoder]:
@@ -112,7 +222,7 @@ def open_model(folder: Path, kind: Format) -> tuple[ClickModel, ModelDescription
     return with_vocabularies(model, description, encoder)
 
 
-def _find_model(folder: Path) -> tuple[Path, Format]:
+def find_model(folder: Path) -> tuple[Path, Format]:
     if (folder / ARTIFACT.manifest).exists() or (folder / PROGRAM_FILE).exists():
         return folder, ARTIFACT
     for candidate in (inside(folder, "model"), folder):

@@ -5,51 +5,125 @@ import io
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
+from recsys.data import DataError
+from recsys.data.arrays import is_list, plain
+from recsys.data.readers.reading import read_files
+from recsys.data.readers.row_file import Findings
+from recsys.data.schema import Schema, listed
+from recsys.data.sources.files import find_files
 from recsys.display import progress_bar
-from recsys.errors import ConfigError
+from recsys.errors import ConfigError, require
 from recsys.inference.predictor import Predictor
 from recsys.metrics import Scores
 from recsys.storage import atomic_path
 
-COLUMN = "probability"
 
-
-def output_columns(predictor: Predictor) -> list[str]:
-    return predictor.model.tasks.labels if predictor.model.tasks.named else [COLUMN]
-
-
-def check_output(path: Path, columns: Sequence[str] = (COLUMN,)) -> None:
+def check_output(path: Path, columns: Sequence[str] = ()) -> None:
+    """`columns` are those of a file of predictions."""
     if path.exists() and not (path.is_file() and (path.stat().st_size == 0 or _holds_results(path, columns))):
         kind = "scores" if path.suffix.lower() == ".json" else "predictions"
         raise ConfigError(f"output {str(path)!r} exists and holds more than {kind}; name another file")
 
 
 def write_predictions(
-    predictor: Predictor, rows: Any, path: Path, form: Mapping[str, Any]
+    predictor: Predictor, rows: Any, path: Path, form: Mapping[str, Any], keep: Sequence[str] = ()
 ) -> tuple[int, Scores | None]:
-    """A `.csv` or `.parquet` file. Returns the number of rows, and the scores of those that have a label."""
-    tasks, schema = predictor.model.tasks, pa.schema(dict.fromkeys(output_columns(predictor), pa.float32()))
+    """A `.csv` or `.parquet` file, with the input's columns `keep` first.
+
+    Returns the number of rows, and the scores of those that have a label.
+    """
+    tasks, names, as_csv = predictor.model.tasks, [*keep, *predictor.names], path.suffix.lower() == ".csv"
+    require(
+        "keep", keep, len({*names}) == len(names), f"distinct columns, none named {listed(predictor.names)}"
+    )
+    check_output(path, names)
+    if path.exists() and any(map(path.samefile, find_files(rows))):
+        raise ConfigError(f"output {str(path)!r} is part of the input; name another file")
     metrics, count = tasks.metrics(sync_on_compute=False), 0
+    kept = _KeptColumns(rows, predictor.encoder.schema.with_form(form), keep, as_text=as_csv)
+    schema = pa.schema([*kept.schema, *((name, pa.float32()) for name in predictor.names)])
     with (
         atomic_path(path.resolve()) as draft,
-        _open_writer(draft, schema, as_csv=path.suffix.lower() == ".csv") as writer,
+        _open_writer(draft, schema, as_csv=as_csv) as writer,
         progress_bar(desc="Predicting", unit=" rows", unit_scale=True, delay=2) as bar,
     ):
         for outputs, batch in predictor.outputs(rows, form, labels=True):
-            columns = tasks.predict(outputs).view(len(outputs), len(schema)).T.contiguous().numpy()
-            writer.write_table(pa.table(list(columns), schema=schema))
+            columns = tasks.predict(outputs).view(len(outputs), len(predictor.names)).T.contiguous().numpy()
+            writer.write_table(pa.table([*kept.take(len(outputs)), *columns], schema=schema))
             if batch.labels is not None:
                 metrics.update(outputs, batch)
             count += len(outputs)
             bar.update(len(outputs))
     return count, metrics.compute() if metrics.rows else None
+
+
+class _KeptColumns:
+    """Columns of the input as they are written there, from a second reader that keeps pace with the first."""
+
+    def __init__(self, location: str, schema: Schema, names: Sequence[str], *, as_text: bool) -> None:
+        self._location, self._held, self.schema = location, pa.table({}), pa.schema([])
+        if not names:
+            return
+        # With the model's own columns, so that both readers find the same header and rows.
+        own = {schema.key(name): name for name in schema.columns}
+        found = [name if name in schema.columns else own.get(schema.key(name), name) for name in names]
+        wider = replace(
+            schema, categorical=(*schema.categorical, *(name for name in found if name not in schema.columns))
+        )
+
+        def select(rows: pa.Table) -> pa.Table:
+            if absent := [name for name in found if name not in rows.column_names]:
+                raise DataError(f"column {absent[0]!r} is missing, and keep names it")
+            columns = (plain(rows[name]) for name in found)
+            return pa.table(
+                [_as_text(own, schema.list_separator) if as_text else own for own in columns], names
+            )
+
+        self._pieces = read_files(find_files(location), wider, select, Findings(), require_label=False)
+        self._held = next(self._pieces)
+        # A column that is empty in the first piece has no type yet.
+        self.schema = pa.schema(
+            (own.name, pa.string() if own.type == pa.null() else own.type) for own in self._held.schema
+        )
+
+    def take(self, count: int) -> list[pa.ChunkedArray]:
+        if not self.schema:
+            return []
+        held = self._typed(self._held)
+        while len(held) < count:
+            if (piece := next(self._pieces, None)) is None:
+                raise DataError(f"{self._location} changed while it was read; run again")
+            held = pa.concat_tables([held, self._typed(piece)])
+        self._held = held.slice(count)
+        return held.slice(0, count).columns
+
+    def _typed(self, piece: pa.Table) -> pa.Table:
+        for own, wanted in zip(piece.schema, self.schema, strict=True):
+            if own.type not in (wanted.type, pa.null()) and wanted.type != pa.string():
+                raise DataError(
+                    f"column {own.name!r} is both {wanted.type} and {own.type}; keep it in a .csv"
+                )
+        return piece.cast(self.schema)
+
+
+def _as_text(column: pa.Array, separator: str) -> pa.Array:
+    try:
+        if is_list(column.type):
+            return pc.binary_join(column.cast(pa.list_(pa.string())), separator)
+        return column.cast(pa.string())
+    except pa.ArrowException:
+        raise DataError(
+            f"a column of type {column.type} cannot be kept in a .csv; write a .parquet"
+        ) from None
 
 
 @contextmanager

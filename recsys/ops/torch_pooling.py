@@ -76,7 +76,7 @@ def max_bags(weight: Tensor, rows: Tensor, offsets: Tensor, scales: Tensor | Non
     return pooled, winners.scatter_reduce_(0, bag, candidates, "amin")
 
 
-def _packed_bags(
+def packed_bags(
     table: Table,
     packed: Tensor,
     bits: int,
@@ -149,7 +149,7 @@ def pool(
 
         columns = slice(*layout.first_columns[index : index + 2])
         if packing is not None:
-            pooled = _packed_bags(
+            pooled = packed_bags(
                 table, weight, packing.bits[index], packing.index_maps.get(index), ids, offsets, scales
             )
         elif table.mode == "max":

@@ -60,6 +60,9 @@ def test_a_column_of_unknown_ids_is_scored_with_a_warning(predict, tmp_path):
         (["input=rows.parquet", "output=rows.parquet"], "holds more than predictions"),
         (["input=rows.parquet", "output=bad.csv"], "holds more than predictions"),
         (["input=rows.parquet", "run=."], "give the folder of an artifact or of a finished run"),
+        (["input=rows.parquet", "output=new.csv", "keep=[id]"], "column 'id' is missing"),
+        (["input=rows.parquet", "keep=[probability]"], "keep must be distinct columns"),
+        (["input=predictions.csv"], "is part of the input"),
         (["input=short.parquet"], "column 'user' is missing"),
         (["input=bad.csv"], "bad.csv, line 3: column 'price' holds 'cheap'"),
     ],
@@ -73,3 +76,25 @@ def test_mistakes_get_one_line_and_change_no_file(predict, tmp_path, arguments, 
     assert (outcome.status, outcome.err.count("\n")) == (1, 1)
     assert message in outcome.err
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize("output", ["out.csv", "out.parquet"])
+def test_kept_columns_come_first_as_they_were_written(predict, artifact, tmp_path, output):
+    rows = shop_rows(9000, seed=5)
+    notes = pyarrow.array(["007", 'a, "b"', "9007199254740993"] * 3000)
+    (tmp_path / "parts").mkdir()
+    for part, own in enumerate(
+        (rows[:10].append_column("Note", pyarrow.nulls(10)), rows.append_column("Note", notes)[10:])
+    ):
+        pyarrow.parquet.write_table(own, tmp_path / "parts" / f"{part}.parquet")
+    for _ in range(2):
+        assert predict("input=parts", f"output={output}", "keep=[note,tags,clicked]").status == 0
+    path, is_csv = tmp_path / output, output.endswith("csv")
+    written = pd.read_csv(path, dtype={"note": str}) if is_csv else pd.read_parquet(path)
+    assert list(written.columns) == ["note", "tags", "clicked", "probability"]
+    assert list(written["note"].fillna("")) == [""] * 10 + notes[10:].to_pylist()
+    assert list(written["tags"].fillna("") if is_csv else map("|".join, written["tags"])) == list(
+        map("|".join, rows["tags"].to_pylist())
+    )
+    assert list(written["clicked"]) == rows["clicked"].to_pylist()
+    np.testing.assert_allclose(written["probability"], load(artifact)(rows), atol=1e-6)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from recsys.data import DataError
+from recsys.errors import ConfigError
 from recsys.inference import load
 from tests.inference.shop import shop_rows
 
@@ -119,3 +120,9 @@ def test_a_manifest_that_does_not_fit_is_refused(artifact, tmp_path):
         path.write_text(json.dumps(manifest | changes))
         with pytest.raises(ValueError, match=message):
             load(path.parent)
+
+
+def test_a_device_that_is_not_there_is_refused(artifact):
+    for device, message in (("gpu", "must be auto, cpu, cuda or cuda:N"), ("cuda:99", "PyTorch finds")):
+        with pytest.raises(ConfigError, match=message):
+            load(artifact, device=device)

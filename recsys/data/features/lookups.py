@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
+from math import isnan
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -73,6 +74,9 @@ class Vocabulary(TableLookup):
     def rows(self, values: np.ndarray) -> np.ndarray:
         if len(self.keys) == 0:
             return np.zeros(len(values), np.int32)
+        if len(values) == 1:  # As in a request, where the number of NumPy's calls is all that counts.
+            row = self.keys.searchsorted(values, "right").item()
+            return np.array([row if self.keys.item(row - 1) == values.item() else 0], np.int32)
         shift, guesses = self._index
         rows = guesses.take((values >> shift).view(np.int64))
         wrong = np.flatnonzero((self.keys.take(rows - 1) != values) & (rows > 0))
@@ -122,6 +126,10 @@ class Buckets(TableLookup):
     kind = "buckets"
 
     def rows(self, values: np.ndarray) -> np.ndarray:
+        if len(values) == 1:
+            return np.array(
+                [0 if isnan(values.item()) else self.keys.searchsorted(values).item() + 1], np.int32
+            )
         if len(self.keys) > _MOST_COMPARED_EDGES:
             below = self.keys.searchsorted(values)
         else:
