@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.inference.serving.servers import serving
 from tests.inference.shop import run_command
 
 ROOT = Path(__file__).parents[2]
@@ -28,4 +29,7 @@ def test_the_three_commands_lead_from_a_csv_to_predictions(tmp_path):
 
     shoes, hat = np.genfromtxt(tmp_path / "predictions.csv", names=True)["probability"]
     assert hat < 0.5 < shoes
+    with serving(tmp_path / "artifact") as client:
+        _, answer = client.call("/predict", re.search(r"curl .* -d '(.*)'", page)[1])
+    assert answer["predictions"]["probability"][0] > 0.5
     assert (tmp_path / "run/summary.png").is_file()

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.inference.ranker import export_ranker
 from tests.inference.shop import run_command, train_shop
 
 
@@ -19,3 +20,8 @@ def exported(run):
 @pytest.fixture(scope="session")
 def artifact(run, exported):
     return run / "export_8bit"
+
+
+@pytest.fixture(scope="session")
+def ranker_artifact(tmp_path_factory):
+    return export_ranker(tmp_path_factory.mktemp("ranker"))

@@ -1,0 +1,18 @@
+"""The command that answers HTTP requests."""
+
+from recsys.cli.launch import launch, named_or_latest
+from recsys.config.composing import Values, instantiate
+from recsys.config.serving import ServeSettings
+from recsys.errors import needing_extra
+
+
+def main() -> None:
+    launch("serve", ServeSettings, _serve)
+
+
+def _serve(values: Values) -> None:
+    settings = instantiate(ServeSettings, values)
+    with needing_extra("serve"):
+        from recsys.serving.server import serve
+
+    serve(named_or_latest(settings.run, "Model"), settings)

@@ -1,0 +1,84 @@
+"""The bodies of `/predict`: rows as JSON objects."""
+
+import re
+from itertools import chain
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from recsys.data import DataError
+from recsys.serving.batching import Job
+from recsys.serving.reloading import Served
+
+Scalar = str | int | float | bool | None
+Value = Scalar | list[Scalar]
+
+
+class PredictRequest(msgspec.Struct, forbid_unknown_fields=True):
+    """Rows to score, and the values that all of them share."""
+
+    rows: list[dict[str, Value]]
+    context: dict[str, Value] = {}
+
+
+class PredictResponse(msgspec.Struct):
+    """For each output a number for each row, and the id of the model that gave them."""
+
+    predictions: dict[str, list[float]]
+    model: str
+
+
+class _Unchecked(msgspec.Struct):
+    rows: list[msgspec.Raw] = []
+    context: dict[str, msgspec.Raw] = {}
+
+
+_REQUEST = msgspec.json.Decoder(PredictRequest)
+
+
+def read_request(body: bytes, model: Served, max_rows: int) -> Job:
+    try:
+        request = _REQUEST.decode(body)
+    except msgspec.ValidationError as error:
+        raise DataError(_name_the_value(body, str(error))) from None
+    rows, context = request.rows, request.context
+    check_rows(len(rows), max_rows)
+    own, shared = model.predictor.requests.match(
+        tuple(dict.fromkeys(chain.from_iterable(rows))), tuple(context)
+    )
+    try:
+        columns = {name: [row[given] for row in rows] for name, given in own.items()}
+    except KeyError as error:
+        at = next(at for at, row in enumerate(rows) if error.args[0] not in row)
+        raise DataError(f"row {at + 1}: column {error} is missing; send null for no value") from None
+    return Job(model, columns, {name: context[given] for name, given in shared.items()}, len(rows), len(body))
+
+
+def write_response(model: Served, predictions: dict[str, np.ndarray]) -> bytes:
+    lists = {name: values.tolist() for name, values in predictions.items()}
+    return msgspec.json.encode(PredictResponse(lists, model.id))
+
+
+def check_rows(count: int, max_rows: int) -> None:
+    if not 1 <= count <= max_rows:
+        raise DataError(f"the request has {count:,} rows; it must have from 1 to {max_rows:,} (max_rows)")
+
+
+def _name_the_value(body: bytes, message: str) -> str:
+    """msgspec gives the place of a bad value without the key of its object."""
+    place = re.search(r"`\$\.(?:rows\[(\d+)\]|context)\[\.\.\.\]", message)
+    if place is None:
+        return message
+    request = msgspec.json.decode(body, type=_Unchecked)
+    cells: dict[str, Any] = request.context
+    if place[1] is not None:
+        cells = msgspec.json.decode(request.rows[int(place[1])], type=dict[str, msgspec.Raw])
+    for name, cell in cells.items():
+        try:
+            msgspec.json.decode(cell, type=Value)
+        except msgspec.ValidationError:
+            row = "context" if place[1] is None else f"row {int(place[1]) + 1}"
+            allowed = "text, a finite number, true, false, null, or a flat list of those"
+            return f"{row}: column {name[:60]!r} must hold {allowed}"
+    return message

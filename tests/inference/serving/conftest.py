@@ -1,0 +1,15 @@
+import pytest
+
+from recsys.inference import load
+from tests.inference.serving.servers import serving
+
+
+@pytest.fixture(scope="session")
+def predictor(artifact):
+    return load(artifact)
+
+
+@pytest.fixture(scope="session")
+def client(artifact):
+    with serving(artifact, max_body_bytes=200_000, max_rows=600, max_list_length=20) as client:
+        yield client

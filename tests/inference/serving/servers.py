@@ -1,0 +1,82 @@
+"""The server on a thread of this process, on loopback, and a plain HTTP client for it."""
+
+import http.client
+import json
+import socket
+import threading
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import uvicorn
+from prometheus_client.parser import text_string_to_metric_families
+
+from recsys.config.serving import ServeSettings
+from recsys.serving.reloading import Models
+from recsys.serving.server import configure
+
+ROW = {"user": "u0", "item": 3, "price": 2.0, "tags": ["tag1"], "history": [1, 2], "recency": [0.5, 3]}
+
+
+class Client:
+    def __init__(self, port, token=None):
+        self.port, self.headers = port, {"Authorization": f"Bearer {token}"} if token else {}
+
+    def connect(self):
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+
+    def call(self, path, body=None, headers=None):
+        """The status and the answer. A dict is sent as JSON."""
+        body = json.dumps(body) if isinstance(body, dict) else body
+        with closing(self.connect()) as connection:
+            connection.request("GET" if body is None else "POST", path, body, self.headers | (headers or {}))
+            return read(connection)
+
+    def begin(self, body, sent):
+        """A connection that has sent only the first bytes of a request to /predict."""
+        connection = self.connect()
+        connection.request("POST", "/predict", body[:sent], self.headers | {"Content-Length": str(len(body))})
+        return connection
+
+    def predict(self, rows, **more):
+        status, answer = self.call("/predict", {"rows": rows, **more})
+        assert status == 200, answer
+        return answer
+
+    def metric(self, name, **labels):
+        samples = (
+            own
+            for family in text_string_to_metric_families(self.call("/metrics")[1])
+            for own in family.samples
+        )
+        return sum(own.value for own in samples if own.name == name and own.labels == labels)
+
+
+def read(connection):
+    response = connection.getresponse()
+    content = response.read().decode()
+    return response.status, json.loads(content) if "json" in response.getheader("content-type") else content
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@contextmanager
+def serving(folder, token=None, **keys):
+    settings = ServeSettings(**keys)
+    with TemporaryDirectory() as scratch, socket.create_server(("127.0.0.1", 0)) as listener:
+        Models(folder, Path(scratch), "cpu", settings).publish()
+        server = uvicorn.Server(configure(folder, Path(scratch), settings, token))
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            wait_for(lambda: server.started or not thread.is_alive())
+            yield Client(listener.getsockname()[1], token)
+        finally:
+            server.should_exit = True
+            thread.join()
