@@ -79,9 +79,12 @@ class Service:
         watching.cancel()
 
     async def _watch(self) -> None:
+        outcome = None
         while True:
             await asyncio.sleep(self._settings.poll_seconds)
             self._metrics.flush()
+            if outcome:
+                gc.collect()  # The tracebacks of refused requests may be all that holds the last model.
             if outcome := await asyncio.to_thread(self._models.refresh):
                 self._metrics.reloads.labels(outcome).inc()
 

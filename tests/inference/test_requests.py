@@ -3,6 +3,7 @@
 import pickle
 import random
 import re
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir
 from dataclasses import replace
@@ -161,6 +162,14 @@ def test_requests_of_any_size_follow_each_other_on_any_thread(shop):
     np.testing.assert_allclose(
         pickle.loads(pickle.dumps(shop))(tables[1].to_pydict()), expected[1], atol=1e-6
     )
+
+
+def test_a_dropped_predictor_frees_its_tables_at_once(artifact):
+    predictor = recsys.load(artifact)
+    predictor(shop_rows(2).to_pydict())
+    table = weakref.ref(predictor.model.tables.table("user"))
+    del predictor
+    assert table() is None
 
 
 def test_unknown_ids_draw_the_warning_of_a_file(shop):
