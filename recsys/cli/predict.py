@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from recsys.cli.launch import launch, named_or_latest
+from recsys.cli.launch import launch, named_or_latest, sibling_command
 from recsys.config.composing import Values, instantiate
 from recsys.config.settings import PredictSettings
 from recsys.display import show
@@ -22,12 +22,10 @@ def _predict(values: Values) -> None:
     device, output = choose_device(settings.device), Path(settings.output).expanduser()
     predictor = load(named_or_latest(settings.run, "Model"), device=device)
     rows, scores = write_predictions(predictor, settings.input, output, settings.form, settings.keep)
-    unscored = f"none, as {'only some' if scores else 'no'} rows have a label"
-    show(
-        Output=f"{shlex.quote(str(output))}, {rows:,} rows",
-        Metrics=scores.in_full()
-        if scores and scores.tasks
-        else scores
-        if scores and scores.rows == rows
-        else unscored,
-    )
+    if predictor.encoder.schema.timelines:
+        metrics = f"none, as no label is read; {sibling_command('evaluate')} replays the log"
+    elif scores and (scores.tasks or scores.rows == rows):
+        metrics = scores.in_full() if scores.tasks else str(scores)
+    else:
+        metrics = f"none, as {'only some' if scores else 'no'} rows have a label"
+    show(Output=f"{shlex.quote(str(output))}, {rows:,} rows", Metrics=metrics)

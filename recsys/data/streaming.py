@@ -3,8 +3,9 @@
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.config.dataset import FORM_SETTINGS
+from recsys.data.arrays import plain
 from recsys.data.batch import Batch
 from recsys.data.entries import stage
 from recsys.data.errors import DataError, warn
@@ -131,6 +133,25 @@ def read_rows(path: str | os.PathLike[str], encoder: FeatureEncoder) -> Iterator
                 path, encoder, next(_encoded([parse_rows(rows, schema)], encoder, encoder.past))[0], set()
             )
         yield rows
+
+
+def read_columns(location: str, schema: Schema, names: Sequence[str]) -> Iterator[pa.Table]:
+    """Any columns of the rows that `read_batches` gives, unparsed. It leaves the warnings to that."""
+    spellings = {schema.key(name): name for name in schema.columns}
+    found = [name if name in schema.columns else spellings.get(schema.key(name), name) for name in names]
+    # Beside the model's own columns, so that the same header and rows are found.
+    others = (name for name in found if name not in schema.columns)
+    wider = replace(schema, categorical=(*schema.categorical, *others))
+
+    def select(rows: pa.Table) -> pa.Table:
+        if absent := [name for name in found if name not in rows.column_names]:
+            raise DataError(f"column {absent[0]!r} is missing")
+        return pa.table([plain(rows[name]) for name in found], names)
+
+    try:
+        yield from read_files(find_files(location), wider, select, Findings(), require_label=False)
+    except DataError as error:
+        raise DataError(_as_prediction_keys(str(error))) from None
 
 
 def _read(location: str | os.PathLike[str], schema: Schema, convert: Convert) -> Iterator[pa.Table]:

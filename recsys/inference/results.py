@@ -5,7 +5,7 @@ import io
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,10 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from recsys.data import DataError
-from recsys.data.arrays import is_list, plain
-from recsys.data.readers.reading import read_files
-from recsys.data.readers.row_file import Findings
+from recsys.data.arrays import bag_lengths, is_list, make_bags, plain
 from recsys.data.schema import Schema, listed
 from recsys.data.sources.files import find_files
+from recsys.data.streaming import read_columns
 from recsys.display import progress_bar
 from recsys.errors import ConfigError, require
 from recsys.inference.predictor import Predictor
@@ -56,7 +55,8 @@ def write_predictions(
         _open_writer(draft, schema, as_csv=as_csv) as writer,
         progress_bar(desc="Predicting", unit=" rows", unit_scale=True, delay=2) as bar,
     ):
-        for outputs, batch in predictor.outputs(rows, form, labels=True):
+        # Labels would feed the histories and rates of later rows, which is for evaluation to do.
+        for outputs, batch in predictor.outputs(rows, form, labels=not predictor.encoder.schema.timelines):
             columns = tasks.predict(outputs).view(len(outputs), len(predictor.names)).T.contiguous().numpy()
             writer.write_table(pa.table([*kept.take(len(outputs)), *columns], schema=schema))
             if batch.labels is not None:
@@ -73,22 +73,9 @@ class _KeptColumns:
         self._location, self._held, self.schema = location, pa.table({}), pa.schema([])
         if not names:
             return
-        # With the model's own columns, so that both readers find the same header and rows.
-        own = {schema.key(name): name for name in schema.columns}
-        found = [name if name in schema.columns else own.get(schema.key(name), name) for name in names]
-        wider = replace(
-            schema, categorical=(*schema.categorical, *(name for name in found if name not in schema.columns))
-        )
-
-        def select(rows: pa.Table) -> pa.Table:
-            if absent := [name for name in found if name not in rows.column_names]:
-                raise DataError(f"column {absent[0]!r} is missing, and keep names it")
-            columns = (plain(rows[name]) for name in found)
-            return pa.table(
-                [_as_text(own, schema.list_separator) if as_text else own for own in columns], names
-            )
-
-        self._pieces = read_files(find_files(location), wider, select, Findings(), require_label=False)
+        self._pieces = read_columns(location, schema, names)
+        if as_text:
+            self._pieces = map(partial(_as_text, separator=schema.list_separator), self._pieces)
         self._held = next(self._pieces)
         # A column that is empty in the first piece has no type yet.
         self.schema = pa.schema(
@@ -115,15 +102,17 @@ class _KeptColumns:
         return piece.cast(self.schema)
 
 
-def _as_text(column: pa.Array, separator: str) -> pa.Array:
-    try:
-        if is_list(column.type):
-            return pc.binary_join(column.cast(pa.list_(pa.string())), separator)
-        return column.cast(pa.string())
-    except pa.ArrowException:
-        raise DataError(
-            f"a column of type {column.type} cannot be kept in a .csv; write a .parquet"
-        ) from None
+def _as_text(rows: pa.Table, separator: str) -> pa.Table:
+    columns = {}
+    for name, column in zip(rows.column_names, map(plain, rows.columns), strict=True):
+        try:
+            if is_list(column.type):
+                items = make_bags(bag_lengths(column), column.flatten().cast(pa.string()).fill_null(""))
+                column = pc.binary_join(items, separator)
+            columns[name] = column.cast(pa.string())
+        except pa.ArrowException:
+            raise DataError(f"column {name!r} has type {column.type}; keep it in a .parquet") from None
+    return pa.table(columns)
 
 
 @contextmanager

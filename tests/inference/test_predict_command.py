@@ -6,6 +6,7 @@ import torch
 from torchmetrics.functional.classification import binary_auroc
 
 from recsys.inference import load
+from tests.inference.ranker import ranked_rows
 from tests.inference.shop import run_command, shop_rows
 
 
@@ -98,3 +99,14 @@ def test_kept_columns_come_first_as_they_were_written(predict, artifact, tmp_pat
     )
     assert list(written["clicked"]) == rows["clicked"].to_pylist()
     np.testing.assert_allclose(written["probability"], load(artifact)(rows), atol=1e-6)
+
+
+def test_labels_in_the_input_change_no_history(ranker_artifact, tmp_path):
+    rows = ranked_rows(50, seed=2)
+    rows = rows.set_column(rows.column_names.index("at"), "at", [np.array(rows["at"]) + 10**6])
+    pyarrow.parquet.write_table(rows, tmp_path / "log.parquet")
+    outcome = run_command("predict", tmp_path, f"run={ranker_artifact}", "input=log.parquet")
+    assert "no label is read" in outcome.out
+    np.testing.assert_allclose(
+        pd.read_csv(tmp_path / "predictions.csv"), load(ranker_artifact)(rows), rtol=1e-5
+    )
