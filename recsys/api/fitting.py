@@ -23,6 +23,7 @@ from recsys.models.description import ModelDescription, name_tower
 from recsys.models.stored import MODEL, write_model
 from recsys.ops import backend_name
 from recsys.storage import atomic_path, write_json, write_text
+from recsys.training.averaging import Averaging
 from recsys.training.checkpoint.blocks import Block
 from recsys.training.checkpoint.grown import GrownCheckpoint
 from recsys.training.checkpoint.stored import Checkpoint, restore, restore_weights, write_checkpoint
@@ -215,14 +216,27 @@ class _Job:
         shuffled, valid = self._loader(self.data.train, shuffle=True), self._loader(self.data.valid)
         accumulated, every = settings.accumulation_steps, self.settings.checkpoint.every_steps
         schedule = Schedule(-(-len(shuffled) // accumulated), settings.warmup_steps, settings.decay_fraction)
+        averaging = Averaging(self.step, self.settings.optimizer)
+        with world.together():
+            if start.checkpoint is not None and start.resumes:
+                averaging.restore(start.checkpoint)
         trainer = Trainer(
-            self.step, progress, stop, save, every, accumulated, schedule, scalars, bool(self.console)
+            self.step,
+            progress,
+            stop,
+            save,
+            every,
+            accumulated,
+            schedule,
+            scalars,
+            bool(self.console),
+            averaging,
         )
         for result in trainer.run(
             shuffled, valid, settings, down_sampled="valid" in self.settings.down_sampled
         ):
             if self.console:
-                self.console.epoch(result, best=result is progress.best)
+                self.console.epoch(result, progress)
         return trainer
 
     def test_and_save(self, trainer: Trainer, description: ModelDescription) -> None:

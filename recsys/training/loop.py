@@ -23,6 +23,7 @@ from recsys.metrics import Scores
 from recsys.models import ClickModel
 from recsys.models.tasks import TaskMetrics
 from recsys.ops import fault_flag
+from recsys.training.averaging import Averaging
 from recsys.training.checkpoint.blocks import Block
 from recsys.training.checkpoint.stored import collect_state, is_finite
 from recsys.training.progress import EpochResult, Progress
@@ -160,6 +161,7 @@ class Trainer:
     schedule: Schedule
     scalars: ScalarLog
     verbose: bool = True
+    averaging: Averaging | None = None
 
     def run(
         self, train: Loader, valid: Loader, settings: TrainerSettings, *, down_sampled: bool = False
@@ -171,9 +173,13 @@ class Trainer:
         """
         self.step.count.fill_(self.progress.step)
         while not self.progress.is_finished(settings.most_epochs, settings.patience):
-            epoch = self.progress.epoch
+            epoch, averaging = self.progress.epoch, self._averaging_if_begun(settings)
             try:
+                if averaging:
+                    averaging.begin_epoch()
                 self._train_epoch(train, epoch_title(epoch, settings))
+                if averaging:
+                    averaging.end_epoch(self.progress)
                 scores = self.evaluate(valid, down_sampled).compute() if len(valid.split) else None
             except StoppedError:
                 self._checkpoint(epoch)
@@ -181,9 +187,20 @@ class Trainer:
             if scores is not None:
                 _check_scores(scores, epoch, settings.select_by)
             result = self.progress.finish_epoch(scores, settings.select_by)
+            if averaging:
+                averaging.starts.clear()
             self._checkpoint(epoch)
             self.scalars.catch_up(self.progress)
             yield result
+
+    def _averaging_if_begun(self, settings: TrainerSettings) -> Averaging | None:
+        if (
+            self.averaging
+            and settings.epochs == AUTO
+            and self.averaging.is_due(self.progress, settings.select_by)
+        ):
+            self.progress.averaged_from = self.progress.epoch
+        return None if self.progress.averaged_from is None else self.averaging
 
     def evaluate(self, loader: Loader, down_sampled: bool) -> TaskMetrics:
         step = self.step
@@ -269,7 +286,7 @@ class Trainer:
             raise DivergedError(self.progress.epoch)
 
     def _checkpoint(self, epoch: int) -> None:
-        state = collect_state(self.step)
+        state = collect_state(self.step) | (self.averaging.starts if self.averaging else {})
         # A row can overflow long before a loss shows it, and must not push the good checkpoints out.
         if not all(self.step.world.gather(is_finite(state))):
             raise DivergedError(epoch)

@@ -59,6 +59,14 @@ class Optimizers:
             torch.mul(self._peak_rates, factor, out=self._rates)
             self._factor = factor
 
+    def set_table_rule(self, lr: float, weight_decay: float) -> bool:
+        """In place of the configured ones. Returns whether a captured step is out of date."""
+        self._peak_rates[0] = lr
+        torch.mul(self._peak_rates, self._factor, out=self._rates)
+        (group,) = self.tables.param_groups
+        before, group["weight_decay"] = group["weight_decay"], weight_decay
+        return before != weight_decay
+
     def create_table_state(self) -> None:
         """A table gets its state at its first update, which a rank may not yet have made for its shard.
 

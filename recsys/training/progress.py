@@ -4,8 +4,6 @@ from dataclasses import dataclass, field
 
 from recsys.metrics import Scores
 
-_NOTABLE_GAIN = 0.002
-
 
 @dataclass(frozen=True)
 class EpochResult:
@@ -51,6 +49,7 @@ class Progress:
     history: list[EpochResult] = field(default_factory=list)
     best_epoch: int | None = None
     losses: list[LossPoint] = field(default_factory=list)
+    averaged_from: int | None = None  # An epoch; see averaging.py.
 
     @property
     def epoch(self) -> int:
@@ -70,10 +69,10 @@ class Progress:
             return False
         return done - self.best_epoch >= patience
 
-    def is_improving(self, select_by: str | None) -> bool:
-        """Whether the latest epoch is the best, and by more than noise."""
+    def latest_gain(self, select_by: str | None) -> float:
+        """The latest epoch's lead over all before it, as a share of its figure. 0 with nothing to compare."""
         merits = [epoch.valid.merit(select_by) for epoch in self.history if epoch.valid is not None]
-        return len(merits) > 1 and merits[-1] - max(merits[:-1]) > _NOTABLE_GAIN * abs(merits[-1])
+        return (merits[-1] - max(merits[:-1])) / abs(merits[-1] or 1) if len(merits) > 1 else 0.0
 
     def add_loss_point(self, step: int, rows: int, lr_factor: float) -> None:
         """`current.loss_sum` is that of the epoch's first `rows` rows, which ended with `step`."""

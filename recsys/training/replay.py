@@ -75,6 +75,11 @@ class Replay:
             self._feature_capacity = int(in_a_feature * HEADROOM) + 1
         return self._run_and_capture(batches, rows, most_ids)
 
+    def forget(self) -> None:
+        """Have the next call capture the step anew."""
+        torch.cuda.synchronize(self._device)
+        self._slots.clear()
+
     def _replay(self, batches: Batches) -> Tensor:
         self._slots.rotate()
         slot, compute = self._slots[0], torch.cuda.current_stream(self._device)
@@ -97,8 +102,7 @@ class Replay:
             # Bags of fixed sizes are likely to stay so, and the kernels have faster rules for them.
             fixed_sizes = not self._capacity and most_ids % max(batches[0][0].sparse.batch_size, 1) == 0
             self._capacity = most_ids if fixed_sizes else int(most_ids * HEADROOM) + 1
-        torch.cuda.synchronize(self._device)
-        self._slots.clear()
+        self.forget()
         room = (self._capacity, self._feature_capacity if self._has_lists else None)
         slots = [
             _Slot([(batch.to(self._device).with_capacity(*room), first) for batch, first in batches])

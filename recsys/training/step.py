@@ -134,6 +134,10 @@ class TrainStep:
     def _prefetch(self, batch: Batch) -> None:
         self.model.tables.prefetch(self.model.bags(batch.sparse))
 
+    def set_table_rule(self, lr: float, weight_decay: float) -> None:
+        if self.optimizers.set_table_rule(lr, weight_decay) and self._replay is not None:
+            self._replay.forget()
+
     def drop_graphs(self) -> None:
         """NCCL cannot be closed while a graph holds its collectives."""
         self._replay = None

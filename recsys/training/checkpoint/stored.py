@@ -5,6 +5,7 @@ Their names depend on neither the sharding nor the world size:
 tables.NAME, tower.*         weights, named as in the saved model
 tables._PART_NAME            the map of a raw-id table, as in its `state_dict`
 optimizer.WEIGHT.KEY         the optimizers' state
+epoch_start.WEIGHT           within an epoch that is averaged, the weights that it began with
 random.RANK.DEVICE_TYPE      torch's generators, for layers that draw from them
 """
 
@@ -76,6 +77,8 @@ class Checkpoint:
             steps = [point.step for point in progress.losses] + [epoch.step for epoch in progress.history]
             if not all(0 <= step <= progress.step < 2**63 for step in steps):
                 raise ValueError("a step lies outside the run")
+            if progress.averaged_from not in (None, *range(1, progress.epoch + 1)):
+                raise ValueError(f"it has no epoch {progress.averaged_from}")
             if progress.best_epoch not in (None, *range(1, progress.epoch)):
                 raise ValueError(f"it has no epoch {progress.best_epoch}")
         return cls(path, manifest, settings, progress, tensors)
@@ -157,7 +160,7 @@ def _rows_fingerprint(data: PreparedData) -> dict[str, Any]:
 
 def collect_state(step: TrainStep) -> dict[str, Block]:
     """This rank's part of everything. The weights and the optimizers' state are not copies."""
-    blocks = _weights(step.model)
+    blocks = weight_blocks(step.model)
     step.optimizers.create_table_state()
     for name, parameter, optimizer in _optimized(step):
         # Interleaved rows are regrouped by all ranks together, so one that has none takes part too.
@@ -185,7 +188,7 @@ def restore(step: TrainStep, checkpoint: Checkpoint, *, with_generators: bool) -
 
 def restore_weights(model: ClickModel, checkpoint: Checkpoint) -> None:
     """Nothing is changed unless every weight fits."""
-    weights = _weights(model)
+    weights = weight_blocks(model)
     wanted = {name: f"{block.values.dtype} {list(block.shape)}" for name, block in weights.items()}
     found = {
         name: f"{stored_dtype(checkpoint.tensors, name)} {stored['shape']}"
@@ -205,7 +208,7 @@ def restore_weights(model: ClickModel, checkpoint: Checkpoint) -> None:
 
 def _restore_optimizers(step: TrainStep, checkpoint: Checkpoint) -> None:
     """Only the state: learning rates and the like come from the settings."""
-    weights = _weights(step.model)
+    weights = weight_blocks(step.model)
     owners = {f"optimizer.{name}": (name, parameter, owner) for name, parameter, owner in _optimized(step)}
     blocks = {}
     for stored_name, stored in checkpoint.tensors.items():
@@ -236,7 +239,7 @@ def _restore_generators(step: TrainStep, checkpoint: Checkpoint) -> None:
             generator.set_state(state)
 
 
-def _weights(model: ClickModel) -> dict[str, Block]:
+def weight_blocks(model: ClickModel) -> dict[str, Block]:
     blocks = {f"tower.{name}": Block.whole(values) for name, values in model.tower.state_dict().items()}
     for spec in model.tables.specs:
         offsets, row_step = (0, 0), 1

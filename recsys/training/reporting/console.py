@@ -13,6 +13,8 @@ from recsys.training.progress import EpochResult, Progress
 from recsys.training.run_folder import RunFolder
 from recsys.training.step import TrainStep
 
+_NOTABLE_GAIN = 0.002
+
 
 @dataclass(frozen=True)
 class Console:
@@ -49,12 +51,14 @@ class Console:
         if world.size > 1:
             print(f"\n{tables.plan}\n", flush=True)
 
-    def epoch(self, result: EpochResult, *, best: bool) -> None:
+    def epoch(self, result: EpochResult, progress: Progress) -> None:
+        if result.epoch == progress.averaged_from:
+            print("Validation has stalled, so from here on the epochs are averaged")
         line = f"{epoch_title(result.epoch, self.settings)}: loss {result.train_loss:.4f}, "
         line += f"{result.samples_per_second:,.0f} samples/s"
         if result.valid is not None:
             scores = "" if result.valid.tasks else f" {result.valid}"
-            line += f"; validation{scores}{' (best)' if best else ''}"
+            line += f"; validation{scores}{' (best)' if result is progress.best else ''}"
             line += "".join(f"\n  {label}: {own}" for label, own in result.valid.tasks.items())
         print(line, flush=True)
 
@@ -65,7 +69,7 @@ class Console:
                 f"No epoch after {best.epoch} was better"
                 + "; trainer.patience=null would go on" * (not is_auto)
             )
-        elif progress.is_improving(self.settings.select_by):
+        elif progress.latest_gain(self.settings.select_by) > _NOTABLE_GAIN:
             more = f"trainer.epochs={2 * best.epoch}" if is_auto else "trainer.epochs=auto"
             print(f"Validation was still improving; to go on, resume this run with {more}")
         print()

@@ -1,0 +1,97 @@
+import os
+import signal
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import recsys
+from recsys.training import averaging
+from recsys.training.checkpoint.stored import Checkpoint
+from recsys.training.loop import Trainer
+from recsys.training.step import TrainStep
+from tests.cli.training_processes import assert_identical, before_step, finish_on_ranks, weights
+from tests.inference.shop import shop_rows
+
+# Four steps an epoch. The second epoch and the third are averaged.
+SETTINGS = {
+    "label": "clicked",
+    "dataset": {"ignore": ["recency"]},
+    "model": {"embedding_dim": 4, "bottom_mlp": [4], "top_mlp": [8]},
+    "trainer": {"epochs": "auto", "batch_size": 64, "patience": 5},
+    "checkpoint": {"keep": 9},
+    "verbose": False,
+}
+
+
+def begin_early(rank=None, set_value=setattr):
+    set_value(averaging, "_LEAST_BEST_EPOCH", 1)
+    set_value(recsys.config.settings, "MOST_AUTO_EPOCHS", 3)
+
+
+@pytest.fixture
+def train(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("recsys.api.fitting.write_picture", lambda *arguments, **options: None)
+    begin_early(set_value=monkeypatch.setattr)
+    return lambda name, **more: (
+        recsys.fit(shop_rows(320), **{"device": "cpu"} | SETTINGS | more, output_dir=name).path
+    )
+
+
+def after(run, epoch):
+    (folder,) = run.glob(f"checkpoints/*-epoch-{epoch}")
+    return folder, load_file(folder / "rank-0-0.safetensors")
+
+
+def test_the_first_averaged_epoch_keeps_half_of_a_bolder_one(train):
+    run, fixed = train("auto"), SETTINGS["trainer"] | {"epochs": 1}
+    assert Checkpoint.open(after(run, 3)[0]).progress.averaged_from == 2
+    bold = train("bold", trainer=fixed)
+    recsys.fit(
+        resume=bold, trainer={"epochs": 2}, optimizer={"lr": 0.28, "weight_decay": 0.002}, verbose=False
+    )
+    first, whole, found = after(bold, 1)[1], after(bold, 2)[1], after(run, 2)[1]
+    for name in (name for name in found if name.startswith(("tables.", "tower."))):
+        torch.testing.assert_close(found[name], (first[name] + whole[name]) / 2)
+
+
+@pytest.mark.parametrize("place", ["step", "validation"])
+def test_an_averaged_epoch_resumes_exactly(train, monkeypatch, place):
+    def stop(*arguments):
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    def stop_and_evaluate(trainer, *arguments, evaluate=Trainer.evaluate):
+        if trainer.progress.epoch == 2:
+            stop()
+        return evaluate(trainer, *arguments)
+
+    with monkeypatch.context() as patched:
+        if place == "step":
+            patched.setattr(TrainStep, "__call__", before_step(6, stop))
+        else:
+            patched.setattr(Trainer, "evaluate", stop_and_evaluate)
+        with pytest.raises(KeyboardInterrupt):
+            train("stopped")
+    assert_identical(recsys.fit(resume="stopped", verbose=False).path, train("whole"))
+
+
+def test_ranks_and_a_cache_average_as_one_plain_process(train):
+    plain = train("plain", checkpoint={"keep": 9, "every_steps": 3})
+    assert_identical(train("cached", tables={"cache_fraction": 0.9}), plain)
+    finish_on_ranks(
+        2,
+        "resume=plain/checkpoints/step-00000006",
+        "output_dir=two",
+        "tables.sharding=interleaved",
+        setup=begin_early,
+    )
+    torch.testing.assert_close(weights("two"), weights(plain), rtol=0, atol=2e-4)
+
+
+def test_a_replayed_step_takes_up_the_new_weight_decay(train, gpu):
+    eager, replayed = (
+        train(str(graph), device=gpu, trainer=SETTINGS["trainer"] | {"cuda_graph": graph})
+        for graph in (False, True)
+    )
+    assert_identical(replayed, eager)
