@@ -10,6 +10,7 @@ dataset:
   time_unit: ms
   time_features: [hour] # a week or two of rows says little of weekdays
   split: time
+  min_count: 30 # a rare user's own row would be memorised, and the rates tell more
 
   side_tables:
     users: {path: null, key: user_id}
@@ -33,3 +34,8 @@ dataset:
 
 tasks:
   play_time_ms: {kind: log_regression}
+optimizer:
+  lr: 0.02
+trainer:
+  batch_size: 512
+  select_by: mean
