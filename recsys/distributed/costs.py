@@ -28,6 +28,8 @@ SLOT_BYTES, COUNT_BYTES = (
 PER_ID, PER_ROW_BYTE, PER_VECTOR_BYTE, PER_ID_ASKED, PER_ANSWER_BYTE = 90, 1.13, 0.6, 105, 1.0
 NARROWEST_READ = 64  # a narrower row is no cheaper
 PER_BYTE_SENT = 12  # assumed: about 80 GB/s, between NVLink and InfiniBand
+# For having a kind of sharding in a plan at all: its launches on an H100, and an assumed 25 µs a collective.
+PER_KIND = {"table": 90e6, "replicated": 90e6, "row": 115e6, "column": 125e6}
 
 
 @dataclass(frozen=True)

@@ -245,8 +245,37 @@ def _size(spec: TableSpec, workload: costs.Workload) -> int:
 def _place(
     specs: Sequence[TableSpec], ranks: int, workload: costs.Workload, fixed: Mapping[str, str], limit: float
 ) -> Plan:
-    """Greedily, largest table first: stay within `limit` bytes, then keep the slowest rank fast."""
-    free = ("table", "replicated", "row", "column") if ranks > 1 else ("table",)
+    """Each kind of sharding has a cost of its own, so they are given up one by one. The best plan wins."""
+    free = tuple(costs.PER_KIND) if ranks > 1 else ("table",)
+    best = latest = _place_greedily(specs, ranks, workload, fixed, limit, free)
+    while len(free) > 1:
+        used = {sharding for name, sharding in latest.shardings.items() if name not in fixed}
+        fewer = [tuple(kind for kind in free if kind != dropped) for dropped in free if dropped in used]
+        if any(spec.cache_rows for spec in specs):
+            fewer = [kinds for kinds in fewer if kinds != ("replicated",)]
+        plans = {kinds: _place_greedily(specs, ranks, workload, fixed, limit, kinds) for kinds in fewer}
+        free = min(plans, key=lambda kinds: _rating(plans[kinds], limit), default=())
+        latest = plans.get(free, latest)
+        best = min(best, latest, key=lambda plan: _rating(plan, limit))
+    return best
+
+
+def _rating(plan: Plan, limit: float) -> tuple[float, float]:
+    """The bytes beyond `limit`, and the slowest rank's time."""
+    work = np.sum([costs.work(placement, plan._workload) for placement in plan._placements], 0)
+    kinds = {"row" if placement.by_row else placement.sharding for placement in plan._placements}
+    return max(max(plan.memory) - limit, 0), work.max() + sum(costs.PER_KIND[kind] for kind in kinds)
+
+
+def _place_greedily(
+    specs: Sequence[TableSpec],
+    ranks: int,
+    workload: costs.Workload,
+    fixed: Mapping[str, str],
+    limit: float,
+    free: Sequence[str],
+) -> Plan:
+    """Largest table first: stay within `limit` bytes, then keep the slowest rank fast."""
     options = {
         spec.name: [
             Placement(spec, sharding, ranks)

@@ -19,10 +19,16 @@ def test_equal_tables_are_kept_whole_and_spread_evenly():
 
 
 def test_small_tables_are_replicated_and_large_ones_split():
-    plan = plan_sharding(tables(10, 10**9, *[10**6] * 8), world_size=8, memory_per_device=80e9)
+    specs = tables(*[10] * 8, 10**9, *[10**6] * 8)
+    plan = plan_sharding(specs, world_size=8, memory_per_device=80e9, bag_sizes=20)
     assert plan.shardings["t0"] == "replicated"
-    assert plan.shardings["t1"] in ("row", "column")
+    assert plan.shardings["t8"] in ("row", "column")
     assert max(plan.memory) < 1.05 * min(plan.memory)
+
+
+def test_a_small_saving_is_not_worth_a_second_kind_of_sharding():
+    plan = plan_sharding(tables(10, 10**9, *[10**6] * 8), world_size=8, memory_per_device=80e9)
+    assert set(plan.shardings.values()) == {"row"}
 
 
 def test_long_bags_are_split_by_row():
