@@ -62,9 +62,11 @@ class _Unpooling:
         room = self._room(batch)
         if room is None:
             room = max(self._exact_counts(batch, counts))
+        examples = -(-room // SLOTS)
+        if not (batch.padded or torch.compiler.is_compiling()):
             # Few distinct batch sizes, because sharded tables agree on their messages anew for each.
-            room += -room % (1 << max(room.bit_length() - 4, 0))
-        examples = max(size, -(-room // SLOTS))
+            examples += -examples % (1 << max(examples.bit_length() - 4, 0))
+        examples = max(examples, size)
         slots = starts + torch.arange(SLOTS * examples, dtype=offsets.dtype, device=offsets.device).minimum(
             counts
         )
