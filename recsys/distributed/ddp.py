@@ -1,11 +1,12 @@
 """`DistributedDataParallel` around a model whose tables are sharded."""
 
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from recsys.distributed.ranks import Ranks
@@ -38,13 +39,16 @@ def data_parallel(model: nn.Module, **options: Any) -> nn.Module:
     return DistributedDataParallel(model, **options)
 
 
-def average_gradients(model: nn.Module) -> None:
-    """What DDP does for a `model` with no shards, in one all-reduce that a CUDA graph can hold."""
-    trained = {parameter: parameter.grad for parameter in model.parameters() if parameter.grad is not None}
+def average_(tensor: Tensor) -> Tensor:
+    dist.all_reduce(tensor)
+    return tensor.div_(dist.get_world_size())
+
+
+def average_gradients(parameters: Iterable[Tensor]) -> None:
+    """What DDP does for these, in one all-reduce that a CUDA graph can hold."""
+    trained = {parameter: parameter.grad for parameter in parameters if parameter.grad is not None}
     if trained:
-        flat = torch.cat([gradient.flatten() for gradient in trained.values()])
-        dist.all_reduce(flat)
-        flat /= dist.get_world_size()
+        flat = average_(torch.cat([gradient.flatten() for gradient in trained.values()]))
         for parameter, part in zip(trained, flat.split(list(map(torch.numel, trained))), strict=True):
             parameter.grad = part.view_as(parameter).to(parameter.dtype)
 

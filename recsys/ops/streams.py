@@ -10,8 +10,8 @@ import torch
 
 
 @cache
-def _side_stream(device: torch.device, urgent: bool) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device, priority=-urgent)
+def _side_stream(index: int, urgent: bool) -> torch.cuda.Stream:
+    return torch.cuda.Stream(index, priority=-urgent)
 
 
 class Beside:
@@ -21,7 +21,12 @@ class Beside:
     """
 
     def __init__(self, device: torch.device, *, urgent: bool = False) -> None:
-        self._side = _side_stream(device, urgent) if device.type == "cuda" else None
+        self._side = None
+        if device.type == "cuda":
+            # By index, because branches of different blocks rely on following each other.
+            self._side = _side_stream(
+                torch.cuda.current_device() if device.index is None else device.index, urgent
+            )
         self._held: list[object] = []
 
     def __enter__(self) -> Self:

@@ -4,7 +4,9 @@ They compute with `copies` of the weights, which have the activations' type and 
 and give the weights themselves fp32 gradients. Each pass is one op, which a compiled graph holds as it is.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -16,6 +18,29 @@ from torch.library import custom_op, infer_schema
 from recsys.ops.backends import backend_name
 
 Tensors = list[Tensor]
+# By the address of a weight. Not a context variable, which autograd's thread would not see.
+gradient_hooks: dict[int, Callable[[Tensor], object]] = {}
+
+
+@contextmanager
+def hooked(weights: Iterable[Tensor], hook: Callable[[Tensor], object]) -> Iterator[set[Tensor]]:
+    """Have `hook` change each fused weight's gradient in place, beside the rest of its backward pass.
+
+    Yields the set of those that it has been called for.
+    """
+
+    def call(weight: Tensor, gradient: Tensor) -> None:
+        done.add(weight)
+        hook(gradient)
+
+    done: set[Tensor] = set()
+    hooks = {weight.data_ptr(): partial(call, weight) for weight in weights}
+    gradient_hooks.update(hooks)
+    try:
+        yield done
+    finally:
+        for address in hooks:
+            del gradient_hooks[address]
 
 
 def padded(width: int) -> int:

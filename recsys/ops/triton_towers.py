@@ -15,7 +15,7 @@ from recsys.kernels.products import (
     multiply,
 )
 from recsys.ops.streams import Beside
-from recsys.ops.towers import Tensors
+from recsys.ops.towers import Tensors, gradient_hooks
 from recsys.ops.triton_backend import on_device
 
 
@@ -24,13 +24,18 @@ def run(name: str, first: Tensor, *arguments: Any) -> Tensors:
         return globals()[name](first, *arguments)
 
 
-def _weight_gradient(beside: Beside, gradient: Tensor, input: Tensor, weight: Tensor) -> Tensor:
-    with beside.branch(gradient):
+def _weight_gradient(
+    beside: tuple[Beside, Beside], gradient: Tensor, input: Tensor, weight: Tensor
+) -> Tensor:
+    with beside[0].branch(gradient):
         wider: dict[str, Any] = {} if weight.dtype == input.dtype else {"out_dtype": weight.dtype}
         product = torch.mm(gradient.T, input, **wider)
-        if product.shape == weight.shape:
-            return product
-        return torch.empty_like(weight).copy_(product[: weight.shape[0], : weight.shape[1]])
+        if product.shape != weight.shape:
+            product = torch.empty_like(weight).copy_(product[: weight.shape[0], : weight.shape[1]])
+        if (hook := gradient_hooks.get(weight.data_ptr())) is not None:
+            with beside[1].branch():
+                hook(product)
+        return product
 
 
 def layers(
@@ -70,7 +75,8 @@ def layers_backward(
     parts = [(part, sums.stride(0)) for part in sums.split(widths, 1)]
     of_crossed: Tensors = []
     of_weights, later, scale = [], None, 1 / (1 - dropout)
-    with Beside(left.device) as beside:
+    with Beside(left.device) as products, Beside(left.device, urgent=True) as hooks:
+        beside = (products, hooks)
         for at in reversed(range(crossing * each, len(copies))):
             gradient = torch.empty_like(results[at])
             multiply(linear_backward_kernel, left, later, (gradient, results[at]), *parts.pop(), scale)

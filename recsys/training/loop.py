@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from types import FrameType
 from typing import Any, Self
@@ -223,7 +223,9 @@ class Trainer:
             unit_scale=True,
             shown=self.verbose and step.world.is_first,
         ) as bar:
-            for batches, rows in self._step_inputs(loader):
+            for (batches, rows), (upcoming, _) in pairwise(chain(self._step_inputs(loader), [([], 0)])):
+                if upcoming:
+                    step.prefetch(upcoming)
                 step.optimizers.scale_rates(self.schedule.factor(progress.step))
                 loss_sum.add_(step(batches, rows / step.world.size), alpha=rows)
                 progress.step += 1

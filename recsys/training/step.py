@@ -1,20 +1,21 @@
 """One optimizer step. On a GPU nothing here waits for the device, but for the ids of sharded tables."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from recsys.data import Batch
 from recsys.distributed import data_parallel
-from recsys.distributed.ddp import average_gradients, is_sharded
+from recsys.distributed.ddp import average_, average_gradients, is_sharded
+from recsys.jagged import JaggedBatch
 from recsys.layers import Embeddings
 from recsys.models import ClickModel
 from recsys.models.dropout import keyed_dropout
@@ -23,6 +24,7 @@ from recsys.models.mlp import fused
 from recsys.models.towers import ARCHITECTURES
 from recsys.ops import fault_flag
 from recsys.ops.streams import Beside, sorting_ahead
+from recsys.ops.towers import hooked
 from recsys.optim import clip_grad_norm_
 from recsys.torch_private import mark_length_dynamic
 from recsys.training.optimizers import Optimizers
@@ -31,6 +33,8 @@ from recsys.training.world import ALONE, World
 
 # Kernels chosen by timing them would round differently from run to run. Padding is then not timed either.
 COMPILER_OPTIONS: dict[str, Any] = {"deterministic": True, "force_shape_pad": True}
+# A gradient of so many numbers is worth an all-reduce of its own, as soon as backward has formed it.
+LARGE_WEIGHT = 2**18
 
 
 def replicate_tower(model: ClickModel, num_dense: int, device: torch.device) -> nn.Module:
@@ -52,6 +56,13 @@ def replicate_tower(model: ClickModel, num_dense: int, device: torch.device) -> 
 
 def _with_ids_counted(batch: Batch) -> Batch:
     return replace(batch, sparse=replace(batch.sparse, feature_capacity=batch.sparse.most_ids_in_a_feature()))
+
+
+@dataclass(eq=False)
+class _Prefetched:
+    given: Batch
+    moved: Batch
+    bags: JaggedBatch
 
 
 class TrainStep:
@@ -91,6 +102,8 @@ class TrainStep:
         self.diverged = torch.zeros((), dtype=torch.bool, device=device)
         self._copies = optimizers.keep_copies(model.tower) if self.bfloat16 else {}
         self._has_lists = any(spec.unpooled for spec in model.tables.specs)
+        self._large = [weight for weight in model.tower.parameters() if weight.numel() >= LARGE_WEIGHT]
+        self._ahead: deque[_Prefetched] = deque(maxlen=2)
         self._usual_rows: float | None = None
         self._usual_loss: Callable[..., Tensor] = self._loss
         self._replay: Replay | None = None
@@ -113,6 +126,14 @@ class TrainStep:
             return self._replay(batches, rows)
         return self._run(self._on_device(batches), rows, self._usual_loss)
 
+    def prefetch(self, batches: Batches) -> None:
+        """Start to exchange the first ids of the step after the coming one, unless steps are replayed."""
+        tables: Any = self.model.tables
+        if self._replay is None and is_sharded(tables):
+            moved = self._moved(given := batches[0][0])
+            self._ahead.append(_Prefetched(given, moved, self.model.bags(moved.sparse)))
+            tables.prefetch(self._ahead[-1].bags)
+
     def speed_up(self, usual_rows: float, *, compiled: bool, replayed: bool) -> None:
         """In steps of `usual_rows` rows per rank, compile the tower and replay a CUDA graph."""
         self._usual_rows = usual_rows
@@ -128,10 +149,12 @@ class TrainStep:
                 self.device,
                 was_refused,
                 has_lists=self._has_lists,
-                prefetch=self._prefetch if any(spec.cache_rows for spec in self.model.tables.specs) else None,
+                prefetch=self._prefetch_rows
+                if any(spec.cache_rows for spec in self.model.tables.specs)
+                else None,
             )
 
-    def _prefetch(self, batch: Batch) -> None:
+    def _prefetch_rows(self, batch: Batch) -> None:
         self.model.tables.prefetch(self.model.bags(batch.sparse))
 
     def set_table_rule(self, lr: float, weight_decay: float) -> None:
@@ -148,29 +171,40 @@ class TrainStep:
         return refused
 
     def _on_device(self, batches: Batches) -> Batches:
+        moved = {ahead.given: ahead.moved for ahead in self._ahead}
+        return [(moved[batch] if batch in moved else self._moved(batch), first) for batch, first in batches]
+
+    def _moved(self, batch: Batch) -> Batch:
         if self.device.type != "cpu":
-            if self._has_lists:  # Counted here, so that the lookup need not wait for the device.
-                batches = [(_with_ids_counted(batch), first_row) for batch, first_row in batches]
-            return [(batch.to(self.device, non_blocking=True), first_row) for batch, first_row in batches]
+            # Counted here, so that the lookup need not wait for the device.
+            return (_with_ids_counted(batch) if self._has_lists else batch).to(self.device, non_blocking=True)
         # A CPU matmul rounds according to its input's alignment, and where a batch lies in the loader's
         # buffer depends on the step that the run was resumed at.
-        return [(replace(batch, dense=batch.dense.clone()), first_row) for batch, first_row in batches]
+        return replace(batch, dense=batch.dense.clone())
+
+    def _bags(self, batch: Batch) -> JaggedBatch:
+        if (ahead := next((ahead for ahead in self._ahead if ahead.moved is batch), None)) is None:
+            return self.model.bags(batch.sparse)
+        self._ahead.remove(ahead)
+        return ahead.bags
 
     def _run(self, batches: Batches, rows: float, loss_of: Callable[..., Tensor]) -> Tensor:
         *early, last = batches
         with self.tower.no_sync() if isinstance(self.tower, DistributedDataParallel) else nullcontext():
             losses = [self._backward(*batch, rows, loss_of) for batch in early]
-        loss = reduce(torch.add, [*losses, self._backward(*last, rows, loss_of)])
+        averages = self.world.group is not None and self.tower is self.model.tower
+        # A rank with no rows would run no fused layer, and leave the others waiting.
+        with hooked(self._large if averages and not early and rows >= 1 else (), average_) as averaged:
+            loss = reduce(torch.add, [*losses, self._backward(*last, rows, loss_of)])
         with Beside(self.device) as beside:
             if self.world.group is not None:
-                # All ranks must hold back the same step.
-                dist.all_reduce(loss)
-                loss /= self.world.size
-            if self.world.group is not None and self.tower is self.model.tower:
+                average_(loss)  # All ranks must hold back the same step.
+            if averages:
                 # Beside the tables' update, on the stream that then updates the tower. Clipping cannot wait.
-                own = [weight.grad for weight in self.tower.parameters()]
+                rest = [weight for weight in self.tower.parameters() if weight not in averaged]
+                own = [weight.grad for weight in rest]
                 with beside.branch(own) if self.max_grad_norm is None else nullcontext():
-                    average_gradients(self.tower)
+                    average_gradients(rest)
             # Fewer kernels than `isfinite`. NaN fails the comparison, and neither is negative.
             self.diverged |= ~(loss < math.inf)
             if self.max_grad_norm is not None:
@@ -198,7 +232,7 @@ class TrainStep:
                 if overlaps:
                     with beside.branch(), self._autocast():
                         tower.ready_bottom = tower.get_submodule("bottom")(batch.dense)
-                pooled = tables(self.model.bags(batch.sparse))
+                pooled = tables(self._bags(batch))
             for vectors in pooled.unpooled.values() if self._has_lists else ():
                 mark_length_dynamic(vectors.values)
             yield pooled

@@ -115,22 +115,23 @@ def test_a_late_rank_shares_one_folder_and_five_rows_count_as_five(command):
 
 
 def spoil_batch(spoil, rank):
-    take_step = TrainStep.__call__
+    prefetch = TrainStep.prefetch
 
-    def call(step, batches, rows):
-        if rank == 1 and step.count == 2:
+    def call(step, batches):
+        if rank == 1 and step.count == 1:  # These are the next step's.
             spoil(batches[0][0])
-        return take_step(step, batches, rows)
+        return prefetch(step, batches)
 
-    TrainStep.__call__ = call
+    TrainStep.prefetch = call
 
 
 def bad_id(batch):
-    batch.sparse.values[0] = 10**6
+    # Through NumPy, or the batches that share this one's buffer would count as changed since their prefetch.
+    batch.sparse.values.numpy()[0] = 10**6
 
 
 def bad_number(batch):
-    batch.dense[0] = math.nan
+    batch.dense.numpy()[0] = math.nan
 
 
 def fill_the_disk(rank):

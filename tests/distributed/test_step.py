@@ -8,7 +8,9 @@ import torch.distributed as dist
 
 from recsys import TableSpec
 from recsys.config.settings import OptimizerSettings
+from recsys.distributed.ddp import average_
 from recsys.layers import ShardedEmbeddingBagCollection
+from recsys.layers.courier import Courier
 from recsys.models import DLRM, ClickModel
 from recsys.training.optimizers import Optimizers
 from recsys.training.step import TrainStep, replicate_tower
@@ -35,15 +37,19 @@ def make_step(device):
     )
 
 
-def train(device, parts, **speed):
+def train(device, parts, prefetch=False, max_grad_norm=0.5, **speed):
     """Bags that outgrow the messages and then the buffers, a short step, and a falling rate."""
-    step, losses = make_step(device), []
+    step, losses, steps = make_step(device), [], []
+    step.max_grad_norm = max_grad_norm
     step.speed_up(32 * parts, **{"compiled": False, "replayed": False, **speed})
     for index, longest in enumerate([1] * 4 + [4] * 7 + [2] * 3):
         rows = 5 if index == 7 else 32
+        steps.append(([(draw_batch(rows, longest), part * rows) for part in range(parts)], rows * parts))
+    for index, (batches, rows) in enumerate(steps):
         step.optimizers.scale_rates(1 / (1 + index))
-        batches = [(draw_batch(rows, longest), part * rows) for part in range(parts)]
-        losses.append(step(batches, rows * parts).clone())
+        if prefetch and index + 1 < len(steps):
+            step.prefetch(steps[index + 1][0])
+        losses.append(step(batches, rows).clone())
     return torch.stack(losses), step.model.state_dict(), step.count
 
 
@@ -56,8 +62,42 @@ def test_a_compiled_step_averages_as_ddp_does(worlds):
     worlds(2).run(average_without_ddp)
 
 
+def average_during_backward():
+    with (
+        mock.patch.object(torch, "compile", lambda function, **_: function),
+        mock.patch("recsys.training.step.average_", side_effect=average_) as averaging,
+    ):
+        expected = train("cuda", 1, max_grad_norm=None)
+        with mock.patch("recsys.training.step.LARGE_WEIGHT", 40):
+            torch.testing.assert_close(train("cuda", 1, max_grad_norm=None, compiled=True), expected)
+    assert (16, 7) in [call.args[0].shape for call in averaging.call_args_list]
+
+
+def test_large_gradients_are_averaged_during_backward(worlds, gpu):
+    worlds(2).run(average_during_backward)
+
+
+def prefetch(device):
+    found, claim = [], Courier._claim
+
+    def noted(courier, order):
+        found.append(claim(courier, order))
+        return found[-1]
+
+    with mock.patch.object(Courier, "_claim", noted):
+        torch.testing.assert_close(train(device, 2, prefetch=True), train(device, 2), rtol=0, atol=0)
+    assert sum(shipment is not None for shipment in found) == 13
+
+
+def test_prefetching_changes_no_step(worlds, device):
+    worlds(2).run(prefetch, device)
+
+
+@mock.patch("recsys.training.step.LARGE_WEIGHT", 40)
 def replay(parts):
-    torch.testing.assert_close(train("cuda", parts, replayed=True), train("cuda", parts), rtol=0, atol=0)
+    for max_grad_norm in (0.5, None):
+        results = [train("cuda", parts, max_grad_norm=max_grad_norm, replayed=flag) for flag in (True, False)]
+        torch.testing.assert_close(*results, rtol=0, atol=0)
     step = make_step("cuda")
     step.speed_up(32, compiled=False, replayed=True)
     for _ in range(3):
