@@ -146,7 +146,7 @@ def for_product(kind: str, batch: int, width: int, depth: int) -> Product:
     if rows == 64 or columns < 64:
         return Product(rows, columns, step, 4, 4)
     if kind == "cross_input":
-        return Product(rows, columns, step, 8, 4, 128)
+        return Product(64, columns, step, 4, 4, 168)
     if kind == "cross_backward" and columns == 128:
         return Product(rows, columns, step, 8, 3, 128)
     return Product(rows, columns, step, 4, 3, 168 if columns == 64 else None)
