@@ -55,7 +55,13 @@ def measure(workload: Workload, kind: str, device: torch.device, options: Any, p
         step = sharding.lookup_step(
             workload, tables, batches, workload.output_gradient(device), prefetch=not plain
         )
-    return _profile(step, device) if profiled else {**row, "wall µs": timing.wall_time(step, device)}
+    if profiled:
+        return _profile(step, device)
+    if device.type != "cuda":
+        return {**row, "wall µs": timing.wall_time(step, device)}
+    torch.cuda.reset_peak_memory_stats(device)
+    row["wall µs"] = timing.wall_time(step, device)
+    return {**row, "peak MiB": torch.cuda.max_memory_allocated(device) / 2**20}
 
 
 def simulate(workload: Workload, kind: str, ranks: int, device: torch.device, options: Any) -> Row:

@@ -59,7 +59,7 @@ def ours(job: Job, tables: Any = None, world: World = ALONE) -> Entry:
     """The step of `scripts/train.py` on a long run."""
     tables = our_tables(job) if tables is None else tables
     model, batches = ClickModel(tables, _our_tower(job).to(job.device)), _host_batches(job)
-    config = OptimizerSettings("rowwise_adagrad", LEARNING_RATE, 0.0, DENSE_LEARNING_RATE, 0.0)
+    config = OptimizerSettings(job.workload.optimizer, LEARNING_RATE, 0.0, DENSE_LEARNING_RATE, 0.0)
     step = TrainStep(model, Optimizers(model, config), device=job.device, seed=0, world=world)
     size, on_gpu = job.workload.batch_size, job.device.type == "cuda"
     step.speed_up(size, compiled=on_gpu, replayed=on_gpu)

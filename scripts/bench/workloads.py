@@ -127,13 +127,16 @@ OTHERS = {
     for base in ("onehot", "multihot")
     for name, change in _VARIATIONS.items()
 }
-_SMALLER = replace(MAIN["multihot"].capped(2_000_000), tower=None)
-# Likewise for sharding.
+_SMALLER, _SMALL_TOWER = MAIN["multihot"].capped(2_000_000), MAIN["kaggle"].tower
+# Likewise for sharding, and for the whole step.
 UNUSUAL = {
     "mixed": Workload(
         (100_000, 3_000, 500_000) * 100, 16, (1, 1, 4, 1, 2) * 60, 4096, 1.05, other_dims=(32, 8, 64)
     ),
-    "long-bags": Workload((2_000_000,) * 2, 64, (1000, 1000), 1024, 1.05),
+    "many": Workload(
+        (100_000, 3_000, 500_000) * 100, 16, (1, 1, 4, 1, 2) * 60, 4096, 1.05, tower=_SMALL_TOWER
+    ),
+    "long-bags": Workload((2_000_000,) * 2, 64, (1000, 1000), 1024, 1.05, tower=_SMALL_TOWER),
     "bf16": replace(_SMALLER, dtype=torch.bfloat16),
     "adam": replace(_SMALLER, optimizer="adam"),
     "one-table": Workload((10_000_000,), 128, (1,), 16384, 0),
