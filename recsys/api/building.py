@@ -82,6 +82,8 @@ def _describe_tables(
     owners = {feature: table.name for table in encoder.tables for feature in table.features}
     followed = {owners[extra]: owners[own.name] for own in attended for extra in own.extras}
     unpooled = {name for own in attended for name in (own.name, *own.extras)}
+    # Lists repeat the clicked ids, which would be admitted first. Having a row would then tell the label.
+    repeated = {owners[own.name] for own in encoder.sequences}
     for table in encoder.tables:
         own, is_raw = tables.per_table.get(table.name, tables), table.kind == "raw"
         yield TableSpec(
@@ -94,7 +96,7 @@ def _describe_tables(
             scale_grad_by_freq=own.scale_grad_by_freq,
             unpooled=[name for name in table.features if name in unpooled],
             raw_ids=is_raw,
-            admit_after=tables.admit_after if is_raw else 1,
+            admit_after=tables.admit_after if is_raw and table.name not in repeated else 1,
         )
 
 

@@ -14,7 +14,7 @@ import torch
 from recsys.api.building import build_step, check_own_tower, check_speed_settings, evaluation_batch_size
 from recsys.api.run import Run
 from recsys.config.composing import Request, config_text, read_config
-from recsys.config.settings import CUSTOM, PRESET_GROUPS, TrainSettings
+from recsys.config.settings import CUSTOM, PRESET_GROUPS, TrainerSettings, TrainSettings
 from recsys.data import DataWarning, Loader, PreparedData, Split, locate_rows, prepare
 from recsys.data.features.growth import turnover
 from recsys.devices import choose_device, plain_modes
@@ -169,7 +169,7 @@ def train(settings: TrainSettings, *, verbose: bool) -> Trained:
 
         stop = held.enter_context(StopRequest())
         run = _open_run(settings, start, data.source, world, held)
-        console = Console(data, run, settings.trainer) if verbose and world.is_first else None
+        console = Console(data, run, _trainer_of(settings, data)) if verbose and world.is_first else None
         if console:
             console.start(
                 step,
@@ -204,7 +204,7 @@ class _Job:
     console: Console | None
 
     def train_epochs(self, start: Start, stop: StopRequest, scalars: ScalarLog) -> Trainer:
-        world, settings, progress = self.step.world, self.settings.trainer, start.progress()
+        world, settings, progress = self.step.world, _trainer_of(self.settings, self.data), start.progress()
 
         def save(blocks: dict[str, Block]) -> None:
             path = self.run.checkpoints.path_for(progress)
@@ -295,6 +295,13 @@ class _Job:
             world_size=world.size,
             pin_memory=self.step.device.type == "cuda",
         )
+
+
+def _trainer_of(settings: TrainSettings, data: PreparedData) -> TrainerSettings:
+    """With the label in `select_by` spelled as in the files, and so in the scores."""
+    label, _, figure = (settings.trainer.select_by or "").rpartition(".")
+    spelled = dict(zip(settings.dataset.labels, data.encoder.schema.labels, strict=True)).get(label)
+    return settings.trainer if spelled is None else replace(settings.trainer, select_by=f"{spelled}.{figure}")
 
 
 @contextmanager

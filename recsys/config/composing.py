@@ -18,7 +18,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from recsys.config.dataset import ENCODING_SETTINGS
-from recsys.config.settings import AUTO, PRESET_GROUPS, TrainSettings
+from recsys.config.settings import AUTO, PRESET_GROUPS, TaskSettings, TrainSettings
 from recsys.errors import ConfigError, describe_differences
 
 Settings = TypeVar("Settings")
@@ -292,15 +292,16 @@ def _as_values(stored: dict[str, Any]) -> Values:
 def _changes(
     stored: dict[str, Any], settings: TrainSettings, *, fixed: tuple[str, ...], free: tuple[str, ...]
 ) -> str:
-    before = dict(leaves(asdict(instantiate(TrainSettings, _as_values(stored)))))
-    now = dict(leaves(asdict(settings)))
+    usual = {("tasks", key): value for key, value in defaults_of(TaskSettings).items()}
+    before = usual | dict(leaves(asdict(instantiate(TrainSettings, _as_values(stored)))))
+    now = usual | dict(leaves(asdict(settings)))
 
     def matches(key: tuple[str, ...], patterns: tuple[str, ...]) -> bool:
         return any(fnmatchcase(".".join(key), pattern) for pattern in patterns)
 
     def held(values: dict[tuple[str, ...], Any]) -> dict[str, Any]:
         return {
-            # A table with no settings of its own follows those for all tables.
+            # A table or task with no settings of its own follows those for all.
             ".".join(key): values.get(key, values.get((key[0], key[-1])))
             for key in before | now
             if matches(key, fixed) and not matches(key, free)

@@ -27,6 +27,7 @@ RANKING_SETTINGS = (
 FORM_SETTINGS = ("separator", "quote", "escape", "decimal", "text_encoding", "positive")
 MAX_TABLE_ROWS = 2**31 - 1  # Rows are cached as int32.
 MAX_BAG_IDS = 65_536
+NO_GROUP = -(2**63)  # In a batch, the group of a row whose `dataset.group` is empty.
 TIME_UNITS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}  # In nanoseconds.
 
 _MAX_LAG_SECONDS = 10**9

@@ -216,9 +216,13 @@ class TrainSettings:
         _require_folders(self, "output_dir", "resume", "init_from")
         self._check_tasks()
         if not self.validates:
-            for key, value in (("epochs", AUTO), ("select_by", self.trainer.select_by or False)):
+            needy = (("epochs", AUTO, "a number"), ("select_by", self.trainer.select_by or False, "null"))
+            for key, value, other in needy:
                 if getattr(self.trainer, key) == value:
-                    raise ConfigError(f"trainer.{key}={value} needs validation rows, but valid_fraction is 0")
+                    raise ConfigError(
+                        f"trainer.{key}={value} needs validation rows, but valid_fraction is 0; "
+                        f"set trainer.{key} to {other}"
+                    )
         if self.trainer.select_by not in (None, MEAN):
             self._check_selection(str(self.trainer.select_by))
 

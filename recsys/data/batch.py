@@ -22,7 +22,8 @@ class Batch:
         dense_keys: The names of the columns of `dense`, optional.
         label_keys: The names of the labels, optional.
         weights: `[batch]`, float32, for labelled rows with a `dataset.weight`.
-        groups: `[batch]`, int64, for labelled rows with a `dataset.group`: the hash of each row's id.
+        groups: `[batch]`, int64, for labelled rows with a `dataset.group`: the hash of each row's id, or
+            -2**63 where it has none.
     """
 
     dense: Tensor

@@ -212,9 +212,11 @@ class ClickMetrics(_Ranking):
         )
 
     def curves(self) -> Curves:
-        """With one class only, the ROC curve has no points."""
+        """With one class only, the ROC curve has no points. With no rows that weigh, neither has."""
         with self.sync_context(should_sync=self.sync_on_compute):
             logits, negatives, positives = (part.cpu() for part in self._groups())
+        if not len(logits):
+            return Curves([], [], [], [])
         false_rates, true_rates = _roc(negatives, positives)
         # Points evenly spaced along the curve, so that its steep start is drawn as well as its flat end.
         travelled = false_rates + true_rates

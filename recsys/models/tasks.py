@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from recsys.config.dataset import NO_GROUP
 from recsys.config.settings import TASK_KINDS
 
 if TYPE_CHECKING:
@@ -172,7 +173,9 @@ class TaskMetrics:
             if batch.groups is not None and not task.is_regression:
                 if at not in self._grouped:
                     self._grouped[at] = self._new_grouped()
-                self._grouped[at].update(estimates, targets, batch.groups[kept], factors)
+                groups = batch.groups[kept]
+                counted = (groups != NO_GROUP) * (1.0 if factors is None else factors)
+                self._grouped[at].update(estimates, targets, groups, counted)
 
     def compute(self) -> "Scores":
         from recsys.metrics.scores import Scores, TaskScores

@@ -2,10 +2,12 @@
 
 import json
 import math
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 import pytest
@@ -188,6 +190,70 @@ def test_labels_train_until_the_chosen_figure_stops_improving(select_by, sign):
     label, figure = select_by.split(".")
     merits = [sign * epoch["valid"]["tasks"][label][figure] for epoch in metrics["epochs"]]
     assert metrics["best_epoch"] == merits.index(max(merits)) + 1 <= len(merits) - 2
+
+
+def test_a_label_to_select_by_may_be_spelled_as_in_the_settings():
+    trainer = {"epochs": 1, "select_by": "Play.rmsle"}
+    rows = feed(200).drop_columns("share").rename_columns({"ms": "play"})
+    chosen = settings(labels=["click", "Play"], tasks={"Play": KINDS["ms"]}, trainer=trainer)
+    assert recsys.fit(rows, **chosen).metrics["valid"]["tasks"]["play"]["rmsle"] > 0
+
+
+def test_a_label_that_no_test_row_has_is_left_unscored(monkeypatch):
+    monkeypatch.setattr("recsys.api.fitting.write_picture", write_picture)
+    test = feed(40).filter(pc.field("click") == 0)
+    share = recsys.fit(feed(200), test=test, **settings()).metrics["test"]["tasks"]["share"]
+    assert (share["rows"], share["auc"], share["auc_undefined"]) == (0, None, "there are no rows")
+
+
+def test_rows_with_no_group_are_not_ranked_together():
+    rows = feed(200)
+    run = recsys.fit(rows, **settings())
+    signed_out = pa.array([None] * 100 + rows["user"].to_pylist()[100:])
+    scores = run.evaluate(rows.drop_columns("user").append_column("user", signed_out))
+    others = run.evaluate(rows[100:])
+    assert scores["rows"] == 200
+    for name in ("gauc", "ndcg", "groups"):
+        assert scores[name] == pytest.approx(others[name])
+
+
+def test_a_later_run_may_weigh_a_task_that_had_no_settings():
+    first = recsys.fit(feed(200), **settings())
+    later = recsys.fit(feed(200, seed=1), init_from=first, tasks={"like": {"weight": 3}}, verbose=False)
+    assert [task.weight for task in recsys.load(later).model.tasks.members] == [1, 3, 1, 0.5]
+    with pytest.raises(ConfigError, match=r"tasks\.like\.kind was 'binary' and is now 'soft'"):
+        recsys.fit(feed(200), init_from=first, tasks={"like": {"kind": "soft"}})
+
+
+def test_a_side_table_whose_keys_match_no_row_is_named():
+    items = {"items": {"path": {"item": [0, 1], "parity": ["even", "odd"]}, "key": "item"}}
+    with pytest.warns(recsys.data.DataWarning) as doubts:
+        recsys.fit(feed(200), **settings({"side_tables": items}))
+    assert "no id in column 'item' is a key of the side table items" in str(doubts[0].message)
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        {"sequences": [["seen", "item"]]},
+        {"sequences": [["seen", "item"]], "grow": True},
+        {
+            "histories": {"h": {"of": "item", "by": "user", "where": "click"}},
+            "raw": ["item"],
+            "ignore": ["seen"],
+        },
+    ],
+)
+def test_having_a_row_does_not_tell_that_an_item_was_clicked(dataset):
+    """Each item is shown once, and clicked by chance. Only the clicked ones come again, in the lists."""
+    clicks = np.random.default_rng(0).random(1200) < 0.5
+    seen = [np.flatnonzero(clicks[:row])[-8:].tolist() for row in range(1200)]
+    rows = {"click": clicks, "item": np.arange(1200), "user": [7] * 1200, "at": 2 * 10**9 + np.arange(1200)}
+    dataset = dataset | {"time": "at", "split": "time", "time_features": [], "hash_rows": 2000}
+    chosen = settings(labels=["click"], tasks={}, trainer={"epochs": 1, "batch_size": 64})
+    with warnings.catch_warnings(action="ignore"):
+        scores = recsys.fit(rows | {"seen": seen}, **chosen | {"dataset": dataset}).metrics["test"]
+    assert scores["calibration"] == pytest.approx(1, abs=0.3)
 
 
 def test_a_replayed_and_a_compiled_step_attend_as_an_eager_one(gpu):

@@ -32,7 +32,13 @@ from recsys.data.features.records import EncodedRows
 from recsys.data.features.replay import Replay
 from recsys.data.features.roles import Roles, find_roles, unread_columns
 from recsys.data.features.samples import HastyRolesError
-from recsys.data.features.side_tables import SideRows, join_in_pieces, read_side_table, rows_at_once
+from recsys.data.features.side_tables import (
+    SideRows,
+    join_in_pieces,
+    read_side_table,
+    rows_at_once,
+    unjoined_tables,
+)
 from recsys.data.features.summary import Profile, misleading_columns, summarize
 from recsys.data.prefetch import map_ahead
 from recsys.data.readers.reading import read_files
@@ -46,7 +52,7 @@ from recsys.engine import connect
 from recsys.errors import require_choice
 
 # Raise it when the same source and settings would be read, split, encoded or stored differently.
-CACHE_VERSION = 5
+CACHE_VERSION = 6
 # A fingerprint has these only where they are set, so that those of earlier runs stay as they are.
 _LATER_SETTINGS = (
     *FORM_SETTINGS,
@@ -294,7 +300,11 @@ def _read(
         )
         for name, chunks in streams.items()
     }
-    doubts = [*roles.warnings, *findings.warnings.values()]
+    doubts = [
+        *roles.warnings,
+        *findings.warnings.values(),
+        *unjoined_tables(parts["train"], schema, side_rows),
+    ]
     if unread := unread_columns(findings.names, schema, config):
         doubts.append(
             f"the model has no feature for {listed(unread)}; train anew, or name it in dataset.ignore"

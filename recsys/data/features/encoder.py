@@ -15,7 +15,9 @@ import pyarrow as pa
 import safetensors
 import safetensors.numpy
 
+from recsys.config.dataset import NO_GROUP
 from recsys.data.arrays import (
+    MISSING_HASH,
     bag_lengths,
     bag_values,
     make_bags,
@@ -224,7 +226,8 @@ class FeatureEncoder:
         if is_labelled and self.layout.has_weights:
             records["weight"] = columns[WEIGHT]
         if is_labelled and self.layout.has_groups:
-            records["group"] = columns[self.schema.group].view(np.int64)
+            groups = columns[self.schema.group]
+            records["group"] = np.where(groups == MISSING_HASH, NO_GROUP, groups.view(np.int64))
         return EncodedRows(records, bags, weights)
 
     def row_counts(self, table_name: str) -> np.ndarray:

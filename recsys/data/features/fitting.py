@@ -168,10 +168,17 @@ def _merged(label: str, parts: list[Moments]) -> tuple[float, float]:
 
 
 def count_ids(share: Share, columns: Iterable[str], schema: Schema) -> HashCounts:
-    """Not those of histories: an id would then earn its row by being clicked, which gives the label away."""
-    table, rows = share
-    hashes = [_id_hashes(table[name], rows) for name in columns if name in schema.features]
-    return np.unique(np.concatenate(hashes), return_counts=True)
+    """An id must not earn its row by being clicked, which would give the label away.
+
+    So histories do not count. In a table with sequences the counts are `[ids, 2]`, with theirs second.
+    """
+    (table, rows), sequences = share, dict(schema.sequences)
+    found = {name: _id_hashes(table[name], rows) for name in columns if name in schema.features}
+    hashes, counts = np.unique(np.concatenate([*found.values()]), return_counts=True)
+    if not (in_sequences := [own for name, own in found.items() if name in sequences]):
+        return hashes, counts
+    repeats = np.bincount(hashes.searchsorted(np.concatenate(in_sequences)), minlength=len(hashes))
+    return hashes, np.stack([counts - repeats, repeats], axis=1)
 
 
 def _id_hashes(column: pa.ChunkedArray, rows: np.ndarray) -> np.ndarray:
@@ -199,13 +206,18 @@ class IdCounter:
         self._runs.append(run)
         # Merging only when the new runs outweigh the merged one keeps the total work near linear.
         if sum(len(hashes) for hashes, _ in self._runs) > 2 * len(self._runs[0][0]):
-            self.merged()
+            self._merge()
 
     def seen_at_least(self, min_count: int) -> np.ndarray:
         hashes, counts = self.merged()
         return hashes[counts >= min_count]
 
     def merged(self) -> HashCounts:
+        """Sequences count only for the ids that no other column has."""
+        hashes, counts = self._merge()
+        return hashes, counts if counts.ndim == 1 else np.where(counts[:, 0] > 0, counts[:, 0], counts[:, 1])
+
+    def _merge(self) -> HashCounts:
         hashes, counts = (np.concatenate(parts) for parts in zip(*self._runs, strict=True))
         order = hashes.argsort(kind="stable")
         hashes = hashes[order]

@@ -78,6 +78,7 @@ class ColdStarts:
 
     def __init__(self, encoder: FeatureEncoder) -> None:
         self._encoder = encoder
+        self._columns = {*encoder.schema.features} - {name for name, _ in encoder.schema.sequences}
         # By row: the occurrences that are still to pass before that one. Negative if there is none to come.
         self._waits = {
             name: np.pad(growth.cold, (1, 0), constant_values=-1) for name, growth in encoder.growths.items()
@@ -88,7 +89,7 @@ class ColdStarts:
         rows = replace(rows, records=rows.records.copy())
         bags = dict(rows.bags)
         for feature, table, ids in self._encoder.looked_up(rows):
-            if table.name in self._waits and feature.column in self._encoder.schema.features:
+            if table.name in self._waits and feature.column in self._columns:
                 left = np.where(_are_due(ids, self._waits[table.name]), 0, ids)
                 if feature.name in bags:
                     bags[feature.name] = make_bags(bag_lengths(bags[feature.name]), left)

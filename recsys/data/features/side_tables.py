@@ -106,6 +106,17 @@ def join(parsed: pa.Table, schema: Schema, side_rows: Mapping[str, SideRows]) ->
     return pa.table(dict(sorted(columns.items())))
 
 
+def unjoined_tables(joined: pa.Table, schema: Schema, side_rows: Mapping[str, SideRows]) -> Iterator[str]:
+    """A warning for each side table in which no row finds its key."""
+    for table in schema.side_tables:
+        side = side_rows[table.name]
+        if not any((side.find(keys.to_numpy()) < len(side.keys)).any() for keys in joined[table.key].chunks):
+            yield (
+                f"no id in column {table.key!r} is a key of the side table {table.name}; check that they are "
+                "written alike in both"
+            )
+
+
 def join_in_pieces(
     tables: Iterable[pa.Table], schema: Schema, side_rows: Mapping[str, SideRows], least_rows: int = 1
 ) -> Iterator[pa.Table]:
