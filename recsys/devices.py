@@ -57,7 +57,7 @@ def identify(device: torch.device) -> str:
 def device_memory(device: torch.device, sharers: int = 1) -> int | None:
     """The most bytes that each of `sharers` processes can have on a device. None if there is no telling."""
     if device.type == "cuda":
-        allowed = torch.cuda.get_per_process_memory_fraction(device)
+        allowed = torch.cuda.get_per_process_memory_fraction(device.index)
         total = torch.cuda.get_device_properties(device).total_memory
         return min(total // sharers, int(total * allowed))
     limits = []

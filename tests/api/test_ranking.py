@@ -66,11 +66,9 @@ def _empty_folder(fit):
 
 @pytest.mark.parametrize("name", ["dlrm", "deepfm", "ple"])
 def test_one_model_learns_every_label_and_predicts_each_in_its_own_unit(name, device):
-    test, longer = (
-        feed(400, seed=1),
-        {"trainer": {"epochs": 4 if name == "ple" else 2, "batch_size": 64, "select_by": "mean"}},
-    )
-    run = recsys.fit(feed(1200), test=test, **settings(model={"name": name}, **longer), device=device)
+    test, trainer = feed(400, seed=1), {"epochs": 3, "batch_size": 64, "select_by": "mean"}
+    calm = settings(model={"name": name, "top_mlp": [32]}, optimizer={"lr": 0.2, "dense_lr": 0.005})
+    run = recsys.fit(feed(1200), test=test, **calm | {"trainer": trainer}, device=device)
     scores = run.metrics["test"]
     click, like, share, ms = scores["tasks"].values()
     assert list(scores["tasks"]) == LABELS

@@ -40,7 +40,8 @@ def test_every_kind_of_rows_gives_the_same(predictor):
         rows.to_pydict() | {"item": torch.tensor(frame["item"].tolist())},
         rows.to_pydict() | {"item": [str(item) if item % 2 else item for item in frame["item"]]},
     ):
-        np.testing.assert_array_equal(predictor(given), expected)
+        # On a GPU, requests and files take paths that round differently.
+        np.testing.assert_allclose(predictor(given), expected, rtol=1e-5 * (predictor.device.type == "cuda"))
     assert predictor(rows.slice(0, 0)).shape == predictor({name: [] for name in ROW}).shape == (0,)
 
 
