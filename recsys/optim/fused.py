@@ -100,7 +100,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         fuse(group["params"], self)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._write_back()
+        # The weights too: they are copied with the groups, which may come before their layer.
+        for holding in self._holdings():
+            holding.tables.write_back(holding.members)
         return super().__getstate__()
 
     def state_dict(self) -> dict[str, Any]:

@@ -118,6 +118,15 @@ def test_copies_and_moves_keep_every_update(device):
         assert other(bag([1], device))[0].tolist() == pytest.approx([-2, 16], abs=1e-4)
 
 
+def test_a_copy_has_every_update_if_the_optimizer_comes_before_its_layer(device):
+    for make_copy in (copy.deepcopy, lambda pair: pickle.loads(pickle.dumps(pair))):
+        tables, optimizer = cached(device)
+        step(tables, optimizer, bag([0], device))
+        optimizer, tables = make_copy((optimizer, tables))
+        step(tables, optimizer, bag([0], device))
+        assert tables.table("t").tolist() == [[-1, 8], *ROWS[1:]]
+
+
 def test_what_cannot_work_is_refused_by_name(monkeypatch):
     spec = TableSpec("t", num_embeddings=1000, embedding_dim=2, cache_rows=2)
     with pytest.raises(ValueError, match=r"table 't'.*sparse=True"):
