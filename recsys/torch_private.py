@@ -22,6 +22,10 @@ add_each_, multiply_each_ = torch._foreach_add_, torch._foreach_mul_
 _GLOBAL_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 
 
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1  # type: ignore[attr-defined]
+
+
 @never_compiled
 def outside_the_graph(function: Any, *arguments: Any) -> Any:
     return function(*arguments)

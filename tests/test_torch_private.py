@@ -42,6 +42,13 @@ def test_backward_knows_whether_it_keeps_its_graph():
     assert kept == [True, False]
 
 
+def test_backward_is_told_from_forward():
+    product, told = torch.ones(1, requires_grad=True) * 2, [torch_private.in_backward()]
+    product.register_hook(lambda _: told.append(torch_private.in_backward()))
+    product.backward()
+    assert told == [False, True]
+
+
 def test_changes_in_place_are_made_and_counted():
     values = torch.tensor([2.0])
     before = torch_private.version_of(values)

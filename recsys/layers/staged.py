@@ -17,7 +17,7 @@ from recsys.ops.passes import check_weights
 from recsys.ops.raw_ids import RawIds
 from recsys.ops.rows import Claims, Found, Ids, Spans, checked_bags
 from recsys.ops.torch_pooling import checked_offsets
-from recsys.torch_private import never_compiled
+from recsys.torch_private import in_backward, never_compiled
 
 
 class StagedTables(KnowsIds, TableLayer, ReadsBatches):
@@ -32,7 +32,9 @@ class StagedTables(KnowsIds, TableLayer, ReadsBatches):
     @property
     def _device(self) -> torch.device:
         for tables, _ in self._cached_sets():
-            return tables.cache.device  # type: ignore[union-attr]
+            # Loading with `assign` gives a layer from the meta device its weights before its cache.
+            if (device := tables.cache.device).type != "meta":  # type: ignore[union-attr]
+                return device
         return self._weights()[0].device
 
     def _cached_sets(self) -> list[tuple[TableSet, Sequence[Tensor]]]:
@@ -104,7 +106,8 @@ class StagedTables(KnowsIds, TableLayer, ReadsBatches):
     def _admit(self, ids: Ids, held: Sequence[Found]) -> Found:
         """The rows of raw ids. In training mode new ids get theirs, which start anew in every tensor."""
         raw = self._raw_ids()
-        if not self.training:
+        # Activation checkpointing repeats a call in backward, and must get the same rows.
+        if not self.training or in_backward():
             return raw.find(ids)
         renewed = self._raw_spans(raw)
         found, moves = raw.admit(ids, held)

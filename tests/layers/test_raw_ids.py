@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from recsys import JaggedBatch, TableSpec, optim
 from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
@@ -47,6 +48,26 @@ def test_an_id_trains_the_cold_row_until_it_is_admitted_and_counts_anew_after_ev
     assert read == [0, 0, -1, 0, -1]
     assert values(tables, [7, 8]) == [None, -2]
     assert tables.eval()(bag([9], on)).item() == -2
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_call_that_is_repeated_in_backward_counts_once(reentrant):
+    tables, optimizer = raw("cpu", 2, admit_after=2)
+    scale = torch.ones(1, requires_grad=True)
+    for expected in ([None, -2], [-1, -4]):
+        output = checkpoint(lambda by: tables(bag([7, 8, 8], "cpu")) * by, scale, use_reentrant=reentrant)
+        output.sum().backward()
+        optimizer.step()
+        assert values(tables, [7, 8]) == expected
+
+
+def test_a_cached_table_from_the_meta_device_is_assigned_its_ids():
+    tables, optimizer = raw("cpu", 4, cache_rows=2)
+    step(tables, optimizer, bag([7, 8, 8], "cpu"))
+    loaded = EmbeddingBagCollection(tables.specs, device="meta")
+    loaded.load_state_dict(tables.state_dict(), assign=True)
+    assert values(loaded, [7, 8, 9]) == [-1, -2, None]
+    assert loaded(bag([7, 8], "cpu")).item() == -3
 
 
 def test_eval_mode_changes_nothing(on):
