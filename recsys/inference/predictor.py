@@ -58,14 +58,12 @@ class Predictor:
         Args:
             context: For rows in memory, the value of each column that they share and leave out.
         """
+        context = {name: _as_cell(own) for name, own in ({} if context is None else context).items()}
         if not context and (form or not _is_a_request(rows)):
             outputs = [outputs for outputs, _ in self.outputs(rows, form, labels=False)]
             return self.model.tasks.predict(torch.cat(outputs)).numpy()
         if is_path(rows) or any(form.values()):
             raise DataError("a context goes with rows in memory, and not with a file or the keys of its form")
-        context = {
-            name: own.tolist() if hasattr(own, "tolist") else own for name, own in (context or {}).items()
-        }
         predictions, before, unknown = [], 0, np.zeros((len(self.encoder.layout.features), 2), np.int64)
         for names, columns, count in _pieces(rows):
             own, shared = self.requests.match(names, tuple(context))
@@ -195,6 +193,13 @@ def _is_flat(column: Any) -> bool:
     )
 
 
+def _as_cell(value: Any) -> Any:
+    """A context's value as Python's own, which is quicker, unless that would be another id or time."""
+    if isinstance(value, np.float32) or (isinstance(value, np.datetime64) and type(value.item()) is int):
+        return value
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _pieces(rows: Any) -> Iterator[tuple[tuple[str, ...], Any, int]]:
     """The names, the columns and the number of rows. Where there are no rows, the names still come."""
     if _is_a_request(rows):
@@ -202,6 +207,10 @@ def _pieces(rows: Any) -> Iterator[tuple[tuple[str, ...], Any, int]]:
         yield tuple(rows), columns, len(next(iter(rows.values())))
         return
     for table in as_tables(rows):
+        if not table.num_columns:
+            raise DataError(
+                "the rows have no column, so their number is unknown; take one out of the context"
+            )
         for start in range(0, max(len(table), 1), _REQUEST_ROWS):
             yield tuple(table.column_names), (piece := table.slice(start, _REQUEST_ROWS)), len(piece)
 

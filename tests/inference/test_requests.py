@@ -11,6 +11,7 @@ from itertools import pairwise, product
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
@@ -143,10 +144,22 @@ def test_a_context_is_encoded_once_and_goes_with_any_rows_in_memory(ranker, tmp_
     for given, message in (
         (rows.to_pydict() | {"price": [1] * 8999 + ["cheap"]}, "row 9000: column 'price'"),
         (whole, "appears more than once"),
+        ({}, "the rows have no column"),
         (tmp_path, "a context goes with rows in memory"),
     ):
         with pytest.raises(DataError, match=message):
             ranker(given, context=context)
+
+
+def test_a_row_of_a_frame_and_numpy_scalars_mean_the_same_in_a_context(ranker):
+    rows = ranked_rows(1, seed=3).to_pydict()
+    items, context = {"item": rows.pop("item")}, {name: own[0] for name, own in rows.items()}
+    expected = ranker(items | rows)
+    instant = np.datetime64(context["at"], "s").astype("datetime64[ns]")
+    for given in (pd.Series(context), context | {"at": instant, "price": np.float32(context["price"])}):
+        np.testing.assert_allclose(ranker(items, context=given), expected, rtol=1e-5)
+    with pytest.raises(DataError, match=r"context: column 'user' .* not an exact id"):
+        ranker(items, context=context | {"user": np.float32(2**24 + 1)})
 
 
 def test_requests_of_any_size_follow_each_other_on_any_thread(shop):
