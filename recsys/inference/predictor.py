@@ -195,7 +195,9 @@ def _is_flat(column: Any) -> bool:
 
 def _as_cell(value: Any) -> Any:
     """A context's value as Python's own, which is quicker, unless that would be another id or time."""
-    if isinstance(value, np.float32) or (isinstance(value, np.datetime64) and type(value.item()) is int):
+    if isinstance(value, np.float16 | np.float32) or (
+        isinstance(value, np.datetime64) and type(value.item()) is int
+    ):
         return value
     return value.tolist() if hasattr(value, "tolist") else value
 

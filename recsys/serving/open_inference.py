@@ -111,7 +111,9 @@ def read_request(
     check_rows(rows, max_rows)
     columns, context = {}, {}
     for name, given in found.items():
-        values = _read_column(*tensors[given], is_listed=name in encoder.listed)
+        values = _read_column(
+            *tensors[given], is_listed=name in encoder.listed, has_ids=name not in encoder.numeric
+        )
         if len(values) == rows:
             columns[name] = values
         elif len(values) == 1:
@@ -137,12 +139,15 @@ def write_response(
     return msgspec.json.encode(InferResponse(MODEL_NAME, model.id, outputs, request.id)), binary
 
 
-def _read_column(tensor: Tensor, binary: bytes | None, *, is_listed: bool) -> list[Any]:
+def _read_column(tensor: Tensor, binary: bytes | None, *, is_listed: bool, has_ids: bool) -> list[Any]:
     """A value for each row."""
     rows, width = tensor.shape[0], math.prod(tensor.shape[1:])
     items: list[Any] = tensor.data or []
     if binary is not None:
         items = _read_binary(tensor, binary)
+        if has_ids and tensor.datatype in ("FP16", "FP32"):
+            # As Python's floats, ids that have lost digits would pass for exact ones.
+            items = list(np.array(items, _NUMBERS[tensor.datatype]))
     elif len(items) == rows and all(isinstance(row, list) and len(row) == width for row in items):
         items = list(chain.from_iterable(items))
     if len(items) != rows * width or list in set(map(type, items)):

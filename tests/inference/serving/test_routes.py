@@ -74,6 +74,32 @@ def test_tritons_client_gets_them_too(client, predictor, binary):
             theirs.infer("recsys", inputs[1:])
 
 
+@pytest.mark.parametrize(("datatype", "dtype", "exact"), [("FP16", "f2", 2**11), ("FP32", "f4", 2**24)])
+def test_ids_in_narrow_floats_count_while_they_are_exact(client, predictor, datatype, dtype, exact):
+    triton = pytest.importorskip("tritonclient.http")
+
+    def infer(item):
+        columns = {
+            name: triton.InferInput(name, [1, *np.shape(own)], "BYTES").set_data_from_numpy(
+                np.array([own], object)
+            )
+            for name, own in ROW.items()
+        }
+        columns["item"] = triton.InferInput("item", [1], datatype).set_data_from_numpy(
+            np.array([item], dtype)
+        )
+        with triton.InferenceServerClient(f"127.0.0.1:{client.port}") as theirs:
+            return theirs.infer("recsys", list(columns.values())).as_numpy("probability")
+
+    np.testing.assert_allclose(
+        infer(3),
+        predictor({"item": [3]}, context={name: ROW[name] for name in ROW.keys() - {"item"}}),
+        atol=1e-6,
+    )
+    with pytest.raises(triton.InferenceServerException, match=r"row 1: column 'item' .* not an exact id"):
+        infer(exact + 1)
+
+
 def tensors(**changes):
     plain = {name: {"shape": [1, *np.shape(own)], "data": [own]} for name, own in ROW.items()}
     return {"inputs": [{"name": name, "datatype": "BYTES", **own} for name, own in (plain | changes).items()]}
