@@ -13,6 +13,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,8 @@ from recsys.inference import Predictor, load
 
 Row = dict[str, Any]
 Request = tuple[list[Row], Row]  # The rows and their context.
-WARM_UP = 50
+Timing = tuple[list[float], float]  # The seconds of each call, and of all.
+ROUNDS, WARM_UP = 20, 10
 CLIENTS = 32
 
 
@@ -57,22 +59,23 @@ def as_call(predictor: Predictor, rows: list[Row], context: Row) -> Callable[[],
     return lambda: predictor(columns)
 
 
-def time_calls(calls: Sequence[Callable[[], object]], repeats: int) -> list[float]:
+def as_message(rows: list[Row], context: Row) -> bytes:
+    body = json.dumps({"rows": rows, "context": context}).encode()
+    return b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+
+
+def time_calls(calls: Iterator[Callable[[], object]], repeats: int) -> Timing:
     seconds = []
-    for call in islice(cycle(calls), WARM_UP + repeats):
+    for call in islice(calls, WARM_UP + repeats):
         start = time.perf_counter()
         call()
         seconds.append(time.perf_counter() - start)
-    return seconds[WARM_UP:]
+    return seconds[WARM_UP:], sum(seconds[WARM_UP:])
 
 
-def time_requests(
-    port: int, requests: Sequence[Request], clients: int, repeats: int
-) -> tuple[list[float], float]:
-    """Each client sends a request when its last is answered. Returns the latencies, and requests a second."""
-    bodies = [json.dumps({"rows": rows, "context": context}).encode() for rows, context in requests]
-    head = b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
-    messages, sent, received, ends = cycle([head % len(body) + body for body in bodies]), {}, {}, []
+def time_requests(port: int, messages: Iterator[bytes], clients: int, repeats: int) -> Timing:
+    """Each client sends a request when its last is answered."""
+    sent, received, ends, skipped = {}, {}, [], WARM_UP * clients
     seconds: list[float] = []
 
     def send(connection: Any) -> None:
@@ -85,7 +88,7 @@ def time_requests(
             connection: Any = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
             selector.register(connection, selectors.EVENT_READ)
             send(connection)
-        while len(seconds) <= WARM_UP + repeats:
+        while len(seconds) < skipped + repeats * clients:
             for connection in (key.fileobj for key, _ in selector.select()):
                 received[connection] += (part := connection.recv(2**20))
                 if not part or not received[connection].startswith(b"HTTP/1.1 200"):
@@ -94,7 +97,7 @@ def time_requests(
                     ends.append(time.perf_counter())
                     seconds.append(ends[-1] - sent[connection])
                     send(connection)
-    return seconds[WARM_UP:], (len(ends) - 1 - WARM_UP) / (ends[-1] - ends[WARM_UP])
+    return seconds[skipped:], ends[-1] - ends[skipped - 1]
 
 
 @contextmanager
@@ -111,9 +114,31 @@ def server(artifact: Path, device: str) -> Iterator[int]:
             process.terminate()
 
 
-def report(name: str, seconds: list[float], more: str = "") -> None:
+@contextmanager
+def other_release(
+    arguments: argparse.Namespace, workloads: dict[str, list[Request]]
+) -> Iterator[Callable[[str], Timing]]:
+    """A function that times one round of a workload's calls, in a process of that release."""
+    command = [sys.executable, __file__, str(arguments.artifact), f"--device={arguments.device}"]
+    command += [f"--repeats={arguments.repeats}", "--driven"]
+    variables = os.environ | {"PYTHONPATH": str(arguments.beside)}
+    with subprocess.Popen(
+        command, env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as process:
+
+        def ask(question: object) -> Any:
+            print(json.dumps(question), file=process.stdin, flush=True)
+            return json.loads(next(iter(process.stdout or ())))
+
+        print(f"Beside {ask(workloads)}")
+        yield ask
+
+
+def report(name: str, timings: Sequence[Timing]) -> None:
+    seconds = np.concatenate([own for own, _ in timings])
     median, high = 1000 * np.percentile(seconds, [50, 99])
-    print(f"{name:<32}p50 {median:7.3f} ms   p99 {high:7.3f} ms{more}", flush=True)
+    rate = len(seconds) / sum(elapsed for _, elapsed in timings)
+    print(f"{name:<32}p50 {median:7.3f} ms   p99 {high:7.3f} ms   {rate:7,.0f} a second")
 
 
 def main() -> None:
@@ -126,30 +151,40 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=1000)
     parser.add_argument("--http", action="store_true", help="also time the server, with its defaults")
     parser.add_argument("--beside", type=Path, help="also time the calls of the release checked out there")
-    parser.add_argument("--requests-on-stdin", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--driven", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", ".* unknown to the model")
 
     predictor = load(arguments.artifact, device=arguments.device)
-    workloads = json.load(sys.stdin) if arguments.requests_on_stdin else draw_requests(predictor, arguments)
-    device = torch.device(arguments.device)
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    print(
-        f"{Path(inspect.getfile(load)).parents[1]}\n"
-        f"{hardware}, {torch.get_num_threads()} threads, torch {torch.__version__}"
-    )
-    for name, requests in workloads.items():
-        report(f"call, {name}", time_calls([as_call(predictor, *own) for own in requests], arguments.repeats))
-    if arguments.http:
-        with server(arguments.artifact, arguments.device) as port:
-            for name, clients in (*((name, 1) for name in workloads), ("one row", CLIENTS)):
-                seconds, rate = time_requests(port, workloads[name], clients, arguments.repeats * clients)
-                report(f"HTTP, {name}, clients: {clients}", seconds, f"   {rate:,.0f} requests/s")
-    if arguments.beside is not None:
-        command = [sys.executable, __file__, str(arguments.artifact), f"--device={arguments.device}"]
-        command += [f"--repeats={arguments.repeats}", "--requests-on-stdin"]
-        variables = os.environ | {"PYTHONPATH": str(arguments.beside)}
-        subprocess.run(command, input=json.dumps(workloads).encode(), env=variables, check=True)
+    workloads = json.loads(input()) if arguments.driven else draw_requests(predictor, arguments)
+    calls = {
+        name: cycle([as_call(predictor, *own) for own in requests]) for name, requests in workloads.items()
+    }
+    repeats = -(-arguments.repeats // ROUNDS)
+    if arguments.driven:
+        print(json.dumps(str(Path(inspect.getfile(load)).parents[1])), flush=True)
+        for line in sys.stdin:
+            print(json.dumps(time_calls(calls[json.loads(line)], repeats)), flush=True)
+        return
+    hardware = "CPU" if arguments.device == "cpu" else torch.cuda.get_device_name(arguments.device)
+    print(f"{hardware}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+    with ExitStack() as stack:
+        ask = arguments.beside and stack.enter_context(other_release(arguments, workloads))
+        port = arguments.http and stack.enter_context(server(arguments.artifact, arguments.device))
+        timers: dict[str, Callable[[], Timing]] = {}
+        for name, requests in workloads.items():
+            if ask:
+                timers[f"{name}, the other release"] = partial(ask, name)
+            timers[name] = partial(time_calls, calls[name], repeats)
+            messages = cycle([as_message(*own) for own in requests])
+            for clients in (1, CLIENTS)[: 2 if name == "one row" else 1] if port else ():
+                timers[f"{name}, HTTP, clients: {clients}"] = partial(
+                    time_requests, port, messages, clients, repeats
+                )
+        # In turns, so that a machine whose speed drifts treats all alike.
+        rounds = [[timer() for timer in timers.values()] for _ in range(ROUNDS)]
+    for name, timings in zip(timers, zip(*rounds, strict=True), strict=True):
+        report(name, timings)
 
 
 if __name__ == "__main__":
