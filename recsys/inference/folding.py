@@ -3,11 +3,15 @@
 That layer is linear in the vectors and in their dot products. The shared vectors, and the products of two of
 them, add a constant. The product of a shared vector and a row's own is linear in the latter, so it folds into
 that one's weights. Each row is left with its own vectors and the products among them.
+
+The small steps are NumPy's, whose calls cost a fraction of torch's.
 """
 
 from collections.abc import Sequence
-from typing import cast
+from functools import lru_cache, partial
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
@@ -17,42 +21,61 @@ from recsys.models import DLRM
 FEWEST_ROWS = 48  # That repay the folding.
 
 
+class _Parts(NamedTuple):
+    """The first layer's weights, sorted by whether what they multiply is shared."""
+
+    shared: np.ndarray  # places among all vectors
+    own_features: np.ndarray  # places among the pooled ones
+    of_shared: np.ndarray  # [shared * dim + shared * shared, hidden]
+    of_own: np.ndarray  # [own, dim, hidden]
+    of_mixed: np.ndarray  # [own, shared, hidden]
+    of_own_pairs: np.ndarray  # [pairs, hidden]
+
+
 class FoldedDLRM:
-    """For a tower in evaluation mode, whose top MLP has a layer."""
+    """For a tower on the CPU and in evaluation mode, whose top MLP has a layer."""
 
-    @torch.no_grad()
     def __init__(self, tower: DLRM) -> None:
-        first, *rest = tower.top
-        self._tower, self._bias, self._rest = tower, cast(Tensor, first.bias), nn.Sequential(*rest)
-        count, dim, pairs = tower.num_sparse + 1, tower.embedding_dim, len(tower.pairs)
-        weights = cast(Tensor, first.weight).T
-        of_vectors, of_pairs = (weights.new_zeros(count * width, weights.shape[1]) for width in (dim, count))
-        of_vectors[: len(weights) - pairs], of_pairs[tower.pairs] = weights[:-pairs], weights[-pairs:]
-        self._of_vectors = of_vectors.view(count, dim, -1)
-        # [vectors, vectors, hidden], symmetric and with zeros on the diagonal.
-        self._of_pairs = (lower := of_pairs.view(count, count, -1)) + lower.transpose(0, 1)
+        first, _, _, *rest = tower.top  # Past its ReLU and its dropout.
+        weights, self._bias = (own.detach().numpy().T for own in first.parameters())
+        self._tower, self._rest = tower, nn.Sequential(*rest)
+        count, dim, pairs = tower.num_sparse + 1, tower.embedding_dim, tower.pairs.numpy()
+        of_vectors, of_pairs = (np.zeros((count * width, len(self._bias)), "f4") for width in (dim, count))
+        of_vectors[: len(weights) - len(pairs)], of_pairs[pairs] = np.split(weights, [-len(pairs)])
+        by_vector, lower = of_vectors.reshape(count, dim, -1), of_pairs.reshape(count, count, -1)
+        self._parts_for = lru_cache(maxsize=8)(partial(_parts, by_vector, lower + lower.swapaxes(0, 1)))
 
+    @np.errstate(all="ignore")  # As in torch, an overflow shows in the result alone.
     def __call__(self, dense: Tensor, pooled: Tensor, is_shared: Sequence[bool]) -> Tensor:
-        """`[rows, outputs]`. `is_shared` tells, for each feature, if all rows have the same vector."""
-        tower, rows = self._tower, len(dense)
-        same_bottom = bool((dense.numpy() == dense.numpy()[0]).all())
-        bottom, vectors = (
-            tower.bottom(dense[:1] if same_bottom else dense),
-            pooled.view(rows, tower.num_sparse, -1),
+        """`[rows, outputs]`. A feature that `is_shared` is read from the first row of `pooled` alone."""
+        tower, rows, numbers = self._tower, len(dense), dense.numpy()
+        same_bottom = bool((numbers == numbers[0]).all())
+        bottom = tower.bottom(dense[:1] if same_bottom else dense).detach().numpy()
+        vectors, parts = (
+            pooled.numpy().reshape(rows, tower.num_sparse, -1),
+            self._parts_for((same_bottom, *is_shared)),
         )
-        mask = torch.tensor([same_bottom, *is_shared])
-        places = (~mask).nonzero()[:, 0]
-        own = (
-            vectors[:, places - 1]
-            if same_bottom
-            else torch.cat([bottom[:, None], vectors[:, places[1:] - 1]], 1)
+        own = vectors.take(parts.own_features, axis=1)
+        own = own if same_bottom else np.concatenate([bottom[:, None], own], 1)
+        shared = np.concatenate([bottom[:1], vectors[0]])[parts.shared]
+        constant = (
+            np.concatenate([shared.ravel(), (shared @ shared.T).ravel()]) @ parts.of_shared + self._bias
         )
-        shared = torch.cat([bottom[:1], vectors[0]]) * mask[:, None]
-        bias = self._bias + shared.flatten() @ self._of_vectors.flatten(0, 1)
-        bias += (shared @ shared.T).flatten() @ self._of_pairs.flatten(0, 1) / 2
-        of_pairs, (first, second) = self._of_pairs[places], torch.tril_indices(len(places), len(places), -1)
-        folded = self._of_vectors[places] + shared.T @ of_pairs
-        dots = (own @ own.mT).flatten(1).index_select(1, first * len(places) + second)
-        weights = torch.cat([folded.flatten(0, 1), of_pairs[first, places[second]]])
-        hidden = self._rest(torch.addmm(bias, torch.cat([own.flatten(1), dots], 1), weights))
-        return linear(hidden, tower.head.weight, tower.head.bias)
+        folded = (parts.of_own + shared.T @ parts.of_mixed).reshape(-1, len(constant))
+        dots = [np.einsum("rod,rd->ro", own[:, :at], own[:, at]) for at in range(1, own.shape[1])]
+        # The constant is the weight of one more input, which spares a pass over the hidden layer.
+        inputs = np.concatenate([own.reshape(rows, -1), *dots, np.ones((rows, 1), "f4")], 1)
+        weights = np.concatenate([folded, parts.of_own_pairs, constant[None]])
+        hidden = torch.mm(torch.from_numpy(inputs), torch.from_numpy(weights)).relu_()
+        return linear(self._rest(hidden), tower.head.weight, tower.head.bias)
+
+
+def _parts(of_vectors: np.ndarray, of_pairs: np.ndarray, is_shared: tuple[bool, ...]) -> _Parts:
+    """The bottom's vector comes first. `of_pairs` is symmetric, with zeros on its diagonal."""
+    shared, own, hidden = np.flatnonzero(is_shared), np.flatnonzero(~np.array(is_shared)), of_pairs.shape[2]
+    later, earlier = (own[places] for places in np.tril_indices(len(own), -1))
+    of_shared = np.concatenate(
+        [part.reshape(-1, hidden) for part in (of_vectors[shared], of_pairs[np.ix_(shared, shared)] / 2)]
+    )
+    of_mixed = of_pairs[np.ix_(own, shared)]
+    return _Parts(shared, own[own > 0] - 1, of_shared, of_vectors[own], of_mixed, of_pairs[later, earlier])

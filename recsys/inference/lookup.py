@@ -66,8 +66,8 @@ class HostLookup:
                 self._sources[kind].append(_Source(feature, *stored, spec.padding_idx, columns))
                 feature, self._width = feature + 1, self._width if isinstance(columns, str) else columns.stop
 
-    def __call__(self, features: Sequence[Column], rows: int) -> Tensor | Embeddings:
-        """What the collection itself would give, in float32."""
+    def __call__(self, features: Sequence[Column], rows: int, *, repeat: bool = True) -> Tensor | Embeddings:
+        """What the collection would give, in float32. Without `repeat`, only row 0 gets the context."""
         pooled, unpooled, ones = np.empty((rows, self._width), np.float32), {}, np.ones(rows, np.int64)
         for kind, sources in self._sources.items():
             gathered, lengths, weights = [], [], {}
@@ -85,7 +85,7 @@ class HostLookup:
                 if isinstance(source.columns, str):
                     unpooled[source.columns] = _for_each_row(own, features[source.feature], rows)
                 else:
-                    pooled[:, source.columns] = own
+                    pooled[: rows if repeat else len(own), source.columns] = own
         return Embeddings(torch.from_numpy(pooled), unpooled) if unpooled else torch.from_numpy(pooled)
 
 

@@ -37,12 +37,13 @@ class RequestScorer:
 def _on_the_host(
     model: ClickModel, lookup: HostLookup, folded: FoldedDLRM | None, request: EncodedRequest
 ) -> np.ndarray:
-    dense, looked_up = torch.from_numpy(request.dense), lookup(request.features, len(request))
-    if folded and len(request) >= FEWEST_ROWS:
+    dense, rows = torch.from_numpy(request.dense), len(request)
+    if folded and rows >= FEWEST_ROWS:
         is_shared = [own.rows == 1 for own in request.features]
-        if 4 * sum(is_shared) >= len(is_shared):
-            return _predict(model, folded(dense, cast(Tensor, looked_up), is_shared)).numpy()
-    return _predict(model, model.tower(dense, looked_up)).numpy()
+        if 2 * sum(is_shared) >= len(is_shared):
+            pooled = cast(Tensor, lookup(request.features, rows, repeat=False))
+            return _predict(model, folded(dense, pooled, is_shared)).numpy()
+    return _predict(model, model.tower(dense, lookup(request.features, rows))).numpy()
 
 
 def _through_the_layers(model: ClickModel, device: torch.device, request: EncodedRequest) -> np.ndarray:

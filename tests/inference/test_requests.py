@@ -177,6 +177,14 @@ def test_requests_of_any_size_follow_each_other_on_any_thread(shop):
     )
 
 
+def test_many_candidates_get_the_scores_of_whole_rows(shop):
+    rows = shop_rows(60, seed=6).select(["item", "price"]).to_pydict()
+    context = {"user": "u1", "tags": ["tag1", "tag2"], "history": [1, 2], "recency": [0.5, 3]}
+    np.testing.assert_allclose(
+        shop(rows, context=context), shop(pa.table(filled(rows, context, 60))), atol=1e-6
+    )
+
+
 def test_a_dropped_predictor_frees_its_tables_at_once(artifact):
     predictor = recsys.load(artifact)
     predictor(shop_rows(2).to_pydict())

@@ -5,7 +5,6 @@ such pass, and all numbers read in another. Other columns, and any value that is
 parser, so that results and errors are the same.
 """
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
@@ -36,7 +35,7 @@ from recsys.data.sources.memory import as_tables
 Names = tuple[str, ...]
 Parsed = dict[str, Any]  # NumPy arrays, and for lists a `Column` or Arrow's. The context's have one row.
 _ID_TYPES, _NUMBER_TYPES = {str, int, NoneType}, {float, int, NoneType}
-_PRINTED_LIST = re.compile(r"[\[{(]")
+_PRINTED_LIST_MARKS = "[{("
 _EXACT_NUMBERS = 2.0**53
 
 
@@ -157,8 +156,9 @@ class RequestEncoder:
                 them, so a row's result could depend on its neighbours. That raises `UnusualValueError`.
         """
         given = {**columns, **{name: [value] for name, value in context.items()}}
+        check_lengths = partial(_check_lengths, longest_list, context)
         try:
-            parsed = self._parse_plain(given)
+            parsed = self._parse_plain(given, check_lengths)
         except UnusualValueError:
             parsed = {}
         if rest := {name: own for name, own in given.items() if name not in parsed}:
@@ -169,17 +169,14 @@ class RequestEncoder:
                 parsed |= self._parse_any({name: own for name, own in rest.items() if name in context})
             except BadValueError as error:
                 raise DataError(f"context: {error.cause}") from None
-        for name in filter(given.__contains__, self.schema.lists):
-            if (
-                len(parsed[name].values) > longest_list
-                and (over := _lengths(parsed[name]) > longest_list).any()
-            ):
-                place = "context" if name in context else f"row {over.argmax() + 1}"
-                raise DataError(f"{place}: column {name!r} holds more than {longest_list:,} items")
+            for name in filter(rest.__contains__, self.schema.lists):
+                check_lengths(name, _lengths(parsed[name]))
         self._add_stored(parsed, rows)
         return self._encode_parsed(parsed, rows)
 
-    def _parse_plain(self, given: Mapping[str, Any]) -> Parsed:
+    def _parse_plain(
+        self, given: Mapping[str, Any], check_lengths: Callable[[str, np.ndarray], None]
+    ) -> Parsed:
         """The numbers, the ids and the lists of ids without weights."""
         schema, lengths = self.schema, {}
         if set(map(type, given.values())) != {list}:
@@ -188,6 +185,7 @@ class RequestEncoder:
         ids = {name: given[name] for name in (*schema.categorical, *schema.keys) if name in given}
         for name in filter(given.__contains__, self._plain_lists):
             ids[name], lengths[name] = _items(given[name], schema.list_separator)
+            check_lengths(name, lengths[name])
         ids = {name: _as_text(cells) for name, cells in ids.items()}
         parsed = _all_at_once(_read_numbers, numbers) | _all_at_once(partial(_hash_ids, schema), ids)
         for name, counts in lengths.items():
@@ -260,6 +258,12 @@ def _match(schema: Schema, names: Names, shared: Names) -> tuple[dict[str, str],
     return own, {name: given[at] for name, at in found.items() if name not in own}
 
 
+def _check_lengths(longest: int, context: Mapping[str, Any], name: str, lengths: np.ndarray) -> None:
+    if lengths[row := int(lengths.argmax())] > longest:
+        cause = f"column {name!r} holds {lengths[row]:,} items; the limit is {longest:,}"
+        raise DataError(f"context: {cause}") if name in context else BadValueError(row, cause)
+
+
 def _check_nesting(name: str, cells: Any, is_listed: bool) -> None:
     """Arrow would refuse these without naming the row."""
     if type(cells) is list and list in set(map(type, cells)):
@@ -308,13 +312,11 @@ def _items(cells: list[Any], separator: str) -> tuple[list[Any], np.ndarray]:
     elif (
         types <= {str, NoneType}
         and len(separator) == 1
-        and not _PRINTED_LIST.search(text := separator.join(cells))
+        and not any(map((text := separator.join(cells)).__contains__, _PRINTED_LIST_MARKS))
     ):
         items = text.split(separator)
         lengths = np.fromiter(map(str.count, cells, repeat(separator)), np.int64, len(cells)) + 1
     else:
-        raise UnusualValueError
-    if len(items) > MAX_BAG_IDS and lengths.max() > MAX_BAG_IDS:
         raise UnusualValueError
     return items, lengths
 

@@ -18,6 +18,7 @@ from recsys.data.schema import BINARY, Schema
 
 _MISSING_NUMBERS = ["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"]
 _TRUTH_WORDS = {"false": "0", "no": "0", "true": "1", "yes": "1"}
+_CAPITAL_TRUTHS = ["True", "TRUE", "False", "FALSE"]
 _LARGEST = np.finfo(np.float32).max
 _PLAIN_LABELS = {*_TRUTH_WORDS, "0", "1"}
 # With a point or a sign, as Java and R write it. 12e34567 is a hex id.
@@ -133,8 +134,8 @@ def read_ids(column: pa.Array, name: str, rules: int = Schema.id_rules) -> pa.St
         if b"T" in data:
             text = pc.replace_substring_regex(text, r"^([\d-]{10})T([\d:]{8})$", r"\1 \2")
         text = pc.replace_substring_regex(text, r"^([\d-]{10}) 00:00:00$", r"\1")
-    if b"T" in data or b"F" in data:
-        is_truth = pc.is_in(text, pa.array(["True", "TRUE", "False", "FALSE"]))
+    if (b"T" in data or b"F" in data) and any(word.encode() in data for word in _CAPITAL_TRUTHS):
+        is_truth = pc.is_in(text, pa.array(_CAPITAL_TRUTHS))
         text = pc.if_else(is_truth, pc.ascii_lower(text), text)
     return text
 
