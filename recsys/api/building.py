@@ -66,6 +66,8 @@ def _can_replay(device: torch.device, world: World) -> bool:
 
 def _describe_tasks(settings: TrainSettings, encoder: FeatureEncoder) -> tuple[Task, ...]:
     labels, rate = encoder.schema.labels, settings.dataset.negative_rate
+    if labels and not settings.dataset.labels:
+        raise ConfigError(f"dataset.labels must be the model's, {list(labels)}")
     tasks = [
         Task(label, **asdict(settings.task(given))).centred(*encoder.label_moments[label])
         for label, given in zip(labels, settings.dataset.labels, strict=True)

@@ -216,11 +216,20 @@ def test_rows_with_no_group_are_not_ranked_together():
 
 
 def test_a_later_run_may_weigh_a_task_that_had_no_settings():
-    first = recsys.fit(feed(200), **settings())
-    later = recsys.fit(feed(200, seed=1), init_from=first, tasks={"like": {"weight": 3}}, verbose=False)
-    assert [task.weight for task in recsys.load(later).model.tasks.members] == [1, 3, 1, 0.5]
+    rows = feed(200).drop_columns(list(KINDS))
+    first = recsys.fit(rows, **settings(labels=["click", "like"], tasks={}))
+    later = recsys.fit(rows, init_from=first, tasks={"like": {"weight": 3}}, verbose=False)
+    assert [task.weight for task in recsys.load(later).model.tasks.members] == [1, 3]
     with pytest.raises(ConfigError, match=r"tasks\.like\.kind was 'binary' and is now 'soft'"):
-        recsys.fit(feed(200), init_from=first, tasks={"like": {"kind": "soft"}})
+        recsys.fit(rows, init_from=first, tasks={"like": {"kind": "soft"}})
+    with pytest.raises(ConfigError, match=r"dataset\.labels must be the model's"):
+        recsys.fit(rows, init_from=first, labels=[])
+
+
+def test_a_fault_in_a_side_table_in_memory_is_not_laid_to_the_cache():
+    items = {"items": {"path": {"item": ["i0", "i0"], "parity": ["even", "odd"]}, "key": "item"}}
+    with pytest.raises(recsys.data.DataError, match=r"^the side table items in memory, row 2: .* repeats"):
+        recsys.fit(feed(200), **settings({"side_tables": items}))
 
 
 def test_a_side_table_whose_keys_match_no_row_is_named():

@@ -187,7 +187,10 @@ def build_entry(
 ) -> dict[str, Any]:
     """Parse the rows once, fit an encoder, then encode every split."""
     stamps = source.stamps()
-    with tempfile.TemporaryDirectory(dir=folder) as staging, naming_spooled_rows(source.files):
+    with (
+        tempfile.TemporaryDirectory(dir=folder) as staging,
+        naming_spooled_rows(source.files, source.side_files),
+    ):
         read = partial(_read, source, config, kinds, given, Path(staging))
         try:
             roles, side_rows, parts, doubts = read(hasty=True)

@@ -49,15 +49,18 @@ def locate_rows(
 
 
 @contextmanager
-def naming_spooled_rows(files: Mapping[str, list[Path]]) -> Iterator[None]:
+def naming_spooled_rows(
+    files: Mapping[str, list[Path]], side_files: Mapping[str, list[Path]]
+) -> Iterator[None]:
     """In errors, call a file that `locate_rows` wrote by what the user gave."""
     try:
         yield
     except DataError as error:
-        for part, (path, *_) in files.items():
+        named = {"the table" if part == "train" else f"the {part} table": own for part, own in files.items()}
+        named |= {f"the side table {name}": own for name, own in side_files.items()}
+        for name, (path, *_) in named.items():
             if path.match(f"rows/{'[0-9a-f]' * 24}/{_SPOOLED_FILE}"):
-                name = "the table in memory" if part == "train" else f"the {part} table in memory"
-                error.args = (str(error).replace(str(path), name),)
+                error.args = (str(error).replace(str(path), f"{name} in memory"),)
         raise
 
 
