@@ -21,6 +21,7 @@ from recsys.data.schema import listed
 from recsys.data.sources.memory import as_tables, is_path
 from recsys.devices import Device, choose_device, plain_modes
 from recsys.inference.admitted import with_vocabularies
+from recsys.inference.replay import BATCH_SIZES
 from recsys.inference.scoring import RequestScorer
 from recsys.models import ClickModel, NamedTower
 from recsys.models.description import ModelDescription
@@ -48,7 +49,7 @@ class Predictor:
         self.requests, self.score = RequestEncoder(encoder), RequestScorer(model, encoder.layout, device)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.model, self.encoder, self.device)  # Without the caches.
+        return type(self), (self.model, self.encoder, self.device)  # Without the caches and graphs.
 
     def predict(
         self, rows: Any, *, context: Mapping[str, Any] | None = None, **form: str | None
@@ -88,9 +89,9 @@ class Predictor:
     __call__ = predict
 
     def warm_up(self, most_rows: int) -> np.ndarray:
-        """Index the vocabularies and compile kernels, as first calls would. Returns an empty row's scores."""
+        """Index the vocabularies and capture graphs, as first calls would. Returns an empty row's scores."""
         schema = self.encoder.schema
-        for size in (1, 8):
+        for size in BATCH_SIZES if self.device.type == "cuda" else BATCH_SIZES[:2]:
             rows = min(size, most_rows)
             empty = {name: ["2100-01-01" if name == schema.time else None] * rows for name in schema.inputs}
             scores = self.score(self.requests.encode(empty, {}, rows))

@@ -13,10 +13,14 @@ from recsys.data.features.request import EncodedRequest
 from recsys.devices import plain_modes
 from recsys.inference.folding import FEWEST_ROWS, FoldedDLRM
 from recsys.inference.lookup import HostLookup
+from recsys.inference.replay import BATCH_SIZES, Replays
 from recsys.jagged import JaggedBatch
+from recsys.layers import EmbeddingBagCollection
 from recsys.models import DLRM, ClickModel
+from recsys.models.front import core_of
+from recsys.models.towers import ARCHITECTURES
+from recsys.ops import backend_name
 
-_MOST_ROWS = 4096
 _MOST_IDS = 2**18  # In one call of the model. A short request may repeat a long context in many rows.
 
 
@@ -28,10 +32,19 @@ class RequestScorer:
         if device.type == "cpu" and model.tables.features == layout.features:  # A tower may spread them.
             folded = FoldedDLRM(model.tower) if type(model.tower) is DLRM and model.tower.top else None
             self._score = partial(_on_the_host, model, HostLookup(model.tables), folded)
+        elif _can_replay(model, device):
+            self._score = Replays(lambda dense, sparse: _predict(model, model(dense, sparse)), layout, device)
 
     def __call__(self, request: EncodedRequest) -> np.ndarray:
         with torch.inference_mode(), plain_modes():
-            return np.concatenate([self._score(own) for own in request.pieces(_MOST_ROWS, _MOST_IDS)])
+            return np.concatenate([self._score(own) for own in request.pieces(BATCH_SIZES[-1], _MOST_IDS)])
+
+
+def _can_replay(model: ClickModel, device: torch.device) -> bool:
+    """The PyTorch backend and a cached table wait for the device, and a user's own tower may."""
+    tables, is_built_in = model.tables, type(core_of(model.tower)) in ARCHITECTURES.values()
+    is_cached = isinstance(tables, EmbeddingBagCollection) and any(own.cache_rows for own in tables.specs)
+    return device.type == "cuda" and backend_name(device) == "triton" and is_built_in and not is_cached
 
 
 def _on_the_host(
