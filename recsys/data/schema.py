@@ -54,6 +54,10 @@ class History(_Lagged):
     ages: bool
     outcomes: tuple[str, ...]
 
+    def __post_init__(self) -> None:
+        if not 1 <= self.length <= MAX_BAG_IDS:
+            raise ValueError(f"the history {self.name} cannot have the length {self.length}")
+
     @property
     def extras(self) -> tuple[str, ...]:
         """The lists that run beside its ids."""

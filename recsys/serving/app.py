@@ -191,7 +191,7 @@ class Service:
 async def _as_refusals(scoring: Awaitable[Response]) -> Response:
     try:
         return await scoring
-    except (DataError, msgspec.DecodeError) as error:
+    except (DataError, UnicodeDecodeError, msgspec.DecodeError) as error:
         raise HTTPException(400, str(error)[:1000]) from None
     except RecursionError:
         raise HTTPException(400, "the JSON is nested too deeply") from None

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
 from typing import Any
 
 import msgspec
@@ -58,7 +57,7 @@ def describe_routes(operations: Sequence[Operation], *, has_token: bool) -> dict
         paths[own.path] = {own.method.lower(): described}
     return {
         "openapi": "3.1.0",
-        "info": {"title": "recsys", "version": version("recsys")},
+        "info": {"title": "recsys", "version": "1"},  # Of the routes, not of the package.
         "paths": paths,
         "components": {
             "schemas": schemas,

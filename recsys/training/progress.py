@@ -61,13 +61,16 @@ class Progress:
         return None if self.best_epoch is None else self.history[self.best_epoch - 1]
 
     def is_finished(self, epochs: int, patience: int | None) -> bool:
-        """Whether all epochs are done, or the last `patience` were no better. Never within an epoch."""
+        """Whether all epochs are done, or the last `patience` were no better. Never within an epoch.
+
+        The count begins anew with averaging, which takes an epoch or two to catch up.
+        """
         done = len(self.history)
         if done >= epochs:
             return True
         if patience is None or self.best_epoch is None or self.current.batches:
             return False
-        return done - self.best_epoch >= patience
+        return done - max(self.best_epoch, (self.averaged_from or 0) - 1) >= patience
 
     def latest_gain(self, select_by: str | None) -> float:
         """The latest epoch's lead over all before it, as a share of its figure. 0 with nothing to compare."""

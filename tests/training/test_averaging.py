@@ -9,6 +9,7 @@ import recsys
 from recsys.training import averaging
 from recsys.training.checkpoint.stored import Checkpoint
 from recsys.training.loop import Trainer
+from recsys.training.progress import Progress
 from recsys.training.step import TrainStep
 from tests.cli.training_processes import assert_identical, before_step, finish_on_ranks, weights
 from tests.inference.shop import shop_rows
@@ -95,3 +96,12 @@ def test_a_replayed_step_takes_up_the_new_weight_decay(train, gpu):
         for graph in (False, True)
     )
     assert_identical(replayed, eager)
+
+
+def test_patience_counts_anew_once_averaging_begins():
+    def is_finished(epochs, averaged_from):
+        return Progress(history=[None] * epochs, best_epoch=6, averaged_from=averaged_from).is_finished(
+            100, 2
+        )
+
+    assert [is_finished(8, None), is_finished(8, 8), is_finished(9, 8)] == [True, False, True]
