@@ -170,11 +170,12 @@ def test_the_process_is_left_as_it_was_and_does_not_reach_the_run(fit, rows, cap
 
 
 def test_ctrl_c_saves_the_run_and_interrupts_the_caller(fit, rows, monkeypatch):
+    handler = signal.getsignal(signal.SIGINT)  # A job in the background starts with another.
     with monkeypatch.context() as patch:
         patch.setattr(TrainStep, "__call__", before_step(3, lambda step: signal.raise_signal(signal.SIGINT)))
         with pytest.raises(KeyboardInterrupt, match="continue with resume='stopped'"):
             fit(rows, output_dir="stopped")
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
     assert_identical(recsys.fit(resume="stopped").path, fit(rows).path)
 
 

@@ -1,12 +1,13 @@
 """The training command in processes of its own, set up as by torchrun but started faster."""
 
 import json
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import signal
 import sys
 import tempfile
 import time
+from contextlib import chdir
 from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
@@ -48,6 +49,8 @@ def run_ranks(size, *arguments, setup=None):
     context.set_forkserver_preload(preloaded if HAS_GPU else ["tests.conftest", *preloaded])
     # Asking for CUDA's devices through NVML leaves the server fit to be forked.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    with chdir(Path(__file__).parents[2]):  # The server finds `tests` only through its working folder.
+        multiprocessing.forkserver.ensure_running()
     environment = dict(os.environ)
     if size > 1:
         store = dist.TCPStore("127.0.0.1", 0, is_master=True, timeout=timedelta(seconds=TIMEOUT))
