@@ -15,7 +15,6 @@ from recsys.config.dataset import TIME_UNITS, FileForm
 from recsys.data.errors import DataError
 
 BINARY = "binary"
-LABEL_KINDS = (BINARY, "soft", "regression", "log_regression")
 FRACTIONS = (BINARY, "soft")
 ALL_ROWS = ""  # The rate that has one key for every row. No setting can name another like it.
 MAX_COLUMNS = 10_000

@@ -20,6 +20,7 @@ from recsys.config.dataset import (
     SPLIT_SETTINGS,
     DatasetSettings,
 )
+from recsys.config.settings import TASK_KINDS
 from recsys.data.cache.split import SPLITS, TRAIN, Chunk, Partition, Split, SplitWriter
 from recsys.data.entries import build_once, cache_root, entry_name, read_entry, stage
 from recsys.data.errors import DataError, warn
@@ -43,7 +44,7 @@ from recsys.data.features.summary import Profile, misleading_columns, summarize
 from recsys.data.prefetch import map_ahead
 from recsys.data.readers.reading import read_files
 from recsys.data.readers.row_file import Findings
-from recsys.data.schema import BINARY, LABEL_KINDS, listed, name_key
+from recsys.data.schema import BINARY, listed, name_key
 from recsys.data.sources import synthetic
 from recsys.data.sources.files import Source, find_side_files, find_source
 from recsys.data.sources.memory import naming_spooled_rows
@@ -167,7 +168,7 @@ def _checked_kinds(
     known = {} if given is None else {name_key(name): kind for name, kind in given.schema.targets.items()}
     found = {name: known.get(name_key(name), BINARY) for name in config.labels}
     for name, kind in kinds.items():
-        require_choice(f"tasks.{name}.kind", kind, LABEL_KINDS)
+        require_choice(f"tasks.{name}.kind", kind, TASK_KINDS)
         if config.labels or kind != BINARY:
             labels = [label for label in config.labels if name_key(label) == name_key(name)]
             if not labels:
