@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 import re
 import shutil
@@ -33,13 +34,17 @@ def with_bias(artifact, folder, bias, name="tower.head.bias"):
 
 
 def score_of(folder):
+    """Its last digit depends on which requests happen to share a batch."""
     return pytest.approx(load(folder)({name: [own] for name, own in ROW.items()}).item(), abs=1e-6)
 
 
-def test_the_old_model_answers_until_a_new_one_is_whole(artifact, run, tmp_path, capfd):
+def test_the_old_model_answers_until_a_new_one_is_whole(artifact, run, tmp_path, caplog, monkeypatch):
     live, new = shutil.copytree(artifact, tmp_path / "live"), with_bias(artifact, tmp_path / "new", 1)
     weights, done = (new / "weights.safetensors").read_bytes(), Event()
     with serving(live, poll_seconds=0.02) as client, ThreadPoolExecutor() as pool:
+        # Polling the captured stderr instead would lose a line that arrives as it is emptied.
+        monkeypatch.setattr(logging.getLogger("recsys.serving.reloading"), "handlers", [caplog.handler])
+        served = {}
 
         def ask():
             answer = client.predict([ROW])
@@ -52,16 +57,20 @@ def test_the_old_model_answers_until_a_new_one_is_whole(artifact, run, tmp_path,
             return answers
 
         def is_refused(cause):
-            wait_for(lambda: re.search(f"keeping model {seen[-1][0]}: .*{cause}", capfd.readouterr().err))
-            assert ask() == seen[-1]
+            model, score = list(served.items())[-1]
+            wait_for(lambda: re.search(f"keeping model {model}: .*{cause}", caplog.text))
+            assert ask() == (model, score)
 
         def is_switched_to(folder):
-            wait_for(lambda: ask()[0] != seen[-1][0])
-            seen.append(ask())
-            assert seen[-1][1] == score_of(folder)
+            wait_for(lambda: ask()[0] not in served)
+            model, score = ask()
+            assert score == score_of(folder)
+            assert score not in served.values()  # Or one model could answer for another unseen.
+            served[model] = score_of(folder)
 
-        seen, asking = [ask()], pool.submit(keep_asking)
+        asking = pool.submit(keep_asking)
         try:
+            is_switched_to(artifact)
             (live / "weights.safetensors").unlink()
             shutil.copytree(new, live, ignore=shutil.ignore_patterns("weights.*"), dirs_exist_ok=True)
             is_refused("weights.safetensors")
@@ -76,9 +85,10 @@ def test_the_old_model_answers_until_a_new_one_is_whole(artifact, run, tmp_path,
             is_switched_to(run)
         finally:
             done.set()
-        assert asking.result() <= set(seen)
-        assert client.metric("recsys_reloads_total", outcome="switched") == 2
-        assert client.metric("recsys_model_info", model=seen[-1][0]) == 1
+        assert asking.result()
+        assert [(model, score) for model, score in asking.result() if score != served[model]] == []
+        wait_for(lambda: client.metric("recsys_reloads_total", outcome="switched") == 2)
+        assert client.metric("recsys_model_info", model=list(served)[-1]) == 1
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
