@@ -15,12 +15,14 @@ from tempfile import TemporaryDirectory
 from types import UnionType
 from typing import Any, get_args, get_origin
 
+import xxhash
 from filelock import FileLock
 
 from recsys.errors import UserError
 
 Manifest = dict[str, Any]
 
+_CHECKSUMS: dict[str, Any] = {"sha256": hashlib.sha256, "xxh128": xxhash.xxh128}
 _WRITER_LOCK = ".writer"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -118,9 +120,9 @@ def inside(folder: Path, name: str) -> Path:
     return path
 
 
-def file_digest(path: Path) -> str:
+def file_digest(path: Path, checksum: str = "sha256") -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        return hashlib.file_digest(file, _CHECKSUMS[checksum]).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -131,6 +133,7 @@ class Format:
         kind: What errors call such a folder.
         upgrades: One for each earlier version, from 1: each takes a manifest to the next version.
         lists_sizes: Whether a file's entry is `{"bytes", "sha256"}`, or the checksum alone.
+        checksum: Of the files. "xxh128" finds damage as well, and is many times faster.
         remedy: What else than restoring it the user can do about a damaged file.
     """
 
@@ -138,6 +141,7 @@ class Format:
     manifest: str
     upgrades: tuple[Callable[[Manifest], Manifest], ...] = ()
     lists_sizes: bool = True
+    checksum: str = "sha256"
     remedy: str = ""
 
     @property
@@ -148,9 +152,9 @@ class Format:
         """Add the manifest to a draft that has all its other files. `known` checksums are not taken again."""
         files: dict[str, Any] = {}
         for name in sorted({*list_files(folder), *(known or {})}):
-            digest = (known or {}).get(name) or file_digest(folder / name)
+            digest = (known or {}).get(name) or file_digest(folder / name, self.checksum)
             size = (folder / name).stat().st_size
-            files[name] = {"bytes": size, "sha256": digest} if self.lists_sizes else digest
+            files[name] = {"bytes": size, self.checksum: digest} if self.lists_sizes else digest
         text = json.dumps(self.sealed({**content, "files": files}), indent=2)
         (folder / self.manifest).write_text(text + "\n", encoding="utf-8")
 
@@ -179,7 +183,7 @@ class Format:
             for upgrade in self.upgrades[version - 1 :]:
                 manifest = upgrade(manifest)
             manifest["files"] = {
-                name: entry if isinstance(entry, dict) else {"sha256": entry}
+                name: entry if isinstance(entry, dict) else {self.checksum: entry}
                 for name, entry in manifest.get("files", {}).items()
             }
             for name in manifest["files"]:
@@ -194,7 +198,7 @@ class Format:
                 raise self._damaged(folder, name, "is missing", MissingFileError)
             if (size := path.stat().st_size) != entry.get("bytes", size):
                 raise self._damaged(folder, name, f"has {size:,} bytes, not {entry['bytes']}")
-            if file_digest(path) != entry.get("sha256"):
+            if file_digest(path, self.checksum) != entry.get(self.checksum):
                 raise self._damaged(folder, name, "does not match its checksum")
 
     @contextmanager

@@ -95,12 +95,18 @@ def permutation(size: int, *key: int) -> np.ndarray:
 def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """One array that is not dictionary-coded, with text as `pa.string()`."""
     if isinstance(column, pa.ChunkedArray):
+        if pa.types.is_dictionary(column.type) and column.num_chunks > 1:  # Joining dictionaries is slow.
+            return pa.concat_arrays(list(map(plain, column.chunks)))
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if pa.types.is_dictionary(column.type):
         column = plain(column.dictionary).take(column.indices)
     if isinstance(column, pa.ExtensionArray) and column.type != pa.bool8():
         column = column.storage
     return column.cast(pa.string()) if column.type in (pa.large_string(), pa.string_view()) else column
+
+
+def is_coded_text(kind: pa.DataType) -> bool:
+    return pa.types.is_dictionary(kind) and kind.value_type in (pa.string(), pa.large_string())
 
 
 def is_binary(kind: pa.DataType) -> bool:

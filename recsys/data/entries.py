@@ -22,7 +22,7 @@ from recsys.storage import (
     remove_folder,
 )
 
-_ENTRY = Format("cache entry", "entry.json")
+_ENTRY = Format("cache entry", "entry.json", checksum="xxh128")
 
 
 def cache_root(configured: str | os.PathLike[str] | None) -> Path:

@@ -125,7 +125,7 @@ def read_rows(path: str | os.PathLike[str], encoder: FeatureEncoder) -> Iterator
 
     def checked(rows: pa.Table) -> pa.Table:
         parse_rows(rows := without_unused_label(rows, schema), schema)
-        return rows
+        return pa.table(list(map(plain, rows.columns)), rows.column_names)
 
     for index, rows in enumerate(_read(path, schema, checked)):
         if index == 0:

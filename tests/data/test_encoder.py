@@ -214,3 +214,21 @@ def test_damaged_files_are_named(tmp_path, name, change, message):
         FeatureEncoder.load(tmp_path)
     with pytest.raises(DataError, match="cannot read the feature encoder"):
         FeatureEncoder.load(tmp_path / "absent")
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64", "uint64"])
+def test_repeated_integers_are_hashed_as_their_text(dtype):
+    limits, schema = np.iinfo(dtype), Schema("y", (), ("item",))
+    for least in (limits.min, limits.max - 200):
+        ids = [least + n * 7 % 201 for n in range(600)]
+        parsed = parse_rows(pa.table({"item": np.array(ids, dtype)}), schema)
+        assert parsed["item"].to_pylist() == hash_text(pa.array(map(str, ids))).tolist()
+
+
+@pytest.mark.parametrize("kind", [pa.string(), pa.large_string()])
+def test_dictionaries_that_differ_from_chunk_to_chunk_give_the_same_ids(kind):
+    chunks = [["a", None, " b", "a"] * 3, [None] * 3, ["7.0", "", "a", "7.0"] * 3, [None]]
+    coded = pa.chunked_array(pa.array(chunk, kind).dictionary_encode() for chunk in chunks)
+    parsed = parse_rows(pa.table({"item": coded}).slice(1), Schema("y", (), ("item",)))
+    spelled = ["a", "", "b", "a"] * 3 + [""] * 3 + ["7", "", "a", "7"] * 3 + [""]
+    assert parsed["item"].to_pylist() == hash_text(pa.array(spelled[1:])).tolist()

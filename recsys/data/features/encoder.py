@@ -237,7 +237,11 @@ class FeatureEncoder:
     def count_training_rows(self, rows: EncodedRows) -> None:
         """Add to `row_counts`. This is the last part of fitting, done while the cache is written."""
         for _, table, ids in self.looked_up(rows):
-            np.add.at(self._row_counts[table.name], table.counted(ids), 1)
+            counts = self._row_counts[table.name]
+            if len(counts) < len(ids):
+                counts += np.bincount(table.counted(ids), minlength=len(counts))
+            else:
+                np.add.at(counts, table.counted(ids), 1)
 
     def count_unknown(self, rows: EncodedRows, *, hashed: bool = True) -> np.ndarray:
         """`[features, 2]`: how many ids of each feature the model has not learned, and how many there are.

@@ -12,6 +12,7 @@ from recsys.data.arrays import (
     bag_lengths,
     hash_text,
     is_blank,
+    is_coded_text,
     is_list,
     make_bags,
     make_vectors,
@@ -46,7 +47,11 @@ def parse_rows(rows: pa.Table, schema: Schema) -> pa.Table:
 
     `rows` has the schema's own column names. It has all outcomes or none, and any optional columns.
     """
-    raw = {name: plain(column) for name, column in zip(rows.column_names, rows.columns, strict=True)}
+    columns, ids = (
+        dict(zip(rows.column_names, rows.columns, strict=True)),
+        (*schema.categorical, *schema.keys),
+    )
+    raw = {name: plain(columns[name]) for name in columns.keys() - ids}
     parsed = {}
     if schema.label in raw:
         for name, kind in schema.targets.items():
@@ -54,11 +59,11 @@ def parse_rows(rows: pa.Table, schema: Schema) -> pa.Table:
                 read_task_labels(raw[name], name, kind) if schema.labels else read_labels(raw[name], schema)
             )
         if schema.weight is not None:
-            parsed[WEIGHT] = read_weights(raw[schema.weight], schema.weight)
+            parsed[WEIGHT] = read_weights(plain(columns[schema.weight]), schema.weight)
         for name in (own.where for own in schema.histories if own.where and own.where not in schema.targets):
-            parsed[where_column(name)] = read_numbers(raw[name], name)
+            parsed[where_column(name)] = read_numbers(plain(columns[name]), name)
     if schema.time is not None:
-        parsed[TIME] = read_times(raw[schema.time], schema.time, schema.time_unit)
+        parsed[TIME] = read_times(plain(columns[schema.time]), schema.time, schema.time_unit)
     for name in filter(raw.__contains__, schema.dense):
         try:
             parsed[name] = read_numbers(
@@ -67,8 +72,8 @@ def parse_rows(rows: pa.Table, schema: Schema) -> pa.Table:
         except BadValueError as error:
             remedy = "; if it holds ids, train with it in dataset.categorical or dataset.lists"
             raise BadValueError(error.row, error.cause + ("" if schema.criteo else remedy)) from None
-    for name in filter(raw.__contains__, (*schema.categorical, *schema.keys)):
-        parsed[name] = _hash_ids(raw[name], name, schema)
+    for name in filter(columns.__contains__, ids):
+        parsed[name] = _hash_column(columns[name], name, schema)
     for pair in schema.list_weights.items():
         if (pair[0] in raw) != (pair[1] in raw):
             raise DataError(
@@ -116,7 +121,27 @@ def weights_column(name: str) -> str:
     return f" {name} weights"
 
 
+def _hash_column(column: pa.ChunkedArray, name: str, schema: Schema) -> np.ndarray:
+    """Where a file spells each id once, in a dictionary, it is hashed once."""
+    chunks = column.chunks
+    if not is_coded_text(column.type) or not 0 < sum(len(own.dictionary) for own in chunks) <= len(column):
+        return _hash_ids(plain(column), name, schema)
+    hashes = _hash_ids(plain(pa.concat_arrays([own.dictionary for own in chunks])), name, schema)
+    codes = pa.concat_arrays([own.indices for own in chunks])
+    starts = np.cumsum([0, *(len(own.dictionary) for own in chunks[:-1])]).repeat(list(map(len, chunks)))
+    found = hashes.take(starts + np.asarray(codes.fill_null(0), np.int64), mode="clip")
+    if codes.null_count:
+        found[np.asarray(codes.is_null())] = MISSING_HASH
+    return found
+
+
 def _hash_ids(column: pa.Array, name: str, schema: Schema) -> np.ndarray:
+    if pa.types.is_integer(column.type) and len(column) and not column.null_count:
+        ids = column.to_numpy()
+        least = ids.min()
+        if (span := int(ids.max()) - int(least) + 1) < len(ids) // 2:  # Spell each number once.
+            every = pa.array(np.arange(span).astype(ids.dtype) + least)
+            return _hash_ids(every, name, schema).take((ids - least).view(f"u{ids.itemsize}").astype(np.intp))
     # Hashing takes a step for every eight bytes of the longest id, so long ones are worth doing once.
     if column.type == pa.string() and column.nbytes > _LONG_ID_BYTES * len(column) > 0:
         coded = column.dictionary_encode(null_encoding="encode")

@@ -9,7 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from recsys.config.dataset import FORM_SETTINGS, DatasetSettings
-from recsys.data.arrays import plain, text_bytes
+from recsys.data.arrays import is_coded_text, plain, text_bytes
 from recsys.data.errors import DataError
 from recsys.data.features.guessing import (
     WHOLE_FLOATS,
@@ -67,8 +67,9 @@ class Roles:
         for name, first in (self.hasty or {}).items():
             if name not in names:
                 continue
-            may_differ = first.evidence == 0 or (first.typed and first.values.type != rows[name].type)
-            is_comparable = first.evidence == 0 or rows[name].type != pa.string()
+            kind = pa.string() if is_coded_text(rows[name].type) else rows[name].type
+            may_differ = first.evidence == 0 or (first.typed and first.values.type != kind)
+            is_comparable = first.evidence == 0 or kind != pa.string()
             if may_differ and is_comparable and Sample(plain(rows[name]), True).evidence > first.evidence:
                 raise HastyRolesError
         for name in filter(names.__contains__, self.whole_so_far):

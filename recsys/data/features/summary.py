@@ -16,7 +16,7 @@ from recsys.data.features.times import NEAR_1970
 from recsys.data.schema import BINARY, Schema
 
 _KEPT_HASHES = 16_384  # Counts above this are estimates, with a standard error under 1%.
-_RECENT_HASHES = 8192
+_MOST_WAITING = 32
 _SAMPLE_ROWS, _SAMPLE_BYTES = 10_000, 1 << 26
 _FEWEST_STEPS = 100  # Of float32, within a dense column.
 _GIVEAWAY_AUC = 0.99
@@ -33,32 +33,39 @@ class ColumnProfile:
     missing: int = 0
     values: int = 0
     longest: int = 1
-    smallest: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
-    recent: np.ndarray = field(default_factory=lambda: np.zeros(_RECENT_HASHES, np.uint64))
+    _found: list[np.ndarray] = field(default_factory=lambda: [np.empty(0, np.uint64)])
+    _bound: np.uint64 | None = None  # No hash above it can be among the smallest.
 
     @property
     def is_exact(self) -> bool:
-        return len(self.smallest) < _KEPT_HASHES
+        return len(self._smallest()) < _KEPT_HASHES
 
     @property
     def distinct(self) -> int:
         if self.is_exact:
-            return len(self.smallest)
-        return min((_KEPT_HASHES - 1) * 2**64 // int(self.smallest[-1]), self.values)
+            return len(self._smallest())
+        return min((_KEPT_HASHES - 1) * 2**64 // int(self._smallest()[-1]), self.values)
 
-    def unseen(self, hashes: np.ndarray) -> np.ndarray:
-        """Those that may change the count, sorted. Two cheap filters leave few to sort."""
-        if not self.is_exact:
-            return np.sort(hashes[hashes < self.smallest[-1]])
-        slots = (hashes & np.uint64(_RECENT_HASHES - 1)).view(np.int64)
-        fresh = np.flatnonzero(self.recent.take(slots) != hashes)
-        self.recent[slots[fresh]] = hashes[fresh]
-        return np.sort(hashes[fresh])
+    def candidates(self, hashes: np.ndarray) -> np.ndarray:
+        """Those that may change the count."""
+        return _distinct(hashes if self._bound is None else hashes[hashes < self._bound])
 
-    def merge(self, ordered: np.ndarray) -> None:
-        if len(ordered):
-            both = np.sort(np.concatenate([self.smallest, ordered]), kind="stable")
-            self.smallest = both[np.concatenate([[True], both[1:] != both[:-1]])][:_KEPT_HASHES].copy()
+    def add(self, candidates: np.ndarray) -> None:
+        self._found.append(candidates)
+        if sum(map(len, self._found)) > 2 * _KEPT_HASHES or len(self._found) > _MOST_WAITING:
+            self._smallest()
+
+    def _smallest(self) -> np.ndarray:
+        if len(self._found) > 1:
+            self._found = [_distinct(np.concatenate(self._found))[:_KEPT_HASHES].copy()]
+            self._bound = self._found[0][-1] if len(self._found[0]) == _KEPT_HASHES else None
+        return self._found[0]
+
+
+def _distinct(values: np.ndarray) -> np.ndarray:
+    """Sorted. `np.unique` hashes them first, which takes many times as long."""
+    ordered = np.sort(values)
+    return ordered.compress(np.concatenate([[True], ordered[1:] != ordered[:-1]])[: len(ordered)])
 
 
 class Profile:
@@ -78,10 +85,9 @@ class Profile:
     def add(self, index: int, parsed: pa.Table) -> None:
         """`index` numbers the tables."""
         for name, column in self.columns.items():
-            hashes, missing, longest = self._hashes(name, plain(parsed[name]))
-            values, unseen = len(hashes), column.unseen(hashes)
+            hashes, values, missing, longest = self._measure(name, plain(parsed[name]))
             with self._lock:
-                column.merge(unseen)
+                column.add(hashes)
                 column.missing += missing
                 column.values += values
                 column.longest = max(column.longest, longest)
@@ -104,18 +110,20 @@ class Profile:
         """Rows from all over the data."""
         return pa.concat_tables(self._samples[index] for index in sorted(self._samples))
 
-    def _hashes(self, name: str, column: pa.Array) -> tuple[np.ndarray, int, int]:
-        """Those of the values that are there, the rows with none, and the most in one row."""
+    def _measure(self, name: str, column: pa.Array) -> tuple[np.ndarray, int, int, int]:
+        """The hashes that count, the number of values, the rows with none, and the most in one row."""
+        candidates = self.columns[name].candidates
         if name in self.schema.lists:
-            lengths = bag_lengths(column)
-            return bag_values(column), int((lengths == 0).sum()), int(lengths.max())
+            lengths, items = bag_lengths(column), bag_values(column)
+            return candidates(items), len(items), int((lengths == 0).sum()), int(lengths.max())
         values = column.to_numpy()
         if name in self.schema.dense:
-            hashes = mix(values.view(np.uint32).compress(~np.isnan(values)).astype(np.uint64))
+            missing, bits = int(np.count_nonzero(np.isnan(values))), _distinct(values.view(np.uint32))
+            hashes = candidates(mix(bits[~np.isnan(bits.view(np.float32))].astype(np.uint64)))
         else:
-            present = values != MISSING_HASH
-            hashes = values if present.all() else values.compress(present)
-        return hashes, len(values) - len(hashes), 1
+            missing, hashes = int(np.count_nonzero(values == MISSING_HASH)), candidates(values)
+            hashes = hashes[hashes != MISSING_HASH]
+        return hashes, len(values) - missing, missing, 1
 
 
 def summarize(profile: Profile, encoder: FeatureEncoder, notes: Sequence[str]) -> str:

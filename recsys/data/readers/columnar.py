@@ -5,11 +5,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from recsys.data.arrays import is_list, plain
+from recsys.data.arrays import is_coded_text, is_list, plain, text_offsets
 from recsys.data.errors import DataError
 from recsys.data.readers.row_file import Findings, RowFile
 from recsys.data.schema import MAX_BAG_IDS
@@ -19,10 +20,10 @@ _PIECE_BYTES = 1 << 25
 # A file may expand to this many bytes, and this many more for each that it has.
 _FREE_BYTES, _MAX_EXPANSION = 1 << 27, 10_000
 
+Piece = tuple[int, list[pa.RecordBatch]]  # The number of its first row, and the rows.
 
-class ColumnarFile(RowFile[tuple[int, pa.Table]]):
-    """A piece is the number of its first row, and the rows."""
 
+class ColumnarFile(RowFile[Piece]):
     typed = True
 
     def __init__(self, path: Path, findings: Findings, *, is_parquet: bool) -> None:
@@ -30,23 +31,32 @@ class ColumnarFile(RowFile[tuple[int, pa.Table]]):
         with self._open() as file:
             super().__init__(path, (file.schema_arrow if is_parquet else file.schema).names, findings)
 
-    def pieces(self) -> Iterator[tuple[int, pa.Table]]:
+    def pieces(self) -> Iterator[Piece]:
         first_row, room = 1, _FREE_BYTES + _MAX_EXPANSION * self.path.stat().st_size
-        for rows, size in _in_pieces(self._batches([self.names[at] for at in self.positions.values()])):
-            room -= size
-            if room < 0 or size > len(rows) * _PIECE_BYTES:
+        for batches, size in _in_pieces(self._batches([self.names[at] for at in self.positions.values()])):
+            rows, room = sum(map(len, batches)), room - size
+            if room < 0 or size > rows * _PIECE_BYTES:
                 raise self._too_large(first_row)
-            yield first_row, rows
-            first_row += len(rows)
+            yield first_row, batches
+            first_row += rows
 
-    def place(self, piece: tuple[int, pa.Table], row: int) -> str:
+    def place(self, piece: Piece, row: int) -> str:
         return f"{self.path}, row {piece[0] + row}"
 
-    def _columns(self, piece: tuple[int, pa.Table]) -> list[pa.ChunkedArray]:
-        return piece[1].columns
+    def _columns(self, piece: Piece) -> list[pa.ChunkedArray]:
+        """Ids that are stored as dictionaries of text stay so."""
+        columns, ids = [], set(self.schema.categorical)
+        with self._reading():
+            for name, *parts in zip(self.positions, *(batch.columns for batch in piece[1]), strict=True):
+                if name in ids and is_coded_text(parts[0].type) and len({own.type for own in parts}) == 1:
+                    columns.append(pa.chunked_array(parts))
+                    columns[-1].validate(full=True)
+                else:
+                    columns.append(pa.chunked_array(list(map(plain, parts))))
+        return columns
 
-    def _batches(self, columns: list[str]) -> Iterator[pa.RecordBatch]:
-        """Each is small enough to be decoded."""
+    def _batches(self, columns: list[str]) -> Iterator[tuple[pa.RecordBatch, int]]:
+        """With their bytes at most, once decoded. Any piece's worth of rows from one is small enough."""
         with self._open() as file:
             if self._is_parquet:
                 batches = self._parquet_batches(file, columns)
@@ -55,11 +65,12 @@ class ColumnarFile(RowFile[tuple[int, pa.Table]]):
                 batches = file if is_stream else map(file.get_batch, range(file.num_record_batches))
             for batch in (whole.select(columns) for whole in batches):
                 batch.validate(full=not self._is_parquet)  # Arrow's own files are taken as they are stored.
-                size = _rows_within(sum(map(_decoded_bytes, batch.columns)), len(batch))
-                for start in range(0, len(batch), size):
-                    yield pa.record_batch(
-                        [plain(own) for own in batch[start : start + size].columns], columns
-                    )
+                size = sum(map(_decoded_bytes, batch.columns))
+                if (rows := _rows_within(size, len(batch))) == _PIECE_ROWS:
+                    yield batch, size  # Rows this short are left for other threads to decode.
+                else:
+                    for part in (_decoded(batch[at : at + rows]) for at in range(0, len(batch), rows)):
+                        yield part, sum(map(_decoded_bytes, part.columns))
 
     def _parquet_batches(self, file: Any, columns: list[str]) -> Iterator[pa.RecordBatch]:
         """The sizes in the footer leave out how often a dictionary's values, or a list's, are repeated."""
@@ -119,32 +130,41 @@ class ColumnarFile(RowFile[tuple[int, pa.Table]]):
 
     @contextmanager
     def _open(self, **options: Any) -> Iterator[Any]:
+        with self._reading(), pa.OSFile(str(self.path)) as stream:
+            if self._is_parquet:
+                # Buffered reads keep a large row group from being loaded whole.
+                yield pa.parquet.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20, **options)
+            else:
+                is_file = stream.read(6) == b"ARROW1"
+                stream.seek(0)
+                yield pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
         try:
-            with pa.OSFile(str(self.path)) as stream:
-                if self._is_parquet:
-                    # Buffered reads keep a large row group from being loaded whole.
-                    yield pa.parquet.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20, **options)
-                else:
-                    is_file = stream.read(6) == b"ARROW1"
-                    stream.seek(0)
-                    yield pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
+            yield
         except (OSError, UnicodeError, MemoryError, pa.ArrowException) as error:
             raise DataError(f"{self.path} cannot be read: {error}") from error
 
 
-def _in_pieces(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[pa.Table, int]]:
+def _in_pieces(batches: Iterable[tuple[pa.RecordBatch, int]]) -> Iterator[tuple[list[pa.RecordBatch], float]]:
     """With their bytes. They do not depend on the writer's batches, as the first decides the roles."""
-    waiting, rows, size = [], 0, 0
-    for batch in batches:
+    waiting, rows, size = [], 0, 0.0
+    for batch, batch_size in batches:
+        row_size = batch_size / len(batch)
         while len(batch):
             part, batch = batch[: _PIECE_ROWS - rows], batch[_PIECE_ROWS - rows :]
             waiting.append(part)
-            rows, size = rows + len(part), size + sum(map(_decoded_bytes, part.columns))
+            rows, size = rows + len(part), size + row_size * len(part)
             if rows == _PIECE_ROWS or size >= _PIECE_BYTES:
-                yield pa.Table.from_batches(waiting), size
+                yield waiting, size
                 waiting, rows, size = [], 0, 0
     if waiting:
-        yield pa.Table.from_batches(waiting), size
+        yield waiting, size
+
+
+def _decoded(batch: pa.RecordBatch) -> pa.RecordBatch:
+    return pa.record_batch([plain(column) for column in batch.columns], batch.schema.names)
 
 
 def _rows_within(size: int, rows: int) -> int:
@@ -165,5 +185,7 @@ def _longest(column: pa.Array) -> int:
     while is_list(column.type):
         column = column.values
     values = plain(column.dictionary if pa.types.is_dictionary(column.type) else column)
-    is_text = values.type in (pa.string(), pa.binary(), pa.large_binary())
+    if values.type == pa.string() and len(values):
+        return int(np.diff(text_offsets(values)).max())
+    is_text = values.type in (pa.binary(), pa.large_binary())
     return pc.max(pc.binary_length(values)).as_py() or 0 if is_text else 8
