@@ -38,6 +38,17 @@ def _speed_up_the_interpreter():
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
 
+def _mend_the_interpreter():
+    """It spreads a scalar comparison out in its operands' type, which Triton 3.9 then refuses as a mask."""
+    from triton.language import int1
+    from triton.runtime.interpreter import TensorHandle, interpreter_builder
+
+    splat = interpreter_builder.create_splat
+    interpreter_builder.create_splat = lambda kind, value: splat(
+        kind, TensorHandle(value.data, int1) if value.data.dtype == bool else value
+    )
+
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"  # For the commands that tests start.
@@ -50,6 +61,7 @@ if HAS_TRITON and not HAS_GPU:
         import_module("recsys.ops.triton_routing")
         import_module("recsys.ops.triton_directory")
     _speed_up_the_interpreter()
+    _mend_the_interpreter()
 
 
 def pytest_collection_finish():
