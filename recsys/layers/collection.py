@@ -102,6 +102,7 @@ class EmbeddingBagCollection(StagedTables):
         return weight  # type: ignore[return-value]
 
     def reset_parameters(self) -> None:
+        self._check_rows_may_change_hands()
         self._fill(self._tables.layout.tables, draw_seed())
 
     @torch.no_grad()

@@ -201,7 +201,17 @@ class StagedTables(KnowsIds, TableLayer, ReadsBatches):
         self._write_back(self._weights())
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
+    def _check_rows_may_change_hands(self) -> None:
+        """A recorded gradient is by row, and would train whichever id had the row next."""
+        if self._raw is not None and any(tables.pending for tables, _ in self._table_sets()):
+            raise RuntimeError(
+                "a raw-id table cannot be loaded or reset while a gradient awaits its step; take the step "
+                "first, or call zero_grad()"
+            )
+
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        if self._raw is not None and any(prefix + name in state_dict for name in self._raw.tables):
+            self._check_rows_may_change_hands()
         self._wait_for_caches()
         super()._load_from_state_dict(state_dict, prefix, *args)
         for tables, weights in self._cached_sets():

@@ -127,6 +127,7 @@ class RawIds:
 
     def restart(self, index: int, first_values: Tensor) -> None:
         """Forget the ids of a table."""
+        self.claims.void()
         self.first_values[index].copy_(first_values)
         for directory in filter(None, (self.directory, self._waiting)):
             if directory.device.type != "meta":
@@ -181,6 +182,7 @@ class RawIds:
 
     def load(self, name: str, state: Mapping[str, Tensor]) -> None:
         index = self.tables[name]
+        self.claims.void()
         self.directory.load(index, _parts(name, state, ""))
         if self._waiting is not None:
             self._waiting.load(index, _parts(name, state, "waiting_"))

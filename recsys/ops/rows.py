@@ -56,6 +56,7 @@ class _Claim:
     found: Found
     hook: Any = None  # a weak reference, for as long as backward may come
     recorded: bool = False
+    void: bool = False
 
 
 class _Hook:
@@ -63,6 +64,11 @@ class _Hook:
         self._claim, claim.hook = claim, ref(self)
 
     def __call__(self, gradients: object) -> None:
+        if self._claim.void:
+            raise RuntimeError(
+                "a raw-id table was loaded or reset between a call and its backward(), so its rows may "
+                "belong to other ids; call it again"
+            )
         self._claim.recorded = True
         if not graph_is_kept():
             self._claim.hook = None
@@ -81,6 +87,12 @@ class Claims:
         if output.grad_fn is not None:
             self._claims.append(_Claim(found))
             output.grad_fn.register_prehook(_Hook(self._claims[-1]))
+
+    def void(self) -> None:
+        """The rows have new owners, so no earlier call's gradient may reach them."""
+        for claim in self._claims:
+            claim.void = True
+        self._claims = []
 
     def open(self, has_records: bool) -> list[bool]:
         """Which of them still are. `has_records` says if any gradient of the layer awaits its step."""

@@ -94,6 +94,25 @@ def test_a_row_that_a_pending_step_uses_is_not_given_up(on):
     assert values(tables, [1, 2, 3]) == [-2, -2, None]
 
 
+@pytest.mark.parametrize("how", ["load", "reset"])
+def test_an_earlier_calls_gradient_never_reaches_the_next_owner_of_its_row(how):
+    (tables, optimizer), (other, _) = raw("cpu", 1), raw("cpu", 1)
+    other(bag([8], "cpu"))
+    change = tables.reset_parameters if how == "reset" else lambda: tables.load_state_dict(other.state_dict())
+    tables(bag([7], "cpu")).sum().backward()
+    with pytest.raises(RuntimeError, match="while a gradient awaits its step"):
+        change()
+    optimizer.step()
+    assert values(tables, [7, 8]) == [-1, None]
+
+    output = tables(bag([7], "cpu"))
+    change()
+    with pytest.raises(RuntimeError, match="between a call and its backward"):
+        output.sum().backward()
+    step(tables, optimizer, bag([8], "cpu"), 3)
+    assert values(tables, [7, 8]) == [None, -3]
+
+
 def test_padding_is_a_raw_id_that_takes_no_room(on):
     tables, optimizer = raw(on, 1, init=lambda block, spec: block.fill_(4), padding_idx=-1, mode="mean")
     assert step(tables, optimizer, bag([-1, 0, -1], on)) == [[4]]
