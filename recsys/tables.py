@@ -150,3 +150,18 @@ def check_specs(specs: Sequence[TableSpec]) -> None:
         repeated = [name for name, count in Counter(names).items() if count > 1]
         if repeated:
             raise ValueError(f"{kind} names must be unique, but these repeat: {repeated}")
+
+
+@dataclass(frozen=True)
+class Attended:
+    """Features, by their names.
+
+    Attributes:
+        name: A list, oldest first.
+        query: The one that attends to it, in the same table.
+        extras: Lists of the same lengths, with tables of their own, that tell more of each event.
+    """
+
+    name: str
+    query: str
+    extras: Sequence[str] = ()

@@ -13,9 +13,9 @@ from recsys.distributed import Plan, plan_sharding
 from recsys.errors import ConfigError
 from recsys.models import Features, NamedTower, Task
 from recsys.models.description import ModelDescription, import_tower
-from recsys.models.front import Attended, core_of
+from recsys.models.front import core_of
 from recsys.ops import backend_name
-from recsys.tables import TableSpec
+from recsys.tables import Attended, TableSpec
 from recsys.training.optimizers import Optimizers
 from recsys.training.step import TrainStep, replicate_tower
 from recsys.training.world import World
@@ -116,7 +116,7 @@ def _describe_model(settings: TrainSettings, encoder: FeatureEncoder) -> ModelDe
             )
     # Such a tower has its own way to ask for lists.
     is_named = model._target_ is not None and issubclass(import_tower(model._target_), NamedTower)
-    attended = () if is_named else tuple(Attended(**asdict(own)) for own in encoder.sequences)
+    attended = () if is_named else encoder.sequences
     try:
         specs = tuple(_describe_tables(settings, encoder, attended))
         description = ModelDescription(

@@ -37,17 +37,6 @@ class Batch:
     def __len__(self) -> int:
         return self.dense.shape[0]
 
-    def label(self, name: str | None = None) -> Tensor:
-        """`[batch]`. The only label needs no name, and answers to any if it has none."""
-        keys = self.label_keys or ()
-        if self.labels is not None and self.labels.dim() == 1 and (name is None or keys in ((), (name,))):
-            return self.labels
-        if name is None and len(keys) == 1:
-            name = keys[0]
-        if self.labels is None or name not in keys:
-            raise KeyError(f"the batch has no label {name!r}")
-        return self.labels[:, keys.index(name)]
-
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> Self:
         return self._map(lambda part: part.to(device, non_blocking=non_blocking))
 

@@ -168,7 +168,7 @@ def _read(location: str | os.PathLike[str], schema: Schema, convert: Convert) ->
 
 
 def _warn_of_unknown_ids(rows: Any, encoder: FeatureEncoder, encoded: EncodedRows, warned: set[str]) -> None:
-    for column, warning in encoder.unfamiliar_columns(encoder.count_unknown(encoded)).items():
+    for column, warning in encoder.unknown_ids.warnings(encoder.count_unknown(encoded)).items():
         if column not in warned:
             warned.add(column)
             warn(f"{rows}: {warning}" if is_path(rows) else warning)

@@ -80,7 +80,7 @@ class Predictor:
                 raise BadValueError(before + error.row, error.cause) from None
             predictions.append(self.score(request))
             before, unknown = before + count, unknown + request.unknown
-        for warning in self.encoder.unfamiliar_columns(unknown).values():
+        for warning in self.encoder.unknown_ids.warnings(unknown).values():
             warn(warning)
         return np.concatenate(
             predictions or [np.empty((0, len(self.names)) if self.model.tasks.named else 0, "f4")]

@@ -14,11 +14,11 @@ from recsys.config.settings import CUSTOM, TABLE_DTYPES
 from recsys.distributed import Plan
 from recsys.layers import EmbeddingBagCollection, ShardedEmbeddingBagCollection
 from recsys.models.click_model import ClickModel, Features
-from recsys.models.front import Attended, Fronted, core_of
+from recsys.models.front import Fronted, core_of
 from recsys.models.tasks import Task, Tasks
 from recsys.models.towers import ARCHITECTURES
 from recsys.storage import Fields, conforming
-from recsys.tables import TableSpec
+from recsys.tables import Attended, TableSpec
 
 INITIAL_BOUND = 0.01
 _FIELDS = Fields(

@@ -1,23 +1,13 @@
 """What lies between the tables and a tower that takes vectors of one width: attention, and projections."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from recsys.layers import Embeddings, JaggedVectors
 from recsys.models.attention import TargetAttention
-from recsys.tables import TableSpec
-
-
-@dataclass(frozen=True)
-class Attended:
-    """A list, the feature that attends to it, and the lists whose vectors are added to its own."""
-
-    name: str
-    query: str
-    extras: Sequence[str] = ()
+from recsys.tables import Attended, TableSpec
 
 
 class Fronted(nn.Module):

@@ -11,7 +11,6 @@ from unittest import mock
 import datasets
 import numpy as np
 import pandas
-import polars
 import pyarrow.parquet
 import pytest
 import torch
@@ -37,6 +36,7 @@ def assert_same_model(first, second):
 
 
 def test_rows_of_any_kind_give_the_weights_of_the_command_on_the_file(fit, rows):
+    polars = pytest.importorskip("polars")
     pyarrow.parquet.write_table(rows, "rows.parquet")
     assert run_command("train", ".", *ARGUMENTS, "dataset.path=rows.parquet", "output_dir=run").status == 0
     streamed = datasets.Dataset(rows).to_iterable_dataset()

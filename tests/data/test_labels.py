@@ -39,7 +39,7 @@ def test_labels_weights_and_groups_reach_the_batch_and_are_no_features(tmp_path,
 def test_one_of_labels_is_a_column_too_and_a_group_is_a_feature_unless_ignored(tmp_path):
     data = prepare(custom(tmp_path / "log.csv", as_csv(), label=None, labels=["Clicked"], group="city"))
     batch = whole(data.train)
-    assert (batch.labels.shape, batch.label().shape, batch.weights) == ((32, 1), (32,), None)
+    assert (batch.labels.shape, batch.weights) == ((32, 1), None)
     assert "city" in batch.sparse.keys
 
 

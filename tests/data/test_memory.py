@@ -2,26 +2,26 @@ import io
 import os
 import pickle
 import sys
+from functools import partial
 
 import datasets
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
-import torch
 
-from recsys.data import Batch, DataError, DatasetConfig, DataWarning, locate_rows, prepare, read_batches
+from recsys.data import DataError, DatasetConfig, DataWarning, locate_rows, prepare, read_batches
 from tests.data.click_log import LOG, as_csv, changed, contents, custom, whole
 
 TABLE = pa.Table.from_pylist(LOG)
+polars = partial(pytest.importorskip, "polars")
 KINDS = {
     "arrow": lambda: TABLE,
     "record batch": lambda: TABLE.to_batches()[0],
     "dict": TABLE.to_pydict,
     "pandas": lambda: TABLE.to_pandas(integer_object_nulls=True).astype({"city": "category"}),
     "pandas with an index": lambda: TABLE.to_pandas(integer_object_nulls=True).set_index("views"),
-    "polars": lambda: pl.from_arrow(TABLE).with_columns(pl.col("city").cast(pl.Categorical)),
-    "lazy polars": lambda: pl.from_arrow(TABLE).lazy(),
+    "polars": lambda: polars().from_arrow(TABLE).cast({"city": polars().Categorical}),
+    "lazy polars": lambda: polars().from_arrow(TABLE).lazy(),
     "data set": lambda: datasets.Dataset(pa.Table.from_pylist(LOG[::-1])).select(range(39, -1, -1)),
     "streaming data set": lambda: datasets.Dataset(TABLE).to_iterable_dataset(),
     "generator": lambda: datasets.IterableDataset.from_generator(lambda: iter(LOG)),
@@ -47,7 +47,7 @@ def test_a_frame_of_real_rows_equals_its_file(public_data):
     path = public_data / "movielens" / "test.parquet"
     stored, *spooled = (
         prepare(DatasetConfig(name="custom", label="liked", lists=["genres"], **locate_rows(rows)))
-        for rows in (path, pd.read_parquet(path), pl.read_parquet(path))
+        for rows in (path, pd.read_parquet(path), polars().read_parquet(path))
     )
     for data in spooled:
         assert data.encoder.digest() == stored.encoder.digest()
@@ -130,12 +130,7 @@ def test_unknown_ids_draw_one_warning(clean):
 def test_a_batch_names_its_parts_and_fills_a_buffer(clean):
     first, second = read_batches(TABLE[:10], clean.encoder, labels=True, max_rows=5)
     assert (whole(clean.train).dense_keys, first.to("cpu").label_keys) == (("price",), ("clicked",))
-    assert first.label("clicked").tolist() == [0, 1, 0, 0, 1]
-    assert first.label() is first.labels
-    with pytest.raises(KeyError, match="no label 'liked'"):
-        first.label("liked")
-    two = Batch(first.dense, first.sparse, torch.arange(10.0).view(5, 2), label_keys=("a", "b"))
-    assert two.label("b").tolist() == [1, 3, 5, 7, 9]
+    assert first.labels.tolist() == [0, 1, 0, 0, 1]
 
     before, buffer = contents(first), first.with_capacity(99)
     dense, values, *others = contents(buffer.copy_(second))

@@ -7,6 +7,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise, product
 from pathlib import Path
 
@@ -183,6 +184,16 @@ def test_many_candidates_get_the_scores_of_whole_rows(shop):
     np.testing.assert_allclose(
         shop(rows, context=context), shop(pa.table(filled(rows, context, 60))), atol=1e-6
     )
+
+
+@pytest.mark.parametrize("wrap", [dict, partial(pd.DataFrame, dtype=object)])
+def test_half_of_a_surrogate_pair_is_refused_with_its_place(shop, wrap):
+    rows = shop_rows(2, seed=0).select(shop.encoder.schema.inputs).to_pydict()
+    with pytest.raises(DataError, match=r"^row 2: column 'user' holds 'u\\ud800', which is not valid"):
+        shop(wrap(rows | {"user": ["u1", "u\ud800"]}))
+    del rows["user"]
+    with pytest.raises(DataError, match=r"^context: column 'user' holds"):
+        shop(wrap(rows), context={"user": "u\ud800"})
 
 
 def test_a_dropped_predictor_frees_its_tables_at_once(artifact):

@@ -238,7 +238,7 @@ def build_entry(
 
     unfamiliar: dict[str, str] = {}
     for name in filter(unknown.__contains__, SPLITS):
-        for column, warning in (trained or encoder).unfamiliar_columns(unknown[name]).items():
+        for column, warning in (trained or encoder).unknown_ids.warnings(unknown[name]).items():
             unfamiliar.setdefault(column, f"{name} rows: {warning}")
     doubts += unfamiliar.values()
     for name, digest in digests.items():

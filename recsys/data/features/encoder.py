@@ -1,19 +1,16 @@
-"""The fitted mapping from raw rows to table rows and scaled numbers, and its saved form."""
+"""The fitted mapping from raw rows to table rows and scaled numbers."""
 
 import hashlib
 import json
-import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-import safetensors
-import safetensors.numpy
 
 from recsys.config.dataset import NO_GROUP
 from recsys.data.arrays import (
@@ -28,53 +25,16 @@ from recsys.data.arrays import (
     without_prefix,
 )
 from recsys.data.batch import Batch
-from recsys.data.errors import DataError
+from recsys.data.features import stored
 from recsys.data.features.derived import derive, derived_columns
-from recsys.data.features.lookups import LOOKUPS, Feature, Growth, HashedIds, RawIds, TableLookup, Vocabulary
+from recsys.data.features.lookups import Feature, Growth, RawIds, TableLookup, Vocabulary
 from recsys.data.features.parsing import WEIGHT, parse_rows, weights_column, without_unused_label
 from recsys.data.features.past import Past
 from recsys.data.features.records import EncodedRows, RecordLayout
 from recsys.data.features.side_tables import SideRows, join
+from recsys.data.features.unknown_ids import UnknownIds
 from recsys.data.schema import Schema
-from recsys.storage import Fields, Format, StorageError, atomic_path, conforming, write_text
-
-_FORMAT = Format("feature encoder", "encoder.json")
-_ARRAYS_FILE = "encoder.safetensors"
-_FORM_FIELDS = Fields(
-    separator=None, quote='"', escape="none", decimal="point", text_encoding="utf-8", positive=None
-)
-# These are left out of a file where they mean what their absence does, so that its digest stays the same.
-_LATER_FIELDS: dict[str, Any] = {"form": _FORM_FIELDS.read({}), "negative": None, "id_rules": 1}
-_LATER_FIELDS |= {"labels": (), "label_kinds": (), "weight": None, "group": None, "keys": ()}
-_LATER_FIELDS |= {"time": None, "time_unit": "s", "time_features": (), "vectors": {}, "sequences": ()}
-_LATER_FIELDS |= {"side_tables": [], "histories": [], "rates": []}
-_ENTRY_FIELDS = {
-    "side_tables": Fields("name", "key", "columns"),
-    "histories": Fields("name", "of", "by", "where", "length", "lag_seconds", "ages", "outcomes"),
-    "rates": Fields("name", "by", "of", "lag_seconds"),
-}
-_SCHEMA_FIELDS = Fields(
-    *("label", "dense", "categorical", "lists", "list_separator", "list_weights", "label_threshold"),
-    *("headerless_columns", "criteo"),
-    **_LATER_FIELDS,
-)
-_TABLE_FIELDS = Fields("kind", "name", "num_embeddings", "features", "columns")
-_CHANCE = 0.01  # That so many ids are unknown in rows like the training ones.
-
-
-@dataclass(frozen=True)
-class AttendedList:
-    """Features of a batch's `sparse`.
-
-    Attributes:
-        name: A list, oldest first.
-        query: The one that attends to it, in the same table.
-        extras: Lists of the same lengths, with tables of their own, that tell more of each event.
-    """
-
-    name: str
-    query: str
-    extras: tuple[str, ...] = ()
+from recsys.tables import Attended
 
 
 def dense_columns(schema: Schema) -> dict[str, tuple[str, ...]]:
@@ -126,8 +86,7 @@ class FeatureEncoder:
         names = {feature.column: feature.name for feature in features}
         extras = {own.name: tuple(names[column] for column in own.extras) for own in schema.histories}
         self.sequences = tuple(
-            AttendedList(names[column], names[query], extras.get(column, ()))
-            for column, query in schema.attended
+            Attended(names[column], names[query], extras.get(column, ())) for column, query in schema.attended
         )
         self._lists = {*schema.lists, *schema.history_lists}
         self.layout = RecordLayout(
@@ -143,10 +102,10 @@ class FeatureEncoder:
             has_raw_ids=any(isinstance(table, RawIds) for table in tables),
         )
         self._scalings = {"dense_mean": dense_mean, "dense_scale": dense_scale}
-        self._unknown_shares: dict[str, float] = {}
         self._row_counts = row_counts or {
             table.name: np.zeros(table.num_embeddings, np.int64) for table in tables
         }
+        self.unknown_ids = UnknownIds(self._features, self._row_counts)
 
     @property
     def num_dense(self) -> int:
@@ -244,43 +203,9 @@ class FeatureEncoder:
                 np.add.at(counts, table.counted(ids), 1)
 
     def count_unknown(self, rows: EncodedRows, *, hashed: bool = True) -> np.ndarray:
-        """`[features, 2]`: how many ids of each feature the model has not learned, and how many there are.
-
-        Args:
-            hashed: Also go by the rows of hashed tables that training never looked up.
-        """
-        found = [self.unknown_among(table, ids, hashed=hashed) for _, table, ids in self.looked_up(rows)]
+        """`[features, 2]`: `unknown_ids.among` those of each feature."""
+        found = [self.unknown_ids.among(table, ids, hashed=hashed) for _, table, ids in self.looked_up(rows)]
         return np.array(found, np.int64).reshape(-1, 2)
-
-    def unknown_among(self, table: TableLookup, ids: np.ndarray, *, hashed: bool = True) -> tuple[int, int]:
-        """One line of `count_unknown`, for rows of `table`. It is (0, 0) where that cannot be told."""
-        counts = self._row_counts[table.name]
-        if isinstance(table, Vocabulary):
-            return len(ids) - int(np.count_nonzero(ids)), len(ids)
-        if hashed and isinstance(table, HashedIds) and len(counts) == table.num_embeddings:
-            return len(ids) - int(np.count_nonzero(counts[ids])), len(ids)
-        return 0, 0
-
-    def unfamiliar_columns(self, found: np.ndarray) -> dict[str, str]:
-        """From `count_unknown`, a warning by column where most ids are unknown, and far more than usual."""
-        warnings = {}
-        for (feature, table), (unknown, total) in zip(self._features, found.tolist(), strict=True):
-            if 2 * unknown <= total:
-                continue
-            share, usual = unknown / total, self._usual_unknown_share(table)
-            if usual < min(0.5, share - 0.25):
-                # Chernoff's bound, so that a few rows are enough where training had hardly a rare id.
-                surprise = sum(
-                    n * math.log(n / total / p)
-                    for n, p in ((unknown, usual), (total - unknown, 1 - usual))
-                    if n
-                )
-                if math.exp(-surprise) < _CHANCE:
-                    warnings[feature.column] = (
-                        f"{share:.0%} of the ids in column {feature.column!r} are unknown to the model; "
-                        "unless they are new, check that they are written as in the training data"
-                    )
-        return warnings
 
     def uncounted(self, schema: Schema) -> Self:
         """This encoder for `schema`'s form of files, with no training rows counted."""
@@ -333,70 +258,35 @@ class FeatureEncoder:
     def save(self, directory: str | os.PathLike[str]) -> None:
         """Write `encoder.json` and `encoder.safetensors` into `directory`."""
         counts = {f"{name}.counts": counts for name, counts in self._row_counts.items()}
-        arrays = safetensors.numpy.save(self._fitted_arrays() | counts)
-        checksum = hashlib.sha256(arrays).hexdigest()
-        description = _FORMAT.sealed({"arrays_sha256": checksum, **self._description()})
-        # File by file, as the folder may be the user's own. The checksum ties the two together.
-        with atomic_path(Path(directory, _ARRAYS_FILE)) as draft:
-            draft.write_bytes(arrays)
-        write_text(Path(directory, _FORMAT.manifest), json.dumps(description))
+        stored.write(Path(directory), self._description(), self._fitted_arrays() | counts)
 
     @classmethod
     def load(cls, directory: str | os.PathLike[str]) -> Self:
-        folder = Path(directory)
-        try:
-            description = _FORMAT.read(folder)
-            with _FORMAT.interpreting(folder):
-                _FORMAT.verify(folder, {"files": {_ARRAYS_FILE: {"sha256": description["arrays_sha256"]}}})
-                encoder = cls._restore(
-                    description, safetensors.numpy.load((folder / _ARRAYS_FILE).read_bytes())
-                )
-                if "sha256" not in description:  # The first release's have none, so see that the parts fit.
-                    encoder.encode(pa.table(dict.fromkeys(encoder.schema.inputs, pa.nulls(0))))
-                return encoder
-        except (StorageError, OSError, safetensors.SafetensorError) as error:
-            raise DataError(f"cannot read the feature encoder: {error}") from error
-
-    @classmethod
-    def _restore(cls, description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Self:
-        roles = _SCHEMA_FIELDS.read(description["schema"])
-        roles |= {name: list(map(own.read, roles[name])) for name, own in _ENTRY_FIELDS.items()}
-        schema = conforming(Schema, roles | {"form": _FORM_FIELDS.read(roles["form"])})
-        tables = []
-        for table in map(_TABLE_FIELDS.read, description["tables"]):
-            members = tuple(Feature(*own) for own in zip(table["features"], table["columns"], strict=True))
-            keys = arrays[f"{table['name']}.keys"]
-            lookup = LOOKUPS[table["kind"]](table["name"], table["num_embeddings"], members, keys)
-            growth = without_prefix(f"{lookup.name}.growth/", arrays)
-            tables.append(replace(lookup, growth=Growth(**growth)) if growth else lookup)
-        counts = {table.name: arrays[f"{table.name}.counts"] for table in tables}
-        moments = {name: (mean, std) for name, (mean, std) in description.get("label_moments", {}).items()}
-        side_rows = {
-            table.name: SideRows.from_arrays(without_prefix(f"side/{at}/", arrays))
-            for at, table in enumerate(schema.side_tables)
-        }
-        past = Past.from_arrays([own.name for own in schema.timelines], without_prefix("past/", arrays))
-        scalings = arrays["dense_mean"], arrays["dense_scale"]
-        return cls(schema, tables, *scalings, counts, label_moments=moments, side_rows=side_rows, past=past)
+        with stored.reading(Path(directory)) as (description, arrays):
+            schema, tables = stored.schema_of(description), stored.tables_of(description, arrays)
+            moments = description.get("label_moments", {})
+            encoder = cls(
+                schema,
+                tables,
+                arrays["dense_mean"],
+                arrays["dense_scale"],
+                {table.name: arrays[f"{table.name}.counts"] for table in tables},
+                label_moments={name: (mean, std) for name, (mean, std) in moments.items()},
+                side_rows={
+                    table.name: SideRows.from_arrays(without_prefix(f"side/{at}/", arrays))
+                    for at, table in enumerate(schema.side_tables)
+                },
+                past=Past.from_arrays(
+                    [own.name for own in schema.timelines], without_prefix("past/", arrays)
+                ),
+            )
+            if "sha256" not in description:  # The first release's have none, so see that the parts fit.
+                encoder.encode(pa.table(dict.fromkeys(schema.inputs, pa.nulls(0))))
+            return encoder
 
     def _description(self) -> dict[str, Any]:
-        fields = _SCHEMA_FIELDS.of(self.schema) | {"form": _FORM_FIELDS.of(self.schema.form)}
-        fields |= {name: list(map(own.of, fields[name])) for name, own in _ENTRY_FIELDS.items()}
-        schema = {name: own for name, own in fields.items() if (name, own) not in _LATER_FIELDS.items()}
         moments = {"label_moments": self.label_moments} if self.label_moments else {}
-        return {"schema": schema, "tables": list(map(_TABLE_FIELDS.of, self.tables)), **moments}
-
-    def _usual_unknown_share(self, table: TableLookup) -> float:
-        """By Good and Turing's estimate: the training ids that have no row, or were seen just once."""
-        if table.name not in self._unknown_shares:
-            counts = self._row_counts[table.name]
-            rowless = counts[0] if isinstance(table, Vocabulary) else 0
-            if len(counts) == table.num_embeddings:
-                once = int(np.count_nonzero(counts == 1))
-            else:  # The fewest that merged counts allow.
-                once = max(2 * len(table.keys) - counts[1], 0)
-            self._unknown_shares[table.name] = float((rowless + once + 1) / (counts.sum() + 1))
-        return self._unknown_shares[table.name]
+        return stored.describe(self.schema, self.tables) | moments
 
     def _fitted_arrays(self) -> dict[str, np.ndarray]:
         arrays = self._scalings | {f"{table.name}.keys": table.keys for table in self.tables}

@@ -242,7 +242,7 @@ class RequestEncoder:
             else:
                 weights = bag_values(parsed[weights_column(name)]) if name in schema.list_weights else None
                 features.append(Column(table.rows(bag_values(values)), _lengths(values), weights))
-            unknown += encoder.unknown_among(table, features[-1].values)
+            unknown += encoder.unknown_ids.among(table, features[-1].values)
         return EncodedRequest(dense, features, np.array(unknown).reshape(-1, 2))
 
 
@@ -331,7 +331,11 @@ def _as_text(cells: list[Any]) -> list[str]:
 
 
 def _hash_ids(schema: Schema, cells: list[str]) -> np.ndarray:
-    return hash_text(read_ids(pa.array(cells, pa.string()), "", schema.id_rules))
+    try:
+        text = pa.array(cells, pa.string())
+    except UnicodeEncodeError:
+        raise UnusualValueError from None
+    return hash_text(read_ids(text, "", schema.id_rules))
 
 
 def _read_numbers(cells: list[Any]) -> np.ndarray:

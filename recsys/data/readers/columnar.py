@@ -147,11 +147,11 @@ class ColumnarFile(RowFile[Piece]):
             raise DataError(f"{self.path} cannot be read: {error}") from error
 
 
-def _in_pieces(batches: Iterable[tuple[pa.RecordBatch, int]]) -> Iterator[tuple[list[pa.RecordBatch], float]]:
+def _in_pieces(batches: Iterable[tuple[pa.RecordBatch, int]]) -> Iterator[tuple[list[pa.RecordBatch], int]]:
     """With their bytes. They do not depend on the writer's batches, as the first decides the roles."""
-    waiting, rows, size = [], 0, 0.0
+    waiting, rows, size = [], 0, 0
     for batch, batch_size in batches:
-        row_size = batch_size / len(batch)
+        row_size = batch_size // len(batch)
         while len(batch):
             part, batch = batch[: _PIECE_ROWS - rows], batch[_PIECE_ROWS - rows :]
             waiting.append(part)

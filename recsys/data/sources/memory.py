@@ -17,7 +17,7 @@ import pyarrow.parquet
 from torch import Tensor
 
 from recsys.data.entries import build_once, cache_root, writing_in
-from recsys.data.errors import DataError
+from recsys.data.errors import BadValueError, DataError
 from recsys.data.schema import check_column_count
 from recsys.data.sources.files import PATH_SETTINGS, SPLIT_PARTS
 
@@ -112,13 +112,25 @@ def _from_columns(rows: Any, strict: bool) -> pa.Table:
         if strict and not isinstance(name, str):
             raise DataError(f"column names must be text, got {name!r}; rename the columns")
         names.append(str(name))
-        column = _as_column(names[-1], values, strict)
+        try:
+            names[-1].encode()
+            column = _as_column(names[-1], values, strict)
+        except UnicodeEncodeError as error:
+            raise _not_unicode(names[-1], values, error.object) from None
         columns.append(_restore_integers(column) if is_frame and strict else column)
         if len(column) != len(columns[0]):
             raise DataError(
                 f"column {name!r} has {len(column)} values, but {names[0]!r} has {len(columns[0])}"
             )
     return pa.Table.from_arrays(columns, names)
+
+
+def _not_unicode(name: str, values: Any, text: str) -> DataError:
+    """Python's text may hold half of a surrogate pair, as from bytes that were decoded wrongly."""
+    rows = (row for row, cell in enumerate(values) if repr(text) in repr(cell))
+    if text == name or (row := next(rows, None)) is None:
+        return DataError(f"column {name!r} has text that is not valid Unicode: {text!r:.60}")
+    return BadValueError(row, f"column {name!r} holds {text!r:.60}, which is not valid Unicode")
 
 
 def _as_column(name: str, values: Any, strict: bool) -> pa.Array | pa.ChunkedArray:

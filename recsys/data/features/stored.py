@@ -1,0 +1,87 @@
+"""An encoder's two files: a description in JSON, and its arrays. docs/encoder.md specifies them."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from recsys.data.arrays import without_prefix
+from recsys.data.errors import DataError
+from recsys.data.features.lookups import LOOKUPS, Feature, Growth, TableLookup
+from recsys.data.schema import Schema
+from recsys.storage import Fields, Format, Manifest, StorageError, atomic_path, conforming, write_text
+
+_FORMAT = Format("feature encoder", "encoder.json")
+_ARRAYS_FILE = "encoder.safetensors"
+_FORM_FIELDS = Fields(
+    separator=None, quote='"', escape="none", decimal="point", text_encoding="utf-8", positive=None
+)
+# These are left out of a file where they mean what their absence does, so that its digest stays the same.
+_LATER_FIELDS: dict[str, Any] = {"form": _FORM_FIELDS.read({}), "negative": None, "id_rules": 1}
+_LATER_FIELDS |= {"labels": (), "label_kinds": (), "weight": None, "group": None, "keys": ()}
+_LATER_FIELDS |= {"time": None, "time_unit": "s", "time_features": (), "vectors": {}, "sequences": ()}
+_LATER_FIELDS |= {"side_tables": [], "histories": [], "rates": []}
+_ENTRY_FIELDS = {
+    "side_tables": Fields("name", "key", "columns"),
+    "histories": Fields("name", "of", "by", "where", "length", "lag_seconds", "ages", "outcomes"),
+    "rates": Fields("name", "by", "of", "lag_seconds"),
+}
+_SCHEMA_FIELDS = Fields(
+    *("label", "dense", "categorical", "lists", "list_separator", "list_weights", "label_threshold"),
+    *("headerless_columns", "criteo"),
+    **_LATER_FIELDS,
+)
+_TABLE_FIELDS = Fields("kind", "name", "num_embeddings", "features", "columns")
+
+
+def write(folder: Path, description: Manifest, arrays: dict[str, np.ndarray]) -> None:
+    content = safetensors.numpy.save(arrays)
+    sealed = _FORMAT.sealed({"arrays_sha256": hashlib.sha256(content).hexdigest(), **description})
+    # File by file, as the folder may be the user's own. The checksum ties the two together.
+    with atomic_path(folder / _ARRAYS_FILE) as draft:
+        draft.write_bytes(content)
+    write_text(folder / _FORMAT.manifest, json.dumps(sealed))
+
+
+@contextmanager
+def reading(folder: Path) -> Iterator[tuple[Manifest, dict[str, np.ndarray]]]:
+    """What `write` was given. If the block finds it unsound, the error names the file."""
+    try:
+        description = _FORMAT.read(folder)
+        with _FORMAT.interpreting(folder):
+            _FORMAT.verify(folder, {"files": {_ARRAYS_FILE: {"sha256": description["arrays_sha256"]}}})
+            yield description, safetensors.numpy.load((folder / _ARRAYS_FILE).read_bytes())
+    except (StorageError, OSError, safetensors.SafetensorError) as error:
+        raise DataError(f"cannot read the feature encoder: {error}") from error
+
+
+def describe(schema: Schema, tables: Sequence[TableLookup]) -> Manifest:
+    fields = _SCHEMA_FIELDS.of(schema) | {"form": _FORM_FIELDS.of(schema.form)}
+    fields |= {name: list(map(own.of, fields[name])) for name, own in _ENTRY_FIELDS.items()}
+    roles = {name: own for name, own in fields.items() if (name, own) not in _LATER_FIELDS.items()}
+    return {"schema": roles, "tables": list(map(_TABLE_FIELDS.of, tables))}
+
+
+def schema_of(description: Manifest) -> Schema:
+    roles = _SCHEMA_FIELDS.read(description["schema"])
+    roles |= {name: list(map(own.read, roles[name])) for name, own in _ENTRY_FIELDS.items()}
+    schema: Schema = conforming(Schema, roles | {"form": _FORM_FIELDS.read(roles["form"])})
+    return schema
+
+
+def tables_of(description: Manifest, arrays: Mapping[str, np.ndarray]) -> list[TableLookup]:
+    tables = []
+    for table in map(_TABLE_FIELDS.read, description["tables"]):
+        members = tuple(Feature(*own) for own in zip(table["features"], table["columns"], strict=True))
+        keys = arrays[f"{table['name']}.keys"]
+        lookup = LOOKUPS[table["kind"]](table["name"], table["num_embeddings"], members, keys)
+        growth = without_prefix(f"{lookup.name}.growth/", arrays)
+        tables.append(replace(lookup, growth=Growth(**growth)) if growth else lookup)
+    return tables

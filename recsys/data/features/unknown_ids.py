@@ -1,0 +1,66 @@
+"""Whether rows have more ids that a model has not learned than its training rows let one expect."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from recsys.data.features.lookups import Feature, HashedIds, TableLookup, Vocabulary
+
+_CHANCE = 0.01  # That so many ids are unknown in rows like the training ones.
+
+
+class UnknownIds:
+    """`row_counts` says, by table, how often training looked up each row."""
+
+    def __init__(
+        self, features: Sequence[tuple[Feature, TableLookup]], row_counts: Mapping[str, np.ndarray]
+    ) -> None:
+        self._features, self._row_counts = features, row_counts
+        self._shares: dict[str, float] = {}
+
+    def among(self, table: TableLookup, ids: np.ndarray, *, hashed: bool = True) -> tuple[int, int]:
+        """How many of these rows of `table` are unknown, and how many there are; (0, 0) if none can tell.
+
+        Args:
+            hashed: Also go by the rows of hashed tables that training never looked up.
+        """
+        counts = self._row_counts[table.name]
+        if isinstance(table, Vocabulary):
+            return len(ids) - int(np.count_nonzero(ids)), len(ids)
+        if hashed and isinstance(table, HashedIds) and len(counts) == table.num_embeddings:
+            return len(ids) - int(np.count_nonzero(counts[ids])), len(ids)
+        return 0, 0
+
+    def warnings(self, found: np.ndarray) -> dict[str, str]:
+        """By column, where most ids are unknown, and far more than usual. `found` has a pair a feature."""
+        warnings = {}
+        for (feature, table), (unknown, total) in zip(self._features, found.tolist(), strict=True):
+            if 2 * unknown <= total:
+                continue
+            share, usual = unknown / total, self._usual_share(table)
+            if usual < min(0.5, share - 0.25):
+                # Chernoff's bound, so that a few rows are enough where training had hardly a rare id.
+                surprise = sum(
+                    n * math.log(n / total / p)
+                    for n, p in ((unknown, usual), (total - unknown, 1 - usual))
+                    if n
+                )
+                if math.exp(-surprise) < _CHANCE:
+                    warnings[feature.column] = (
+                        f"{share:.0%} of the ids in column {feature.column!r} are unknown to the model; "
+                        "unless they are new, check that they are written as in the training data"
+                    )
+        return warnings
+
+    def _usual_share(self, table: TableLookup) -> float:
+        """By Good and Turing's estimate: the training ids that have no row, or were seen just once."""
+        if table.name not in self._shares:
+            counts = self._row_counts[table.name]
+            rowless = counts[0] if isinstance(table, Vocabulary) else 0
+            if len(counts) == table.num_embeddings:
+                once = int(np.count_nonzero(counts == 1))
+            else:  # The fewest that merged counts allow.
+                once = max(2 * len(table.keys) - counts[1], 0)
+            self._shares[table.name] = float((rowless + once + 1) / (counts.sum() + 1))
+        return self._shares[table.name]
