@@ -70,17 +70,7 @@ def fit(
         _give(dataset, key, None if value is None else argument, argument)
     _give(dataset, "label", label, "label")
     _give(dataset, "labels", labels, "labels")
-    side_tables = dataset.get("side_tables")
-    frames = {
-        name: own["path"]
-        for name, own in (side_tables.items() if isinstance(side_tables, Mapping) else ())
-        if isinstance(own, Mapping) and not isinstance(own.get("path"), str | PathLike | None)
-    }
-    for name in frames:
-        dataset["side_tables"] = {
-            **dataset["side_tables"],
-            name: {**dataset["side_tables"][name], "path": name},
-        }
+    frames = _take_side_frames(dataset)
     if isinstance(model.get("name"), type):
         model["_target_"] = model.pop("name")
     if isinstance(tower := model.get("_target_"), type):
@@ -97,13 +87,11 @@ def fit(
             # The export would tell from the training rows' path what the others' were relative to.
             paths |= {key: os.path.abspath(path) for key, path in paths.items() if os.path.exists(path)}
         chosen = replace(chosen, dataset=replace(chosen.dataset, **paths))
+    tables = dict(chosen.dataset.side_tables)
     for name, frame in frames.items():
-        tables, spooled = (
-            chosen.dataset.side_tables,
-            locate_rows(frame, cache_dir=chosen.dataset.cache_dir)["path"],
-        )
-        tables = tables | {name: replace(tables[name], path=spooled)}
-        chosen = replace(chosen, dataset=replace(chosen.dataset, side_tables=tables))
+        spooled = locate_rows(frame, cache_dir=chosen.dataset.cache_dir)["path"]
+        tables[name] = replace(tables[name], path=spooled)
+    chosen = replace(chosen, dataset=replace(chosen.dataset, side_tables=tables))
     path, device, late_signal = train(chosen, verbose=verbose)
     if late_signal:
         raise KeyboardInterrupt(f"stopped as the run in {path} finished")
@@ -129,6 +117,16 @@ def settings_of(request: Request) -> TrainSettings:
 
 def _as_group(value: Any) -> dict[str, Any]:
     return dict(value) if isinstance(value, Mapping) else {"name": value}
+
+
+def _take_side_frames(dataset: dict[str, Any]) -> dict[str, Any]:
+    """The side tables that are rows in memory. In `dataset` their names stand in for them."""
+    tables, frames = dataset.get("side_tables"), {}
+    for name, own in tables.items() if isinstance(tables, Mapping) else ():
+        if isinstance(own, Mapping) and not isinstance(own.get("path"), str | PathLike | None):
+            frames[name] = own["path"]
+            dataset["side_tables"] = {**dataset["side_tables"], name: {**own, "path": name}}
+    return frames
 
 
 def _give(dataset: dict[str, Any], key: str, value: object, argument: str) -> None:
