@@ -13,6 +13,7 @@ from recsys.data.arrays import MISSING_HASH, hash_text, mix
 from recsys.data.features.fitting import fit_encoder
 from recsys.data.features.parsing import parse_rows
 from recsys.data.schema import Schema
+from recsys.storage import Format
 
 
 def fit(*, chunk_rows=1000, x=None, item=None, **settings):
@@ -214,6 +215,19 @@ def test_damaged_files_are_named(tmp_path, name, change, message):
         FeatureEncoder.load(tmp_path)
     with pytest.raises(DataError, match="cannot read the feature encoder"):
         FeatureEncoder.load(tmp_path / "absent")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [({"columns": ["other"]}, "no 'other'"), ({"features": ["x_bucket"]}, "one name")]
+)
+def test_parts_that_do_not_fit_are_refused_whatever_the_checksum(tmp_path, change, message):
+    fit(x=[1], item=["a"]).save(tmp_path)
+    stored = json.loads((tmp_path / "encoder.json").read_text())
+    del stored["sha256"]
+    stored["tables"][0] |= change
+    (tmp_path / "encoder.json").write_text(json.dumps(Format("", "").sealed(stored)))
+    with pytest.raises(DataError, match=f"encoder.json: .*{message}"):
+        FeatureEncoder.load(tmp_path)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64", "uint64"])

@@ -143,6 +143,20 @@ def test_quotes_and_line_breaks_in_values_survive_any_block_size(tmp_path, monke
     assert cities.to_pylist() == ["a\n\nb", '5" disk', "c\nd"]
 
 
+@pytest.mark.parametrize("coded", [False, True])
+@pytest.mark.parametrize(("word", "column"), [(b"Paris", "city"), (b"big", "tags")])
+def test_parquet_in_small_groups_is_read_alike_and_its_broken_text_is_named(
+    tmp_path, clean, coded, word, column
+):
+    rows, path = pa.Table.from_pylist(LOG), tmp_path / "log.parquet"
+    rows = rows.set_column(2, "city", rows["city"].dictionary_encode()) if coded else rows
+    pa.parquet.write_table(rows, path, row_group_size=15, compression="none")
+    assert contents(whole(prepare(custom(path)).train)) == contents(whole(clean.train))
+    assert pa.concat_tables(read_rows(path, clean.encoder))["city"].type == pa.string()
+    with pytest.raises(DataError, match=f"log.parquet, column '{column}', cannot be read: .*UTF8"):
+        prepare(custom(path, path.read_bytes().replace(word, b"\xff" + word[1:])))
+
+
 def test_files_with_no_header(tmp_path, clean):
     data = prepare(custom(tmp_path / "rows.csv", BODY, columns=HEADER.split(",")))
     expected = contents(whole(clean.train))

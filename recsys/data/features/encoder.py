@@ -280,8 +280,8 @@ class FeatureEncoder:
                     [own.name for own in schema.timelines], without_prefix("past/", arrays)
                 ),
             )
-            if "sha256" not in description:  # The first release's have none, so see that the parts fit.
-                encoder.encode(pa.table(dict.fromkeys(schema.inputs, pa.nulls(0))))
+            # See that the parts fit. A checksum does not say so, and the first release wrote none.
+            encoder.encode(pa.table(dict.fromkeys(schema.inputs, pa.nulls(0))))
             return encoder
 
     def _description(self) -> dict[str, Any]:

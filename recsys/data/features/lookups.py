@@ -72,7 +72,7 @@ class Vocabulary(TableLookup):
     growth: Growth | None = None
 
     def rows(self, values: np.ndarray) -> np.ndarray:
-        if len(self.keys) == 0:
+        if len(self.keys) == 0 or len(values) == 0:
             return np.zeros(len(values), np.int32)
         if len(values) == 1:  # As in a request, where the number of NumPy's calls is all that counts.
             row = self.keys.searchsorted(values, "right").item()

@@ -84,4 +84,7 @@ def tables_of(description: Manifest, arrays: Mapping[str, np.ndarray]) -> list[T
         lookup = LOOKUPS[table["kind"]](table["name"], table["num_embeddings"], members, keys)
         growth = without_prefix(f"{lookup.name}.growth/", arrays)
         tables.append(replace(lookup, growth=Growth(**growth)) if growth else lookup)
+    features = conforming(list[str], [name for table in tables for name in table.features])
+    if len(set(features)) < len(features):
+        raise ValueError("two features have one name")
     return tables

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from recsys.data.arrays import is_coded_text, is_list, plain, text_offsets
+from recsys.data.arrays import is_coded_text, is_list, plain, text_bytes, text_offsets
 from recsys.data.errors import DataError
 from recsys.data.readers.row_file import Findings, RowFile
 from recsys.data.schema import MAX_BAG_IDS
@@ -46,13 +46,15 @@ class ColumnarFile(RowFile[Piece]):
     def _columns(self, piece: Piece) -> list[pa.ChunkedArray]:
         """Ids that are stored as dictionaries of text stay so."""
         columns, ids = [], set(self.schema.categorical)
-        with self._reading():
-            for name, *parts in zip(self.positions, *(batch.columns for batch in piece[1]), strict=True):
-                if name in ids and is_coded_text(parts[0].type) and len({own.type for own in parts}) == 1:
-                    columns.append(pa.chunked_array(parts))
-                    columns[-1].validate(full=True)
-                else:
-                    columns.append(pa.chunked_array(list(map(plain, parts))))
+        for name, *parts in zip(self.positions, *(batch.columns for batch in piece[1]), strict=True):
+            with self._reading(f", column {name!r},"):
+                is_coded = (
+                    name in ids and is_coded_text(parts[0].type) and len({own.type for own in parts}) == 1
+                )
+                columns.append(column := pa.chunked_array(parts if is_coded else list(map(plain, parts))))
+                # Parquet's reader passes on any bytes as text, and any place in a dictionary.
+                texts = map(text_bytes, column.chunks) if column.type == pa.string() else ()
+                column.validate(full=is_coded or is_list(column.type) or not all(map(bytes.isascii, texts)))
         return columns
 
     def _batches(self, columns: list[str]) -> Iterator[tuple[pa.RecordBatch, int]]:
@@ -140,11 +142,11 @@ class ColumnarFile(RowFile[Piece]):
                 yield pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
 
     @contextmanager
-    def _reading(self) -> Iterator[None]:
+    def _reading(self, part: str = "") -> Iterator[None]:
         try:
             yield
         except (OSError, UnicodeError, MemoryError, pa.ArrowException) as error:
-            raise DataError(f"{self.path} cannot be read: {error}") from error
+            raise DataError(f"{self.path}{part} cannot be read: {error}") from error
 
 
 def _in_pieces(batches: Iterable[tuple[pa.RecordBatch, int]]) -> Iterator[tuple[list[pa.RecordBatch], int]]:
