@@ -134,6 +134,11 @@ class Schema:
         return (*self.dense, *self.categorical, *self.lists, *self.list_weights.values(), *self.vectors)
 
     @cached_property
+    def id_columns(self) -> tuple[str, ...]:
+        """Those whose ids a table looks up, histories too."""
+        return (*self.categorical, *self.lists, *(history.name for history in self.histories))
+
+    @cached_property
     def inputs(self) -> tuple[str, ...]:
         """The columns that a prediction needs."""
         keys = (*(own.key for own in self.side_tables), *(by for own in self.timelines for by in own.by))

@@ -127,12 +127,12 @@ class ModelDescription:
             if self.features is not None:
                 return tower(features=Features(**self.features), **self.options)
             core = tower(num_dense=self.num_dense, num_sparse=self.num_sparse, **self.options)
+            dim = self.options["embedding_dim"]
+            if self.attended or any(table.embedding_dim != dim for table in self.tables):
+                return Fronted(core, self.tables, self.attended, dim)
+            return core
         except (TypeError, RuntimeError) as error:
             raise ValueError(f"cannot build the tower {self.target or self.architecture}: {error}") from error
-        dim = self.options["embedding_dim"]
-        if self.attended or any(table.embedding_dim != dim for table in self.tables):
-            return Fronted(core, self.tables, self.attended, dim)
-        return core
 
     @torch.no_grad()
     def outputs_of(self, tower: nn.Module) -> torch.Tensor:

@@ -263,7 +263,8 @@ class FeatureEncoder:
     @classmethod
     def load(cls, directory: str | os.PathLike[str]) -> Self:
         with stored.reading(Path(directory)) as (description, arrays):
-            schema, tables = stored.schema_of(description), stored.tables_of(description, arrays)
+            schema = stored.schema_of(description)
+            tables = stored.tables_of(description, arrays, schema)
             moments = description.get("label_moments", {})
             encoder = cls(
                 schema,

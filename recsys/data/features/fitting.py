@@ -94,7 +94,7 @@ def fit_encoder(
 
 def group_columns(schema: Schema, config: DatasetSettings) -> dict[tuple[str, ...], int | None]:
     """The id columns behind each table, and its rows if it is hashed or raw."""
-    columns = _id_columns(schema)
+    columns = schema.id_columns
     shared: dict[str, tuple[str, ...]] = {}
     for names in config.shared_tables:
         group = tuple(find_column(name, columns, "shared_tables") for name in names)
@@ -127,12 +127,8 @@ def group_columns(schema: Schema, config: DatasetSettings) -> dict[tuple[str, ..
     return tables
 
 
-def _id_columns(schema: Schema) -> tuple[str, ...]:
-    return (*schema.categorical, *schema.lists, *(history.name for history in schema.histories))
-
-
 def _named_columns(schema: Schema, config: DatasetSettings, key: str) -> set[str]:
-    return {find_column(name, _id_columns(schema), key) for name in getattr(config, key)}
+    return {find_column(name, schema.id_columns, key) for name in getattr(config, key)}
 
 
 def _scaling(sample: np.ndarray) -> tuple[float, float]:

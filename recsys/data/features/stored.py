@@ -14,7 +14,7 @@ import safetensors.numpy
 
 from recsys.data.arrays import without_prefix
 from recsys.data.errors import DataError
-from recsys.data.features.lookups import LOOKUPS, Feature, Growth, TableLookup
+from recsys.data.features.lookups import LOOKUPS, Buckets, Feature, Growth, TableLookup
 from recsys.data.schema import Schema
 from recsys.storage import Fields, Format, Manifest, StorageError, atomic_path, conforming, write_text
 
@@ -76,12 +76,14 @@ def schema_of(description: Manifest) -> Schema:
     return schema
 
 
-def tables_of(description: Manifest, arrays: Mapping[str, np.ndarray]) -> list[TableLookup]:
-    tables = []
+def tables_of(description: Manifest, arrays: Mapping[str, np.ndarray], schema: Schema) -> list[TableLookup]:
+    tables, ids = [], set(schema.id_columns)
     for table in map(_TABLE_FIELDS.read, description["tables"]):
         members = tuple(Feature(*own) for own in zip(table["features"], table["columns"], strict=True))
         keys = arrays[f"{table['name']}.keys"]
         lookup = LOOKUPS[table["kind"]](table["name"], table["num_embeddings"], members, keys)
+        if any((column in ids) == isinstance(lookup, Buckets) for column in lookup.columns):
+            raise ValueError(f"table {lookup.name!r} cannot look up the columns {lookup.columns}")
         growth = without_prefix(f"{lookup.name}.growth/", arrays)
         tables.append(replace(lookup, growth=Growth(**growth)) if growth else lookup)
     features = conforming(list[str], [name for table in tables for name in table.features])
