@@ -5,6 +5,7 @@ import pytest
 from recsys.config import settings
 from recsys.config.composing import Request, config_text, read_config
 from recsys.distributed.placement import SHARDINGS
+from recsys.errors import ConfigError
 from recsys.models.description import ARCHITECTURES
 from recsys.training.optimizers import TABLE_OPTIMIZERS
 
@@ -38,3 +39,12 @@ def test_text_in_a_stored_config_stays_text(tmp_path, text):
     assert read_config(path)["output_dir"] == text
     path.write_text("data_source: synthetic\noutput_dir: ${oc.env:HOME}\n")
     assert read_config(path)["output_dir"] == "${oc.env:HOME}"
+
+
+@pytest.mark.parametrize(
+    ("group", "key", "value"),
+    [("tables", "per_table", "${x}"), ("dataset", "dense", "${x}"), ("dataset", "shared_tables", ["${x}"])],
+)
+def test_text_that_looks_like_an_interpolation_stands_for_no_list_or_group(group, key, value):
+    with pytest.raises(ConfigError, match=key):
+        Request.of({group: {key: value}}).from_scratch()

@@ -123,7 +123,7 @@ def config_text(settings: Any, data_source: str) -> str:
 def read_config(path: Path) -> dict[str, Any]:
     """A run's settings, as they were written. Nothing is resolved, since the run may be someone else's."""
     try:
-        stored = _unescaped(OmegaConf.to_container(OmegaConf.load(path)))
+        stored = _substituted(r"(?<!\\)(\\*)\1\\\$\{", r"\1${", OmegaConf.to_container(OmegaConf.load(path)))
         del stored["data_source"]
     except Exception as error:  # OmegaConf passes on the errors of its YAML parser.
         raise ConfigError(f"{path} is damaged, or is not the config of a run") from error
@@ -143,9 +143,10 @@ def unknown_key(key: str, schema: Any) -> ConfigError:
     return ConfigError(f"unknown key {key!r}; {hint}")
 
 
-def explain(error: OmegaConfBaseException, group: str = "") -> str:
-    first_line = str(error).partition("\n")[0]
-    return f"{group}{error.full_key}: {first_line}" if error.full_key else first_line
+def explain(error: OmegaConfBaseException, group: str = "", key: str = "") -> str:
+    """`key` is the setting at fault, should the error not know."""
+    first_line, key = str(error).partition("\n")[0], error.full_key or key
+    return f"{group}{key}: {first_line}" if key else first_line
 
 
 def _typed(schema: Any, values: Any, group: str) -> Any:
@@ -175,19 +176,23 @@ def _typed(schema: Any, values: Any, group: str) -> Any:
             }
             continue
         try:
+            # OmegaConf lets text with `${` stand for a list or a dict, so check the type without it.
+            if (harmless := _substituted(r"\$\{", "$ {", value)) != value:
+                node[key] = harmless
             node[key] = as_literal(value)
             checked[key] = OmegaConf.to_object(node[key]) if OmegaConf.is_config(node[key]) else node[key]
         except OmegaConfBaseException as error:
-            raise ConfigError(explain(error, group)) from error
+            raise ConfigError(explain(error, group, key)) from error
     return schema(**checked)
 
 
-def _unescaped(value: Any) -> Any:
+def _substituted(pattern: str, replacement: str, value: Any) -> Any:
+    """In all the text that `value` holds."""
     if isinstance(value, dict):
-        return {key: _unescaped(item) for key, item in value.items()}
+        return {key: _substituted(pattern, replacement, item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_unescaped(item) for item in value]
-    return re.sub(r"(?<!\\)(\\*)\1\\\$\{", r"\1${", value) if isinstance(value, str) else value
+        return [_substituted(pattern, replacement, item) for item in value]
+    return re.sub(pattern, replacement, value) if isinstance(value, str) else value
 
 
 @dataclass(frozen=True)

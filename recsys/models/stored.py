@@ -80,8 +80,8 @@ def map_model(folder: Path, kind: Format) -> tuple[ClickModel, ModelDescription]
     except (RuntimeError, ValueError) as error:
         raise StorageError(f"{path} does not fit the model: {' '.join(str(error).split())}") from error
     if description.probe is not None:
-        now, then = description.outputs_of(model.tower).float().flatten(), torch.tensor(description.probe)
-        if not torch.allclose(now, then, rtol=1e-3, atol=1e-3, equal_nan=True):
+        now = description.outputs_of(model.tower).float().flatten()
+        if not torch.allclose(now, now.new_tensor(description.probe), rtol=1e-3, atol=1e-3, equal_nan=True):
             warnings.warn(
                 f"{description.target} does not compute what it did when {folder} was trained, so "
                 "predictions will differ; has the class been changed or defined again?",

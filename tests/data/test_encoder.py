@@ -205,6 +205,7 @@ def as_first_released(**roles):
         ("encoder.json", lambda content: json.dumps({"format_version": 2}).encode(), "format version 2"),
         ("encoder.json", lambda content: content.replace(b'"|"', b'";"'), "encoder.json does not match"),
         ("encoder.json", as_first_released(list_weights=[[]]), "encoder.json: expected dict"),
+        ("encoder.json", as_first_released(vectors={"image": 10**30}), "encoder.json: its vectors are wider"),
         ("encoder.json", as_first_released(categorical=["other"]), "cannot read .*encoder.json"),
     ],
 )

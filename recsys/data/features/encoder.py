@@ -264,6 +264,8 @@ class FeatureEncoder:
     def load(cls, directory: str | os.PathLike[str]) -> Self:
         with stored.reading(Path(directory)) as (description, arrays):
             schema = stored.schema_of(description)
+            if sum(schema.vectors.values()) > len(arrays["dense_mean"]):
+                raise ValueError("its vectors are wider than its dense values")
             tables = stored.tables_of(description, arrays, schema)
             moments = description.get("label_moments", {})
             encoder = cls(
