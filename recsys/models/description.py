@@ -89,6 +89,8 @@ class ModelDescription:
         listed = {name for own in self.attended for name in (own.name, *own.extras)}
         if listed != {name for table in self.tables for name in table.unpooled}:
             raise ValueError("the unpooled features must be the attended lists and their extras")
+        if not listed.isdisjoint(own.query for own in self.attended):
+            raise ValueError("a list must be attended to by a pooled feature")
         if isinstance(self.target, str) != (self.architecture == CUSTOM):
             raise ValueError(f"target must name a class if architecture is {CUSTOM}, and otherwise be null")
 

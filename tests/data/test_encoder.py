@@ -219,7 +219,12 @@ def test_damaged_files_are_named(tmp_path, name, change, message):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"columns": ["x"]}, "cannot look up"), ({"features": ["x_bucket"]}, "one name")]
+    ("change", "message"),
+    [
+        ({"columns": ["x"]}, "cannot look up"),
+        ({"features": ["x_bucket"]}, "one name"),
+        ({"name": "x_bucket"}, "one name"),
+    ],
 )
 def test_parts_that_do_not_fit_are_refused_whatever_the_checksum(tmp_path, change, message):
     fit(x=[1], item=["a"]).save(tmp_path)

@@ -92,6 +92,7 @@ def test_a_truncated_or_missing_file_is_named(tmp_path, name):
     [
         (lambda manifest: manifest.update(format_version=2), "format version 2"),
         (lambda manifest: manifest.pop("model"), "no 'model'"),
+        (lambda manifest: manifest["model"]["tables"][0].update(embedding_dim=2**50), "model.json"),
         (lambda manifest: manifest["model"].update(architecture="os.system"), "architecture must be one of"),
         (
             lambda manifest: manifest["model"]["tables"][0].update(num_embeddings=6),

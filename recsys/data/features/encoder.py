@@ -284,7 +284,7 @@ class FeatureEncoder:
                 ),
             )
             # See that the parts fit. A checksum does not say so, and the first release wrote none.
-            encoder.encode(pa.table(dict.fromkeys(schema.inputs, pa.nulls(0))))
+            encoder.encode(pa.table(dict.fromkeys((*schema.outcomes, *schema.inputs), pa.nulls(0))))
             return encoder
 
     def _description(self) -> dict[str, Any]:

@@ -47,10 +47,8 @@ def parse_rows(rows: pa.Table, schema: Schema) -> pa.Table:
 
     `rows` has the schema's own column names. It has all outcomes or none, and any optional columns.
     """
-    columns, ids = (
-        dict(zip(rows.column_names, rows.columns, strict=True)),
-        (*schema.categorical, *schema.keys),
-    )
+    columns = dict(zip(rows.column_names, rows.columns, strict=True))
+    ids = (*schema.categorical, *schema.keys)
     raw = {name: plain(columns[name]) for name in columns.keys() - ids}
     parsed = {}
     if schema.label in raw:

@@ -87,6 +87,6 @@ def tables_of(description: Manifest, arrays: Mapping[str, np.ndarray], schema: S
         growth = without_prefix(f"{lookup.name}.growth/", arrays)
         tables.append(replace(lookup, growth=Growth(**growth)) if growth else lookup)
     features = conforming(list[str], [name for table in tables for name in table.features])
-    if len(set(features)) < len(features):
-        raise ValueError("two features have one name")
+    if len(set(features)) < len(features) or len({table.name for table in tables}) < len(tables):
+        raise ValueError("two features, or two tables, have one name")
     return tables
