@@ -148,7 +148,7 @@ class OptimizerSettings:
         require_choice("optimizer.name", self.name, OPTIMIZERS)
         for key in ("lr", "weight_decay", "dense_lr", "dense_weight_decay"):
             value = getattr(self, key)
-            require(f"optimizer.{key}", value, 0 <= value < math.inf, "finite and at least 0")
+            require(f"optimizer.{key}", value, 0 <= value < 1e38, "finite in float32 and at least 0")
 
 
 @dataclass(frozen=True)

@@ -224,6 +224,7 @@ def test_damaged_files_are_named(tmp_path, name, change, message):
         ({"columns": ["x"]}, "cannot look up"),
         ({"features": ["x_bucket"]}, "one name"),
         ({"name": "x_bucket"}, "one name"),
+        ({"num_embeddings": []}, "expected int"),
     ],
 )
 def test_parts_that_do_not_fit_are_refused_whatever_the_checksum(tmp_path, change, message):

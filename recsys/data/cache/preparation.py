@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -188,6 +189,11 @@ def build_entry(
 ) -> dict[str, Any]:
     """Parse the rows once, fit an encoder, then encode every split."""
     stamps = source.stamps()
+
+    def check_unchanged() -> None:
+        if source.stamps() != stamps:
+            raise DataError(f"the data at {source.description} changed while it was read; run again")
+
     with (
         tempfile.TemporaryDirectory(dir=folder) as staging,
         naming_spooled_rows(source.files, source.side_files),
@@ -198,9 +204,10 @@ def build_entry(
         except HastyRolesError:
             roles, side_rows, parts, doubts = read(hasty=False)
         schema = roles.schema
-        digests = source.digests()
-        if source.stamps() != stamps:
-            raise DataError(f"the data at {source.description} changed while it was read; run again")
+        check_unchanged()
+        # Beside the fitting, which leaves cores idle at times. An error in that does not wait for it.
+        hashing = (hasher := ThreadPoolExecutor(1)).submit(source.digests)
+        hasher.shutdown(wait=False)
         partition, total = Partition(parts, config, Path(staging)), len(parts["train"])
 
         def shares() -> Iterator[Share]:
@@ -234,6 +241,8 @@ def build_entry(
                 if trained is not None or split != TRAIN:
                     found = (trained or encoder).count_unknown(encoded, hashed=trained is not None)
                     unknown[SPLITS[split]] = found + unknown.get(SPLITS[split], 0)
+    digests = hashing.result()
+    check_unchanged()
     encoder.save(folder)
 
     unfamiliar: dict[str, str] = {}

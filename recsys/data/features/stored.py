@@ -80,8 +80,8 @@ def tables_of(description: Manifest, arrays: Mapping[str, np.ndarray], schema: S
     tables, ids = [], set(schema.id_columns)
     for table in map(_TABLE_FIELDS.read, description["tables"]):
         members = tuple(Feature(*own) for own in zip(table["features"], table["columns"], strict=True))
-        keys = arrays[f"{table['name']}.keys"]
-        lookup = LOOKUPS[table["kind"]](table["name"], table["num_embeddings"], members, keys)
+        keys, rows = arrays[f"{table['name']}.keys"], conforming(int, table["num_embeddings"])
+        lookup = LOOKUPS[table["kind"]](table["name"], rows, members, keys)
         if any((column in ids) == isinstance(lookup, Buckets) for column in lookup.columns):
             raise ValueError(f"table {lookup.name!r} cannot look up the columns {lookup.columns}")
         growth = without_prefix(f"{lookup.name}.growth/", arrays)
