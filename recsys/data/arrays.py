@@ -105,6 +105,11 @@ def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     return column.cast(pa.string()) if column.type in (pa.large_string(), pa.string_view()) else column
 
 
+def null_where(mask: pa.BooleanArray, text: pa.StringArray) -> pa.StringArray:
+    # Given a scalar None, older releases of Arrow garble a slice of text (GH-49410).
+    return pc.if_else(mask, pa.nulls(len(text), text.type), text)
+
+
 def is_coded_text(kind: pa.DataType) -> bool:
     return pa.types.is_dictionary(kind) and kind.value_type in (pa.string(), pa.large_string())
 

@@ -117,6 +117,17 @@ def test_an_encoder_of_the_first_release_keeps_its_spellings_and_its_digest(tmp_
     assert stored.items() < json.loads((tmp_path / "encoder.json").read_text()).items()
 
 
+def test_a_slice_of_text_is_parsed_as_its_copy_is():
+    columns = {
+        "x": ["12345", "na", "2.5"],
+        "tags": ["a|bc|def", "", "bc|a"],
+        "t": ["86400", "7", "1970-01-02"],
+    }
+    rows, schema = pa.table(columns).slice(1), Schema("y", ("x",), (), ("tags",), time="t")
+    for name, column in parse_rows(pa.table(rows.to_pydict()), schema).to_pydict().items():
+        np.testing.assert_equal(parse_rows(rows, schema)[name].to_pylist(), column)
+
+
 def test_a_vocabulary_may_be_empty():
     assert rows_of(fit(item=["a", "b"], min_count=2), item=["a", "c"]) == [0, 0]
 

@@ -54,7 +54,7 @@ from recsys.engine import connect
 from recsys.errors import require_choice
 
 # Raise it when the same source and settings would be read, split, encoded or stored differently.
-CACHE_VERSION = 7
+CACHE_VERSION = 8
 # A fingerprint has these only where they are set, so that those of earlier runs stay as they are.
 _LATER_SETTINGS = (
     *FORM_SETTINGS,

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.arrays import is_blank, is_list, plain, text_bytes
+from recsys.data.arrays import is_blank, is_list, null_where, plain, text_bytes
 from recsys.data.errors import BadValueError, DataError
 from recsys.data.features.parsing import split_items
 from recsys.data.features.values import EXPONENT_NUMBER, tidy_numbers
@@ -109,7 +109,7 @@ def _share(text: pa.StringArray, pattern: str) -> float:
 
 def _plain_numbers(text: pa.StringArray) -> np.ndarray:
     """NaN for other values."""
-    numbers = pc.if_else(pc.match_substring_regex(text, _PLAIN_NUMBER), text, None)
+    numbers = null_where(pc.invert(pc.match_substring_regex(text, _PLAIN_NUMBER)), text)
     return numbers.cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 

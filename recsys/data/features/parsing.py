@@ -16,6 +16,7 @@ from recsys.data.arrays import (
     is_list,
     make_bags,
     make_vectors,
+    null_where,
     plain,
     text_bytes,
 )
@@ -233,7 +234,7 @@ def split_items(column: pa.Array, name: str, schema: Schema) -> tuple[np.ndarray
             text = _in_square_brackets(text, name)
         if b"[" in text_bytes(text):
             text = _join_printed_lists(text, separator)
-        column = pc.split_pattern(pc.if_else(pc.equal(text, ""), None, text), separator)
+        column = pc.split_pattern(null_where(pc.equal(text, ""), text), separator)
     lengths = bag_lengths(column)
     if lengths.max(initial=0) > MAX_BAG_IDS:
         row = int(lengths.argmax())

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recsys.config.dataset import TIME_UNITS
+from recsys.data.arrays import null_where
 from recsys.data.errors import DataError
 from recsys.data.features.values import first_failure, refuse
 
@@ -84,4 +85,4 @@ def _either(
     other: Callable[[pa.Array], pa.Array],
 ) -> pa.Array:
     matches = pc.match_substring_regex(text, pattern)
-    return pc.coalesce(matched(pc.if_else(matches, text, None)), other(pc.if_else(matches, None, text)))
+    return pc.coalesce(matched(null_where(pc.invert(matches), text)), other(null_where(matches, text)))

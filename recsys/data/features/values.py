@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.arrays import is_binary, text_bytes
+from recsys.data.arrays import is_binary, null_where, text_bytes
 from recsys.data.errors import BadValueError, DataError
 from recsys.data.schema import BINARY, Schema
 
@@ -142,7 +142,7 @@ def read_ids(column: pa.Array, name: str, rules: int = Schema.id_rules) -> pa.St
 
 def tidy_numbers(column: pa.StringArray) -> pa.StringArray:
     text = pc.utf8_lower(pc.utf8_trim_whitespace(column))
-    return pc.if_else(pc.is_in(text, pa.array(_MISSING_NUMBERS)), None, text)
+    return null_where(pc.is_in(text, pa.array(_MISSING_NUMBERS)), text)
 
 
 def refuse(bad: np.ndarray, column: pa.Array, name: str, expected: str) -> None:
