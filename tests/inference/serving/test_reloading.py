@@ -97,7 +97,7 @@ def test_workers_share_one_copy_and_finish_their_requests_on_sigterm(artifact, t
     variables = os.environ | {
         "RECSYS_SERVE_TOKEN": "s3cret",
         "TMPDIR": str(tmp_path),
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]),
     }
     with subprocess.Popen(command, cwd=ROOT, env=variables, stdout=subprocess.PIPE, text=True) as server:
         try:
