@@ -102,11 +102,11 @@ class EmbeddingBagCollection(StagedTables):
         return weight  # type: ignore[return-value]
 
     def reset_parameters(self) -> None:
-        self._check_rows_may_change_hands()
         self._fill(self._tables.layout.tables, draw_seed())
 
     @torch.no_grad()
     def _fill(self, parts: Sequence[Table], seed: int) -> None:
+        self._check_rows_may_change_hands()
         self._wait_for_caches()
         for index, (spec, part, weight) in enumerate(zip(self.specs, parts, self._weights(), strict=True)):
             if spec.raw_ids:

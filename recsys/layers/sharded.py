@@ -55,7 +55,6 @@ class ShardedEmbeddingBagCollection(StagedShards, EmbeddingBagCollection):
         return self._place(self.specs, layout, self.__dict__.pop("_request"), device, dtype)
 
     def reset_parameters(self) -> None:
-        self._check_rows_may_change_hands()
         self._fill(*self._parts_and_seed())
 
     def shard(self, name: str) -> Shard:
