@@ -25,7 +25,9 @@ from .launch import Forms, Launcher, forms
 from .rounding import mix
 
 SECTION_FIELDS, BOOK_FIELDS = tl.constexpr(len(e.Section._fields)), tl.constexpr(len(e.Books._fields))
-SLOTS, FIRST_NODE, FIRST_ROW, LIMIT, HAS_PADDING, PADDING, ADMIT_AFTER = map(tl.constexpr, range(7))
+SLOTS, FIRST_NODE, FIRST_ROW, LIMIT, HAS_PADDING, PADDING, ADMIT_AFTER, FIRST_MARK = map(
+    tl.constexpr, range(8)
+)
 FILLED, HAND, CLOCK, ADMISSIONS, EVICTIONS = map(tl.constexpr, range(5))
 MOVE_FIELDS = tl.constexpr(4)
 TABLE, SLOT, NEW_ID, OLD_ID = map(tl.constexpr, range(4))
@@ -37,6 +39,7 @@ NEEDED, HELD, GRANTED, WINDOW = map(tl.constexpr, range(e.AGE_CLASSES, e.AGE_CLA
 TALLY_FIELDS = tl.constexpr(e.AGE_CLASSES + 8)
 BUCKETS, STAMP_MASK = tl.constexpr(e.BUCKETS_PER_SLOT), tl.constexpr(e.STAMP_MASK)
 WINDOW_FACTOR, LEAST_WINDOW = tl.constexpr(e.WINDOW_FACTOR), tl.constexpr(e.LEAST_WINDOW)
+ON_TRIAL, TRIAL_CLASSES, RECENT = map(tl.constexpr, (e.ON_TRIAL, e.TRIAL_CLASSES, e.RECENT))
 EVICTED = tl.constexpr(-1)  # as a stamp
 NO_ROOM = tl.constexpr(NO_ROOM_REPORT)
 INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
@@ -219,7 +222,9 @@ def find_kernel(
         if tally is not None:
             now = _now(books, table)
             node = section(sections, table, FIRST_NODE) + slot
-            tl.store(_halves(nodes, node) + 1, now, (slot >= 0) & (stamp != now))
+            age = (now - stamp) & STAMP_MASK
+            mark = tl.where(age < RECENT, stamp & ON_TRIAL, 0)
+            tl.store(_halves(nodes, node) + 1, now | mark, (slot >= 0) & (age > 0))
             new = wanted & (slot < 0)
             if counters is not None:
                 after = section(sections, table, ADMIT_AFTER)
@@ -248,9 +253,8 @@ def hold_kernel(
     table, start, end, first_program, position = _block_within(bounds, TABLES, LANES, BLOCK)
     if (start < end) & (section(sections, table, SLOTS) > 0):
         slot = tl.load(rows + position, position < end, -1) - section(sections, table, FIRST_ROW)
-        tl.store(
-            _halves(nodes, section(sections, table, FIRST_NODE) + slot) + 1, _now(books, table), slot >= 0
-        )
+        stamp = _halves(nodes, section(sections, table, FIRST_NODE) + slot) + 1
+        tl.store(stamp, _now(books, table) | (tl.load(stamp, slot >= 0, 0) & ON_TRIAL), slot >= 0)
         if tl.program_id(0) == first_program:
             tl.atomic_add(_row(tally, table) + HELD, end - start, sem="relaxed")
 
@@ -283,10 +287,12 @@ def _ages(sections, books, nodes, table, place, last):
     filled, slot = _book(books, table, FILLED), _book(books, table, HAND) + place
     slot = tl.where(slot < filled, slot, slot - filled)
     node, now = section(sections, table, FIRST_NODE) + slot, _now(books, table)
-    age = (now - tl.load(_halves(nodes, node) + 1, place < last, now)) & STAMP_MASK
+    stamp = tl.load(_halves(nodes, node) + 1, place < last, now)
+    age = (now - stamp) & STAMP_MASK
     # A float's exponent and the top two bits of its mantissa.
     coarse = (age.to(tl.float32).to(tl.int32, bitcast=True) >> 21) - 128 * 4
-    return slot, node, tl.where(age < 4, age, tl.minimum(coarse, CLASSES - 1))
+    coarse += tl.where((stamp & ON_TRIAL) != 0, TRIAL_CLASSES, 0)
+    return slot, node, tl.where(age < RECENT, age, tl.minimum(coarse, CLASSES - 1))
 
 
 @triton.jit
@@ -515,6 +521,7 @@ def link_kernel(
         )
         at = nodes + 2 * (section(sections, owner, FIRST_NODE) + taken)
         stamp = tl.load(books + owner * BOOK_FIELDS + CLOCK) & STAMP_MASK
+        stamp |= section(sections, owner, FIRST_MARK)
         tl.store(at, id, index < count)
         tl.store(at + 1, (stamp << 32) | following.to(tl.uint32).to(tl.int64), index < count)
 

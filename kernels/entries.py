@@ -12,10 +12,13 @@ from torch import Tensor
 BUCKETS_PER_SLOT = 2
 # The set that finds a call's distinct new ids has two entries for each id, numbered in 31 bits.
 MOST_PLACED = 2**30 - 2**16
-STAMP_MASK = 2**31 - 1
+STAMP_MASK = 2**30 - 1
 # Slots are evicted by the class of their age: 0 for those in use, then one for each age up to 7 calls, then
 # four for each doubling.
 AGE_CLASSES = 64
+# Most rows that a cache fetches are not wanted again. Until its id comes back, a slot's stamp has this bit,
+# and it counts as so many classes older. Neither applies within `RECENT` calls, which a prefetch spans.
+ON_TRIAL, TRIAL_CLASSES, RECENT = 2**30, 12, 4
 # A call that evicts `n` slots takes the oldest in a window of this many times `n`, and at least this many.
 WINDOW_FACTOR, LEAST_WINDOW = 8, 4096
 # A first value is one of this many, chosen by the id anew for each group of this many columns.
@@ -32,6 +35,7 @@ class Section(NamedTuple):
     has_padding: int = 0
     padding: int = 0  # gets no slot, and gives `first_row - 1`
     admit_after: int = 1
+    first_mark: int = 0  # `ON_TRIAL`, if new ids start so
 
 
 class Books(NamedTuple):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from recsys.jagged import JaggedBatch
 from recsys.kernels.arguments import index_dtype
-from recsys.kernels.entries import Answer, Books, Found, Home, Ids, Moves, Section
+from recsys.kernels.entries import ON_TRIAL, Answer, Books, Found, Home, Ids, Moves, Section
 from recsys.ops.backends import directory_for
 from recsys.ops.directory import Directory, only
 from recsys.ops.layout import Layout
@@ -99,6 +99,7 @@ class Cache:
                 limit=table.rows,
                 has_padding=int(table.padding_idx is not None),
                 padding=table.padding_idx or 0,
+                first_mark=ON_TRIAL,
             )
             for table in layout.tables
         ]

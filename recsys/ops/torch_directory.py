@@ -38,6 +38,12 @@ class Chains:
             seeking = seeking[following >= 0]
         return slots
 
+    def stamp(self, slots: Tensor, clock: int, *, is_use: bool) -> None:
+        """A slot that is only held stays on trial."""
+        stamps, now = self.stamps[slots], clock & e.STAMP_MASK
+        came_back = ((now - stamps) & e.STAMP_MASK >= e.RECENT) & is_use
+        self.stamps[slots] = now | (stamps & e.ON_TRIAL).masked_fill(came_back, 0)
+
     def link(self, slots: Tensor) -> None:
         buckets, order = self._buckets(self.ids[slots]).sort()
         slots, same = slots[order], buckets[1:] == buckets[:-1]
@@ -117,9 +123,11 @@ def _offer(chains: Chains, books: Books, ids: Tensor, positions: Tensor, used: i
     if lacking and books.filled:
         size = min(e.WINDOW_FACTOR * lacking + e.LEAST_WINDOW + used, books.filled)
         window = (torch.arange(size, device=ids.device) + books.hand) % books.filled
-        ages = (books.clock + 1 - chains.stamps[window].long()) & e.STAMP_MASK
+        stamps = chains.stamps[window].long()
+        ages = (books.clock + 1 - stamps) & e.STAMP_MASK
         coarse = (ages.float().view(torch.int32) >> 21) - 128 * 4
-        classes = torch.where(ages < 4, ages, coarse.clamp(max=e.AGE_CLASSES - 1))
+        coarse += stamps // e.ON_TRIAL * e.TRIAL_CLASSES
+        classes = torch.where(ages < e.RECENT, ages, coarse.clamp(max=e.AGE_CLASSES - 1))
         if evicted := min(lacking, int(classes.count_nonzero())):
             cut = classes.kthvalue(size - evicted + 1).values
             slots = torch.cat([slots, torch.cat([window[classes > cut], window[classes == cut]])[:evicted]])
@@ -146,14 +154,13 @@ def place(
     calls, offers = [(call.rows, call.bounds.tolist()) for call in (*held, found)], {}
     for table, positions in missing.items():
         section, chains = sections[table], Chains(entries, sections[table])
-        used = torch.cat([rows[bounds[table] : bounds[table + 1]].long() for rows, bounds in calls])
-        chains.stamps[used[used >= section.first_row] - section.first_row] = (
-            books[table].clock + 1
-        ) & e.STAMP_MASK
+        used = [rows[bounds[table] : bounds[table + 1]].long() - section.first_row for rows, bounds in calls]
+        for call in used:
+            chains.stamp(call[call >= 0], books[table].clock + 1, is_use=call is used[-1])
         if gate is not None and section.admit_after > 1:
             counters = gate.counters[positions]
             positions = positions[(counters > 0) & (gate.counts[counters - 1] >= section.admit_after)]
-        offers[table] = _offer(chains, books[table], ids.values, positions, len(used))
+        offers[table] = _offer(chains, books[table], ids.values, positions, sum(map(len, used)))
     entries.books[:, Books._fields.index("clock")] += 1
 
     short = next((table for table, offer in offers.items() if len(offer.slots) < len(offer.ids)), None)
@@ -200,7 +207,8 @@ def _accept(entries: Entries, table: int, chains: Chains, offer: _Offer) -> Tens
     if count:
         chains.unlink(slots[evicted])
         hand = (hand + offer.window) % filled
-    chains.ids[slots], chains.stamps[slots] = new, clock & e.STAMP_MASK
+    mark = int(entries.sections[table, Section._fields.index("first_mark")])
+    chains.ids[slots], chains.stamps[slots] = new, clock & e.STAMP_MASK | mark
     chains.link(slots)
     if chains.counts is not None:
         chains.counts[slots] = 0

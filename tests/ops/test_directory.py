@@ -3,16 +3,17 @@ import random
 import pytest
 import torch
 
-from recsys.kernels.entries import Answer, Gate, Ids, Section
+from recsys.kernels.entries import ON_TRIAL, Answer, Gate, Ids, Section
 from recsys.ops import torch_directory
 from recsys.ops.backends import directory_for
 from recsys.ops.directory import Directory, only
 from recsys.ops.layout import Table, layout_of
 
 
-def directories(rooms, device, after):
+def directories(rooms, device, after, mark=0):
     layout, firsts = layout_of(Table(f"t{at}", 1, 1) for at in range(len(rooms))), range(len(rooms) + 1)
-    sections = [Section(room, first_row=2, has_padding=1, padding=-1, admit_after=after) for room in rooms]
+    like = Section(0, first_row=2, has_padding=1, padding=-1, admit_after=after, first_mark=mark)
+    sections = [like._replace(slots=room) for room in rooms]
     waiting = [Section(room, first_row=1 + sum(rooms[:at])) for at, room in enumerate(rooms)]
     return (
         Directory(layout, firsts, sections, torch.device(device)),
@@ -30,16 +31,16 @@ def place(backend, main, waiting, ids, held, after):
     return found, moves.entries[: moves.total[0]].cpu()
 
 
-@pytest.mark.parametrize("after", [1, 2])
-def test_the_kernels_give_every_id_the_slot_that_pytorch_gives_it(on, after):
+@pytest.mark.parametrize(("after", "mark"), [(1, ON_TRIAL), (2, 0)])
+def test_the_kernels_give_every_id_the_slot_that_pytorch_gives_it(on, after, mark):
     """Over several programs, with tables that overflow, pass through or are larger than a window."""
     if on == "cpu" and directory_for(torch.device(on)) is torch_directory:
         pytest.skip("compares the two backends")
     scale, calls = (1, 3) if on == "cpu" else (20, 40)
     rooms, draw = (20, 0, 9000 * scale**2), random.Random(after)
     sides = [(directory_for(torch.device(on)), on), (torch_directory, "cpu")]
-    sides = [(backend, device, *directories(rooms, device, after), []) for backend, device in sides]
-    stamps = torch.randint(-40, 1, (rooms[2],)).int() + 40
+    sides = [(backend, device, *directories(rooms, device, after, mark), []) for backend, device in sides]
+    stamps = torch.randint(-40, 1, (rooms[2],)).int() + 40 | torch.randint(2, (rooms[2],)).int() * mark
     state = {
         "ids": torch.arange(rooms[2]) << 33,
         "stamps": stamps,
@@ -73,3 +74,12 @@ def test_the_slots_that_are_evicted_are_among_the_oldest():
         _, moves = main.place(only(0, torch.cat([ids, torch.arange(50)]), [0]), torch.int64, (), Answer())
         assert all(50 <= old < ids[0] - 5000 for old in moves.entries[:, 3].tolist() if old >= 0)
     assert main.books(0).evictions == 10_000
+
+
+@pytest.mark.parametrize(("mark", "evicted"), [(0, 0), (ON_TRIAL, 1)])
+def test_an_id_that_has_come_back_outlasts_a_later_one_on_trial(on, mark, evicted):
+    main, _ = directories((3,), on, 1, mark)
+    # Id 1 is asked for twice as well, but as soon again as after a prefetch.
+    for id in (0, 2, 2, 2, 0, 1, 1, 2, 2, 2, 3):
+        _, moves = main.place(only(0, torch.tensor([id], device=on), [0]), torch.int64, (), Answer())
+    assert moves.entries[0, 2:].tolist() == [3, evicted]
