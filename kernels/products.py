@@ -19,11 +19,15 @@ from .rounding import mix
 
 
 @triton.jit
-def _place(width, TILE: tl.constexpr):
-    """The first row and column of this program's tile, and its columns."""
+def _place(width, TILE: tl.constexpr, FROM_THE_END: tl.constexpr = False):
+    """The first row and column of this program's tile, and its columns.
+
+    A kernel between two that go forward finds the last rows in the cache, and leaves the first there.
+    """
+    tile = tl.num_programs(0) - 1 - tl.program_id(0) if FROM_THE_END else tl.program_id(0)
     # Neighbouring programs share their rows of `left`, and the weight stays in the cache anyway.
     across = tl.cdiv(width, TILE.columns)
-    row, column = tl.program_id(0) // across * TILE.rows, tl.program_id(0) % across * TILE.columns
+    row, column = tile // across * TILE.rows, tile % across * TILE.columns
     return row, column, column + tl.arange(0, TILE.columns)[None, :]
 
 
@@ -81,7 +85,7 @@ def cross_kernel(
     left, weight, output, projected, first, previous, bias, outputs, width, depth, TILE: tl.constexpr
 ):
     """`output = first * projected + previous`. In the first layer, `previous` is None."""
-    row, column, columns = _place(width, TILE)
+    row, column, columns = _place(width, TILE, True)
     factor = _product(left, weight, row, column, depth, False, TILE)
     factor = (factor + tl.load(bias + columns, columns < outputs, 0.0)).to(output.dtype)
     origin = first.load([row, column])
@@ -95,7 +99,7 @@ def cross_backward_kernel(
     left, weight, of_output, of_projected, first, later, sums, stride, width, depth, TILE: tl.constexpr
 ):
     """The gradients of a cross layer's output and projection. `later` is that of the next layer's output."""
-    row, column, columns = _place(width, TILE)
+    row, column, columns = _place(width, TILE, True)
     gradient = _product(left, weight, row, column, depth, True, TILE).to(left.dtype)
     origin = first.load([row, column])
     if later is not None:
@@ -111,7 +115,7 @@ def cross_input_kernel(
     left, weight, output, of_outputs, projections, batch, width, depth, TILE: tl.constexpr
 ):
     """The gradient of the first layer's input, which every layer multiplies by its projection."""
-    row, column, columns = _place(width, TILE)
+    row, column, columns = _place(width, TILE, True)
     # By pointers: Triton 3.6 cannot launch with a tuple of descriptors.
     rows = tl.arange(0, TILE.rows)[:, None]
     start, cells, inside = (

@@ -136,19 +136,16 @@ def product_rows(batch: int) -> int:
 
 
 def for_product(kind: str, batch: int, width: int, depth: int) -> Product:
-    """Two or three programs fit on a multiprocessor, so that some multiply while others load and store.
-
-    The more matrices a `kind` of kernel moves beside its product, the fewer values a thread can hold.
-    """
+    """Two or three programs fit on a multiprocessor, so that some multiply while others load and store."""
     rows, step = product_rows(batch), min(power_of_two(depth or 16), 64)
     fills_the_gpu = depth > 0 and batch * width >= 120 * 128 * rows
-    columns = min(power_of_two(width), 128 if fills_the_gpu and kind not in ("cross", "cross_input") else 64)
+    # The more matrices a kernel moves beside its product, the fewer values a thread can hold.
+    is_narrow = kind == "cross_input" or (kind == "cross" and rows == 64)
+    columns = min(power_of_two(width), 128 if fills_the_gpu and not is_narrow else 64)
     if rows == 64 or columns < 64:
         return Product(rows, columns, step, 4, 4)
     if kind == "cross_input":
         return Product(64, columns, step, 4, 4, 168)
-    if kind == "cross_backward" and columns == 128:
-        return Product(rows, columns, step, 8, 3, 128)
     return Product(rows, columns, step, 4, 3, 168 if columns == 64 else None)
 
 
