@@ -12,6 +12,8 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.pop("TRITON_INTERPRET", None)
 # Inductor would try each vector instruction set in a Python process of its own.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+# An earlier test's graph must not be collected while a test captures one of its own.
+torch.compiler.config.force_cudagraph_gc = True
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = find_spec("triton") is not None
 

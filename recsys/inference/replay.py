@@ -12,7 +12,7 @@ from torch import Tensor
 from recsys.data.features.records import RecordLayout
 from recsys.data.features.request import EncodedRequest
 from recsys.jagged import JaggedBatch
-from recsys.torch_private import clear_cublas_workspaces
+from recsys.ops.streams import capturing
 
 BATCH_SIZES = (1, 8, 64, 512, 4096)
 _IDS_IN_A_LIST = 64  # A graph has room for this many. Longer lists get another, with four times the room.
@@ -49,12 +49,9 @@ class _Graph:
                 feature_capacity=self._room,
             )
             self._output = run(dense, sparse).cpu().pin_memory()  # This also compiles the kernels.
-        clear_cublas_workspaces()  # So that the graph's is in its own pool.
-        # Another thread may be answering requests with the model before this one.
-        with torch.cuda.graph(self._graph, pool, self._stream, capture_error_mode="thread_local"):
+        with capturing(self._graph, pool, self._stream):
             self._words.copy_(self._host, non_blocking=True)
             self._output.copy_(run(dense, sparse), non_blocking=True)
-        clear_cublas_workspaces()
 
     def __call__(
         self, dense: np.ndarray, ids: np.ndarray, lengths: np.ndarray, weights: np.ndarray | None

@@ -1,12 +1,15 @@
-"""Work on a second CUDA stream, beside that of the current one. A CUDA graph keeps the two as branches."""
+"""Work on a second CUDA stream: beside that of the current one, or captured as a graph."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import Self
+from typing import Any, Self
 
 import torch
+
+from recsys.torch_private import clear_cublas_workspaces
 
 
 @cache
@@ -17,7 +20,7 @@ def _side_stream(index: int, urgent: bool) -> torch.cuda.Stream:
 class Beside:
     """A block at whose end the current stream waits for all its branches. On a CPU they simply run in turn.
 
-    A branch's results may be used only after the block.
+    A branch's results may be used only after the block. A CUDA graph keeps the branches apart.
     """
 
     def __init__(self, device: torch.device, *, urgent: bool = False) -> None:
@@ -64,3 +67,20 @@ def sorting_ahead(device: torch.device) -> Iterator[None]:
             yield
         finally:
             sorting_beside.reset(token)
+
+
+@contextmanager
+def capturing(graph: torch.cuda.CUDAGraph, pool: Any, stream: torch.cuda.Stream) -> Iterator[None]:
+    """Other threads may go on pinning memory, or answering requests, meanwhile."""
+    # cuBLAS keeps a workspace for each stream and thread. This way the pool holds the only ones.
+    clear_cublas_workspaces()
+    # To free a dead model's graphs or host tables in the middle of a capture would end it.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            yield
+    finally:
+        if was_collecting:
+            gc.enable()
+    clear_cublas_workspaces()

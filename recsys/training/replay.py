@@ -9,7 +9,7 @@ from torch import Tensor
 
 from recsys.data import Batch
 from recsys.ops.faults import refuse
-from recsys.torch_private import clear_cublas_workspaces
+from recsys.ops.streams import capturing
 
 Batches = Sequence[tuple[Batch, int]]
 # Unused room is sorted like any id, so there is little of it; a batch that needs more causes a new capture.
@@ -113,11 +113,7 @@ class Replay:
         pool = torch.cuda.graph_pool_handle()
         for slot in slots:
             slot.graph = torch.cuda.CUDAGraph()
-            # cuBLAS keeps a workspace for each stream and thread. This way the pool holds the only ones.
-            clear_cublas_workspaces()
-            # The loader's threads go on pinning memory meanwhile.
-            with torch.cuda.graph(slot.graph, pool, self._capturing, capture_error_mode="thread_local"):
+            with capturing(slot.graph, pool, self._capturing):
                 slot.loss = self._run(slot.batches, rows)
-            clear_cublas_workspaces()
         self._slots.extend(slots)
         return loss
