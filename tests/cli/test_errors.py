@@ -83,7 +83,7 @@ def test_a_bad_setting_is_named_before_any_work(command, monkeypatch, tmp_path, 
                 "model=dlrm_kaggle",
                 "model.embedding_dim=100000",
             ],
-            "the tables and their optimizer state do not fit",
+            "and their optimizer state do not fit",
         ),
     ],
 )

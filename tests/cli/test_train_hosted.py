@@ -4,7 +4,11 @@ import signal
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import torch
 
 import recsys
 from recsys.api import building
@@ -77,3 +81,23 @@ def test_the_trainer_caches_what_its_share_of_the_gpu_cannot_hold(gpu, monkeypat
     assert predictor.model.tables.table("a").is_cpu
     assert (predictor.predict(rows) == expected).all()
     recsys.fit(resume="cached", trainer={"epochs": 3})
+
+
+def cap_gpu_memory(size, rank):
+    torch.cuda.set_per_process_memory_fraction(size / torch.cuda.get_device_properties(0).total_memory)
+
+
+def test_tables_of_twice_a_real_cap_reach_the_weights_of_a_run_with_none(gpu):
+    """Two tables have rows of 1 kB, and more of them occur than fit under the cap."""
+    rows, draw = 2**20, np.random.default_rng(0)
+    columns = {name: draw.integers(2**40, size=rows) for name in "ab"}
+    pq.write_table(pa.table(columns | {"clicked": draw.integers(2, size=rows)}), "rows.parquet")
+    settings = (
+        *("dataset=custom", "dataset.path=rows.parquet", "dataset.label=clicked", "dataset.encoding=hash"),
+        *(f"dataset.hash_rows={rows}", "model.embedding_dim=256", "model.top_mlp=[16]"),
+        *("trainer.batch_size=2048", "trainer.epochs=1"),
+    )
+    finish_on_ranks(1, *settings, "output_dir=plain")
+    (capped,) = finish_on_ranks(1, *settings, "output_dir=capped", setup=partial(cap_gpu_memory, 2**30))
+    assert "behind a cache" in capped.output
+    assert_identical("capped", "plain")
