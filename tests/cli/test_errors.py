@@ -82,8 +82,9 @@ def test_a_bad_setting_is_named_before_any_work(command, monkeypatch, tmp_path, 
                 "dataset.hash_rows=9000000",
                 "model=dlrm_kaggle",
                 "model.embedding_dim=100000",
+                "device=cpu",  # On a GPU they would go to the host, and be refused there.
             ],
-            "and their optimizer state do not fit",
+            "the tables and their optimizer state do not fit",
         ),
     ],
 )

@@ -31,7 +31,7 @@ def place(backend, main, waiting, ids, held, after):
     return found, moves.entries[: moves.total[0]].cpu()
 
 
-@pytest.mark.parametrize(("after", "mark"), [(1, ON_TRIAL), (2, 0)])
+@pytest.mark.parametrize(("after", "mark"), [(1, 0), (2, 0), (1, ON_TRIAL)])
 def test_the_kernels_give_every_id_the_slot_that_pytorch_gives_it(on, after, mark):
     """Over several programs, with tables that overflow, pass through or are larger than a window."""
     if on == "cpu" and directory_for(torch.device(on)) is torch_directory:
