@@ -239,6 +239,8 @@ class Fields:
 
 def conforming(kind: Any, value: Any) -> Any:
     """JSON's `value` as a `kind`: a dataclass, a container or plain types. Otherwise a `TypeError`."""
+    if kind is Any:
+        return value
     if value is not None and get_origin(kind) is UnionType and is_dataclass(get_args(kind)[0]):
         kind = get_args(kind)[0]
     if get_origin(kind) is dict:

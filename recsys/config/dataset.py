@@ -21,10 +21,11 @@ COLUMN_SETTINGS = (
     "columns",
 )
 RANKING_SETTINGS = (
-    *("labels", "weight", "group", "ignore_others", "time", "time_unit", "time_features", "vectors"),
-    *("sequences", "side_tables", "histories", "rates"),
+    *("labels", "weight", "group", "ignore_others", "time", "time_features", "vectors"),
+    *("sequences", "side_tables", "histories", "rates", "lag_seconds"),
 )
-FORM_SETTINGS = ("separator", "quote", "escape", "decimal", "text_encoding", "positive")
+TEXT_SETTINGS = ("separator", "quote", "escape", "decimal", "text_encoding")
+FORM_SETTINGS = (*TEXT_SETTINGS, "positive", "time_format")
 MAX_TABLE_ROWS = 2**31 - 1  # Rows are cached as int32.
 MAX_BAG_IDS = 65_536
 NO_GROUP = -(2**63)  # In a batch, the group of a row whose `dataset.group` is empty.
@@ -33,8 +34,8 @@ TIME_UNITS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}  # In nanoseconds.
 _MAX_LAG_SECONDS = 10**9
 _CHOICES = {
     "name": ("criteo_small", "criteo_kaggle", "criteo_1tb", "custom", "kuairand", "synthetic"),
-    "split": ("random", "ordered", "time"),
-    "time_unit": tuple(TIME_UNITS),
+    "split": ("auto", "random", "ordered", "time"),
+    "time_unit": ("auto", *TIME_UNITS),
     "encoding": ("vocabulary", "hash"),
 }
 
@@ -48,7 +49,8 @@ class FileForm:
     escape: str = "none"
     decimal: str = "point"
     text_encoding: str = "utf-8"
-    positive: str | None = None
+    positive: Any = None  # One value or several: text, or from then on a tuple of text.
+    time_format: str | None = None
 
     def __post_init__(self) -> None:
         is_mark = isinstance(self.quote, str) and len(self.quote) == 1 and self.quote in punctuation
@@ -58,11 +60,24 @@ class FileForm:
         if (separator := self.separator) is not None:
             is_free = isinstance(separator, str) and not {*separator} & {"\n", "\r", "\0", self.quote}
             self._require("separator", is_free and separator != "", "text with no line break or quote in it")
-        self._require("positive", str(self.positive).strip() != "", "a label's value or null")
+        if self.positive is not None:
+            is_list = isinstance(self.positive, list | tuple)
+            values = self.positive if is_list else [self.positive]
+            are_values = all(isinstance(own, str | int | float) and str(own).strip() for own in values)
+            expected = "a label's value, a list of them, or null"
+            self._require("positive", are_values and len(values) > 0, expected)
+            object.__setattr__(self, "positive", tuple(map(str, values)) if is_list else str(self.positive))
+        is_pattern = self.time_format is None or "%" in str(self.time_format)
+        self._require("time_format", is_pattern, "a strptime pattern, such as %Y%m%d%H, or null")
         try:
             "".encode(self.text_encoding)
         except (LookupError, TypeError, ValueError):
             self._require("text_encoding", False, "a text encoding's name, such as latin-1 or utf-16")
+
+    @property
+    def positives(self) -> tuple[str, ...]:
+        """The label's values that count as 1, if they are named."""
+        return (self.positive,) if isinstance(self.positive, str) else self.positive or ()
 
     def _require(self, key: str, holds: bool, expected: str) -> None:
         require(key, getattr(self, key), holds, expected)
@@ -70,20 +85,33 @@ class FileForm:
 
 @dataclass(frozen=True)
 class SideTableSettings:
-    """One of `dataset.side_tables`."""
+    """One of `dataset.side_tables`. A key of its files' form that is None has the log's value."""
 
     path: str | None = None
     key: str = ""
+    ignore: list[str] = field(default_factory=list)
+    columns: list[str] = field(default_factory=list)
+    separator: str | None = None
+    quote: str | None = None
+    escape: str | None = None
+    decimal: str | None = None
+    text_encoding: str | None = None
+
+    def form(self, of_log: FileForm) -> FileForm:
+        values = {key: getattr(self if getattr(self, key) else of_log, key) for key in TEXT_SETTINGS}
+        return FileForm(**values)
 
     def checks(self) -> dict[str, tuple[bool, str]]:
         """For each key, whether it is right, and what it must be."""
-        return {"path": (bool(self.path), "the table's file, folder or glob"), "key": _is_column(self.key)}
+        lists = {key: (_are_names(getattr(self, key)), "a list of names") for key in ("ignore", "columns")}
+        path = (bool(self.path), "the table's file, folder or glob")
+        return {"path": path, "key": _is_column(self.key), **lists}
 
 
 @dataclass(frozen=True, kw_only=True)
 class _EarlierRows:
     by: Any = field(default_factory=list)  # A column or a list of them, and a list from then on.
-    lag_seconds: float = 0.0
+    lag_seconds: float | None = None
 
     def __post_init__(self) -> None:
         self._listed("by")
@@ -95,7 +123,7 @@ class _EarlierRows:
     def checks(self) -> dict[str, tuple[bool, str]]:
         return {
             "by": (_are_names(self.by) and len(self.by) > 0, "a column, or a list of them"),
-            "lag_seconds": (0 <= self.lag_seconds <= _MAX_LAG_SECONDS, f"from 0 to {_MAX_LAG_SECONDS}"),
+            "lag_seconds": _is_lag(self.lag_seconds),
         }
 
 
@@ -180,7 +208,8 @@ class DatasetSettings(FileForm):
     group: str | None = None
     negative_rate: float = 1.0
     time: str | None = None
-    time_unit: str = "s"
+    time_unit: str = "auto"
+    lag_seconds: float | None = None
     time_features: list[str] = field(default_factory=lambda: ["hour", "weekday"])
     vectors: list[str] = field(default_factory=list)
     sequences: list[list[str]] = field(default_factory=list)
@@ -286,7 +315,7 @@ class DatasetSettings(FileForm):
         self._require("time_features", are_parts, "a list of any of hour, weekday")
         if self.time is None:
             self._require("split", self.split != "time", "random or ordered, unless dataset.time is given")
-            for key in filter(self.is_set, ("time_unit", "time_features", "histories", "rates")):
+            for key in filter(self.is_set, ("time_format", "time_features", "histories", "rates")):
                 raise ConfigError(f"dataset.{key} needs dataset.time, the column with each row's time")
         for key, kind in _ENTRIES.items():
             entries = {
@@ -298,6 +327,12 @@ class DatasetSettings(FileForm):
                 self._require(key, name != "" and name == name.strip(), "named, with no space at either end")
                 for part, check in own.checks().items():
                     require(f"dataset.{key}.{name}.{part}", getattr(own, part), *check)
+        self._require("lag_seconds", *_is_lag(self.lag_seconds))
+        for name, table in self.side_tables.items():
+            try:
+                table.form(self)
+            except ConfigError as error:
+                raise ConfigError(f"dataset.side_tables.{name}.{error}") from None
         if both := sorted(self.histories.keys() & self.rates.keys()):
             raise ConfigError(f"dataset.histories and dataset.rates both have {both[0]!r}; rename one")
 
@@ -313,6 +348,10 @@ class DatasetConfig(DatasetSettings):
 
 def _is_column(name: object) -> tuple[bool, str]:
     return isinstance(name, str) and name.strip() != "", "a column's name"
+
+
+def _is_lag(seconds: float | None) -> tuple[bool, str]:
+    return 0 <= (seconds or 0) <= _MAX_LAG_SECONDS, f"from 0 to {_MAX_LAG_SECONDS}, or null"
 
 
 def _are_names(names: object) -> bool:

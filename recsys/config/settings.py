@@ -307,7 +307,8 @@ class _ScoringSettings:
     escape: str | None = None
     decimal: str | None = None
     text_encoding: str | None = None
-    positive: str | None = None
+    positive: Any = None
+    time_format: str | None = None
     _suffixes: ClassVar[tuple[str, ...]] = (".json",)
 
     def __post_init__(self) -> None:
@@ -318,7 +319,7 @@ class _ScoringSettings:
             raise ConfigError(f"output must end in {' or '.join(self._suffixes)}, got {self.output!r}")
 
     @property
-    def form(self) -> dict[str, str | None]:
+    def form(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in FORM_SETTINGS}
 
 

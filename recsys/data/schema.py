@@ -11,7 +11,7 @@ from typing import Any, Self
 import pyarrow as pa
 
 from recsys.config.dataset import MAX_BAG_IDS as MAX_BAG_IDS
-from recsys.config.dataset import TIME_UNITS, FileForm
+from recsys.config.dataset import TIME_UNITS, FileForm, SideTableSettings
 from recsys.data.errors import DataError
 
 BINARY = "binary"
@@ -85,7 +85,8 @@ class Schema:
         label_threshold: The least label that counts as 1. With None, labels are 0 or 1 already.
         headerless_columns: The columns, in order, of a text file that has no header.
         criteo: Whether Criteo's long column names are understood, and numbers in text must be whole.
-        negative: The other value of a label that has a `form.positive`, if it is known.
+        negatives: The other values of a label that has a `form.positive`, where they are known.
+        padding: For a column of `lists` that is padded to one length, the id that fills it.
         id_rules: The version of the rules that bring ids into one spelling.
         labels: Those of `dataset.labels`, which may be empty in a row. `label` is then the first.
         weight: The column with each row's weight, and `group` the one whose rows are ranked together.
@@ -105,7 +106,8 @@ class Schema:
     headerless_columns: tuple[str, ...] = ()
     criteo: bool = False
     form: FileForm = field(default_factory=FileForm)
-    negative: str | None = None
+    negatives: tuple[str, ...] = ()
+    padding: dict[str, str] = field(default_factory=dict)
     id_rules: int = 2
     labels: tuple[str, ...] = ()
     label_kinds: tuple[str, ...] = ()
@@ -113,7 +115,7 @@ class Schema:
     group: str | None = None
     keys: tuple[str, ...] = ()
     time: str | None = None
-    time_unit: str = "s"
+    time_unit: str = "auto"
     time_features: tuple[str, ...] = ()
     vectors: dict[str, int] = field(default_factory=dict)
     sequences: tuple[tuple[str, str], ...] = ()
@@ -198,8 +200,8 @@ class Schema:
             *([Rate(ALL_ROWS, (), self.rated_labels, max(lags))] if lags else []),
         )
 
-    def of_side_table(self, table: SideTable) -> "Schema":
-        """For the table's own files, which are saved as the log is and have no label."""
+    def of_side_table(self, table: SideTable, settings: SideTableSettings) -> "Schema":
+        """For the table's own files, which have no label."""
 
         def own(names: Iterable[str]) -> tuple[str, ...]:
             return tuple(name for name in names if name in table.columns)
@@ -211,7 +213,9 @@ class Schema:
             own(self.lists),
             self.list_separator,
             {name: self.list_weights[name] for name in own(self.list_weights)},
-            form=self.form,
+            headerless_columns=tuple(settings.columns),
+            form=settings.form(self.form),
+            padding={name: self.padding[name] for name in own(self.padding)},
             id_rules=self.id_rules,
             vectors={name: self.vectors[name] for name in own(self.vectors)},
         )
@@ -219,9 +223,8 @@ class Schema:
     def with_form(self, changes: Mapping[str, Any]) -> Self:
         """For files that were saved otherwise. A key that is None keeps its value."""
         form = replace(self.form, **{key: value for key, value in changes.items() if value is not None})
-        return replace(
-            self, form=form, negative=None if form.positive != self.form.positive else self.negative
-        )
+        negatives = self.negatives if form.positive == self.form.positive else ()
+        return replace(self, form=form, negatives=negatives)
 
     def key(self, name: str) -> str:
         """Equal for names that mean the same column."""

@@ -6,6 +6,7 @@ import pytest
 
 from recsys.data import DataError, prepare
 from recsys.data.features.times import read_times
+from recsys.data.schema import Schema
 from tests.data.click_log import as_csv, custom, whole
 
 MOMENT = 1_700_000_000_123_000_000  # Tuesday, 2023-11-14 22:13:20.123 UTC.
@@ -34,7 +35,9 @@ MOMENT = 1_700_000_000_123_000_000  # Tuesday, 2023-11-14 22:13:20.123 UTC.
     ],
 )
 def test_a_time_is_exact_however_it_is_written(column, unit, expected):
-    assert read_times(pa.array(column), "t", unit).tolist() == [expected] * len(column)
+    assert read_times(pa.array(column), Schema("", (), (), time="t", time_unit=unit)).tolist() == [
+        expected
+    ] * len(column)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +51,7 @@ def test_a_bad_time_names_its_file_line_and_column(tmp_path, value):
 
 def test_a_float_that_has_lost_digits_is_refused():
     with pytest.raises(DataError, match="not an exact time"):
-        read_times(pa.array([1.7e9], pa.float32()), "t", "s")
+        read_times(pa.array([1.7e9], pa.float32()), Schema("", (), (), time="t"))
 
 
 def split(tmp_path, times, **settings):

@@ -54,7 +54,7 @@ from recsys.engine import connect
 from recsys.errors import require_choice
 
 # Raise it when the same source and settings would be read, split, encoded or stored differently.
-CACHE_VERSION = 8
+CACHE_VERSION = 9
 # A fingerprint has these only where they are set, so that those of earlier runs stay as they are.
 _LATER_SETTINGS = (
     *FORM_SETTINGS,
@@ -63,6 +63,7 @@ _LATER_SETTINGS = (
     "raw",
     "grow",
     "forget_after",
+    "time_unit",
     *RANKING_SETTINGS,
 )
 
@@ -297,8 +298,9 @@ def _read(
     side_rows = {} if given is None else dict(given.side_rows)
     for table in schema.side_tables:
         if paths := source.side_files.get(table.name):
+            own = schema.of_side_table(table, config.side_tables[table.name])
             side_rows[table.name] = read_side_table(
-                paths, table, schema, replace(roles, hasty=None).check_guesses, others
+                paths, table, own, replace(roles, hasty=None).check_guesses, others
             )
     streams = {
         name: read_files(paths, schema, parse, findings if name == "train" else others)

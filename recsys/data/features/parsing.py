@@ -62,7 +62,7 @@ def parse_rows(rows: pa.Table, schema: Schema) -> pa.Table:
         for name in (own.where for own in schema.histories if own.where and own.where not in schema.targets):
             parsed[where_column(name)] = read_numbers(plain(columns[name]), name)
     if schema.time is not None:
-        parsed[TIME] = read_times(plain(columns[schema.time]), schema.time, schema.time_unit)
+        parsed[TIME] = read_times(plain(columns[schema.time]), schema)
     for name in filter(raw.__contains__, schema.dense):
         try:
             parsed[name] = read_numbers(

@@ -60,10 +60,12 @@ def related(schema: Schema, config: DatasetSettings, find: Find) -> Schema:
         )
         told = where if schema.targets.get(where or "") == BINARY else None  # It is 1 in every event.
         outcomes = labels(own.outcomes, f"{at}.outcomes", told)
-        histories.append(History(name, of, by, where, own.length, own.lag_seconds, own.ages, outcomes))
+        histories.append(History(name, of, by, where, own.length, own.lag_seconds or 0, own.ages, outcomes))
     for name, rate in sorted(config.rates.items()):
         at = f"rates.{name}"
-        rates.append(Rate(name, columns(rate.by, f"{at}.by"), labels(rate.of, f"{at}.of"), rate.lag_seconds))
+        rates.append(
+            Rate(name, columns(rate.by, f"{at}.by"), labels(rate.of, f"{at}.of"), rate.lag_seconds or 0)
+        )
     return replace(
         schema,
         weight=optional(config.weight, "weight"),

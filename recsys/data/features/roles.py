@@ -223,7 +223,7 @@ def _infer_roles(
     if config.positive is not None:
         words, positive = label_words(samples[schema.label].values, schema)
         others = Counter(word for word in words.to_pylist() if word not in (positive, ""))
-        schema = replace(schema, negative=max(others, key=others.__getitem__, default=None))
+        schema = replace(schema, negatives=tuple(word for word, _ in others.most_common(1)))
     for name in schema.lists:
         doubts[name] = (
             None if name in schema.list_weights else doubt_of_pairs(samples[name].values, name, schema)

@@ -68,10 +68,9 @@ class SideRows:
 
 
 def read_side_table(
-    paths: Sequence[Path], table: SideTable, schema: Schema, check: Convert, findings: Findings
+    paths: Sequence[Path], table: SideTable, own: Schema, check: Convert, findings: Findings
 ) -> SideRows:
-    """`check` sees the raw rows first."""
-    own = schema.of_side_table(table)
+    """`own` is the schema of the table's files. `check` sees the raw rows first."""
 
     def parse(rows: pa.Table) -> pa.Table:
         parsed = parse_rows(check(rows), own)

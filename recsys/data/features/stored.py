@@ -18,13 +18,18 @@ from recsys.data.features.lookups import LOOKUPS, Buckets, Feature, Growth, Tabl
 from recsys.data.schema import Schema
 from recsys.storage import Fields, Format, Manifest, StorageError, atomic_path, conforming, write_text
 
-_FORMAT = Format("feature encoder", "encoder.json")
 _ARRAYS_FILE = "encoder.safetensors"
 _FORM_FIELDS = Fields(
-    separator=None, quote='"', escape="none", decimal="point", text_encoding="utf-8", positive=None
+    separator=None,
+    quote='"',
+    escape="none",
+    decimal="point",
+    text_encoding="utf-8",
+    positive=None,
+    time_format=None,
 )
-# These are left out of a file where they mean what their absence does, so that its digest stays the same.
-_LATER_FIELDS: dict[str, Any] = {"form": _FORM_FIELDS.read({}), "negative": None, "id_rules": 1}
+# What the fields mean in a file from before they existed.
+_LATER_FIELDS: dict[str, Any] = {"form": {}, "negatives": (), "padding": {}, "id_rules": 1}
 _LATER_FIELDS |= {"labels": (), "label_kinds": (), "weight": None, "group": None, "keys": ()}
 _LATER_FIELDS |= {"time": None, "time_unit": "s", "time_features": (), "vectors": {}, "sequences": ()}
 _LATER_FIELDS |= {"side_tables": [], "histories": [], "rates": []}
@@ -39,6 +44,16 @@ _SCHEMA_FIELDS = Fields(
     **_LATER_FIELDS,
 )
 _TABLE_FIELDS = Fields("kind", "name", "num_embeddings", "features", "columns")
+
+
+def _to_version_2(description: Manifest) -> Manifest:
+    schema = dict(description["schema"])
+    if (negative := schema.pop("negative", None)) is not None:
+        schema["negatives"] = [negative]
+    return description | {"schema": schema}
+
+
+_FORMAT = Format("feature encoder", "encoder.json", upgrades=(_to_version_2,))
 
 
 def write(folder: Path, description: Manifest, arrays: dict[str, np.ndarray]) -> None:
@@ -65,8 +80,7 @@ def reading(folder: Path) -> Iterator[tuple[Manifest, dict[str, np.ndarray]]]:
 def describe(schema: Schema, tables: Sequence[TableLookup]) -> Manifest:
     fields = _SCHEMA_FIELDS.of(schema) | {"form": _FORM_FIELDS.of(schema.form)}
     fields |= {name: list(map(own.of, fields[name])) for name, own in _ENTRY_FIELDS.items()}
-    roles = {name: own for name, own in fields.items() if (name, own) not in _LATER_FIELDS.items()}
-    return {"schema": roles, "tables": list(map(_TABLE_FIELDS.of, tables))}
+    return {"schema": fields, "tables": list(map(_TABLE_FIELDS.of, tables))}
 
 
 def schema_of(description: Manifest) -> Schema:

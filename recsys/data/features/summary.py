@@ -197,7 +197,9 @@ def misleading_columns(profile: Profile, rounded: Sequence[str]) -> Iterator[str
     if profile.times:
         # Times that count from the log's own start are near 1970 too, but begin near 0.
         first, last = min(profile.times), max(profile.times)
-        if first >= _FIRST_SERIAL_DATE * TIME_UNITS[schema.time_unit] and last < min(2 * first, NEAR_1970):
+        if first >= _FIRST_SERIAL_DATE * TIME_UNITS.get(schema.time_unit, 10**9) and last < min(
+            2 * first, NEAR_1970
+        ):
             yield (
                 f"column {schema.time!r} is read as {schema.time_unit} since 1970, which puts it before "
                 "1974; check dataset.time_unit, or write dates like 2024-05-31"

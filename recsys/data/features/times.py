@@ -11,6 +11,7 @@ from recsys.config.dataset import TIME_UNITS
 from recsys.data.arrays import null_where
 from recsys.data.errors import DataError
 from recsys.data.features.values import first_failure, refuse
+from recsys.data.schema import Schema
 
 SECOND = TIME_UNITS["s"]
 # A count since 1970 in too coarse a unit, or a date written as a number, falls before this, in 1973.
@@ -22,9 +23,9 @@ _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d\d?)?$"
 _ZONED = r"[T ]\d\d[\d:.]*(Z|[-+]\d\d(:?\d\d)?)$"
 
 
-def read_times(column: pa.Array, name: str, unit: str) -> np.ndarray:
-    """int64. Numbers count in `unit`, and a time with no zone is in UTC."""
-    kind = column.type
+def read_times(column: pa.Array, schema: Schema) -> np.ndarray:
+    """int64. Numbers count in the schema's unit, and a time with no zone is in UTC."""
+    kind, name, unit = column.type, str(schema.time), schema.time_unit.replace("auto", "s")
     refuse(np.asarray(pc.is_null(column, nan_is_null=True)), column, name, "a time")
     if pa.types.is_floating(kind):
         values = column.to_numpy()

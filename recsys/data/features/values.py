@@ -52,9 +52,10 @@ def read_labels(column: pa.Array, schema: Schema) -> np.ndarray:
         refuse(np.asarray(pc.equal(words, "")), column, name, "a label")
         found = words.unique().to_pylist()
         # A model that was trained on two words, or on -1 and 1, also takes 0 and 1.
-        are_words = schema.negative is not None and _PLAIN_LABELS.isdisjoint({positive, schema.negative})
+        negative = next(iter(schema.negatives), None)
+        are_words = negative is not None and _PLAIN_LABELS.isdisjoint({positive, negative})
         if not ((are_words or positive == "1") and {*found} <= _PLAIN_LABELS):
-            both = [positive, schema.negative or next((word for word in found if word != positive), positive)]
+            both = [positive, negative or next((word for word in found if word != positive), positive)]
             expected = f"{both[0]!r}, which is dataset.positive, or the label's one other value {both[1]!r}"
             refuse(~np.asarray(pc.is_in(words, pa.array(both))), column, name, expected)
             return np.asarray(pc.equal(words, positive)).astype(np.float32)
