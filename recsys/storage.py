@@ -23,7 +23,7 @@ from recsys.errors import UserError
 Manifest = dict[str, Any]
 
 _CHECKSUMS: dict[str, Any] = {"sha256": hashlib.sha256, "xxh128": xxhash.xxh128}
-_WRITER_LOCK = ".writer"
+_WRITER_LOCK, _DISCARDED = ".writer", ".discarded"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -41,29 +41,72 @@ class NoRoomError(OSError):
 
 
 @contextmanager
+def temporary_folder(parent: Path | None = None, prefix: str = ".temporary-") -> Iterator[Path]:
+    """A folder for the block, which only its owner can read. By default it is in the system's temporary one.
+
+    On NFS and Windows a file that is still mapped cannot be removed. That is no error: it stays until
+    `remove_abandoned_drafts` finds it. So if `parent` is within a draft, the folder goes beside that.
+    """
+    if parent is not None:
+        parent = next((own for own in parent.parents if _is_a_writers(own)), parent)
+    folder = TemporaryDirectory(dir=parent, prefix=prefix, ignore_cleanup_errors=True)
+    try:
+        yield Path(folder.name)
+    finally:
+        folder.cleanup()
+        discard(Path(folder.name))
+
+
+def discard(folder: Path) -> None:
+    """Remove what can be removed now, and mark the rest for `remove_abandoned_drafts`."""
+    shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):  # As a rule, it is gone.
+        (folder / _DISCARDED).touch()
+
+
+@contextmanager
 def atomic_path(target: Path, *, update: bool = False) -> Iterator[Path]:
     """Yield a path to create, as a file or a folder. If the block succeeds, it becomes `target`.
 
     An existing file is replaced. An existing folder with anything in it is an `OSError`, unless `update` is
     set: then the new files replace those of the same names, and the others stay.
     """
+    with _draft_of(target) as draft:
+        yield draft
+        for path in (draft, *draft.rglob("*")):
+            _sync(path)
+        if update and target.is_dir():
+            for name in list_files(draft):
+                inside(target, name).parent.mkdir(exist_ok=True)
+                (draft / name).replace(target / name)
+        else:
+            draft.replace(target)
+
+
+def write_file(path: Path, write: Callable[[Path], object], *, replace: bool) -> Path:
+    """Have `write` create a file, which appears whole, and return its path.
+
+    Without `replace` it takes the first free name of `path`, `STEM_2.SUFFIX` and so on.
+    """
+    target = path.resolve() if replace else path
+    with _draft_of(target) as draft:
+        write(draft)
+        _sync(draft)
+        for name in () if replace else numbered(Path(path.stem)):
+            with suppress(FileExistsError):  # Creating it settles which of several writers gets the name.
+                (path := target.with_name(f"{name}{target.suffix}")).touch(exist_ok=False)
+                break
+        draft.replace(target if replace else path)
+    return path
+
+
+@contextmanager
+def _draft_of(target: Path) -> Iterator[Path]:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         remove_abandoned_drafts(target.parent, f"{target.name}-")
-        with (
-            TemporaryDirectory(dir=target.parent, prefix=f".{target.name}-") as scratch,
-            FileLock(Path(scratch, _WRITER_LOCK)),
-        ):
-            draft = Path(scratch, target.name)
-            yield draft
-            for path in (draft, *draft.rglob("*")):
-                _sync(path)
-            if update and target.is_dir():
-                for name in list_files(draft):
-                    inside(target, name).parent.mkdir(exist_ok=True)
-                    (draft / name).replace(target / name)
-            else:
-                draft.replace(target)
+        with temporary_folder(target.parent, f".{target.name}-") as scratch, FileLock(scratch / _WRITER_LOCK):
+            yield scratch / target.name
             _sync(target.parent)
     except OSError as error:
         if error.errno in _NO_ROOM:
@@ -82,24 +125,32 @@ def write_json(path: Path, content: object) -> None:
 
 def remove_folder(folder: Path) -> None:
     """Out of sight first, so that a kill leaves no half of it."""
-    with TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}-") as trash:
-        folder.rename(Path(trash, folder.name))
+    with temporary_folder(folder.parent, f".{folder.name}-") as trash:
+        folder.rename(trash / folder.name)
 
 
 def remove_drafts(folder: Path, targets: str) -> None:
     """For the holder of `folder`: delete what killed writers left of the targets that match a glob."""
     for scratch in folder.glob(f".{targets}-*"):
-        shutil.rmtree(scratch, ignore_errors=True)
+        discard(scratch)
 
 
 def remove_abandoned_drafts(folder: Path, start: str = "") -> None:
-    """For anyone: those whose writer has died, among the drafts of the targets whose names `start` so."""
-    # A draft is begun under its writer's lock, which the system drops when the writer is killed.
+    """For anyone: those that are discarded or have no live writer, of targets whose names `start` so."""
     for scratch in folder.glob(f".{glob.escape(start)}*"):
         with suppress(OSError):  # It is in use, or is another user's.
-            if {_WRITER_LOCK, scratch.name[1:].rpartition("-")[0]} == set(os.listdir(scratch)):
+            if (scratch / _DISCARDED).exists():
+                discard(scratch)
+            elif _is_a_writers(scratch):
+                # A draft is begun under its writer's lock, which the system drops when the writer is killed.
                 with FileLock(scratch / _WRITER_LOCK).acquire(blocking=False):
-                    shutil.rmtree(scratch)
+                    discard(scratch)
+
+
+def _is_a_writers(folder: Path) -> bool:
+    """Whether it is the hidden folder around a draft that has been begun."""
+    names = (_WRITER_LOCK, folder.name[1:].rpartition("-")[0])
+    return folder.name.startswith(".") and all(name and (folder / name).exists() for name in names)
 
 
 def numbered(path: Path) -> Iterator[Path]:

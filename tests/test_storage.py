@@ -1,9 +1,23 @@
 import errno
 import json
+import os
+from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 
-from recsys.storage import Fields, Format, StorageError, atomic_path, inside
+from recsys.storage import (
+    Fields,
+    Format,
+    StorageError,
+    atomic_path,
+    inside,
+    list_files,
+    remove_abandoned_drafts,
+    remove_folder,
+    temporary_folder,
+    write_file,
+)
 
 BOX = Format("box", "box.json")
 
@@ -38,6 +52,50 @@ def test_a_killed_writer_s_draft_is_removed_and_a_live_one_s_is_not(tmp_path):
         with atomic_path(tmp_path / "note") as second:
             second.write_text("second")
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"note": "first"}
+
+
+def test_writers_that_replace_nothing_each_get_a_name(tmp_path):
+    def slow(draft):
+        draft.write_text("slow")
+        assert write_file(path, lambda own: own.write_text("quick"), replace=False) == path
+
+    path = tmp_path / "a.b.csv"
+    assert write_file(path, slow, replace=False) == tmp_path / "a.b_2.csv"
+    assert {own.name: own.read_text() for own in tmp_path.iterdir()} == {
+        "a.b.csv": "quick",
+        "a.b_2.csv": "slow",
+    }
+
+
+@contextmanager
+def still_mapped(name):
+    """As on NFS and Windows, the files of this name cannot be removed."""
+    unlink = os.unlink
+
+    def busy(path, **options):
+        if os.path.basename(path) == name:
+            raise OSError(errno.EBUSY, "Device or resource busy")
+        unlink(path, **options)
+
+    with mock.patch("os.unlink", busy):
+        yield
+
+
+def test_a_file_that_cannot_be_removed_yet_fails_nothing_and_is_removed_later(box, tmp_path):
+    with still_mapped("a"):
+        remove_folder(box)
+        with atomic_path(box) as draft:
+            draft.mkdir()
+            with temporary_folder(draft) as staging, temporary_folder(staging) as inner:
+                (staging / "a").write_text("staged")
+                (inner / "a").write_text("staged")
+            (draft / "b").write_text("beans")
+            BOX.write(draft, {})
+    assert list_files(box) == ["b", "box.json"]
+    assert list(BOX.read(box)["files"]) == ["b"]
+    assert len(list(tmp_path.rglob("a"))) == 3
+    remove_abandoned_drafts(tmp_path)
+    assert list(tmp_path.iterdir()) == [box]
 
 
 def test_any_changed_byte_is_refused_by_name_or_changes_nothing(box):
