@@ -22,7 +22,8 @@ from recsys.inference import Predictor, load
 from recsys.inference.export import export_model
 from recsys.inference.importance import permutation_importance
 from recsys.models.description import name_tower
-from recsys.storage import numbered
+from recsys.models.stored import SYNTHETIC, SYNTHETIC_NOTICE
+from recsys.storage import numbered, write_file
 from recsys.training.reporting.picture import check_chart, write_importance
 from recsys.training.run_folder import DEFAULT_PARENT, RunFolder
 
@@ -73,6 +74,8 @@ class Run:
             settings["device"] = str(settings["device"])
         self._name_tower()
         path, report = export(self._folder, instantiate(ExportSettings, as_literal(settings)))
+        if report["data_source"] == SYNTHETIC:
+            warnings.warn(SYNTHETIC_NOTICE, DataWarning, stacklevel=2)
         if report["not_scored"] is not None:
             warnings.warn(f"accuracy was not measured: {report['not_scored']}", DataWarning, stacklevel=2)
         return path
@@ -116,9 +119,19 @@ def evaluate(
     if importance:
         scores["importance"] = permutation_importance(predictor, rows, form)
     if isinstance(chart, Path):
-        regressions = [str(task.label) for task in predictor.model.tasks.members if task.is_regression]
-        write_importance(chart.resolve(), scores["importance"], regressions)
+        draw_importance(predictor, scores["importance"], chart, replace=True)
     return scores
+
+
+def draw_importance(
+    predictor: Predictor, importance: Mapping[str, Mapping[str, float]], path: Path, *, replace: bool
+) -> Path:
+    """Returns the chart's path. Without `replace` that is numbered, if `path` is taken."""
+    regressions = [str(task.label) for task in predictor.model.tasks.members if task.is_regression]
+    note = SYNTHETIC_NOTICE if predictor.synthetic_mark else ""
+    return write_file(
+        path, lambda draft: write_importance(draft, importance, regressions, note), replace=replace
+    )
 
 
 def latest_run() -> Path | None:
@@ -170,7 +183,7 @@ def _find_rows(run: RunFolder, source: str, encoder: FeatureEncoder, add_counts:
     except (ValueError, TypeError, KeyError) as error:
         raise DataError(f"cannot read the dataset's settings from {run.config}: {error}") from error
     # The same kind of rows as then, whether or not the download works today.
-    changes: dict[str, Any] = {"name": "synthetic"} if source == "synthetic" else {"allow_synthetic": False}
+    changes: dict[str, Any] = {"name": "synthetic"} if source == SYNTHETIC else {"allow_synthetic": False}
     # The source is the absolute form of the path, so it tells what relative paths were relative to.
     if dataset.path is not None and source.endswith(suffix := f"/{Path(dataset.path)}"):
         origin = Path(source.removesuffix(suffix) or "/")

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from recsys.cli.launch import launch, named_or_latest
+from recsys.cli.launch import launch, named_or_latest, show_if_synthetic
 from recsys.config.composing import Values, instantiate
 from recsys.config.settings import EvaluateSettings
 from recsys.display import show
@@ -15,30 +15,28 @@ def main() -> None:
 def _evaluate(values: Values) -> None:
     from tabulate import tabulate
 
-    from recsys.api.run import evaluate
+    from recsys.api.run import draw_importance, evaluate
     from recsys.devices import choose_device
-    from recsys.inference.results import check_output
-    from recsys.metrics import Scores
-    from recsys.storage import conforming, write_json
+    from recsys.inference import load
+    from recsys.inference.results import check_output, scores_in
+    from recsys.storage import write_json
 
     settings = instantiate(EvaluateSettings, values)
     device = choose_device(settings.device)
     output = None if settings.output is None else Path(settings.output).expanduser()
     if output is not None:
         check_output(output)
-    beside = Path("importance.png") if output is None else output.with_suffix(".png")
-    chart = settings.chart or (beside if settings.importance else None)
-    model = named_or_latest(settings.run, "Model")
-    scores = evaluate(
-        model, settings.input, device=device, importance=settings.importance, chart=chart, **settings.form
-    )
+    predictor, chart = load(named_or_latest(settings.run, "Model"), device=device), settings.chart
+    scores = evaluate(predictor, settings.input, importance=settings.importance, chart=chart, **settings.form)
     if output is not None:
         write_json(output.resolve(), scores)
-    if importance := scores.pop("importance", None):
+    if importance := scores.get("importance"):
         rows = [[name, *costs.values()] for name, costs in importance.items()]
         headers = ["Shuffled", *next(iter(importance.values()))]
         print(f"\n{tabulate(rows, headers, 'plain', '+.4f', disable_numparse=[0])}\n")
-        show(Chart=Path(str(chart)))
-    show(Metrics=conforming(Scores, scores).in_full())
+        beside = Path("importance.png") if output is None else output.with_suffix(".png")
+        show(Chart=Path(chart) if chart else draw_importance(predictor, importance, beside, replace=False))
+    show(Metrics=scores_in(scores).in_full())
     if output is not None:
         show(Output=output)
+    show_if_synthetic(predictor.data_source)

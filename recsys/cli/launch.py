@@ -123,6 +123,13 @@ def override(key: str, path: Path) -> str:
     return shlex.quote(f"{key}={text}")
 
 
+def show_if_synthetic(data_source: str | None) -> None:
+    from recsys.models.stored import SYNTHETIC, SYNTHETIC_NOTICE
+
+    if data_source == SYNTHETIC:
+        show(Warning=SYNTHETIC_NOTICE)
+
+
 def named_or_latest(run: str | None, title: str) -> Path:
     """The folder that the setting `run` stands for, which is shown under `title`."""
     from recsys.api.run import latest_run

@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from recsys.cli.launch import launch, named_or_latest, sibling_command
+from recsys.cli.launch import launch, named_or_latest, show_if_synthetic, sibling_command
 from recsys.config.composing import Values, instantiate
 from recsys.config.settings import PredictSettings
 from recsys.display import show
@@ -19,9 +19,10 @@ def _predict(values: Values) -> None:
     from recsys.inference.results import write_predictions
 
     settings = instantiate(PredictSettings, values)
-    device, output = choose_device(settings.device), Path(settings.output).expanduser()
+    device = choose_device(settings.device)
+    named = None if settings.output is None else Path(settings.output).expanduser()
     predictor = load(named_or_latest(settings.run, "Model"), device=device)
-    rows, scores = write_predictions(predictor, settings.input, output, settings.form, settings.keep)
+    output, rows, scores = write_predictions(predictor, settings.input, named, settings.form, settings.keep)
     if predictor.encoder.schema.timelines:
         metrics = f"none, as no label is read; {sibling_command('evaluate')} replays the log"
     elif scores and (scores.tasks or scores.rows == rows):
@@ -29,3 +30,4 @@ def _predict(values: Values) -> None:
     else:
         metrics = f"none, as {'only some' if scores else 'no'} rows have a label"
     show(Output=f"{shlex.quote(str(output))}, {rows:,} rows", Metrics=metrics)
+    show_if_synthetic(predictor.data_source)

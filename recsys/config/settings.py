@@ -35,6 +35,7 @@ _SELECTABLE = dict.fromkeys(("binary", "soft"), ("auc", "gauc", "ndcg", "pr_auc"
 }
 MEAN = "mean"
 MOST_AUTO_EPOCHS = 100
+_AUTO_BITS_AUC_DROP = 0.001
 OPTIMIZERS = ("sgd", "adagrad", "rowwise_adagrad", "adam")
 
 
@@ -280,7 +281,7 @@ class ExportSettings:
     run: str | None = None
     output_dir: str | None = None
     bits: str = "8"
-    max_auc_drop: float = 0.001
+    max_auc_drop: float | None = None
     search_range: bool = False
     prune_below: int = 0
     max_rows: int = 500_000
@@ -290,7 +291,9 @@ class ExportSettings:
     def __post_init__(self) -> None:
         _require_folders(self, "run", "output_dir")
         require("bits", self.bits, self.bits in ("8", "4", "2", AUTO), "8, 4, 2 or auto")
-        require("max_auc_drop", self.max_auc_drop, 0 <= self.max_auc_drop <= 1, "from 0 to 1")
+        if self.max_auc_drop is None and self.bits == AUTO:
+            object.__setattr__(self, "max_auc_drop", _AUTO_BITS_AUC_DROP)
+        require("max_auc_drop", self.max_auc_drop, 0 <= (self.max_auc_drop or 0) <= 1, "from 0 to 1, or null")
         require("prune_below", self.prune_below, self.prune_below >= 0, "at least 0")
         require("max_rows", self.max_rows, self.max_rows >= 1, "at least 1")
 
@@ -331,7 +334,6 @@ class EvaluateSettings(_ScoringSettings):
 
 @dataclass(frozen=True)
 class PredictSettings(_ScoringSettings):
-    output: str = "predictions.csv"
     keep: list[str] = field(default_factory=list)
     _suffixes = (".csv", ".parquet")
 

@@ -48,8 +48,9 @@ def export_model(
         data = find_rows(encoder, settings.prune_below > 0)
         scorer = Scorer(model, data, recorded, settings)
     except DataError as error:
-        if settings.bits == AUTO:
-            raise DataError(f"bits=auto needs the run's validation rows: {error}") from error
+        if settings.max_auc_drop is not None:
+            setting = "bits=auto" if settings.bits == AUTO else "max_auc_drop"
+            raise DataError(f"{setting} needs the run's validation rows: {error}") from error
         not_scored = str(error)
 
     def counts(table: str) -> np.ndarray:
@@ -72,6 +73,8 @@ def export_model(
         )
     except ValueError as error:  # It names a row that these bits cannot hold.
         raise ConfigError(str(error)) from error
+    if scorer is not None and settings.bits != AUTO:
+        scorer.check_budget(tables)
 
     with atomic_path(target) as draft:
         draft.mkdir()

@@ -25,7 +25,16 @@ from recsys.inference.replay import BATCH_SIZES
 from recsys.inference.scoring import RequestScorer
 from recsys.models import ClickModel, NamedTower
 from recsys.models.description import ModelDescription
-from recsys.models.stored import ARTIFACT, ENCODER_FOLDER, MODEL, PROGRAM_FILE, copy_to, map_model
+from recsys.models.stored import (
+    ARTIFACT,
+    ENCODER_FOLDER,
+    MODEL,
+    PROGRAM_FILE,
+    SYNTHETIC,
+    SYNTHETIC_NOTICE,
+    copy_to,
+    map_model,
+)
 from recsys.storage import Format, MissingFileError, StorageError, inside
 
 _REQUEST_ROWS = 8192
@@ -40,16 +49,25 @@ class Predictor:
 
     Attributes:
         names: Those of its outputs, in order.
+        data_source: "synthetic", or where its training rows came from.
         requests: Encodes a few rows, which `score` turns into predictions. Neither warns of anything.
     """
 
-    def __init__(self, model: ClickModel, encoder: FeatureEncoder, device: torch.device) -> None:
-        self.model, self.encoder, self.device = model, encoder, device
+    def __init__(
+        self, model: ClickModel, encoder: FeatureEncoder, device: torch.device, data_source: str | None = None
+    ) -> None:
+        self.model, self.encoder, self.device, self.data_source = model, encoder, device, data_source
         self.names = model.tasks.labels if model.tasks.named else ["probability"]
         self.requests, self.score = RequestEncoder(encoder), RequestScorer(model, encoder.layout, device)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.model, self.encoder, self.device)  # Without the caches and graphs.
+        # Without the caches and graphs.
+        return type(self), (self.model, self.encoder, self.device, self.data_source)
+
+    @property
+    def synthetic_mark(self) -> dict[str, str]:
+        """What its results carry if it was trained on generated rows. Otherwise it is empty."""
+        return {"data_source": SYNTHETIC} if self.data_source == SYNTHETIC else {}
 
     def predict(
         self, rows: Any, *, context: Mapping[str, Any] | None = None, **form: str | None
@@ -122,7 +140,7 @@ class Predictor:
         for outputs, batch in self.outputs(rows, form, labels=True):
             self.require_labels(batch)
             metrics.update(outputs, batch)
-        return metrics.compute().as_dict()
+        return metrics.compute().as_dict() | self.synthetic_mark
 
     def require_labels(self, batch: Batch) -> None:
         if batch.labels is None:
@@ -162,8 +180,11 @@ class Predictor:
 def load(path: str | PathLike[str], *, device: Device = None) -> Predictor:
     """Open an exported artifact, or a run's folder. The device is by default a GPU, if there is one."""
     device = _device_for(device)
-    model, _, encoder = open_model(*find_model(Path(path).expanduser()))
-    return Predictor(copy_to(model, device), encoder, device)
+    folder, kind = find_model(Path(path).expanduser())
+    model, _, encoder = open_model(folder, kind)
+    if (source := kind.read(folder).get("data_source")) == SYNTHETIC:
+        warn(SYNTHETIC_NOTICE)
+    return Predictor(copy_to(model, device), encoder, device, source)
 
 
 def _device_for(given: Device) -> torch.device:

@@ -1,10 +1,11 @@
-"""Files of predictions and of scores. They replace earlier ones, and never the input or other data."""
+"""Files of predictions and of scores. One that the user names replaces an earlier one, and no other data."""
 
 import csv
 import io
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,9 @@ from recsys.display import progress_bar
 from recsys.errors import ConfigError, require
 from recsys.inference.predictor import Predictor
 from recsys.metrics import Scores
-from recsys.storage import atomic_path
+from recsys.storage import conforming, write_file
+
+DEFAULT_OUTPUT = Path("predictions.csv")
 
 
 def check_output(path: Path, columns: Sequence[str] = ()) -> None:
@@ -33,37 +36,50 @@ def check_output(path: Path, columns: Sequence[str] = ()) -> None:
         raise ConfigError(f"output {str(path)!r} exists and holds more than {kind}; name another file")
 
 
-def write_predictions(
-    predictor: Predictor, rows: Any, path: Path, form: Mapping[str, Any], keep: Sequence[str] = ()
-) -> tuple[int, Scores | None]:
-    """A `.csv` or `.parquet` file, with the input's columns `keep` first.
+def scores_in(result: Mapping[str, Any]) -> Scores:
+    """Those of what `evaluate` returns, without the rest that it says."""
+    return conforming(Scores, {own.name: result[own.name] for own in fields(Scores) if own.name in result})
 
-    Returns the number of rows, and the scores of those that have a label.
+
+def write_predictions(
+    predictor: Predictor, rows: Any, output: Path | None, form: Mapping[str, Any], keep: Sequence[str] = ()
+) -> tuple[Path, int, Scores | None]:
+    """A `.csv` or `.parquet` file, with the input's columns `keep` first. With no `output`, a new file.
+
+    Returns its path, the number of rows, and the scores of those that have a label.
     """
-    tasks, names, as_csv = predictor.model.tasks, [*keep, *predictor.names], path.suffix.lower() == ".csv"
+    tasks, names, path = predictor.model.tasks, [*keep, *predictor.names], output or DEFAULT_OUTPUT
     require(
         "keep", keep, len({*names}) == len(names), f"distinct columns, none named {listed(predictor.names)}"
     )
-    check_output(path, names)
-    if path.exists() and any(map(path.samefile, find_files(rows))):
-        raise ConfigError(f"output {str(path)!r} is part of the input; name another file")
-    metrics, count = tasks.metrics(sync_on_compute=False), 0
+    if output is not None:
+        check_output(output, names)
+        if output.exists() and any(map(output.samefile, find_files(rows))):
+            raise ConfigError(f"output {str(output)!r} is part of the input; name another file")
+    metrics, count, as_csv = tasks.metrics(sync_on_compute=False), 0, path.suffix.lower() == ".csv"
     kept = _KeptColumns(rows, predictor.encoder.schema.with_form(form), keep, as_text=as_csv)
-    schema = pa.schema([*kept.schema, *((name, pa.float32()) for name in predictor.names)])
-    with (
-        atomic_path(path.resolve()) as draft,
-        _open_writer(draft, schema, as_csv=as_csv) as writer,
-        progress_bar(desc="Predicting", unit=" rows", unit_scale=True, delay=2) as bar,
-    ):
-        # Labels would feed the histories and rates of later rows, which is for evaluation to do.
-        for outputs, batch in predictor.outputs(rows, form, labels=not predictor.encoder.schema.timelines):
-            columns = tasks.predict(outputs).view(len(outputs), len(predictor.names)).T.contiguous().numpy()
-            writer.write_table(pa.table([*kept.take(len(outputs)), *columns], schema=schema))
-            if batch.labels is not None:
-                metrics.update(outputs, batch)
-            count += len(outputs)
-            bar.update(len(outputs))
-    return count, metrics.compute() if metrics.rows else None
+    predicted = ((name, pa.float32()) for name in predictor.names)
+    schema = pa.schema([*kept.schema, *predicted], predictor.synthetic_mark or None)
+
+    def write(draft: Path) -> None:
+        nonlocal count
+        with (
+            _open_writer(draft, schema, as_csv=as_csv) as writer,
+            progress_bar(desc="Predicting", unit=" rows", unit_scale=True, delay=2) as bar,
+        ):
+            # Labels would feed the histories and rates of later rows, which is for evaluation to do.
+            for outputs, batch in predictor.outputs(
+                rows, form, labels=not predictor.encoder.schema.timelines
+            ):
+                columns = tasks.predict(outputs).view(len(outputs), len(predictor.names)).T.contiguous()
+                writer.write_table(pa.table([*kept.take(len(outputs)), *columns.numpy()], schema=schema))
+                if batch.labels is not None:
+                    metrics.update(outputs, batch)
+                count += len(outputs)
+                bar.update(len(outputs))
+
+    path = write_file(path, write, replace=output is not None)
+    return path, count, metrics.compute() if metrics.rows else None
 
 
 class _KeptColumns:
@@ -138,8 +154,6 @@ def _holds_results(path: Path, columns: Sequence[str]) -> bool:
         if path.suffix.lower() == ".csv":
             return file.readline(100_000).strip() == _header(columns).strip()
         if path.suffix.lower() == ".json":
-            stored = dict(json.loads(file.read(10_000_000)))
-            stored.pop("importance", None)
-            return bool(Scores(**stored))
+            return bool(scores_in(dict(json.loads(file.read(10_000_000)))))
         return pa.parquet.read_schema(file).names == list(columns)
     return False

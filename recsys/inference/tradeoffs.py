@@ -215,10 +215,8 @@ class Scorer:
         if "valid" not in self.before:
             raise ConfigError("bits=auto needs validation rows, but the run had none; give bits=8")
         before, batches, tables = self.before["valid"], self._batches["valid"], self._model.tables
-        for label, own in (before.tasks or {"": before}).items():
-            if own.auc_undefined or not own.error:
-                cause = f"{label and f'for {label} '}{own.auc_undefined or 'there are no rows'}"
-                raise ConfigError(f"bits=auto needs a validation AUC, but {cause}; give bits=8")
+        if cause := _why_no_auc(before):
+            raise ConfigError(f"bits=auto needs a validation AUC, but {cause}; give bits=8")
         bags = [self._model.bags(batch.sparse) for batch in batches]
         candidates = Candidates(tables, bags, masks, search_range=self._settings.search_range)
         probe = batches[:_PROBE_BATCHES]
@@ -230,13 +228,38 @@ class Scorer:
         def disturbance(bits: Bits) -> float:
             return float((self._logits(candidates.build(bits), probe) - exact).square().mean())
 
+        assert self._settings.max_auc_drop is not None
         return choose_bits(candidates.sizes, auc_drop, disturbance, self._settings.max_auc_drop)
+
+    def check_budget(self, tables: nn.Module) -> None:
+        """Refuse tables that lose over `max_auc_drop` on the validation rows, or else on the test rows."""
+        if (budget := self._settings.max_auc_drop) is None:
+            return
+        split = next(iter(self.before), None)
+        if split is None or _why_no_auc(self.before[split]):
+            cause = "the run had none" if split is None else _why_no_auc(self.before[split])
+            raise ConfigError(f"max_auc_drop needs an AUC on held-out rows, but {cause}; leave it out")
+        drop = self.before[split].worst_loss(self.scores(tables, split, grouped=False))
+        if not drop <= budget:
+            title = "validation" if split == "valid" else split
+            raise ConfigError(
+                f"bits={self._settings.bits} loses {drop:.2g} of a {title} score, more than "
+                f"max_auc_drop={budget}; raise it, give bits=auto, or lower prune_below if that is set"
+            )
 
     @torch.no_grad()
     def _logits(self, tables: nn.Module, batches: Sequence[Batch]) -> Tensor:
         inputs = ((batch.dense, tables(self._model.bags(batch.sparse))) for batch in batches)
         device = self._device
         return torch.cat([self._tower(dense.to(device), pooled.to(device)) for dense, pooled in inputs]).cpu()
+
+
+def _why_no_auc(scores: Scores) -> str | None:
+    """None if every task has an AUC or, for a regression, an error."""
+    for label, own in (scores.tasks or {"": scores}).items():
+        if own.auc_undefined or not own.error:
+            return f"{label and f'for {label} '}{own.auc_undefined or 'there are no rows'}"
+    return None
 
 
 def _sample(split: Split, max_rows: int) -> list[Batch]:

@@ -2,7 +2,6 @@
 
 import json
 import math
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
@@ -24,6 +23,8 @@ ARTIFACT = Format("artifact", "manifest.json", remedy="export it again")
 WEIGHTS_FILE = "weights.safetensors"
 ENCODER_FOLDER = "encoder"
 PROGRAM_FILE = "program.pt2"
+SYNTHETIC = "synthetic"  # The `data_source` of generated rows.
+SYNTHETIC_NOTICE = "the model was trained on synthetic rows, so its scores say nothing about real clicks"
 
 
 class StreamedWeight(NamedTuple):
@@ -83,11 +84,11 @@ def map_model(folder: Path, kind: Format) -> tuple[ClickModel, ModelDescription]
         raise StorageError(f"{path} does not fit the model: {' '.join(str(error).split())}") from error
     if description.probe is not None:
         now = description.outputs_of(model.tower).float().flatten()
-        if not torch.allclose(now, now.new_tensor(description.probe), rtol=1e-3, atol=1e-3, equal_nan=True):
-            warnings.warn(
-                f"{description.target} does not compute what it did when {folder} was trained, so "
-                "predictions will differ; has the class been changed or defined again?",
-                stacklevel=2,
+        then = now.new_tensor(description.probe)
+        if now.shape != then.shape or not torch.allclose(now, then, rtol=1e-3, atol=1e-3, equal_nan=True):
+            raise StorageError(
+                f"{description.target} does not compute what it did when {folder} was trained; restore the "
+                "class as it was then, or train again. It must keep all its state in its state_dict"
             )
     return model.eval(), description
 

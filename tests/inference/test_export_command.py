@@ -91,6 +91,29 @@ def test_auto_bits_stay_within_the_budget(report_of, run):
         assert searched["tables"][name]["relative_error"] < table["relative_error"]
 
 
+def test_a_budget_that_is_given_holds_for_any_bits(export, report_of, run, own_run, tmp_path):
+    drop = auc_drop(report_of(run, "unlimited", "bits=2"), "valid")
+    assert drop > 0.001
+    assert (
+        report_of(run, "within", "bits=2", f"max_auc_drop={drop * 1.01}")["settings"]["max_auc_drop"] > drop
+    )
+    for arguments in (
+        ("bits=2", f"max_auc_drop={drop * 0.99}"),
+        ("prune_below=1000000", "max_auc_drop=0.001"),
+    ):
+        assert (
+            "of a validation score, more than max_auc_drop"
+            in export(f"run={run}", "output_dir=no", *arguments).err
+        )
+    assert "max_auc_drop needs the run's validation rows" in export("run=run", "max_auc_drop=0.5").err
+    shutil.copy(run.parents[1] / "shop.parquet", tmp_path)
+    metrics = json.loads((own_run / "metrics.json").read_text())
+    for absent, message in ((["valid"], "of a test score"), (["valid", "test"], "the run had none")):
+        (own_run / "metrics.json").write_text(json.dumps(metrics | dict.fromkeys(absent)))
+        assert message in export("run=run", "output_dir=no", "prune_below=1000000", "max_auc_drop=0.01").err
+    assert not (tmp_path / "no").exists()
+
+
 def test_pruning_drops_rare_rows_where_that_saves_bytes(report_of, run):
     counts = FeatureEncoder.load(run / "model" / "encoder").row_counts("user")
     tables = report_of(run, "pruned", "prune_below=10")["tables"]

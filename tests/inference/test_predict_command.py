@@ -43,6 +43,15 @@ def test_an_unlabelled_csv_gives_what_parquet_gives(predict, tmp_path):
     assert lines == (tmp_path / "expected.csv").read_text().splitlines()
 
 
+def test_with_no_output_no_file_is_replaced(predict, tmp_path):
+    (tmp_path / "predictions_2.csv").write_text("my notes")
+    pyarrow.parquet.write_table(shop_rows(7), tmp_path / "other.parquet")
+    assert "predictions.csv, 40 rows" in predict("input=rows.parquet").out
+    assert "predictions_3.csv, 7 rows" in predict("input=other.parquet").out
+    lines = {path.name: len(path.read_text().splitlines()) for path in tmp_path.glob("*.csv")}
+    assert lines == {"predictions.csv": 41, "predictions_2.csv": 1, "predictions_3.csv": 8}
+
+
 def test_a_column_of_unknown_ids_is_scored_with_a_warning(predict, tmp_path):
     rows = shop_rows(40).to_pydict() | {"user": [f"User {number}" for number in range(40)]}
     pyarrow.parquet.write_table(pyarrow.table(rows), tmp_path / "respelled.parquet")
@@ -63,7 +72,7 @@ def test_a_column_of_unknown_ids_is_scored_with_a_warning(predict, tmp_path):
         (["input=rows.parquet", "run=."], "give the folder of an artifact or of a finished run"),
         (["input=rows.parquet", "output=new.csv", "keep=[id]"], "column 'id' is missing"),
         (["input=rows.parquet", "keep=[probability]"], "keep must be distinct columns"),
-        (["input=predictions.csv"], "is part of the input"),
+        (["input=predictions.csv", "output=predictions.csv"], "is part of the input"),
         (["input=short.parquet"], "column 'user' is missing"),
         (["input=bad.csv"], "bad.csv, line 3: column 'price' holds 'cheap'"),
     ],

@@ -42,8 +42,7 @@ def _drawing(
     ):
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
         yield (figure := Figure(figsize=size))
-        with atomic_path(path) as draft:
-            figure.savefig(draft, metadata=metadata)
+        figure.savefig(path, format="png", metadata=metadata)
 
 
 def write_picture(
@@ -54,7 +53,7 @@ def write_picture(
     valid = progress.history[-1].valid
     labels = list((valid or test or Scores(None, None, 0)).tasks)[:_MOST_TASKS]
     width, height = (15, 3.6 * (len(labels) + 1) + 1.3) if labels else (11, 8.5)
-    with _drawing(path, (width, height), {"data_source": source}) as figure:
+    with atomic_path(path) as draft, _drawing(draft, (width, height), {"data_source": source}) as figure:
         edges = {"bottom": 0.6 / height, "top": 1 - 1.2 / height}
         figure.subplots_adjust(left=0.08, right=0.97, wspace=0.22, hspace=0.32, **edges)
         title = textwrap.fill(f"data_source: {source}", _TITLE_COLUMNS, max_lines=_TITLE_LINES)
@@ -76,7 +75,7 @@ def write_picture(
 
 
 def check_chart(path: Path) -> None:
-    """A chart replaces an earlier one, and no other file."""
+    """A chart that the user names replaces an earlier one, and no other file."""
     require("chart", str(path), path.suffix.lower() == ".png", "a .png file")
     if path.exists():
         with path.open("rb") as file:
@@ -87,7 +86,7 @@ def check_chart(path: Path) -> None:
 
 
 def write_importance(
-    path: Path, importance: Mapping[str, Mapping[str, float]], regressions: Collection[str]
+    path: Path, importance: Mapping[str, Mapping[str, float]], regressions: Collection[str], note: str
 ) -> None:
     features = list(importance)[:_MOST_FEATURES][::-1]
     labels = list(importance[features[0]])[:_MOST_TASKS]
@@ -95,7 +94,7 @@ def write_importance(
         path, (2.5 + 3.2 * len(labels), 1.5 + 0.25 * len(features)), {"Title": _CHART_MARK}
     ) as figure:
         figure.set_layout_engine("constrained")
-        figure.suptitle("What shuffling each feature costs")
+        figure.suptitle("What shuffling each feature costs" + (note and f"\n({note})"), wrap=True)
         for label, axes in zip(
             labels, figure.subplots(1, len(labels), sharey=True, squeeze=False)[0], strict=True
         ):
