@@ -128,7 +128,7 @@ def test_warnings(tmp_path):
         "dwell": ratings + random.rand(400),
         "row": range(400),
     }
-    columns |= {"noise": random.rand(400), "user": random.randint(0, 150, 400), "tags": ["a;b"] * 400}
+    columns |= {"noise": random.rand(400), "user": random.randint(0, 150, 400), "tags": ["a"] * 400}
     columns |= {"genres": ["a|b"] * 400, "zone": random.randint(0, 3, 400) * 1.0}
     pa.parquet.write_table(pa.table(columns), tmp_path / "a.parquet")
     summary = prepare(custom(tmp_path / "a.parquet")).summary
@@ -139,7 +139,7 @@ def test_warnings(tmp_path):
         "tags": "never holds two",
         "genres": "is read as",
     }
-    assert "note: whole floats are read as amounts in 'zone'" in summary
+    assert "note: whole numbers are read as amounts in 'zone'" in summary
 
 
 def test_large_counts_of_distinct_ids_are_estimated(tmp_path, monkeypatch):
@@ -181,13 +181,13 @@ def test_new_files_are_read_with_a_saved_encoders_roles(tmp_path):
         prepare(replace(config, label="views"), encoder=encoder)
 
 
-def test_the_stored_format_is_version_1(tmp_path):
+def test_the_stored_format_keeps_the_released_keys(tmp_path):
     """Released encoders hold these keys and values, so none of them may change."""
     prepare(custom(tmp_path / "a.csv", as_csv(), ignore=["user_id", "views"])).encoder.save(
         tmp_path / "saved"
     )
     stored = json.loads((tmp_path / "saved" / "encoder.json").read_text())
-    assert stored["schema"] == {
+    released = {
         "label": "clicked",
         "dense": ["price"],
         "categorical": ["city"],
@@ -199,6 +199,7 @@ def test_the_stored_format_is_version_1(tmp_path):
         "criteo": False,
         "id_rules": 2,
     }
+    assert {key: stored["schema"][key] for key in released} == released
     assert [table["kind"] for table in stored["tables"]] == ["vocabulary", "vocabulary", "buckets"]
     rows = pa.table({"price": [9.5] * 2, "city": ["Malmö", "New York, NY"], "tags": ["red|7", "big"]})
     assert FeatureEncoder.load(tmp_path / "saved").encode(rows).sparse.values.tolist() == [

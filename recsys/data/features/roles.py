@@ -12,10 +12,13 @@ from recsys.config.dataset import FORM_SETTINGS, DatasetSettings
 from recsys.data.arrays import is_coded_text, plain, text_bytes
 from recsys.data.errors import DataError
 from recsys.data.features.guessing import (
-    WHOLE_FLOATS,
+    Guess,
     doubt_of_pairs,
+    find_padding,
+    find_separator,
     guess_role,
     has_fraction,
+    holds_ids,
     is_mostly_numbers,
     is_rounded,
 )
@@ -29,6 +32,7 @@ from recsys.data.features.relations import (
     related,
 )
 from recsys.data.features.samples import INDEX_NAME, HastyRolesError, Sample, Sampler, is_ignored
+from recsys.data.features.times import find_time_format, is_counter
 from recsys.data.features.values import label_words, refuse
 from recsys.data.readers.row_file import folder_values
 from recsys.data.schema import (
@@ -119,7 +123,7 @@ def find_roles(
         raise DataError(f"dataset.label_threshold is {threshold}, but the model has {schema.label_threshold}")
     if config.split == "time" and schema.time is None:
         raise DataError("dataset.split=time needs a model that was trained with dataset.time")
-    if config.time is not None and schema.time is not None:
+    if config.is_set("time_unit") and schema.time is not None:
         schema = replace(schema, time_unit=config.time_unit)
     return Roles(_as_saved(schema, config), tuple(_overruled_settings(schema, config)))
 
@@ -143,6 +147,8 @@ def _overruled_settings(schema: Schema, config: DatasetSettings) -> Iterator[str
         others = inputs - set(keys(*getattr(schema, role)))
         overruled[role] = [name for name in getattr(config, role) if name_key(name) in others]
     overruled |= overruled_relations(schema, config)
+    if not config.is_set("time_features"):
+        overruled["time_features"] = []
     if config.list_separator not in (schema.list_separator, DatasetSettings.list_separator):
         overruled["list_separator"] = list(schema.lists)
     for setting, names in overruled.items():
@@ -167,13 +173,9 @@ def _infer_roles(
     given = {name: role for name, role in sampler.declared.items() if name in samples} | _given_roles(
         names, config
     )
-    roles, doubts, whole_so_far = dict(given), {}, []
-    for name, sample in samples.items():
-        if name not in given:
-            roles[name], doubts[name] = guess_role(sample.values, name, sample.typed, config.list_separator)
-            is_text = not sample.typed and roles[name] == "categorical"
-            if is_text and is_mostly_numbers(sample.values):
-                whole_so_far.append(name)
+    guesses, separator = _guess_roles(samples, given, config)
+    roles = given | {name: guess.role for name, guess in guesses.items()}
+    doubts = {name: guess.doubt for name, guess in guesses.items()}
 
     def columns(role: str) -> tuple[str, ...]:
         # Sorted, so that the order of a file's columns does not change the model.
@@ -188,7 +190,7 @@ def _infer_roles(
         columns("dense"),
         columns("categorical"),
         columns("lists"),
-        config.list_separator,
+        separator,
         {
             find_column(ids, names, "list_weights"): find_column(weights, names, "list_weights")
             for ids, weights in config.list_weights
@@ -210,6 +212,7 @@ def _infer_roles(
         for table in tables
     ]
     schema = replace(schema, side_tables=join_order(tables, own))
+    schema = _with_time(_as_saved(schema, config), samples, config)
     ignored = set(map(name_key, config.ignore))
     check_relations(schema, names, (name for name in sampler.seen if name_key(name) not in ignored))
     if not (schema.features or schema.rates):
@@ -219,7 +222,8 @@ def _infer_roles(
         raise DataError(f"{paths[0]} has only vectors, and a model needs a column of ids or of numbers too")
     if not (has_ids or config.dense_buckets):
         raise DataError(f"{paths[0]} has only numbers, so dataset.dense_buckets must not be 0")
-    schema = _as_saved(schema, config)
+    fillers = {name: find_padding(samples[name].values, name, schema) for name in schema.lists}
+    schema = replace(schema, padding={name: filler for name, filler in fillers.items() if filler})
     if config.positive is not None:
         words, positive = label_words(samples[schema.label].values, schema)
         others = Counter(word for word in words.to_pylist() if word not in (positive, ""))
@@ -228,16 +232,71 @@ def _infer_roles(
         doubts[name] = (
             None if name in schema.list_weights else doubt_of_pairs(samples[name].values, name, schema)
         )
+    whole_so_far = (
+        name
+        for name in guesses.keys() & schema.categorical
+        if not samples[name].typed
+        and samples[name].values.type == pa.string()
+        and is_mostly_numbers(samples[name].values)
+        and not holds_ids(samples[name].values, name)
+    )
     return Roles(
         schema,
-        tuple(
-            f"column {name!r} {doubt}" for name, doubt in doubts.items() if doubt not in (None, WHOLE_FLOATS)
-        ),
-        tuple(_notes(paths, config, schema, [name for name in doubts if doubts[name] == WHOLE_FLOATS])),
-        tuple(whole_so_far),
+        tuple(f"column {name!r} {doubt}" for name, doubt in doubts.items() if doubt),
+        tuple(_notes(paths, config, schema, [name for name, guess in guesses.items() if guess.is_whole])),
+        tuple(sorted(whole_so_far)),
         tuple(name for name in schema.dense if is_rounded(samples[name].values)),
         {name: samples[name] for name in own if name not in given} if hasty else None,
     )
+
+
+def _guess_roles(
+    samples: Mapping[str, Sample], given: Mapping[str, str], config: DatasetSettings
+) -> tuple[dict[str, Guess], str]:
+    """For the columns that no setting gives a role, and the one separator of all lists in text."""
+    separator, tabled = config.list_separator, set(map(name_key, _table_columns(config)))
+    guesses = {}
+    for name in (name for name in samples if name not in given):
+        sample = samples[name]
+        guess = guess_role(sample.values, name, sample.typed, separator, sample.labels)
+        guesses[name] = Guess("categorical") if guess.is_whole and name_key(name) in tabled else guess
+    named = [
+        samples[name].values
+        for name, role in given.items()
+        if role in ("lists", "vectors", "list_weights") and samples[name].values.type == pa.string()
+    ]
+    if not config.is_set("list_separator") and not any(
+        separator.encode() in text_bytes(own) for own in named
+    ):
+        # The settings' lists come first, and then the column that has the most to lose as single ids.
+        joined = sorted(
+            (name for name in guesses if guesses[name].separator),
+            key=lambda name: (-len(samples[name].values.unique()), name_key(name)),
+        )
+        found = [*(find_separator(own, separator, is_named=True) for own in named)]
+        separator = next(filter(None, (*found, *(guesses[name].separator for name in joined))), separator)
+    for name, guess in guesses.items():
+        if guess.separator not in (None, separator):
+            values = samples[name].values
+            cause = (
+                f"seems to hold lists joined by {guess.separator!r}, but lists are joined by {separator!r}"
+            )
+            remedy = (
+                "join all of them by dataset.list_separator and name it in dataset.lists or dataset.vectors"
+            )
+            if len(values.unique()) > len(values) / 2:
+                raise DataError(f"column {name!r} {cause}; {remedy}, or name it in dataset.categorical")
+            guesses[name] = Guess("categorical", f"{cause}, so it is one id a row; for lists, {remedy}")
+    return guesses, separator
+
+
+def _with_time(schema: Schema, samples: Mapping[str, Sample], config: DatasetSettings) -> Schema:
+    if schema.time is None:
+        return schema
+    times = samples[schema.time].values
+    schema = schema.with_form({"time_format": find_time_format(times, schema)})
+    is_order_only = is_counter(times, schema) and not config.is_set("time_features")
+    return replace(schema, time_features=()) if is_order_only else schema
 
 
 def _sample_tables(
@@ -298,9 +357,11 @@ def _vector_width(sample: Sample, name: str, schema: Schema, hasty: bool) -> int
 
 def _notes(paths: Sequence[Path], config: DatasetSettings, schema: Schema, whole: list[str]) -> Iterator[str]:
     if amounts := [name for name in whole if name in schema.dense]:
-        yield f"whole floats are read as amounts in {listed(amounts)}; name any ids in dataset.categorical"
+        yield f"whole numbers are read as amounts in {listed(amounts)}; name any ids in dataset.categorical"
     if ids := [name for name in whole if name not in schema.dense]:
         yield f"whole numbers with a point are read as ids in {listed(ids)}; name amounts in dataset.dense"
+    for name, filler in schema.padding.items():
+        yield f"the lists in {name!r} are padded with {filler}, which is left out"
     pairs = Counter(name for name, _ in {pair for path in paths for pair in folder_values(path).items()})
     if unread := unread_columns(sorted(name for name in pairs if pairs[name] > 1), schema, config):
         yield f"the folders' names give {listed(unread)}; to read one, name it in dataset.categorical"

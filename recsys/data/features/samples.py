@@ -25,8 +25,11 @@ class HastyRolesError(Exception):
 
 @dataclass(frozen=True)
 class Sample:
+    """`labels` are those of the same rows, which a side table lacks."""
+
     values: pa.Array
     typed: bool
+    labels: tuple[pa.Array, ...] = ()
 
     @cached_property
     def evidence(self) -> int:
@@ -62,7 +65,7 @@ class Sampler:
             needed: A column that every file must have, and the setting that says so.
             hasty: Go by the first rows. Otherwise look at every file, and search for each column's values.
         """
-        samples = self.samples
+        samples, label_keys = self.samples, set(map(name_key, self.config.label_names))
         found: dict[str, None] = {}
         for file in open_files(paths, known, Findings()):
             if not hasty:
@@ -86,8 +89,9 @@ class Sampler:
             file.locate(replace(known, label=known.label and anchor, categorical=tuple(names)))
             for rows in filter(len, map(file.table, file.pieces())):
                 found |= dict.fromkeys(names)
+                labels = tuple(plain(rows[name]) for name in names if name_key(name) in label_keys)
                 for name in names:
-                    sample = Sample(plain(rows[name]), file.typed and name not in folders)
+                    sample = Sample(plain(rows[name]), file.typed and name not in folders, labels)
                     if name not in samples or _outweighs(sample, samples[name]):
                         samples[name] = sample
                 if hasty or all(samples[name].evidence for name in names):
