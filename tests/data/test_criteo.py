@@ -120,7 +120,7 @@ FAULTS = {
     as_text(with_field([HEADER, *ROWS], 0, 7, "other")): "line 1: column 'I7' is missing",
     as_text(with_field([HEADER, *ROWS], 0, 7, "I6")): "line 1: column 'I6' appears more than once",
     as_text([*ROWS, HEADER, *ROWS]): "line 1: this looks like a row, but the header is on line 7",
-    as_text([HEADER, *ROWS, HEADER, *ROWS]): "line 8: column 'label' holds 'label'",
+    as_text([HEADER, *ROWS, HEADER, *ROWS]): "line 8: the header is repeated",
     "x" * 5_000_000: "line 1: longer than 4,194,304",
 }
 

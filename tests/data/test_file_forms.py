@@ -188,14 +188,13 @@ def test_prediction_takes_blank_labels_and_other_columns_and_names_a_missing_one
         list(read_rows(path, clean.encoder))
 
 
-def test_prediction_warns_of_skipped_lines_and_respelt_ids(tmp_path, clean):
+def test_prediction_warns_of_respelt_ids(tmp_path, clean):
     path = tmp_path / "new.csv"
     log = [{key: v for key, v in row.items() if key != "clicked"} | {"city": "PARIS"} for row in LOG]
-    path.write_text(as_csv(log) + ",,,,\n")
+    path.write_text(as_csv(log))
     with pytest.warns(DataWarning) as caught:
         assert sum(map(len, read_rows(path, clean.encoder))) == 40
-    skipped, unknown = (str(warning.message) for warning in caught)
-    assert "line 42: lines with no values are skipped" in skipped
+    (unknown,) = (str(warning.message) for warning in caught)
     assert "100% of the ids in column 'city' are unknown" in unknown
 
 

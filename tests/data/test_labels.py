@@ -5,6 +5,7 @@ import pyarrow as pa
 import pytest
 
 from recsys.data import DataError, DataWarning, FeatureEncoder, Loader, prepare, read_batches
+from recsys.data.readers import text
 from tests.data.click_log import LOG, as_csv, contents, custom, whole
 
 KINDS = {"share": "soft", "seconds": "log_regression", "gain": "regression"}
@@ -124,3 +125,77 @@ def test_held_out_splits_may_be_empty(tmp_path, split):
     data = several(tmp_path / "log.csv", split=split, valid_fraction=0, test_fraction=0)
     assert [len(own) for own in (data.train, data.valid, data.test)] == [40, 0, 0]
     assert list(Loader(data.valid, 8, shuffle=False).epoch(0)) == []
+
+
+EVENTS = ["view", "cart", "view", "Buy"] * 20
+
+
+def of_events(tmp_path, events=EVENTS, **settings):
+    log = [{"clicked": event, "item": at % 7} for at, event in enumerate(events)]
+    whole_log = {"lists": [], "valid_fraction": 0, "test_fraction": 0}
+    return prepare(custom(tmp_path / "log.csv", as_csv(log), **whole_log, **settings))
+
+
+def labels_of(events, encoder, **form):
+    rows = {"clicked": events, "item": [1] * len(events)}
+    return next(read_batches(rows, encoder, labels=True, form=form)).labels.tolist()
+
+
+@pytest.mark.parametrize(("positive", "labels"), [(["cart", "buy"], [0, 1, 0, 1]), ("buy", [0, 0, 0, 1])])
+def test_any_of_a_labels_values_may_count_as_1(tmp_path, positive, labels):
+    data = of_events(tmp_path, positive=positive)
+    assert whole(data.train).labels.tolist() == labels * 20
+    data.encoder.save(tmp_path)
+    encoder = FeatureEncoder.load(tmp_path)
+    assert labels_of(EVENTS[:4], encoder) == labels_of(labels, encoder) == labels
+    assert labels_of(["seen", "paid", "kept"], encoder, positive=["paid", "kept"]) == [0, 1, 1]
+    with pytest.raises(DataError, match="row 2: column 'clicked' holds 'paid'"):
+        labels_of(["view", "paid"], encoder)
+    with pytest.raises(DataError, match="positive is 'bye', but 'clicked' holds 'buy', 'cart', 'view'"):
+        labels_of(EVENTS, encoder, positive="bye")
+
+
+@pytest.mark.parametrize("positive", ["buy", "cart"])
+def test_a_value_may_first_occur_far_down(tmp_path, monkeypatch, positive):
+    monkeypatch.setattr(text, "_BLOCK_CHARACTERS", 100)
+    events = ["view", "cart"] * 40 + ["buy"]
+    data = of_events(tmp_path, events, positive=positive)
+    assert whole(data.train).labels.tolist() == [event == positive for event in events]
+    assert "note: the label counts as 0 where it is " in data.table
+
+
+@pytest.mark.parametrize(
+    ("events", "settings", "message"),
+    [
+        (
+            EVENTS,
+            {"positive": ["cart", "by"]},
+            "names 'by', .* never holds; its values are 'buy', 'cart', 'view'",
+        ),
+        (["view"] * 9, {"positive": "buy"}, "names 'buy', which column 'clicked' never holds"),
+        ([*EVENTS, "NA"], {"positive": "buy"}, "line 82: column 'clicked' holds 'NA'"),
+        (EVENTS, {}, "name those that count as 1 in dataset.positive"),
+        ([0, 0.25, 1] * 9, {}, r"line 3: .*labels=\[clicked\] and \+tasks.clicked.kind=soft$"),
+        ([0, 0.25, 1] * 9, {"label": None, "labels": ["clicked"]}, "tasks.clicked.kind=soft$"),
+        ([0.5, 4.5] * 9, {}, "dataset.label_threshold"),
+    ],
+)
+def test_a_label_that_cannot_be_read_names_the_setting_for_it(tmp_path, events, settings, message):
+    with pytest.raises(DataError, match=message):
+        of_events(tmp_path, events, **settings)
+
+
+@pytest.mark.parametrize(
+    ("prices", "is_decimal"),
+    [
+        (["950", "1,204"], False),
+        (["9.5", "1,204.5"], False),
+        (["9.5", "1,5"], False),
+        (["1,204", "12,5"], True),
+    ],
+)
+def test_decimal_commas_are_advised_only_where_they_are_right(tmp_path, prices, is_decimal):
+    log = [row | {"price": prices[at % 2]} for at, row in enumerate(LOG)]
+    with pytest.raises(DataError, match="column 'price' holds '1,") as caught:
+        prepare(custom(tmp_path / "log.csv", as_csv(log)))
+    assert ("decimal=comma" in str(caught.value)) == is_decimal

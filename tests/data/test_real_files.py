@@ -190,11 +190,6 @@ def test_a_format_that_is_not_read_is_named(tmp_path, message):
 
 
 def test_settings_do_not_let_other_values_pass(tmp_path):
-    words = edited(y=lambda at, row: "buy" if at == 500 else ["skip", "click"][row["y"]])
-    with pytest.raises(DataError, match=r"line 502: column 'y' holds 'buy'.*'click'.*'skip'"):
-        prepared(tmp_path / "a.csv", as_csv(words), positive="click")
-    with pytest.raises(DataError, match=r"which is not 'clik', which is dataset\.positive"):
-        prepared(tmp_path / "a.csv", as_csv(words[:500]), positive="clik")
     thousands = edited(price=lambda at, row: "1.234" if at == 7 else "0,5")
     with pytest.raises(DataError, match=r"line 9: column 'price' holds '1\.234', but dataset\.decimal"):
         prepared(tmp_path / "a.csv", joined(thousands, ";"), decimal="comma")
@@ -206,8 +201,8 @@ def test_a_value_of_several_lines_is_no_stray_quote(tmp_path):
     )
     assert with_warnings(lambda: len(prepared(tmp_path / "a.csv", as_csv(rows)).train)) == (480, [])
     adjacent = edited(user=lambda at, row: {10: '"12 inch', 11: 'wide"'}.get(at, row["user"]))
-    (warning,) = with_warnings(lambda: prepared(tmp_path / "a.tsv", joined(adjacent, "\t")))[1]
-    assert "line 12: a quote opens a value that runs to line 13" in warning
+    with pytest.raises(DataError, match="line 12: a quote opens a value that runs to line 13"):
+        prepared(tmp_path / "a.tsv", joined(adjacent, "\t"))
 
 
 def test_an_empty_value_in_the_only_column_is_a_row(tmp_path):
@@ -215,8 +210,10 @@ def test_an_empty_value_in_the_only_column_is_a_row(tmp_path):
     expected = scored({"user": ["u1", None, "u2"]}, encoder)
     path = saved(tmp_path / "new.csv", 'user\nu1\n""\nu2\n\n')
     assert with_warnings(lambda: scored(path, encoder)) == (expected, [])
-    (warning,) = with_warnings(lambda: scored(saved(path, "user\nu1\n\nu2\n"), encoder))[1]
-    assert "line 3: lines with no values are skipped" in warning
+    with pytest.raises(DataError, match="line 3: a line with no values"):
+        scored(saved(path, "user\nu1\n\nu2\n"), encoder)
+    with pytest.raises(DataError, match="line 2: a quote opens a value that runs to line 4"):
+        scored(saved(path, 'user\n"u1\nu2\nu3"\n'), encoder)
 
 
 def test_recboles_header_gives_the_roles(tmp_path):
@@ -396,3 +393,23 @@ def test_random_tables_in_random_forms_read_as_clean(tmp_path, monkeypatch, seed
     assert seen_by_model(prepared(tmp_path / name, content, lists=["tags"], **settings)) == seen_by_model(
         clean
     )
+
+
+def test_a_side_table_has_a_form_of_its_own(tmp_path):
+    items = [{"item": at, "title": f'"Été" {at % 5}', "weight": at / 4, "price": "low"} for at in range(20)]
+    plain = {"path": str(saved(tmp_path / "items.csv", as_csv(items))), "key": "item", "ignore": ["Price"]}
+    clean = prepared(tmp_path / "log.csv", as_csv(), side_tables={"items": plain})
+    assert clean.encoder.schema.side_tables[0].columns == ("title", "weight")
+    assert clean.encoder.schema.dense == ("price", "weight")
+
+    content = joined(items, "::").partition("\n")[2].replace(".", ",").encode("latin-1")
+    table = plain | {"path": str(saved(tmp_path / "items.dat", content))}
+    form = {"text_encoding": "latin-1", "columns": list(items[0]), "separator": "::"}
+    for key, value in form.items():
+        with pytest.raises(DataError, match=rf"items\.dat.*dataset\.side_tables\.items\.{key}"):
+            prepared(tmp_path / "log.csv", side_tables={"items": table})
+        table[key] = value
+    table |= {"quote": "none", "decimal": "comma"}
+    assert seen_by_model(prepared(tmp_path / "log.csv", side_tables={"items": table})) == seen_by_model(clean)
+    with pytest.raises(DataError, match=r"side_tables\.items\.ignore names 'cost'"):
+        prepared(tmp_path / "log.csv", side_tables={"items": table | {"ignore": ["cost"]}})

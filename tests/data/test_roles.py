@@ -41,10 +41,15 @@ def test_ids_with_a_point_are_ids(tmp_path):
         "browser": [f"{123456789 + own % 50}.{1699990010 + own % 50}" for own in NOISE],
         "diagnosis_code": [f"250.{own % 20}" for own in NOISE],
         "share": RANDOM.rand(ROWS) * 1e8,
+        "te_user_id": RANDOM.rand(ROWS),
+        "item": np.where(np.arange(ROWS) == 7, 3.5, NOISE % 40),
     }
     schema = schema_of(tmp_path, columns)
-    assert (schema.dense, schema.categorical) == (("share",), ("browser", "diagnosis_code", "item"))
-    floats = {"user_id": np.where(NOISE % 9, NOISE % 50, np.nan)}
+    assert (schema.dense, schema.categorical) == (
+        ("share", "te_user_id"),
+        ("browser", "diagnosis_code", "item"),
+    )
+    floats = dict.fromkeys(["user_id", "item", "orders_per_user"], np.where(NOISE % 9, NOISE % 50, np.nan))
     assert schema_of(tmp_path, floats, "parquet").categorical == ("item", "user_id")
 
 

@@ -11,7 +11,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from recsys.data import DataError, DatasetConfig, prepare, read_rows
-from recsys.data.sources.files import find_files
+from recsys.data.sources.files import find_files, find_source
 from tests.data.click_log import LOG, as_csv, as_json_lines, contents, custom, whole
 from tests.data.criteo_rows import HEADER, as_text, make_rows
 
@@ -162,3 +162,49 @@ def test_a_link_that_leads_back_repeats_no_file(tmp_path):
     (tmp_path / "day/again").symlink_to(tmp_path)
     for pattern in ("**", "**/*.csv", "d*/**/rows.csv"):
         assert find_files(str(tmp_path / pattern)) == [tmp_path / "day/rows.csv"]
+
+
+def files_by_part(folder, names, pattern="", **settings):
+    write(folder, dict.fromkeys(names, "clicked,item\n1,a\n"))
+    found = find_source(custom(folder / pattern, **settings)).files
+    return {part: [str(path.relative_to(folder)) for path in paths] for part, paths in found.items()}
+
+
+@pytest.mark.parametrize("pattern", ["", "**"])
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"train": ["train.csv"], "test": ["test.csv"]},
+        {"train": ["Train_1.csv.gz", "Train_2.csv.gz"], "valid": ["dev.tsv"], "test": ["TEST.csv"]},
+        {"train": ["training/part-0.parquet"], "valid": ["val/part-0.parquet", "val/part-1.parquet"]},
+        {"train": ["split=train/0.csv"], "test": ["split=test/0.csv"]},
+        {"train": ["ml.train.inter"], "valid": ["ml.valid.inter"], "test": ["ml.test.inter"]},
+        {"train": ["clicks.train"], "test": ["clicks.test"]},
+        {"train": ["march.csv"], "test": ["test-00000-of-00001.parquet"]},
+        {"train": ["control_group.csv", "latest.csv", "test_group.csv"]},
+        {"train": ["test-0.csv", "test-1.csv"]},
+        {"train": ["books.csv", "license_plates.txt", "licenses.csv", "readme_clicks.parquet"]},
+        {"train": ["_day=1/a.csv", "_day=2/a.csv"]},
+    ],
+    ids=lambda parts: parts["train"][0],
+)
+def test_names_show_the_splits_and_no_data_file_is_left_out(tmp_path, parts, pattern):
+    beside = ["LICENSE", "license.txt", "README.txt", "_SUCCESS", "_temporary/0/a.csv", ".a.csv.crc"]
+    names = [name for own in parts.values() for name in own]
+    assert files_by_part(tmp_path / "test", [*names, *beside], pattern) == parts
+
+
+def test_a_file_whose_use_is_unclear_is_named(tmp_path):
+    names = ["train.csv", "test.csv", "items.csv"]
+    with pytest.raises(DataError, match=r"not what \S+items\.csv is for; .*dataset\.test_path"):
+        files_by_part(tmp_path, names)
+    tables = {"items": {"path": str(tmp_path / "items.csv"), "key": "item"}}
+    assert files_by_part(tmp_path, names, side_tables=tables) == {
+        "train": ["train.csv"],
+        "test": ["test.csv"],
+    }
+    with pytest.raises(DataError, match=r"not what \S+test\.csv is for"):
+        files_by_part(tmp_path, names, test_path=str(tmp_path / "items.csv"))
+    with pytest.raises(DataError, match=r"holds '_old\.csv'"):
+        files_by_part(tmp_path / "log", ["new.csv", "_old.csv"])
+    assert files_by_part(tmp_path / "log", [], "[!_]*") == {"train": ["new.csv"]}

@@ -25,8 +25,8 @@ def history(at, row):
 
 
 MISLEADING = {
-    "column 'item' is read as amounts, though only 1 of": (
-        edited(item=lambda at, row: 3.5 if at == 77 else row["item"]),
+    "column 'size' is read as amounts, though only 1 of": (
+        edited(size=lambda at, row: 3.5 if at == 77 else row["item"]),
         {},
     ),
     "column 'time' has values too close together for float32": (
@@ -136,8 +136,8 @@ def test_an_input_that_changes_while_it_is_read(tmp_path, monkeypatch):
     batches = read_batches(path, prepared(path, as_csv()).encoder, labels=True)
     next(batches)
     saved(path, as_csv(ROWS[:50]))
-    (warning,) = with_warnings(lambda: list(batches))[1]
-    assert "a.csv changed while it was read" in warning
+    with pytest.raises(DataError, match=r"a\.csv changed while it was read"):
+        list(batches)
 
     parse_rows = preparation.parse_rows
     monkeypatch.setattr(preparation, "parse_rows", lambda *given: (path.touch(), parse_rows(*given))[1])

@@ -34,7 +34,7 @@ _FILLERS = ("0", "-1", "<pad>", "<PAD>", "[PAD]")
 # What the last word of a column's name says of its numbers.
 _ID_WORD = re.compile(r"(u|uu|gu|user|item|client|visitor|session)?id|key|sku|(zip|post)?code|zip")
 _ENTITY_WORD = re.compile(
-    r".*(?<!pa)(?<!b)id|ids|no|nr|number|index|idx|row|hash|user|item|customer|client|visitor|session|product"
+    r"\w{4,}(?<!pa)id|ids|no|nr|idx|row|hash|user|item|customer|client|visitor|session|product"
     r"|movie|video|ad|campaign|brand|shop|store|seller|author|query|category|city"
 )
 _AMOUNT_WORD = re.compile(
@@ -70,12 +70,12 @@ def guess_role(column: pa.Array, name: str, typed: bool, separator: str, labels:
         return Guess(_role_of_lists(column, name, separator))
     if pa.types.is_nested(kind):
         raise DataError(f"column {name!r} has type {kind}; flatten it, or name it in dataset.ignore")
-    is_id = bool(_ID_WORD.fullmatch(_words(name)[-1]))
     if pa.types.is_floating(kind) or (pa.types.is_decimal(kind) and kind.scale > 0):
-        if is_id:
+        numbers = column.cast(pa.float64()).to_numpy(zero_copy_only=False)
+        if _are_named_ids(numbers, name):
             return Guess("categorical")
         if fractions := fraction_count(column):
-            return Guess("dense", _doubt_of_fractions(fractions, column))
+            return Guess("dense", _doubt_of_fractions(fractions, column, name))
         return Guess("dense", is_whole=not is_blank(column))
     if pa.types.is_integer(kind) or pa.types.is_decimal(kind):
         numbers = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
@@ -87,12 +87,12 @@ def guess_role(column: pa.Array, name: str, typed: bool, separator: str, labels:
         return listed
     if typed or (share := _share(text, f"{_PLAIN_NUMBER}|{_DRESSED_NUMBER}")) <= 0.5:
         return Guess("categorical")
-    if holds_ids(text, name):
+    if holds_ids(text, name) and (share == plain_share or _ID_WORD.fullmatch(_words(name)[-1])):
         return Guess("categorical")
     if share > plain_share:
         return Guess("dense")
     if fractions := int(has_fraction(text).sum()):
-        return Guess("dense", _doubt_of_fractions(fractions, text))
+        return Guess("dense", _doubt_of_fractions(fractions, text, name))
     is_plain = plain_share == 1 and _share(text, r"^0\d") == 0
     if is_plain and _are_amounts(_plain_numbers(text), name, labels):
         return Guess("dense", is_whole=True)
@@ -101,7 +101,23 @@ def guess_role(column: pa.Array, name: str, typed: bool, separator: str, labels:
 
 def holds_ids(text: pa.StringArray, name: str) -> bool:
     """Whether numbers in text are ids, with a point in them or not."""
-    return bool(_ID_WORD.fullmatch(_words(name)[-1])) or _share(tidy_numbers(text), _DOTTED_ID) > 0.5
+    text = tidy_numbers(text)
+    return _share(text, _DOTTED_ID) > 0.5 or _are_named_ids(_plain_numbers(text), name)
+
+
+def _are_named_ids(numbers: np.ndarray, name: str) -> bool:
+    """`user_id` holds ids, but `ctr_by_user_id` and `views_per_user` hold amounts."""
+    words, numbers = _words(name), numbers[~np.isnan(numbers)]
+    if words[0] in _AMOUNT_PREFIXES or {"per", "by"} & {*words} or any(map(_AMOUNT_WORD.fullmatch, words)):
+        return False
+    is_id = bool(_ID_WORD.fullmatch(words[-1]))
+    if _are_few(int((numbers > np.floor(numbers)).sum()), len(numbers)):
+        return is_id or bool(_ENTITY_WORD.fullmatch(words[-1]))
+    return is_id and len(words) <= 2 and bool(numbers.min() >= 1)
+
+
+def _are_few(fractions: int, count: int) -> bool:
+    return fractions == 0 or (count >= _FEWEST_NUMBERS and fractions <= max(count / 200, 1))
 
 
 def _words(name: str) -> list[str]:
@@ -225,9 +241,9 @@ def find_padding(column: pa.Array, name: str, schema: Schema) -> str | None:
     return None
 
 
-def _doubt_of_fractions(fractions: int, column: pa.Array) -> str | None:
+def _doubt_of_fractions(fractions: int, column: pa.Array, name: str) -> str | None:
     count = len(column) - column.null_count
-    if count < _FEWEST_NUMBERS or fractions > max(count / 200, 1):
+    if not _are_few(fractions, count) or _AMOUNT_WORD.fullmatch(_words(name)[-1]):
         return None
     return (
         f"is read as amounts, though only {fractions} of its first {count:,} numbers is not whole; "

@@ -31,10 +31,17 @@ from recsys.data.features.relations import (
     overruled_relations,
     related,
 )
-from recsys.data.features.samples import INDEX_NAME, HastyRolesError, Sample, Sampler, is_ignored
+from recsys.data.features.samples import (
+    HastyRolesError,
+    Sample,
+    Sampler,
+    find_negatives,
+    is_ignored,
+    naming_side_table,
+)
 from recsys.data.features.times import find_time_format, is_counter
-from recsys.data.features.values import label_words, refuse
-from recsys.data.readers.row_file import folder_values
+from recsys.data.features.values import label_words, positive_words, refuse
+from recsys.data.readers.row_file import INDEX_NAME, folder_values
 from recsys.data.schema import (
     BINARY,
     CRITEO,
@@ -67,7 +74,11 @@ class Roles:
 
     def check_guesses(self, rows: pa.Table) -> pa.Table:
         """Refuse rows that would have given a column another role, had they come first."""
-        names = set(rows.column_names)
+        names, schema = set(rows.column_names), self.schema
+        if self.hasty is not None and schema.form.positives:
+            words = label_words(plain(rows[schema.label]), schema.label).unique().to_pylist()
+            if {*words} - {*positive_words(schema), *schema.negatives}:
+                raise HastyRolesError
         for name, first in (self.hasty or {}).items():
             if name not in names:
                 continue
@@ -225,9 +236,7 @@ def _infer_roles(
     fillers = {name: find_padding(samples[name].values, name, schema) for name in schema.lists}
     schema = replace(schema, padding={name: filler for name, filler in fillers.items() if filler})
     if config.positive is not None:
-        words, positive = label_words(samples[schema.label].values, schema)
-        others = Counter(word for word in words.to_pylist() if word not in (positive, ""))
-        schema = replace(schema, negatives=tuple(word for word, _ in others.most_common(1)))
+        schema = replace(schema, negatives=find_negatives(paths, samples[schema.label], schema, hasty=hasty))
     for name in schema.lists:
         doubts[name] = (
             None if name in schema.list_weights else doubt_of_pairs(samples[name].values, name, schema)
@@ -324,9 +333,16 @@ def _sample_tables(
     tables = []
     for name, table in sorted(config.side_tables.items()):
         setting = f"side_tables.{name}.key"
-        columns = sampler.add(
-            side_files[name], Schema("", (), (table.key,), form=known.form), (table.key, setting), hasty=False
+        if name_key(table.key) in map(name_key, table.ignore):
+            raise DataError(f"dataset.side_tables.{name}.ignore must not name its key {table.key!r}")
+        named_columns = tuple(table.columns)
+        form = Schema(
+            "", (), named_columns or (table.key,), headerless_columns=named_columns, form=table.form(config)
         )
+        with naming_side_table(name):
+            columns = sampler.add(
+                side_files[name], form, (table.key, setting), hasty=False, ignore=table.ignore
+            )
         tables.append(SideTable(name, find_column(table.key, columns, setting), tuple(columns)))
     if hasty and not {*sampler.named, *map(name_key, config.ignore)} <= set(map(name_key, sampler.seen)):
         raise HastyRolesError
@@ -360,6 +376,8 @@ def _notes(paths: Sequence[Path], config: DatasetSettings, schema: Schema, whole
         yield f"whole numbers are read as amounts in {listed(amounts)}; name any ids in dataset.categorical"
     if ids := [name for name in whole if name not in schema.dense]:
         yield f"whole numbers with a point are read as ids in {listed(ids)}; name amounts in dataset.dense"
+    if len(schema.negatives) > 1:
+        yield f"the label counts as 0 where it is {listed(schema.negatives)}"
     for name, filler in schema.padding.items():
         yield f"the lists in {name!r} are padded with {filler}, which is left out"
     pairs = Counter(name for name, _ in {pair for path in paths for pair in folder_values(path).items()})

@@ -1,21 +1,24 @@
 """Some values of each column of a user's files, from which its role is guessed."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 import pyarrow as pa
 
-from recsys.config.dataset import DatasetSettings
+from recsys.config.dataset import TEXT_SETTINGS, DatasetSettings
 from recsys.data.arrays import is_blank, plain
+from recsys.data.errors import DataError
 from recsys.data.features.guessing import fraction_count
-from recsys.data.readers.reading import no_rows, open_files
-from recsys.data.readers.row_file import Findings, folder_values
-from recsys.data.schema import RECBOLE_TYPE, Schema, find_column, name_key
+from recsys.data.features.values import MISSING_NUMBERS, label_words, positive_words
+from recsys.data.readers.reading import no_rows, open_files, read_files
+from recsys.data.readers.row_file import INDEX_NAME, Findings, folder_values
+from recsys.data.schema import RECBOLE_TYPE, Schema, find_column, listed, name_key
 
-INDEX_NAME = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")
+_MOST_LABEL_VALUES = 1000
 _RECBOLE_ROLES = {":token": "categorical", ":token_seq": "lists", ":float": "dense"}
 
 
@@ -57,16 +60,26 @@ class Sampler:
     seen: list[str] = field(default_factory=list)
     declared: dict[str, str] = field(default_factory=dict)
 
-    def add(self, paths: Sequence[Path], known: Schema, needed: tuple[str, str], *, hasty: bool) -> list[str]:
+    def add(
+        self,
+        paths: Sequence[Path],
+        known: Schema,
+        needed: tuple[str, str],
+        *,
+        hasty: bool,
+        ignore: Sequence[str] = (),
+    ) -> list[str]:
         """Sample one table, and return those of its columns that are not ignored.
 
         Args:
             known: Tells the header from other lines.
             needed: A column that every file must have, and the setting that says so.
             hasty: Go by the first rows. Otherwise look at every file, and search for each column's values.
+            ignore: Columns to leave out of this table alone.
         """
         samples, label_keys = self.samples, set(map(name_key, self.config.label_names))
         found: dict[str, None] = {}
+        dropped, every = set(map(name_key, ignore)), []
         for file in open_files(paths, known, Findings()):
             if not hasty:
                 file.find_all_names()
@@ -76,7 +89,8 @@ class Sampler:
             folders = [name for name in folder_values(file.path) if name_key(name) in {*self.named} - own]
             earlier = {name_key(name): name for name in samples}
             names = []
-            for name in (*spelled, *folders):
+            every += spelled
+            for name in (name for name in (*spelled, *folders) if name_key(name) not in dropped):
                 bare = RECBOLE_TYPE.sub("", name)
                 self.seen.append(column := bare if bare in samples else earlier.get(name_key(name), bare))
                 is_wanted = name_key(name) in self.named or not is_ignored(name, spelled, self.config)
@@ -100,8 +114,52 @@ class Sampler:
                 break
         if not found:
             raise no_rows(paths)
+        for name in ignore:
+            find_column(name, list(dict.fromkeys(every)), needed[1].removesuffix("key") + "ignore")
         self.seen += [name for path in paths for name in folder_values(path)]
         return list(found)
+
+
+def find_negatives(paths: Sequence[Path], sample: Sample, schema: Schema, *, hasty: bool) -> tuple[str, ...]:
+    """The values of the label that are not in `form.positive`, all of which must occur."""
+    name, positives = schema.label, positive_words(schema)
+    found = {*label_words(sample.values, name).unique().to_pylist()}
+    if not hasty:
+
+        def distinct(rows: pa.Table) -> pa.Table:
+            return pa.table({name: label_words(plain(rows[name]), name).unique()})
+
+        for words in read_files(paths, schema, distinct, Findings()):
+            found.update(words[name].to_pylist())
+            if len(found) > _MOST_LABEL_VALUES:
+                break
+    if len(found) > _MOST_LABEL_VALUES:
+        raise DataError(
+            f"column {name!r} has over {_MOST_LABEL_VALUES:,} values, too many for dataset.positive; for "
+            "numbers, set dataset.label_threshold"
+        )
+    if absent := [word for word in positives if word not in found]:
+        if hasty:
+            raise HastyRolesError
+        raise DataError(
+            f"dataset.positive names {listed(absent)}, which column {name!r} never holds; its values are "
+            f"{listed(sorted(found - {''}))}"
+        )
+    others = found - {*positives, ""}
+    # Beside another value, NA is a missing label, which reading refuses with its line.
+    return tuple(sorted(others - ({*MISSING_NUMBERS} - {"none"}) or others))
+
+
+@contextmanager
+def naming_side_table(name: str) -> Iterator[None]:
+    """An error in a side table's files names the table's own settings, as the log's would change the log."""
+    try:
+        yield
+    except DataError as error:
+        keys = rf"\bdataset\.({'|'.join((*TEXT_SETTINGS, 'columns'))})\b"
+        raise DataError(
+            re.sub(keys, lambda key: f"dataset.side_tables.{name}.{key[1]}", str(error))
+        ) from None
 
 
 def _outweighs(sample: Sample, first: Sample) -> bool:

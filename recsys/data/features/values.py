@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 
 from recsys.data.arrays import is_binary, null_where, text_bytes
 from recsys.data.errors import BadValueError, DataError
-from recsys.data.schema import BINARY, Schema
+from recsys.data.schema import BINARY, Schema, listed
 
-_MISSING_NUMBERS = ["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"]
+MISSING_NUMBERS = ["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"]
 _TRUTH_WORDS = {"false": "0", "no": "0", "true": "1", "yes": "1"}
 _CAPITAL_TRUTHS = ["True", "TRUE", "False", "FALSE"]
 _LARGEST = np.finfo(np.float32).max
@@ -47,29 +47,46 @@ def read_numbers(column: pa.Array, name: str, *, whole: bool = False) -> np.ndar
 def read_labels(column: pa.Array, schema: Schema) -> np.ndarray:
     """float32, 0 or 1."""
     name, threshold = schema.label, schema.label_threshold
-    if schema.form.positive is not None:
-        words, positive = label_words(column, schema)
-        refuse(np.asarray(pc.equal(words, "")), column, name, "a label")
-        found = words.unique().to_pylist()
-        # A model that was trained on two words, or on -1 and 1, also takes 0 and 1.
-        negative = next(iter(schema.negatives), None)
-        are_words = negative is not None and _PLAIN_LABELS.isdisjoint({positive, negative})
-        if not ((are_words or positive == "1") and {*found} <= _PLAIN_LABELS):
-            both = [positive, negative or next((word for word in found if word != positive), positive)]
-            expected = f"{both[0]!r}, which is dataset.positive, or the label's one other value {both[1]!r}"
-            refuse(~np.asarray(pc.is_in(words, pa.array(both))), column, name, expected)
-            return np.asarray(pc.equal(words, positive)).astype(np.float32)
-    two_words = "for a label of two other values, name the one that counts as 1 in dataset.positive"
+    if schema.form.positives and (labels := _named_labels(column, schema)) is not None:
+        return labels
+    other_values = "for a label of other values, name those that count as 1 in dataset.positive"
     try:
         labels = read_numbers(column, name)
     except BadValueError as error:
-        raise BadValueError(error.row, f"{error.cause}; {two_words}") from None
+        raise BadValueError(error.row, f"{error.cause}; {other_values}") from None
     refuse(np.isnan(labels), column, name, "a label")
     if threshold is not None:
         return (labels >= np.float32(threshold)).astype(np.float32)
-    rating = "for a rating, train with dataset.label_threshold, the least that counts as 1"
-    refuse((labels != 0) & (labels != 1), column, name, f"0 or 1; {rating}; {two_words}")
+    if _are_rates(labels):
+        remedy = f"for rates from 0 to 1, train with dataset.labels=[{name}] and +tasks.{name}.kind=soft"
+    else:
+        remedy = (
+            f"for a rating, train with dataset.label_threshold, the least that counts as 1; {other_values}"
+        )
+    refuse((labels != 0) & (labels != 1), column, name, f"0 or 1; {remedy}")
     return labels
+
+
+def _named_labels(column: pa.Array, schema: Schema) -> np.ndarray | None:
+    """By `form.positive`. None for 0 and 1, which a model of words, or of -1 and 1, takes too."""
+    name, words, positives = schema.label, label_words(column, schema.label), positive_words(schema)
+    refuse(np.asarray(pc.equal(words, "")), column, name, "a label")
+    found, known = {*words.unique().to_pylist()}, {*positives, *schema.negatives}
+    are_words = schema.negatives and _PLAIN_LABELS.isdisjoint(known)
+    are_ratings = len(known) > 2 and all(map(str.isdigit, known))
+    if found <= _PLAIN_LABELS and ((are_words and not are_ratings) or positives == ("1",)):
+        return None
+    if schema.negatives:
+        expected = (
+            f"{listed(positives)} of dataset.positive, or {listed(schema.negatives)}, which training took "
+            "for 0; write it as one of those, or add it to dataset.positive"
+        )
+        refuse(~np.asarray(pc.is_in(words, pa.array(known))), column, name, expected)
+    elif len(found) > 1 and found.isdisjoint(positives):
+        raise DataError(
+            f"dataset.positive is {listed(positives)}, but {name!r} holds {listed(sorted(found))}"
+        )
+    return np.asarray(pc.is_in(words, pa.array(positives))).astype(np.float32)
 
 
 def read_task_labels(column: pa.Array, name: str, kind: str) -> np.ndarray:
@@ -77,12 +94,17 @@ def read_task_labels(column: pa.Array, name: str, kind: str) -> np.ndarray:
     labels = read_numbers(column, name)
     other_kind = f"for other numbers, set tasks.{name}.kind"
     if kind == BINARY:
-        refuse((labels != 0) & (labels != 1) & ~np.isnan(labels), column, name, f"0 or 1; {other_kind}")
+        remedy = f"for rates from 0 to 1, set tasks.{name}.kind=soft" if _are_rates(labels) else other_kind
+        refuse((labels != 0) & (labels != 1) & ~np.isnan(labels), column, name, f"0 or 1; {remedy}")
     elif kind == "soft":
         refuse((labels < 0) | (labels > 1), column, name, f"from 0 to 1; {other_kind}")
     elif kind == "log_regression":
         refuse(labels < 0, column, name, f"at least 0; {other_kind}")
     return labels
+
+
+def _are_rates(labels: np.ndarray) -> bool:
+    return not ((labels < 0) | (labels > 1)).any()
 
 
 def read_weights(column: pa.Array, name: str) -> np.ndarray:
@@ -91,13 +113,13 @@ def read_weights(column: pa.Array, name: str) -> np.ndarray:
     return weights
 
 
-def label_words(column: pa.Array, schema: Schema) -> tuple[pa.StringArray, str]:
-    """The labels, and the one that counts as 1, in one spelling."""
-    words, positive = (
-        pc.utf8_lower(read_ids(own, schema.label)).fill_null("")
-        for own in (column, pa.array([str(schema.form.positive)]))
-    )
-    return words, positive[0].as_py()
+def label_words(column: pa.Array, name: str) -> pa.StringArray:
+    """In one spelling, with "" for a missing one."""
+    return pc.utf8_lower(read_ids(column, name)).fill_null("")
+
+
+def positive_words(schema: Schema) -> tuple[str, ...]:
+    return tuple(label_words(pa.array(schema.form.positives, pa.string()), schema.label).to_pylist())
 
 
 def read_ids(column: pa.Array, name: str, rules: int = Schema.id_rules) -> pa.StringArray:
@@ -143,7 +165,7 @@ def read_ids(column: pa.Array, name: str, rules: int = Schema.id_rules) -> pa.St
 
 def tidy_numbers(column: pa.StringArray) -> pa.StringArray:
     text = pc.utf8_lower(pc.utf8_trim_whitespace(column))
-    return null_where(pc.is_in(text, pa.array(_MISSING_NUMBERS)), text)
+    return null_where(pc.is_in(text, pa.array(MISSING_NUMBERS)), text)
 
 
 def refuse(bad: np.ndarray, column: pa.Array, name: str, expected: str) -> None:
@@ -223,9 +245,20 @@ def _parse_untidy_numbers(text: pa.Array, name: str) -> pa.Array:
     except pa.ArrowInvalid:
         row = first_failure(tidy, lambda part: part.cast(pa.float64()))
         cause = f"column {name!r} holds {_quote(text[row])}, which is not a number written like -1234.5"
-        if re.fullmatch(r"[-+]?[\d.]*,\d+", tidy[row].as_py()):
-            cause += "; if the comma is a decimal one, set dataset.decimal=comma"
-        raise BadValueError(row, cause) from None
+        raise BadValueError(row, cause + _advice_on_commas(tidy, tidy[row].as_py())) from None
+
+
+def _advice_on_commas(numbers: pa.StringArray, value: str) -> str:
+    """With decimal commas, 1,204 is about 1. So they are advised only where no comma can be anything else."""
+    if not re.fullmatch(r"[-+]?[\d.]*,[\d.,]+", value):
+        return ""
+    with_commas = numbers.filter(pc.match_substring_regex(numbers, r"^[-+]?[\d.]*,[\d.,]+$"))
+    between_thousands = pc.match_substring_regex(with_commas, r"^[-+]?[1-9]\d{0,2}(,\d\d\d)+(\.\d*)?$")
+    if pc.mean(between_thousands).as_py() > 0.5:
+        return "; save the numbers with no commas between thousands, and with a point before any fraction"
+    if pc.any(pc.match_substring_regex(numbers, r"^[-+]?\d*\.(\d\d?|\d{4,})$")).as_py():
+        return "; other rows have a decimal point, so write this one so too"
+    return "; if the comma is a decimal one, set dataset.decimal=comma"
 
 
 def first_failure(column: pa.Array, convert: Callable[[pa.Array], object]) -> int:

@@ -44,7 +44,8 @@ class DelimitedFile(RowFile[Block]):
         first, is_header = find_names(path, head, schema, given, self._dialect)
         super().__init__(path, first.fields, findings, first.number)
         self._mark, self._separator = first.separator, self._long_separator or first.separator
-        self._skipped_lines = first.number if is_header else first.number - 1
+        self._skipped_lines = first.number if is_header else 0
+        self._header = head[first.number - 1].encode() if is_header and first.filled > 1 else None
 
     def pieces(self) -> Iterator[Block]:
         encoding, skipped = self._form.text_encoding, self._skipped_lines
@@ -55,10 +56,11 @@ class DelimitedFile(RowFile[Block]):
         return f"{self.path}, line {line}"
 
     def _columns(self, piece: Block) -> list[pa.StringArray]:
-        """An empty field is null. Lines with no values are passed over."""
+        """An empty field is null. Lines with no values are passed over, unless they may be rows to score."""
         block = self._for_parsers(piece)
-        if self._is_unlabelled:
-            self._notice_skipped_lines(block)
+        if self._header and (at := (b"\n" + block.data).find(b"\n" + self._header)) >= 0:
+            line = block.first_line + block.data.count(b"\n", 0, at)
+            raise DataError(f"{self.path}, line {line}: the header is repeated; remove this line")
         if (columns := self._parse_with_arrow(block.data)) is None:
             rows = [fields for _, fields in self._numbered_rows(block)]
             own = [pa.array([row[at] or None for row in rows], pa.string()) for at in self.positions.values()]
@@ -71,18 +73,6 @@ class DelimitedFile(RowFile[Block]):
             return [self._as_usual(name, column) for name, column in zip(self.positions, own, strict=True)]
         except BadValueError as error:
             raise DataError(f"{self.place(piece, error.row)}: {error.cause}") from None
-
-    @property
-    def _is_unlabelled(self) -> bool:
-        """With no label in it, a line with no values might have been meant as a row."""
-        return bool(self.schema.targets) and self.schema.label not in self.positions
-
-    def _notice_skipped_lines(self, block: Block) -> None:
-        data = b"\n" + (block.data if len(self.names) > 1 else block.data.rstrip())
-        if (at := data.find(f"\n{self._mark * (len(self.names) - 1)}\n".encode())) >= 0:
-            line = block.first_line + block.data.count(b"\n", 0, at)
-            warning = f"{self.path}, line {line}: lines with no values are skipped"
-            self.findings.warnings.setdefault("skipped", warning + '; to keep one, write "" in it')
 
     def _may_end_in_quotes(self, lines: str, before: bool) -> bool:
         """Only a quote that starts a field opens one. Counting would be misled by the one in 5" disk."""
@@ -138,6 +128,8 @@ class DelimitedFile(RowFile[Block]):
         has_quotes = bool(self._quote) and self._quote.encode() in data
         if has_quotes and f"{self._mark} {self._quote}".encode() in data:
             return None  # Arrow keeps the quotes of a value that has a space before it.
+        if self.is_scored and len(self.names) == 1 and b"\n\n" in b"\n" + data:
+            return None  # It passes over blank lines.
         names = [str(position) for position in range(len(self.names))]
         try:
             table = pa.csv.read_csv(
@@ -159,7 +151,7 @@ class DelimitedFile(RowFile[Block]):
         except pa.ArrowInvalid:
             return None
         columns = [plain(column) for column in table.columns]
-        if has_quotes and self._is_unlabelled and pc.coalesce(*columns).null_count:
+        if self.is_scored and all(own.null_count for own in columns) and pc.coalesce(*columns).null_count:
             return None  # Arrow does not tell `""`, which is a row, from a line with no values.
         # Arrow lets a quote that is never closed swallow the lines after it.
         return None if has_quotes and any(b"\n" in text_bytes(column) for column in columns) else columns
@@ -172,6 +164,9 @@ class DelimitedFile(RowFile[Block]):
             **self._dialect,
         }
         reader, number = csv.reader(lines, **dialect), block.first_line
+        # Blank lines end many a file. So do a spreadsheet's empty rows, which labelled rows cannot be.
+        ending = b" \n" + self._mark.encode() * (self.schema.label in self.positions)
+        last_row = block.data.rstrip(ending).count(b"\n") if block.is_last else len(lines)
         try:
             for fields in reader:
                 own = lines[start : reader.line_num]
@@ -179,12 +174,17 @@ class DelimitedFile(RowFile[Block]):
                     next(csv.reader(own, strict=True, **dialect))
                     self._check_line_breaks(number, own)
                 is_quoted = bool(self._quote) and self._quote in own[0]
-                if len(fields) == width and (any(fields) or (is_quoted and self._is_unlabelled)):
+                if len(fields) == width and (any(fields) or (is_quoted and self.is_scored)):
                     yield number, fields
                 elif "".join(fields).strip():
                     raise DataError(
                         f"{self.path}, line {number}: expected {width} columns separated by "
                         f"{self._separator!r}, found {len(fields)}{self._remedy(own[0])}"
+                    )
+                elif self.is_scored and start <= last_row and (width == 1 or len(fields) > 1):
+                    raise DataError(
+                        f"{self.path}, line {number}: a line with no values may be a row or a gap, which "
+                        'would shift the predictions; remove it, or to score it write "" in its first field'
                     )
                 start = reader.line_num
                 number = block.first_line + start
@@ -194,20 +194,19 @@ class DelimitedFile(RowFile[Block]):
 
     def _check_line_breaks(self, number: int, lines: list[str]) -> None:
         """Two stray quotes make one value of all the rows between them."""
-        rows = [line.split(self._mark) for line in lines[1:] if line.strip()]
+        rows, width = [line.split(self._mark) for line in lines[1:] if line.strip()], len(self.names)
         label = self.positions.get(self.schema.label) if self._form.positive is None else None
         alike = sum(
-            len(row) == len(self.names) and (label is None or bool(_LABEL.fullmatch(row[label].strip('"\n'))))
+            len(row) == width and (label is None or bool(_LABEL.fullmatch(row[label].strip('"\n') or "0")))
             for row in rows
         )
-        if alike > len(rows) / 2 and len(self.names) > 1:
-            message = (
+        are_all_alike = alike == len(rows) and len(lines[0].split(self._mark)) == width
+        if are_all_alike or (alike > len(rows) / 2 and alike * (width - 1) >= _CONVINCING_SEPARATORS):
+            raise DataError(
                 f"{self.path}, line {number}: a quote opens a value that runs to line "
-                f"{number + len(lines) - 1}, over lines that look like rows{self._remedy(lines[0])}"
+                f"{number + len(lines) - 1}, over lines that look like rows{self._remedy(lines[0])}; if it "
+                "is one value, save the rows as Parquet or JSON Lines"
             )
-            if alike * (len(self.names) - 1) >= _CONVINCING_SEPARATORS:
-                raise DataError(message)
-            self.findings.warnings.setdefault("quote", message)
 
     def _remedy(self, line: str) -> str:
         if not self._quote or self._quote not in line:

@@ -143,8 +143,10 @@ def _headerless_names(
             else f"the {len(columns)} columns of dataset.columns or a header that names them"
         )
         found = f"{width} column{'s' * (width != 1)}"
-        if width == 1 and len(first.fields[0]) > len(columns):
-            found += "; name what is between the fields in dataset.separator"
+        if (len(readings) > 1 and first.separator != "\t") or (
+            width == 1 and len(first.fields[0]) > len(columns)
+        ):
+            found += "; if other text is between the fields, name it in dataset.separator"
         raise DataError(f"{path}, line {first.number}: expected {expected}, found {found}")
     names = unlabelled if width < len(columns) else columns + ("",) * (width - len(columns))
     if is_header and width < _FEWEST_NUMBERED_COLUMNS and not index and first.fields[0].isdigit():

@@ -15,6 +15,7 @@ from recsys.data.readers.delimited import DelimitedFile
 from recsys.data.readers.row_file import EmptyFileError, Findings, RowFile, folder_values
 from recsys.data.readers.text import JsonLinesFile, read_head
 from recsys.data.schema import Schema
+from recsys.data.sources.files import stamps
 
 Convert = Callable[[pa.Table], pa.Table]
 
@@ -49,12 +50,16 @@ def read_files(
         except DataError as error:
             raise DataError(f"{file.path}: {error}") from None
 
+    before = stamps(paths)
     tables = filter(len, map_ahead(read, _pieces(paths, schema, findings, require_label=require_label)))
     first = next(tables, None)
     if first is None:
         raise no_rows(paths)
     yield first
     yield from tables
+    for path, earlier, now in zip(paths, before, stamps(paths), strict=True):
+        if earlier != now:
+            raise DataError(f"{path} changed while it was read; run again when it is complete, or on a copy")
 
 
 def find_row(paths: Sequence[Path], schema: Schema, row: int) -> tuple[str, dict[str, Any]]:
@@ -70,11 +75,11 @@ def _pieces(
     paths: Sequence[Path], schema: Schema, findings: Findings, *, require_label: bool
 ) -> Iterator[tuple[RowFile, Any]]:
     @cache
-    def all_names() -> set[str]:
-        names: set[str] = set()
+    def all_names() -> set[frozenset[str]]:
+        names = set()
         for file in open_files(paths, schema, Findings()) if paths[1:] else ():
             file.find_all_names()
-            names.update(file.names, folder_values(file.path))
+            names.add(frozenset((*file.names, *folder_values(file.path))))
         return names
 
     for file in open_files(paths, schema, findings):

@@ -1,7 +1,8 @@
 """What the readers of all file formats have in common."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -13,6 +14,7 @@ from recsys.data.errors import DataError
 from recsys.data.schema import Schema, check_column_count, listed
 
 Piece = TypeVar("Piece")
+INDEX_NAME = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")
 
 
 class EmptyFileError(DataError):
@@ -40,6 +42,7 @@ class RowFile(ABC, Generic[Piece]):
         names_place: The file, and the line if one gives the names.
         typed: Whether columns have types of their own. Otherwise every value is text.
         positions: The columns to read, set by `locate`: their names in a schema, and places in `names`.
+        is_scored: Whether each row is to get a prediction, which only its position ties to it.
     """
 
     typed = False
@@ -53,9 +56,17 @@ class RowFile(ABC, Generic[Piece]):
         findings.names.update(dict.fromkeys(names))
 
     def locate(
-        self, schema: Schema, *, require_label: bool = True, elsewhere: Callable[[], Iterable[str]] = tuple
+        self,
+        schema: Schema,
+        *,
+        require_label: bool = True,
+        elsewhere: Callable[[], Iterable[Collection[str]]] = tuple,
     ) -> None:
-        """A column that the file lacks may come from a folder's name, or be empty if it is `elsewhere`."""
+        """A column that the file lacks may come from a folder's name, or be empty if other files have it.
+
+        Args:
+            elsewhere: Gives the columns of each of the files that are read together.
+        """
         folders = {schema.key(name): value for name, value in folder_values(self.path).items()}
 
         def lacking() -> list[str]:
@@ -66,11 +77,12 @@ class RowFile(ABC, Generic[Piece]):
         if set(lacking()) - {*constants, *(() if require_label else schema.outcomes)}:
             self.find_all_names()
             never_empty = (name for name in schema.outcomes if name not in schema.labels)
-            others = set(map(schema.key, elsewhere())) - {
+            others = {schema.key(name) for names in elsewhere() for name in names} - {
                 *folders,
                 *map(schema.key, (*never_empty, *schema.optional)),
             }
             for name in (name for name in lacking() if schema.key(name) in others):
+                self._refuse_renamed(name, schema, elsewhere())
                 constants[name] = None
                 warning = f"column {name!r} is in other files, but not in {self.path}; it is empty there"
                 self.findings.warnings.setdefault(f"no {name}", warning)
@@ -84,9 +96,20 @@ class RowFile(ABC, Generic[Piece]):
                 f"which training needs; the columns are {listed(self.names)}"
             )
         self.schema, self._constants = schema, constants
+        self.is_scored = bool(schema.targets) and not require_label
         self.positions = {name: at for name, at in found.items() if name not in constants}
         if schema.inputs and not self.positions:
             raise DataError(f"{self.names_place}: none of {listed(schema.inputs)} is in the file itself")
+
+    def _refuse_renamed(self, lacking: str, schema: Schema, files: Iterable[Collection[str]]) -> None:
+        """A column may have been added or dropped. One that is only there in place of another was renamed."""
+        keys = ({*map(schema.key, names)} for names in files)
+        beside = {*map(schema.key, schema.outcomes)}.union(
+            *(own for own in keys if schema.key(lacking) in own)
+        )
+        new = [name for name in self.names if schema.key(name) not in beside]
+        if new := [name for name in new if not INDEX_NAME.fullmatch(name.strip())]:
+            raise DataError(f"{self.names_place}: {renamed(lacking, new)}")
 
     def table(self, piece: Piece) -> pa.Table:
         """The located columns, under the schema's names."""
@@ -110,6 +133,13 @@ class RowFile(ABC, Generic[Piece]):
     @abstractmethod
     def _columns(self, piece: Piece) -> Sequence[pa.Array | pa.ChunkedArray]:
         """Those at `positions`."""
+
+
+def renamed(lacking: str, new: Sequence[str]) -> str:
+    return (
+        f"column {lacking!r} is missing, and seems to be renamed, as the rows that have it lack "
+        f"{listed(new)}; give it one name, or if these are different columns, add an empty {lacking!r}"
+    )
 
 
 def folder_values(path: Path) -> dict[str, str | None]:

@@ -9,7 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.errors import BadValueError, DataError
-from recsys.data.readers.row_file import EmptyFileError, Findings, RowFile
+from recsys.data.readers.row_file import EmptyFileError, Findings, RowFile, renamed
 from recsys.data.schema import check_column_count, name_key
 from recsys.data.sources.files import may_hold_rows
 
@@ -49,6 +49,7 @@ class Block:
     path: Path
     first_line: int
     data: bytes
+    is_last: bool = False
 
     def lines(self) -> list[str]:
         return [f"{line}\n" for line in self.data.decode().split("\n")[:-1]]
@@ -78,15 +79,16 @@ def read_blocks(
     with _open_text(path, encoding) as text:
         for _ in range(skipped_lines):
             text.readline()
-        line = skipped_lines + 1
-        while start := text.read(_BLOCK_CHARACTERS):
+        line, start = skipped_lines + 1, text.read(_BLOCK_CHARACTERS)
+        while start:
             parts, room = [start + text.readline(MAX_LINE_BYTES + 1)], MAX_LINE_BYTES
             in_quotes = ends_in_quotes(parts[0], False)
             while in_quotes and room > 0 and (more := text.readline(MAX_LINE_BYTES + 1)):
                 parts.append(more)
                 in_quotes, room = ends_in_quotes(more, True), room - len(more)
             block, lines = _checked_block(path, encoding, line, "".join(parts))
-            yield block
+            start = text.read(_BLOCK_CHARACTERS)
+            yield replace(block, is_last=not start)
             line += lines
 
 
@@ -181,6 +183,8 @@ class JsonLinesFile(RowFile[Block]):
         spellings: dict[str, list[str]] = {}
         for key in keys:
             spellings.setdefault(name_key(key), []).append(key)
+        if self.is_scored:
+            self._refuse_renamed_keys(piece, records, spellings)
         columns = []
         for name, at in self.positions.items():
             try:
@@ -190,6 +194,23 @@ class JsonLinesFile(RowFile[Block]):
             except UnicodeEncodeError as error:
                 raise DataError(f"{self.path}: column {name!r} holds half of a \\u escape pair") from error
         return columns
+
+    def _refuse_renamed_keys(
+        self, piece: Block, records: list[dict[str, Any]], spellings: dict[str, list[str]]
+    ) -> None:
+        """An absent key is a missing value, unless another one, which is not read, always stands in."""
+
+        def lacking(key: str) -> list[bool]:
+            return list(map({*spellings[key]}.isdisjoint, map(dict.keys, records)))
+
+        read = {name_key(self.names[at]): name for name, at in self.positions.items()}
+        unread = {key: lacking(key) for key in spellings.keys() - read.keys()}
+        if not (partial := {key: rows for key, rows in unread.items() if any(rows)}):
+            return
+        for key in filter(spellings.__contains__, read):
+            present = [not absent for absent in lacking(key)]
+            if new := [spellings[other][0] for other, rows in partial.items() if rows == present]:
+                raise DataError(f"{self.place(piece, present.index(False))}: {renamed(read[key], new)}")
 
     def place(self, piece: Block, row: int) -> str:
         line, _ = next(islice(_numbered_records(piece), row, None))

@@ -4,8 +4,10 @@ import glob
 import hashlib
 import json
 import os
+import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
@@ -14,7 +16,7 @@ from recsys.config.dataset import DatasetSettings
 from recsys.data.entries import cache_root
 from recsys.data.errors import DataError
 from recsys.data.prefetch import map_ahead
-from recsys.data.schema import natural_order
+from recsys.data.schema import listed, natural_order
 from recsys.data.sources import hub, synthetic
 from recsys.data.sources.hub import HubUnavailableError
 from recsys.storage import file_digest
@@ -25,6 +27,12 @@ _PUBLISHED = {
 }
 PATH_SETTINGS = {"train": "path", "valid": "valid_path", "test": "test_path"}
 SPLIT_PARTS = {"train": "train", "valid": "valid", "validation": "valid", "test": "test"}
+_SPLIT_WORDS = SPLIT_PARTS | {"training": "train", "val": "valid", "dev": "valid", "testing": "test"}
+_PART_WORDS = {"of", "part", "set", "data", "split"}
+_DATA_NAME = re.compile(r".*\.(csv|tsv|jsonl|ndjson|parquet|arrow|feather)(\.(gz|bz2|zst|lz4|xz|zip))?")
+_NOTES = re.compile(r"readme.*|licen[sc]e(-\w+)?(\.\w+)?|dataset_info\.json|.*\.(md|py|crc|png|pdf|yaml)")
+# Where Spark, Delta and macOS keep what is no part of the rows.
+_OTHER_FOLDERS = ("_temporary", "_delta_log", "_change_data", "_spark_metadata", "__MACOSX")
 
 
 @dataclass(frozen=True)
@@ -81,24 +89,73 @@ def find_side_files(config: DatasetSettings) -> dict[str, list[Path]]:
 
 
 def _files(config: DatasetSettings, location: str) -> Source:
-    locations = {part: getattr(config, key) for part, key in PATH_SETTINGS.items()} | {"train": location}
-    files = {}
-    for part, given in locations.items():
-        try:
-            if part == "train":
-                files = _by_part(find_splits(location, config.cache_dir))
-            elif given is not None:
-                files[part] = find_files(str(given), config.cache_dir)
-        except DataError as error:
-            raise DataError(f"dataset.{PATH_SETTINGS[part]}: {error}") from error
+    with _naming_setting("train"):
+        splits = find_splits(location, config.cache_dir)
+        files = _by_part(splits)
+    given = {}
+    for part in ("valid", "test"):
+        if (path := getattr(config, PATH_SETTINGS[part])) is not None:
+            with _naming_setting(part):
+                given[part] = find_files(str(path), config.cache_dir)
     if config.name == "criteo_kaggle":
         # The unpacked archive also has test.txt, which has no labels.
         files["train"] = [path for path in files["train"] if path.name == "train.txt"] or files["train"]
-    # A folder or glob often takes in the held-out files too.
-    held_out = {path.resolve() for part, paths in files.items() if part != "train" for path in paths}
-    files["train"] = [path for path in files["train"] if path.resolve() not in held_out] or files["train"]
+    files |= given
+    # A folder or glob often takes in the held-out files and the side tables too.
+    others = [paths for part, paths in files.items() if part != "train"]
+    with suppress(DataError):  # A trained model does without its side tables' files.
+        others += find_side_files(config).values()
+    taken = {path.resolve() for paths in others for path in paths}
+    files["train"] = [path for path in files["train"] if path.resolve() not in taken] or files["train"]
+    if splits.keys() == {"train"}:
+        with _naming_setting("train"):
+            files |= _by_name(files["train"], given)
     description = location if hub.is_address(location) else str(Path(location).expanduser().absolute())
     return Source(description, {part: files[part] for part in PATH_SETTINGS if part in files})
+
+
+@contextmanager
+def _naming_setting(part: str) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"dataset.{PATH_SETTINGS[part]}: {error}") from error
+
+
+def _by_name(files: list[Path], given: Collection[str]) -> dict[str, list[Path]]:
+    """The splits that names such as `test.csv` and `val/0.parquet` show. `given` have their own setting."""
+    words = {
+        file: {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
+        for file, name in zip(files, map(_without_suffixes, _relative(files)), strict=True)
+    }
+    shared = set.intersection(*words.values())  # Such as those of ab_test_1.csv and ab_test_2.csv.
+    parts = {
+        file: {_SPLIT_WORDS[word] for word in (own - shared) & {*_SPLIT_WORDS}} for file, own in words.items()
+    }
+    if {"train"} not in parts.values():
+        # With nothing to set it against, test_group.csv is a file like any other.
+        is_bare = {file: own - shared <= {*_SPLIT_WORDS, *_PART_WORDS} for file, own in words.items()}
+        parts = {file: own if own and is_bare[file] else {"train"} for file, own in parts.items()}
+    splits = {part: [file for file in files if parts[file] == {part}] for part in PATH_SETTINGS}
+    if not (splits["valid"] or splits["test"]):
+        return {"train": files}
+    odd = [file for file in files if len(parts[file]) != 1 or parts[file] <= {*given}]
+    if odd or not splits["train"]:
+        raise DataError(
+            f"the files' names show splits, but not what {(odd or files)[0]} is for; name the files to train "
+            "on in dataset.path, and the others in dataset.valid_path and dataset.test_path"
+        )
+    return {part: paths for part, paths in splits.items() if paths}
+
+
+def _relative(files: Sequence[Path]) -> list[Path]:
+    """To the folder that holds them all."""
+    top = os.path.commonpath([file.absolute().parent for file in files])
+    return [file.absolute().relative_to(top) for file in files]
+
+
+def _without_suffixes(path: Path) -> str:
+    return re.sub(r"(\.(?!(?:train|test|val|dev))[a-z]\w*){1,2}$", "", str(path), flags=re.IGNORECASE)
 
 
 def _by_part(splits: dict[str, list[Path]]) -> dict[str, list[Path]]:
@@ -155,6 +212,12 @@ def find_splits(location: str, cache_dir: str | None = None) -> dict[str, list[P
     ):
         raise DataError(f"{location} holds no data files")
     if not (hub.is_saved(path) or (is_hub and not part)):
+        marked = [str(own) for own in _relative(files) if any(map(_is_set_aside, own.parts))]
+        if 0 < len(marked) < len(files):
+            raise DataError(
+                f"{location} holds {listed(marked)}, which the _ may be meant to leave out; rename or move "
+                "that, or give a glob such as [!_]*"
+            )
         return {"train": files}
     declared = hub.declared_splits(path, location)
     return {name: [file for file in files if file.resolve() in own] for name, own in declared.items()}
@@ -212,10 +275,15 @@ def _files_at(path: Path) -> set[Path]:
 def _walk(top: Path) -> Iterator[tuple[str, list[str]]]:
     """Links to folders are followed, but to each folder once: one that leads back would repeat the rows."""
     seen = set()
-    for folder, inner, names in os.walk(top, followlinks=True):
+
+    def refuse(error: OSError) -> None:
+        if not isinstance(error, NotADirectoryError):
+            raise DataError(f"cannot open {error.filename}: {error.strerror}") from error
+
+    for folder, inner, names in os.walk(top, onerror=refuse, followlinks=True):
         is_new = (real := os.path.realpath(folder)) not in seen
         seen.add(real)
-        inner[:] = sorted(name for name in inner if is_new and not name.startswith("."))
+        inner[:] = sorted(name for name in inner if is_new and not _is_hidden(name))
         if is_new:
             yield folder, names
 
@@ -266,8 +334,17 @@ def _unreadable_table(folder: Path, kind: str, cause: str = "") -> DataError:
 
 def may_hold_rows(relative: Path) -> bool:
     """False for what lies beside the data in a folder or archive: notes, markers and hidden files."""
-    return not (
-        any(part.startswith((".", "_", "~$")) and part != ".." for part in relative.parts)
-        or relative.name.lower().startswith(("readme", "license", "dataset_info"))
-        or relative.suffix.lower() in (".md", ".py", ".crc", ".png", ".pdf", ".yaml")
-    )
+    if any(map(_is_hidden, relative.parts)):
+        return False
+    if _DATA_NAME.fullmatch(relative.name.lower()):
+        return True
+    return not (any(map(_is_set_aside, relative.parts)) or _NOTES.fullmatch(relative.name.lower()))
+
+
+def _is_hidden(name: str) -> bool:
+    return (name.startswith((".", "~$")) and name != "..") or name in _OTHER_FOLDERS
+
+
+def _is_set_aside(name: str) -> bool:
+    """Writers mark their own files so, such as _SUCCESS. A folder `_day=1` is named after a column."""
+    return name.startswith("_") and "=" not in name
