@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import recsys
 from recsys.data import DataError, DatasetConfig, prepare
 
 ROWS = 1000
@@ -36,6 +37,14 @@ def test_whole_numbers_are_amounts_by_their_name_or_their_labels(tmp_path, suffi
     assert "cents" in schema_of(tmp_path, amounts, suffix, categorical=["cents"]).categorical
 
 
+def test_a_model_learns_from_the_order_of_whole_amounts(tmp_path):
+    random = np.random.RandomState(1)
+    rows = pd.DataFrame({"user": random.randint(60, size=8000), "cents": random.randint(100, 10**6, 8000)})
+    rows["y"] = (random.rand(8000) < np.where(rows.cents > 500_000, 0.75, 0.25)).astype(int)
+    run = recsys.fit(rows[:4000], test=rows[4000:], label="y", output_dir=str(tmp_path / "run"))
+    assert run.metrics["test"]["auc"] > 0.72
+
+
 def test_ids_with_a_point_are_ids(tmp_path):
     columns = {
         "browser": [f"{123456789 + own % 50}.{1699990010 + own % 50}" for own in NOISE],
@@ -59,6 +68,11 @@ def test_lists_in_text_are_lists(tmp_path, mark, named):
     tags = [[WORDS[own % 8] for own in items] for items in HISTORIES]
     schema = schema_of(tmp_path, {"seen": joined(HISTORIES, mark), "tags": joined(tags, mark)}, lists=named)
     assert (schema.lists, schema.list_separator) == (("seen", "tags"), mark[0])
+
+
+def test_a_few_long_lists_show_that_commas_are_not_decimal(tmp_path):
+    tags = [[own % 60, own % 7, own % 9][: 3 if at < 5 else 1 + at % 2] for at, own in enumerate(NOISE)]
+    assert schema_of(tmp_path, {"tag": joined(tags, ",")}).lists == ("tag",)
 
 
 def test_printed_lists_and_vectors(tmp_path):

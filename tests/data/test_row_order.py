@@ -32,6 +32,7 @@ def count(path, content, encoder):
         ("user,item,note\nu1,1,a\n,\nu2,2,b\n", "line 3: a line with no values"),
         ('user,item\n"u1,1\nu2",2\nu3,3\n', "line 2: a quote opens a value that runs to line 3"),
         ('user,item,note\nu1,1,"5 inch\nu2,2,wide"\n', "line 2: a quote opens a value that runs to line 3"),
+        ("user,item\nu1,1\nu2,2\nTotal,3\n", "line 4: this looks like a total"),
         ("user,item\nu1,1\nuser,item\nu2,2\n", "line 3: the header is repeated"),
     ],
 )

@@ -147,7 +147,7 @@ def test_a_small_counter_only_gives_the_order(tmp_path, settings, features):
 )
 def test_a_date_that_is_written_as_a_number_needs_its_format(tmp_path, pattern):
     numbers = [int(moment.strftime(pattern)) for moment in HOURS]
-    with pytest.raises(DataError, match=rf"set dataset\.time_format to (\S+ or )*{pattern}\b"):
+    with pytest.raises(DataError, match=rf"give (\S+ or )*{pattern} .*as dataset\.time_format"):
         timed(tmp_path, numbers)
     encoder = timed(tmp_path, numbers, time_format=pattern).encoder
     moments = [datetime.strptime(moment.strftime(pattern), pattern).replace(tzinfo=UTC) for moment in HOURS]
@@ -190,9 +190,14 @@ def test_a_spelling_that_can_mean_one_time_is_read(tmp_path, pattern):
     assert times_of(encoder, ["2100-01-01"]) == [4_102_444_800 * 10**9]
 
 
+def test_a_spreadsheets_days_are_not_taken_for_a_counter(tmp_path):
+    with pytest.raises(DataError, match=r"45245\.5 that look like a spreadsheet's days.*dataset\.time_unit"):
+        timed(tmp_path, [45245.5 + at / 4 for at in range(40)])
+
+
 def test_dates_that_can_be_read_in_two_ways_need_their_format(tmp_path):
     written = [f"11/{at % 12 + 1}/2023 1:05 PM" for at in range(40)]
-    with pytest.raises(DataError, match=r"line 2: .*time_format to %m/%d/%Y %I:%M %p or %d/%m/%Y %I:%M %p"):
+    with pytest.raises(DataError, match=r"line 2: .*%m/%d/%Y %I:%M %p or %d/%m/%Y %I:%M %p as .*_format"):
         timed(tmp_path, written)
     encoder = timed(tmp_path, written, time_format="%m/%d/%Y %I:%M %p").encoder
     assert times_of(encoder, ["11/15/2023 1:05 PM"]) == [1_700_053_500 * 10**9]

@@ -194,7 +194,7 @@ def find_separator(column: pa.StringArray, separator: str, *, is_named: bool = F
             distinct = pc.split_pattern(text.unique(), mark).flatten()
             if (varies or longest > 3) and len(distinct.unique()) < 0.9 * len(distinct):
                 return mark
-        elif not is_named and longest < 5 and _share(text, _GROUPED_NUMBER) > 0.9:
+        elif not is_named and longest < 5 and _are_grouped_numbers(text):
             continue
         elif _share(items, rf"^[a-z_]*\d\w*(:[\d.]+)?$|{_PLAIN_NUMBER}") > 0.95:
             if is_named or varies or longest > 3 or has_fraction(items).mean() > 0.5:
@@ -202,6 +202,13 @@ def find_separator(column: pa.StringArray, separator: str, *, is_named: bool = F
         elif varies and _share(items, r"^[\w-]+$") > 0.95 and 2 * len(items.unique()) < len(text.unique()):
             return mark  # Tags, as a few words make many values.
     return None
+
+
+def _are_grouped_numbers(text: pa.StringArray) -> bool:
+    """Such as 1,204 or 12,5. A few values such as 8,27,65 show that the others are lists too."""
+    others = text.filter(pc.invert(pc.match_substring_regex(text, _GROUPED_NUMBER)))
+    triples = others.filter(pc.match_substring_regex(others, r"^\d+([, ]\d+){2,}$"))
+    return len(others) < len(text) / 10 and len(triples.unique()) < 3
 
 
 def _role_of_lists(column: pa.Array, name: str, separator: str) -> str:

@@ -3,12 +3,11 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
 from pathlib import Path
 
 import pyarrow as pa
 
-from recsys.config.dataset import FORM_SETTINGS, DatasetSettings
+from recsys.config.dataset import DatasetSettings
 from recsys.data.arrays import is_coded_text, plain, text_bytes
 from recsys.data.errors import DataError
 from recsys.data.features.guessing import (
@@ -34,10 +33,11 @@ from recsys.data.features.relations import (
 from recsys.data.features.samples import (
     HastyRolesError,
     Sample,
-    Sampler,
+    as_saved,
     find_negatives,
     is_ignored,
-    naming_side_table,
+    sample_tables,
+    table_columns,
 )
 from recsys.data.features.times import find_time_format, is_counter
 from recsys.data.features.values import label_words, positive_words, refuse
@@ -46,7 +46,6 @@ from recsys.data.schema import (
     BINARY,
     CRITEO,
     Schema,
-    SideTable,
     find_column,
     listed,
     name_key,
@@ -136,7 +135,7 @@ def find_roles(
         raise DataError("dataset.split=time needs a model that was trained with dataset.time")
     if config.is_set("time_unit") and schema.time is not None:
         schema = replace(schema, time_unit=config.time_unit)
-    return Roles(_as_saved(schema, config), tuple(_overruled_settings(schema, config)))
+    return Roles(as_saved(schema, config), tuple(_overruled_settings(schema, config)))
 
 
 def _labels_of(schema: Schema) -> str:
@@ -179,7 +178,7 @@ def _infer_roles(
 ) -> Roles:
     if not config.label_names:
         raise DataError("dataset=custom needs dataset.label, the name of the column to predict")
-    sampler, own, tables = _sample_tables(paths, side_files, config, hasty)
+    sampler, own, tables = sample_tables(paths, side_files, config, hasty)
     samples, names = sampler.samples, list(sampler.samples)
     given = {name: role for name, role in sampler.declared.items() if name in samples} | _given_roles(
         names, config
@@ -223,7 +222,7 @@ def _infer_roles(
         for table in tables
     ]
     schema = replace(schema, side_tables=join_order(tables, own))
-    schema = _with_time(_as_saved(schema, config), samples, config)
+    schema = _with_time(as_saved(schema, config), samples, config)
     ignored = set(map(name_key, config.ignore))
     check_relations(schema, names, (name for name in sampler.seen if name_key(name) not in ignored))
     if not (schema.features or schema.rates):
@@ -263,7 +262,7 @@ def _guess_roles(
     samples: Mapping[str, Sample], given: Mapping[str, str], config: DatasetSettings
 ) -> tuple[dict[str, Guess], str]:
     """For the columns that no setting gives a role, and the one separator of all lists in text."""
-    separator, tabled = config.list_separator, set(map(name_key, _table_columns(config)))
+    separator, tabled = config.list_separator, set(map(name_key, table_columns(config)))
     guesses = {}
     for name in (name for name in samples if name not in given):
         sample = samples[name]
@@ -308,59 +307,6 @@ def _with_time(schema: Schema, samples: Mapping[str, Sample], config: DatasetSet
     return replace(schema, time_features=()) if is_order_only else schema
 
 
-def _sample_tables(
-    paths: Sequence[Path], side_files: Mapping[str, Sequence[Path]], config: DatasetSettings, hasty: bool
-) -> tuple[Sampler, list[str], list[SideTable]]:
-    """The samples, the log's own columns, and the side tables with all of theirs."""
-    groups = (
-        config.label_names,
-        config.dense,
-        config.categorical,
-        config.lists,
-        config.vectors,
-        *config.list_weights,
-    )
-    needed = (name for _, name in (*key_columns(config), *other_columns(config)))
-    named = set(map(name_key, chain(needed, _table_columns(config), *groups, *config.sequences)))
-    sampler, label = (
-        Sampler(config, named | {name_key(own.of) for own in config.histories.values()}),
-        config.label_names[0],
-    )
-    known = _as_saved(
-        Schema(label, (), tuple(name for name in config.columns if name_key(name) != name_key(label))), config
-    )
-    own = sampler.add(paths, known, (label, "labels" if config.labels else "label"), hasty=hasty)
-    tables = []
-    for name, table in sorted(config.side_tables.items()):
-        setting = f"side_tables.{name}.key"
-        if name_key(table.key) in map(name_key, table.ignore):
-            raise DataError(f"dataset.side_tables.{name}.ignore must not name its key {table.key!r}")
-        named_columns = tuple(table.columns)
-        form = Schema(
-            "", (), named_columns or (table.key,), headerless_columns=named_columns, form=table.form(config)
-        )
-        with naming_side_table(name):
-            columns = sampler.add(
-                side_files[name], form, (table.key, setting), hasty=False, ignore=table.ignore
-            )
-        tables.append(SideTable(name, find_column(table.key, columns, setting), tuple(columns)))
-    if hasty and not {*sampler.named, *map(name_key, config.ignore)} <= set(map(name_key, sampler.seen)):
-        raise HastyRolesError
-    for name in config.ignore:
-        find_column(name, list(dict.fromkeys(sampler.seen)), "ignore")
-    return sampler, own, tables
-
-
-def _table_columns(config: DatasetSettings) -> list[str]:
-    """Those whose tables a setting tells of, which makes them features."""
-    histories = set(map(name_key, config.histories))
-    return [
-        name
-        for name in chain(config.hashed, config.raw, config.hash_sizes, *config.shared_tables)
-        if name_key(name) not in histories
-    ]
-
-
 def _vector_width(sample: Sample, name: str, schema: Schema, hasty: bool) -> int:
     """That of most rows. Reading the file refuses any other, with its line."""
     lengths = split_items(sample.values, name, schema)[0]
@@ -383,15 +329,6 @@ def _notes(paths: Sequence[Path], config: DatasetSettings, schema: Schema, whole
     pairs = Counter(name for name, _ in {pair for path in paths for pair in folder_values(path).items()})
     if unread := unread_columns(sorted(name for name in pairs if pairs[name] > 1), schema, config):
         yield f"the folders' names give {listed(unread)}; to read one, name it in dataset.categorical"
-
-
-def _as_saved(schema: Schema, config: DatasetSettings) -> Schema:
-    """`schema` for files of the configured form, and with no header if there are `dataset.columns`."""
-    schema = schema.with_form({key: getattr(config, key) for key in FORM_SETTINGS})
-    if not config.columns:
-        return schema
-    spelled = {find_column(name, config.columns, "label"): name for name in schema.targets}
-    return replace(schema, headerless_columns=tuple(spelled.get(name, name) for name in config.columns))
 
 
 def _given_roles(names: Sequence[str], config: DatasetSettings) -> dict[str, str]:
@@ -420,7 +357,7 @@ def _given_roles(names: Sequence[str], config: DatasetSettings) -> dict[str, str
             column = find_column(name, names, setting)
             if roles.setdefault(column, role) != role:
                 raise DataError(f"column {column!r} is in both dataset.{roles[column]} and dataset.{setting}")
-    features = set(map(name_key, _table_columns(config)))
+    features = set(map(name_key, table_columns(config)))
     for setting, name in key_columns(config):
         column = find_column(name, names, setting)
         is_feature = name_key(name) in features or not is_ignored(column, names, config)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import datetime
 from functools import partial
 
@@ -56,6 +55,7 @@ _DIGIT_FORMATS = {
     14: ("%Y%m%d%H%M%S",),
     17: ("%Y%m%d%H%M%S%f",),
 }
+_SPREADSHEET_DAYS = (30_000, 55_000)  # From 1982 to 2050.
 _SAMPLED_TIMES = 1000
 _FEWEST_DATES = 8  # Fewer distinct counts could all look like dates by chance.
 
@@ -101,11 +101,18 @@ def is_counter(sample: pa.Array, schema: Schema) -> bool:
     """Whether the times are small numbers of no stated unit, such as positions, which only give an order."""
     if schema.time_unit != "auto" or pa.types.is_temporal(sample.type):
         return False
-    with suppress(DataError):  # Reading the file refuses it, with its line.
-        times = read_times(sample[:_SAMPLED_TIMES].drop_null(), schema)
-        is_count = len(times) and not _are_digits(schema.form.time_format) and _is_number(sample.drop_null())
-        return bool(is_count and np.median(np.abs(times)) < NEAR_1970)
-    return False
+    try:
+        seconds = read_times(sample := sample.drop_null(), schema) / SECOND
+    except DataError:  # Reading the file refuses it, with its line.
+        return False
+    if not len(sample) or _are_digits(schema.form.time_format) or not _is_number(sample):
+        return False
+    if _SPREADSHEET_DAYS[0] <= seconds.min() <= seconds.max() <= _SPREADSHEET_DAYS[1]:
+        raise DataError(
+            f"column {schema.time!r} holds numbers such as {seconds[0]:g} that look like a spreadsheet's "
+            "days; save them as dates, or if they are counts, name their unit in dataset.time_unit"
+        )
+    return bool(np.median(np.abs(seconds)) < NEAR_1970 / SECOND)
 
 
 def _is_number(column: pa.Array) -> bool:
@@ -120,7 +127,7 @@ def _expected(rest: pa.Array, schema: Schema) -> str:
     if schema.form.time_format is not None:
         return f"{expected}, written like {schema.form.time_format}, which is dataset.time_format"
     if rest.type == pa.string() and (patterns := _fitting_orders(pc.utf8_trim_whitespace(rest))):
-        return f"a time that can be read in one way only; set dataset.time_format to {' or '.join(patterns)}"
+        return f"a time that can be read in one way only; give {' or '.join(patterns)} as dataset.time_format"
     unit = "seconds, ms, us or ns since 1970" if schema.time_unit == "auto" else schema.time_unit
     return (
         f"{expected}, written like 2024-05-31 18:30:00 or counted in {unit}; name another unit in "
@@ -229,7 +236,7 @@ def _refuse_dates_as_numbers(column: pa.Array, schema: Schema, fewest: int) -> N
         raise BadValueError(
             0,
             f"column {schema.time!r} holds numbers such as {digits} that look like written dates; if they "
-            f"are, set dataset.time_format to {' or '.join(patterns)}, and if they are counts, name their "
+            f"are, give {' or '.join(patterns)} as dataset.time_format, and if they are counts, name their "
             "unit in dataset.time_unit",
         )
 

@@ -22,6 +22,7 @@ from recsys.data.schema import Schema
 # Both parsers split at one byte, so this takes the place of a longer separator.
 _STAND_IN = "\x02"
 _LABEL = re.compile(r"\s*([-+.\d]+|true|false|yes|no)\s*", re.IGNORECASE)
+_TOTAL = re.compile(rb'"?((Grand )?Total|TOTAL):?"?')
 _CONVINCING_SEPARATORS = 6
 _COMMA_NUMBER = r"^(\s*[-+]?\d*),(\d+([eE][-+]?\d+)?\s*)$"
 
@@ -58,9 +59,7 @@ class DelimitedFile(RowFile[Block]):
     def _columns(self, piece: Block) -> list[pa.StringArray]:
         """An empty field is null. Lines with no values are passed over, unless they may be rows to score."""
         block = self._for_parsers(piece)
-        if self._header and (at := (b"\n" + block.data).find(b"\n" + self._header)) >= 0:
-            line = block.first_line + block.data.count(b"\n", 0, at)
-            raise DataError(f"{self.path}, line {line}: the header is repeated; remove this line")
+        self._refuse_other_lines(block)
         if (columns := self._parse_with_arrow(block.data)) is None:
             rows = [fields for _, fields in self._numbered_rows(block)]
             own = [pa.array([row[at] or None for row in rows], pa.string()) for at in self.positions.values()]
@@ -73,6 +72,19 @@ class DelimitedFile(RowFile[Block]):
             return [self._as_usual(name, column) for name, column in zip(self.positions, own, strict=True)]
         except BadValueError as error:
             raise DataError(f"{self.place(piece, error.row)}: {error.cause}") from None
+
+    def _refuse_other_lines(self, block: Block) -> None:
+        """Those of a joined file or of a spreadsheet, which could pass for rows."""
+        data = b"\n" + block.data
+        at, cause = data.find(b"\n" + self._header) if self._header else -1, "the header is repeated"
+        if at < 0 and block.is_last and len(self.names) > 1:
+            last = data.rstrip().rfind(b"\n")
+            total = _TOTAL.match(data, last + 1)
+            if total and data.startswith(self._mark.encode(), total.end()) and data.count(total[0]) == 1:
+                at, cause = last, "this looks like a total of the rows"
+        if at >= 0:
+            line = block.first_line + block.data.count(b"\n", 0, at)
+            raise DataError(f"{self.path}, line {line}: {cause}; remove this line")
 
     def _may_end_in_quotes(self, lines: str, before: bool) -> bool:
         """Only a quote that starts a field opens one. Counting would be misled by the one in 5" disk."""

@@ -33,7 +33,7 @@ class HeadLine:
     @property
     def is_numbered(self) -> bool:
         """Whether the fields count up from 0 or 1, but for an index that has no name."""
-        names = [*filter(None, self.fields)]
+        names = [name.removesuffix(".0") for name in self.fields if name]
         if len(names) < 2 or not (first := _NUMBERED.fullmatch(names[0])):
             return False
         numbered = enumerate(names, int(first[2]))
