@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -14,10 +14,11 @@ import torch.distributed as dist
 
 from recsys.devices import identify
 from recsys.errors import UserError
+from recsys.training.heartbeat import heartbeat, peer_timeout
 
 Value = TypeVar("Value")
 
-# Ranks wait while one of them encodes a dataset or writes the model. A dead peer is noticed at once anyway.
+# Ranks wait while one of them encodes a dataset or writes the model. The heartbeat notices a silent one.
 PATIENCE = timedelta(days=1)
 _meetings = count()
 
@@ -92,18 +93,25 @@ def joined_world(device: torch.device) -> Iterator[World]:
     if not dist.is_available() or not (dist.is_initialized() or {"RANK", "WORLD_SIZE"} <= os.environ.keys()):
         yield ALONE
         return
-    is_own = not dist.is_initialized()
+    is_own, timeout = not dist.is_initialized(), peer_timeout()
     if is_own:
         _init_process_group(device)
-    group: Any = dist.new_group(backend="gloo", timeout=PATIENCE)
+    groups: list[Any] = [dist.new_group(backend="gloo", timeout=PATIENCE) for _ in range(2)]
+    world = World(dist.get_rank(), dist.get_world_size(), groups[0])
+
+    def close() -> None:
+        for group in [None] if is_own else groups:
+            dist.destroy_process_group(group)
+
     try:
-        yield World(dist.get_rank(), dist.get_world_size(), group)
+        with heartbeat(groups[1], timeout) if world.size > 1 else nullcontext():
+            yield world
     except BaseException:
         # Closing NCCL would wait for ranks that may never come.
         if not is_own or dist.get_backend() == "gloo":
-            dist.destroy_process_group(None if is_own else group)
+            close()
         raise
-    dist.destroy_process_group(None if is_own else group)
+    close()
 
 
 def _init_process_group(device: torch.device) -> None:
