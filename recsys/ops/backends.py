@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -9,17 +10,31 @@ from typing import Any
 
 import torch
 
+# The oldest that Triton supports, and that the kernels are compiled for in the tests.
+LEAST_CAPABILITY = (8, 0)
+
+
+def _announce_fallback(cause: str) -> None:
+    warnings.warn(f"{cause}, so tables on this GPU use the slower PyTorch backend", stacklevel=1)
+
 
 @cache
 def _kernels_serve_gpus() -> bool:
     # On ROCm a GPU is "cuda" too, but its warps have 64 lanes, with which the kernels give wrong results.
     if torch.version.hip is None and find_spec("triton") is not None:
         return True
-    cause = (
+    _announce_fallback(
         "Triton is not installed" if torch.version.hip is None else "the kernels are for NVIDIA's GPUs only"
     )
-    warnings.warn(f"{cause}, so tables on this GPU use the slower PyTorch backend", stacklevel=1)
     return False
+
+
+@cache
+def _kernels_serve(capability: tuple[int, int]) -> bool:
+    if capability < LEAST_CAPABILITY:
+        found, least = (f"{major}.{minor}" for major, minor in (capability, LEAST_CAPABILITY))
+        _announce_fallback(f"the kernels need compute capability {least} or more, and this GPU has {found}")
+    return capability >= LEAST_CAPABILITY
 
 
 def backend_name(device: torch.device | str) -> str:
@@ -28,9 +43,11 @@ def backend_name(device: torch.device | str) -> str:
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     if kind == "cuda" and interpreted:
         raise RuntimeError("TRITON_INTERPRET=1 runs the kernels on CPU tensors only; unset it to use a GPU")
-    return (
-        "triton" if (_kernels_serve_gpus() if kind == "cuda" else kind == "cpu" and interpreted) else "torch"
-    )
+    served = _kernels_serve_gpus() if kind == "cuda" else kind == "cpu" and interpreted
+    if served and kind == "cuda":
+        with suppress(AssertionError, RuntimeError):  # There is no such GPU to ask.
+            served = _kernels_serve(torch.cuda.get_device_capability(device))
+    return "triton" if served else "torch"
 
 
 @cache

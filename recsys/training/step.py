@@ -70,7 +70,7 @@ class TrainStep:
 
     Args:
         tower: Runs in place of `model.tower` and shares its weights: see `replicate_tower`.
-        bfloat16: Whether the tower runs under autocast. By default it does on a GPU.
+        bfloat16: Whether the tower runs under autocast. By default it does on a GPU that computes in bf16.
 
     Attributes:
         count: Steps taken, 0-dim int64.
@@ -97,7 +97,9 @@ class TrainStep:
         self.max_grad_norm = max_grad_norm
         self.world = world
         self.tower = model.tower if tower is None else tower
-        self.bfloat16 = device.type == "cuda" if bfloat16 is None else bfloat16
+        if bfloat16 is None:
+            bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+        self.bfloat16 = bfloat16
         self.count = torch.zeros((), dtype=torch.int64, device=device)
         self.diverged = torch.zeros((), dtype=torch.bool, device=device)
         self._copies = optimizers.keep_copies(model.tower) if self.bfloat16 else {}

@@ -235,3 +235,13 @@ def test_a_gpu_that_the_kernels_do_not_serve_gets_the_other_backend(
     packed = [QuantizedEmbeddingBagCollection.from_float(layers[0]).to(where) for where in ("cpu", device)]
     torch.testing.assert_close(layers[1].state_dict(), layers[0].state_dict(), check_device=False)
     torch.testing.assert_close(packed[1](batch.to(device)).cpu(), packed[0](batch))
+
+
+def test_only_a_gpu_that_is_too_old_gets_the_other_backend(monkeypatch):
+    pytest.importorskip("triton")
+    capabilities = {"cuda:0": (7, 5), "cuda:1": (8, 0)}
+    monkeypatch.setattr(torch.cuda, "get_device_capability", capabilities.get)
+    monkeypatch.setattr(backends, "_kernels_serve", functools.cache(backends._kernels_serve.__wrapped__))
+    with pytest.warns(match=r"capability 8\.0 or more, and this GPU has 7\.5.*PyTorch backend") as caught:
+        assert list(map(backend_name, ("cuda:0", "cuda:1", "cuda:0"))) == ["torch", "triton", "torch"]
+    assert len(caught) == 1
