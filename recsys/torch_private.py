@@ -1,12 +1,14 @@
 """All that we use of torch's private interfaces. tests/test_torch_private.py says when one has moved."""
 
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
@@ -19,11 +21,30 @@ graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph  # type: i
 version_of = attrgetter("_version")  # counts a tensor's in-place changes
 running_ddp = DistributedDataParallel._get_active_ddp_module
 add_each_, multiply_each_ = torch._foreach_add_, torch._foreach_mul_
+# A block in which subclasses of `Tensor` intercept nothing, and so cost nothing.
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 _GLOBAL_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1  # type: ignore[attr-defined]
+
+
+def nodes_in_forward() -> list[Any]:
+    """The autograd functions whose `forward` is running, and that will get a backward pass.
+
+    Such a `forward`, like the first pass of reentrant checkpointing, looks as if it were under `no_grad()`.
+    """
+    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():  # `no_grad()` leaves it on.
+        return []
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_argcount)
+    firsts = (frame.f_locals.get(frame.f_code.co_varnames[0]) for frame in frames)
+    return [first for first in firsts if isinstance(first, BackwardCFunction) and first.next_functions]  # type: ignore[attr-defined]
+
+
+def asked_by_checkpoint_loader() -> bool:
+    """Whether the caller's caller is the check that a tensor's `size()` is that of the stored whole."""
+    return sys._getframe(2).f_code.co_name == "create_default_local_load_plan"
 
 
 @never_compiled
@@ -67,3 +88,9 @@ def hide_from_ddp(model: torch.nn.Module, names: set[str]) -> None:
 
 def clear_cublas_workspaces() -> None:
     torch._C._cuda_clearCublasWorkspaces()
+
+
+def reroute(function: Any, wrapper: Callable[[Any], Callable[..., Any]]) -> None:
+    """Wrap one of torch's clipping functions from within, so that names imported earlier follow too."""
+    (cell,) = function.__closure__  # That of the decorator which runs it under `no_grad()`.
+    cell.cell_contents = wrapper(cell.cell_contents)

@@ -99,3 +99,27 @@ def test_cublas_workspaces_are_freed(gpu):
     before = torch.cuda.memory_allocated()
     torch_private.clear_cublas_workspaces()
     assert torch.cuda.memory_allocated() < before
+
+
+def test_a_function_in_forward_is_told_from_no_grad():
+    class Looking(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, values):
+            seen.append(torch_private.nodes_in_forward())
+            return values + 1
+
+    seen, values = [], torch.ones(1, requires_grad=True)
+    node = Looking.apply(values).grad_fn
+    with torch.no_grad():
+        Looking.apply(values)
+        seen.append(torch_private.nodes_in_forward())
+    assert seen == [[node], [], []]
+
+
+def test_a_clipping_function_is_rerouted_under_every_name():
+    clip, originals = torch.nn.utils.clip_grad_value_, []
+    torch_private.reroute(clip, lambda original: originals.append(original) or (lambda: "rerouted"))
+    try:
+        assert clip() == "rerouted"
+    finally:
+        torch_private.reroute(clip, lambda _: originals[0])

@@ -1,25 +1,27 @@
 """What all trainable layers share: the lookup, and the link to fused optimizers."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 from weakref import WeakSet, finalize
 
 import torch
 from torch import Tensor, nn
 
 from recsys.distributed.ddp import refuse_unaveraged_tables
+from recsys.distributed.placement import Placement
 from recsys.distributed.ranks import Ranks
-from recsys.kernels.arguments import Bags
+from recsys.kernels.arguments import Bags, compute_dtype
 from recsys.ops import autograd, custom_ops, passes
 from recsys.ops.cache import Cache
-from recsys.ops.faults import raise_reported
+from recsys.ops.faults import raise_before_reading, raise_reported
 from recsys.ops.layout import Layout
-from recsys.ops.pending import PendingGradients
+from recsys.ops.pending import PendingGradients, Record
 from recsys.ops.rows import Found, Plane
-from recsys.torch_private import outside_the_graph
+from recsys.torch_private import as_plain_tensors, outside_the_graph
 
 STAND_IN = "_pending_gradients"
 
@@ -71,7 +73,8 @@ class TableSet:
         """What kernels take in place of all the set's `weights`. `loaded` excuses a write to them."""
         if self.cache is None:
             return weights
-        self.cache.follow(self.cached.of(weights, self.cache.tables), loaded=loaded)
+        with as_plain_tensors():
+            self.cache.follow(self.cached.of(weights, self.cache.tables), loaded=loaded)
         return list(map(self.cache.twin, weights))
 
     def write_back(self, weights: Sequence[Tensor], homes: Iterable[Tensor] | None = None) -> None:
@@ -158,11 +161,26 @@ class TableLayer(nn.Module):
             self._parameters[STAND_IN] = nn.Parameter(
                 weights[0].new_empty(0, device=self._device), requires_grad=False
             )
+            # So `torch.distributed.checkpoint` does not look for it in a state.
+            self._non_persistent_buffers_set.add(STAND_IN)
         return self._parameters[STAND_IN]  # type: ignore[return-value]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        self._check_before_reading()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination.pop(prefix + STAND_IN, None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._check_before_reading()
+        return super().__getstate__()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._check_before_reading()
+        return super()._apply(fn, recurse)  # type: ignore[no-any-return]
+
+    def _check_before_reading(self) -> None:
+        with suppress(StopIteration):  # A wrapper has taken the parameters away.
+            raise_before_reading(self._device)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         if STAND_IN in self._parameters:
@@ -204,6 +222,14 @@ class Holding(NamedTuple):
             weight for index, weight in self.weights.items() if sizes.get(shards[index].name) == len(weight)
         ]
 
+    def placement(self, index: int) -> tuple[Placement, Ranks] | None:
+        """Of a table that is sharded over ranks."""
+        if (ranks := self.tables.ranks) is None:
+            return None
+        plan: Any = self.layer.plan
+        name = self.tables.layout.tables[index].name
+        return next(own for own in plan._placements if own.spec.name == name), ranks
+
     def resident(self, indices: Iterable[int]) -> dict[int, Tensor]:
         resident = self.tables.resident(self.members)
         return {index: resident[index] for index in indices}
@@ -223,6 +249,23 @@ def find_holdings(parameters: Iterable[Tensor]) -> list[Holding]:
         ranks = {key: rank for rank, key in enumerate(keys)}
         holdings.sort(key=lambda holding: ranks[id(holding.first)])
     return holdings
+
+
+def pending_records(holdings: list[Holding]) -> list[tuple[Holding, Record]]:
+    """What backward has recorded for these tables, each table in just one record."""
+    found = [
+        (holding, record)
+        for holding in holdings
+        for record in holding.tables.pending.collect(holding.weights, compute_dtype(holding.first.dtype))
+    ]
+    if len(found) > 1:
+        uses = Counter(id(holding.weights[index]) for holding, record in found for index in record.tables)
+        if max(uses.values()) > 1:
+            raise RuntimeError(
+                "two layers share one table's parameter, and a fused optimizer cannot join their gradients; "
+                "call one layer twice, or give one TableSpec several features"
+            )
+    return found
 
 
 def is_stand_in(parameter: Tensor) -> bool:

@@ -9,14 +9,17 @@ from torch import Tensor, nn
 from recsys.devices import HOST, device_memory
 from recsys.distributed.planner import check_fit, plan_sharding
 from recsys.jagged import JaggedBatch
-from recsys.layers.base import TableSet
+from recsys.layers.base import TableSet, is_fused
 from recsys.layers.initialization import Initializer, draw_seed, initialize, initialize_raw, uniform_by_rows
+from recsys.layers.interop import refuse_averaging_raw_ids
 from recsys.layers.staged import StagedTables
-from recsys.ops.cache import Cache, host_zeros
+from recsys.ops.cache import Cache
+from recsys.ops.host_memory import host_zeros
 from recsys.ops.layout import Layout, Table, layout_of
 from recsys.ops.passes import check_dtype
 from recsys.ops.raw_ids import RawIds
 from recsys.tables import TableSpec, check_specs
+from recsys.torch_private import as_plain_tensors
 
 
 class EmbeddingBagCollection(StagedTables):
@@ -76,6 +79,7 @@ class EmbeddingBagCollection(StagedTables):
                 tables.cache = Cache(tables.layout, like.device)
         if any(spec.raw_ids for spec in self.specs):
             self._raw = RawIds(self.specs, layout, like.device)
+            refuse_averaging_raw_ids()
         self.reset_parameters()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -98,6 +102,9 @@ class EmbeddingBagCollection(StagedTables):
         With raw ids, the cold row and any for padding come first. A cached table is brought up to date.
         """
         weight = self._weights()[self._index_of(name)]
+        # A table with an ordinary gradient may be wanted in every step, which must not wait.
+        if not (torch.is_grad_enabled() and weight.requires_grad) or is_fused(weight):
+            self._check_before_reading()
         self._write_back([weight])
         return weight  # type: ignore[return-value]
 
@@ -109,10 +116,11 @@ class EmbeddingBagCollection(StagedTables):
         self._check_rows_may_change_hands()
         self._wait_for_caches()
         for index, (spec, part, weight) in enumerate(zip(self.specs, parts, self._weights(), strict=True)):
-            if spec.raw_ids:
-                self._raw_ids().restart(index, initialize_raw(weight, part, spec, self._init, seed))
-            else:
-                initialize(weight, part, spec, self._init, seed, self._device)
+            with as_plain_tensors():
+                if spec.raw_ids:
+                    self._raw_ids().restart(index, initialize_raw(weight, part, spec, self._init, seed))
+                else:
+                    initialize(weight, part, spec, self._init, seed, self._device)
         self._read_again()
 
     def forward(self, batch: JaggedBatch) -> Any:

@@ -22,7 +22,7 @@ from recsys.ops.backends import is_on_kernels, routing_for
 from recsys.ops.faults import RefusedError, fault_line, raise_reported
 from recsys.ops.layout import Layout
 from recsys.ops.rows import checked_bags
-from recsys.ops.torch_pooling import checked_offsets, ids_in_table
+from recsys.ops.torch_pooling import check_bags
 from recsys.torch_private import version_of
 
 # The next batch is prefetched while the present one may still be waiting for its call.
@@ -254,9 +254,7 @@ def _weighted(bags: Bags) -> int:
 def _fault_in(layout: Layout, bags: Bags) -> Exception:
     """The error that an unsharded lookup gives for these bags."""
     try:
-        offsets = checked_offsets(layout, bags)[:: bags.batch_size].tolist()
-        for feature, table in enumerate(layout.feature_tables):
-            ids_in_table(layout, table, bags.ids[offsets[feature] : offsets[feature + 1]].long())
+        check_bags(layout, bags)
     except INPUT_ERRORS as error:
         return error
     raise AssertionError("the ids were flagged as faulty, but all are in range")

@@ -15,7 +15,8 @@ from recsys.layers.raw import KnowsIds
 from recsys.layers.single import single_table_name
 from recsys.layers.unpooled import ReadsBatches
 from recsys.ops import custom_ops, packing, passes
-from recsys.ops.faults import raise_reported
+from recsys.ops.faults import raise_before_reading, raise_reported
+from recsys.ops.host_memory import up_to_date
 from recsys.ops.layout import Table, layout_of
 from recsys.ops.raw_ids import RawIds
 from recsys.tables import TableSpec, check_specs
@@ -49,6 +50,7 @@ class _PackedTables(nn.Module):
 
     def _quantize(self, index: int, weight: Tensor, search_range: bool, keep: Tensor | None) -> None:
         table, (key, map_key) = self._layout.tables[index], self._keys[index]
+        raise_before_reading(weight.device)
         if keep is not None:
             if not isinstance(keep, Tensor) or keep.dtype != torch.bool or keep.shape != (table.rows,):
                 shape = f" of shape {tuple(keep.shape)}" if isinstance(keep, Tensor) else ""
@@ -74,6 +76,10 @@ class _PackedTables(nn.Module):
             )
         stored = Packing(self._bits, maps)
         return passes.pool(self._layout, tables, bags, torch.float32, traced=False, packing=stored).output
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        raise_before_reading(next(self.buffers()).device)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         # Whether a table is pruned, and to how many rows, is for the loaded state to say.
@@ -239,7 +245,7 @@ class QuantizedEmbeddingBagCollection(KnowsIds, _PackedTables, ReadsBatches):
         names = list(layer.bits)
         weight_of = tables.full_weight if hasattr(tables, "full_weight") else tables.table
         for index, mask in enumerate(_in_order("keep", keep or {}, names)):
-            layer._quantize(index, weight_of(names[index]).detach(), search_range, mask)
+            layer._quantize(index, up_to_date(weight_of(names[index])), search_range, mask)
         layer.to(tables._device)  # A cached table has been packed on the host.
         layer._load_maps(tables._map_state())
         return layer

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from recsys.jagged import JaggedBatch, check_indices
 from recsys.layers.inputs import bags_from_batch
+from recsys.ops.faults import raise_before_reading
 from recsys.ops.raw_ids import RawIds, with_rows
 from recsys.tables import TableSpec
 from recsys.torch_private import never_compiled
@@ -56,6 +57,7 @@ class KnowsIds(nn.Module):
         """The ids that have a row in the raw-id table `name`, in the order of their rows."""
         if not self.specs[index := self._index_of(name)].raw_ids:
             raise ValueError(f"table {name!r} has no raw ids")
+        raise_before_reading(self._device)
         return self._raw_ids().directory.ids(index).clone()
 
     @torch.no_grad()
@@ -68,6 +70,7 @@ class KnowsIds(nn.Module):
         spec, given = self.specs[index], torch.as_tensor(ids)
         given = given if given.numel() else given.long()
         check_indices(f"table {name!r}: ids", given)
+        raise_before_reading(self._device)
         rows, stored = given.to(self._device, torch.int64).flatten().contiguous(), spec.as_rows()
         if spec.raw_ids:
             rows = self._raw_ids().rows_in(name, rows)
@@ -80,7 +83,9 @@ class KnowsIds(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update({prefix + key: values for key, values in self._map_state().items()})
+        maps = self._map_state()
+        destination.update({prefix + key: values for key, values in maps.items()})
+        self.__dict__.update(dict.fromkeys(maps))  # `torch.distributed.checkpoint` looks each key up.
 
     def _map_state(self) -> dict[str, Tensor]:
         names = self._raw.tables if self._raw else ()

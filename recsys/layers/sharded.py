@@ -219,6 +219,10 @@ class ShardedEmbeddingBag(ShardedLayer):
         """A copy of the whole table, on every rank. Every rank must call it."""
         return self._gather(0)
 
+    def full_state_dict(self) -> dict[str, Tensor]:
+        """A copy of the unsharded layer's, which loads under any sharding. Every rank must call it."""
+        return {"weight": self.full_weight()}
+
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:

@@ -11,15 +11,17 @@ from recsys.devices import HOST, device_memory
 from recsys.distributed.ddp import HoldsShards, protect_shards_from_ddp
 from recsys.distributed.planner import Plan, check_fit, plan_sharding
 from recsys.distributed.ranks import Ranks
+from recsys.distributed.shard_state import as_shard, own_part
 from recsys.kernels.arguments import Bags, compute_dtype
 from recsys.layers import sharded_lookup
 from recsys.layers.base import TableLayer, TableSet, is_fused
 from recsys.layers.courier import Courier, Order
 from recsys.layers.initialization import VALUES_PER_BLOCK, draw_seed
+from recsys.layers.interop import adapt_torch
 from recsys.layers.lanes import Parcel, Types, block_of
 from recsys.ops.layout import Layout, Table, layout_of
 from recsys.tables import TableSpec
-from recsys.torch_private import never_compiled
+from recsys.torch_private import as_plain_tensors, never_compiled
 
 MESSAGE_DTYPES = (None, torch.float32, torch.bfloat16, torch.float16)
 PlanLike = Plan | str | Mapping[str, str] | None
@@ -75,6 +77,7 @@ class ShardedLayer(TableLayer, HoldsShards):
         self.plan = plan = plan._for_dtype(like.dtype)
         check_fit(plan, memory, None if like.is_meta else device_memory(HOST))
         if ranks is not None:
+            adapt_torch()
             self._courier = Courier(layout, plan._placements, ranks)
             # Whole tables on other ranks, which optimizers must accept all the same.
             served = {table for lane in self._courier.lanes for table in lane.members}
@@ -103,6 +106,7 @@ class ShardedLayer(TableLayer, HoldsShards):
 
     @torch.no_grad()
     def _gather(self, table: int) -> Tensor:
+        self._check_before_reading()
         weight, placement = self._weights()[table], self.plan._placements[table]
         if self._ranks is None or placement.sharding == "replicated":
             return weight.clone()
@@ -116,15 +120,21 @@ class ShardedLayer(TableLayer, HoldsShards):
                 self._ranks.broadcast_(block, rank)
         return full
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._ranks is not None and not keep_vars:
+            for name, placement in zip(self._names, self.plan._placements, strict=True):
+                destination[prefix + name] = as_shard(destination[prefix + name], placement, self._rank)
+
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         state_dict, assigned = dict(state_dict), args[0].get("assign_to_params_buffers", False)
-        for name, placement, shape in zip(
-            self._names, self.plan._placements, self._tables.layout.shapes, strict=True
-        ):
-            given = state_dict.get(prefix + name)
-            if isinstance(given, Tensor) and given.shape == shape != self._parameters[name].shape:  # type: ignore[union-attr]
-                block = given.detach()[placement.shard(self._rank).region]
-                state_dict[prefix + name] = own_copy(block) if assigned else block
+        for name, placement in zip(self._names, self.plan._placements, strict=True):
+            if self._ranks is not None and isinstance(given := state_dict.get(prefix + name), Tensor):
+                device = given.device if self._device.type == "meta" else self._device
+                block = own_part(f"table {placement.spec.name!r}", given, placement, self._ranks, device)
+                state_dict[prefix + name] = (
+                    own_copy(block) if assigned and block.shape != given.shape else block
+                )
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def replay_was_refused(self) -> bool:
@@ -151,7 +161,8 @@ class ShardedLayer(TableLayer, HoldsShards):
     @never_compiled
     def _prefetch(self, arguments: tuple[Any, ...], read: Callable[[], Bags]) -> None:
         if self._ranks is not None:
-            self._courier.prefetch(self._order(arguments, read)[0])
+            with as_plain_tensors():
+                self._courier.prefetch(self._order(arguments, read)[0])
 
     # Its collectives and its wait for the headers have no place in a compiled graph.
     @never_compiled

@@ -4,8 +4,9 @@ Every rank keeps the same map of raw ids, by giving it the ids of all. From ther
 table, so any plan will do, and none changes which id has a row. Each shard has its own cache.
 """
 
+import zlib
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
@@ -19,10 +20,11 @@ from recsys.kernels.arguments import Bags
 from recsys.layers.inputs import bags_from_batch
 from recsys.layers.lanes import Parcel
 from recsys.layers.sharded_base import ShardedLayer
-from recsys.layers.staged import StagedTables
+from recsys.layers.staged import NOTHING_TO_UNDO, StagedTables
 from recsys.ops.faults import NoRoomError, raise_reported
 from recsys.ops.rows import Claims, Found, Ids
-from recsys.torch_private import never_compiled
+from recsys.ops.torch_pooling import check_bags
+from recsys.torch_private import as_plain_tensors, never_compiled
 
 
 class StagedShards(ShardedLayer, StagedTables):
@@ -30,16 +32,25 @@ class StagedShards(ShardedLayer, StagedTables):
 
     @never_compiled
     def _forward_staged_across_ranks(self, batch: JaggedBatch) -> Any:
+        with as_plain_tensors():
+            return self._stage_across_ranks(batch)
+
+    def _stage_across_ranks(self, batch: JaggedBatch) -> Any:
         ranks, device, claims = self._ranks, self._device, list[tuple[Claims, Found]]()
         assert ranks is not None
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "sharded tables with raw ids or a cache wait for the device, so no CUDA graph can hold them"
             )
+        admission = NOTHING_TO_UNDO
         if self._raw is not None:
-            batch = self._rows_across_ranks(ranks, batch, claims)
+            batch, admission = self._rows_across_ranks(ranks, batch, claims)
 
         def fetch(parcel: Parcel) -> None:
+            with admission:
+                fetch_on_all(parcel)
+
+        def fetch_on_all(parcel: Parcel) -> None:
             parcel.resident, error = (weights := self._weights()).copy(), None
             for lane in self._courier.lanes:
                 if (cache := lane.tables.cache) is not None:
@@ -76,11 +87,12 @@ class StagedShards(ShardedLayer, StagedTables):
             for lane, cache in lanes:
                 lane.tables.resident([self._weights()[table] for table in lane.members])
                 ids, _ = lane.asked(parcel, cache)
-                cache.prefetch(lambda ids=ids: ids, lane.tables.held(), ())  # type: ignore[misc]
+                with as_plain_tensors():
+                    cache.prefetch(lambda ids=ids: ids, lane.tables.held(), ())  # type: ignore[misc]
 
     def _rows_across_ranks(
         self, ranks: Ranks, batch: JaggedBatch, claims: list[tuple[Claims, Found]]
-    ) -> JaggedBatch:
+    ) -> tuple[JaggedBatch, AbstractContextManager[None]]:
         """If a rank's batch is malformed, all get theirs back as it is, for the lookup to raise on all."""
         raw, device = self._raw_ids(), self._device
         is_raw = [spec.raw_ids for spec in self.specs for _ in spec.features]
@@ -88,27 +100,41 @@ class StagedShards(ShardedLayer, StagedTables):
         sent = [part if wanted else part[:0] for part, wanted in zip(parts, is_raw, strict=False)]
         still_open = raw.claims.open(any(bool(tables.pending) for tables, _ in self._table_sets()))
         sizes = list(map(len, sent)) or [0] * len(is_raw)
-        gathered = ranks.gather_numbers([bool(parts), self.training, *sizes, *still_open], device)
-        sound, training, *columns = zip(*gathered, strict=True)
-        if len(set(training)) > 1:
-            raise RuntimeError("raw-id tables must be in training mode on all ranks or on none")
+        frozen = self._frozen_raw_tables()
+        trained = [torch.is_grad_enabled() and weight.requires_grad for weight in self._weights()]
+        mode = zlib.crc32(repr((frozen, trained)).encode())
+        passes = bool(parts) and (frozen is None or self._will_pass(batch))
+        gathered = ranks.gather_numbers([bool(parts), passes, mode, *sizes, *still_open], device)
+        sound, passing, modes, *columns = zip(*gathered, strict=True)
+        if len(set(modes)) > 1:
+            raise RuntimeError(
+                "raw-id tables must be in training mode on all ranks or on none; that goes for no_grad() and "
+                "frozen tables too"
+            )
         if not all(sound):
-            return replace(batch, values=torch.zeros_like(batch.values)) if parts else batch
+            return replace(batch, values=torch.zeros_like(batch.values)) if parts else batch, NOTHING_TO_UNDO
         held, counts = raw.claims.keep(list(map(any, columns[len(is_raw) :]))), columns[: len(is_raw)]
         # In the order of the joined batch: by feature, then by rank.
         by_rank = _from_all(ranks, torch.cat(sent).long(), list(zip(*counts, strict=True)))
         ids = torch.cat([own[feature] for feature in range(len(is_raw)) for own in by_rank])
         starts = [0, *accumulate(map(sum, counts))]
-        found = self._admit(
-            Ids(ids, ids.new_tensor([starts[first] for first in raw.directory.first_features])), held
-        )
+        joined = Ids(ids, ids.new_tensor([starts[first] for first in raw.directory.first_features]))
+        all_rows, admission = self._admit(joined, held, frozen if all(passing) else None, claims)
         raise_reported(device, wait=True)
-        claims.append((raw.claims, found))
-        rows = found.rows.to(batch.values.dtype).split([count for own in counts for count in own])[
+        rows = all_rows.to(batch.values.dtype).split([count for own in counts for count in own])[
             ranks.rank :: ranks.size
         ]
         values = [row if wanted else part for row, part, wanted in zip(rows, parts, is_raw, strict=True)]
-        return replace(batch, values=torch.cat([*values, batch.values[sum(map(len, parts)) :]]))
+        return replace(batch, values=torch.cat([*values, batch.values[sum(map(len, parts)) :]])), admission
+
+    def _will_pass(self, batch: JaggedBatch) -> bool:
+        """Whether the lookup will accept a well-formed batch."""
+        with suppress(*INPUT_ERRORS):
+            # Its offsets are known to rise, so with no plain or unpooled table there is nothing to check.
+            if batch.batch_size and not all(spec.raw_ids and not spec.unpooled for spec in self.specs):
+                check_bags(self._tables.layout, self._bags(batch), unchecked=self._raw_ids().tables)
+            return True
+        return False
 
     def _by_feature(self, batch: JaggedBatch) -> list[Tensor]:
         """Each feature's ids; nothing if the batch is malformed."""

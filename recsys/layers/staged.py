@@ -1,23 +1,39 @@
 """A trainable collection's side of raw ids and caches: admitting, fetching and writing back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from recsys.jagged import JaggedBatch
+from recsys.kernels.arguments import Bags
 from recsys.layers.base import TableLayer, TableSet, is_fused
 from recsys.layers.inputs import bags_from_batch
 from recsys.layers.raw import KnowsIds
 from recsys.layers.unpooled import ReadsBatches
-from recsys.ops.cache import Cache, host_zeros
+from recsys.ops.backends import is_on_kernels
+from recsys.ops.cache import Cache
 from recsys.ops.faults import raise_reported
+from recsys.ops.host_memory import HostRows, caches, host_zeros, up_to_date
 from recsys.ops.passes import check_weights
 from recsys.ops.raw_ids import RawIds
 from recsys.ops.rows import Claims, Found, Ids, Spans, checked_bags
-from recsys.ops.torch_pooling import checked_offsets
-from recsys.torch_private import in_backward, never_compiled
+from recsys.ops.torch_pooling import check_bags, checked_offsets
+from recsys.torch_private import as_plain_tensors, in_backward, never_compiled, nodes_in_forward
+
+NOTHING_TO_UNDO: AbstractContextManager[None] = nullcontext()
+
+
+@contextmanager
+def _either(on_success: Callable[[], None], on_failure: Callable[[], None]) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        on_failure()
+        raise
+    on_success()
 
 
 class StagedTables(KnowsIds, TableLayer, ReadsBatches):
@@ -53,6 +69,7 @@ class StagedTables(KnowsIds, TableLayer, ReadsBatches):
         `write_backs`. The first of each is in rows now, and the others in rows so far.
         """
         index, kinds = self._index_of(name), {}
+        self._check_before_reading()
         if self.specs[index].raw_ids:
             kinds["occupancy", "admissions", "evictions"] = self._raw_ids().directory.books(index)
         for tables, _ in self._cached_sets():
@@ -67,29 +84,34 @@ class StagedTables(KnowsIds, TableLayer, ReadsBatches):
 
     @never_compiled
     def _forward_staged(self, batch: JaggedBatch) -> Any:
-        tables, weights, claims, slots = self._tables, self._weights(), [], None
-        bags = checked_bags(tables.layout, self._bags(batch))
+        with as_plain_tensors():
+            return self._stage_and_look_up(batch)
+
+    def _stage_and_look_up(self, batch: JaggedBatch) -> Any:
+        tables, weights, slots = self._tables, self._weights(), None
+        claims: list[tuple[Claims, Found]] = []
+        bags, admission = checked_bags(tables.layout, self._bags(batch)), NOTHING_TO_UNDO
         raise_reported(bags.ids.device)
         if bags.ids.is_cpu and bags.batch_size:
             checked_offsets(tables.layout, bags)
         if self._raw is not None:
-            raw = self._raw_ids()
+            raw, frozen, unchecked = self._raw_ids(), self._frozen_raw_tables(), None
+            if frozen is not None and bags.batch_size:
+                if is_on_kernels(bags.ids.device):
+                    unchecked = bags
+                else:
+                    check_bags(tables.layout, bags, unchecked=raw.tables)
             held = raw.claims.keep(raw.claims.open(bool(tables.pending)))
-            claims.append(
-                (
-                    raw.claims,
-                    found := self._admit(raw.directory.ids_of(bags_from_batch(batch, self.features)), held),
-                )
-            )
-            bags = bags._replace(ids=found.rows)
+            ids = raw.directory.ids_of(bags_from_batch(batch, self.features))
+            rows, admission = self._admit(ids, held, frozen, claims, unchecked)
+            bags = bags._replace(ids=rows)
         if (cache := tables.cache) is not None:
-            tables.resident(weights)
-            claims.append(
-                (
-                    cache.claims,
-                    found := cache.fetch(cache.directory.ids_of(bags), tables.held(), self._given(batch)),
-                )
-            )
+            with admission:
+                tables.resident(weights)
+                found = cache.fetch(cache.directory.ids_of(bags), tables.held(), self._given(batch))
+                if bags.ids.is_cpu:
+                    raise_reported(bags.ids.device)
+            claims.append((cache.claims, found))
             slots = found.rows
         output = self._lookup_eagerly(tables, weights, bags, self.output_dtype or weights[0].dtype, slots)
         self._claim(claims, output, batch.weights is not None)
@@ -103,19 +125,46 @@ class StagedTables(KnowsIds, TableLayer, ReadsBatches):
         """The tensors that settle a batch's rows, if any do."""
         return (batch.values, batch.offsets) if self._raw is None else ()
 
-    def _admit(self, ids: Ids, held: Sequence[Found]) -> Found:
-        """The rows of raw ids. In training mode new ids get theirs, which start anew in every tensor."""
-        raw = self._raw_ids()
+    def _frozen_raw_tables(self) -> tuple[int, ...] | None:
+        """Those that this call does not train. None if it trains none of them, and so admits no id."""
+        assert self._raw is not None
         # Activation checkpointing repeats a call in backward, and must get the same rows.
-        if not self.training or in_backward():
-            return raw.find(ids)
-        renewed = self._raw_spans(raw)
-        found, moves = raw.admit(ids, held)
-        for spans, cache in renewed:
-            raw.renew(moves, spans, cache)
-        if ids.values.is_cpu:
+        if not self.training or in_backward() or not (torch.is_grad_enabled() or nodes_in_forward()):
+            return None
+        weights, tables = self._parameters, self._raw.tables
+        frozen = tuple([index for name, index in tables.items() if not weights[name].requires_grad])  # type: ignore[union-attr]
+        return None if len(frozen) == len(tables) else frozen
+
+    def _admit(
+        self,
+        ids: Ids,
+        held: Sequence[Found],
+        frozen: tuple[int, ...] | None,
+        claims: list[tuple[Claims, Found]],
+        unchecked: Bags | None = None,
+    ) -> tuple[Tensor, AbstractContextManager[None]]:
+        """The rows of raw ids. New ids get theirs, which start anew in every tensor.
+
+        Also a block in which to fetch the rows into any caches. On a CPU, its failure undoes the admissions.
+        """
+        raw = self._raw_ids()
+        if frozen is None:
+            claims.append((raw.claims, found := raw.find(ids)))
+            return found.rows, NOTHING_TO_UNDO
+        renewed, is_cpu = self._raw_spans(raw), ids.values.is_cpu
+        undo = raw.snapshot() if is_cpu and any(spec.cache_rows for spec in self.specs) else None
+        found, moves = raw.admit(ids, held, frozen, unchecked)
+        claims.append((raw.claims, found))
+        if is_cpu:
             raise_reported(ids.values.device)
-        return found
+
+        def renew() -> None:
+            for spans, cache in renewed:
+                raw.renew(moves, spans, cache)
+
+        if undo is None:
+            renew()
+        return raw.find(ids).rows if frozen else found.rows, _either(renew, undo) if undo else NOTHING_TO_UNDO
 
     def _raw_spans(self, raw: RawIds) -> list[tuple[Spans, Cache | None]]:
         found = []
@@ -139,6 +188,9 @@ class StagedTables(KnowsIds, TableLayer, ReadsBatches):
     def _claim(self, claims: Sequence[tuple[Claims, Found]], output: Tensor, weighted: bool) -> None:
         """Keep the call's rows where they are for as long as its backward pass or its step may need them."""
         if output.grad_fn is None:
+            if self._raw is not None:  # Reentrant checkpointing will repeat the call in backward.
+                for node in nodes_in_forward()[-1:]:
+                    self._raw.claims.add(claims[0][1], node)
             return
         weights = self._weights()
         trained = [index for index in self._staged if weights[index].requires_grad]
@@ -153,7 +205,7 @@ class StagedTables(KnowsIds, TableLayer, ReadsBatches):
             output.grad_fn.register_prehook(refuse)
         elif trained or weighted:
             for own, found in claims:
-                own.add(found, output)
+                own.add(found, output.grad_fn)
 
     @never_compiled
     def prefetch(self, batch: JaggedBatch) -> None:
@@ -170,7 +222,8 @@ class StagedTables(KnowsIds, TableLayer, ReadsBatches):
         def make_ids() -> Ids:
             return cache.directory.ids_of(checked_bags(self._tables.layout, self._bags(self.rows_of(batch))))
 
-        cache.prefetch(make_ids, self._tables.held(), self._given(batch))
+        with as_plain_tensors():
+            cache.prefetch(make_ids, self._tables.held(), self._given(batch))
 
     def _write_back(self, homes: Sequence[Tensor]) -> None:
         for tables, weights in self._cached_sets():
@@ -194,12 +247,14 @@ class StagedTables(KnowsIds, TableLayer, ReadsBatches):
         for tables, weights in self._cached_sets():
             if any(own is weight for own in weights):
                 tables.resident(weights)
-                return tables.cache.read(weight, rows)  # type: ignore[union-attr]
+                with as_plain_tensors():
+                    return tables.cache.read(weight, rows)  # type: ignore[union-attr]
         return weight.detach()[rows]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         self._write_back(self._weights())
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+        with as_plain_tensors():
+            super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _check_rows_may_change_hands(self) -> None:
         """A recorded gradient is by row, and would train whichever id had the row next."""
@@ -213,7 +268,10 @@ class StagedTables(KnowsIds, TableLayer, ReadsBatches):
         if self._raw is not None and any(prefix + name in state_dict for name in self._raw.tables):
             self._check_rows_may_change_hands()
         self._wait_for_caches()
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        own = {key: value for key, value in state_dict.items() if isinstance(value, HostRows)}
+        state_dict = {**state_dict, **{key: up_to_date(value) for key, value in own.items()}}
+        with as_plain_tensors():
+            super()._load_from_state_dict(state_dict, prefix, *args)
         for tables, weights in self._cached_sets():
             if tables.cache.device.type == "meta" and not weights[0].is_meta:  # type: ignore[union-attr]
                 tables.cache = Cache(tables.layout, weights[0].device)
@@ -245,7 +303,9 @@ class StagedTables(KnowsIds, TableLayer, ReadsBatches):
             home = host_zeros(tensor.shape, like.dtype, like.device)
             return home if tensor.is_meta else home.copy_(tensor)
 
-        super()._apply(convert, recurse)
+        with as_plain_tensors():
+            super()._apply(convert, recurse)
         for tables, _ in cached if changed else ():
+            caches.discard(tables.cache)  # type: ignore[arg-type]
             tables.cache = Cache(tables.layout, like.device)
         return self

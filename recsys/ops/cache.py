@@ -1,12 +1,9 @@
 """Tables that live on the host, behind a cache of their rows and of their optimizers' state."""
 
-import math
-import mmap
-import warnings
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -16,41 +13,12 @@ from recsys.kernels.arguments import index_dtype
 from recsys.kernels.entries import ON_TRIAL, Answer, Books, Found, Home, Ids, Moves, Section
 from recsys.ops.backends import directory_for
 from recsys.ops.directory import Directory, only
+from recsys.ops.host_memory import HostRows, caches, host_zeros, watch
 from recsys.ops.layout import Layout
 from recsys.ops.rows import Claims, Plane, Spans
-from recsys.torch_private import version_of
+from recsys.torch_private import as_plain_tensors, version_of
 
 _VALUES_AT_ONCE = 1 << 24
-
-
-class _Pinned(mmap.mmap):
-    """torch's own pinned memory comes in powers of two, is never given back, and takes far longer to pin."""
-
-    address = 0
-
-    def __del__(self) -> None:
-        if self.address:
-            with suppress(AttributeError, TypeError):  # Python is shutting down.
-                torch.cuda.cudart().cudaHostUnregister(self.address)
-
-
-@torch.inference_mode(False)
-def host_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A tensor on the host that kernels on `device` can reach."""
-    size = math.prod(shape) * dtype.itemsize
-    if device.type != "cuda" or not size:
-        return torch.zeros(shape, dtype=dtype, device="meta" if device.type == "meta" else "cpu")
-    if not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.zeros(shape, dtype=dtype, device="cpu", pin_memory=True)
-    memory = _Pinned(-1, size, flags=mmap.MAP_PRIVATE)
-    memory.madvise(mmap.MADV_DONTFORK)  # A data loader's fork would copy every pinned page.
-    with suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    tensor = torch.frombuffer(memory, dtype=dtype).zero_()
-    with torch.cuda.device(device):
-        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), size, 1))
-    memory.address = tensor.data_ptr()
-    return tensor.view(tuple(shape)).detach()
 
 
 @dataclass(eq=False)
@@ -60,7 +28,7 @@ class _Copy:
     table: int
     home: Tensor
     cached: Tensor
-    seen: list[int] | None = None  # the home's address and version when it was read
+    seen: Sequence[int] = ()  # the home's address and version when it was read
 
 
 def _versions(tensors: Sequence[Tensor]) -> list[int]:
@@ -124,6 +92,7 @@ class Cache:
         # When each captured call has its rows, and then the last other one.
         self._fetched: list[torch.cuda.Event] = []
         self._fetched_eagerly: Any = self._stream and torch.cuda.Event()
+        caches.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache, (self.layout, self.device)
@@ -159,12 +128,11 @@ class Cache:
                 f"table {described.name!r} must have the shape {self.layout.shapes[table]}, "
                 f"got {tuple(home.shape)}"
             )
-        if copy is not None and id(home) not in self._saved and not loaded:
-            warnings.warn(
-                f"table {described.name!r} was written to while its cache held newer rows, whose updates "
-                "are lost; take it from table() or state_dict() just before you change it",
-                stacklevel=1,
-            )
+        # Whatever a parameter's new `.data` was computed from had every update.
+        replaced = copy is not None and isinstance(home, HostRows) and copy.seen[:1] != [home.data_ptr()]
+        if copy is not None and not (loaded or replaced) and self._is_newer(copy):
+            self._keep_cached_rows(copy)
+        watch(home)
         if not (home.is_cpu and home.is_contiguous() and (self._stream is None or home.is_pinned())):
             home.data = host_zeros(home.shape, home.dtype, self.device).copy_(home.data)
         shape = (described.cache_rows, *home.shape[1:])
@@ -175,6 +143,33 @@ class Cache:
         copy.seen = _marks([home])
         self._saved.add(id(home))
         return copy
+
+    def _is_newer(self, copy: _Copy) -> bool:
+        """Whether the cache may hold updates that the home lacks. A CUDA graph makes them unseen."""
+        return bool(self._fetched) or id(copy.home) not in self._saved
+
+    def _keep_cached_rows(self, copy: _Copy) -> NoReturn:
+        """A write has reached the home through a tensor that was behind the cache."""
+        self.write_back([copy.home])
+        copy.seen = _marks([copy.home])
+        raise RuntimeError(
+            f"table {self.layout.tables[copy.table].name!r}, or its optimizer's state, was changed through a "
+            "tensor that lacked the latest steps, such as one from state_dict(). The cached rows keep their "
+            "trained values, and only the others have changed; change the parameter itself, or use "
+            "load_state_dict()"
+        )
+
+    def homes_in(self, address: int) -> list[Tensor]:
+        """Those in the storage that begins there."""
+        homes = (copy.home for copy in self._copies.values())
+        return [home for home in homes if home.untyped_storage().data_ptr() == address]
+
+    def read_again(self, homes: Sequence[Tensor]) -> None:
+        """They were written back, and then changed. At once, since a CUDA graph may run next."""
+        for home in homes:
+            self._copies[id(home)].seen = ()
+            self._read(self._copies[id(home)].table, home, loaded=True)
+        self._marks = []
 
     def _blocks(self, copy: _Copy) -> Iterable[tuple[Tensor, Tensor]]:
         """Row numbers, and their part of the cache. Waits for the device."""
@@ -201,11 +196,15 @@ class Cache:
         """Bring these up to date, or all. Their rows stay cached."""
         self.wait(on_host=True)
         for copy in filter(None, map(self._copies.get, self._copies if homes is None else map(id, homes))):
-            # A CUDA graph may have run since.
-            if self._fetched or id(copy.home) not in self._saved:
-                for rows, cached in self._blocks(copy):
-                    copy.home.data.index_copy_(0, rows, cached.cpu())
+            if self._is_newer(copy):
+                with as_plain_tensors():
+                    for rows, cached in self._blocks(copy):
+                        copy.home.data.index_copy_(0, rows, cached.cpu())
                 self._saved.add(id(copy.home))
+
+    def check_homes(self) -> None:
+        """Notice any write to them, before they are written to in turn."""
+        self.follow(self._spans.planes)
 
     def wait(self, *, on_host: bool = False) -> None:
         """Have the current stream wait for prefetched rows. `on_host` waits until no kernel is moving any."""

@@ -4,6 +4,14 @@ A kernel that meets bad input masks it, sets its device's flag and writes a repo
 memory. The flag holds back every table update on that device until the host has raised the report.
 """
 
+import atexit
+import os
+import sys
+import time
+import traceback
+from contextlib import suppress
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -14,6 +22,8 @@ from recsys.ops.layout import Layout, Table, layout_from_number
 
 # Stands for the offsets of an unpooled feature that fall, or that span more ids than there is room for.
 UNFIT_OFFSET = -(2**31) + 1
+# Bounded, because the device may be waiting in a collective for a rank that is gone.
+SECONDS_TO_WAIT_AT_EXIT = 10
 
 
 class RefusedError(RuntimeError):
@@ -72,6 +82,7 @@ class _Mailbox:
             self.flag = torch.zeros((), dtype=torch.int32, device=device)
             self.memory = torch.zeros(6, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
         self.report = self.memory.numpy()
+        atexit.register(_raise_at_exit, device, os.getpid())
 
 
 _mailboxes: dict[torch.device, _Mailbox] = {}
@@ -108,6 +119,53 @@ def raise_reported(device: torch.device, *, wait: bool = False) -> None:
         return
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+    _raise_from(mailbox)
+
+
+def raise_before_reading(device: torch.device) -> None:
+    """Tables that are read or saved lack every update since a bad lookup. A graph cannot wait to find out."""
+    if torch.compiler.is_compiling() or device not in _mailboxes:
+        return
+    if device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
+        raise_reported(device, wait=True)
+
+
+def _raise_at_exit(device: torch.device, owner: int) -> None:
+    if os.getpid() != owner:
+        return
+    deadline = time.monotonic() + SECONDS_TO_WAIT_AT_EXIT
+    with suppress(RuntimeError):  # CUDA has failed, and has said so.
+        while device.type == "cuda" and time.monotonic() < deadline:
+            if torch.cuda.current_stream(device).query():
+                break
+            time.sleep(0.01)
+    try:
+        _raise_from(_mailboxes[device])
+    except Exception as error:
+        error.add_note("This came from one of the last lookups. No table has been updated since.")
+        traceback.print_exception(error)
+        sys.stderr = _FailingAtExit(sys.stderr)
+
+
+class _FailingAtExit:
+    """An exit handler's exception leaves the status at 0, and `os._exit` would lose what is still buffered.
+
+    Python does exit with 120 if its last flush of a standard stream fails.
+    """
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def flush(self) -> None:
+        self._stream.flush()
+        if sys.is_finalizing():
+            raise OSError
+
+
+def _raise_from(mailbox: _Mailbox) -> None:
     kind, sender, where, value, end, num_ids = mailbox.report.tolist()
     if not kind:
         return

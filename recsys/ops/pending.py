@@ -1,15 +1,19 @@
 """Gradients that backward has recorded for a fused optimizer and that no step has used yet."""
 
+import warnings
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
 from recsys.ops.gradient import Gradient, join
 from recsys.torch_private import never_compiled, version_of
+
+_recording: WeakSet["PendingGradients"] = WeakSet()
 
 
 @dataclass(eq=False)
@@ -44,19 +48,27 @@ class PendingGradients:
         if self._records and self._lapsed():
             self._drop_if_really_lapsed()
 
-    def mishap(self) -> str | None:
-        """What other code has done, unknowingly, to the records that a step is about to use."""
-        if self._records and self._lapsed():
-            return (
-                "a zero_grad() between backward() and step() dropped the tables' gradients, so they did not "
-                "train; step every optimizer before any zero_grad()"
+    def check(self) -> None:
+        """Before a step: whether other code has tried to scale the records, or has dropped them."""
+        if not self._records:
+            return
+        if not self._lapsed():
+            scaled = version_of(self._token) != self._token_version
+        else:
+            present = None if self._stand_in is None else self._stand_in.grad
+            scaled = present is not None and present is not self._token
+            if not scaled:
+                warnings.warn(
+                    "the model's zero_grad() between backward() and step() dropped the tables' gradients, "
+                    "like all others, so this step changes nothing",
+                    stacklevel=1,
+                )
+        if scaled:
+            raise RuntimeError(
+                "the parameters' .grad was changed by code that cannot reach the gradients of fused tables; "
+                "scale the loss instead, or use clip_grad_norm_. If the change is not meant for the tables, "
+                "leave out the parameter _pending_gradients. zero_grad() drops this step"
             )
-        if self._records and version_of(self._token) != self._token_version:
-            return (
-                "gradients were clipped or scaled by code that cannot see those of fused tables, "
-                "which stayed as they were; use recsys.optim.clip_grad_norm_"
-            )
-        return None
 
     def _lapsed(self) -> bool:
         stand_in, token = self._stand_in, self._token
@@ -75,8 +87,11 @@ class PendingGradients:
             self.drop_lapsed()
             if stand_in.grad is None or not stand_in.grad.requires_grad:
                 stand_in.grad = torch.empty_like(stand_in, requires_grad=True)
+            if self._stand_in is None:
+                _recording.add(self)
             self._stand_in, self._token = stand_in, stand_in.grad
-        self._token_version = version_of(self._token)
+        if not self._records:
+            self._token_version = version_of(self._token)
         version = version_of(gradient.output_gradient)
         self._records.append(Record(gradient, frozenset(tables), version, factor))
 
@@ -109,6 +124,20 @@ class PendingGradients:
         self.drop(wanted)
         self._records += collected
         return collected
+
+
+def sparing_records(zero_grad: Callable[..., None], *arguments: Any, **options: Any) -> None:
+    """Call an optimizer's `zero_grad` with the tokens of all pending records out of its reach."""
+    hidden: list[tuple[Any, Any]] = [
+        (own._stand_in, own._token) for own in _recording if own._records and not own._lapsed()
+    ]
+    for stand_in, _ in hidden:
+        stand_in.grad = None
+    try:
+        zero_grad(*arguments, **options)
+    finally:
+        for stand_in, token in hidden:
+            stand_in.grad = token
 
 
 def _merge(parts: tuple[Record, ...], tables: frozenset[int], dtype: torch.dtype) -> Record:

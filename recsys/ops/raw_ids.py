@@ -1,11 +1,14 @@
 """Tables in which any int64 can have a row: who has which, who waits for one, and what a new row holds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from recsys.kernels.arguments import Bags
 from recsys.kernels.entries import FIRST_VALUES, Answer, Books, Found, Gate, Home, Ids, Moves, Section
 from recsys.ops.backends import directory_for
 from recsys.ops.cache import Cache
@@ -15,6 +18,21 @@ from recsys.ops.rows import Claims, Plane, Spans
 from recsys.tables import TableSpec
 
 _TYPES = {"ids": torch.int64, "stamps": torch.int32, "books": torch.int64, "counts": torch.int32}
+
+
+class _Gated(NamedTuple):
+    """The directories with sections of their own, in which a `limit` of -1 passes over a table's ids."""
+
+    directory: Directory
+    waiting: Directory | None
+    facts: Tensor
+    tally: Tensor
+
+    def screen(self, bags: Bags) -> None:
+        from recsys.kernels.faults import screen
+
+        waiting = None if self.waiting is None else self.waiting.entries
+        screen(bags, self.facts, self.tally, self.directory.entries, waiting)
 
 
 class RawIds:
@@ -53,10 +71,11 @@ class RawIds:
             for index in (self.tables.values() if trains else ())
         }
         self._spans: dict[Layout, Spans] = {}
+        self._gated: dict[tuple[int, ...], _Gated] = {}  # by the frozen tables
         self._where: object = None
 
     def __getstate__(self) -> dict[str, object]:
-        return {**self.__dict__, "_spans": {}, "_where": None}
+        return {**self.__dict__, "_spans": {}, "_gated": {}, "_where": None}
 
     def follow(self, device: torch.device, dtype: torch.dtype | None = None) -> None:
         """Move to where the tables are, and take their type."""
@@ -69,7 +88,7 @@ class RawIds:
             for index, values in self.first_values.items():
                 real = torch.zeros_like(values, device=device) if values.is_meta else values
                 self.first_values[index] = real.to(device, dtype)
-        self._where, self._spans = (device, dtype), {}
+        self._where, self._spans, self._gated = (device, dtype), {}, {}
 
     def _dtype(self, ids: Tensor) -> torch.dtype:
         """The other tables' ids stay as they are, for the lookup to check."""
@@ -81,16 +100,62 @@ class RawIds:
     def rows_in(self, name: str, ids: Tensor) -> Tensor:
         return self.directory.find(only(self.tables[name], ids, self.specs), torch.int64).rows
 
-    def admit(self, ids: Ids, held: Sequence[Found]) -> tuple[Found, Moves]:
-        """Count the ids, and give rows to those that have earned one. Then `renew` every tensor with rows."""
-        gate = None
-        if self._waiting is not None:
+    def admit(
+        self, ids: Ids, held: Sequence[Found], frozen: tuple[int, ...] = (), unchecked: Bags | None = None
+    ) -> tuple[Found, Moves]:
+        """Count the ids, and give rows to those that have earned one. Then `renew` every tensor with rows.
+
+        Args:
+            frozen: Tables that stay as they are. All their ids are given the cold row.
+            unchecked: The call's bags, for a kernel to check. If they are bad, all tables stay as they are.
+        """
+        directory, waiting, gate = self.directory, self._waiting, None
+        if frozen or unchecked is not None:
+            gated = self._gated.get(frozen) or self._gated.setdefault(frozen, self._gate(frozen))
+            directory, waiting = gated.directory, gated.waiting
+            if unchecked is not None and unchecked.ids.device == directory.device:
+                gated.screen(unchecked)
+        if waiting is not None:
             known = self.directory.find(ids, torch.int32).rows
-            counters, _ = self._waiting.place(ids, torch.int64, (), Answer(), known=known)
-            gate = Gate(counters.rows, self._waiting.entries.counts)  # type: ignore[arg-type]
-        return self.directory.place(
-            ids, self._dtype(ids.values), held, self.directory.refusing(is_cache=False), gate=gate
+            counters, _ = waiting.place(ids, torch.int64, (), Answer(), known=known)
+            gate = Gate(counters.rows, waiting.entries.counts)  # type: ignore[arg-type]
+        placed = directory.place(
+            ids, self._dtype(ids.values), held, directory.refusing(is_cache=False), gate=gate
         )
+        for table in frozen:
+            for own in filter(None, (directory, waiting)):
+                own.entries.books[table, Books._fields.index("clock")].sub_(1)
+        return placed
+
+    def _gate(self, frozen: tuple[int, ...]) -> _Gated:
+        def closed(directory: Directory) -> Directory:
+            view, sections = copy(directory), directory.entries.sections.clone()
+            sections[list(frozen), Section._fields.index("limit")] = -1
+            view.entries = directory.entries._replace(sections=sections)
+            return view
+
+        layout = self.directory.layout
+        checks = layout.out_of_range == "error"
+        facts = [
+            (first, table.rows * (checks and not spec.raw_ids), spec.raw_ids and at not in frozen)
+            for at, (spec, table, first) in enumerate(
+                zip(self.specs, layout.tables, layout.first_features, strict=False)
+            )
+        ]
+        facts_tensor = torch.tensor([*facts, (layout.num_features, 0, 0)], device=self.directory.device)
+        waiting = self._waiting and closed(self._waiting)
+        return _Gated(closed(self.directory), waiting, facts_tensor, facts_tensor.new_zeros(()))
+
+    def snapshot(self) -> Callable[[], None]:
+        """A function that puts the map back as it is now."""
+        directories = filter(None, (self.directory, self._waiting))
+        pairs = [(part, part.clone()) for own in directories for part in own.entries if part is not None]
+
+        def restore() -> None:
+            for part, saved in pairs:
+                part.copy_(saved)
+
+        return restore
 
     def spans(self, layout: Layout, planes: Sequence[Plane], cache: Cache | None) -> Spans:
         """`planes` are of the raw-id tables, or their shards, in `layout`."""
@@ -196,8 +261,10 @@ def _parts(name: str, state: Mapping[str, Tensor], kind: str) -> dict[str, Tenso
 
 def with_rows(tensor: Tensor, rows: int) -> Tensor:
     """A raw-id table's weights or state, for another room. Rows fill in order, each starting anew."""
+    if len(tensor) == rows:
+        return tensor
     return (
         tensor[:rows]
-        if len(tensor) >= rows
+        if len(tensor) > rows
         else torch.cat([tensor, tensor.new_zeros(rows - len(tensor), *tensor.shape[1:])])
     )

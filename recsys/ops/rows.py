@@ -83,10 +83,10 @@ class Claims:
     def __reduce__(self) -> tuple[Any, ...]:
         return Claims, ()
 
-    def add(self, found: Found, output: Tensor) -> None:
-        if output.grad_fn is not None:
-            self._claims.append(_Claim(found))
-            output.grad_fn.register_prehook(_Hook(self._claims[-1]))
+    def add(self, found: Found, node: Any) -> None:
+        """`node` is where backward reaches the call."""
+        self._claims.append(_Claim(found))
+        node.register_prehook(_Hook(self._claims[-1]))
 
     def void(self) -> None:
         """The rows have new owners, so no earlier call's gradient may reach them."""

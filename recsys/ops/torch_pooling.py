@@ -1,6 +1,6 @@
 """The forward pass on PyTorch's vectorised ops."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import pairwise
 
 import torch
@@ -43,6 +43,14 @@ def ids_in_table(layout: Layout, table: Table, ids: Tensor) -> Tensor | None:
     if layout.out_of_range == "error":
         raise bad_id(table, lowest if lowest < 0 else highest)
     return (ids >= 0) & (ids < table.rows)
+
+
+def check_bags(layout: Layout, bags: Bags, unchecked: Container[str] = ()) -> None:
+    """Raise what a lookup of these bags would raise, but for the ids of the tables named in `unchecked`."""
+    offsets = checked_offsets(layout, bags)[:: bags.batch_size].tolist()
+    for table, (first, last) in zip(layout.tables, pairwise(layout.first_features), strict=True):
+        if table.name not in unchecked:
+            ids_in_table(layout, table, bags.ids[offsets[first] : offsets[last]].long())
 
 
 def without_padding(table: Table, ids: Tensor, kept: Tensor | None) -> Tensor | None:

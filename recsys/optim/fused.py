@@ -4,8 +4,6 @@ Only rows that were looked up change. `lr` may be a scalar tensor on the tables'
 `seed` keys the stochastic rounding of 16-bit tables, and is `torch.initial_seed()` by default.
 """
 
-import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import partialmethod, wraps
 from typing import Any, ClassVar
@@ -15,35 +13,22 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from recsys.devices import HOST, check_host_memory, device_memory
+from recsys.distributed.placement import Placement
+from recsys.distributed.ranks import Ranks
+from recsys.distributed.shard_state import as_shard, may_be_whole, own_part
 from recsys.kernels.arguments import Settings, compute_dtype
-from recsys.layers.base import Holding, find_holdings, fuse, is_stand_in
+from recsys.layers.base import Holding, find_holdings, fuse, is_stand_in, pending_records
+from recsys.layers.interop import adapt_torch
 from recsys.ops.backends import backend_for
-from recsys.ops.cache import host_zeros
-from recsys.ops.faults import fault_flag, raise_reported
+from recsys.ops.faults import fault_flag, raise_before_reading, raise_reported
 from recsys.ops.gradient import TableState, by_rows
+from recsys.ops.host_memory import host_zeros
 from recsys.ops.layout import Layout
 from recsys.ops.passes import check_weights
 from recsys.ops.pending import Record
 from recsys.ops.raw_ids import with_rows
 from recsys.ops.rows import Plane
-from recsys.torch_private import add_each_, outside_the_graph, step_is_observed
-
-
-def pending_records(holdings: list[Holding]) -> list[tuple[Holding, Record]]:
-    """What backward has recorded for these tables, each table in just one record."""
-    found = [
-        (holding, record)
-        for holding in holdings
-        for record in holding.tables.pending.collect(holding.weights, compute_dtype(holding.first.dtype))
-    ]
-    if len(found) > 1:
-        uses = Counter(id(holding.weights[index]) for holding, record in found for index in record.tables)
-        if max(uses.values()) > 1:
-            raise RuntimeError(
-                "two layers share one table's parameter, and a fused optimizer cannot join their gradients; "
-                "call one layer twice, or give one TableSpec several features"
-            )
-    return found
+from recsys.torch_private import add_each_, as_plain_tensors, outside_the_graph, step_is_observed
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -97,6 +82,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 need, device_memory(HOST), f"the cached tables and the state of {type(self).__name__}"
             )
         self.param_groups.append(group)
+        adapt_torch()
         fuse(group["params"], self)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -106,14 +92,36 @@ class FusedOptimizer(torch.optim.Optimizer):
         return super().__getstate__()
 
     def state_dict(self) -> dict[str, Any]:
+        """The state of sharded tables is there from the start, so that a checkpoint can be read into it."""
+        if shards := self._shards():
+            self._create_state(trained_only=True)
         self._write_back()
-        return super().state_dict()
+        saved = super().state_dict()
+        weights = [weight for group in self.param_groups for weight in group["params"]]
+        for number, weight in enumerate(weights):
+            if id(weight) in shards and number in saved["state"]:
+                placement, ranks, _ = shards[id(weight)]
+                saved["state"][number] = {
+                    name: as_shard(value, placement, ranks.rank) if isinstance(value, Tensor) else value
+                    for name, value in saved["state"][number].items()
+                }
+        return saved
+
+    def _shards(self) -> dict[int, tuple[Placement, Ranks, torch.device]]:
+        """By the id of each weight that is sharded over ranks."""
+        return {
+            id(weight): (*placed, holding.device)
+            for holding in self._holdings()
+            for index, weight in holding.weights.items()
+            if (placed := holding.placement(index))
+        }
 
     def _holdings(self) -> list[Holding]:
         return find_holdings(parameter for group in self.param_groups for parameter in group["params"])
 
     def _write_back(self) -> None:
         for holding in self._holdings():
+            raise_before_reading(holding.device)
             states = (self.state.get(weight, {}) for weight in holding.hosted)
             holding.tables.write_back(
                 holding.members, [moment for state in states for moment in state.values()]
@@ -132,14 +140,19 @@ class FusedOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.__dict__.pop("_prepared", None)
+        adapt_torch()
         fuse([parameter for group in self.param_groups for parameter in group["params"]], self)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for group in self.param_groups:
             for holding in find_holdings(group["params"]):
                 holding.tables.pending.drop(holding.weights)
-        if any(parameter.grad is not None for group in self.param_groups for parameter in group["params"]):
+        if self._any_grad():
             super().zero_grad()
+
+    def _any_grad(self) -> bool:
+        with as_plain_tensors():
+            return any(weight.grad is not None for group in self.param_groups for weight in group["params"])
 
     def step(self, closure: Callable[[], Any] | None = None, *, skip: Tensor | bool | None = None) -> Any:  # type: ignore[override]
         """Update the rows that were looked up since the last step, and drop their recorded gradients.
@@ -164,17 +177,22 @@ class FusedOptimizer(torch.optim.Optimizer):
         if torch.compiler.is_compiling():
             # Kernels reach the tables by address, which a graph cannot follow.
             return outside_the_graph(self._apply_records, skip)
-        work = self._take_work()
-        for _, _, record in work:
-            raise_reported(record.gradient.output_gradient.device)
-        for group, holding, record in work:
-            self._update(group, holding, record, skip)
+        with as_plain_tensors():
+            work = self._take_work()
+            for _, _, record in work:
+                raise_reported(record.gradient.output_gradient.device)
+            for group, holding, record in work:
+                self._update(group, holding, record, skip)
 
     def _take_work(self) -> list[tuple[dict[str, Any], Holding, Record]]:
         work = []
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None:
+                    # This is how `torch.distributed.checkpoint` has an optimizer make its state.
+                    if not any(own["lr"] for own in self.param_groups) and not parameter.grad.any():
+                        self._create_state(trained_only=True)
+                        return []
                     raise RuntimeError(
                         f"the table of shape {tuple(parameter.shape)} has an ordinary .grad, which "
                         f"{type(self).__name__} cannot apply: it was used outside its layer (for a penalty, "
@@ -182,8 +200,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                     )
             holdings = find_holdings(group["params"])
             for holding in holdings:
-                if mishap := holding.tables.pending.mishap():
-                    warnings.warn(mishap, stacklevel=1)
+                holding.tables.pending.check()
             work += [(group, *pair) for pair in pending_records(holdings)]
         for _, holding, record in work:
             holding.tables.pending.drop(record.tables)
@@ -255,12 +272,13 @@ class FusedOptimizer(torch.optim.Optimizer):
             known[id(first)] = whereabouts(), prepared, (states, resident)
         return prepared
 
-    def _create_state(self) -> None:
+    def _create_state(self, *, trained_only: bool = False) -> None:
         """Now, and not at each table's first update."""
         for group in self.param_groups:
             for holding in find_holdings(group["params"]):
-                for index in holding.weights:
-                    self._state_of(holding, index, group)
+                for index, weight in holding.weights.items():
+                    if weight.requires_grad or not trained_only:
+                        self._state_of(holding, index, group)
 
     def _moment(self, state: dict[str, Tensor], name: str, weight: Tensor) -> Tensor:
         """In the form that kernels take, and beside its weight."""
@@ -294,20 +312,21 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Unlike torch's, this keeps the state of 16-bit tables in fp32, and checks its shapes first."""
         numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
         weights = [weight for group in self.param_groups for weight in group["params"]]
-        holdings = self._holdings()
-        raw = {id(weight) for holding in holdings for weight in holding.raw}
+        raw, shards = {id(weight) for holding in self._holdings() for weight in holding.raw}, self._shards()
 
-        def fitted(weight: Tensor, state: dict[str, Any]) -> dict[str, Any]:
-            """A raw-id table may have been given another room since."""
-            resized = id(weight) in raw
-            return {
-                name: with_rows(value, len(weight)) if resized and name != "step" else value
-                for name, value in state.items()
-            }
+        def fitted(weight: Tensor, name: str, value: Any) -> Any:
+            if name == "step":
+                return int(value) if hasattr(value, "shard_part") else value
+            if id(weight) in raw and may_be_whole(value):
+                value = with_rows(value, len(weight))  # The table may have been given another room since.
+            if (shard := shards.get(id(weight))) is None:
+                return value
+            return own_part(f"the state {name!r} of table {shard[0].spec.name!r}", value, *shard)
 
+        states = (state_dict["state"].get(number, {}) for number in numbers)
         saved = [
-            (weight, fitted(weight, state_dict["state"].get(number, {})))
-            for number, weight in zip(numbers, weights, strict=False)
+            (weight, {name: fitted(weight, name, value) for name, value in state.items()})
+            for weight, state in zip(weights, states, strict=False)
         ]
         for weight, state in saved:
             expected = dict.fromkeys(self._moments, tuple(self._moment_shape(weight)))

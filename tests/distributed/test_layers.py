@@ -183,6 +183,13 @@ def check_ranks_that_disagree_are_refused():
         bag(torch.tensor([[0]]))
 
 
+def check_torchs_clipping_sees_all_shards():
+    bag = ShardedEmbeddingBag.from_pretrained(torch.zeros(2, 1), freeze=False, mode="sum")
+    bag(torch.tensor([[0] * 3 + [1] * 4])).sum().backward()
+    assert_close(torch.nn.utils.clip_grad_norm_(bag.parameters(), 1.0), 5)
+    assert_close(bag.weight.grad, [[(0.6, 0.8)[dist.get_rank()]]])
+
+
 def check_a_compiled_model():
     bag = small_bag(mode="sum")
     optimizer = SparseSGD(bag.parameters(), lr=1)

@@ -190,6 +190,35 @@ def test_all_ranks_refuse_what_one_has_no_room_for(worlds, device):
     worlds(2).run(refuse_together, device)
 
 
+def keep_trained_ids(device):
+    specs = [
+        TableSpec("t", num_embeddings=2, embedding_dim=1, raw_ids=True),
+        TableSpec("other", num_embeddings=9, embedding_dim=1, cache_rows=2),
+    ]
+    tables = ShardedEmbeddingBagCollection(specs, device=device, plan="row")
+    optimizer, last = optim.SparseSGD(tables.parameters(), lr=1), dist.get_rank() == 1
+
+    def batch(raw, others):
+        return JaggedBatch.from_lists([[raw], [others]]).to(device)
+
+    step(tables, optimizer, batch([1, 2], [0]))
+    before = tables.vectors("t", [1, 2, 7])
+    with torch.no_grad():
+        tables(batch([7, 8], [0]))
+    with pytest.raises(IndexError, match="rank 1: table 'other': id 9"):
+        tables(batch([7, 8], [9 * last]))
+    with pytest.raises(RuntimeError, match="on all ranks or on none"), torch.set_grad_enabled(last):
+        tables(batch([7, 8], [0]))
+    if device == "cpu":
+        with pytest.raises(RuntimeError, match="its cache has room for 2"):
+            tables(batch([7, 8], [0, 1, 2]))
+    assert_same(tables.vectors("t", [1, 2, 7]), before)
+
+
+def test_a_call_that_fails_or_trains_nothing_evicts_no_id(worlds, device):
+    worlds(2).run(keep_trained_ids, device)
+
+
 def test_the_planner_sends_to_the_host_what_would_not_fit():
     specs = [
         TableSpec("small", num_embeddings=10**4, embedding_dim=64),

@@ -1,11 +1,23 @@
 import contextlib
 import gc
+import pickle
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 from recsys import JaggedBatch, TableSpec
-from recsys.layers import Embedding, EmbeddingBag, EmbeddingBagCollection, MultiEmbedding
+from recsys.kernels.arguments import BAD_ID_REPORT
+from recsys.layers import (
+    Embedding,
+    EmbeddingBag,
+    EmbeddingBagCollection,
+    MultiEmbedding,
+    QuantizedEmbeddingBagCollection,
+)
+from recsys.ops.faults import fault_line
 from recsys.optim import SparseAdam
 
 
@@ -103,6 +115,51 @@ def test_a_report_outlives_its_layer(gpu):
     gc.collect()
     with pytest.raises(IndexError, match="since been deleted met the bad id 77"):
         other.check_ids()
+
+
+def report_unseen(tables):
+    """A bad id that the host has not heard of. Without a GPU, its report is filed as a kernel would."""
+    if tables._device.type == "cuda":
+        good, bad = (JaggedBatch.from_lists([[[1]], [[item]]]).to(tables._device) for item in (0, 7))
+        tables(good)
+        torch.cuda._sleep(100_000_000)
+        tables(bad)
+    else:
+        flag, mailbox, sender, _ = fault_line(tables._tables.layout, tables._device)
+        flag.fill_(1)
+        mailbox.copy_(torch.tensor([BAD_ID_REPORT, sender, 1, 7, 0, 0]))
+
+
+def test_a_bad_id_in_the_last_call_is_raised_when_the_tables_are_read_or_saved(device):
+    tables = two_tables(device)
+    optimizer = SparseAdam(tables.parameters())
+    for read in (
+        torch.nn.Sequential(tables).state_dict,
+        optimizer.state_dict,
+        lambda: tables.table("user"),
+        lambda: tables.vectors("user", [0]),
+        lambda: pickle.dumps(tables),
+        lambda: QuantizedEmbeddingBagCollection.from_float(tables),
+        tables.cpu,
+    ):
+        report_unseen(tables)
+        with pytest.raises(IndexError, match="'item': id 7"):
+            read()
+        read()
+
+
+def test_a_bad_id_in_the_last_call_fails_the_process(device, tmp_path):
+    program = (
+        "from tests.layers.test_bad_input import report_unseen, two_tables\n"
+        f"unclosed = open({str(tmp_path / 'file')!r}, 'w')\n"
+        "unclosed.write('kept')\n"
+        f"report_unseen(tables := two_tables({device!r}))\n"
+    )
+    root = Path(__file__).parents[2]
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=root)
+    assert "IndexError: table 'item': id 7 is outside" in ended.stderr
+    assert ended.returncode == 120
+    assert (tmp_path / "file").read_text() == "kept"
 
 
 IDS = torch.tensor([0, 1])

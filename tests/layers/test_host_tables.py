@@ -1,14 +1,17 @@
 import copy
+import ctypes
 import pickle
+import platform
 import random
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 from recsys import JaggedBatch, TableSpec, optim
 from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
-from recsys.ops import backend_name
+from recsys.ops import backend_name, host_memory
 from tests.staged import OPTIMIZERS, ROWS, assert_same, bag, most_ids, small_batch, step
 
 
@@ -93,9 +96,103 @@ def test_a_write_to_the_table_reaches_the_cache(device):
     with torch.no_grad():
         weight = tables.table("t").mul_(2)
     assert step(tables, optimizer, bag([0], device)) == [[0, 18]]
-    with torch.no_grad(), pytest.warns(UserWarning, match="updates are lost"):  # noqa: PT031
+    with torch.no_grad():
         weight.fill_(5)
         assert tables(bag([0], device)).tolist() == [[5, 5]]
+
+
+EDITS = {
+    "method": lambda weight, view: weight.clamp_(max=9.5),
+    "function": lambda weight, view: torch.clamp(weight, max=9.5, out=weight),
+    "foreach": lambda weight, view: torch._foreach_mul_([weight], 2),
+    "data": lambda weight, view: weight.data.clamp_(max=9.5),
+    "new data": lambda weight, view: setattr(weight, "data", weight.data.clamp(max=9.5)),
+    "unrelated data": lambda weight, view: setattr(weight, "data", torch.ones(4, 2)),
+    "item": lambda weight, view: weight.__setitem__((0, 0), 7),
+    "earlier view": lambda weight, view: view.mul_(2),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_the_parameter_is_read_and_changed_as_that_of_a_plain_table(device, edit):
+    results = []
+    for tables, optimizer in (cached("cpu", None), cached(device)):
+        weight, seen = next(tables.parameters()), []
+        view = weight.detach()[:2]
+        for row in (0, 1, 0):
+            seen.append(step(tables, optimizer, bag([row], tables._device)))
+            with torch.no_grad():
+                EDITS[edit](weight, view)
+            seen += [step(tables, optimizer, bag([row], tables._device)), weight.tolist()]
+        results.append(seen)
+    assert results[0] == results[1]
+
+
+def test_an_average_of_the_parameters_sees_every_step(device):
+    tables, optimizer = cached(device)
+    averaged = torch.optim.swa_utils.AveragedModel(tables)
+    for _ in range(3):
+        step(tables, optimizer, bag([0], device))
+        averaged.update_parameters(tables)
+    assert averaged(bag([0], device)).tolist() == [[-1, 8]]
+
+
+def test_a_step_intercepts_no_operation_on_the_parameter(device):
+    tables, optimizer = cached(device)
+    step(tables, optimizer, batch := bag([0], device))
+    with mock.patch.object(host_memory.HostRows, "__torch_function__", side_effect=AssertionError):
+        tables.prefetch(batch)
+        tables(batch).sum().backward()
+        optim.clip_grad_norm_(tables.parameters(), 9.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert tables.table("t")[0].tolist() == [-1, 8]
+
+
+def test_a_write_that_the_cache_cannot_follow_is_refused_and_loses_no_step(device):
+    tables, optimizer = cached(device)
+    earlier = tables.state_dict()["t"]
+    step(tables, optimizer, bag([0], device))
+    earlier.clamp_(max=50)
+    with pytest.raises(RuntimeError, match=r"table 't'.* lacked the latest steps"):
+        tables(bag([0], device))
+    assert tables(bag([0, 3], device)).tolist() == [[8, 59]]
+    with pytest.raises(ValueError, match="read-only"):
+        tables.table("t").detach().numpy()[0] = 1
+
+
+def test_a_replayed_step_sees_a_change_to_the_parameter(gpu):
+    (tables, optimizer), batch = cached(gpu), bag([0], gpu)
+    weight = next(tables.parameters())
+    step(tables, optimizer, batch)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        tables(batch).sum().backward()
+        optimizer.step()
+    for _ in range(2):
+        graph.replay()
+        weight.data.mul_(2)
+    assert weight[0].tolist() == [-6, 30]
+
+
+def test_a_gpu_that_reaches_registered_memory_at_another_address_gets_memory_from_cuda(device, monkeypatch):
+    def answer_no(value, attribute, handle):
+        assert attribute == 91
+        value._obj.value = 0
+
+    driver = mock.Mock(cuInit=lambda flags: 0, cuDeviceGet=lambda *_: 0, cuDeviceGetAttribute=answer_no)
+    asks = host_memory._reaches_registered_memory.__wrapped__
+    assert device == "cpu" or asks(torch.device(device)) or "microsoft" in platform.release()
+    monkeypatch.setattr(host_memory, "ctypes", mock.Mock(wraps=ctypes, CDLL=lambda name: driver))
+    monkeypatch.setattr(host_memory, "is_on_kernels", lambda device: True)
+    monkeypatch.setattr(host_memory, "_reaches_registered_memory", asks)
+    monkeypatch.setattr(host_memory, "_Pinned", None)
+    with mock.patch.object(torch, "zeros") as zeros:
+        assert host_memory.host_zeros((4, 2), torch.float32, torch.device("cuda:0")) is zeros.return_value
+    assert zeros.call_args.kwargs["pin_memory"]
+    tables, optimizer = cached(device)
+    for row in range(4):
+        step(tables, optimizer, bag([row], device))
+    assert tables.table("t").tolist() == [[first - 1, second - 1] for first, second in ROWS]
 
 
 def test_copies_and_moves_keep_every_update(device):

@@ -81,13 +81,110 @@ def test_eval_mode_changes_nothing(on):
     assert values(tables, [1, 2, 26]) == [-2, -2, None]
 
 
+@pytest.mark.parametrize("how", ["no_grad", "inference_mode", "frozen", "checkpoint under no_grad"])
+def test_a_call_that_trains_nothing_changes_nothing(device, how):
+    tables, optimizer = raw(device, 2)
+    step(tables, optimizer, bag([1, 2, 2], device))
+    before, scale = copy.deepcopy(tables.state_dict()), torch.ones(1, device=device, requires_grad=True)
+
+    def call(by):
+        return tables(bag([7, 8, 2], device)) * by
+
+    tables.requires_grad_(how != "frozen")
+    with {"inference_mode": torch.inference_mode, "frozen": torch.enable_grad}.get(how, torch.no_grad)():
+        output = checkpoint(call, scale, use_reentrant=True) if "checkpoint" in how else call(1)
+    assert output.item() == -2
+    assert_same(tables.state_dict(), before)
+
+
+def test_reentrant_checkpointing_keeps_its_rows_until_backward():
+    tables, optimizer = raw("cpu", 2)
+    scale = torch.ones(1, requires_grad=True)
+    outputs = [
+        checkpoint(lambda by, id=id: tables(bag([id], "cpu")) * by, scale, use_reentrant=True)
+        for id in (7, 8)
+    ]
+    with pytest.raises(RuntimeError, match="need 3 rows"):
+        tables(bag([9], "cpu"))
+    sum(outputs).backward()
+    optimizer.step()
+    step(tables, optimizer, bag([9, 8], "cpu"))
+    assert values(tables, [7, 8, 9]) == [None, -2, -1]
+
+
+def beside(device, **options):
+    """A full raw-id table `t`, in which the ids 1 and 2 are trained, beside another table."""
+    specs = [
+        TableSpec("t", num_embeddings=2, embedding_dim=1, raw_ids=True, admit_after=2),
+        TableSpec("other", num_embeddings=3, embedding_dim=1, **options),
+    ]
+    tables = EmbeddingBagCollection(specs, device=device, init=lambda block, spec: block.zero_())
+    optimizer = optim.SparseSGD(tables.parameters(), lr=1)
+    step(tables, optimizer, JaggedBatch.from_lists([[[1, 1, 2, 2, 2]], [[0]]]).to(device))
+    return tables, optimizer
+
+
+def state_of_t(tables):
+    return {key: own.clone() for key, own in tables.state_dict().items() if key.split("_")[-1] == "t"}
+
+
+def test_a_frozen_table_stays_as_it_is_beside_one_that_trains(on):
+    tables, optimizer = beside(on, raw_ids=True)
+    before = state_of_t(tables)
+    tables.table("t").requires_grad_(False)
+    batch = JaggedBatch.from_lists([[[7, 7, 8, 8, 2]], [[5]]]).to(on)
+    assert [step(tables, optimizer, batch) for _ in range(2)] == [[[-3, 0]], [[-3, -1]]]
+    assert_same(state_of_t(tables), before)
+
+
+@pytest.mark.parametrize(
+    ("others", "offsets", "message"),
+    [
+        ([0, 3], [0, 2, 4, 5, 6], "id 3 is outside"),
+        ([-1, 0], [0, 2, 4, 5, 6], "id -1 is outside"),
+        ([0, 0], [0, 5, 4, 5, 6], "offsets fall"),
+        ([0, 0], [0, 2, 4, 5, 5], "the last offset"),
+    ],
+)
+def test_a_call_with_bad_input_evicts_no_id(on, others, offsets, message, monkeypatch):
+    if backend_name(on) == "triton":  # As on a GPU, where the host checks no offset.
+        monkeypatch.setattr("recsys.layers.staged.checked_offsets", lambda *_: None)
+    tables, optimizer = beside(on)
+    before, ids = state_of_t(tables), torch.tensor([7, 7, 8, 8, *others])
+    with pytest.raises((IndexError, ValueError), match=message):  # noqa: PT012
+        step(tables, optimizer, JaggedBatch(ids, torch.tensor(offsets), num_features=2).to(on))
+        tables.check_ids()
+    assert_same(state_of_t(tables), before)
+    step(tables, optimizer, JaggedBatch.from_lists([[[7, 7, 2]], [[2]]]).to(on))
+    assert values(tables, [1, 2, 7, 8]) == [None, -4, -2, None]
+
+
+def test_a_bad_id_is_found_anywhere_in_a_large_call(gpu):
+    specs = [TableSpec(name, num_embeddings=9, embedding_dim=1, raw_ids=name == "t") for name in "atb"]
+    tables = EmbeddingBagCollection(specs, device=gpu)
+    for position in (0, 123_456, 499_999, 1_000_000, 1_499_999):
+        ids = torch.zeros(1_500_000, dtype=torch.int32, device=gpu)
+        ids[position] = 9
+        with pytest.raises(IndexError, match="id 9"):  # noqa: PT012
+            tables(JaggedBatch.from_lengths(ids, torch.full((3, 50_000), 10, device=gpu)))
+            tables.check_ids()
+    assert tables.counters("t")["admissions"] == 0
+
+
+def test_a_call_that_overflows_a_cache_on_the_cpu_evicts_no_id():
+    tables, optimizer = beside("cpu", cache_rows=2)
+    before = state_of_t(tables)
+    with pytest.raises(RuntimeError, match="its cache has room for 2"):
+        step(tables, optimizer, JaggedBatch.from_lists([[[7, 7, 8, 8]], [[0, 1, 2]]]))
+    assert_same(state_of_t(tables), before)
+
+
 def test_a_row_that_a_pending_step_uses_is_not_given_up(on):
     tables, optimizer = raw(on, 2, admit_after=2)
     tables(bag([1, 1], on)).sum().backward()
     tables(bag([2, 2], on)).sum().backward()
     with pytest.raises(RuntimeError, match=r"table 't'.* need 3 rows, but it has room for 2.*num_embeddings"):  # noqa: PT012
-        with torch.no_grad():
-            tables(bag([3, 3], on))
+        tables(bag([3, 3], on))
         tables.check_ids()
     optimizer.step()
     step(tables, optimizer, bag([3], on))
@@ -172,6 +269,13 @@ def test_raw_ids_work_beside_plain_and_unpooled_ones_and_under_compile(device):
     with pytest.raises(IndexError, match=f"table 'plain': id {2**32} "):  # noqa: PT012
         tables(JaggedBatch.from_lists([[[2**32]], [[]], [[]]]).to(device))
         tables.check_ids()
+
+
+def test_averaging_rows_that_change_hands_is_refused():
+    model = torch.nn.Sequential(raw("cpu", 2)[0])
+    with pytest.raises(ValueError, match="AveragedModel cannot follow a table with raw ids"):
+        torch.optim.swa_utils.AveragedModel(model)
+    torch.optim.swa_utils.AveragedModel(model.requires_grad_(False))
 
 
 def test_admission_needs_raw_ids():

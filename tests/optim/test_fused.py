@@ -131,23 +131,6 @@ def test_zero_grad_drops_the_records(on, through, set_to_none):
     assert column(bag) == [0, 0, -1, 0]
 
 
-@pytest.mark.filterwarnings("error")
-def test_other_code_that_meddles_with_the_records_is_noticed():
-    model = nn.Sequential(bag := zero_bag("cpu"), nn.Linear(2, 1))
-    optimizer, other = SparseSGD(bag.parameters()), torch.optim.SGD(model.parameters())
-    for meddle, message in (
-        (lambda: nn.utils.clip_grad_norm_(model.parameters(), 1.0), "use recsys.optim.clip_grad_norm_"),
-        (lambda: nn.utils.clip_grad_value_(model.parameters(), 1.0), "use recsys.optim.clip_grad_norm_"),
-        (lambda: (optim.clip_grad_norm_(model.parameters(), 1.0), other.step()), None),
-        (other.zero_grad, "step every optimizer before any zero_grad"),
-        (lambda: None, None),
-    ):
-        model(torch.tensor([[0]])).sum().backward()
-        meddle()
-        with pytest.warns(match=message) if message else nullcontext():
-            optimizer.step()
-
-
 def test_groups_schedulers_frozen_tables_and_mixed_optimizers(on):
     specs = [TableSpec(name, num_embeddings=2, embedding_dim=2) for name in "abcde"]
     tables = EmbeddingBagCollection(specs, device=on, init=lambda block, spec: block.zero_())

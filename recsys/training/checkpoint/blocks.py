@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from recsys.distributed.ranks import Ranks
+from recsys.ops.host_memory import up_to_date
 from recsys.storage import StorageError
 from recsys.training.world import World
 
@@ -128,7 +129,7 @@ def _regrouped(block: Block, world: World) -> Block:
 
 
 def _cut(block: Block) -> Iterator[Block]:
-    values = block.values.detach()
+    values = up_to_date(block.values)
     if values.dim() == 0 or 0 in block.shape:
         yield block._replace(values=values)
     elif values.numel():

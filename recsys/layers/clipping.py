@@ -7,11 +7,10 @@ from torch import Tensor
 
 from recsys.distributed.ranks import Ranks
 from recsys.kernels.arguments import compute_dtype
-from recsys.layers.base import Holding, find_holdings
+from recsys.layers.base import Holding, find_holdings, pending_records
 from recsys.ops.backends import backend_for
 from recsys.ops.pending import Record
-from recsys.optim.fused import pending_records
-from recsys.torch_private import multiply_each_, outside_the_graph
+from recsys.torch_private import as_plain_tensors, multiply_each_, outside_the_graph
 
 
 def clip_grad_norm_(
@@ -26,7 +25,7 @@ def clip_grad_norm_(
     With sharded tables every rank must call it, and all get the norm over all shards.
     """
     if float(norm_type) != 2:
-        raise ValueError(f"only the 2-norm is supported, got norm_type={norm_type}")
+        raise ValueError(f"only the 2-norm is supported for tables, got norm_type={norm_type}")
     if not max_norm >= 0:
         raise ValueError(f"max_norm must be at least 0, got {max_norm}")
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
@@ -38,6 +37,11 @@ def _clip(parameters: list[Tensor], max_norm: float, error_if_nonfinite: bool) -
     # Not in the caller, which Dynamo passes over when it is given a generator.
     if torch.compiler.is_compiling():
         return outside_the_graph(_clip, parameters, max_norm, error_if_nonfinite)
+    with as_plain_tensors():
+        return _clip_eagerly(parameters, max_norm, error_if_nonfinite)
+
+
+def _clip_eagerly(parameters: list[Tensor], max_norm: float, error_if_nonfinite: bool) -> Tensor:
     holdings = find_holdings(parameters)
     records = pending_records(holdings)
     # Gradients by the ranks that they are split over. Under None are those that each rank has in full.
