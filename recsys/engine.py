@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
 MEMORY_LIMIT = "1GB"
+_MOST_THREADS = 8  # DuckDB needs 125 MB of that limit for each.
 
 
 @contextmanager
@@ -18,7 +19,7 @@ def connect(folder: Path | None = None) -> Iterator["DuckDBPyConnection"]:
     import duckdb
 
     with (
-        TemporaryDirectory(dir=folder) as spill,
+        TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as spill,
         duckdb.connect(
             config={
                 "memory_limit": MEMORY_LIMIT,
@@ -29,5 +30,8 @@ def connect(folder: Path | None = None) -> Iterator["DuckDBPyConnection"]:
             }
         ) as connection,
     ):
+        # Its own choice follows the cores that the process may use.
+        ((threads,),) = connection.execute("SELECT current_setting('threads')").fetchall()
+        connection.execute(f"SET threads = {min(threads, _MOST_THREADS)}")
         connection.execute("SET enable_progress_bar = false")
         yield connection
