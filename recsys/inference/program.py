@@ -19,11 +19,13 @@ from recsys.models.towers import ARCHITECTURES
 from recsys.ops.packing import code_bytes, row_bytes
 from recsys.tables import TableSpec
 
-_NO_ROW = 2**31
+_BAD_INPUT = "an id is out of its table, the lengths are out of the ids' range, or a table is another model's"
 
 
 class _Program(nn.Module):
     """It takes its tables as inputs."""
+
+    id_limits: Tensor
 
     def __init__(self, model: ClickModel) -> None:
         super().__init__()
@@ -33,6 +35,9 @@ class _Program(nn.Module):
         self.pruned = {name for name in self.bits if tables.index_map(name) is not None}
         names = {name for spec in tables.specs for name in spec.unpooled}
         self.unpooled = {at: name for at, name in enumerate(tables.features) if name in names}
+        self.table_rows = [len(table) for table in tables.state_dict().values()]
+        sizes = [spec.num_embeddings for spec in tables.specs for _ in spec.features]
+        self.register_buffer("id_limits", torch.tensor([*sizes, 0]))
         self.decoders = nn.ModuleDict({str(bits): _Decoder(bits) for bits in sorted({*self.bits.values()})})
 
     def forward(
@@ -40,9 +45,9 @@ class _Program(nn.Module):
     ) -> Tensor:
         # Each table has a size that only the data tells. Tracing is linear in the number of tables only
         # if no shape is a sum of such sizes, so the parts are placed by tensors of positions.
-        counts, bags = lengths.sum(1), _bag_of_each_id(lengths.flatten(), ids.shape[0])
+        counts = self._checked_counts(ids, lengths, tables)
         starts = pad(counts.cumsum(0), (1, 0))
-        ids = ids.masked_fill(ids < 0, _NO_ROW)  # Other runtimes would count it from the table's end.
+        bags = _bag_of_each_id(lengths.flatten().cumsum(0), starts[-1].item())
         # All unpooled features get the same room, so that lists which run side by side can be added.
         room = torch.arange(counts[[*self.unpooled]].max().item() + 1) if self.unpooled else counts
         batch, inputs, pooled, unpooled, first = lengths.shape[1], iter(tables), [], {}, 0
@@ -69,6 +74,25 @@ class _Program(nn.Module):
             first = bounds[-1]
         joined = torch.cat(pooled, dim=1)
         return self.tasks.predict(self.tower(dense, Embeddings(joined, unpooled) if unpooled else joined))
+
+    def _checked_counts(self, ids: Tensor, lengths: Tensor, tables: Sequence[Tensor]) -> Tensor:
+        """Each feature's number of ids. Bad inputs are an error here, before any lookup.
+
+        A compiled kernel that finds a bad index on one of its threads aborts the process. A compiler may move
+        an assertion, and ONNX drops it. So every lookup's size also depends on the check, and is negative if
+        that fails.
+        """
+        counts, num_ids = lengths.sum(1), ids.shape[0]
+        features = _bag_of_each_id(counts.cumsum(0).clamp(0, num_ids), num_ids)[:-1]
+        limits = self.id_limits.index_select(0, features)
+        bad = ((ids < 0) | (ids >= limits)) & (limits > 0)  # Those past the last bag are not read.
+        faults = bad.sum() + ((lengths < 0) | (lengths > num_ids)).sum() + (counts.sum() > num_ids)
+        for table, rows in zip(tables, self.table_rows, strict=True):
+            faults = faults + (counts.new_full((), table.shape[0]) != rows)
+        torch._assert_async(faults == 0, _BAD_INPUT)
+        # ONNX makes an empty range of a negative size, and then reports an index out of its bounds.
+        zero = torch.arange(torch.where(faults > 0, -1, 1).item()).index_select(0, counts.new_zeros(1))
+        return counts.masked_fill(faults > 0, -2) + zero
 
     def _look_up(
         self,
@@ -130,10 +154,9 @@ class _Decoder(nn.Module):
         return codes * pair[:, :1] + pair[:, 1:]
 
 
-def _bag_of_each_id(lengths: Tensor, num_ids: int) -> Tensor:
-    """`repeat_interleave(lengths)`: the number of bags that end at or before each position."""
-    ends = lengths.new_zeros(num_ids + 1).scatter_add(0, lengths.cumsum(0), torch.ones_like(lengths))
-    return ends.cumsum(0)
+def _bag_of_each_id(ends: Tensor, num_ids: Any) -> Tensor:
+    """`repeat_interleave`, and one more: the number of bags that end at or before each position."""
+    return ends.new_zeros(num_ids + 1).scatter_add(0, ends, torch.ones_like(ends)).cumsum(0)
 
 
 def _pool(spec: TableSpec, values: Tensor, ids: Tensor, bags: Tensor, num_bags: int) -> Tensor:

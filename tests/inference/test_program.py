@@ -28,6 +28,10 @@ QUICK_TO_COMPILE = {
     "aot_inductor.precompile_headers": False,
     "aot_inductor.compile_wrapper_opt_level": "O0",
     "cpp.vec_isa_ok": False,
+    # Even its small loops run on threads, where a failed check of an index would abort the process.
+    "cpp.dynamic_threads": True,
+    "cpp.threads": 2,
+    "cpp.min_chunk_size": 1,
 }
 SERVER = """
 import sys, torch
@@ -141,7 +145,17 @@ def test_the_program_and_its_onnx_agree_with_the_model_for_every_width_mode_and_
     assert tables.table("a").numpy().tobytes() not in content
 
 
-def test_every_exported_form_pools_weighted_and_empty_bags(tmp_path):
+# The ids, the bags' lengths and the table's rows.
+BAD_INPUTS = [
+    ([0, 4], [1, 1], 4),
+    ([-1, 0], [1, 1], 4),
+    ([0, 1], [1, 2], 4),
+    ([0, 1], [-1, 2], 4),
+    ([0, 1], [1, 1], 3),
+]
+
+
+def test_every_exported_form_refuses_bad_ids_and_pools_weighted_and_empty_bags(tmp_path):
     tables = EmbeddingBagCollection([TableSpec("a", num_embeddings=4, embedding_dim=2)])
     tables.load_state_dict({"a": torch.tensor([[1.0, 10], [2, 20], [4, 40], [8, 80]])})
     tables = QuantizedEmbeddingBagCollection.from_float(tables)
@@ -153,6 +167,14 @@ def test_every_exported_form_pools_weighted_and_empty_bags(tmp_path):
         inductor_configs=QUICK_TO_COMPILE,
     )
     compiled = torch._inductor.aoti_load_package(package)
+    for ids, lengths, rows in BAD_INPUTS:
+        inputs = torch.zeros(2, 0), torch.tensor(ids), torch.tensor([lengths]), torch.ones(len(ids))
+        for form in (
+            *(forms if rows == 4 else ()),
+            lambda *own, rows=rows: compiled(*own, [tables.table("a")[:rows]]),
+        ):
+            with pytest.raises(Exception, match=r"an id is out of its table|out of data bounds"):
+                form(*inputs)
     for form in (*forms, lambda *inputs: compiled(*inputs, [tables.table("a")])):
         for batch, expected in (
             (JaggedBatch.from_lists([[[0, 2]]], [[[0.5, 3]]]), [[12.5, 125]]),
