@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from recsys.config.settings import AUTO
-from recsys.errors import require, require_positive
+from recsys.errors import require, require_choice, require_positive
 
 
 @dataclass(frozen=True)
@@ -11,6 +11,7 @@ class ServeSettings:
     run: str | None = None
     host: str = "127.0.0.1"
     port: int = 8000
+    auth: str = "token"
     device: str = AUTO
     workers: int = 1
     threads: int = 1
@@ -25,6 +26,7 @@ class ServeSettings:
         # A socket takes an empty host for every interface.
         require("host", self.host, self.host.strip() != "", "an address or a host's name")
         require("port", self.port, 0 <= self.port < 2**16, "from 0 to 65535")
+        require_choice("auth", self.auth, ("token", "none"))
         for key, value in vars(self).items():
-            if key not in ("run", "host", "port", "device"):
+            if key not in ("run", "host", "port", "auth", "device"):
                 require_positive(key, value)

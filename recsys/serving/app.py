@@ -5,7 +5,7 @@ import gc
 import hmac
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from importlib.metadata import version
 from typing import Any
 
@@ -82,11 +82,13 @@ class Service:
         outcome = None
         while True:
             await asyncio.sleep(self._settings.poll_seconds)
-            self._metrics.flush()
             if outcome:
                 gc.collect()  # The tracebacks of refused requests may be all that holds the last model.
-            if outcome := await asyncio.to_thread(self._models.refresh):
-                self._metrics.reloads.labels(outcome).inc()
+            outcome = await asyncio.to_thread(self._models.refresh)
+            with suppress(OSError):  # The scratch folder may be full or gone, which must not end the watch.
+                self._metrics.flush()
+                if outcome:
+                    self._metrics.reloads.labels(outcome).inc()
 
     def _guarded(self, endpoint: Endpoint) -> Endpoint:
         token = self._token
@@ -163,6 +165,10 @@ class Service:
         if not np.isfinite(predictions).all():  # JSON has no such numbers.
             row = np.isfinite(predictions).all(1).argmin() + 1
             raise DataError(f"row {row}: the model gives no finite score for these values")
+        # Once the answer is on its way.
+        asyncio.get_running_loop().call_soon(
+            self._metrics.count_missing, job.model, job.columns, job.context, job.rows
+        )
         return dict(zip(job.model.predictor.names, predictions.T, strict=True))
 
     def _model_for(self, request: Request) -> Served:

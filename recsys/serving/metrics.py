@@ -2,14 +2,19 @@
 
 import os
 from collections import Counter as Tally
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import NoneType
+from typing import Any
 
 import numpy as np
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
+import pyarrow as pa
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest, values
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from recsys.data.features.request import EncodedRequest
+from recsys.data.features.values import tidy_numbers
 from recsys.serving.reloading import Models, Served
 
 # The library's own. Workers that start with it keep their counts in files there, which any of them adds up.
@@ -22,8 +27,10 @@ class Metrics:
 
     def __init__(self, models: Models) -> None:
         self._models, self._registry = models, CollectorRegistry()
-        own = None if SHARED_FOLDER_VARIABLE in os.environ else self._registry
+        self._shared_folder, self._restarts = os.environ.get(SHARED_FOLDER_VARIABLE), 0
+        own = self._registry if self._shared_folder is None else None
         if own is None:
+            values.ValueClass = values.MultiProcessValue(self._file_id)
             MultiProcessCollector(self._registry)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -39,9 +46,11 @@ class Metrics:
         self._batches, self._rows = counter("batches", "Calls of the model."), counter("rows", "Rows scored.")
         self._ids = counter("ids", "Ids looked up.", "column")
         self._unknown = counter("unknown_ids", "Ids that the model has not learned.", "column")
+        self._missing = counter("missing_values", "Rows that have no value in a column.", "column")
         self.reloads = counter("reloads", "Changes of the model's folder.", "outcome")
         # Two counters for each column would cost a request more than its lookups, so these wait for `flush`.
         self._found: Tally[tuple[str, ...]] = Tally()
+        self._absent: Tally[str] = Tally()
 
     def count_request(self, status: int, seconds: float) -> None:
         self._requests.labels(status).inc()
@@ -52,13 +61,39 @@ class Metrics:
         self._rows.inc(len(request))
         self._found[model.predictor.requests.feature_columns] += request.unknown
 
+    def count_missing(
+        self, model: Served, columns: Mapping[str, list[Any]], context: Mapping[str, Any], rows: int
+    ) -> None:
+        """Of a request that was scored. A value of the context counts in each of its rows."""
+        encoder, absent = model.predictor.requests, self._absent
+        for name, cells in columns.items():
+            absent[name] += _count_missing(cells, name in encoder.numeric)
+        for name, cell in context.items():
+            absent[name] += rows * _count_missing([cell], name in encoder.numeric)
+
     def flush(self) -> None:
+        self._replace_lost_files()
+        for column, count in self._absent.items():
+            self._missing.labels(column).inc(count)
+        self._absent.clear()
         for columns, found in self._found.items():
             for column, (unknown, total) in zip(columns, np.asarray(found).tolist(), strict=True):
                 if total:
                     self._unknown.labels(column).inc(unknown)
                     self._ids.labels(column).inc(total)
         self._found.clear()
+
+    def _file_id(self) -> str:
+        """The library opens new files when this changes."""
+        return f"{os.getpid()}-{self._restarts}"
+
+    def _replace_lost_files(self) -> None:
+        """After the temporary folder was cleaned, and has been made again, the counts begin at zero."""
+        if self._shared_folder is None or not (folder := Path(self._shared_folder)).is_dir():
+            return
+        if not all((folder / f"{kind}_{self._file_id()}.db").exists() for kind in ("counter", "histogram")):
+            self._restarts += 1
+            self._batches.inc(0)
 
     def text(self) -> bytes:
         self.flush()
@@ -81,3 +116,25 @@ class Metrics:
         model = GaugeMetricFamily("recsys_model_info", "The model of the answering worker.", labels=["model"])
         model.add_metric([self._models.current.id], 1)
         yield model
+
+
+def _count_missing(cells: list[Any], is_numeric: bool) -> int:
+    """Nulls, NaNs, blank text, lists of only those, and among numbers text such as "NA"."""
+    types = set(map(type, cells))
+    if types <= {int, bool, NoneType}:
+        return cells.count(None) if NoneType in types else 0
+    if types == {str} and not is_numeric:
+        return list(map(str.strip, cells)).count("")
+    if str in types and is_numeric:
+        text, others = (
+            [own for own in cells if type(own) is str],
+            [own for own in cells if type(own) is not str],
+        )
+        return tidy_numbers(pa.array(text, pa.string())).null_count + _count_missing(others, is_numeric)
+    return sum(map(_is_missing, cells))
+
+
+def _is_missing(cell: Any) -> bool:
+    if type(cell) is list:
+        return all(map(_is_missing, cell))
+    return not cell.strip() if type(cell) is str else cell is None or bool(cell != cell)

@@ -57,12 +57,13 @@ class InferRequest(msgspec.Struct):
 
 
 class InferResponse(msgspec.Struct, omit_defaults=True):
-    """`model_version` is the model's id."""
+    """`model_version` is the model's id. `parameters` say so if it was trained on generated rows."""
 
     model_name: str
     model_version: str
     outputs: list[Tensor]
     id: str | None = None
+    parameters: dict[str, str] = {}
 
 
 _REQUEST = msgspec.json.Decoder(InferRequest)
@@ -136,7 +137,8 @@ def write_response(
             tensor.parameters = Parameters(binary_data_size=4 * len(values))
         else:
             tensor.data = values.tolist()
-    return msgspec.json.encode(InferResponse(MODEL_NAME, model.id, outputs, request.id)), binary
+    response = InferResponse(MODEL_NAME, model.id, outputs, request.id, model.predictor.synthetic_mark)
+    return msgspec.json.encode(response), binary
 
 
 def _read_column(tensor: Tensor, binary: bytes | None, *, is_listed: bool, has_ids: bool) -> list[Any]:
@@ -145,13 +147,12 @@ def _read_column(tensor: Tensor, binary: bytes | None, *, is_listed: bool, has_i
     items: list[Any] = tensor.data or []
     if binary is not None:
         items = _read_binary(tensor, binary)
-        if has_ids and tensor.datatype in ("FP16", "FP32"):
-            # As Python's floats, ids that have lost digits would pass for exact ones.
-            items = list(np.array(items, _NUMBERS[tensor.datatype]))
     elif len(items) == rows and all(isinstance(row, list) and len(row) == width for row in items):
         items = list(chain.from_iterable(items))
     if len(items) != rows * width or list in set(map(type, items)):
         raise DataError(f"the data of input {tensor.name!r} do not have its shape {tensor.shape}")
+    if has_ids and tensor.datatype in ("FP16", "FP32"):
+        items = _narrow_ids(tensor, items, width)
     if is_listed and len(tensor.shape) == 2:
         return [items[row * width : (row + 1) * width] for row in range(rows)]
     if width != 1:
@@ -159,6 +160,19 @@ def _read_column(tensor: Tensor, binary: bytes | None, *, is_listed: bool, has_i
             f"input {tensor.name!r} takes one value for each row, but has the shape {tensor.shape}"
         )
     return items
+
+
+def _narrow_ids(tensor: Tensor, items: list[Any], width: int) -> list[Any]:
+    """Ids or times in a narrow float type. As Python's floats, rounded ones would pass for exact."""
+    dtype = np.dtype(_NUMBERS[tensor.datatype])
+    exact = 2 ** (np.finfo(dtype).nmant + 1)
+    for at, item in enumerate(items):
+        if type(item) in (int, float) and abs(item) >= exact:
+            raise DataError(
+                f"row {at // width + 1}: column {tensor.name!r} holds {item!s:.30}, which is not an exact "
+                f"id or time in {tensor.datatype}, from {exact:,} on; send it as INT64 or BYTES"
+            )
+    return [dtype.type(item) if type(item) in (int, float) else item for item in items]
 
 
 def _read_binary(tensor: Tensor, binary: bytes) -> list[Any]:

@@ -22,11 +22,15 @@ class PredictRequest(msgspec.Struct, forbid_unknown_fields=True):
     context: dict[str, Value] = {}
 
 
-class PredictResponse(msgspec.Struct):
-    """For each output a number for each row, and the id of the model that gave them."""
+class PredictResponse(msgspec.Struct, omit_defaults=True):
+    """For each output a number for each row, and the id of the model that gave them.
+
+    `data_source` is "synthetic" if that was trained on generated rows, and is otherwise left out.
+    """
 
     predictions: dict[str, list[float]]
     model: str
+    data_source: str | None = None
 
 
 class _Unchecked(msgspec.Struct):
@@ -57,7 +61,7 @@ def read_request(body: bytes, model: Served, max_rows: int) -> Job:
 
 def write_response(model: Served, predictions: dict[str, np.ndarray]) -> bytes:
     lists = {name: values.tolist() for name, values in predictions.items()}
-    return msgspec.json.encode(PredictResponse(lists, model.id))
+    return msgspec.json.encode(PredictResponse(lists, model.id, **model.predictor.synthetic_mark))
 
 
 def check_rows(count: int, max_rows: int) -> None:

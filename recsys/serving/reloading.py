@@ -2,15 +2,21 @@
 
 Workers never map the user's files, since writing over a mapped file changes its tables, or kills the process.
 The first worker to see a change copies the model to a scratch folder, tries the copy and publishes it. All
-workers then map that one copy.
+workers then map that one copy. Anything in the scratch folder may vanish, and is then made again.
 """
 
 import hashlib
+import json
 import logging
+import math
+import os
 import shutil
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from filelock import FileLock
@@ -19,10 +25,22 @@ from recsys.config.serving import ServeSettings
 from recsys.devices import choose_device
 from recsys.errors import UserError
 from recsys.inference.predictor import Predictor, find_model, open_model
-from recsys.models.stored import ENCODER_FOLDER, WEIGHTS_FILE, copy_to
-from recsys.storage import Format, StorageError, file_digest, list_files, write_text
+from recsys.models.stored import ENCODER_FOLDER, SYNTHETIC_NOTICE, WEIGHTS_FILE, copy_to
+from recsys.storage import (
+    Format,
+    StorageError,
+    atomic_path,
+    discard,
+    file_digest,
+    list_files,
+    remove_drafts,
+    write_json,
+    write_text,
+)
 
 _log = logging.getLogger(__name__)
+# The longest wait, in polls, after a failure that is the machine's and not the model's.
+_MOST_POLLS = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +51,23 @@ class Served:
     predictor: Predictor
 
 
+class _Attempts(NamedTuple):
+    """The tries at one `subject` that have not succeeded, and when the next one is due."""
+
+    subject: str = ""
+    failures: int = 0
+    due: float = 0.0
+
+    def allow(self, subject: str) -> bool:
+        return subject != self.subject or time.monotonic() >= self.due
+
+    def failed(self, subject: str, poll_seconds: float, most_polls: float = math.inf) -> "_Attempts":
+        """Each wait is twice the last."""
+        failures = self.failures + 1 if subject == self.subject else 1
+        polls = min(2 ** min(failures, 40), most_polls)
+        return _Attempts(subject, failures, time.monotonic() + polls * poll_seconds)
+
+
 class Models:
     """One worker's view. `current` is replaced whole, so a request that has read it keeps its model."""
 
@@ -40,68 +75,120 @@ class Models:
 
     def __init__(self, folder: Path, scratch: Path, device: str, settings: ServeSettings) -> None:
         self._folder, self._device, self._settings = folder, choose_device(device), settings
-        self._copies, self._lock = scratch / "models", FileLock(scratch / "lock")
-        # They hold the id of the newest good copy, and the state of the folder when it was last tried.
+        self._scratch, self._copies = scratch, scratch / "models"
+        # They hold the id of the newest good copy, and all workers' attempts at the folder's present state.
         self._published, self._tried = scratch / "published", scratch / "tried"
-        self._followed = ""
+        self._followed, self._loads, self._refusal = "", _Attempts(), ("", "")
+        self._make_scratch()
 
     def start(self) -> None:
-        with self._lock:
-            self._follow()
+        with self._locked():
+            with suppress(StorageError, OSError):
+                self._follow()
+            if not self._followed:  # The copy is lost.
+                self.publish()
+                self._loads = _Attempts()
+                self._follow()
 
     def refresh(self) -> str | None:
         """Look for a new model. Returns "switched", "refused", or None if there is nothing new."""
+        state = self._state()
         try:
-            with self._lock:
-                if self._state() != self._tried.read_text():
+            with self._locked():
+                switched = self._follow()
+                if not switched and self._attempts().allow(state):
                     self.publish()
-                return "switched" if self._follow() else None
+                    switched = self._follow()
+            return "switched" if switched else None
         except Exception as error:  # Whatever is wrong with a new model, the old one goes on.
-            is_expected = isinstance(error, UserError | OSError)
+            if self._refusal == (refusal := (state, type(error).__name__)):
+                return None
+            self._refusal, is_expected = refusal, isinstance(error, UserError | OSError)
             _log.warning("keeping model %s: %s", self.current.id, error, exc_info=not is_expected)
             return "refused"
 
     def publish(self) -> None:
         """Make the folder's model the one to follow, or raise."""
-        write_text(self._tried, self._state())
+        state, before, poll = self._state(), self._attempts(), self._settings.poll_seconds
+        # It counts as a failure until it has succeeded, since loading the model may kill this worker.
+        write_json(self._tried, before.failed(state, poll))
+        try:
+            name = self._copy()
+            write_text(self._published, name)
+        except (OSError, MemoryError):
+            write_json(self._tried, before.failed(state, poll, _MOST_POLLS))
+            raise
+        write_json(self._tried, _Attempts(state, 0, math.inf))
+        # A worker that still maps an older copy keeps its pages.
+        for older in set(self._copies.iterdir()) - {self._copies / name}:
+            discard(older)
+
+    def _copy(self) -> str:
+        """The id of the folder's model. A copy gets that name only once it has been verified and tried."""
         source, kind = find_model(self._folder)
         digests = _digests(source, kind)
         name = hashlib.sha256(repr(digests).encode()).hexdigest()[:12]
-        copy = self._copies / name
-        if not copy.exists():
+        with suppress(StorageError, OSError):
+            if _digests(self._copies / name, kind) == digests:
+                return name
+        shutil.rmtree(self._copies / name, ignore_errors=True)
+        remove_drafts(self._copies, "*")
+        with atomic_path(self._copies / name) as draft:
+            for file in digests:
+                (draft / file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source / file, draft / file)
             try:
-                for file in digests:
-                    (copy / file).parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(source / file, copy / file)
-                if _digests(copy, kind) != digests:
+                if _digests(draft, kind) != digests:
                     raise StorageError(f"{source} changed while it was read")
-                self._open(copy, "cpu")
-            except BaseException as error:
-                shutil.rmtree(copy, ignore_errors=True)
-                if isinstance(error, UserError):
-                    raise StorageError(str(error).replace(str(copy), str(source))) from error
-                raise
-        write_text(self._published, name)
-        # A worker that still maps an older copy keeps its pages.
-        for older in set(self._copies.iterdir()) - {copy}:
-            shutil.rmtree(older)
+                self._open(draft, "cpu")
+            except UserError as error:
+                raise StorageError(str(error).replace(str(draft), str(source))) from error
+        return name
 
     def _follow(self) -> bool:
-        name = self._published.read_text()
-        if name == self._followed:
+        """Switch to the published model, if there is a new one."""
+        name = self._published.read_text() if self._published.exists() else self._followed
+        if name == self._followed or not self._loads.allow(name):
             return False
-        self._followed = name  # Also if it fails here, as on a full GPU: it is tried once.
-        self.current = Served(name, self._open(self._copies / name, self._device.type))
-        _log.info("serving model %s", name)
+        try:
+            predictor = self._open(self._copies / name, self._device.type)
+        except Exception as error:  # As on a GPU that is full for now.
+            is_damaged, poll = isinstance(error, StorageError), self._settings.poll_seconds
+            self._loads = self._loads.failed(name, poll, math.inf if is_damaged else _MOST_POLLS)
+            if is_damaged:  # The copy was good once, so have it made again.
+                shutil.rmtree(self._copies / name, ignore_errors=True)
+                self._published.unlink(missing_ok=True)
+                self._tried.unlink(missing_ok=True)
+            raise
+        self.current, self._followed = Served(name, predictor), name
+        _log.info("serving model %s%s", name, f": {SYNTHETIC_NOTICE}" if predictor.synthetic_mark else "")
         return True
 
     def _open(self, copy: Path, device_type: str) -> Predictor:
-        model, _, encoder = open_model(*find_model(copy))
+        folder, kind = find_model(copy)
+        model, _, encoder = open_model(folder, kind)
         device = choose_device("cpu") if device_type == "cpu" else self._device
-        predictor = Predictor(model if device_type == "cpu" else copy_to(model, device), encoder, device)
+        model = model if device_type == "cpu" else copy_to(model, device)
+        predictor = Predictor(model, encoder, device, kind.read(folder).get("data_source"))
         if not np.isfinite(predictor.warm_up(self._settings.max_rows)).all():
             raise StorageError(f"the model {copy} predicts NaN or infinity")
         return predictor
+
+    def _attempts(self) -> _Attempts:
+        return _Attempts(*json.loads(self._tried.read_text())) if self._tried.exists() else _Attempts()
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        self._make_scratch()
+        with FileLock(self._scratch / "lock"):
+            yield
+
+    def _make_scratch(self) -> None:
+        """Once it has been cleaned away, anyone could take its name and publish a model there."""
+        self._scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if hasattr(os, "geteuid") and self._scratch.lstat().st_uid != os.geteuid():
+            raise StorageError(f"{self._scratch} now belongs to another user; start the server again")
+        self._scratch.chmod(0o700)  # A write that was under way may have made it first.
 
     def _state(self) -> str:
         """It changes when any file of the model does."""

@@ -1,34 +1,33 @@
-"""The server's processes: one socket, and the workers that answer on it."""
+"""The server's start: who may reach it, its socket, and the first model."""
 
 import copy
 import os
+import shutil
 import signal
 import socket
 import sys
-import warnings
 from contextlib import ExitStack
 from functools import partial
 from ipaddress import ip_address
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 import uvicorn
 from starlette.applications import Starlette
-from uvicorn.supervisors import Multiprocess
 
 from recsys.config.serving import ServeSettings
 from recsys.devices import choose_device
 from recsys.display import show
 from recsys.errors import ConfigError
+from recsys.inference.predictor import find_model
+from recsys.models.stored import SYNTHETIC, SYNTHETIC_NOTICE
 from recsys.serving.app import Service
 from recsys.serving.metrics import SHARED_FOLDER_VARIABLE
 from recsys.serving.reloading import Models
+from recsys.serving.workers import GRACE_SECONDS, supervise
+from recsys.storage import temporary_folder
 
 TOKEN_VARIABLE = "RECSYS_SERVE_TOKEN"
-_GRACE_SECONDS = 30
-# Importing torch, or loading a model, can keep a worker from answering its supervisor for a while.
-_HUNG_SECONDS = 120
 
 
 def serve(folder: Path, settings: ServeSettings) -> None:
@@ -40,22 +39,21 @@ def serve(folder: Path, settings: ServeSettings) -> None:
     with ExitStack() as held:
         # uvicorn raises the signal again once it has stopped, which would leave the scratch folder behind.
         held.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: sys.exit(0)))
-        scratch = held.enter_context(TemporaryDirectory(prefix="recsys-serve-"))
-        listener = held.enter_context(_bind(settings))
-        host, port = listener.getsockname()[:2]
-        if token is None and not ip_address(host).is_loopback:
-            warnings.warn(
-                f"anyone who can reach {host} can use the model; set {TOKEN_VARIABLE}", stacklevel=1
-            )
+        listener = held.enter_context(_bind(settings, has_token=token is not None))
+        scratch = held.enter_context(temporary_folder(prefix="recsys-serve-"))
         # Here, so that a model that cannot be served is one error, and not one from each worker.
-        Models(folder, Path(scratch), "cpu", settings).publish()
+        Models(folder, scratch, "cpu", settings).publish()
+        source, kind = find_model(folder)
+        if kind.read(source).get("data_source") == SYNTHETIC:
+            show(Warning=SYNTHETIC_NOTICE)
+        host, port = listener.getsockname()[:2]
         show(Address=f"http://{f'[{host}]' if ':' in host else host}:{port}")
-        config = configure(folder, Path(scratch), settings, token)
+        config = configure(folder, scratch, settings, token)
         if settings.workers == 1:
             uvicorn.Server(config).run([listener])
         else:
-            os.environ[SHARED_FOLDER_VARIABLE] = scratch
-            Multiprocess(config, sockets=[listener]).run()
+            os.environ[SHARED_FOLDER_VARIABLE] = str(scratch)
+            supervise(config, listener, partial(shutil.rmtree, scratch, ignore_errors=True))
 
 
 def configure(folder: Path, scratch: Path, settings: ServeSettings, token: str | None) -> uvicorn.Config:
@@ -72,16 +70,21 @@ def configure(folder: Path, scratch: Path, settings: ServeSettings, token: str |
         log_level="warning",
         access_log=False,
         proxy_headers=False,
-        timeout_graceful_shutdown=_GRACE_SECONDS,
-        timeout_worker_healthcheck=_HUNG_SECONDS,
+        timeout_graceful_shutdown=GRACE_SECONDS,
     )
 
 
-def _bind(settings: ServeSettings) -> socket.socket:
+def _bind(settings: ServeSettings, *, has_token: bool) -> socket.socket:
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
-        listener = socket.create_server((settings.host, settings.port), family=family)
-    except OSError as error:
+        address = socket.getaddrinfo(settings.host, settings.port, family, socket.SOCK_STREAM)[0][4]
+        if not (has_token or settings.auth == "none" or ip_address(address[0]).is_loopback):
+            raise ConfigError(
+                f"anyone who can reach host={settings.host} could use the model; set {TOKEN_VARIABLE} to a "
+                "token that requests must bring, or give auth=none to serve without one"
+            )
+        listener = socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
         raise ConfigError(f"cannot listen on host={settings.host} port={settings.port}: {error}") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # Its connections inherit that.
     return listener

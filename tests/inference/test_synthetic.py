@@ -6,8 +6,9 @@ import pyarrow.parquet
 import pytest
 
 import recsys
-from recsys.data import DataWarning
+from recsys.data import DataWarning, FeatureEncoder
 from tests.data.criteo_rows import as_text, make_rows
+from tests.inference.serving.servers import serving
 from tests.inference.shop import run_command, shop_rows
 
 NOTICE = "trained on synthetic rows"
@@ -37,6 +38,17 @@ def test_the_export_the_predictions_and_the_scores_say_so(folder, monkeypatch):
         assert pyarrow.parquet.read_schema(folder / "p.parquet").metadata == {b"data_source": b"synthetic"}
         with pytest.warns(DataWarning, match=NOTICE):
             recsys.load(folder / model)
+
+
+def test_the_server_says_so_at_its_start_and_in_every_answer(folder, monkeypatch):
+    row = dict.fromkeys(FeatureEncoder.load(folder / "run/model/encoder").schema.inputs)
+    inputs = [{"name": name, "shape": [1], "datatype": "BYTES", "data": [None]} for name in row]
+    with serving(folder / "run") as client:
+        assert client.predict([row])["data_source"] == "synthetic"
+        answer = client.call("/v2/models/recsys/infer", {"inputs": inputs})[1]
+        assert answer["parameters"] == {"data_source": "synthetic"}
+    monkeypatch.setattr("uvicorn.Server.run", lambda *_: None)
+    assert NOTICE in run_command("serve", folder, "run=run", "port=0").out
 
 
 def test_a_model_of_real_rows_does_not(artifact, tmp_path):

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import shutil
 import socket
 import threading
 import time
@@ -9,10 +10,14 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import pytest
+import safetensors.torch
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from recsys.config.serving import ServeSettings
+from recsys.inference import load
+from recsys.models.stored import ARTIFACT
 from recsys.serving.reloading import Models
 from recsys.serving.server import configure
 
@@ -57,6 +62,22 @@ def read(connection):
     response = connection.getresponse()
     content = response.read().decode()
     return response.status, json.loads(content) if "json" in response.getheader("content-type") else content
+
+
+def with_bias(artifact, folder, bias, name="tower.head.bias"):
+    """Another whole artifact."""
+    manifest = ARTIFACT.read(shutil.copytree(artifact, folder))
+    weights = safetensors.torch.load_file(artifact / "weights.safetensors")
+    weights[name] = weights[name] + bias
+    safetensors.torch.save_file(weights, folder / "weights.safetensors")
+    (folder / ARTIFACT.manifest).unlink()
+    ARTIFACT.write(folder, manifest)
+    return folder
+
+
+def score_of(folder):
+    """Its last digit depends on which requests happen to share a batch."""
+    return pytest.approx(load(folder)({name: [own] for name, own in ROW.items()}).item(), abs=1e-6)
 
 
 def wait_for(condition, seconds=60):

@@ -1,41 +1,20 @@
-import json
+import errno
 import logging
 import os
 import re
 import shutil
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from pathlib import Path
 from threading import Event
+from unittest import mock
 
 import pytest
-import safetensors.torch
+import torch
 
-from recsys.inference import load
-from recsys.models.stored import ARTIFACT
-from tests.inference.serving.servers import ROW, Client, read, serving, wait_for
-from tests.inference.shop import run_command
-
-ROOT = Path(__file__).parents[3]
-
-
-def with_bias(artifact, folder, bias, name="tower.head.bias"):
-    """Another whole artifact."""
-    manifest = ARTIFACT.read(shutil.copytree(artifact, folder))
-    weights = safetensors.torch.load_file(artifact / "weights.safetensors")
-    weights[name] = weights[name] + bias
-    safetensors.torch.save_file(weights, folder / "weights.safetensors")
-    (folder / ARTIFACT.manifest).unlink()
-    ARTIFACT.write(folder, manifest)
-    return folder
-
-
-def score_of(folder):
-    """Its last digit depends on which requests happen to share a batch."""
-    return pytest.approx(load(folder)({name: [own] for name, own in ROW.items()}).item(), abs=1e-6)
+from recsys.config.serving import ServeSettings
+from recsys.serving.reloading import Models, Served
+from recsys.storage import StorageError
+from tests.inference.serving.servers import ROW, score_of, serving, wait_for, with_bias
 
 
 def test_the_old_model_answers_until_a_new_one_is_whole(artifact, run, tmp_path, caplog, monkeypatch):
@@ -91,62 +70,105 @@ def test_the_old_model_answers_until_a_new_one_is_whole(artifact, run, tmp_path,
         assert client.metric("recsys_model_info", model=list(served)[-1]) == 1
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_workers_share_one_copy_and_finish_their_requests_on_sigterm(artifact, tmp_path):
-    command = [sys.executable, "scripts/serve.py", f"run={artifact}", "port=0", "workers=2", "device=cpu"]
-    variables = os.environ | {
-        "RECSYS_SERVE_TOKEN": "s3cret",
-        "TMPDIR": str(tmp_path),
-        "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]),
-    }
-    with subprocess.Popen(command, cwd=ROOT, env=variables, stdout=subprocess.PIPE, text=True) as server:
+@pytest.fixture
+def models(artifact, tmp_path):
+    """Makes a worker's view of `live`, which has the artifact, and does not wait between attempts."""
+    live, settings = shutil.copytree(artifact, tmp_path / "live"), ServeSettings(poll_seconds=1e-9)
+
+    def start():
+        worker = Models(live, tmp_path / "scratch", "cpu", settings)
+        worker.start()
+        return worker
+
+    return start
+
+
+@pytest.fixture
+def deploy(artifact, tmp_path):
+    """Copies another model over `live`, and gives its score."""
+
+    def copy(bias):
+        new = with_bias(artifact, tmp_path / f"bias{bias}", bias)
+        shutil.copytree(new, tmp_path / "live", dirs_exist_ok=True)
+        return score_of(new)
+
+    return copy
+
+
+def answer_of(worker):
+    return worker.current.predictor({name: [own] for name, own in ROW.items()}).item()
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks a worker")
+@pytest.mark.parametrize("during", ["shutil.copyfile", "recsys.serving.reloading.Predictor.warm_up"])
+@pytest.mark.parametrize("bias", [1, float("nan")])
+def test_the_copy_of_a_killed_worker_is_never_used(models, deploy, tmp_path, during, bias):
+    worker = models()
+    old, new = answer_of(worker), deploy(bias)
+    if (child := os.fork()) == 0:
         try:
-            address = next(line for line in server.stdout if line.startswith("Address:"))
-            client = Client(int(re.search(r"http://127\.0\.0\.1:(\d+)", address)[1]), "s3cret")
-
-            def mapped():
-                children = Path(f"/proc/{server.pid}/task/{server.pid}/children").read_text().split()
-                found = (
-                    re.search(r"\S+weights.safetensors", Path(f"/proc/{pid}/maps").read_text())
-                    for pid in children
-                )
-                return [own[0] for own in found if own]
-
-            def answers():
-                with suppress(ConnectionError):
-                    return client.call("/v2/health/ready")[0] == 200
-
-            wait_for(lambda: len(mapped()) == 2 and answers())
-            assert len(set(mapped())) == 1
-            for _ in range(20):
-                assert client.predict([ROW])["predictions"]["probability"] == [score_of(artifact)]
-            assert client.metric("recsys_requests_total", status="200") == 20
-            assert Client(client.port).call("/predict", {"rows": [ROW]})[0] == 401
-            body = json.dumps({"rows": [ROW]}).encode()
-            in_hand, idle = client.begin(body, 5), client.connect()
-            idle.request("GET", "/v2/health/live")
-            read(idle)
-            server.send_signal(signal.SIGTERM)
-            assert idle.sock.recv(1) == b""  # The workers have begun to stop.
-            in_hand.send(body[5:])
-            assert read(in_hand)[0] == 200
-            assert server.wait(60) == 0
+            torch.set_num_threads(1)
+            with mock.patch(during, side_effect=lambda *_: os.kill(os.getpid(), signal.SIGKILL)):
+                worker.refresh()
         finally:
-            server.terminate()
-    assert not list(tmp_path.glob("recsys-serve-*"))
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == signal.SIGKILL
+    assert answer_of(models()) == old
+    assert (worker.refresh(), answer_of(worker)) == (("switched", new) if bias == 1 else ("refused", old))
+    assert [own.name for own in (tmp_path / "scratch/models").iterdir()] == [worker.current.id]
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["run=."], "give the folder of an artifact or of a finished run"),
-        (["host=''"], "host must be an address"),
-        (["workers=0"], "workers must be a positive number"),
-        (["port={taken}"], "cannot listen on host=127.0.0.1"),
-    ],
+    "failing", ["shutil.copyfile", "pathlib.Path.write_text", "recsys.serving.reloading.open_model"]
 )
-def test_a_mistake_gets_one_line(client, artifact, tmp_path, arguments, message):
-    given = (own.format(taken=client.port) for own in arguments)
-    outcome = run_command("serve", tmp_path, f"run={artifact}", "port=0", *given)
-    assert (outcome.status, outcome.err.count("\n")) == (1, 1)
-    assert message in outcome.err
+def test_a_model_that_found_no_room_is_served_once_there_is_some(models, deploy, failing):
+    workers = models(), models()
+    old, new = answer_of(workers[0]), deploy(1)
+    for worker in workers:  # The second finds the copy, and can only fail to load it.
+        if worker is workers[0] or "open_model" in failing:
+            with mock.patch(failing, side_effect=OSError(errno.ENOSPC, "No space left on device")):
+                assert [worker.refresh() for _ in range(3)] == ["refused", None, None]
+            assert answer_of(worker) == old
+        assert (worker.refresh(), answer_of(worker)) == ("switched", new)
+
+
+def test_a_bad_model_is_tried_ever_less_often_and_a_full_disk_every_sixteen_polls(artifact, tmp_path):
+    def polls_with_an_attempt(name, error):
+        worker, tried = Models(artifact, tmp_path / name, "cpu", ServeSettings()), []
+        worker.current = Served("old", None)
+        for poll in range(70):
+            with (
+                mock.patch("time.monotonic", return_value=poll),
+                mock.patch("shutil.copyfile", side_effect=error) as copy,
+            ):
+                worker.refresh()
+            tried += [poll] * copy.called
+        return tried
+
+    assert polls_with_an_attempt("bad", StorageError("damaged")) == [0, 2, 6, 14, 30, 62]
+    assert polls_with_an_attempt("full", OSError(errno.ENOSPC, "full")) == [0, 2, 6, 14, 30, 46, 62]
+
+
+@pytest.mark.parametrize(
+    "lost", ["scratch", "scratch/tried", "scratch/published", "scratch/models/*/weights.*"]
+)
+def test_cleaning_the_temporary_folder_stops_neither_a_start_nor_a_reload(models, deploy, tmp_path, lost):
+    def clean():
+        (path,) = tmp_path.glob(lost)
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+    first = models()
+    clean()
+    second = models()
+    assert (second.refresh(), answer_of(second)) == (None, answer_of(first))
+    clean()
+    new = deploy(1)
+    assert [(own.refresh(), answer_of(own)) for own in (first, second)] == [("switched", new)] * 2
+    assert (tmp_path / "scratch").stat().st_mode & 0o077 == 0
+
+
+def test_a_scratch_folder_that_is_now_another_user_s_is_not_followed(models, deploy, monkeypatch):
+    worker = models()
+    deploy(1)
+    monkeypatch.setattr(os, "geteuid", lambda: 2**20, raising=False)
+    assert worker.refresh() == "refused"

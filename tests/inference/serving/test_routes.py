@@ -30,6 +30,7 @@ def test_rows_with_and_without_a_context_get_the_predictors_scores(client, predi
     np.testing.assert_allclose(
         scores(client.predict(candidates, context=CONTEXT)), predictor(whole), atol=1e-6
     )
+    assert client.predict([ROW]).keys() == {"predictions", "model"}
     assert scores(client.predict([{}, {}], context=ROW)) == pytest.approx(scores(client.predict([ROW])) * 2)
 
 
@@ -98,6 +99,24 @@ def test_ids_in_narrow_floats_count_while_they_are_exact(client, predictor, data
     )
     with pytest.raises(triton.InferenceServerException, match=r"row 1: column 'item' .* not an exact id"):
         infer(exact + 1)
+
+
+@pytest.mark.parametrize("bad", [2**24, 2**24 + 1, 2.0**24, -(2.0**30), 1e300, 10**400])
+def test_ids_in_a_json_tensor_of_narrow_floats_do_too(client, bad):
+    def infer(datatype, item, history):
+        own = {"item": {"shape": [1], "data": [item]}, "history": {"shape": [1, 2], "data": [history]}}
+        own["price"] = {"shape": [1], "data": [2.0**30]}
+        return client.call(
+            INFER, tensors(**{name: one | {"datatype": datatype} for name, one in own.items()})
+        )
+
+    assert infer("FP32", 3.0, [1, 2.0]) == (200, infer("FP64", 3, [1, 2])[1])
+    for column, (status, answer) in (
+        ("item", infer("FP32", bad, [1, 2])),
+        ("history", infer("FP32", 3, [None, bad])),
+    ):
+        assert status == 400
+        assert re.match(f"row 1: column '{column}' .* not an exact id .* INT64", answer["error"])
 
 
 def tensors(**changes):
@@ -203,6 +222,27 @@ def test_unknown_ids_are_counted_and_draw_no_warning(artifact, recwarn):
         assert client.metric("recsys_ids_total", column="history") == 8
         assert [client.metric("recsys_requests_total", status=own) for own in ("200", "400")] == [2, 1]
     assert not [own for own in recwarn if "unknown" in str(own.message)]
+
+
+def test_missing_values_are_counted_by_column_and_row(artifact):
+    prices, users = [None, "", "NA", 0, 1.5], [None, " ", "NA", 0, "u1"]
+    rows = [
+        {"price": price, "user": user, "tags": ["tag1"]} for price, user in zip(prices, users, strict=True)
+    ]
+    nan = np.array([np.nan], "f4").tobytes()
+    text = json.dumps(
+        tensors(price={"shape": [1], "datatype": "FP32", "parameters": {"binary_data_size": 4}})
+    )
+    with serving(artifact) as client:
+        client.predict(rows, context={"item": None, "history": [], "recency": []})
+        client.predict([ROW, ROW | {"tags": [""], "user": ""}])
+        assert (
+            client.call(INFER, text.encode() + nan, {"Inference-Header-Content-Length": len(text)})[0] == 200
+        )
+        assert client.call("/predict", {"rows": [ROW | {"user": None, "price": "cheap"}]})[0] == 400
+        found = {name: client.metric("recsys_missing_values_total", column=name) for name in ROW}
+        assert found == {"user": 3, "item": 5, "price": 4, "tags": 1, "history": 5, "recency": 5}
+        assert client.metric("recsys_rows_total") == 8
 
 
 def test_a_token_is_asked_for_and_a_full_queue_refuses(artifact):
