@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
 
 import pytest
-from huggingface_hub import close_session, constants, file_download
+from huggingface_hub import close_session, constants, file_download, hf_hub_download
 
 from recsys.data import DataError, DatasetConfig, prepare
 from recsys.data.sources import hub as hub_module
@@ -51,8 +51,8 @@ class Hub(BaseHTTPRequestHandler):
         elif server.behaviour == "forbidden":
             self.send_error(403)
         elif "/tree/" in path:
-            entry = {"type": "file", "path": "rows.csv", "size": len(REVISIONS[commit]), "oid": commit}
-            self.answer(json.dumps([entry]).encode(), commit)
+            entry = {"type": "file", "size": len(REVISIONS[commit]), "oid": commit}
+            self.answer(json.dumps([entry | {"path": name} for name in server.files]).encode(), commit)
         elif path.startswith("/api/"):
             info = {"id": "someone/clicks", "sha": commit, "siblings": [{"rfilename": "rows.csv"}]}
             self.answer(json.dumps(info).encode(), commit)
@@ -72,10 +72,11 @@ class Hub(BaseHTTPRequestHandler):
     def answer(self, body, commit):
         self.send_response(200)
         self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", hashlib.sha256(body).hexdigest())
+        self.send_header("ETag", hashlib.sha256(self.path.encode() + body).hexdigest())
         self.send_header("X-Repo-Commit", commit)
         self.end_headers()
-        if self.command == "GET" and self.server.behaviour != "cut":
+        is_cut = self.server.behaviour == "cut" or self.path.endswith(f"/{self.server.cut_file}")
+        if self.command == "GET" and not is_cut:
             self.wfile.write(body)
 
     def log_message(self, *args):
@@ -86,6 +87,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.behaviour, server.requests, server.finished, server.delay = "working", [], threading.Event(), 0
+        server.files, server.cut_file = ["rows.csv"], None
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         # The library reads its environment once, when it is imported.
         endpoint = f"http://127.0.0.1:{server.server_port}"
@@ -167,6 +169,29 @@ def test_a_sample_of_the_wrong_size_is_an_error_and_is_not_kept(hub, tmp_path):
     with pytest.raises(DataError, match=f"the published {len(ROWS):,}"):
         prepare(CONFIG)
     assert not list(tmp_path.rglob("dac_sample*"))
+
+
+@pytest.mark.parametrize("listed", [True, False])
+@pytest.mark.parametrize("address", ["someone/clicks", "hf://datasets/someone/clicks/*.csv"])
+def test_a_download_that_was_cut_off_is_refused_offline(hub, tmp_path, address, listed):
+    """Another program may have fetched single files, which leaves no list of them all."""
+
+    def offline(address=address):
+        with mock.patch.object(constants, "HF_HUB_OFFLINE", True):
+            return prepare(custom(address))
+
+    hub.files, hub.cut_file = ["a.csv", "b.csv"], "b.csv"
+    if listed:
+        with pytest.raises(DataError, match="cannot be fetched"):
+            prepare(custom(address))
+    else:
+        hf_hub_download("someone/clicks", "a.csv", repo_type="dataset")
+    assert [path.name for path in tmp_path.glob("default/*/snapshots/*/*")] == ["a.csv"]
+    with pytest.raises(DataError, match="incomplete"):
+        offline()
+    assert len(offline("hf://datasets/someone/clicks/a.csv").train) == 32
+    hub.cut_file = None
+    assert len(prepare(custom(address)).train) == len(offline().train) == 64
 
 
 def test_a_revision_is_downloaded_into_the_given_cache(hub, tmp_path):

@@ -6,17 +6,19 @@
 import re
 import sys
 import tarfile
-import tempfile
 import threading
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path, PurePosixPath
+from typing import Any
 from urllib.parse import unquote
 
 from recsys.data.entries import build_once, cache_root
 from recsys.data.errors import DataError
+from recsys.storage import temporary_folder
 
 PREFIX = "hf://datasets/"
 SAMPLE_REPOSITORY, SAMPLE_ARCHIVE = "Recommenders/criteo", "dac_sample.tar.gz"
@@ -49,20 +51,39 @@ def fetch(address: str, cache_dir: str | None) -> tuple[Path, str]:
 
     parts = address.removeprefix(PREFIX).strip("/").split("/")
     (repository, _, revision), pattern = "/".join(parts[:2]).partition("@"), "/".join(parts[2:])
+    download: Any = partial(
+        snapshot_download,
+        repository,
+        repo_type="dataset",
+        revision=unquote(revision) or None,
+        cache_dir=cache_root(cache_dir) / "hub" if cache_dir else None,
+        # The hub's `*` crosses folders, and `**/` there needs at least one.
+        allow_patterns=[pattern.replace("**/", "*"), f"{pattern}/*"] if pattern else None,
+    )
     try:
-        folder = snapshot_download(
-            repository,
-            repo_type="dataset",
-            revision=unquote(revision) or None,
-            cache_dir=cache_root(cache_dir) / "hub" if cache_dir else None,
-            # The hub's `*` crosses folders, and `**/` there needs at least one.
-            allow_patterns=[pattern.replace("**/", "*"), f"{pattern}/*"] if pattern else None,
-        )
+        folder = Path(download())
     except Exception as error:  # Its HTTP client, and so the types of its errors, differ between releases.
         raise DataError(
             f"{address} is not a local path, and cannot be fetched from the Hugging Face hub: {_brief(error)}"
         ) from error
-    return Path(folder), pattern
+    if (folder / pattern).is_file() or not _may_be_partial(folder):
+        return folder, pattern
+    with suppress(Exception):
+        if not any(file.will_download for file in download(dry_run=True)):
+            return folder, pattern
+    raise DataError(
+        f"the cached copy of {address} may be incomplete, and the hub cannot be asked; run once with access "
+        f"to the hub or, to take the files that are there, give the path {folder / pattern}"
+    )
+
+
+def _may_be_partial(snapshot: Path) -> bool:
+    """With no network the library checks a snapshot against its list of files, and with no list trusts it.
+
+    Its earlier releases and downloads of single files leave no list. With no blobs, the user put it there.
+    """
+    cache = snapshot.parents[1]
+    return (cache / "blobs").is_dir() and not (cache / "trees" / f"{snapshot.name}.json").is_file()
 
 
 def declared_splits(folder: Path, location: str) -> dict[str, set[Path]]:
@@ -77,8 +98,8 @@ def declared_splits(folder: Path, location: str) -> dict[str, set[Path]]:
             parts = saved if isinstance(saved, dict) else {"train": saved}
             splits = {name: [file["filename"] for file in rows.cache_files] for name, rows in parts.items()}
         elif card.is_file() and b"\nconfigs:" in card.read_bytes():
-            with tempfile.TemporaryDirectory() as unused:
-                splits = datasets.load_dataset_builder(base, cache_dir=unused).config.data_files
+            with temporary_folder() as unused:
+                splits = datasets.load_dataset_builder(base, cache_dir=str(unused)).config.data_files
         else:
             splits = DataFilesDict.from_patterns(get_data_patterns(base), base_path=base)
     except Exception as error:  # Those of its JSON, YAML and Arrow parsers among them.
@@ -100,7 +121,7 @@ def fetch_sample(cache: Path) -> Path:
         return (folder / _SAMPLE_ROWS).is_file() and (folder / _SAMPLE_ROWS).stat().st_size == SAMPLE_BYTES
 
     def build(folder: Path) -> None:
-        with tempfile.TemporaryDirectory(dir=folder) as download, _using_hub():
+        with temporary_folder(folder) as download, _using_hub():
             _unpack(_download_sample(download), folder)
         if not is_published(folder):
             raise DataError(
@@ -119,7 +140,7 @@ def fetch_sample(cache: Path) -> Path:
     return entry / _SAMPLE_ROWS
 
 
-def _download_sample(folder: str) -> str:
+def _download_sample(folder: Path) -> str:
     """One request goes first, as the library's retries would keep a machine with no network waiting."""
     from huggingface_hub import get_session, hf_hub_download
     from huggingface_hub.utils import hf_raise_for_status
