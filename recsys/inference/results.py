@@ -27,6 +27,8 @@ from recsys.metrics import Scores
 from recsys.storage import conforming, write_file
 
 DEFAULT_OUTPUT = Path("predictions.csv")
+# What a spreadsheet would run, even in quotes. Ids such as -7, +4930 and @name can call nothing, so they stay.
+_FORMULA = r"(?s)^\s*(=|[-+@].*[(!])"
 
 
 def check_output(path: Path, columns: Sequence[str] = ()) -> None:
@@ -125,7 +127,7 @@ def _as_text(rows: pa.Table, separator: str) -> pa.Table:
             if is_list(column.type):
                 items = make_bags(bag_lengths(column), column.flatten().cast(pa.string()).fill_null(""))
                 column = pc.binary_join(items, separator)
-            columns[name] = column.cast(pa.string())
+            columns[name] = pc.replace_substring_regex(column.cast(pa.string()), _FORMULA, r"'\0")
         except pa.ArrowException:
             raise DataError(f"column {name!r} has type {column.type}; keep it in a .parquet") from None
     return pa.table(columns)

@@ -110,6 +110,20 @@ def test_kept_columns_come_first_as_they_were_written(predict, artifact, tmp_pat
     np.testing.assert_allclose(written["probability"], load(artifact)(rows), atol=1e-6)
 
 
+def test_a_kept_formula_is_text_in_a_csv_and_ids_are_unchanged(predict, tmp_path):
+    formulas, ids = (
+        ["=1+1", " =A1", "@SUM(A1)", "-1+cmd|'x'!A1", "+\nf()"],
+        ["-7", "+4930", "@me", "-x_1", "a=(b)"],
+    )
+    pyarrow.parquet.write_table(
+        shop_rows(10).append_column("note", [formulas + ids]), tmp_path / "in.parquet"
+    )
+    for output in ("out.csv", "out.parquet"):
+        assert predict("input=in.parquet", f"output={output}", "keep=[note]").status == 0
+    assert list(pd.read_csv(tmp_path / "out.csv")["note"]) == [f"'{own}" for own in formulas] + ids
+    assert list(pd.read_parquet(tmp_path / "out.parquet")["note"]) == formulas + ids
+
+
 def test_labels_in_the_input_change_no_history(ranker_artifact, tmp_path):
     rows = ranked_rows(50, seed=2)
     rows = rows.set_column(rows.column_names.index("at"), "at", [np.array(rows["at"]) + 10**6])

@@ -12,14 +12,9 @@ FIXTURE = Path(__file__).parents[1] / "fixtures/ranker_9761ea5"
 EXPECTED = json.loads((FIXTURE / "expected.json").read_text())
 
 
-@pytest.fixture(autouse=True)
-def _in_a_copy(tmp_path, monkeypatch):
-    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
-    monkeypatch.chdir(tmp_path)
-
-
 @pytest.mark.parametrize("name", EXPECTED)
-def test_predicting_evaluating_exporting_resuming_and_going_on_give_the_same_numbers(name):
+def test_every_use_gives_the_same_numbers(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "copy"))
     if name in DERIVED:
         make(name)
     found = numbers(name)
