@@ -27,7 +27,7 @@ from recsys.metrics import Scores
 from recsys.storage import conforming, write_file
 
 DEFAULT_OUTPUT = Path("predictions.csv")
-# What a spreadsheet would run, even in quotes. Ids such as -7, +4930 and @name can call nothing, so they stay.
+# What a spreadsheet would run, even in quotes. Ids such as -7, +4930 and @name call nothing, and stay.
 _FORMULA = r"(?s)^\s*(=|[-+@].*[(!])"
 
 

@@ -1,10 +1,11 @@
 """What the server counts, in Prometheus' text format."""
 
+import math
 import os
 from collections import Counter as Tally
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
-from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -120,18 +121,19 @@ class Metrics:
 
 def _count_missing(cells: list[Any], is_numeric: bool) -> int:
     """Nulls, NaNs, blank text, lists of only those, and among numbers text such as "NA"."""
-    types = set(map(type, cells))
-    if types <= {int, bool, NoneType}:
-        return cells.count(None) if NoneType in types else 0
-    if types == {str} and not is_numeric:
-        return list(map(str.strip, cells)).count("")
-    if str in types and is_numeric:
-        text, others = (
-            [own for own in cells if type(own) is str],
-            [own for own in cells if type(own) is not str],
-        )
-        return tidy_numbers(pa.array(text, pa.string())).null_count + _count_missing(others, is_numeric)
-    return sum(map(_is_missing, cells))
+    present = list(filter(None, cells))
+    if empty := len(cells) - len(present):
+        empty -= cells.count(0)
+    with suppress(TypeError, OverflowError):  # Plain numbers and plain ids need no look at each cell.
+        if is_numeric or not present or type(present[0]) is not str:
+            if not math.isnan(math.fsum(present)):
+                return empty
+        elif not any(map(str.isspace, present)):
+            return empty
+    if is_numeric and (text := [own for own in present if type(own) is str]):
+        present = [own for own in present if type(own) is not str]
+        empty += tidy_numbers(pa.array(text, pa.string())).null_count
+    return empty + sum(map(_is_missing, present))
 
 
 def _is_missing(cell: Any) -> bool:
