@@ -7,9 +7,7 @@ dataset:
   labels: [is_click, long_view, is_like, play_time_ms]
   group: user_id
   time: time_ms
-  time_unit: ms
   time_features: [hour] # a week or two of rows says little of weekdays
-  split: time
   min_count: 30 # a rare user's own row would be memorised, and the rates tell more
 
   side_tables:

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 
 import torch
 
-from recsys.config.settings import AUTO, ModelSettings, TrainerSettings, TrainSettings
+from recsys.config.settings import AUTO, ModelSettings, TablesSettings, TrainerSettings, TrainSettings
 from recsys.data import FeatureEncoder, PreparedData
 from recsys.devices import HOST, USABLE_SHARE, device_memory, format_bytes, identify
 from recsys.distributed import Plan, plan_sharding
@@ -59,6 +59,16 @@ def check_speed_settings(trainer: TrainerSettings, device: torch.device, world: 
         raise ConfigError("trainer.cuda_graph=true needs the Triton kernels, and NCCL between any ranks")
 
 
+def check_padding(tables: TablesSettings, encoder: FeatureEncoder) -> None:
+    """For a run that grows an earlier one's vocabularies."""
+    for name in encoder.growths:
+        if padding := tables.per_table.get(name, tables).padding_idx:
+            raise ConfigError(
+                f"dataset.grow moves ids to other rows, so the padding_idx of table {name} must be 0 or "
+                f"null, got {padding}; set dataset.grow=false"
+            )
+
+
 def _can_replay(device: torch.device, world: World) -> bool:
     # The PyTorch backend waits for the device.
     return device.type == "cuda" and backend_name(device) == "triton" and world.can_be_captured
@@ -108,12 +118,6 @@ def _describe_model(settings: TrainSettings, encoder: FeatureEncoder) -> ModelDe
     for name in tables.per_table:
         if name not in names:
             raise ConfigError(f"tables.per_table.{name} names no table; the tables are {', '.join(names)}")
-    for name in encoder.growths if settings.dataset.grow else ():
-        if padding := tables.per_table.get(name, tables).padding_idx:
-            raise ConfigError(
-                f"dataset.grow moves ids to other rows, so the padding_idx of table {name} must be 0 or "
-                f"null, got {padding}"
-            )
     # Such a tower has its own way to ask for lists.
     is_named = model._target_ is not None and issubclass(import_tower(model._target_), NamedTower)
     attended = () if is_named else encoder.sequences

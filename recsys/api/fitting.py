@@ -5,22 +5,33 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from recsys.api.building import build_step, check_own_tower, check_speed_settings, evaluation_batch_size
+from recsys.api.building import (
+    build_step,
+    check_own_tower,
+    check_padding,
+    check_speed_settings,
+    evaluation_batch_size,
+)
 from recsys.api.run import Run
 from recsys.config.composing import Request, config_text, read_config
 from recsys.config.settings import CUSTOM, PRESET_GROUPS, TrainerSettings, TrainSettings
 from recsys.data import DataWarning, Loader, PreparedData, Split, locate_rows, prepare
 from recsys.data.features.growth import turnover
+from recsys.data.features.relations import named_columns
+from recsys.data.features.samples import is_ignored
+from recsys.data.features.stored import read_schema
+from recsys.data.schema import name_key
 from recsys.devices import choose_device, plain_modes
 from recsys.errors import ConfigError, describe_differences
 from recsys.models.description import ModelDescription, name_tower
-from recsys.models.stored import MODEL, write_model
+from recsys.models.stored import ENCODER_FOLDER, MODEL, SYNTHETIC, write_model
 from recsys.ops import backend_name
 from recsys.storage import atomic_path, write_json, write_text
 from recsys.training.averaging import Averaging
@@ -80,17 +91,18 @@ def fit(
 
     is_custom = {"label", "labels"} & dataset.keys() or not isinstance(rows, str | PathLike | None)
     chosen = settings_of(Request.of(settings | groups, {"dataset": CUSTOM} if is_custom else {}))
+    locate = partial(locate_rows, cache_dir=chosen.dataset.cache_dir, unread=partial(_unread_columns, chosen))
     if any(part is not None for part in (rows, valid, test)):
         given = chosen.dataset.path if rows is None else rows
-        paths: dict[str, Any] = locate_rows(given, valid=valid, test=test, cache_dir=chosen.dataset.cache_dir)
+        paths: dict[str, Any] = locate(given, valid=valid, test=test)
         if not isinstance(given, str | PathLike):
             # The export would tell from the training rows' path what the others' were relative to.
             paths |= {key: os.path.abspath(path) for key, path in paths.items() if os.path.exists(path)}
         chosen = replace(chosen, dataset=replace(chosen.dataset, **paths))
     tables = dict(chosen.dataset.side_tables)
     for name, frame in frames.items():
-        spooled = locate_rows(frame, cache_dir=chosen.dataset.cache_dir)["path"]
-        tables[name] = replace(tables[name], path=spooled)
+        unread = partial(_unread_columns, chosen, also=tables[name].ignore)
+        tables[name] = replace(tables[name], path=locate(frame, unread=unread)["path"])
     chosen = replace(chosen, dataset=replace(chosen.dataset, side_tables=tables))
     path, device, late_signal = train(chosen, verbose=verbose)
     if late_signal:
@@ -111,8 +123,28 @@ def settings_of(request: Request) -> TrainSettings:
         return request.resuming(origin.path, stored, latest.settings if latest else stored)
     if (init_from := request.folder("init_from")) is not None:
         origin = Origin.find("init_from", init_from)
-        return request.starting_from(origin.path, origin.trained().settings)
+        trained = origin.trained()
+        origin_of_rows = trained.manifest.get("data_source"), trained.settings["dataset"]["name"]
+        if origin_of_rows == (SYNTHETIC, "criteo_small"):
+            raise ConfigError(
+                f"init_from: {origin.path} was trained on generated rows, which stood in for a failed "
+                "download, so its model knows nothing of real ones; leave init_from out"
+            )
+        return request.starting_from(origin.path, trained.settings)
     return request.from_scratch()
+
+
+def _unread_columns(settings: TrainSettings, names: Sequence[str], also: Sequence[str] = ()) -> set[str]:
+    """Those that the settings leave out, and that neither they nor an earlier model need."""
+    config, origin = settings.dataset, Origin.resumed(settings.resume, settings.output_dir)
+    earlier = origin.latest() if origin else None
+    if earlier is None and settings.init_from is not None:
+        earlier = Origin.find("init_from", settings.init_from).trained()
+    needed = named_columns(config)
+    if earlier is not None:
+        needed |= {*map(name_key, read_schema(earlier.path / ENCODER_FOLDER).columns)}
+    ignored = {name for name in names if is_ignored(name, names, config) and name_key(name) not in needed}
+    return ignored | {*names} & {*also}
 
 
 def _as_group(value: Any) -> dict[str, Any]:
@@ -162,6 +194,7 @@ def train(settings: TrainSettings, *, verbose: bool) -> Trained:
         with world.together():
             if (checkpoint := start.checkpoint) is not None:
                 if settings.dataset.grow and not start.resumes:
+                    check_padding(settings.tables, data.encoder)
                     checkpoint = GrownCheckpoint.of(checkpoint, data.encoder)
                 restore(step, checkpoint, with_generators=start.resumes)
 
@@ -344,7 +377,7 @@ def _open_run(
         path = None if settings.output_dir is None else Path(settings.output_dir).expanduser()
         run = start.run or locks.enter_context(new_run(path))
         run.remove_drafts()
-        if not start.progress().is_finished(settings.trainer.most_epochs, settings.trainer.patience):
+        if not start.progress().is_finished(settings.trainer):
             run.metrics.unlink(missing_ok=True)
             run.picture.unlink(missing_ok=True)
         write_text(run.config, config_text(settings, source))

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from recsys.config.composing import as_literal, instantiate, read_config
+from recsys.config.composing import BEFORE_THE_KEY, as_literal, instantiate, read_config
 from recsys.config.dataset import DatasetSettings
 from recsys.config.settings import AUTO, ExportSettings
 from recsys.data import DataError, DataWarning, FeatureEncoder, PreparedData, prepare
@@ -178,7 +178,7 @@ def _export_folder(run: RunFolder, settings: ExportSettings) -> Iterator[Path]:
 
 def _find_rows(run: RunFolder, source: str, encoder: FeatureEncoder, add_counts: bool) -> PreparedData:
     try:
-        stored = read_config(run.config)["dataset"]
+        stored = BEFORE_THE_KEY["dataset"] | read_config(run.config)["dataset"]
         dataset = instantiate(DatasetSettings, as_literal(stored))
     except (ValueError, TypeError, KeyError) as error:
         raise DataError(f"cannot read the dataset's settings from {run.config}: {error}") from error
@@ -197,6 +197,6 @@ def _find_rows(run: RunFolder, source: str, encoder: FeatureEncoder, add_counts:
         changes["side_tables"] = {}
     # Training has said all there is to say of these rows.
     with warnings.catch_warnings(action="ignore", category=DataWarning):
-        # A run that grew has counted its rows, and must not grow again.
-        add_counts = add_counts and not dataset.grow
+        # Only a run of the first release may not have counted its rows. One that grew must not grow again.
+        add_counts = add_counts and not (dataset.grow or len(encoder.seen_rows.keys))
         return prepare(replace(dataset, **changes), encoder=encoder, add_counts=add_counts)

@@ -5,14 +5,12 @@ import sys
 import warnings
 from typing import Any
 
-from hydra import compose
-from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 from recsys.cli.launch import launch, override, sibling_command
-from recsys.config.composing import Request, Values, assignable, merged
+from recsys.config.composing import Request, Values, merged
 from recsys.config.settings import PRESET_GROUPS, TrainSettings
 from recsys.display import show
 
@@ -64,21 +62,4 @@ def _request(values: Values) -> Request:
     if values.pop("data_source", None) is not None:
         values["resume"] = named.get("resume")
         return Request(values, values, {})
-    if (
-        values["dataset"]["labels"]
-        and not {"resume", "init_from"} & named.keys()
-        and _file_gives_epochs(state)
-    ):
-        named = merged(named, {"trainer": {"epochs": values["trainer"]["epochs"]}})
     return Request(values, named, presets)
-
-
-def _file_gives_epochs(state: Values) -> bool:
-    """Its 2 looks like the default, which gives way to auto under dataset.labels. So compose without that."""
-    schema, store = OmegaConf.structured(assignable(TrainSettings)), ConfigStore.instance()
-    schema.trainer.epochs = None
-    store.store(name="train_schema", node=schema)
-    try:
-        return compose(state["job"]["config_name"], state["overrides"]["task"]).trainer.epochs is not None
-    finally:
-        store.store(name="train_schema", node=assignable(TrainSettings))

@@ -6,7 +6,7 @@ import re
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from copy import copy
-from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass, replace
+from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import partial, reduce
@@ -52,8 +52,9 @@ FIXED_BY_INIT = (
     *(f"dataset.{key}" for key in ENCODING_SETTINGS),
 )
 FREE_ON_INIT = ("model.dropout", "tables.*sharding", "tables.cache_fraction", "tables.*scale_grad_by_freq")
+_UNVALIDATED_EPOCHS = 2
 # What runs did before these keys existed, where that is not today's default.
-BEFORE_THE_KEY = {"trainer": {"patience": None, "decay_fraction": 0.0}}
+BEFORE_THE_KEY: Values = {"trainer": {"patience": None, "decay_fraction": 0.0}, "dataset": {"grow": False}}
 
 
 def instantiate(schema: type[Settings], values: Values) -> Settings:
@@ -230,15 +231,11 @@ class Request:
         return None if found in (None, "") else str(found)
 
     def from_scratch(self) -> TrainSettings:
-        settings = instantiate(TrainSettings, self.fresh)
-        can_stop = settings.validates and settings.trainer.patience is not None
-        if settings.dataset.labels and can_stop and "epochs" not in self.named.get("trainer", {}):
-            return replace(settings, trainer=replace(settings.trainer, epochs=AUTO))
-        return settings
+        return instantiate(TrainSettings, self._with_an_end(self.fresh))
 
     def resuming(self, path: Path, stored: dict[str, Any], trained_with: dict[str, Any]) -> TrainSettings:
         """`stored` has what the last resume changed, and `trained_with` is the checkpoint's."""
-        settings = self._over(stored, self._fresh_values("resume", "output_dir"))
+        settings = instantiate(TrainSettings, self._over(stored, self._fresh_values("resume", "output_dir")))
         if changes := _changes(trained_with, settings, fixed=("*",), free=FREE_ON_RESUME):
             raise ConfigError(
                 f"cannot resume {path} with other settings: {changes}; leave them out, or begin a new run"
@@ -249,9 +246,10 @@ class Request:
         # The earlier run's rows are never reused. A config file that gives init_from gives the new ones too.
         given = {} if "init_from" in self.named else self.fresh["dataset"]
         paths = {key: given.get(key) for key in stored["dataset"] if key.endswith("path")}
-        settings = self._over(
+        values = self._over(
             stored, {"dataset": paths} | self._fresh_values("resume", "init_from", "output_dir")
         )
+        settings = instantiate(TrainSettings, self._with_an_end(values))
         if changes := _changes(stored, settings, fixed=FIXED_BY_INIT, free=FREE_ON_INIT):
             raise ConfigError(
                 f"init_from takes the model, optimizer and encoder of {path} as they are, but {changes}"
@@ -262,13 +260,26 @@ class Request:
         """For keys that a config file may give as well as the user."""
         return {key: self.fresh.get(key) for key in keys}
 
-    def _over(self, stored: dict[str, Any], replaced: Values) -> TrainSettings:
+    def _over(self, stored: dict[str, Any], replaced: Values) -> Values:
         values = _as_values(stored)
         for group, name in self.presets.items():
             # Naming the kind that a run already has, such as optimizer=adam, does not reset its other keys.
             if values[group]["name"] != name:
                 values[group] = self.fresh[group]
-        return instantiate(TrainSettings, merged(merged(values, replaced), self.named))
+        return merged(merged(values, replaced), self.named)
+
+    def _with_an_end(self, values: Values) -> Values:
+        """Validation ends `epochs=auto`. Where it cannot, and the user did not ask for it, a number does."""
+        found = dict(leaves(values))
+        validates = found.get(("dataset", "valid_fraction")) != 0 or found.get(("dataset", "valid_path"))
+        can_stop = validates and found.get(("trainer", "patience")) is not None
+        if (
+            can_stop
+            or found.get(("trainer", "epochs")) != AUTO
+            or ("trainer", "epochs") in dict(leaves(self.named))
+        ):
+            return values
+        return merged(values, {"trainer": {"epochs": _UNVALIDATED_EPOCHS}})
 
 
 def presets_of(group: str) -> list[str]:

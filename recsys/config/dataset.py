@@ -186,7 +186,7 @@ class DatasetSettings(FileForm):
     columns: list[str] = field(default_factory=list)
 
     seed: int = 0
-    split: str = "random"
+    split: str = "auto"
     valid_fraction: float = 0.1
     test_fraction: float = 0.1
 
@@ -200,7 +200,7 @@ class DatasetSettings(FileForm):
     test_first: bool = False
     ignore_others: bool = False
     raw: list[str] = field(default_factory=list)
-    grow: bool = False
+    grow: bool = True
     forget_after: int | None = None
 
     labels: list[str] = field(default_factory=list)
@@ -255,7 +255,6 @@ class DatasetSettings(FileForm):
                 raise ConfigError(f"dataset.{key} needs dataset.path, the file to train on")
         if self.is_custom and self.path is None:
             raise ConfigError("dataset.path must name the file, folder, glob or hub dataset to train on")
-        self._require("grow", self.encoding == "vocabulary" or not self.grow, "false with encoding=hash")
         if self.forget_after is not None:
             self._require("forget_after", self.forget_after >= 1, "at least 1, or null")
             self._require("forget_after", self.grow, "null unless dataset.grow is true")

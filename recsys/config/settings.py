@@ -154,7 +154,7 @@ class OptimizerSettings:
 
 @dataclass(frozen=True)
 class TrainerSettings:
-    epochs: Any = 2  # Or `AUTO`.
+    epochs: Any = AUTO  # Or a number.
     patience: int | None = 2
     warmup_steps: int = 0
     decay_fraction: float = 0.25

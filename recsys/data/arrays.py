@@ -5,6 +5,7 @@ Stored runs depend on the values of the hash and of the orders, which must never
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 from typing import Self
 
@@ -70,7 +71,9 @@ def _hash_on(state: int, words: list[int]) -> int:
 
 
 def find_hashes(keys: np.ndarray, hashes: np.ndarray) -> np.ndarray:
-    """The position of each hash among the sorted `keys`, which are not empty, or else `len(keys)`."""
+    """The position of each hash among the sorted `keys`, or else `len(keys)`."""
+    if len(keys) == 0:
+        return np.zeros(len(hashes), np.int64)
     # In order, one search finds in the processor's cache most of what the one before it read.
     order, found = hashes.argsort(), np.empty(len(hashes), np.int64)
     found[order] = keys.searchsorted(hashes[order])
@@ -152,6 +155,23 @@ def bag_lengths(bags: pa.Array) -> np.ndarray:
 
 def bag_values(bags: pa.Array) -> np.ndarray:
     return bags.flatten().to_numpy()
+
+
+def choose_rows(takes_first: np.ndarray, first: pa.Array, second: pa.Array) -> pa.Array:
+    """`np.where` for any type of column. Any of the three may have one row, which stands for all."""
+    rows = np.where(takes_first, np.arange(len(first)), len(first) + np.arange(len(second)))
+    return pa.concat_arrays([first, second.cast(first.type)]).take(rows)
+
+
+def is_placeholder(hashes: np.ndarray) -> np.ndarray:
+    """Which ids are empty, or say that there is none."""
+    return np.isin(hashes, _placeholders())
+
+
+@cache
+def _placeholders() -> np.ndarray:
+    words = r"NA N/A #N/A <NA> NaN Null (null) None Nil Undefined \N"
+    return hash_text(pa.array(["", *f"{words} {words.lower()} {words.upper()}".split()]))
 
 
 def make_vectors(values: np.ndarray) -> pa.FixedSizeListArray:

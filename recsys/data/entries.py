@@ -23,6 +23,7 @@ from recsys.storage import (
 )
 
 _ENTRY = Format("cache entry", "entry.json", checksum="xxh128")
+_OWNER_ONLY = 0o700  # The cache holds users' rows.
 
 
 def cache_root(configured: str | os.PathLike[str] | None) -> Path:
@@ -56,15 +57,19 @@ def build_once(entry: Path, build: Callable[[Path], Manifest | None]) -> Manifes
         if entry.exists():
             remove_folder(entry)
         with atomic_path(entry) as draft:
-            draft.mkdir()
+            draft.mkdir(_OWNER_ONLY)
             _ENTRY.write(draft, build(draft) or {})
+            for file in filter(Path.is_file, draft.iterdir()):
+                file.chmod(_OWNER_ONLY & ~0o111)
         return _ENTRY.read(entry)
 
 
 @contextmanager
 def writing_in(folder: Path) -> Iterator[None]:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        for own in [*reversed(folder.parents), folder]:
+            if not own.exists():
+                own.mkdir(_OWNER_ONLY, exist_ok=True)
         yield
     except OSError as error:
         raise DataError(

@@ -32,12 +32,12 @@ class SideTable:
 
 
 class _Lagged:
-    lag_seconds: float
+    lag_seconds: float | None
 
     @property
-    def lag(self) -> int:
-        """In nanoseconds."""
-        return round(Decimal(str(self.lag_seconds)) * TIME_UNITS["s"])
+    def lag(self) -> int | None:
+        """In nanoseconds. With None, no event reaches a model once it is deployed."""
+        return None if self.lag_seconds is None else round(Decimal(str(self.lag_seconds)) * TIME_UNITS["s"])
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class History(_Lagged):
     by: tuple[str, ...]
     where: str | None
     length: int
-    lag_seconds: float
+    lag_seconds: float | None
     ages: bool
     outcomes: tuple[str, ...]
 
@@ -62,6 +62,10 @@ class History(_Lagged):
         """The lists that run beside its ids."""
         return tuple(f"{self.name}_{part}" for part in ("age",) * self.ages + self.outcomes)
 
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (self.name, *self.extras)
+
 
 @dataclass(frozen=True)
 class Rate(_Lagged):
@@ -70,7 +74,11 @@ class Rate(_Lagged):
     name: str
     by: tuple[str, ...]
     of: tuple[str, ...]
-    lag_seconds: float
+    lag_seconds: float | None
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(f"{self.name}_{part}" for part in ("count", *self.of))
 
 
 @dataclass(frozen=True)
@@ -94,6 +102,7 @@ class Schema:
         vectors: The width of each column that holds a list of numbers.
         sequences: Pairs of one of `lists` and the one of `categorical` that attends to it.
         side_tables: In the order in which they are joined. Their columns are among the others here.
+        weighted_rates: Whether rates count a row as often as it stands for, or once.
     """
 
     label: str
@@ -122,6 +131,7 @@ class Schema:
     side_tables: tuple[SideTable, ...] = ()
     histories: tuple[History, ...] = ()
     rates: tuple[Rate, ...] = ()
+    weighted_rates: bool = True
 
     @cached_property
     def targets(self) -> dict[str, str]:
@@ -149,7 +159,8 @@ class Schema:
     @cached_property
     def optional(self) -> tuple[str, ...]:
         """Those that it may bring, in the place of what is stored."""
-        return (*(name for table in self.side_tables for name in table.columns), *self.history_lists)
+        side_columns = (name for table in self.side_tables for name in table.columns)
+        return (*side_columns, *self.history_lists, *self.rate_values)
 
     @cached_property
     def outcomes(self) -> tuple[str, ...]:
@@ -166,7 +177,7 @@ class Schema:
     def amounts(self) -> tuple[str, ...]:
         """The columns whose numbers may have a fraction."""
         labels = (name for name, kind in self.targets.items() if kind != BINARY)
-        return _distinct((*self.dense, *labels, self.weight))
+        return _distinct((*self.dense, *labels, self.weight, *self.rate_values))
 
     @cached_property
     def number_lists(self) -> tuple[str, ...]:
@@ -179,7 +190,11 @@ class Schema:
 
     @cached_property
     def history_lists(self) -> tuple[str, ...]:
-        return tuple(name for history in self.histories for name in (history.name, *history.extras))
+        return tuple(name for history in self.histories for name in history.columns)
+
+    @cached_property
+    def rate_values(self) -> tuple[str, ...]:
+        return tuple(name for rate in self.rates for name in rate.columns)
 
     @cached_property
     def attended(self) -> tuple[tuple[str, str], ...]:
@@ -193,12 +208,14 @@ class Schema:
     @cached_property
     def timelines(self) -> tuple[History | Rate, ...]:
         """All that is read from earlier rows. Rates are compared with those of `ALL_ROWS`."""
-        lags = [rate.lag_seconds for rate in self.rates]
-        return (
-            *self.histories,
-            *self.rates,
-            *([Rate(ALL_ROWS, (), self.rated_labels, max(lags))] if lags else []),
-        )
+        lags = [rate.lag_seconds for rate in self.rates if rate.lag_seconds is not None]
+        overall = Rate(ALL_ROWS, (), self.rated_labels, max(lags, default=None))
+        return (*self.histories, *self.rates, *[overall] * bool(self.rates))
+
+    @cached_property
+    def lagged(self) -> tuple[History | Rate, ...]:
+        """Those of `timelines` that serving will be fed events for."""
+        return tuple(own for own in self.timelines if own.lag is not None)
 
     def of_side_table(self, table: SideTable, settings: SideTableSettings) -> "Schema":
         """For the table's own files, which have no label."""

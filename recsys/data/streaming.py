@@ -2,12 +2,10 @@
 
 import os
 import re
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,17 +17,20 @@ from recsys.data.batch import Batch
 from recsys.data.entries import stage
 from recsys.data.errors import DataError, warn
 from recsys.data.features.encoder import FeatureEncoder
-from recsys.data.features.parsing import parse_rows, without_histories, without_unused_label
+from recsys.data.features.missing import MissingNumbers
+from recsys.data.features.parsing import parse_rows, without_timelines, without_unused_label
 from recsys.data.features.past import Past
 from recsys.data.features.records import EncodedRows
+from recsys.data.features.repeats import Overlap, with_fingerprints
 from recsys.data.features.replay import Replay
 from recsys.data.features.side_tables import join_in_pieces
 from recsys.data.readers.reading import Convert, read_files, read_tables
 from recsys.data.readers.row_file import Findings
 from recsys.data.schema import Schema
-from recsys.data.sources.files import find_files, stamps
+from recsys.data.sources.files import find_files
 from recsys.data.sources.memory import as_tables, is_path
 from recsys.engine import connect
+from recsys.storage import temporary_folder
 
 # A short last piece would draw a warning by chance too often.
 _FEWEST_LATER_ROWS = 100
@@ -42,6 +43,7 @@ def read_batches(
     labels: bool,
     max_rows: int = 8192,
     form: Mapping[str, Any] | None = None,
+    overlap: Overlap | None = None,
 ) -> Iterator[Batch]:
     """Stream a file, folder or glob, or rows in memory. A table with no rows gives one empty batch.
 
@@ -49,33 +51,41 @@ def read_batches(
 
     Args:
         labels: Whether to read the labels, weights and groups where the rows have labels. Otherwise their
-            columns are ignored. Labelled rows are all read first if there are histories or rates, which then
-            take them in.
+            columns are ignored. Labelled rows are all read first if a history or rate has a lag, and so
+            takes them in.
         form: Keys of `FileForm`, for rows that were saved otherwise than in training. None changes nothing.
+        overlap: Is given the labelled rows.
     """
     schema = encoder.schema.with_form(form) if form else encoder.schema
 
     def parse(table: pa.Table) -> pa.Table:
         table = without_unused_label(table, schema, wanted=labels)
-        return parse_rows(
-            without_histories(table, schema) if schema.label in table.column_names else table, schema
-        )
+        if schema.label not in table.column_names:
+            return parse_rows(table, schema)
+        return with_fingerprints(parse_rows(without_timelines(table, schema.lagged), schema), schema)
+
+    def counted(parsed: pa.Table) -> pa.Table:
+        if overlap is not None and schema.label in parsed.column_names:
+            overlap.add(parsed)
+        return parsed
 
     pieces: Iterable[pa.Table] = (
         _read(rows, schema, parse) if is_path(rows) else read_tables(as_tables(rows), schema, parse, max_rows)
     )
-    warned: set[str] = set()
+    pieces, warned, missing = map(counted, pieces), set[str](), MissingNumbers(encoder)
     try:
         with ExitStack() as held:
             past = encoder.past
-            if labels and schema.timelines:
+            if labels and schema.lagged:
                 pieces, past = _replayed(iter(pieces), encoder, held)
             for index, (encoded, labelled) in enumerate(_encoded(pieces, encoder, past, max_rows)):
+                missing.add(encoded.records["dense"])
                 if index == 0 or len(encoded) >= _FEWEST_LATER_ROWS:
                     _warn_of_unknown_ids(rows, encoder, encoded, warned)
                 for start in range(0, max(len(encoded), 1), max_rows):
                     own = encoded.take(np.arange(start, min(start + max_rows, len(encoded))))
                     yield encoder.layout.batch(own, labelled=labelled)
+            missing.check(f"{rows}: " if is_path(rows) else "")
     except DataError as error:
         error.args = (_as_prediction_keys(str(error)),)
         raise
@@ -94,7 +104,7 @@ def _replayed(
 ) -> tuple[Iterable[pa.Table], Past]:
     """The pieces again, and a past that has taken them in, if they are labelled."""
     schema, first = encoder.schema, next(pieces, None)
-    if first is None or schema.label not in first.column_names:
+    if first is None or not len(first) or schema.label not in first.column_names:
         return chain([] if first is None else [first], pieces), encoder.past
 
     def labelled(rows: pa.Table) -> pa.Table:
@@ -102,17 +112,18 @@ def _replayed(
             raise DataError(f"replaying a log needs the label {schema.label!r} in every row")
         return rows
 
-    folder = Path(held.enter_context(tempfile.TemporaryDirectory()))
+    folder = held.enter_context(temporary_folder())
     log = stage(
         join_in_pieces(map(labelled, chain([first], pieces)), schema, encoder.side_rows), folder / "log"
     )
-    tables = [pa.table(batch) for batch in log.to_batches()] or [log]
+    tables = [pa.table(batch) for batch in log.to_batches() if len(batch)]
 
     def in_one_era() -> Iterator[tuple[pa.Table, np.ndarray]]:
         return ((own, np.ones(len(own), np.uint8)) for own in tables)
 
     with connect(folder) as engine:
-        return tables, Replay(in_one_era, schema, encoder.past, engine, folder).seen_by(1)
+        replay = Replay(in_one_era, schema, encoder.past, encoder.seen_rows, engine, folder, lagged_only=True)
+        return tables, replay.seen_by(1)
 
 
 def read_rows(path: str | os.PathLike[str], encoder: FeatureEncoder) -> Iterator[pa.Table]:
@@ -156,15 +167,12 @@ def read_columns(location: str, schema: Schema, names: Sequence[str]) -> Iterato
 
 def _read(location: str | os.PathLike[str], schema: Schema, convert: Convert) -> Iterator[pa.Table]:
     paths, findings, told = find_files(os.fspath(location)), Findings(), 0
-    before = stamps(paths)
     for rows in chain(read_files(paths, schema, convert, findings, require_label=False), [None]):
         for warning in list(findings.warnings.values())[told:]:
             warn(_as_prediction_keys(warning))
             told += 1
         if rows is not None:
             yield rows
-    if stamps(paths) != before:
-        warn(f"{location} changed while it was read, so the results may match neither version; run again")
 
 
 def _warn_of_unknown_ids(rows: Any, encoder: FeatureEncoder, encoded: EncodedRows, warned: set[str]) -> None:

@@ -15,6 +15,8 @@ from recsys.data import Batch, DataError, FeatureEncoder, read_batches
 from recsys.data.arrays import hash_text, plain
 from recsys.data.errors import BadValueError, warn
 from recsys.data.features.lookups import Buckets, Vocabulary
+from recsys.data.features.missing import MissingNumbers
+from recsys.data.features.repeats import Overlap
 from recsys.data.features.request import RequestEncoder
 from recsys.data.features.values import read_ids
 from recsys.data.schema import listed
@@ -84,6 +86,7 @@ class Predictor:
         if is_path(rows) or any(form.values()):
             raise DataError("a context goes with rows in memory, and not with a file or the keys of its form")
         predictions, before, unknown = [], 0, np.zeros((len(self.encoder.layout.features), 2), np.int64)
+        missing = MissingNumbers(self.encoder)
         for names, columns, count in _pieces(rows):
             own, shared = self.requests.match(names, tuple(context))
             if count == 0:
@@ -97,7 +100,9 @@ class Predictor:
             except BadValueError as error:
                 raise BadValueError(before + error.row, error.cause) from None
             predictions.append(self.score(request))
+            missing.add(request.dense)
             before, unknown = before + count, unknown + request.unknown
+        missing.check(but=shared if predictions else ())
         for warning in self.encoder.unknown_ids.warnings(unknown).values():
             warn(warning)
         return np.concatenate(
@@ -108,10 +113,11 @@ class Predictor:
 
     def warm_up(self, most_rows: int) -> np.ndarray:
         """Index the vocabularies and capture graphs, as first calls would. Returns an empty row's scores."""
-        schema = self.encoder.schema
+        schema, bounds = self.encoder.schema, self.encoder.past.bounds
+        now = str(np.datetime64(bounds.item(-1), "ns")) if len(bounds) else "2100-01-01"
         for size in BATCH_SIZES if self.device.type == "cuda" else BATCH_SIZES[:2]:
             rows = min(size, most_rows)
-            empty = {name: ["2100-01-01" if name == schema.time else None] * rows for name in schema.inputs}
+            empty = {name: [now if name == schema.time else None] * rows for name in schema.inputs}
             scores = self.score(self.requests.encode(empty, {}, rows))
         return scores[0]
 
@@ -135,12 +141,23 @@ class Predictor:
         return vectors.float().cpu().numpy(), found & (rows > 0) if isinstance(lookup, Vocabulary) else found
 
     def evaluate(self, rows: Any, **form: str | None) -> dict[str, Any]:
-        """The scores of labelled rows, as `metrics.json` has them under `test`."""
+        """The scores of labelled rows, as `metrics.json` has them under `test`.
+
+        If the model was trained on some of the rows, `trained_rows` says on about how many.
+        """
         metrics = self.model.tasks.metrics(sync_on_compute=False)
-        for outputs, batch in self.outputs(rows, form, labels=True):
+        overlap = Overlap(self.encoder.seen_rows, self.encoder.schema)
+        for batch in read_batches(rows, self.encoder, labels=True, form=form, overlap=overlap):
             self.require_labels(batch)
-            metrics.update(outputs, batch)
-        return metrics.compute().as_dict() | self.synthetic_mark
+            metrics.update(self.run(batch), batch)
+        scores = metrics.compute().as_dict() | self.synthetic_mark
+        if trained := round(overlap.share * metrics.rows):
+            scores["trained_rows"] = trained
+            warn(
+                f"the model was trained on about {trained:,} of these {metrics.rows:,} rows, so it will "
+                "score worse on new ones"
+            )
+        return scores
 
     def require_labels(self, batch: Batch) -> None:
         if batch.labels is None:

@@ -172,7 +172,7 @@ class Trainer:
             down_sampled: Whether the validation rows come from the training log.
         """
         self.step.count.fill_(self.progress.step)
-        while not self.progress.is_finished(settings.most_epochs, settings.patience):
+        while not self.progress.is_finished(settings):
             epoch, averaging = self.progress.epoch, self._averaging_if_begun(settings)
             try:
                 if averaging:

@@ -25,3 +25,9 @@ def fit(tmp_path, monkeypatch, device):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("recsys.api.fitting.write_picture", Mock())
     return partial(recsys.fit, **SMALL, device=device, verbose=False)
+
+
+@pytest.fixture
+def default_fit(fit):
+    """`fit` of the label `y`, with every default."""
+    return partial(recsys.fit, label="y", verbose=False)

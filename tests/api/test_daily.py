@@ -42,6 +42,7 @@ def fit(fit):
     def unwarned(*arguments, **settings):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("recsys.data.cache.preparation.misleading_columns", lambda *_: [])
+            patch.setattr("recsys.data.cache.preparation.check_giveaways", lambda *_, is_new: [])
             return fit(*arguments, **settings)
 
     return partial(unwarned, dataset=GROW, trainer={"epochs": 1, "batch_size": 16})
@@ -150,12 +151,17 @@ def test_an_occurrence_is_found_however_the_rows_are_cut():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"dataset": {"forget_after": 2}}, "forget_after must be null unless dataset.grow"),
+        ({"dataset": {"forget_after": 2, "grow": False}}, "forget_after must be null unless dataset.grow"),
         ({"dataset": GROW | {"forget_after": 0}}, "forget_after must be at least 1"),
-        ({"dataset": GROW | {"encoding": "hash"}}, "grow must be false with encoding=hash"),
-        ({"tables": {"padding_idx": 2}}, "padding_idx of table user must be 0 or null"),
     ],
 )
 def test_what_cannot_grow_is_refused(fit, settings, message):
     with pytest.raises(recsys.ConfigError, match=message):
         fit(day(range(6)), **settings)
+
+
+def test_a_padding_row_is_refused_only_once_ids_would_move(fit):
+    monday = fit(day(range(6)), tables={"padding_idx": 2})
+    with pytest.raises(recsys.ConfigError, match=r"padding_idx of table user must be 0 or null.*grow=false"):
+        fit(day(range(8)), init_from=monday)
+    assert "ids" not in fit(day(range(6)), init_from=monday, dataset={"grow": False}).metrics

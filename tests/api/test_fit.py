@@ -196,13 +196,16 @@ def test_pruning_keeps_the_ids_that_a_later_run_learnt(fit, monkeypatch):
         return {"clicked": [n % 2 for n in range(400)], "item": [f"{name}{n % 8}" for n in range(400)]}
 
     monday = fit(
-        day("old"), dataset={"hashed": ["item"], "hash_rows": 10_000}, model={}, trainer={"batch_size": 32}
+        day("old"),
+        dataset={"hashed": ["item"], "hash_rows": 10_000, "grow": False},
+        model={},
+        trainer={"batch_size": 32},
     )
     tuesday = recsys.fit(day("new"), init_from=monday)
     assert (recsys.load(tuesday).encoder.row_counts("item") > 0).sum() == 16
     # As the first release left it: with the earlier run's counts, and no checksums.
     shutil.copytree(tuesday.path, "old")
-    shutil.copytree(monday.path / "model/encoder", "old/model/encoder", dirs_exist_ok=True)
+    recsys.load(monday).encoder.replaced(seen_rows=None).save("old/model/encoder")
     manifest = json.loads((path := Path("old/model/model.json")).read_text())
     path.write_text(json.dumps({key: manifest[key] for key in ("format_version", "model")}))
     for run in (tuesday, recsys.Run("old")):
@@ -226,7 +229,11 @@ def test_a_file_that_was_saved_otherwise_is_scored_with_its_form(fit):
 def test_a_notebook_sees_the_progress_and_the_warnings(fit, rows, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "ipykernel", None)
     with pytest.warns(DataWarning, match="'answer' gives the label away"):
-        fit(rows.append_column("answer", rows["clicked"]), verbose=True)
+        fit(
+            rows.append_column("answer", rows["clicked"]),
+            dataset={"categorical": ["answer"], "ignore": ["recency"]},
+            verbose=True,
+        )
     shown = capsys.readouterr()
     assert "Epoch 1/1: loss" in shown.out
     assert "Epoch 1/1:   0%" in shown.err
@@ -245,7 +252,7 @@ def test_a_class_that_cannot_be_imported_is_a_model_too(fit, rows):
     second = fit(rows, test=held_out, model=define(-1))
     for run in (first, second):
         assert run.evaluate(held_out) == pytest.approx(run.metrics["test"])
-    with pytest.warns(UserWarning, match="Local does not compute what it did"):
+    with pytest.raises(recsys.UserError, match="Local does not compute what it did"):
         recsys.load(first)
 
 

@@ -133,7 +133,7 @@ def test_attention_finds_what_only_the_history_tells(device):
     for row, (user, item) in enumerate(zip(log["user"], log["item"], strict=True)):
         log["click"][row] = int(item not in seen[user][-2:])
         seen[user].append(item)
-    recent = {"histories": {"seen": {"of": "item", "by": "user", "length": 2}}, "rates": {}}
+    recent = {"histories": {"seen": {"of": "item", "by": "user", "length": 2}}, "rates": {}, "lag_seconds": 0}
     more = {"model": {"embedding_dim": 8, "top_mlp": [32]}, "trainer": {"epochs": 4, "batch_size": 64}}
     run = recsys.fit(log, **with_histories(dataset=recent, **more), device=device)
     assert run.metrics["test"]["auc"] > 0.9
@@ -234,9 +234,8 @@ def test_a_fault_in_a_side_table_in_memory_is_not_laid_to_the_cache():
 
 def test_a_side_table_whose_keys_match_no_row_is_named():
     items = {"items": {"path": {"item": [0, 1], "parity": ["even", "odd"]}, "key": "item"}}
-    with pytest.warns(recsys.data.DataWarning) as doubts:
+    with pytest.raises(recsys.data.DataError, match="only 0 of 200 rows find their 'item'"):
         recsys.fit(feed(200), **settings({"side_tables": items}))
-    assert "no id in column 'item' is a key of the side table items" in str(doubts[0].message)
 
 
 @pytest.mark.parametrize(

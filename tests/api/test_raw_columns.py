@@ -35,7 +35,7 @@ def test_all_64_bits_of_an_id_come_through_the_cache(tmp_path, lists):
     )
     pq.write_table(rows, path := tmp_path / "rows.parquet")
     columns = {"lists": lists, "shared_tables": [["user", "seen"]]} if lists else {"ignore": ["seen"]}
-    whole = {"split": "ordered", "valid_fraction": 0, "test_fraction": 0}
+    whole = {"split": "ordered", "valid_fraction": 0, "test_fraction": 0, "grow": False}
     data = prepare(
         DatasetSettings(name="custom", path=str(path), label="y", raw=["user"], **columns, **whole)
     )

@@ -98,7 +98,7 @@ def test_exports_at_once_get_their_own_folders(run, no_program):
 
 
 def test_a_full_disk_is_one_line_that_names_the_output(run, rows, no_program):
-    pyarrow.parquet.write_table(rows, "rows.parquet")
+    pyarrow.parquet.write_table(rows[:5], "rows.parquet")
     commands = {
         "out": ("quantize_export", "output_dir=out"),
         "out.csv": ("predict", "input=rows.parquet", "output=out.csv"),

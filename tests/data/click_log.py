@@ -39,7 +39,7 @@ def changed(row, **values):
 def custom(path, content=None, **settings):
     if content is not None:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    defaults = {"label": "clicked", "lists": ["tags"], "min_count": 1, "split": "ordered"}
+    defaults = {"label": "clicked", "lists": ["tags"], "min_count": 1, "split": "ordered", "grow": False}
     return DatasetConfig(name="custom", path=str(path), **defaults | settings)
 
 

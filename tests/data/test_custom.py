@@ -11,7 +11,7 @@ import pytest
 
 from recsys import TableSpec
 from recsys.data import DataError, DatasetConfig, FeatureEncoder, Loader, prepare
-from recsys.data.cache import split as split_module
+from recsys.data.cache import partition
 from recsys.data.features import summary as summary_module
 from tests.data.click_log import LOG, as_csv, as_json_lines, changed, contents, custom, whole
 
@@ -63,7 +63,7 @@ def test_a_rating_becomes_a_label(tmp_path):
 
 @pytest.mark.parametrize("world_size", [1, 3])
 def test_weighted_bags_stay_with_their_rows(tmp_path, monkeypatch, world_size):
-    monkeypatch.setattr(split_module, "CHUNK_ROWS", 13)
+    monkeypatch.setattr(partition, "CHUNK_ROWS", 13)
     log = [
         {
             "clicked": row % 2,
@@ -131,7 +131,7 @@ def test_warnings(tmp_path):
     columns |= {"noise": random.rand(400), "user": random.randint(0, 150, 400), "tags": ["a"] * 400}
     columns |= {"genres": ["a|b"] * 400, "zone": random.randint(0, 3, 400) * 1.0}
     pa.parquet.write_table(pa.table(columns), tmp_path / "a.parquet")
-    summary = prepare(custom(tmp_path / "a.parquet")).summary
+    summary = prepare(custom(tmp_path / "a.parquet", dense=["dwell"], categorical=["rating"])).summary
     assert dict(re.findall(r"warning: column '(\w+)' (\w+ \w+ \w+)", summary)) == {
         "rating": "gives the label",
         "dwell": "gives the label",
@@ -144,7 +144,7 @@ def test_warnings(tmp_path):
 
 def test_large_counts_of_distinct_ids_are_estimated(tmp_path, monkeypatch):
     monkeypatch.setattr(summary_module, "_KEPT_HASHES", 1024)
-    monkeypatch.setattr(split_module, "CHUNK_ROWS", 3000)
+    monkeypatch.setattr(partition, "CHUNK_ROWS", 3000)
     content = "clicked,item\n" + "".join(f"{row % 3 % 2},{row % 10_000}\n" for row in range(20_000))
     summary = prepare(custom(tmp_path / "a.csv", content, lists=[], encoding="hash")).summary
     assert int(re.search(r"~([\d,]+)", summary)[1].replace(",", "")) == pytest.approx(10_000, rel=0.1)

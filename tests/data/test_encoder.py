@@ -104,7 +104,7 @@ def test_an_id_is_the_same_in_every_type_unit_and_zone():
     assert rows_of(encoder, item=["15e6", "2024-03-01T12:00:00.5+01:00", "2024-13-01T12:00:00Z"]) == [0, 0, 0]
 
 
-def test_an_encoder_of_the_first_release_keeps_its_spellings_and_its_digest(tmp_path):
+def test_an_encoder_of_the_first_release_keeps_its_spellings(tmp_path):
     spellings = ["1.5E7", "15000000", "2024-03-01T12:00:00Z", "2024-03-01 12:00:00"]
     assert len(set(rows_of(fit(item=spellings, encoding="hash"), item=spellings))) == 2
     fit(item=spellings, encoding="hash").save(tmp_path)
@@ -114,7 +114,7 @@ def test_an_encoder_of_the_first_release_keeps_its_spellings_and_its_digest(tmp_
     old = FeatureEncoder.load(tmp_path)
     assert rows_of(old, item=spellings) == (hash_text(pa.array(spellings)) % 100_000).tolist()
     old.save(tmp_path)
-    assert stored.items() < json.loads((tmp_path / "encoder.json").read_text()).items()
+    assert rows_of(FeatureEncoder.load(tmp_path), item=spellings) == rows_of(old, item=spellings)
 
 
 def test_a_slice_of_text_is_parsed_as_its_copy_is():
@@ -213,7 +213,7 @@ def as_first_released(**roles):
     [
         ("encoder.safetensors", lambda content: content[:-1], "encoder.safetensors does not match"),
         ("encoder.json", lambda content: content[:-9], "encoder.json cannot be parsed"),
-        ("encoder.json", lambda content: json.dumps({"format_version": 2}).encode(), "format version 2"),
+        ("encoder.json", lambda content: json.dumps({"format_version": 3}).encode(), "format version 3"),
         ("encoder.json", lambda content: content.replace(b'"|"', b'";"'), "encoder.json does not match"),
         ("encoder.json", as_first_released(list_weights=[[]]), "encoder.json: expected dict"),
         ("encoder.json", as_first_released(vectors={"image": 10**30}), "encoder.json: its vectors are wider"),

@@ -26,7 +26,8 @@ def configure(folder, train, valid=None, test=None, **settings):
             pa.parquet.write_table(pa.Table.from_pylist(rows), folder / f"{key}.parquet")
             settings[key] = str(folder / f"{key}.parquet")
     defaults = {"labels": ["click"], "time": "time", "encoding": "hash", "histories": {"clicked": CLICKED}}
-    return DatasetConfig(name="custom", **defaults | {"valid_fraction": 0, "test_fraction": 0} | settings)
+    defaults |= {"valid_fraction": 0, "test_fraction": 0, "lag_seconds": 0, "grow": False}
+    return DatasetConfig(name="custom", **defaults | settings)
 
 
 def clicks(**times):
@@ -41,7 +42,7 @@ def bags(batch, name):
 
 def spelled(batch, encoder):
     """Each row's history, as a word of its items' letters."""
-    letters = encoder.encode(pa.table({"user": ["u"] * 5, "item": list("abcde"), "time": [0] * 5}))
+    letters = encoder.encode(pa.table({"user": ["u"] * 5, "item": list("abcde"), "time": ["2024-01-01"] * 5}))
     names = {row: letter for (row,), letter in zip(bags(letters, "item"), "abcde", strict=True)}
     return ["".join(names[row] for row in bag) for bag in bags(batch, "clicked")]
 
@@ -80,11 +81,13 @@ def test_the_newest_events_are_kept_in_training_and_in_prediction(tmp_path):
     assert spelled(whole(data.train), encoder) == ["", "a", "ab", "bc", "cd"]
     request = {"user": ["u", "new", None], "item": ["a"] * 3, "time": [START + 9] * 3}
     assert spelled(stored := scored(request, encoder, labels=False), encoder) == ["de", "", ""]
-    lists = {"clicked": [list("abcd"), ["e", None], None]}
+    lists = {"clicked": [list("abcd"), ["e", None], []]}
     assert spelled(brought := scored(request | lists, encoder, labels=False), encoder) == ["cd", "e", ""]
+    mixed = request | {"user": ["u"] * 3, "clicked": [None, ["a"], []]}
+    assert spelled(scored(mixed, encoder, labels=False), encoder) == ["de", "a", ""]
     assert bags(brought, "clicked_age") == [[0, 0], [0], []]
     aged = scored(
-        request | {"clicked": ["a|d|e", "", ""], "clicked_age": ["8|5|4", "", ""]}, encoder, labels=False
+        request | {"clicked": ["e|a|d", "", ""], "clicked_age": ["4|8|5", "", ""]}, encoder, labels=False
     )
     assert features(aged) == features(stored)
     with pytest.raises(DataError, match=r"row 1: column 'clicked_age' .* one number for each id"):
@@ -133,7 +136,7 @@ def random_log(draw, rows, first, last):
             "time": START + draw.randint(first, last),
             "click": draw.choice([0, 1, 1, None]),
             "seconds": draw.choice([None, 0.0, 2.5, 40.0, 9000.0]),
-            "number": float(draw.getrandbits(24)),
+            "number": 0.5 + draw.getrandbits(23) / 2**22,
         }
         for _ in range(rows)
     ]
@@ -157,7 +160,7 @@ def check(batch, rows, seen, config, encoder):
     """That each row of `batch`, which are among `rows`, has what `seen` gives it."""
     history, rate = config.histories["clicked"], config.rates["pair"]
     tables = {table.name: table for table in encoder.tables}
-    ids = encoder.encode(pa.table({"user": ["u"] * 12, "item": range(12), "time": [0] * 12}))
+    ids = encoder.encode(pa.table({"user": ["u"] * 12, "item": range(12), "time": [START] * 12}))
     item_rows, by_number = [row for (row,) in bags(ids, "item")], {row["number"]: row for row in rows}
     lists = list(
         zip(*(bags(batch, name) for name in ("clicked", "clicked_age", "clicked_seconds")), strict=True)
@@ -190,18 +193,26 @@ def check(batch, rows, seen, config, encoder):
 
         earlier = [own for own in seen if own["time"] < row["time"] - rate.lag_seconds]
         alike = [own for own in earlier if pair(own) == pair(row) and None not in pair(row)]
-        expected = {"clicked_length": len(newest), "pair_count": len(alike)}
+        expected = {"clicked_length": len(newest), "pair_count": sum(own["number"] for own in alike)}
         for label, value in (("click", float), ("seconds", math.log1p)):
-            own, every = (
-                [value(row[label]) for row in some if row[label] is not None] for some in (alike, earlier)
+            (total, count), (overall, every) = (
+                sum(
+                    (
+                        own["number"] * np.array([value(own[label]), 1])
+                        for own in some
+                        if own[label] is not None
+                    ),
+                    np.zeros(2),
+                )
+                for some in (alike, earlier)
             )
-            total, count, usual = sum(own), len(own), len(own) * sum(every) / max(len(every), 1)
+            usual = count * overall / (every or 1)
             expected[f"pair_{label}"] = (
                 math.log((total + 1) / (count - total + 1) / (usual + 1) * (count - usual + 1))
                 if label == "click"
                 else (total - usual) / (count + 4)
             )
-        logs = batch.dense[at].numpy() * encoder.dense_scale + encoder.dense_mean
+        logs = batch.dense[at].numpy() * encoder.scaling.scale + encoder.scaling.mean
         values = dict(zip(encoder.dense_keys, np.sign(logs) * np.expm1(abs(logs)), strict=True))
         assert values == pytest.approx(expected, rel=1e-4, abs=1e-4)
 
@@ -286,7 +297,7 @@ def test_a_rows_labels_reach_no_feature_of_it_or_of_any_row_up_to_its_time(tmp_p
 def counts(batch, encoder):
     at = encoder.dense_keys.index("user_count")
     return (
-        np.expm1(batch.dense[:, at].numpy() * encoder.dense_scale[at] + encoder.dense_mean[at])
+        np.expm1(batch.dense[:, at].numpy() * encoder.scaling.scale[at] + encoder.scaling.mean[at])
         .round()
         .tolist()
     )
@@ -303,23 +314,31 @@ def test_a_late_row_costs_nothing_that_is_stored_and_a_repeated_one_counts_once(
         found = counts(whole(data.train), first)
         assert counts(scored(rows, first, labels=True), first) == found
         assert counts(whole(prepare(config, encoder=data.encoder).train), first) == found
-        return found, "start amid" in data.summary
+        tomorrow = scored([log[0] | {"time": START + 99}], data.encoder, labels=False)
+        assert bags(tomorrow, "clicked") == [
+            [row for (row,) in bags(scored(log[-5:], first, labels=False), "item")]
+        ]
+        return found, *counts(tomorrow, first)
 
-    assert go_on([log[0] | {"time": START - 9}, *log[40:]]) == ([0, *range(41, 61)], False)
-    assert go_on(log[30:]) == ([*range(30, 60)], False)
-    assert go_on(log) == ([*range(60)], False)
-    assert go_on(log[27:]) == ([*range(33)], True)
+    assert go_on([log[0] | {"time": START - 9}, *log[40:]]) == ([0, *range(41, 61)], 61)
+    assert go_on(log[30:]) == ([*range(30, 60)], 60)
+    assert go_on(log) == ([*range(60)], 60)
+    # The first rows lie within a stored total, which they do not see.
+    assert go_on(log[27:]) == ([0, 1, 29, *range(30, 60)], 60)
+    late = [row | {"item": 99} for row in log[5:25]]
+    assert go_on(late + log[35:])[1] == 80
 
 
-def test_times_in_another_unit_than_the_runs_draw_a_warning(tmp_path):
+def test_times_in_another_unit_than_the_runs_are_refused(tmp_path):
     log = clicks(a=1, b=2)
     with pytest.warns(DataWarning) as caught:
         prepare(configure(tmp_path, log, time_unit="ms"))
     assert any("check dataset.time_unit" in str(own.message) for own in caught)
     data = prepare(configure(tmp_path, [row | {"time": row["time"] * 1000} for row in log], time_unit="ms"))
     assert "time_unit" not in data.summary
-    with pytest.warns(DataWarning, match="decades before the run's"):
-        scored(log, data.encoder, labels=False)
+    for labels in (False, True):
+        with pytest.raises(DataError, match=r"a time of 1970-01-20.*dataset\.time_unit was ms"):
+            scored(log, data.encoder, labels=labels)
 
 
 def test_what_is_stored_does_not_grow_with_the_log(tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from recsys.data import DataError, DataWarning, FeatureEncoder, Loader, prepare, read_batches
+from recsys.data import DataError, FeatureEncoder, Loader, prepare, read_batches
 from recsys.data.readers import text
 from tests.data.click_log import LOG, as_csv, contents, custom, whole
 
@@ -110,9 +110,8 @@ def test_a_model_keeps_its_labels_and_their_moments(tmp_path):
 
 def test_a_column_that_gives_any_label_away_is_named(tmp_path):
     log = [row | {"copy": row["clicked"]} for row in OUTCOMES * 5]
-    with pytest.warns(DataWarning) as caught:
+    with pytest.raises(DataError, match="'copy' gives the label 'clicked' away"):
         several(tmp_path / "log.csv", log)
-    assert any("'copy' gives the label 'clicked' away" in str(own.message) for own in caught)
 
 
 def test_ignore_others_keeps_the_named_columns_alone(tmp_path):

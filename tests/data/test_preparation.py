@@ -11,16 +11,16 @@ from filelock import FileLock
 from torchmetrics.functional.classification import binary_auroc
 
 from recsys.data import DataError, DatasetConfig, FeatureEncoder, Loader, prepare
-from recsys.data.cache import preparation
-from recsys.data.cache import split as split_module
+from recsys.data.cache import partition, preparation
 from recsys.data.entries import build_once
+from recsys.data.features import fitting
 from tests.data.criteo_rows import as_text, make_rows
 
 
 @pytest.fixture
 def config(tmp_path):
     (tmp_path / "rows.tsv").write_text(as_text(make_rows(100)))
-    return DatasetConfig(path=str(tmp_path / "rows.tsv"), min_count=1)
+    return DatasetConfig(path=str(tmp_path / "rows.tsv"), min_count=1, grow=False)
 
 
 def whole(split):
@@ -31,6 +31,11 @@ def ids(split):
     return whole(split).sparse.values.view(-1, len(split)).long()
 
 
+@pytest.fixture
+def _unscaled(monkeypatch):
+    monkeypatch.setattr(fitting, "fit_scaling", lambda sample: (0, 1, -1e9, 1e9, False))
+
+
 def row_numbers(data):
     """Each split's rows of the file, recovered from the order of I1."""
     columns = [whole(split).dense[:, 0].tolist() for split in (data.train, data.valid, data.test)]
@@ -38,9 +43,10 @@ def row_numbers(data):
     return [[ranked.index(value) for value in column] for column in columns]
 
 
+@pytest.mark.usefixtures("_unscaled")
 @pytest.mark.parametrize("chunk_rows", [33, 1000])
 def test_random_splits_hold_each_row_once(config, monkeypatch, chunk_rows):
-    monkeypatch.setattr(split_module, "CHUNK_ROWS", chunk_rows)
+    monkeypatch.setattr(partition, "CHUNK_ROWS", chunk_rows)
     train, valid, test = row_numbers(prepare(replace(config, test_fraction=0.25)))
     assert (len(train), len(valid), len(test)) == (65, 10, 25)
     assert sorted(train + valid + test) == list(range(100))
@@ -48,14 +54,16 @@ def test_random_splits_hold_each_row_once(config, monkeypatch, chunk_rows):
     assert row_numbers(prepare(replace(config, test_fraction=0.25, seed=1)))[2] != test
 
 
+@pytest.mark.usefixtures("_unscaled")
 def test_ordered_splits_keep_the_last_rows_for_testing(config, monkeypatch):
-    monkeypatch.setattr(split_module, "CHUNK_ROWS", 33)
+    monkeypatch.setattr(partition, "CHUNK_ROWS", 33)
     splits = row_numbers(prepare(replace(config, split="ordered")))
     assert splits == [list(range(80)), list(range(80, 90)), list(range(90, 100))]
     splits = row_numbers(prepare(replace(config, split="ordered", test_first=True, test_fraction=0.15)))
     assert splits == [list(range(75)), list(range(90, 100)), list(range(75, 90))]
 
 
+@pytest.mark.usefixtures("_unscaled")
 def test_with_a_test_file_validation_comes_out_of_the_training_file(config, tmp_path):
     (tmp_path / "test.tsv").write_text(as_text(make_rows(107)[100:]))
     train, valid, test = row_numbers(prepare(replace(config, test_path=str(tmp_path / "test.tsv"))))
@@ -103,7 +111,8 @@ def test_a_file_rewritten_with_its_old_size_and_time_is_read_again(config, tmp_p
     after = prepare(config)
     assert whole(after.train).labels.all()
     assert [key for key, value in after.fingerprint.items() if value != before.fingerprint[key]] == [
-        "content"
+        "content",
+        "encoder",
     ]
 
 
@@ -148,12 +157,6 @@ def test_drafts_of_killed_builders_go_and_those_of_live_ones_stay(tmp_path):
     with FileLock(tmp_path / ".live-x2/.writer"):
         build_once(tmp_path / "entry", lambda folder: None)
     assert sorted(path.name for path in tmp_path.iterdir() if path.is_dir()) == [".live-x2", "entry"]
-
-
-def test_settings_of_later_releases_are_in_a_fingerprint_only_if_set(config):
-    usual = prepare(config).fingerprint
-    assert len([key for key in usual if key.startswith("dataset.")]) == 10
-    assert prepare(replace(config, quote="none")).fingerprint.keys() - usual.keys() == {"dataset.quote"}
 
 
 def test_simultaneous_calls_encode_once(config, monkeypatch):

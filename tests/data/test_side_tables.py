@@ -70,6 +70,12 @@ def test_a_join_gives_what_the_table_joined_by_hand_does(tmp_path, suffix):
 
 def test_a_column_that_the_rows_bring_wins(tmp_path):
     log = [row | {"price": at + 0.5} for at, row in enumerate(LOG)]
+    with pytest.raises(DataError, match=r"'price' is in the log and in the side table items.*items\.ignore"):
+        prepare(configure(tmp_path, log))
+    log = [
+        row | {"price": own["price"] if at else 0.5}
+        for at, (row, own) in enumerate(zip(LOG, by_hand(), strict=True))
+    ]
     plain = prepare(configure(tmp_path, by_hand(log), side_tables={}))
     data = prepare(configure(tmp_path, log))
     assert contents(whole(data.train)) == contents(whole(plain.train))

@@ -68,7 +68,7 @@ def test_given_splits_are_not_trained_on(tmp_path):
     held_out = {f"{name}_path": str(tmp_path / "log" / f"{name}.csv") for name in ("valid", "test")}
     assert sizes(prepare(custom(tmp_path / "log", **held_out))) == (40, 3, 5)
     same = str(tmp_path / "log" / "train.csv")
-    assert "test_path holds the training rows" in prepare(custom(same, test_path=same)).summary
+    assert "36 of the 40 test rows repeat training rows" in prepare(custom(same, test_path=same)).summary
 
 
 def test_a_glob_that_matches_nothing(tmp_path):

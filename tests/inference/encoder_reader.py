@@ -55,7 +55,7 @@ def position(keys, key):
 class Reader:
     def __init__(self, folder):
         stored = json.loads((folder / "encoder.json").read_text())
-        assert (stored["format_version"], stored["schema"]["id_rules"]) == (1, 2)
+        assert (stored["format_version"], stored["schema"]["id_rules"]) == (2, 2)
         self.schema, self.tables = stored["schema"], stored["tables"]
         self.arrays = {name: own.tolist() for name, own in load_file(folder / "encoder.safetensors").items()}
 
@@ -74,10 +74,10 @@ class Reader:
         numbers = [row[name] for name in names] + [
             x for name in sorted(self.field("vectors")) for x in row[name]
         ]
-        scalings = zip(numbers, self.arrays["dense_mean"], self.arrays["dense_scale"], strict=True)
+        scalings = [self.arrays[f"dense_{part}"] for part in ("mean", "scale", "low", "high")]
         dense = [
-            0 if math.isnan(x) else (math.copysign(math.log1p(abs(x)), x) - mean) / scale
-            for x, mean, scale in scalings
+            0 if math.isnan(x) else min(max((math.copysign(math.log1p(abs(x)), x) - mean) / scale, low), high)
+            for x, mean, scale, low, high in zip(numbers, *scalings, strict=True)
         ]
         bags = []
         for table in self.tables:
@@ -111,7 +111,8 @@ class Reader:
         for name in filter(raw.__contains__, self.field("vectors")):
             row[name] = list(map(float32, raw[name] or [None] * self.schema["vectors"][name]))
         if time := self.field("time"):
-            row[" time"] = raw[time] * NANOSECONDS[self.schema.get("time_unit", "s")]
+            by_size = ["s", "ms", "us", "ns"][sum(raw[time] >= 10**power for power in (11, 14, 17))]
+            row[" time"] = raw[time] * NANOSECONDS[self.schema["time_unit"].replace("auto", by_size)]
         return row
 
     def join(self, row):
@@ -144,10 +145,11 @@ class Reader:
         kinds = dict(zip(self.field("labels"), self.field("label_kinds"), strict=True))
         for rate in self.field("rates"):
             own, overall = self.totals(row, **rate), self.totals(row, **rate | {"name": "", "by": []})
-            dense[f"{rate['name']}_count"] = float32(own[0])
+            unit = 2**20 if self.schema["weighted_rates"] else 1
+            dense[f"{rate['name']}_count"] = float32(own[0] / unit)
             for at, label in enumerate(rate["of"], 1):
-                n, s, place = own[at], own[at + len(rate["of"])] / 2**20, 1 + rated.index(label)
-                e = n * overall[place + len(rated)] / 2**20 / max(overall[place], 1)
+                n, s, place = own[at] / unit, own[at + len(rate["of"])] / 2**20, 1 + rated.index(label)
+                e = n * overall[place + len(rated)] / 2**20 / (overall[place] / unit or 1)
                 is_amount = kinds.get(label, "binary").endswith("regression")
                 above = (
                     (s - e) / (n + 4)
@@ -171,7 +173,11 @@ class Reader:
         if (at := position(line["keys"], key)) == len(line["keys"]):
             return line, 0, 0
         first, end = line["starts"][at : at + 2]
-        return line, first, bisect_left(line["times"], row[" time"] - round(lag_seconds * 10**9), first, end)
+        if lag_seconds is None:
+            cutoff = max(start for start in self.arrays["past/periods"] if start <= row[" time"])
+        else:
+            cutoff = row[" time"] - round(lag_seconds * 10**9)
+        return line, first, bisect_left(line["times"], cutoff, first, end)
 
     def totals(self, row, **rate):
         line, first, stop = self.events(row, **rate)

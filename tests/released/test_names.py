@@ -13,6 +13,15 @@ from tests.inference.shop import run_command
 # A name's arguments: `*` marks one that is passed by keyword only, and `=...` a default that has no literal.
 NAMES = json.loads(Path(__file__).with_name("names_f631bc6.json").read_text())
 DEFAULTS = json.loads(Path(__file__).with_name("defaults_f631bc6.json").read_text())
+# The defaults that CHANGELOG.md gives an upgrade step for.
+CHANGED = {("split", "random"): "auto", ("epochs", 2): "auto"}
+CHANGED |= {("output", "predictions.csv"): None, ("max_auc_drop", 0.001): None}
+
+
+def as_changed(key, value):
+    if isinstance(value, dict):
+        return {name: as_changed(name, own) for name, own in value.items()}
+    return value if isinstance(value, list) else CHANGED.get((key, value), value)
 
 
 def test_a_released_name_takes_its_released_arguments():
@@ -30,6 +39,8 @@ def test_a_released_name_takes_its_released_arguments():
             if default:
                 now = parameters[key].default
                 assert now is not inspect.Parameter.empty, (name, key)
+                if (key, default.strip("'")) in CHANGED:
+                    default = repr(CHANGED[key, default.strip("'")])
                 assert default in ("...", repr(now).replace(", ", ",")), (name, key)
         # What has been added since must be optional.
         keys = [argument.lstrip("*").partition("=")[0] for argument in released.replace(", ", ",").split()]
@@ -41,5 +52,5 @@ def test_a_released_key_or_preset_keeps_its_value(tmp_path, line):
     name, *arguments = line.split()
     outcome = run_command(name, tmp_path, *arguments, "--cfg", "job")
     now = yaml.safe_load(outcome.out)
-    for key, value in DEFAULTS[line].items():
+    for key, value in as_changed(line, DEFAULTS[line]).items():
         assert now[key].items() >= value.items() if isinstance(value, dict) else now[key] == value, key

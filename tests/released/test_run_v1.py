@@ -36,7 +36,7 @@ def test_every_released_key_is_taken_and_the_same_model_is_trained():
         inner = values.items() if isinstance(values, dict) else [("", values)]
         keys |= {f"{group}.{key}".rstrip("."): value for key, value in inner}
     arguments = [f"{key}={json.dumps(value)}" for key, value in keys.items()]
-    outcome = run_command("train", ".", *arguments, "output_dir=again")
+    outcome = run_command("train", ".", *arguments, "dataset.grow=false", "output_dir=again")
     assert outcome.status == 0, outcome.err
     assert numbers("again") == pytest.approx(EXPECTED["run"], abs=1e-5)
 

@@ -1,4 +1,4 @@
-"""Deal parsed rows into splits, and keep each split's encoded rows in memory-mapped files.
+"""Keep each split's encoded rows in memory-mapped files.
 
 One file holds the records. Another holds the bags, row by row so that a shuffled row is one more read, and
 a third their offsets. Weights are stored like bags.
@@ -6,125 +6,15 @@ a third their offsets. Weights are stored like bags.
 
 import json
 import mmap
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from recsys.config.dataset import DatasetSettings
-from recsys.data.arrays import PackedLists, bag_lengths, make_bags, permutation
+from recsys.data.arrays import PackedLists, bag_lengths, make_bags
 from recsys.data.batch import Batch
-from recsys.data.errors import DataError
-from recsys.data.features.parsing import TIME
 from recsys.data.features.records import EncodedRows, RecordLayout, take_records
-from recsys.engine import connect
-
-SPLITS = ("train", "valid", "test")
-TRAIN = 0
-Shares = tuple[int, int, int]
-CHUNK_ROWS = 65_536  # Random splits are drawn chunk by chunk, so changing this changes them.
-# Rows are worked on in smaller pieces, whose columns stay in the processor's cache.
-_PIECE_ROWS = 16_384
-_PIECE_BYTES = 1 << 28
-
-
-@dataclass(frozen=True)
-class Chunk:
-    """Parsed rows, and for each the position of its split in `SPLITS`."""
-
-    table: pa.Table
-    splits: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.table)
-
-    def rows_of(self, split: int) -> np.ndarray:
-        return np.flatnonzero(self.splits == split)
-
-
-class Partition:
-    """A split with files of its own takes those. The others share the rows of `parts["train"]`.
-
-    Args:
-        folder: Where a split by time may sort.
-
-    Attributes:
-        sizes: The number of rows in each split.
-    """
-
-    def __init__(self, parts: Mapping[str, pa.Table], config: DatasetSettings, folder: Path) -> None:
-        self._parts = parts
-        self._seed = config.seed if config.split == "random" else None
-        self._order = np.array([0, 2, 1] if config.test_first else [0, 1, 2])
-        total = len(parts["train"])
-        valid, test = (
-            0 if name in parts or not fraction else max(round(total * fraction), 1)
-            for name, fraction in (("valid", config.valid_fraction), ("test", config.test_fraction))
-        )
-        if total - valid - test < 1:
-            raise DataError(
-                f"too few rows: of {total}, none is left to train on after {valid} for validation "
-                f"(dataset.valid_fraction) and {test} for testing (dataset.test_fraction)"
-            )
-        self._shares = (total - valid - test, valid, test)
-        self._last_times = None
-        if config.split == "time":
-            self._last_times, self._shares = _cut_by_time(parts["train"], self._shares, folder)
-        self.sizes = {
-            name: share or len(parts.get(name, ())) for name, share in zip(SPLITS, self._shares, strict=True)
-        }
-
-    def chunks(self, part: str, max_rows: int = _PIECE_ROWS) -> Iterator[Chunk]:
-        """The rows of one of the parts, in their original order."""
-        rows = self._parts[part]
-        # What is still to be dealt to the first split, and to the first two.
-        owed = np.cumsum(np.take(self._shares, self._order[:2]))
-        for start in range(0, len(rows), CHUNK_ROWS):
-            table = rows[start : start + CHUNK_ROWS]
-            size = len(table)
-            if part != "train":
-                splits = np.full(size, SPLITS.index(part))
-            elif self._last_times is not None:
-                splits = self._last_times.searchsorted(table[TIME].to_numpy())
-            elif self._seed is None:
-                splits = self._order[owed.searchsorted(np.arange(start, start + size), side="right")]
-            else:
-                dealt = owed * size // (len(rows) - start)
-                owed -= dealt
-                splits = dealt.searchsorted(permutation(size, self._seed, start, 1), side="right")
-            step = min(max_rows, _PIECE_ROWS, _PIECE_BYTES * size // table.nbytes + 1)
-            for first in range(0, size, step):
-                yield Chunk(table.slice(first, step), splits[first : first + step])
-
-
-def _cut_by_time(rows: pa.Table, shares: Shares, folder: Path) -> tuple[np.ndarray, Shares]:
-    """The last times of the first two splits, and the shares nearest to `shares` that part no equal times."""
-    with connect(folder) as engine, (folder / "times").open("wb") as file:
-        engine.register("log", pa.table({"time": rows[TIME]}).to_reader())
-        for batch in engine.sql("FROM log ORDER BY time").to_arrow_reader():
-            file.write(batch["time"].to_numpy().data)
-    times = np.memmap(folder / "times", np.int64, "r")
-
-    def next_cut(cut: int) -> int:
-        return int(times.searchsorted(times[cut], side="right")) if cut < len(times) else cut
-
-    cuts = [len(times)]
-    for split in (2, 1):
-        # Each split that is to have rows keeps a time of its own.
-        least = next_cut(next_cut(0)) if split == 2 and shares[1] else next_cut(0)
-        most = int(times.searchsorted(times[cuts[0] - 1])) if shares[split] else cuts[0]
-        if least > most:
-            raise DataError(
-                "dataset.time has too few distinct values for dataset.split=time, which keeps equal "
-                "times together; give held-out rows as dataset.valid_path and dataset.test_path"
-            )
-        wanted = min(max(sum(shares[:split]), least), most) if shares[split] else most
-        around = (int(times.searchsorted(times[wanted - 1])), next_cut(wanted - 1))
-        cuts.insert(0, min((cut for cut in around if cut >= least), key=lambda cut: abs(cut - wanted)))
-    first, second, total = cuts
-    return np.array(times[[first - 1, second - 1]]), (first, second - first, total - second)
 
 
 class Split:

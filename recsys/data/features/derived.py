@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from recsys.data.arrays import bag_lengths, make_bags
-from recsys.data.errors import warn
-from recsys.data.features.parsing import TIME
+from recsys.data.arrays import bag_lengths, choose_rows, make_bags
+from recsys.data.errors import DataError
+from recsys.data.features.parsing import TIME, given_column
 from recsys.data.features.past import LABEL_STEPS, Past, joint_key
 from recsys.data.features.times import NEAR_1970, SECOND
 from recsys.data.schema import ALL_ROWS, BINARY, FRACTIONS, History, Rate, Schema
@@ -68,38 +68,53 @@ def derived_columns(schema: Schema) -> Iterator[Derived]:
 def derive(columns: Columns, schema: Schema, past: Past) -> dict[str, Any]:
     """From parsed and joined `columns`, of which no label is read. Numbers are float32, and ids hashes."""
     derived: dict[str, Any] = {}
-    if past.end is not None and len(columns[TIME]) and columns[TIME].max() < NEAR_1970 < past.end:
-        warn(
-            f"the times in column {schema.time!r} are decades before the run's, so histories and rates are "
-            f"empty; the model counts them in {schema.time_unit}"
-        )
+    if len(past.bounds):
+        check_times(columns[TIME], schema, past)
     for part in schema.time_features:
         seconds, first, count = _CLOCK[part]
         derived[f"{schema.time}_{part}"] = ((columns[TIME] // (seconds * SECOND) + first) % count).astype(
             "f4"
         )
     for history in schema.histories:
-        if history.name in columns:
-            derived |= {name: columns[name] for name in (history.name, *history.extras)}
-        else:
+        if (given := columns.get(given_column(history.name))) is None:
             derived |= _history(columns, history, past)
+        elif given.all():
+            derived |= {name: columns[name] for name in history.columns}
+        else:
+            stored = _history(columns, history, past)
+            derived |= {name: choose_rows(given > 0, columns[name], own) for name, own in stored.items()}
     for name, _ in schema.attended:
         derived[f"{name}_length"] = bag_lengths(derived[name] if name in derived else columns[name]).astype(
             "f4"
         )
     overall = {lag: _totals(columns, ALL_ROWS, (), lag, past) for lag in {own.lag for own in schema.rates}}
     for rate in schema.rates:
-        derived |= _rates(
-            _totals(columns, rate.name, rate.by, rate.lag, past), overall[rate.lag], rate, schema
-        )
+        totals = _totals(columns, rate.name, rate.by, rate.lag, past)
+        for name, own in _rates(totals, overall[rate.lag], rate, schema).items():
+            derived[name] = np.where(np.isnan(columns[name]), own, columns[name]) if name in columns else own
     return derived
 
 
+def check_times(times: np.ndarray, schema: Schema, past: Past) -> None:
+    """Numbers in another unit than the model's put a time near 1970, or take it from there."""
+    first, last = past.bounds.item(0), past.bounds.item(-1)
+    if first > NEAR_1970:
+        strays = times[times < NEAR_1970]
+    else:
+        strays = times[times > max(NEAR_1970, min(100 * last, 2**63 - 1))]
+    if len(strays):
+        found, end = (np.datetime64(int(own), "ns").astype("M8[D]") for own in (strays[0], last))
+        raise DataError(
+            f"column {schema.time!r} holds a time of {found}, but the model's rows end on {end}; write times "
+            f"as in training, where dataset.time_unit was {schema.time_unit}"
+        )
+
+
 def _earlier(
-    columns: Columns, name: str, by: tuple[str, ...], lag: int, past: Past
+    columns: Columns, name: str, by: tuple[str, ...], lag: int | None, past: Past
 ) -> tuple[np.ndarray, np.ndarray]:
-    times = columns[TIME]
-    return past.timelines[name].earlier(joint_key([columns[key] for key in by], len(times)), times - lag)
+    cutoffs = past.cutoffs(columns[TIME], lag)
+    return past.timelines[name].earlier(joint_key([columns[key] for key in by], len(cutoffs)), cutoffs)
 
 
 def _history(columns: Columns, history: History, past: Past) -> dict[str, Any]:
@@ -113,13 +128,10 @@ def _history(columns: Columns, history: History, past: Past) -> dict[str, Any]:
             ((np.repeat(columns[TIME], lengths) - timeline.times.take(events)) / SECOND).astype("f4")
         )
     parts += list(np.ascontiguousarray(timeline.values.take(events, axis=0).T))
-    return {
-        name: make_bags(lengths, own)
-        for name, own in zip((history.name, *history.extras), parts, strict=True)
-    }
+    return {name: make_bags(lengths, own) for name, own in zip(history.columns, parts, strict=True)}
 
 
-def _totals(columns: Columns, name: str, by: tuple[str, ...], lag: int, past: Past) -> np.ndarray:
+def _totals(columns: Columns, name: str, by: tuple[str, ...], lag: int | None, past: Past) -> np.ndarray:
     """`[1 + 2 * labels, rows]`."""
     starts, stops = _earlier(columns, name, by, lag, past)
     running = past.timelines[name].values
@@ -128,11 +140,12 @@ def _totals(columns: Columns, name: str, by: tuple[str, ...], lag: int, past: Pa
 
 def _rates(own: np.ndarray, overall: np.ndarray, rate: Rate, schema: Schema) -> dict[str, np.ndarray]:
     """How far each label has been above that of all earlier rows. For a new key, that is 0."""
-    rates, rated = {f"{rate.name}_count": own[0]}, schema.rated_labels
+    unit, rated = LABEL_STEPS if schema.weighted_rates else 1, schema.rated_labels
+    rates = {f"{rate.name}_count": own[0] / unit}
     for index, label in enumerate(rate.of):
-        rows, total = own[1 + index], own[1 + len(rate.of) + index] / LABEL_STEPS
+        rows, total = own[1 + index] / unit, own[1 + len(rate.of) + index] / LABEL_STEPS
         at = 1 + rated.index(label)
-        expected = rows * (overall[at + len(rated)] / LABEL_STEPS / np.maximum(overall[at], 1))
+        expected = rows * (overall[at + len(rated)] / LABEL_STEPS / np.maximum(overall[at], 1) * unit)
         if schema.targets[label] in FRACTIONS:
             above = np.log(_odds(total, rows) / _odds(expected, rows))
         else:
@@ -142,4 +155,7 @@ def _rates(own: np.ndarray, overall: np.ndarray, rate: Rate, schema: Schema) -> 
 
 
 def _odds(positives: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    # A repeated row that was taken back from the wrong total can leave one below 0 for a while.
+    rows = np.maximum(rows, 0)
+    positives = np.minimum(np.maximum(positives, 0), rows)
     return (positives + _PRIOR_EVENTS) / (rows - positives + _PRIOR_EVENTS)

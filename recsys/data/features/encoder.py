@@ -5,7 +5,7 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,12 +14,11 @@ import pyarrow as pa
 
 from recsys.config.dataset import NO_GROUP
 from recsys.data.arrays import (
-    MISSING_HASH,
     bag_lengths,
     bag_values,
+    is_placeholder,
     make_bags,
     plain,
-    signed_log,
     vector_values,
     with_prefix,
     without_prefix,
@@ -31,10 +30,14 @@ from recsys.data.features.lookups import Feature, Growth, RawIds, TableLookup, V
 from recsys.data.features.parsing import WEIGHT, parse_rows, weights_column, without_unused_label
 from recsys.data.features.past import Past
 from recsys.data.features.records import EncodedRows, RecordLayout
+from recsys.data.features.repeats import SeenRows
+from recsys.data.features.scaling import Scaling
 from recsys.data.features.side_tables import SideRows, join
 from recsys.data.features.unknown_ids import UnknownIds
 from recsys.data.schema import Schema
 from recsys.tables import Attended
+
+_EXPORTED_ROWS = 4096
 
 
 def dense_columns(schema: Schema) -> dict[str, tuple[str, ...]]:
@@ -49,33 +52,32 @@ def dense_columns(schema: Schema) -> dict[str, tuple[str, ...]]:
 class FeatureEncoder:
     """Turns raw rows into batches, in the same way in training and in prediction.
 
-    A dense value is `(signed_log(x) - dense_mean) / dense_scale`, or 0 when it is missing.
-
     Attributes:
         schema: The raw columns, and how they are read.
         tables: The embedding tables that a model needs. A batch's features come in this order.
+        scaling: That of the dense values.
         label_moments: With `dataset.labels`, each one's mean and deviation over the training rows that have
             it. For `log_regression` they are those of log(1 + y).
         dense_keys: The names of the columns of a batch's `dense`.
         sequences: The lists that are attended to, histories among them.
         side_rows: The rows of each side table, by its name.
         past: The histories and rates, as they stood at the end of the run's rows.
+        seen_rows: The fingerprints of the rows of its runs.
     """
 
     def __init__(
         self,
         schema: Schema,
         tables: Sequence[TableLookup],
-        dense_mean: np.ndarray,
-        dense_scale: np.ndarray,
+        scaling: Scaling,
         row_counts: Mapping[str, np.ndarray] | None = None,
         *,
         label_moments: Mapping[str, tuple[float, float]] | None = None,
         side_rows: Mapping[str, SideRows] | None = None,
         past: Past | None = None,
+        seen_rows: SeenRows | None = None,
     ) -> None:
-        self.schema = schema
-        self.dense_mean, self.dense_scale = dense_mean, dense_scale
+        self.schema, self.scaling, self.seen_rows = schema, scaling, seen_rows or SeenRows()
         self.side_rows, self.past = dict(side_rows or {}), past or Past()
         self._dense_columns = dense_columns(schema)
         self.dense_keys = tuple(key for keys in self._dense_columns.values() for key in keys)
@@ -101,7 +103,6 @@ class FeatureEncoder:
             has_groups=schema.group is not None,
             has_raw_ids=any(isinstance(table, RawIds) for table in tables),
         )
-        self._scalings = {"dense_mean": dense_mean, "dense_scale": dense_scale}
         self._row_counts = row_counts or {
             table.name: np.zeros(table.num_embeddings, np.int64) for table in tables
         }
@@ -162,8 +163,7 @@ class FeatureEncoder:
         for column, keys in self._dense_columns.items():
             at = slice(start, start := start + len(keys))
             values = vector_values(columns[column]).T if column in self.schema.vectors else columns[column]
-            scaled = (signed_log(values) - self.dense_mean[at, None]) / self.dense_scale[at, None]
-            dense[at] = np.where(np.isnan(scaled), 0, scaled)
+            dense[at] = self.scaling.apply(values, at)
         bags, weights = {}, {}
         for feature, table in self._features:
             values = columns[feature.column]
@@ -186,7 +186,7 @@ class FeatureEncoder:
             records["weight"] = columns[WEIGHT]
         if is_labelled and self.layout.has_groups:
             groups = columns[self.schema.group]
-            records["group"] = np.where(groups == MISSING_HASH, NO_GROUP, groups.view(np.int64))
+            records["group"] = np.where(is_placeholder(groups), NO_GROUP, groups.view(np.int64))
         return EncodedRows(records, bags, weights)
 
     def row_counts(self, table_name: str) -> np.ndarray:
@@ -234,18 +234,20 @@ class FeatureEncoder:
     def with_merged_counts(self) -> Self:
         """This encoder with two training counts for each table: of row 0, and of all others together.
 
-        It cannot grow further.
+        It cannot grow further, and keeps only a small sample of its rows' fingerprints.
         """
         tables = [replace(own, growth=None) if isinstance(own, Vocabulary) else own for own in self.tables]
         counts = {name: np.array([own[0], own[1:].sum()]) for name, own in self._row_counts.items()}
-        return self.replaced(tables=tables, row_counts=counts)
+        for own in self.tables:
+            if isinstance(own, Vocabulary):
+                counts[own.name] += [-own.cold_starts, own.cold_starts]
+        seen = replace(self.seen_rows.sampled(_EXPORTED_ROWS), withheld=SeenRows().withheld)
+        return self.replaced(tables=tables, row_counts=counts, seen_rows=seen)
 
     def replaced(self, **changes: Any) -> Self:
         """A copy with other arguments of the constructor."""
-        own: dict[str, Any] = {
-            name: getattr(self, name) for name in ("schema", "tables", "label_moments", "side_rows", "past")
-        }
-        own.update(self._scalings, row_counts=self._row_counts)
+        names = ("schema", "tables", "scaling", "label_moments", "side_rows", "past", "seen_rows")
+        own: dict[str, Any] = {name: getattr(self, name) for name in names} | {"row_counts": self._row_counts}
         return type(self)(**own | changes)
 
     def digest(self) -> str:
@@ -271,8 +273,7 @@ class FeatureEncoder:
             encoder = cls(
                 schema,
                 tables,
-                arrays["dense_mean"],
-                arrays["dense_scale"],
+                Scaling(*(arrays[f"dense_{own.name}"] for own in fields(Scaling))),
                 {table.name: arrays[f"{table.name}.counts"] for table in tables},
                 label_moments={name: (mean, std) for name, (mean, std) in moments.items()},
                 side_rows={
@@ -282,6 +283,7 @@ class FeatureEncoder:
                 past=Past.from_arrays(
                     [own.name for own in schema.timelines], without_prefix("past/", arrays)
                 ),
+                seen_rows=SeenRows.from_arrays(without_prefix("seen/", arrays)),
             )
             # See that the parts fit. A checksum does not say so, and the first release wrote none.
             encoder.encode(pa.table(dict.fromkeys((*schema.outcomes, *schema.inputs), pa.nulls(0))))
@@ -292,7 +294,8 @@ class FeatureEncoder:
         return stored.describe(self.schema, self.tables) | moments
 
     def _fitted_arrays(self) -> dict[str, np.ndarray]:
-        arrays = self._scalings | {f"{table.name}.keys": table.keys for table in self.tables}
+        arrays = with_prefix("dense_", vars(self.scaling)) | with_prefix("seen/", self.seen_rows.arrays())
+        arrays |= {f"{table.name}.keys": table.keys for table in self.tables}
         for name, growth in self.growths.items():
             arrays |= with_prefix(f"{name}.growth/", growth._asdict())
         for at, table in enumerate(self.schema.side_tables):

@@ -1,18 +1,20 @@
 """Fit a feature encoder in one pass over the training rows."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 import torch
 
 from recsys.config.dataset import DatasetSettings
-from recsys.data.arrays import bag_values, permutation, plain, signed_log, vector_values
+from recsys.data.arrays import bag_values, permutation, plain, vector_values
 from recsys.data.errors import DataError
 from recsys.data.features.derived import derived_columns
 from recsys.data.features.encoder import FeatureEncoder, dense_columns
-from recsys.data.features.lookups import Buckets, Feature, HashedIds, RawIds, TableLookup, Vocabulary
+from recsys.data.features.lookups import Buckets, Feature, Growth, HashedIds, RawIds, TableLookup, Vocabulary
+from recsys.data.features.scaling import Fit, Scaling, fit_scaling
 from recsys.data.prefetch import map_ahead
 from recsys.data.schema import Schema, find_column, listed
 from recsys.devices import device_memory, format_bytes
@@ -33,6 +35,61 @@ def fit_encoder(
     """Fit on parsed tables, each with the numbers of its training rows, `rows` in all. No row is counted."""
     groups, raw = group_columns(schema, config), _named_columns(schema, config, "raw")
     counters = {group: IdCounter() for group, hash_rows in groups.items() if hash_rows is None}
+    samples, label_parts = _summarize(chunks, rows, schema, config, counters)
+    names: set[str] = set()
+    tables: list[TableLookup] = []
+    for group, hash_rows in groups.items():
+        features = tuple(Feature(_claim(column, names), column) for column in group)
+        if hash_rows is None:
+            empty = Vocabulary(features[0].name, 1, features, np.empty(0, np.uint64))
+            tables.append(_grown(empty, counters.pop(group), config))
+        else:
+            kind = HashedIds if raw.isdisjoint(group) else RawIds
+            tables.append(kind(features[0].name, hash_rows, features, np.empty(0, np.uint64)))
+
+    def add_buckets(name: str, column: str, edges: np.ndarray) -> None:
+        name = _claim(name, names)
+        tables.append(Buckets(name, len(edges) + 2, (Feature(name, column),), edges))
+
+    for column in schema.dense if config.dense_buckets else ():
+        sample = np.concatenate([numbers[column] for numbers in samples])
+        add_buckets(
+            f"{column}_bucket", column, _bucket_edges(sample[~np.isnan(sample)], config.dense_buckets)
+        )
+    for own in derived_columns(schema):
+        if own.scaling is None or config.dense_buckets:
+            add_buckets(own.name + "_bucket" * bool(own.scaling), own.name, own.edges.astype(np.float32))
+    moments = {
+        name: _merged(name, [part[at] for part in label_parts]) for at, name in enumerate(schema.labels)
+    }
+    return FeatureEncoder(schema, tables, _fit_scaling(samples, schema), label_moments=moments)
+
+
+def refit_encoder(
+    encoder: FeatureEncoder, chunks: Iterable[Share], rows: int, config: DatasetSettings
+) -> FeatureEncoder:
+    """For a model that goes on to train on these rows: with their range of numbers, and any new ids."""
+    growing = [table for table in encoder.tables if config.grow and isinstance(table, Vocabulary)]
+    counters = {table.columns: IdCounter() for table in growing}
+    samples = _summarize(chunks, rows, encoder.schema, config, counters)[0]
+    tables = [
+        _grown(table, counters.pop(table.columns), config)
+        if isinstance(table, Vocabulary) and growing
+        else table
+        for table in encoder.tables
+    ]
+    scaling = encoder.scaling.widened(_fit_scaling(samples, encoder.schema))
+    return encoder.replaced(tables=tables, scaling=scaling, row_counts=None)
+
+
+def _summarize(
+    chunks: Iterable[Share],
+    rows: int,
+    schema: Schema,
+    config: DatasetSettings,
+    counters: dict[tuple[str, ...], "IdCounter"],
+) -> tuple[list[dict[str, np.ndarray]], list[list[Moments]]]:
+    """Fill `counters`, and return each chunk's sample of numbers and its labels' moments."""
     sample_rows = min(
         _SAMPLE_ROWS, _SAMPLE_NUMBERS // max(len(schema.dense) + sum(schema.vectors.values()), 1)
     )
@@ -44,7 +101,7 @@ def fit_encoder(
         sample = own[permutation(len(own), config.seed, index)[: -(-len(own) * sample_rows // rows)]]
         numbers = {column: table[column].to_numpy()[sample, None] for column in schema.dense}
         numbers |= {column: vector_values(plain(table[column]))[sample] for column in schema.vectors}
-        counts = [count_ids((table, own), group, schema) for group in counters]
+        counts = [_count_ids((table, own), group, schema) for group in counters]
         labels = [_moments(table[name].to_numpy()[own], schema.targets[name]) for name in schema.labels]
         return numbers, counts, labels
 
@@ -54,42 +111,41 @@ def fit_encoder(
         label_parts.append(labels)
         for counter, chunk_counts in zip(counters.values(), counts, strict=True):
             counter.add(chunk_counts)
+    return samples, label_parts
 
-    names: set[str] = set()
-    tables: list[TableLookup] = []
-    for group, hash_rows in groups.items():
-        features = tuple(Feature(_claim(column, names), column) for column in group)
-        if hash_rows is None:
-            keys = counters.pop(group).seen_at_least(config.min_count)
-            tables.append(Vocabulary(features[0].name, len(keys) + 1, features, keys))
-        else:
-            kind = HashedIds if raw.isdisjoint(group) else RawIds
-            tables.append(kind(features[0].name, hash_rows, features, np.empty(0, np.uint64)))
 
-    def add_buckets(name: str, column: str, edges: np.ndarray) -> None:
-        name = _claim(name, names)
-        tables.append(Buckets(name, len(edges) + 2, (Feature(name, column),), edges))
+def _grown(earlier: Vocabulary, counter: "IdCounter", config: DatasetSettings) -> Vocabulary:
+    hashes, counts = counter.merged()
+    rows = earlier.rows(hashes)
+    idle = np.ones(len(earlier.keys), np.int32) + (0 if earlier.growth is None else earlier.growth.idle)
+    idle[rows[rows > 0] - 1] = 0
+    kept = idle < (config.forget_after or np.inf)
+    is_new = (rows == 0) & (counts >= config.min_count)
+    new, counts = hashes[is_new], counts[is_new].astype(np.uint64)
+    # Drawn by the hash, since in a file that is sorted by label the first occurrences would all be alike.
+    cold = np.where(counts > 1, (new % np.minimum(counts, 2**31)).astype(np.int32), -1)
 
-    scalings = {}
-    for column in (*schema.dense, *schema.vectors):
-        sample = np.concatenate([numbers[column] for numbers in samples])
-        known = [values[~np.isnan(values)] for values in sample.T]
-        scalings[column] = list(map(_scaling, known))
-        if config.dense_buckets and column not in schema.vectors:
-            add_buckets(f"{column}_bucket", column, _bucket_edges(known[0], config.dense_buckets))
-    for own in derived_columns(schema):
-        if own.scaling is None:
-            add_buckets(own.name, own.name, own.edges.astype(np.float32))
-        else:
-            scalings[own.name] = [own.scaling]
-            if config.dense_buckets:
-                add_buckets(f"{own.name}_bucket", own.name, own.edges.astype(np.float32))
-    ordered = [pair for column in dense_columns(schema) for pair in scalings[column]]
-    mean, scale = (np.array([pair[at] for pair in ordered], np.float64) for at in range(2))
-    moments = {
-        name: _merged(name, [part[at] for part in label_parts]) for at, name in enumerate(schema.labels)
+    keys = np.concatenate([earlier.keys[kept], new])
+    order, old = keys.argsort(kind="stable"), int(kept.sum())
+    growth = Growth(
+        idle=np.pad(idle[kept], (0, len(new)))[order],
+        cold=np.pad(cold, (old, 0), constant_values=-1)[order],
+        totals=np.array([len(new), old, len(kept) - old], np.int64),
+    )
+    return replace(
+        earlier, num_embeddings=len(keys) + 1, keys=keys[order], growth=growth if config.grow else None
+    )
+
+
+def _fit_scaling(samples: list[dict[str, np.ndarray]], schema: Schema) -> Scaling:
+    fits: dict[str, list[Fit]] = {
+        own.name: [(*own.scaling, -np.inf, np.inf, False)] for own in derived_columns(schema) if own.scaling
     }
-    return FeatureEncoder(schema, tables, mean, scale, label_moments=moments)
+    for column in (*schema.dense, *schema.vectors):
+        found = map(fit_scaling, np.concatenate([numbers[column] for numbers in samples]).T)
+        # A side table may lack the keys of any number of rows.
+        fits[column] = [(*own[:4], own[4] and column in schema.inputs) for own in found]
+    return Scaling.of([own for column in dense_columns(schema) for own in fits[column]])
 
 
 def group_columns(schema: Schema, config: DatasetSettings) -> dict[tuple[str, ...], int | None]:
@@ -131,14 +187,6 @@ def _named_columns(schema: Schema, config: DatasetSettings, key: str) -> set[str
     return {find_column(name, schema.id_columns, key) for name in getattr(config, key)}
 
 
-def _scaling(sample: np.ndarray) -> tuple[float, float]:
-    if len(sample) == 0:
-        return 0, 1
-    logs = signed_log(sample)
-    # The deviation of a constant column is rounding error, which must not be divided by.
-    return logs.mean(), logs.std() if logs.min() < logs.max() else 1
-
-
 def _claim(column: str, taken: set[str]) -> str:
     """A distinct name for a feature or table, which must be fit to name a parameter."""
     name = re.sub(r"\W+", "_", column).strip("_") or "column"
@@ -163,18 +211,30 @@ def _merged(label: str, parts: list[Moments]) -> tuple[float, float]:
     return float(mean), float(np.average(variances + (means - mean) ** 2, weights=counts) ** 0.5)
 
 
-def count_ids(share: Share, columns: Iterable[str], schema: Schema) -> HashCounts:
-    """An id must not earn its row by being clicked, which would give the label away.
+def counted_columns(columns: Sequence[str], schema: Schema) -> list[str]:
+    """Those of a table that give an id its row. An id must not earn one by being clicked.
 
-    So histories do not count. In a table with sequences the counts are `[ids, 2]`, with theirs second.
+    That would give the label away, and a list beside single ids may be of earlier clicks, as a history is.
     """
-    (table, rows), sequences = share, dict(schema.sequences)
-    found = {name: _id_hashes(table[name], rows) for name in columns if name in schema.features}
-    hashes, counts = np.unique(np.concatenate([*found.values()]), return_counts=True)
-    if not (in_sequences := [own for name, own in found.items() if name in sequences]):
-        return hashes, counts
-    repeats = np.bincount(hashes.searchsorted(np.concatenate(in_sequences)), minlength=len(hashes))
-    return hashes, np.stack([counts - repeats, repeats], axis=1)
+    singles = [name for name in columns if name in schema.categorical]
+    return singles or [name for name in columns if name in schema.lists]
+
+
+def _count_ids(share: Share, columns: Sequence[str], schema: Schema) -> HashCounts:
+    """In a table with further lists the counts are `[ids, 3]`, with theirs and those of held-out rows."""
+    (table, rows), counted = share, counted_columns(columns, schema)
+    found = [np.concatenate([_id_hashes(table[name], rows) for name in counted])]
+    if not (lists := [name for name in columns if name in schema.lists and name not in counted]):
+        return np.unique(found[0], return_counts=True)
+    others = np.delete(np.arange(len(table)), rows)
+    found += [
+        np.concatenate([_id_hashes(table[name], own) for name in names])
+        for names, own in ((lists, rows), (counted, others))
+    ]
+    hashes = np.unique(np.concatenate(found))
+    return hashes, np.stack(
+        [np.bincount(hashes.searchsorted(own), minlength=len(hashes)) for own in found], 1
+    )
 
 
 def _id_hashes(column: pa.ChunkedArray, rows: np.ndarray) -> np.ndarray:
@@ -204,14 +264,15 @@ class IdCounter:
         if sum(len(hashes) for hashes, _ in self._runs) > 2 * len(self._runs[0][0]):
             self._merge()
 
-    def seen_at_least(self, min_count: int) -> np.ndarray:
-        hashes, counts = self.merged()
-        return hashes[counts >= min_count]
-
     def merged(self) -> HashCounts:
-        """Sequences count only for the ids that no other column has."""
+        """Lists of earlier events count only for the ids that no other column has, in any split."""
         hashes, counts = self._merge()
-        return hashes, counts if counts.ndim == 1 else np.where(counts[:, 0] > 0, counts[:, 0], counts[:, 1])
+        if counts.ndim == 1:
+            return hashes, counts
+        trained, listed, held_out = counts.T
+        return hashes[trained + listed > 0], np.where(trained + held_out > 0, trained, listed)[
+            trained + listed > 0
+        ]
 
     def _merge(self) -> HashCounts:
         hashes, counts = (np.concatenate(parts) for parts in zip(*self._runs, strict=True))

@@ -1,59 +1,14 @@
-"""Vocabularies that take in new ids from run to run, and forget unused ones."""
+"""What a run adds to its vocabularies: the report of it, and the training of the row for ids yet to come."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from recsys.config.dataset import DatasetSettings
 from recsys.data.arrays import bag_lengths, make_bags
 from recsys.data.features.encoder import FeatureEncoder
-from recsys.data.features.fitting import HashCounts, IdCounter, Share, count_ids
-from recsys.data.features.lookups import Growth, Vocabulary
+from recsys.data.features.fitting import counted_columns
 from recsys.data.features.records import EncodedRows
-from recsys.data.prefetch import map_ahead
-
-
-def grow_encoder(
-    encoder: FeatureEncoder, chunks: Iterable[Share], config: DatasetSettings, *, is_first: bool
-) -> FeatureEncoder:
-    """With the ids of these training rows, none of which is counted yet. In a first run they are all new."""
-    counters = {table: IdCounter() for table in encoder.tables if isinstance(table, Vocabulary)}
-
-    def count(share: Share) -> list[HashCounts]:
-        return [count_ids(share, table.columns, encoder.schema) for table in counters]
-
-    for found in map_ahead(count, chunks):
-        for counter, own in zip(counters.values(), found, strict=True):
-            counter.add(own)
-    tables = list(encoder.tables)
-    for at, table in enumerate(tables):
-        if isinstance(table, Vocabulary):
-            earlier = replace(table, keys=table.keys[:0]) if is_first else table
-            tables[at] = _grown(earlier, *counters.pop(table).merged(), config)
-    return encoder.replaced(tables=tables, row_counts=None)
-
-
-def _grown(
-    earlier: Vocabulary, hashes: np.ndarray, counts: np.ndarray, config: DatasetSettings
-) -> Vocabulary:
-    rows = earlier.rows(hashes)
-    idle = np.ones(len(earlier.keys), np.int32) + (0 if earlier.growth is None else earlier.growth.idle)
-    idle[rows[rows > 0] - 1] = 0
-    kept = idle < (config.forget_after or np.inf)
-    is_new = (rows == 0) & (counts >= config.min_count)
-    new, counts = hashes[is_new], counts[is_new].astype(np.uint64)
-    # Drawn by the hash, since in a file that is sorted by label the first occurrences would all be alike.
-    cold = np.where(counts > 1, (new % np.minimum(counts, 2**31)).astype(np.int32), -1)
-
-    keys = np.concatenate([earlier.keys[kept], new])
-    order, old = keys.argsort(kind="stable"), int(kept.sum())
-    growth = Growth(
-        idle=np.pad(idle[kept], (0, len(new)))[order],
-        cold=np.pad(cold, (old, 0), constant_values=-1)[order],
-        totals=np.array([len(new), old, len(kept) - old], np.int64),
-    )
-    return replace(earlier, num_embeddings=len(keys) + 1, keys=keys[order], growth=growth)
 
 
 def turnover(encoder: FeatureEncoder) -> dict[str, dict[str, int]]:
@@ -64,13 +19,11 @@ def turnover(encoder: FeatureEncoder) -> dict[str, dict[str, int]]:
     }
 
 
-def describe_growth(encoder: FeatureEncoder, earlier: FeatureEncoder) -> Iterator[str]:
+def describe_growth(encoder: FeatureEncoder) -> Iterator[str]:
     """A line for each vocabulary."""
     for name, growth in encoder.growths.items():
         new, kept, forgotten = growth.totals
         yield f"table {name} has {new:,} new ids, {kept:,} kept and {forgotten:,} forgotten"
-        if new and not earlier.row_counts(name)[0]:
-            yield f"no run has trained the cold row of {name} yet; a first run with dataset.grow=true does"
 
 
 class ColdStarts:
@@ -78,7 +31,9 @@ class ColdStarts:
 
     def __init__(self, encoder: FeatureEncoder) -> None:
         self._encoder = encoder
-        self._columns = {*encoder.schema.features} - {name for name, _ in encoder.schema.sequences}
+        self._columns = {
+            name for table in encoder.tables for name in counted_columns(table.columns, encoder.schema)
+        }
         # By row: the occurrences that are still to pass before that one. Negative if there is none to come.
         self._waits = {
             name: np.pad(growth.cold, (1, 0), constant_values=-1) for name, growth in encoder.growths.items()

@@ -116,6 +116,11 @@ def _are_named_ids(numbers: np.ndarray, name: str) -> bool:
     return is_id and len(words) <= 2 and bool(numbers.min() >= 1)
 
 
+def names_ids(name: str) -> bool:
+    """Whether a column's name says that it holds ids."""
+    return any(words.fullmatch(_words(name)[-1]) for words in (_ID_WORD, _ENTITY_WORD))
+
+
 def _are_few(fractions: int, count: int) -> bool:
     return fractions == 0 or (count >= _FEWEST_NUMBERS and fractions <= max(count / 200, 1))
 
@@ -133,7 +138,7 @@ def _are_amounts(numbers: np.ndarray, name: str, labels: Sequence[pa.Array]) -> 
     # Times and codes of one width lie close together, far from 0. Long ids are past float64's integers.
     if len(distinct) <= _MOST_LEVELS or distinct[0] > distinct[-1] / 2 or distinct[-1] >= 2**53:
         return False
-    if _ENTITY_WORD.fullmatch(words[-1]) or _ID_WORD.fullmatch(words[-1]):
+    if names_ids(name):
         return False
     if _AMOUNT_WORD.fullmatch(words[-1]) or words[0] in _AMOUNT_PREFIXES:
         return True

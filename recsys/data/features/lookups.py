@@ -71,6 +71,11 @@ class Vocabulary(TableLookup):
 
     growth: Growth | None = None
 
+    @property
+    def cold_starts(self) -> int:
+        """The lookups of known ids that the latest run sent to row 0."""
+        return 0 if self.growth is None else int(np.count_nonzero(self.growth.cold >= 0))
+
     def rows(self, values: np.ndarray) -> np.ndarray:
         if len(self.keys) == 0 or len(values) == 0:
             return np.zeros(len(values), np.int32)

@@ -1,6 +1,6 @@
 """Raw rows in the one form that fitting and encoding take, so that text is worked on once."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -30,7 +30,7 @@ from recsys.data.features.values import (
     read_weights,
     refuse,
 )
-from recsys.data.schema import MAX_BAG_IDS, History, Schema, listed
+from recsys.data.schema import MAX_BAG_IDS, History, Rate, Schema, listed
 
 # Parsed columns that no raw one can be named like, as those names are trimmed.
 WEIGHT, TIME = " weight", " time"
@@ -86,6 +86,8 @@ def parse_rows(rows: pa.Table, schema: Schema) -> pa.Table:
         parsed[name] = _read_vectors(raw[name], name, schema)
     for history in schema.histories:
         parsed |= _read_history(raw, history, schema)
+    for name in filter(raw.__contains__, schema.rate_values):
+        parsed[name] = read_numbers(raw[name], name)
     return pa.table(parsed)
 
 
@@ -105,9 +107,15 @@ def without_unused_label(rows: pa.Table, schema: Schema, *, wanted: bool | None 
     return rows.drop_columns(found) if is_unlabelled else rows
 
 
-def without_histories(rows: pa.Table, schema: Schema) -> pa.Table:
-    """For rows whose histories are built from the log."""
-    return rows.drop_columns(found) if (found := {*schema.history_lists} & {*rows.column_names}) else rows
+def without_timelines(rows: pa.Table, timelines: Iterable[History | Rate]) -> pa.Table:
+    """For rows that get these histories and rates from the log, whatever they bring."""
+    found = {name for own in timelines if own.name for name in own.columns} & {*rows.column_names}
+    return rows.drop_columns(found) if found else rows
+
+
+def given_column(name: str) -> str:
+    """Where parsed rows say whether they bring a history. One that is missing is the stored one."""
+    return f" {name} given"
 
 
 def where_column(name: str) -> str:
@@ -162,6 +170,8 @@ def _read_bags(
             items, weights = _split_pairs(read_ids(items, name), name)
         hashes = _hash_ids(items, name, schema)
     kept = hashes != MISSING_HASH
+    if name in schema.padding:
+        kept &= hashes != _hash_ids(pa.array([schema.padding[name]]), name, schema)
     kept_lengths = _count_by_row(kept, lengths)
     bags = make_bags(kept_lengths, hashes[kept])
     if weight_name is None:
@@ -211,10 +221,19 @@ def _read_history(raw: Mapping[str, pa.Array], history: History, schema: Schema)
     for own in history.extras:
         column = raw[own] if own in raw else pa.nulls(len(lengths), pa.list_(pa.float32()))
         parts[own] = _read_number_lists(column, own, schema, lengths, f"one number for each id in {name!r}")
+    if history.ages:
+        owners, ages = np.arange(len(lengths)).repeat(lengths), parts[history.extras[0]]
+        is_dated = _count_by_row(np.isnan(ages), lengths) == 0
+        oldest_first = np.lexsort((np.where(is_dated[owners], -ages, 0), owners))
+        parts = {own: values[oldest_first] for own, values in parts.items()}
     kept = parts[name] != MISSING_HASH
     newer = np.repeat(_count_by_row(kept, lengths).cumsum(), lengths) - kept.cumsum()
     kept &= newer < history.length
-    return {own: make_bags(_count_by_row(kept, lengths), values[kept]) for own, values in parts.items()}
+    bags = {own: make_bags(_count_by_row(kept, lengths), values[kept]) for own, values in parts.items()}
+    is_missing = pc.is_null(raw[name], nan_is_null=True)
+    if raw[name].type == pa.string():
+        is_missing = pc.or_kleene(is_missing, pc.equal(pc.utf8_trim_whitespace(raw[name]), ""))
+    return bags | {given_column(name): pc.invert(is_missing).cast(pa.uint8())}
 
 
 def _split_pairs(items: pa.StringArray, name: str) -> tuple[pa.Array, pa.Array]:
@@ -265,7 +284,7 @@ def _join_printed_lists(text: pa.StringArray, separator: str) -> pa.StringArray:
     inner = pc.replace_substring_regex(text, r"""^\s*\[\s*['"]?|['"]?\s*\]\s*$""", "")
     forms = {
         r"""(?s)^\s*\[\s*['"].*['"]\s*\]\s*$""": r"""['"](\s*,\s*|\s+)['"]""",
-        r"^\s*\[[^\[\]]*,[^\[\]]*\]\s*$": ",",
+        r"^\s*\[[^\[\]]*,[^\[\]]*\]\s*$": r"\s*,\s*",
         r"^\s*\[[-+.e\d\s]*\]\s*$": r"\s+",
     }
     for form, between in forms.items():

@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import partial
 from typing import Self
 
 import numpy as np
 
 from recsys.data.arrays import find_hashes, mix, with_prefix, without_prefix
 
-# Labels are added up as whole multiples of 1 / LABEL_STEPS. That is exact, so a sum depends neither on the
-# order of its terms nor on the rows of other keys.
+# Labels and weights are added up as whole multiples of 1 / LABEL_STEPS. That is exact, so a sum depends
+# neither on the order of its terms nor on the rows of other keys.
 LABEL_STEPS = 2**20
 ERAS = 4  # What an earlier run left, and then the training, validation and test rows.
 
@@ -36,12 +36,16 @@ class Timeline:
     items: np.ndarray
     values: np.ndarray
 
+    def events_of(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The start and stop of each key's events."""
+        found = find_hashes(self.keys, keys)
+        return self.starts.take(found), self.starts.take(found + 1, mode="clip")
+
     def earlier(self, keys: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The start and stop of each key's events that are strictly earlier than its time."""
+        starts, stops = self.events_of(keys)
         if len(self.keys) == 0:
-            return np.zeros(len(keys), np.int64), np.zeros(len(keys), np.int64)
-        found = find_hashes(self.keys, keys)
-        starts, stops = self.starts.take(found), self.starts.take(found + 1, mode="clip")
+            return starts, stops
         # Rows that come after all of their key's events, as most predictions do, need no search.
         rows = np.flatnonzero((starts < stops) & (self.times.take(stops - 1) >= times))
         if len(rows):
@@ -62,23 +66,28 @@ class Timeline:
 
 @dataclass(frozen=True, eq=False)
 class Past:
-    """What histories and rates are read from.
+    """What histories and rates are read from. Times are int64 nanoseconds.
 
     Attributes:
         timelines: By the name of a history or a rate.
-        marks: `[ERAS]`, uint64: the `time_mark` of each of the run's splits, by its era.
+        bounds: The first time of the first run, and then the last time of each run. Empty with no time.
+        periods: The start of each period of the latest run, and last the time just after its end.
+        marks: `[ERAS]`, uint64: the sum of the fingerprints of each of that run's splits, by its era.
     """
 
     timelines: Mapping[str, Timeline] = field(default_factory=dict)
-    marks: np.ndarray = field(default_factory=lambda: np.zeros(ERAS, np.uint64))
+    bounds: np.ndarray = field(default_factory=partial(np.empty, 0, np.int64))
+    periods: np.ndarray = field(default_factory=partial(np.empty, 0, np.int64))
+    marks: np.ndarray = field(default_factory=partial(np.zeros, ERAS, np.uint64))
 
-    @cached_property
-    def end(self) -> int | None:
-        """The time of the last event."""
-        return max((int(own.times.max()) for own in self.timelines.values() if len(own.times)), default=None)
+    def cutoffs(self, times: np.ndarray, lag: int | None) -> np.ndarray:
+        """A row sees the events before its cutoff. With no `lag`, that is the start of its period."""
+        return (
+            self.periods[self.periods.searchsorted(times, side="right") - 1] if lag is None else times - lag
+        )
 
     def arrays(self) -> dict[str, np.ndarray]:
-        arrays = {"marks": self.marks} if self.timelines else {}
+        arrays = {"bounds": self.bounds, "periods": self.periods, "marks": self.marks}
         for index, name in enumerate(sorted(self.timelines)):
             arrays |= with_prefix(f"{index}.", vars(self.timelines[name]))
         return arrays
@@ -88,7 +97,7 @@ class Past:
         timelines = {
             name: Timeline(**without_prefix(f"{at}.", arrays)) for at, name in enumerate(sorted(names))
         }
-        return cls(timelines, arrays["marks"]) if names else cls()
+        return cls(timelines, arrays["bounds"], arrays["periods"], arrays["marks"])
 
 
 def joint_key(hashes: Sequence[np.ndarray], rows: int) -> np.ndarray:
@@ -97,8 +106,3 @@ def joint_key(hashes: Sequence[np.ndarray], rows: int) -> np.ndarray:
     for own in hashes[1:]:
         key = mix(key) ^ own
     return key
-
-
-def time_mark(times: np.ndarray) -> np.ndarray:
-    """`[1]`, uint64. Its sum over a log's pieces identifies the log, in any order and with any labels."""
-    return mix(times.view(np.uint64)).sum(keepdims=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from recsys.config.dataset import DatasetSettings
 from recsys.data.errors import DataError
@@ -31,6 +32,26 @@ def other_columns(config: DatasetSettings) -> Iterator[tuple[str, str]]:
     return ((setting, name) for setting, name in named.items() if name is not None)
 
 
+def table_columns(config: DatasetSettings) -> list[str]:
+    """Those whose tables a setting tells of, which makes them features."""
+    histories = set(map(name_key, config.histories))
+    return [
+        name
+        for name in chain(config.hashed, config.raw, config.hash_sizes, *config.shared_tables)
+        if name_key(name) not in histories
+    ]
+
+
+def named_columns(config: DatasetSettings) -> set[str]:
+    """The `name_key` of each column that a setting asks for."""
+    roles = (config.label_names, config.dense, config.categorical, config.lists, config.vectors)
+    needed = [name for _, name in (*key_columns(config), *other_columns(config))]
+    needed += [own.of for own in config.histories.values()]
+    return set(
+        map(name_key, chain(needed, table_columns(config), *roles, *config.list_weights, *config.sequences))
+    )
+
+
 def related(schema: Schema, config: DatasetSettings, find: Find) -> Schema:
     """`schema`, which has its labels, with all that `config` builds on its columns but for side tables."""
 
@@ -50,6 +71,9 @@ def related(schema: Schema, config: DatasetSettings, find: Find) -> Schema:
             raise DataError(f"dataset.{setting} names {others[0]!r}, which is not a label")
         return found
 
+    def lag(own: float | None) -> float | None:
+        return config.lag_seconds if own is None else own
+
     histories, rates = [], []
     for name, own in sorted(config.histories.items()):
         at = f"histories.{name}"
@@ -60,11 +84,11 @@ def related(schema: Schema, config: DatasetSettings, find: Find) -> Schema:
         )
         told = where if schema.targets.get(where or "") == BINARY else None  # It is 1 in every event.
         outcomes = labels(own.outcomes, f"{at}.outcomes", told)
-        histories.append(History(name, of, by, where, own.length, own.lag_seconds or 0, own.ages, outcomes))
+        histories.append(History(name, of, by, where, own.length, lag(own.lag_seconds), own.ages, outcomes))
     for name, rate in sorted(config.rates.items()):
         at = f"rates.{name}"
         rates.append(
-            Rate(name, columns(rate.by, f"{at}.by"), labels(rate.of, f"{at}.of"), rate.lag_seconds or 0)
+            Rate(name, columns(rate.by, f"{at}.by"), labels(rate.of, f"{at}.of"), lag(rate.lag_seconds))
         )
     return replace(
         schema,
@@ -120,8 +144,9 @@ def check_relations(schema: Schema, read: Iterable[str], passed_over: Iterable[s
     for name in attended:
         if name in schema.list_weights or attended.count(name) > 1:
             raise DataError(f"dataset.sequences must name {name!r} once, and dataset.list_weights not at all")
-    # Prediction would take a column with a history's name for the history.
-    taken = {*map(name_key, read), *({*map(name_key, passed_over)} & {*map(name_key, schema.history_lists)})}
+    # Prediction would take a column with the name of a history or a rate for that.
+    optional = {*map(name_key, (*schema.history_lists, *schema.rate_values))}
+    taken = {*map(name_key, read), *({*map(name_key, passed_over)} & optional)}
     for name in (*(own.name for own in schema.histories), *(own.name for own in derived_columns(schema))):
         if name_key(name) in taken:
             raise DataError(

@@ -5,40 +5,41 @@ row. A row sees no later era, so that no held-out row reaches a training row, ho
 """
 
 import tempfile
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.arrays import MISSING_HASH, signed_log
+from recsys.data.arrays import MISSING_HASH, is_placeholder, mix, signed_log
 from recsys.data.entries import stage
-from recsys.data.features.parsing import TIME, where_column
-from recsys.data.features.past import ERAS, LABEL_STEPS, Past, Timeline, joint_key, time_mark
-from recsys.data.schema import FRACTIONS, History, Rate, Schema
+from recsys.data.errors import DataError
+from recsys.data.features.derived import check_times
+from recsys.data.features.parsing import TIME, WEIGHT, where_column
+from recsys.data.features.past import ERAS, LABEL_STEPS, Past, Timeline, joint_key
+from recsys.data.features.periods import NEVER, Log, Span
+from recsys.data.features.repeats import ROW, SeenRows, find_repeated
+from recsys.data.schema import ALL_ROWS, FRACTIONS, History, Rate, Schema
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-# Each call starts anew, and yields parsed and joined rows with the era of each.
-Log = Callable[[], Iterable[tuple[pa.Table, np.ndarray]]]
-
 _BATCH_ROWS = 1 << 17
-_LATE_SHARE = 0.1
-_NEVER = np.iinfo(np.int64).max
+_MOST_WEIGHT = 2.0**36  # Totals are int64 multiples of 1 / LABEL_STEPS, and a label's logarithm is below 128.
 
 
 class Replay:
     """A log, after what `stored` knows of the time before it. Its arrays are files in `folder`.
 
-    So that no row counts twice, the log takes the place of what it repeats:
+    No row counts twice. One that `stored` has already is taken out of that, and so counts from its own time.
 
-    - The rows of the stored run, or of one of its splits, follow the same eras as they did in that run.
-    - One with over `_LATE_SHARE` of its rows before the stored end is all that happened from its start on.
-    - Any other is new, with some rows that came late.
+    Args:
+        seen: The rows that `stored` was made of.
+        lagged_only: Replay as a server does: what has no lag stays as it is stored.
+        negative_rates: By era, the share of the first label's negatives that the log kept.
     """
 
     def __init__(
@@ -46,105 +47,149 @@ class Replay:
         log: Log,
         schema: Schema,
         stored: Past,
+        seen: SeenRows,
         engine: "DuckDBPyConnection",
         folder: Path,
+        *,
+        lagged_only: bool = False,
+        negative_rates: Mapping[int, float] | None = None,
     ) -> None:
-        self._log, self._schema, self._stored = log, schema, stored
-        self._engine, self._folder = engine, folder
-        self._first, self._last = np.full(ERAS, _NEVER), np.full(ERAS, -_NEVER)
-        self._marks = np.zeros(ERAS, np.uint64)
-        self._cut = _NEVER  # Stored events from this time on are left out.
-        total = early = 0
+        self._log, self._schema, self._stored, self._span = log, schema, stored, Span.of(log)
+        self._engine, self._folder, self._negative_rates = engine, folder, negative_rates or {}
+        self._timelines = schema.lagged if lagged_only else schema.timelines
+        marks, time_mark = np.zeros(ERAS, np.uint64), np.zeros(1, np.uint64)
         for rows, eras in log():
-            for era in np.unique(eras):
-                times = rows[TIME].to_numpy()[eras == era]
-                self._first[era] = min(self._first[era], times.min())
-                self._last[era] = max(self._last[era], times.max())
-                self._marks[era : era + 1] += time_mark(times)
-                total += len(times)
-                early += 0 if stored.end is None else int(np.count_nonzero(times < stored.end))
-        mark = self._marks.sum()
-        repeated = [1] if stored.marks.sum() == mark else np.flatnonzero(stored.marks == mark).tolist()
-        self._stored_eras = repeated[-1] if repeated else ERAS
-        if not repeated and early > _LATE_SHARE * total:
-            self._cut = self._first.min()
-        self._last[0] = self._first.min()
-        self._events = {own.name: self._stage(own) for own in schema.timelines}
+            if len(stored.bounds):
+                check_times(rows[TIME].to_numpy(), schema, stored)
+            np.add.at(marks, eras, rows[ROW].to_numpy())
+            time_mark += mix(rows[TIME].to_numpy().view(np.uint64)).sum()  # Version 1 marks the times alone.
+        # The latest run's own rows follow what they followed in that run, as does a split that is scored.
+        own_marks, bounds, self._repeated = [marks.sum(), time_mark[0]], stored.bounds, None
+        reruns = np.flatnonzero(np.isin(stored.marks, own_marks) & lagged_only).tolist()
+        self._stored_eras = 1 if stored.marks.sum() in own_marks else min(reruns, default=ERAS)
+        if self._stored_eras < ERAS:
+            bounds = bounds[:-1] if len(bounds) > 2 else bounds[:0]
+        elif self._timelines and len(bounds) and min(self._span.first.values()) <= bounds[-1]:
+            keys = np.concatenate([rows[ROW].to_numpy() for rows, _ in log()])
+            is_early = np.concatenate([rows[TIME].to_numpy() <= bounds[-1] for rows, _ in log()])
+            self._repeated = find_repeated(seen, keys, is_early)
+        periods = stored.periods if lagged_only else self._span.periods(bounds)
+        self._past = Past(stored.timelines, self._span.after(bounds), periods, marks)
+        self._events = {own.name: self._stage(own) for own in self._timelines}
         self._sorted: dict[int, Past] = {}
 
     @property
-    def cuts_a_split(self) -> bool:
-        """Whether the log starts amid one of the stored eras, whose totals cannot be taken apart there."""
-        sides = (
-            ({*np.unique(own.eras[own.times < self._cut])}, {*np.unique(own.eras[own.times >= self._cut])})
-            for own in self._stored.timelines.values()
-        )
-        return any(kept & dropped for kept, dropped in sides)
+    def has_repeats(self) -> bool:
+        return self._stored_eras < ERAS or (self._repeated is not None and bool(self._repeated.any()))
 
     def seen_by(self, era: int) -> Past:
         """For the rows of one era. Its arrays are memory-mapped."""
-        if self._first[era + 1 :].min(initial=_NEVER) >= self._last[era]:
+        later = [first for own, first in self._span.first.items() if own > era]
+        if min(later, default=NEVER) >= self._span.last[era]:
             era = ERAS - 1  # Time alone hides the later eras, so one sort serves them all.
         if era not in self._sorted:
             query = f"SELECT * FROM events WHERE era <= {era}"
-            self._sorted[era] = Past({own.name: self._timeline(own, query) for own in self._schema.timelines})
+            replayed = {own.name: self._timeline(own, query) for own in self._timelines}
+            self._sorted[era] = replace(self._past, timelines={**self._past.timelines, **replayed})
         return self._sorted[era]
 
-    def ending(self, own_files: Collection[int]) -> Past:
+    def ending(self, own_files: Collection[int], forget_after: int | None) -> Past:
         """Just enough to give the same features to any later row, and to the eras that have `own_files`.
 
-        Before an era's horizon, a history needs each key's newest events, and a rate each key's totals.
+        Before a horizon, a history needs each key's newest events, and a rate each key's totals.
         """
-        firsts = [self._first[era] if era in own_files else _NEVER for era in range(ERAS)]
-        ends = [
-            min([self._last[era], *firsts[era + 1 :]]) if self._last[era] > -_NEVER else 0
-            for era in range(ERAS)
-        ]
+        events, ends = "events", self._past.bounds[1:-1]
+        if forget_after is not None and len(ends) >= forget_after:
+            is_recent = f"era > 0 OR time > {ends[-forget_after]}"
+            events = f"(FROM events QUALIFY bool_or({is_recent}) OVER (PARTITION BY key))"
         timelines = {}
-        for own in self._schema.timelines:
-            horizon = f"({[int(end) - own.lag for end in ends]}::BIGINT[])[era + 1]"
-            values = _value_names(own)
+        for own in self._timelines:
+            horizon, values = self._horizon(own, own_files), _value_names(own)
+            group = f"key, if(time < {horizon}, least(era, 1), era), greatest(time, {horizon} - 1)"
             if isinstance(own, History):
                 newest = ", ".join(f"{name} DESC" for name in ("time", *values))
-                query = f"""
-                    SELECT * FROM events QUALIFY time >= {horizon} OR {own.length} >=
-                    row_number() OVER (PARTITION BY key, era, time >= {horizon} ORDER BY {newest})
-                """
+                rank = f"row_number() OVER (PARTITION BY {group} ORDER BY {newest})"
+                query = f"SELECT * FROM {events} QUALIFY time >= {horizon} OR {rank} <= {own.length}"
             else:
                 sums = ", ".join(f"sum({name})::BIGINT AS {name}" for name in values)
-                query = f"""
-                    SELECT key, max(time) AS time, era, {sums} FROM events
-                    GROUP BY key, era, greatest(time, {horizon} - 1)
-                """
+                query = (
+                    f"SELECT key, max(time) AS time, max(era) AS era, {sums} FROM {events} GROUP BY {group}"
+                )
+                query = f"FROM ({query}) WHERE v0 <> 0"
             mapped = self._timeline(own, query)
             timelines[own.name] = Timeline(**{name: array.copy() for name, array in vars(mapped).items()})
-        return Past(timelines, self._marks)
+        return replace(self._past, timelines=timelines)
+
+    def _horizon(self, own: History | Rate, own_files: Collection[int]) -> str:
+        """SQL for an event's horizon: the earliest cutoff of the rows that follow its part of the log."""
+        first, last = self._span.first, self._span.last
+        lags = [rate.lag for rate in self._schema.rates] if own.name == ALL_ROWS else [own.lag]
+
+        def horizon(end: int, *others: int) -> int:
+            # With no lag, the next period begins just after the end.
+            cutoffs = (self._past.cutoffs(np.array([end + (lag is None), *others]), lag) for lag in lags)
+            return max(min(int(own.min()) for own in cutoffs), 1 - NEVER)
+
+        start = min(first.values())
+        cases = [f"WHEN era = 0 THEN {horizon(start, start)}"]
+        # The rows of a held-out file that lie among earlier splits need those event by event.
+        overlaps = [(first[era], max(last[own] for own in last if own < era)) for era in own_files]
+        for end in sorted(last.values()):
+            latest = horizon(end, *(begin for begin, stop in overlaps if begin <= end <= stop))
+            cases.append(f"WHEN time <= {end} THEN {latest}")
+        return f"(CASE {' '.join(cases)} ELSE {latest} END)::BIGINT"
 
     def _stage(self, own: History | Rate) -> Path:
         path = Path(tempfile.mkdtemp(dir=self._folder), "events")
-        stage((_events(rows, eras, own, self._schema) for rows, eras in self._log()), path)
+        stage(self._events_of(own), path)
         return path
+
+    def _events_of(self, own: History | Rate) -> Iterator[pa.Table]:
+        start, total = 0, 0.0
+        for rows, eras in self._log():
+            repeated = np.zeros(len(rows), bool)
+            if self._repeated is not None:
+                repeated = self._repeated[start : (start := start + len(rows))]
+            weights = self._weights(rows, eras)
+            if isinstance(own, Rate) and (total := total + weights.sum()) > _MOST_WEIGHT:
+                raise DataError(
+                    f"dataset.weight adds up to over {_MOST_WEIGHT:.0e}; for rates, scale it down"
+                )
+            yield (events := _events(rows, eras, weights, repeated, own, self._schema))
+            if isinstance(own, Rate) and repeated.any():
+                yield _taken_back(events.filter(events["repeated"]), self._stored.timelines[own.name])
+
+    def _weights(self, rows: pa.Table, eras: np.ndarray) -> np.ndarray:
+        """How many rows of the full log each one stands for."""
+        if not self._schema.weighted_rates:
+            return np.ones(len(rows))
+        rates = np.array([self._negative_rates.get(era, 1.0) for era in range(ERAS)])
+        weights = np.where(rows[self._schema.label].to_numpy() == 0, 1 / rates[eras], 1)
+        return weights if self._schema.weight is None else weights * rows[WEIGHT].to_numpy()
 
     def _inherited(self, own: History | Rate) -> pa.Table:
         stored = self._stored.timelines[own.name]
-        kept = (stored.times < self._cut) & (stored.eras < self._stored_eras)
         if isinstance(own, History):
             values = [stored.items, *stored.values.T]
         else:
             values = list(np.diff(stored.values, axis=0).T)
-        keys = np.repeat(stored.keys, np.diff(stored.starts))
-        return _table(keys, stored.times, np.zeros_like(stored.eras), values, kept)
+        keys, zeros = np.repeat(stored.keys, np.diff(stored.starts)), np.zeros_like(stored.eras)
+        return _table(keys, stored.times, zeros, zeros > 0, values, stored.eras < self._stored_eras)
 
     def _timeline(self, own: History | Rate, query: str) -> Timeline:
         """Of what `query` selects from `events`."""
-        events = "FROM log"
+        events = "SELECT * EXCLUDE repeated FROM log"
         if own.name in self._stored.timelines:
             self._engine.register("inherited", self._inherited(own).to_reader())
-            events += " UNION ALL FROM inherited"
+            events += " UNION ALL SELECT * EXCLUDE repeated FROM inherited"
+            if isinstance(own, History) and self._repeated is not None:
+                events += " ANTI JOIN (FROM log_again WHERE repeated) USING (key, time, v0)"
         # Events at one time are ordered by what they hold, so that a file's order does not matter.
         order = ", ".join(["key", "time", *(_value_names(own) if isinstance(own, History) else ()), "era"])
-        with pa.OSFile(str(self._events[own.name])) as file:
-            self._engine.register("log", pa.ipc.open_stream(file))
+        with ExitStack() as stack:
+            for name in ("log", "log_again"):  # A stream can be read once.
+                file = stack.enter_context(pa.OSFile(str(self._events[own.name])))
+                self._engine.register(name, pa.ipc.open_stream(file))
             ordered = self._engine.sql(f"WITH events AS ({events}) FROM ({query}) ORDER BY {order}")
             folder = Path(tempfile.mkdtemp(dir=self._folder))
             return _write_timeline(ordered.to_arrow_reader(_BATCH_ROWS), own, folder)
@@ -156,31 +201,54 @@ def _value_names(own: History | Rate) -> list[str]:
     ]
 
 
-def _events(rows: pa.Table, eras: np.ndarray, own: History | Rate, schema: Schema) -> pa.Table:
+def _events(
+    rows: pa.Table,
+    eras: np.ndarray,
+    weights: np.ndarray,
+    repeated: np.ndarray,
+    own: History | Rate,
+    schema: Schema,
+) -> pa.Table:
     """Rows that lack an id make no event: all users with no id are not one user."""
     ids = [rows[name].to_numpy() for name in own.by]
     keys, kept = joint_key(ids, len(rows)), np.ones(len(rows), bool)
+    for hashes in ids:
+        kept &= ~is_placeholder(hashes)
     if isinstance(own, History):
-        ids.append(rows[own.of].to_numpy())
-        values = [ids[-1], *(rows[label].to_numpy() for label in own.outcomes)]
+        values = [rows[name].to_numpy() for name in (own.of, *own.outcomes)]
+        kept &= values[0] != MISSING_HASH
         if own.where is not None:
-            kept = rows[own.where if own.where in schema.targets else where_column(own.where)].to_numpy() > 0
+            kept &= rows[own.where if own.where in schema.targets else where_column(own.where)].to_numpy() > 0
     else:
         labels = {label: rows[label].to_numpy() for label in own.of}
-        values = [np.ones(len(rows), np.int8), *((~np.isnan(y)).astype(np.int8) for y in labels.values())]
+        counts = np.rint(weights * (LABEL_STEPS if schema.weighted_rates else 1)).astype(np.int64)
+        values = [counts, *(counts * ~np.isnan(y) for y in labels.values())]
         for label, y in labels.items():
             terms = y if schema.targets[label] in FRACTIONS else signed_log(y)
-            values.append(np.rint(np.nan_to_num(terms) * LABEL_STEPS).astype(np.int32))
-    for hashes in ids:
-        kept &= hashes != MISSING_HASH
-    return _table(keys, rows[TIME].to_numpy(), eras.astype(np.uint8), values, kept)
+            values.append(np.rint(np.nan_to_num(terms) * LABEL_STEPS * weights).astype(np.int64))
+    return _table(keys, rows[TIME].to_numpy(), eras.astype(np.uint8), repeated, values, kept)
+
+
+def _taken_back(events: pa.Table, stored: Timeline) -> pa.Table:
+    """Events that cancel these in a rate's `stored` totals, each of which has the time of its last event."""
+    keys, times, eras, repeated, *values = map(np.asarray, events.columns)
+    holders = stored.earlier(keys, times)[1]
+    is_held = holders < stored.events_of(keys)[1]
+    times = stored.times.take(holders, mode="clip") if is_held.any() else times
+    return _table(keys, times, np.zeros_like(eras), repeated, [-own for own in values], is_held)
 
 
 def _table(
-    keys: np.ndarray, times: np.ndarray, eras: np.ndarray, values: list[np.ndarray], kept: np.ndarray
+    keys: np.ndarray,
+    times: np.ndarray,
+    eras: np.ndarray,
+    repeated: np.ndarray,
+    values: list[np.ndarray],
+    kept: np.ndarray,
 ) -> pa.Table:
     """The names are fixed, so that none of a user's enters a query."""
-    columns = {"key": keys, "time": times, "era": eras} | {f"v{at}": own for at, own in enumerate(values)}
+    columns = {"key": keys, "time": times, "era": eras, "repeated": repeated}
+    columns |= {f"v{at}": own for at, own in enumerate(values)}
     return pa.table({name: own[kept] for name, own in columns.items()})
 
 

@@ -21,13 +21,13 @@ from recsys.data.arrays import (
     hash_text,
     make_bags,
     plain,
-    signed_log,
     vector_values,
 )
 from recsys.data.errors import BadValueError, DataError
 from recsys.data.features.derived import derive
 from recsys.data.features.encoder import FeatureEncoder, dense_columns
 from recsys.data.features.parsing import TIME, parse_rows, weights_column
+from recsys.data.features.side_tables import filled
 from recsys.data.features.values import read_ids
 from recsys.data.schema import MAX_BAG_IDS, Schema, check_column_count, listed
 from recsys.data.sources.memory import as_tables
@@ -134,9 +134,11 @@ class RequestEncoder:
         self._features = [(feature.column, table) for table in encoder.tables for feature in table.members]
         self.feature_columns = tuple(column for column, _ in self._features)
         self.listed = {*schema.lists, *schema.number_lists, *schema.history_lists}
-        self.numeric = {*schema.dense, *schema.number_lists} - {*schema.lists}
+        self.numeric = {*schema.dense, *schema.number_lists, *schema.rate_values} - {*schema.lists}
         self._dense = dense_columns(schema)
-        self._plain_lists = [name for name in schema.lists if name not in schema.list_weights]
+        self._plain_lists = [
+            name for name in schema.lists if name not in {*schema.list_weights, *schema.padding}
+        ]
         # Comparing spellings takes longer than encoding a row, and a client's names seldom change.
         self.match = lru_cache(maxsize=16)(partial(_match, schema))
 
@@ -204,15 +206,15 @@ class RequestEncoder:
     def _add_stored(self, parsed: Parsed, rows: int) -> None:
         """Side tables and derived columns. What follows from the context alone has one row."""
         schema, past = self.schema, self._encoder.past
-        for name, _ in schema.sequences:
-            if isinstance(own := parsed.get(name), Column):
-                parsed[name] = make_bags(_lengths(own), own.values)
+        parsed |= {name: _as_arrow(parsed[name]) for name, _ in schema.sequences if name in parsed}
         for table in schema.side_tables:
             side = self._encoder.side_rows[table.name]
             found = pa.array(side.find(parsed[table.key]))
-            parsed |= {
-                name: _as_parsed(own.take(found)) for name, own in side.columns.items() if name not in parsed
-            }
+            for name, own in side.columns.items():
+                stored = own.take(found)
+                parsed[name] = _as_parsed(
+                    filled(_as_arrow(parsed[name]), stored) if name in parsed else stored
+                )
         if rows == 1 or not schema.timelines:
             parsed |= derive(parsed, schema, past)
             return
@@ -229,8 +231,7 @@ class RequestEncoder:
         for name, keys in self._dense.items():
             values = vector_values(parsed[name]).T if name in schema.vectors else parsed[name]
             numbers[start : (start := start + len(keys))] = values
-        scaled = (signed_log(numbers).T - encoder.dense_mean) / encoder.dense_scale
-        dense = np.where(np.isnan(scaled), 0, scaled).astype(np.float32, order="C")
+        dense = encoder.scaling.apply(numbers).T.astype(np.float32, order="C")
         features: list[Column] = []
         unknown: list[int] = []
         for name, table in self._features:
@@ -251,7 +252,7 @@ def _match(schema: Schema, names: Names, shared: Names) -> tuple[dict[str, str],
     given = (*names, *shared)
     check_column_count(len(given), "the request")
     found = {name: at for name, at in schema.find_columns(given).items() if name not in schema.outcomes}
-    for together in (*schema.list_weights.items(), *((own.name, *own.extras) for own in schema.histories)):
+    for together in (*schema.list_weights.items(), *(own.columns for own in schema.histories)):
         if len({found[name] < len(names) for name in together if name in found}) > 1:
             raise DataError(f"give the columns {listed(together)} all in the context, or all in the rows")
     own = {name: given[at] for name, at in found.items() if at < len(names)}
@@ -278,6 +279,12 @@ def _check_nesting(name: str, cells: Any, is_listed: bool) -> None:
 
 def _as_parsed(column: pa.Array | pa.ChunkedArray) -> Any:
     return plain(column) if pa.types.is_nested(column.type) else column.to_numpy()
+
+
+def _as_arrow(parsed: Any) -> pa.Array:
+    if isinstance(parsed, Column):
+        return make_bags(_lengths(parsed), parsed.values)
+    return pa.array(parsed) if isinstance(parsed, np.ndarray) else parsed
 
 
 def _lengths(lists: Any) -> np.ndarray:

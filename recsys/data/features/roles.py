@@ -29,6 +29,7 @@ from recsys.data.features.relations import (
     other_columns,
     overruled_relations,
     related,
+    table_columns,
 )
 from recsys.data.features.samples import (
     HastyRolesError,
@@ -37,7 +38,6 @@ from recsys.data.features.samples import (
     find_negatives,
     is_ignored,
     sample_tables,
-    table_columns,
 )
 from recsys.data.features.times import find_time_format, is_counter
 from recsys.data.features.values import label_words, positive_words, refuse

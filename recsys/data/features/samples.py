@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 
 import pyarrow as pa
@@ -14,7 +13,7 @@ from recsys.config.dataset import FORM_SETTINGS, TEXT_SETTINGS, DatasetSettings
 from recsys.data.arrays import is_blank, plain
 from recsys.data.errors import DataError
 from recsys.data.features.guessing import fraction_count
-from recsys.data.features.relations import key_columns, other_columns
+from recsys.data.features.relations import named_columns
 from recsys.data.features.values import MISSING_NUMBERS, label_words, positive_words
 from recsys.data.readers.reading import no_rows, open_files, read_files
 from recsys.data.readers.row_file import INDEX_NAME, Findings, folder_values
@@ -126,20 +125,7 @@ def sample_tables(
     paths: Sequence[Path], side_files: Mapping[str, Sequence[Path]], config: DatasetSettings, hasty: bool
 ) -> tuple[Sampler, list[str], list[SideTable]]:
     """The samples, the log's own columns, and the side tables with all of theirs."""
-    groups = (
-        config.label_names,
-        config.dense,
-        config.categorical,
-        config.lists,
-        config.vectors,
-        *config.list_weights,
-    )
-    needed = (name for _, name in (*key_columns(config), *other_columns(config)))
-    named = set(map(name_key, chain(needed, table_columns(config), *groups, *config.sequences)))
-    sampler, label = (
-        Sampler(config, named | {name_key(own.of) for own in config.histories.values()}),
-        config.label_names[0],
-    )
+    sampler, label = Sampler(config, named_columns(config)), config.label_names[0]
     known = as_saved(
         Schema(label, (), tuple(name for name in config.columns if name_key(name) != name_key(label))), config
     )
@@ -149,10 +135,8 @@ def sample_tables(
         setting = f"side_tables.{name}.key"
         if name_key(table.key) in map(name_key, table.ignore):
             raise DataError(f"dataset.side_tables.{name}.ignore must not name its key {table.key!r}")
-        named_columns = tuple(table.columns)
-        form = Schema(
-            "", (), named_columns or (table.key,), headerless_columns=named_columns, form=table.form(config)
-        )
+        names = tuple(table.columns)
+        form = Schema("", (), names or (table.key,), headerless_columns=names, form=table.form(config))
         with naming_side_table(name):
             columns = sampler.add(
                 side_files[name], form, (table.key, setting), hasty=False, ignore=table.ignore
@@ -163,16 +147,6 @@ def sample_tables(
     for name in config.ignore:
         find_column(name, list(dict.fromkeys(sampler.seen)), "ignore")
     return sampler, own, tables
-
-
-def table_columns(config: DatasetSettings) -> list[str]:
-    """Those whose tables a setting tells of, which makes them features."""
-    histories = set(map(name_key, config.histories))
-    return [
-        name
-        for name in chain(config.hashed, config.raw, config.hash_sizes, *config.shared_tables)
-        if name_key(name) not in histories
-    ]
 
 
 def as_saved(schema: Schema, config: DatasetSettings) -> Schema:

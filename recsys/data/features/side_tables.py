@@ -1,6 +1,6 @@
 """The parsed rows of side tables, which are stored with the encoder and joined to other rows by key."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -8,12 +8,15 @@ from typing import Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from recsys.data.arrays import (
     MISSING_HASH,
     bag_lengths,
     bag_values,
+    choose_rows,
     find_hashes,
+    hash_text,
     make_bags,
     make_vectors,
     plain,
@@ -21,12 +24,23 @@ from recsys.data.arrays import (
 )
 from recsys.data.errors import DataError
 from recsys.data.features.parsing import parse_rows
-from recsys.data.features.values import refuse
+from recsys.data.features.repeats import hash_cells, sample_rows
+from recsys.data.features.values import read_ids, refuse
 from recsys.data.readers.reading import Convert, find_row, read_files
 from recsys.data.readers.row_file import Findings
 from recsys.data.schema import Schema, SideTable
 
 _GROWN_BYTES = 1 << 25
+_FEW_SHARE = 0.05
+_SAMPLE_KEYS = 100_000
+_RAW_KEY = " key"
+# Spreadsheets and databases drop or add leading zeros, and change letter case.
+_SPELLINGS: tuple[Callable[[pa.Array], pa.Array], ...] = (
+    lambda keys: pc.replace_substring_regex(keys, r"^0+(\d+)$", r"\1"),
+    pc.utf8_lower,
+    pc.utf8_upper,
+    *(partial(pc.utf8_lpad, width=width, padding="0") for width in range(2, 21)),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +58,15 @@ class SideRows:
     def find(self, hashes: np.ndarray) -> np.ndarray:
         """The row of `columns` for each key."""
         return find_hashes(self.keys, hashes)
+
+    def over(self, earlier: "SideRows") -> Self:
+        """With the rows of `earlier` whose keys it lacks."""
+        keys, first = np.unique(np.concatenate([self.keys, earlier.keys]), return_index=True)
+        rows = np.append(first + (first >= len(self.keys)), len(self.keys))
+        columns = self.columns.items()
+        return type(self)(
+            keys, {name: pa.concat_arrays([own, earlier.columns[name]]).take(rows) for name, own in columns}
+        )
 
     def arrays(self) -> dict[str, np.ndarray]:
         arrays = {"keys": self.keys}
@@ -68,18 +91,29 @@ class SideRows:
 
 
 def read_side_table(
-    paths: Sequence[Path], table: SideTable, own: Schema, check: Convert, findings: Findings
+    paths: Sequence[Path],
+    table: SideTable,
+    own: Schema,
+    check: Convert,
+    findings: Findings,
+    wanted: np.ndarray,
 ) -> SideRows:
-    """`own` is the schema of the table's files. `check` sees the raw rows first."""
+    """
+    Args:
+        own: The schema of the table's files.
+        check: Sees the raw rows first.
+        wanted: The hashes of some of the log's keys, whose spelling the table's are brought into.
+    """
 
     def parse(rows: pa.Table) -> pa.Table:
         parsed = parse_rows(check(rows), own)
         refuse(parsed[table.key].to_numpy() == MISSING_HASH, plain(rows[table.key]), table.key, "a key")
-        return parsed
+        return parsed.append_column(_RAW_KEY, read_ids(plain(rows[table.key]), table.key, own.id_rules))
 
     missing = parse_rows(pa.table({name: pa.nulls(1, pa.string()) for name in own.inputs}), own)
-    rows = pa.concat_tables([*read_files(paths, own, parse, findings), missing])
-    keys = rows[table.key].to_numpy()[:-1]
+    rows = pa.concat_tables(read_files(paths, own, parse, findings))
+    keys = _as_spelled_in(np.unique(wanted), rows[table.key].to_numpy(), plain(rows[_RAW_KEY]))
+    rows = pa.concat_tables([rows.drop_columns(_RAW_KEY), missing])
     order = keys.argsort(kind="stable")
     keys = keys[order]
     if len(repeats := np.flatnonzero(keys[1:] == keys[:-1])):
@@ -93,27 +127,74 @@ def read_side_table(
     return SideRows(keys, {name: plain(rows[name]) for name in sorted(rows.column_names)})
 
 
+def _as_spelled_in(wanted: np.ndarray, hashes: np.ndarray, keys: pa.StringArray) -> np.ndarray:
+    """`hashes`, or those of another spelling of `keys` that matches more, loses none and joins none."""
+    is_found = np.isin(hashes, wanted)
+    if is_found.sum() == min(len(wanted), len(hashes)):
+        return hashes
+    step = len(keys) // _SAMPLE_KEYS + 1
+    sample, best, most = keys[::step], None, is_found[::step].sum()
+    for spell in _SPELLINGS:
+        if (count := np.isin(hash_text(spell(sample)), wanted).sum()) > most:
+            best, most = spell, count
+    spelled = hashes if best is None else hash_text(best(keys))
+    return spelled if (spelled == hashes)[is_found].all() and len(np.unique(spelled)) == len(keys) else hashes
+
+
 def join(parsed: pa.Table, schema: Schema, side_rows: Mapping[str, SideRows]) -> pa.Table:
-    """Add the side tables' columns that `parsed` lacks."""
+    """Add the side tables' values that `parsed` lacks."""
     if not schema.side_tables:
         return parsed
     columns = dict(zip(parsed.column_names, parsed.columns, strict=True))
     for table in schema.side_tables:
         side = side_rows[table.name]
         rows = side.find(np.asarray(columns[table.key]))
-        columns |= {name: own.take(rows) for name, own in side.columns.items() if name not in columns}
+        for name, own in side.columns.items():
+            columns[name] = (
+                filled(plain(columns[name]), own.take(rows)) if name in columns else own.take(rows)
+            )
     return pa.table(dict(sorted(columns.items())))
 
 
-def unjoined_tables(joined: pa.Table, schema: Schema, side_rows: Mapping[str, SideRows]) -> Iterator[str]:
-    """A warning for each side table in which no row finds its key."""
-    for table in schema.side_tables:
-        side = side_rows[table.name]
-        if not any((side.find(keys.to_numpy()) < len(side.keys)).any() for keys in joined[table.key].chunks):
-            yield (
-                f"no id in column {table.key!r} is a key of the side table {table.name}; check that they are "
-                "written alike in both"
-            )
+def filled(given: pa.Array, stored: pa.Array) -> pa.Array:
+    """Cell by cell, so that a row's result does not depend on the columns that other rows bring."""
+    return choose_rows(~_is_missing(given), given, stored)
+
+
+def _is_missing(column: pa.Array) -> np.ndarray:
+    if pa.types.is_large_list(column.type):
+        return bag_lengths(column) == 0
+    if pa.types.is_fixed_size_list(column.type):
+        return np.isnan(vector_values(column)).all(1)
+    values = column.to_numpy()
+    return values == MISSING_HASH if values.dtype == np.uint64 else np.isnan(values)
+
+
+def check_join(joined: pa.Table, table: SideTable, side: SideRows) -> None:
+    """Refuse a table that hardly a row finds its key in, or whose values the log's own would hide."""
+    matched, used = 0, np.zeros(len(side.keys) + 1, bool)
+    for keys in joined[table.key].chunks:
+        used[rows := side.find(keys.to_numpy())] = True
+        matched += int(np.count_nonzero(rows < len(side.keys)))
+    if matched < _FEW_SHARE * len(joined) and used[:-1].mean() < _FEW_SHARE:
+        raise DataError(
+            f"only {matched:,} of {len(joined):,} rows find their {table.key!r} among the "
+            f"{len(side.keys):,} keys of the side table {table.name}; write the keys alike in both, or mend "
+            f"dataset.side_tables.{table.name}.key"
+        )
+    sample = sample_rows(joined)
+    rows = side.find(sample[table.key].to_numpy())
+    for name in table.columns:
+        if name in side.columns:
+            given, stored = plain(sample[name]), side.columns[name].take(rows)
+            known = np.flatnonzero(~_is_missing(stored))
+            differs = (hash_cells(given) != hash_cells(stored))[known]
+            if differs.sum() > _FEW_SHARE * len(known):
+                raise DataError(
+                    f"column {name!r} is in the log and in the side table {table.name}, with other values in "
+                    f"{differs.mean():.0%} of the rows; to keep both, rename one, and to keep the log's, "
+                    f"name it in dataset.side_tables.{table.name}.ignore"
+                )
 
 
 def join_in_pieces(

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,11 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from recsys.data.arrays import without_prefix
+from recsys.data.arrays import with_prefix, without_prefix
 from recsys.data.errors import DataError
 from recsys.data.features.lookups import LOOKUPS, Buckets, Feature, Growth, TableLookup
+from recsys.data.features.past import Past
+from recsys.data.features.repeats import SeenRows
 from recsys.data.schema import Schema
 from recsys.storage import Fields, Format, Manifest, StorageError, atomic_path, conforming, write_text
 
@@ -32,7 +35,7 @@ _FORM_FIELDS = Fields(
 _LATER_FIELDS: dict[str, Any] = {"form": {}, "negatives": (), "padding": {}, "id_rules": 1}
 _LATER_FIELDS |= {"labels": (), "label_kinds": (), "weight": None, "group": None, "keys": ()}
 _LATER_FIELDS |= {"time": None, "time_unit": "s", "time_features": (), "vectors": {}, "sequences": ()}
-_LATER_FIELDS |= {"side_tables": [], "histories": [], "rates": []}
+_LATER_FIELDS |= {"side_tables": [], "histories": [], "rates": [], "weighted_rates": False}
 _ENTRY_FIELDS = {
     "side_tables": Fields("name", "key", "columns"),
     "histories": Fields("name", "of", "by", "where", "length", "lag_seconds", "ages", "outcomes"),
@@ -51,6 +54,23 @@ def _to_version_2(description: Manifest) -> Manifest:
     if (negative := schema.pop("negative", None)) is not None:
         schema["negatives"] = [negative]
     return description | {"schema": schema}
+
+
+def _arrays_to_version_2(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Version 1 had no range for dense values and no fingerprints, and every history and rate had a lag."""
+    unbounded = np.full_like(arrays["dense_mean"], np.inf)
+    times = [own for name, own in arrays.items() if fnmatchcase(name, "past/*.times") and len(own)]
+    bounds = [min(own.min() for own in times), max(own.max() for own in times)] if times else []
+    return {
+        **{
+            "dense_low": -unbounded,
+            "dense_high": unbounded,
+            "dense_required": np.zeros(len(unbounded), bool),
+        },
+        **with_prefix("past/", Past(bounds=np.array(bounds, np.int64)).arrays()),
+        **with_prefix("seen/", SeenRows().arrays()),
+        **arrays,
+    }
 
 
 _FORMAT = Format("feature encoder", "encoder.json", upgrades=(_to_version_2,))
@@ -72,9 +92,16 @@ def reading(folder: Path) -> Iterator[tuple[Manifest, dict[str, np.ndarray]]]:
         description = _FORMAT.read(folder)
         with _FORMAT.interpreting(folder):
             _FORMAT.verify(folder, {"files": {_ARRAYS_FILE: {"sha256": description["arrays_sha256"]}}})
-            yield description, safetensors.numpy.load((folder / _ARRAYS_FILE).read_bytes())
+            arrays = safetensors.numpy.load((folder / _ARRAYS_FILE).read_bytes())
+            yield description, _arrays_to_version_2(arrays) if description["format_version"] == 1 else arrays
     except (StorageError, OSError, safetensors.SafetensorError) as error:
         raise DataError(f"cannot read the feature encoder: {error}") from error
+
+
+def read_schema(folder: Path) -> Schema:
+    """Without loading the arrays."""
+    with _FORMAT.interpreting(folder):
+        return schema_of(_FORMAT.read(folder))
 
 
 def describe(schema: Schema, tables: Sequence[TableLookup]) -> Manifest:

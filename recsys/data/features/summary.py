@@ -17,10 +17,7 @@ from recsys.data.schema import BINARY, Schema
 
 _KEPT_HASHES = 16_384  # Counts above this are estimates, with a standard error under 1%.
 _MOST_WAITING = 32
-_SAMPLE_ROWS, _SAMPLE_BYTES = 10_000, 1 << 26
 _FEWEST_STEPS = 100  # Of float32, within a dense column.
-_GIVEAWAY_AUC = 0.99
-_FEWEST_OF_A_CLASS = 10
 _FEWEST_ROWS = 20
 _FIRST_SERIAL_DATE = 30_000  # A spreadsheet's number for a day in 1982.
 _KINDS_OF_ROW = {"hash": "hashed ", "raw": "raw-id "}
@@ -79,11 +76,9 @@ class Profile:
         self.columns = {name: ColumnProfile() for name in (*schema.dense, *schema.categorical, *schema.lists)}
         self.missing_vectors = dict.fromkeys(schema.vectors, 0)
         self.times: list[int] = []  # The earliest and the latest of each table.
-        self._samples: dict[int, pa.Table] = {}
         self._lock = threading.Lock()
 
-    def add(self, index: int, parsed: pa.Table) -> None:
-        """`index` numbers the tables."""
+    def add(self, parsed: pa.Table) -> None:
         for name, column in self.columns.items():
             hashes, values, missing, longest = self._measure(name, plain(parsed[name]))
             with self._lock:
@@ -91,9 +86,6 @@ class Profile:
                 column.missing += missing
                 column.values += values
                 column.longest = max(column.longest, longest)
-        wanted = min(_SAMPLE_ROWS, _SAMPLE_BYTES * len(parsed) // parsed.nbytes + 1)
-        count = -(-len(parsed) * wanted // self.rows)
-        sample = parsed.take(np.linspace(0, len(parsed) - 1, min(count, len(parsed)), dtype=np.int64))
         labels = {name: parsed[name].to_numpy() for name in self.labelled}
         empty = {name: np.isnan(vector_values(plain(parsed[name]))).all(1) for name in self.missing_vectors}
         with self._lock:
@@ -104,11 +96,6 @@ class Profile:
             for name, own in labels.items():
                 self.labelled[name] += int(np.count_nonzero(~np.isnan(own)))
                 self.label_sums[name] += float(np.nansum(own, dtype=np.float64))
-            self._samples[index] = sample
-
-    def sample(self) -> pa.Table:
-        """Rows from all over the data."""
-        return pa.concat_tables(self._samples[index] for index in sorted(self._samples))
 
     def _measure(self, name: str, column: pa.Array) -> tuple[np.ndarray, int, int, int]:
         """The hashes that count, the number of values, the rows with none, and the most in one row."""
@@ -171,35 +158,20 @@ def _describe(profile: Profile, encoder: FeatureEncoder) -> Iterator[tuple[str, 
         yield rate.name, "running count and rates" if rate.of else "running count", "", "", ""
 
 
-def misleading_columns(profile: Profile, rounded: Sequence[str]) -> Iterator[str]:
+def misleading_columns(profile: Profile, sample: pa.Table, rounded: Sequence[str]) -> Iterator[str]:
     """`rounded` are the dense columns that are known to lose distinct values in float32."""
-    schema, sample = profile.schema, profile.sample()
+    schema = profile.schema
     remedy = "" if schema.criteo else "; leave it out with dataset.ignore"
     binary = [name for name, kind in schema.targets.items() if kind == BINARY]
     for label in binary:
         if (positives := profile.label_sums[label]) in (0, profile.labelled[label]):
             where = f" in column {label!r}" if schema.labels else ""
             yield f"every label{where} is {int(positives > 0)}, so there is nothing to learn"
-    labelled = {label: sample.filter(~np.isnan(sample[label].to_numpy())) for label in binary}
-
-    def giveaway(name: str) -> str | None:
-        for label, rows in labelled.items():
-            clicks = rows[label].to_numpy() > 0
-            if name in schema.lists:
-                clue = _list_leak(rows, name, schema.categorical, clicks)
-            else:
-                clue = "alone it" if _auc_alone(rows[name].to_numpy(), clicks) >= _GIVEAWAY_AUC else None
-            if clue:
-                which = f"the label {label!r}" if schema.labels else "the label"
-                return f"column {name!r} gives {which} away: {clue} predicts it almost perfectly{remedy}"
-        return None
-
     if profile.times:
         # Times that count from the log's own start are near 1970 too, but begin near 0.
         first, last = min(profile.times), max(profile.times)
-        if first >= _FIRST_SERIAL_DATE * TIME_UNITS.get(schema.time_unit, 10**9) and last < min(
-            2 * first, NEAR_1970
-        ):
+        unit = TIME_UNITS.get(schema.time_unit)
+        if unit and first >= _FIRST_SERIAL_DATE * unit and last < min(2 * first, NEAR_1970):
             yield (
                 f"column {schema.time!r} is read as {schema.time_unit} since 1970, which puts it before "
                 "1974; check dataset.time_unit, or write dates like 2024-05-31"
@@ -211,9 +183,7 @@ def misleading_columns(profile: Profile, rounded: Sequence[str]) -> Iterator[str
         if column.values == 0:
             yield f"column {name!r} has no values{remedy}"
         elif name in schema.lists:
-            if leak := giveaway(name):
-                yield leak
-            elif column.longest == 1:
+            if column.longest == 1:
                 yield f"column {name!r} never holds two ids; check dataset.list_separator"
         elif name in schema.categorical and column.distinct >= max(0.97 * profile.rows, _FEWEST_ROWS):
             amounts = "" if schema.criteo else ", or name it in dataset.dense if it holds amounts"
@@ -223,8 +193,6 @@ def misleading_columns(profile: Profile, rounded: Sequence[str]) -> Iterator[str
                 f"column {name!r} has values too close together for float32, which keeps {column.distinct} "
                 "apart; subtract a base from them, such as the earliest time"
             )
-        elif leak := giveaway(name):
-            yield leak
 
 
 def _is_flattened(values: np.ndarray, column: ColumnProfile, is_rounded: bool) -> bool:
@@ -232,41 +200,3 @@ def _is_flattened(values: np.ndarray, column: ColumnProfile, is_rounded: bool) -
     largest = np.abs(values).max(initial=0)
     is_narrow = largest >= 2**24 and np.ptp(values) < largest * _FEWEST_STEPS / 2**24
     return column.distinct < _FEWEST_STEPS and bool(is_rounded or is_narrow)
-
-
-def _list_leak(sample: pa.Table, name: str, singles: Sequence[str], labels: np.ndarray) -> str | None:
-    """What about a list tells the label, as when a history was made after its row's outcome."""
-    bags = plain(sample[name])
-    lengths, items = bag_lengths(bags), np.append(bag_values(bags), MISSING_HASH)
-    ends = lengths.cumsum()
-    first, last = (items[np.where(lengths > 0, at, -1)] for at in (ends - lengths, ends - 1))
-    clues = {"its length": lengths.astype(np.float32), "its first id": first, "its last id": last}
-    rows, known = np.repeat(np.arange(len(lengths)), lengths), np.unique(np.concatenate([first, last]))
-    for other in singles:
-        own = sample[other].to_numpy()
-        if np.isin(own[own != MISSING_HASH], known).any():
-            holds = np.bincount(rows[items[:-1] == own[rows]], minlength=len(own)) > 0
-            for verb, clue in (("ends in", last == own), ("starts with", first == own), ("holds", holds)):
-                clues[f"whether it {verb} the row's own {other!r}"] = clue
-    return next((clue for clue, values in clues.items() if _auc_alone(values, labels) >= _GIVEAWAY_AUC), None)
-
-
-def _auc_alone(values: np.ndarray, labels: np.ndarray) -> float:
-    """How well one column ranks half of the rows: by its own order, or by its click rates in the others."""
-    held_out = np.random.RandomState(0).rand(len(labels)) < 0.5
-    if min(labels[held_out].sum(), (~labels[held_out]).sum()) < _FEWEST_OF_A_CLASS:
-        return 0.5
-    _, codes = np.unique(values, return_inverse=True)
-    clicks, seen = np.bincount(codes, labels & ~held_out), np.bincount(codes, ~held_out)
-    rates = (clicks + labels.mean()) / (seen + 1)
-    by_rate = _auc(rates[codes[held_out]], labels[held_out])
-    if values.dtype.kind != "f":
-        return by_rate
-    by_order = _auc(codes[held_out], labels[held_out])
-    return max(by_rate, by_order, 1 - by_order)
-
-
-def _auc(scores: np.ndarray, labels: np.ndarray) -> float:
-    negatives, positives = np.sort(scores[~labels]), scores[labels]
-    wins = negatives.searchsorted(positives, "left") + negatives.searchsorted(positives, "right")
-    return float(wins.mean() / (2 * len(negatives)))

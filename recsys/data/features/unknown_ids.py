@@ -57,7 +57,7 @@ class UnknownIds:
         """By Good and Turing's estimate: the training ids that have no row, or were seen just once."""
         if table.name not in self._shares:
             counts = self._row_counts[table.name]
-            rowless = counts[0] if isinstance(table, Vocabulary) else 0
+            rowless = counts[0] - table.cold_starts if isinstance(table, Vocabulary) else 0
             if len(counts) == table.num_embeddings:
                 once = int(np.count_nonzero(counts == 1))
             else:  # The fewest that merged counts allow.

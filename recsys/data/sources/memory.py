@@ -6,7 +6,7 @@ import shutil
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -23,6 +23,7 @@ from recsys.data.sources.files import PATH_SETTINGS, SPLIT_PARTS
 
 _GROUP_ROWS = 65_536
 _SPOOLED_FILE = "rows.parquet"
+Unread = Callable[[Sequence[str]], set[str]]
 
 
 class RowsTypeError(DataError, TypeError):
@@ -30,11 +31,17 @@ class RowsTypeError(DataError, TypeError):
 
 
 def locate_rows(
-    rows: Any, *, valid: Any = None, test: Any = None, cache_dir: str | os.PathLike[str] | None = None
+    rows: Any,
+    *,
+    valid: Any = None,
+    test: Any = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    unread: Unread | None = None,
 ) -> dict[str, str]:
     """The settings `path`, `valid_path` and `test_path`, for the rows that are given or declared.
 
     A path stays as it is. Rows in memory are written to the cache, as a Parquet file named by its content.
+    Of the columns that `unread` picks from their names, that file has only the names.
     """
     parts = {"train": rows}
     if _is_from_datasets(rows, "DatasetDict", "IterableDatasetDict"):
@@ -43,7 +50,7 @@ def locate_rows(
         parts = {SPLIT_PARTS[name]: split for name, split in rows.items() if name in SPLIT_PARTS}
     parts |= {part: given for part, given in (("valid", valid), ("test", test)) if given is not None}
     return {
-        PATH_SETTINGS[part]: os.fspath(own if is_path(own) else _spool(own, cache_root(cache_dir)))
+        PATH_SETTINGS[part]: os.fspath(own if is_path(own) else _spool(own, cache_root(cache_dir), unread))
         for part, own in parts.items()
     }
 
@@ -68,28 +75,35 @@ def is_path(rows: object) -> bool:
     return isinstance(rows, str | os.PathLike)
 
 
-def as_tables(rows: Any, *, strict: bool = False) -> Iterator[pa.Table]:
+def as_tables(rows: Any, *, strict: bool = False, unread: Unread | None = None) -> Iterator[pa.Table]:
     """Several tables for a `datasets` data set, which may not fit in memory, and one for anything else.
 
     Args:
         strict: Refuse a column of mixed types, whose role would be a guess. Otherwise it is read as text.
+        unread: Picks the columns to leave empty.
     """
     if _is_from_datasets(rows, "DatasetDict", "IterableDatasetDict"):
         raise DataError(f"give one of the data set's splits: {', '.join(rows)}")
     if _is_from_datasets(rows, "Dataset", "IterableDataset"):
         # Without declared types, `datasets` would infer them from each row alone.
         for group in rows.with_format("arrow" if rows.features else None).iter(_GROUP_ROWS):
-            yield from as_tables(group, strict=strict)
+            yield from as_tables(group, strict=strict, unread=unread)
     elif hasattr(type(rows), "collect_schema"):  # Polars, lazy or not.
         frame = rows.lazy().collect()
         # Arrow would be handed the addresses of Python objects.
         objects = {column.name: column.to_list() for column in frame if column.dtype.is_object()}
-        yield _from_columns({own.name: objects.get(own.name) or own.to_arrow() for own in frame}, strict)
+        yield _from_columns(
+            {own.name: objects.get(own.name) or own.to_arrow() for own in frame}, strict, unread
+        )
     # pandas has the stream interface too, but through it one odd column fails the whole frame.
     elif hasattr(rows, "items"):
-        yield _from_columns(rows, strict)
+        yield _from_columns(rows, strict, unread)
     elif hasattr(rows, "__arrow_c_stream__"):
-        yield rows if isinstance(rows, pa.Table) else pa.table(rows)
+        table = rows if isinstance(rows, pa.Table) else pa.table(rows)
+        for name in unread(table.column_names) if unread else ():
+            for at in table.schema.get_all_field_indices(name):
+                table = table.set_column(at, name, pa.nulls(len(table)))
+        yield table
     else:
         raise RowsTypeError(
             "rows must be a path, a data set, a dict of columns, a DataFrame or an Arrow table, "
@@ -103,18 +117,20 @@ def _is_from_datasets(rows: object, *kinds: str) -> bool:
     return datasets is not None and isinstance(rows, tuple(getattr(datasets, kind) for kind in kinds))
 
 
-def _from_columns(rows: Any, strict: bool) -> pa.Table:
+def _from_columns(rows: Any, strict: bool, unread: Unread | None) -> pa.Table:
     is_frame = hasattr(type(rows), "reset_index")
     if is_frame and (levels := [name for name in rows.index.names if name is not None and name not in rows]):
         rows = rows.reset_index(levels)
     names, columns = [], []
+    empty = unread([str(name) for name, _ in rows.items()]) if unread else ()
     for name, values in rows.items():
         if strict and not isinstance(name, str):
             raise DataError(f"column names must be text, got {name!r}; rename the columns")
         names.append(str(name))
         try:
             names[-1].encode()
-            column = _as_column(names[-1], values, strict)
+            is_empty = name in empty and isinstance(values, Sized)
+            column = pa.nulls(len(values)) if is_empty else _as_column(names[-1], values, strict)
         except UnicodeEncodeError as error:
             raise _not_unicode(names[-1], values, error.object) from None
         columns.append(_restore_integers(column) if is_frame and strict else column)
@@ -166,10 +182,10 @@ def _restore_integers(column: pa.Array) -> pa.Array:
     return column.cast(pa.int64()) if ((values == np.floor(values)) & (abs(values) < 2**53)).all() else column
 
 
-def _spool(rows: Any, cache: Path) -> Path:
+def _spool(rows: Any, cache: Path, unread: Unread | None) -> Path:
     # The name is known only once all is written, and a file with none leaves nothing behind.
     with writing_in(cache), tempfile.TemporaryFile(dir=cache) as file:
-        _write_parquet(as_tables(rows, strict=True), file)
+        _write_parquet(as_tables(rows, strict=True, unread=unread), file)
         file.seek(0)
         entry = cache.absolute() / "rows" / hashlib.file_digest(file, "sha256").hexdigest()[:24]
 

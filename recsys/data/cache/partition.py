@@ -1,0 +1,209 @@
+"""Deal parsed rows into splits, so that no held-out row is one that the model trains on."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recsys.config.dataset import DatasetSettings
+from recsys.data.arrays import find_hashes, mix, permutation
+from recsys.data.errors import DataError
+from recsys.data.features.parsing import TIME
+from recsys.data.features.repeats import ROW, Overlap, SeenRows, has_copies
+from recsys.data.schema import Schema
+from recsys.engine import connect
+
+SPLITS = ("train", "valid", "test")
+TRAIN = 0
+Shares = tuple[int, int, int]
+CHUNK_ROWS = 65_536  # Random splits are drawn chunk by chunk, so changing this changes them.
+# Rows are worked on in smaller pieces, whose columns stay in the processor's cache.
+_PIECE_ROWS = 16_384
+_PIECE_BYTES = 1 << 28
+_LEAST_LEFT = 0.05  # The share of a held-out split that must be left once repeats are taken out.
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Parsed rows, and for each the position of its split in `SPLITS`."""
+
+    table: pa.Table
+    splits: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def rows_of(self, split: int) -> np.ndarray:
+        return np.flatnonzero(self.splits == split)
+
+
+class Partition:
+    """A split with files of its own takes those. The others share the rows of `parts["train"]`.
+
+    Args:
+        seen: Says whether a random split keeps equal rows together, and which rows no held-out split takes.
+        folder: Where it may sort.
+
+    Attributes:
+        sizes: The number of rows in each split.
+    """
+
+    def __init__(
+        self, parts: Mapping[str, pa.Table], config: DatasetSettings, seen: SeenRows, folder: Path
+    ) -> None:
+        self._parts, self._seen, self._seed = parts, seen, config.seed
+        self._order = np.array([0, 2, 1] if config.test_first else [0, 1, 2])
+        log, total = parts["train"], len(parts["train"])
+        valid, test = (
+            0 if name in parts or not fraction else max(round(total * fraction), 1)
+            for name, fraction in (("valid", config.valid_fraction), ("test", config.test_fraction))
+        )
+        if total - valid - test < 1:
+            raise DataError(
+                f"too few rows: of {total}, none is left to train on after {valid} for validation "
+                f"(dataset.valid_fraction) and {test} for testing (dataset.test_fraction)"
+            )
+        self._shares, self._kind = (total - valid - test, valid, test), config.split
+        if self._kind == "auto":
+            # A log of one day, with no finer times, has no order to follow.
+            has_order = TIME in log.column_names and len(set(pc.min_max(log[TIME]).as_py().values())) > 1
+            self._kind = "time" if has_order else "random"
+        self._last_keys = None
+        if self._kind == "time" or (self._kind == "random" and seen.has_copies):
+            keys = pa.chunked_array([self._sort_keys(rows) for rows in log.to_batches()])
+            self._last_keys, self._shares = _cut_sorted(keys, self._shares, folder)
+        sizes = [share or len(parts.get(name, ())) for name, share in zip(SPLITS, self._shares, strict=True)]
+        if len(seen.withheld):
+            counts = [np.bincount(chunk.splits, minlength=len(SPLITS)) for chunk in self.all_chunks()]
+            sizes = np.sum(counts, axis=0).tolist()
+        self.sizes = dict(zip(SPLITS, sizes, strict=True))
+
+    def chunks(self, part: str, max_rows: int = _PIECE_ROWS) -> Iterator[Chunk]:
+        """The rows of one of the parts, in their original order."""
+        rows = self._parts[part]
+        # What is still to be dealt to the first split, and to the first two.
+        owed = np.cumsum(np.take(self._shares, self._order[:2]))
+        for start in range(0, len(rows), CHUNK_ROWS):
+            table = rows[start : start + CHUNK_ROWS]
+            size = len(table)
+            if part != "train":
+                splits = np.full(size, SPLITS.index(part))
+            elif self._last_keys is not None:
+                splits = self._last_keys.searchsorted(self._sort_keys(table))
+            elif self._kind == "ordered":
+                splits = self._order[owed.searchsorted(np.arange(start, start + size), side="right")]
+            else:
+                dealt = owed * size // (len(rows) - start)
+                owed -= dealt
+                splits = dealt.searchsorted(permutation(size, self._seed, start, 1), side="right")
+            if len(withheld := self._seen.withheld):
+                is_free = find_hashes(withheld, table[ROW].to_numpy()) == len(withheld)
+                if part == "train":
+                    splits[~is_free] = TRAIN
+                else:
+                    table, splits = table.filter(is_free), splits[is_free]
+            step = min(max_rows, _PIECE_ROWS, _PIECE_BYTES * size // max(table.nbytes, 1) + 1)
+            for first in range(0, len(table), step):
+                yield Chunk(table.slice(first, step), splits[first : first + step])
+
+    def all_chunks(self) -> Iterator[Chunk]:
+        return (chunk for part in self._parts for chunk in self.chunks(part))
+
+    def columns_of(self, split: int, *names: str) -> Iterator[pa.Table]:
+        chunks = self.chunks(SPLITS[split] if SPLITS[split] in self._parts else "train")
+        return (chunk.table.select(names).filter(chunk.splits == split) for chunk in chunks)
+
+    def fingerprints(self, schema: Schema) -> SeenRows:
+        pieces = ((chunk.table, chunk.splits == TRAIN) for chunk in self.all_chunks())
+        found = SeenRows.of(pieces, sum(self.sizes.values()), schema)
+        return replace(found, has_copies=self._seen.has_copies, withheld=self._seen.withheld)
+
+    def _sort_keys(self, rows: pa.Table | pa.RecordBatch) -> np.ndarray:
+        """Rows with one key go to one split."""
+        if self._kind == "time":
+            return rows[TIME].to_numpy()
+        return mix(rows[ROW].to_numpy() + np.uint64(self._seed % 2**64)).view(np.int64)
+
+
+def _cut_sorted(keys: pa.ChunkedArray, shares: Shares, folder: Path) -> tuple[np.ndarray, Shares]:
+    """The last keys of the first two splits, and the shares nearest to `shares` that part no equal keys."""
+    with connect(folder) as engine, (folder / "keys").open("wb") as file:
+        engine.register("log", pa.table({"key": keys}).to_reader())
+        for batch in engine.sql("FROM log ORDER BY key").to_arrow_reader():
+            file.write(batch["key"].to_numpy().data)
+    ordered = np.memmap(folder / "keys", np.int64, "r")
+
+    def next_cut(cut: int) -> int:
+        return int(ordered.searchsorted(ordered[cut], side="right")) if cut < len(ordered) else cut
+
+    cuts = [len(ordered)]
+    for split in (2, 1):
+        # Each split that is to have rows keeps a key of its own.
+        least = next_cut(next_cut(0)) if split == 2 and shares[1] else next_cut(0)
+        most = int(ordered.searchsorted(ordered[cuts[0] - 1])) if shares[split] else cuts[0]
+        if least > most:
+            raise DataError(
+                "dataset.time has too few distinct values for a split by time, which keeps equal times "
+                "together; give held-out rows as dataset.valid_path and dataset.test_path, or set "
+                "dataset.split=random"
+            )
+        wanted = min(max(sum(shares[:split]), least), most) if shares[split] else most
+        around = (int(ordered.searchsorted(ordered[wanted - 1])), next_cut(wanted - 1))
+        cuts.insert(0, min((cut for cut in around if cut >= least), key=lambda cut: abs(cut - wanted)))
+    first, second, total = cuts
+    return np.array(ordered[[first - 1, second - 1]]), (first, second - first, total - second)
+
+
+def partition_new_rows(
+    parts: Mapping[str, pa.Table], schema: Schema, config: DatasetSettings, earlier: SeenRows, folder: Path
+) -> tuple[Partition, SeenRows, list[str]]:
+    """Also these rows' fingerprints, which hold what it takes to deal them alike again, and warnings."""
+    seen = SeenRows(has_copies=has_copies(parts["train"], schema))
+    partition = Partition(parts, config, seen, folder)
+    seen = partition.fingerprints(schema)
+    withheld, warnings = [seen.withheld], []
+    for split, name in enumerate(SPLITS):
+        for trained, whose in ((seen, "training rows"), (earlier, "rows that the model was trained on")):
+            if split != TRAIN and (repeats := _repeats(partition, split, trained, trained is seen, schema)):
+                keys, count = repeats
+                found = f"{count:,} of the {partition.sizes[name]:,} {name} rows repeat {whose}"
+                if keys is None or count > (1 - _LEAST_LEFT) * partition.sizes[name]:
+                    remedy = "new rows" if trained is earlier else "other rows"
+                    raise DataError(
+                        f"{found}, so their scores would mean nothing; give {remedy} as dataset.{name}_path"
+                        + ("" if name in parts else f", or set dataset.{name}_fraction=0")
+                    )
+                withheld.append(keys)
+                warnings.append(
+                    f"{found}, and so are {'left out' if name in parts else 'trained on instead'}"
+                )
+    if warnings:
+        partition = Partition(
+            parts, config, replace(seen, withheld=np.unique(np.concatenate(withheld))), folder
+        )
+        seen = partition.fingerprints(schema)
+    return partition, seen, warnings
+
+
+def _repeats(
+    partition: Partition, split: int, trained: SeenRows, is_own: bool, schema: Schema
+) -> tuple[np.ndarray | None, int] | None:
+    """If more rows were trained on than by chance: their fingerprints, if known, and their number."""
+    overlap = Overlap(trained, schema)
+    for rows in partition.columns_of(split, ROW, *schema.targets) if len(trained.keys) else ():
+        overlap.add(rows)
+    if not overlap.share:
+        return None
+
+    def keys_of(own: int) -> np.ndarray:
+        return np.concatenate([rows[ROW].to_numpy() for rows in partition.columns_of(own, ROW)])
+
+    held = keys_of(split)
+    if not (is_own or trained.is_complete):
+        return None, round(overlap.share * len(held))
+    # Whatever their labels: to keep the rows whose labels differ would push the scores below the truth.
+    keys = held[np.isin(held, keys_of(TRAIN) if is_own else trained.keys[trained.counts[:, 1] > 0])]
+    return keys, len(keys)

@@ -1,0 +1,120 @@
+"""Parse a dataset's files once, join their side tables, and keep the rows in a mapped file."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from recsys.config.dataset import DatasetSettings
+from recsys.data.entries import stage
+from recsys.data.features.encoder import FeatureEncoder
+from recsys.data.features.fitting import group_columns
+from recsys.data.features.parsing import parse_rows, without_timelines
+from recsys.data.features.repeats import with_fingerprints
+from recsys.data.features.roles import Roles, find_roles, unread_columns
+from recsys.data.features.samples import HastyRolesError, naming_side_table
+from recsys.data.features.side_tables import SideRows, check_join, join_in_pieces, read_side_table
+from recsys.data.prefetch import map_ahead
+from recsys.data.readers.reading import read_files
+from recsys.data.readers.row_file import Findings
+from recsys.data.schema import listed
+from recsys.data.sources import synthetic
+from recsys.data.sources.files import Source
+from recsys.display import progress_bar
+
+Rows = TypeVar("Rows", bound=Sized)
+
+
+class Staged(NamedTuple):
+    roles: Roles
+    side_rows: dict[str, SideRows]
+    parts: dict[str, pa.Table]  # "train", and the held-out splits that have files of their own
+    warnings: list[str]
+
+
+def read_parts(
+    source: Source,
+    config: DatasetSettings,
+    kinds: Mapping[str, str],
+    given: FeatureEncoder | None,
+    folder: Path,
+) -> Staged:
+    """The columns' roles come from their first rows or, if later ones contradict those, from a search."""
+
+    def read(*, hasty: bool) -> Staged:
+        paths, schema = source.files.get("train", []), None if given is None else given.schema
+        roles = find_roles(paths, source.side_files, config, kinds, schema, hasty=hasty)
+        return _read(source, config, roles, given, folder / f"hasty-{hasty}")
+
+    try:
+        return read(hasty=True)
+    except HastyRolesError:
+        return read(hasty=False)
+
+
+def _read(
+    source: Source, config: DatasetSettings, roles: Roles, given: FeatureEncoder | None, prefix: Path
+) -> Staged:
+    schema, findings = roles.schema, Findings()
+    if given is None:
+        group_columns(schema, config)  # A mistyped name is refused before the long read.
+
+    def parse(rows: pa.Table) -> pa.Table:
+        if roles.hasty is not None and unread_columns(findings.names, schema, config):
+            raise HastyRolesError
+        rows = without_timelines(roles.check_guesses(rows), schema.timelines)
+        return with_fingerprints(parse_rows(rows, schema), schema)
+
+    # The other parts' columns do not matter.
+    others = Findings(warnings=findings.warnings)
+    streams: dict[str, Iterator[pa.Table]] = {
+        name: read_files(paths, schema, parse, findings if name == "train" else others)
+        for name, paths in source.files.items()
+    }
+    if source.generated:
+        streams["train"] = map_ahead(parse, map(schema.select, synthetic.generate(*source.generated)))
+    first = next(streams["train"])
+    streams["train"] = chain([first], streams["train"])
+    side_rows, keys = (
+        {} if given is None else dict(given.side_rows),
+        dict(zip(first.column_names, first.columns, strict=True)),
+    )
+    for table in schema.side_tables:
+        if paths := source.side_files.get(table.name):
+            own, stored = (
+                schema.of_side_table(table, config.side_tables[table.name]),
+                side_rows.get(table.name),
+            )
+            wanted = np.concatenate([keys[table.key].to_numpy(), *([stored.keys] if stored else [])])
+            with naming_side_table(table.name):
+                side = read_side_table(
+                    paths, table, own, replace(roles, hasty=None).check_guesses, others, wanted
+                )
+            side_rows[table.name] = side.over(stored) if stored else side
+        keys = dict(side_rows[table.name].columns) | keys
+    parts = {
+        name: stage(
+            join_in_pieces(with_progress(chunks, f"Reading {name}"), schema, side_rows),
+            Path(f"{prefix}-{name}"),
+        )
+        for name, chunks in streams.items()
+    }
+    for table in schema.side_tables if given is None else ():
+        check_join(parts["train"], table, side_rows[table.name])
+    warnings = [*roles.warnings, *findings.warnings.values()]
+    if unread := unread_columns(findings.names, schema, config):
+        warnings.append(
+            f"the model has no feature for {listed(unread)}; train anew, or name it in dataset.ignore"
+        )
+    return Staged(roles, side_rows, parts, warnings)
+
+
+def with_progress(chunks: Iterable[Rows], title: str, rows: int | None = None) -> Iterator[Rows]:
+    with progress_bar(desc=title, total=rows, unit=" rows", unit_scale=True, delay=2) as bar:
+        for chunk in chunks:
+            yield chunk
+            bar.update(len(chunk))

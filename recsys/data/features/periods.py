@@ -1,0 +1,67 @@
+"""The times of a log, and the periods within which a history or rate with no lag stands still."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from recsys.data.features.parsing import TIME
+
+# Each call starts anew, and yields parsed and joined rows with the era of each: 1, 2 or 3, by its split.
+Log = Callable[[], Iterable[tuple[pa.Table, np.ndarray]]]
+
+NEVER = 2**63 - 1
+_DAY = 86_400 * 10**9
+_SAMPLE_ROWS = 1000  # Of each piece.
+_FEWEST_PERIODS, _USUAL_PERIODS, _MOST_PERIODS = 4, 10, 1000
+
+
+@dataclass(frozen=True)
+class Span:
+    """
+    Attributes:
+        first: The first time of each era that has rows.
+        last: Their last, but for strays far after all other rows.
+        start: A time before which there are few rows.
+    """
+
+    first: dict[int, int]
+    last: dict[int, int]
+    start: int
+
+    @classmethod
+    def of(cls, log: Log) -> Self:
+        pieces = (rows[TIME].to_numpy() for rows, _ in log())
+        sample = np.sort(np.concatenate([own[:: len(own) // _SAMPLE_ROWS + 1] for own in pieces]))
+        start, late = (int(sample[at]) for at in (len(sample) // 100, -1 - len(sample) // 100))
+        limit = min(late + max(late - start, _DAY), NEVER)  # A wrong clock must not move the log's end.
+        first: dict[int, int] = {}
+        last: dict[int, int] = {}
+        for rows, eras in log():
+            for era in np.unique(eras).tolist():
+                times = rows[TIME].to_numpy()[eras == era]
+                first[era] = min(first.get(era, NEVER), int(times.min()))
+                last[era] = int(times.max(initial=last.get(era, -NEVER), where=times <= limit))
+        return cls(first, {era: first[era] if own == -NEVER else own for era, own in last.items()}, start)
+
+    def after(self, bounds: np.ndarray) -> np.ndarray:
+        """`Past.bounds`, once this log has been added."""
+        earlier = bounds.tolist() or [min(self.first.values())]
+        return np.array([*earlier, max(earlier[-1], *self.last.values())], np.int64)
+
+    def periods(self, bounds: np.ndarray) -> np.ndarray:
+        """Each held-out split that follows the training rows is one period, as for a model deployed there.
+
+        The training rows are cut into periods as long as the last of those, so what they see is as stale.
+        """
+        trained = self.last[1]
+        ends = sorted({own for own in self.last.values() if own >= trained})
+        length = max(trained - self.start, 1)
+        # Otherwise the held-out rows lie among the training rows, and end after them only by chance.
+        follows = len(ends) > 1 and max(self.first.values()) > self.start + length // 2
+        step = ends[-1] - ends[-2] if follows else length // _USUAL_PERIODS
+        step = max(min(step, length // _FEWEST_PERIODS), length // _MOST_PERIODS, 1)
+        ends += [*range(trained - step, self.start - 1, -step), *bounds[-1:].tolist()]
+        return np.unique([-NEVER, *(end + 1 for end in ends)])
