@@ -23,7 +23,7 @@ def _predict(values: Values) -> None:
     named = None if settings.output is None else Path(settings.output).expanduser()
     predictor = load(named_or_latest(settings.run, "Model"), device=device)
     output, rows, scores = write_predictions(predictor, settings.input, named, settings.form, settings.keep)
-    if predictor.encoder.schema.timelines:
+    if predictor.encoder.schema.lagged:
         metrics = f"none, as no label is read; {sibling_command('evaluate')} replays the log"
     elif scores and (scores.tasks or scores.rows == rows):
         metrics = scores.in_full() if scores.tasks else str(scores)

@@ -81,7 +81,7 @@ class Predictor:
         """
         context = {name: _as_cell(own) for name, own in ({} if context is None else context).items()}
         if not context and (form or not _is_a_request(rows)):
-            outputs = [outputs for outputs, _ in self.outputs(rows, form, labels=False)]
+            outputs = [outputs for outputs, _ in self.outputs(rows, form)]
             return self.model.tasks.predict(torch.cat(outputs)).numpy()
         if is_path(rows) or any(form.values()):
             raise DataError("a context goes with rows in memory, and not with a file or the keys of its form")
@@ -147,17 +147,10 @@ class Predictor:
         """
         metrics = self.model.tasks.metrics(sync_on_compute=False)
         overlap = Overlap(self.encoder.seen_rows, self.encoder.schema)
-        for batch in read_batches(rows, self.encoder, labels=True, form=form, overlap=overlap):
+        for outputs, batch in self.outputs(rows, form, overlap):
             self.require_labels(batch)
-            metrics.update(self.run(batch), batch)
-        scores = metrics.compute().as_dict() | self.synthetic_mark
-        if trained := round(overlap.share * metrics.rows):
-            scores["trained_rows"] = trained
-            warn(
-                f"the model was trained on about {trained:,} of these {metrics.rows:,} rows, so it will "
-                "score worse on new ones"
-            )
-        return scores
+            metrics.update(outputs, batch)
+        return metrics.compute().as_dict() | self.synthetic_mark | overlap.report()
 
     def require_labels(self, batch: Batch) -> None:
         if batch.labels is None:
@@ -179,9 +172,11 @@ class Predictor:
         weights = torch.ones(len(ids)) if bags.weights is None else bags.weights[: len(ids)]
         return batch.dense, ids, bags.lengths.long(), weights
 
-    def outputs(self, rows: Any, form: Mapping[str, Any], *, labels: bool) -> Iterator[tuple[Tensor, Batch]]:
-        """Batch by batch, the tower's outputs on the CPU. A batch has labels if they are wanted and there."""
-        for batch in read_batches(rows, self.encoder, labels=labels, form=form):
+    def outputs(
+        self, rows: Any, form: Mapping[str, Any], overlap: Overlap | None = None
+    ) -> Iterator[tuple[Tensor, Batch]]:
+        """Batch by batch, the tower's outputs on the CPU. With an `overlap`, any labels are read too."""
+        for batch in read_batches(rows, self.encoder, labels=overlap is not None, form=form, overlap=overlap):
             yield self.run(batch), batch
 
     @torch.no_grad()

@@ -17,6 +17,7 @@ import pyarrow.parquet
 
 from recsys.data import DataError
 from recsys.data.arrays import bag_lengths, is_list, make_bags, plain
+from recsys.data.features.repeats import Overlap
 from recsys.data.schema import Schema, listed
 from recsys.data.sources.files import find_files
 from recsys.data.streaming import read_columns
@@ -59,7 +60,9 @@ def write_predictions(
         if output.exists() and any(map(output.samefile, find_files(rows))):
             raise ConfigError(f"output {str(output)!r} is part of the input; name another file")
     metrics, count, as_csv = tasks.metrics(sync_on_compute=False), 0, path.suffix.lower() == ".csv"
-    kept = _KeptColumns(rows, predictor.encoder.schema.with_form(form), keep, as_text=as_csv)
+    encoder = predictor.encoder
+    overlap = Overlap(encoder.seen_rows, encoder.schema)
+    kept = _KeptColumns(rows, encoder.schema.with_form(form), keep, as_text=as_csv)
     predicted = ((name, pa.float32()) for name in predictor.names)
     schema = pa.schema([*kept.schema, *predicted], predictor.synthetic_mark or None)
 
@@ -69,10 +72,8 @@ def write_predictions(
             _open_writer(draft, schema, as_csv=as_csv) as writer,
             progress_bar(desc="Predicting", unit=" rows", unit_scale=True, delay=2) as bar,
         ):
-            # Labels would feed the histories and rates of later rows, which is for evaluation to do.
-            for outputs, batch in predictor.outputs(
-                rows, form, labels=not predictor.encoder.schema.timelines
-            ):
+            # With a lag, labels would feed the histories and rates of later rows, which is for evaluation.
+            for outputs, batch in predictor.outputs(rows, form, None if encoder.schema.lagged else overlap):
                 columns = tasks.predict(outputs).view(len(outputs), len(predictor.names)).T.contiguous()
                 writer.write_table(pa.table([*kept.take(len(outputs)), *columns.numpy()], schema=schema))
                 if batch.labels is not None:
@@ -81,6 +82,7 @@ def write_predictions(
                 bar.update(len(outputs))
 
     path = write_file(path, write, replace=output is not None)
+    overlap.report()
     return path, count, metrics.compute() if metrics.rows else None
 
 

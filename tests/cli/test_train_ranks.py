@@ -86,7 +86,7 @@ def test_kills_at_random_moments_change_nothing(size, kills):
     job, draws = (*settings, "output_dir=killed", "resume=killed"), random.Random(0)
     for attempt in range(kills):
         victim = attempt % size
-        moment = draws.randint(1, 3 if victim else 60)
+        moment = draws.randint(1, 3 if victim else 120)
         exits = run_ranks(size, *job, setup=partial(kill_at_file_operation, moment, "killed", victim))
         assert exits[victim].status == -signal.SIGKILL, exits
     last, *_ = finish_on_ranks(size, *job)

@@ -236,14 +236,15 @@ def test_a_non_finite_value_never_reaches_a_checkpoint(run, monkeypatch, weight)
 
 
 def test_init_from_takes_the_model_and_the_encoder_to_new_rows(run):
-    run(*JOB, "dataset.test_path=rows.csv", "output_dir=monday")
+    run(*JOB, "dataset.test_path=rows.csv", "trainer.epochs=2", "output_dir=monday")
     write_rows("tuesday.csv", 200, first=1000)
     before = files("monday")
     frozen = ("optimizer.lr=0", "optimizer.dense_lr=0", "model.dropout=0.1")
-    run("init_from=monday", "dataset.path=tuesday.csv", *frozen, "output_dir=tuesday")
+    run("init_from=monday", "dataset.path=tuesday.csv", "dataset.grow=false", *frozen, "output_dir=tuesday")
     assert files("monday") == before
     torch.testing.assert_close(weights("tuesday"), weights("monday"), rtol=0, atol=0)
-    assert len({FeatureEncoder.load(f"{day}/model/encoder").digest() for day in ("monday", "tuesday")}) == 1
+    first, second = (FeatureEncoder.load(f"{day}/model/encoder").tables for day in ("monday", "tuesday"))
+    assert [table.keys.tolist() for table in first] == [table.keys.tolist() for table in second]
     assert metrics("tuesday")["test"]["rows"] == 20
     assert [epoch["step"] for epoch in metrics("tuesday")["epochs"]] == [11, 22]
     for argument in ("model.embedding_dim=8", "optimizer=sgd", "dataset.min_count=7"):
@@ -275,7 +276,7 @@ def test_a_run_that_stopped_early_goes_on_only_with_more_patience(run):
 def test_init_from_carries_the_optimizers_state(run, stop_at):
     # One batch holds all the rows, so an epoch after init_from is the second epoch of a longer run.
     settings = (*JOB, "optimizer=adam", "model.dropout=0", "trainer.batch_size=100", "device=cpu")
-    settings += ("trainer.warmup_steps=0",)
+    settings += ("trainer.warmup_steps=0", "dataset.grow=false")
     run(*settings, "trainer.epochs=3", "output_dir=whole")
     run(*settings, "trainer.epochs=1", "output_dir=first")
     later = ("init_from=first", "dataset.path=rows.csv", "trainer.epochs=2", "device=cpu", "output_dir=later")

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.arrays import bag_lengths, find_hashes, mix, plain, vector_values
-from recsys.data.errors import DataError
+from recsys.data.errors import DataError, warn
 from recsys.data.features.parsing import TIME
 from recsys.data.schema import Schema
 
@@ -190,12 +190,13 @@ class Overlap:
     def __init__(self, seen: SeenRows, schema: Schema) -> None:
         self._seen, self._schema = seen, schema
         self._codes = np.zeros(256, np.int64)
-        self._matched = self._unlike = 0
+        self._rows = self._matched = self._unlike = 0
 
     def add(self, rows: pa.Table) -> None:
         seen, keys = self._seen, rows[ROW].to_numpy()
         kept = keys <= np.uint64(seen.bound)
         found, codes = find_hashes(seen.keys, keys[kept]), _label_codes(rows, self._schema)[kept]
+        self._rows += len(rows)
         self._codes += np.bincount(codes, minlength=256)
         matched = np.flatnonzero(found < len(seen.keys))
         matched = matched[seen.counts[found[matched], 1] > 0]
@@ -214,6 +215,16 @@ class Overlap:
         if self._schema.time is None and self._unlike > most_unlike:
             return 0.0
         return min(excess / (rows * (1 - chance)), 1.0)
+
+    def report(self) -> dict[str, int]:
+        """Warn of any such rows, and return what scores say of them."""
+        if not (count := round(self.share * self._rows)):
+            return {}
+        warn(
+            f"the model was trained on about {count:,} of these {self._rows:,} rows, so "
+            "new ones will score worse"
+        )
+        return {"trained_rows": count}
 
 
 def find_repeated(seen: SeenRows, keys: np.ndarray, is_early: np.ndarray) -> np.ndarray:
