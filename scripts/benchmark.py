@@ -11,7 +11,10 @@ from bench.workloads import DROP_IN, MAIN, OTHERS
 
 
 def main() -> None:
-    known, contenders = MAIN | DROP_IN | OTHERS, ["recsys", "fbgemm", "torchrec", "pytorch"]
+    known, contenders = (
+        MAIN | DROP_IN | OTHERS,
+        ["recsys", "fbgemm", "torchrec", "torchrec-triton", "pytorch"],
+    )
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=[*known, "others"], default=[*MAIN, *DROP_IN])
     parser.add_argument("--cases", nargs="+", choices=list(runner.CASES), default=list(runner.CASES))

@@ -16,7 +16,7 @@ def bench(monkeypatch):
     bench = import_module("bench")
     monkeypatch.setattr(bench.timing, "wall_time", lambda call, device: (call(0), 1.0)[1])
     monkeypatch.setattr(
-        bench.runner, "PEER_MODULES", {"fbgemm": "not_installed", "torchrec": "not_installed"}
+        bench.runner, "PEER_MODULES", dict.fromkeys(bench.runner.PEER_MODULES, "not_installed")
     )
     return bench
 
@@ -25,10 +25,10 @@ def test_every_case_runs_and_an_absent_peer_is_reported(bench, tmp_path):
     workloads = {
         name: known.capped(50, 4) for name, known in (bench.workloads.MAIN | bench.workloads.DROP_IN).items()
     }
-    contenders = ["recsys", "fbgemm", "torchrec", "pytorch"]
+    contenders = ["recsys", "fbgemm", "torchrec", "torchrec-triton", "pytorch"]
     rows = list(bench.runner.measure(workloads, list(bench.runner.CASES), contenders, CPU))
     assert {row.case for row in rows if row.contender == "recsys" and row.wall_us} == set(bench.runner.CASES)
-    assert {row.contender for row in rows if row.absent} == {"fbgemm", "torchrec"}
+    assert {row.contender for row in rows if row.absent} == {"fbgemm", "torchrec", "torchrec-triton"}
     assert all(row.error < 1e-5 for row in rows if (row.case, row.contender) == ("forward", "pytorch"))
     assert bench.report.table(rows).count("absent") == sum(row.absent for row in rows)
     bench.chart.draw(tmp_path / "chart.png", [replace(row, gpu_us=1.0) for row in rows])

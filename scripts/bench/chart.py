@@ -6,14 +6,21 @@ from matplotlib.figure import Figure
 
 from bench.runner import Measurement
 
-TITLES = {"step": "lookup + backward + Adagrad", "train": "whole step (recsys: elapsed)"}
-COLOURS = {"recsys": "#1f6fb2", "fbgemm": "#e08a2e", "torchrec": "#8c5aa8"}
+TITLES = {
+    "step": "lookup + backward + Adagrad",
+    "step-fp16": "the same on fp16 tables",
+    "train": "whole step (recsys: elapsed)",
+}
+COLOURS = {"recsys": "#1f6fb2", "fbgemm": "#e08a2e", "torchrec": "#8c5aa8", "torchrec-triton": "#4a9c62"}
 BAR = 0.38
 
 
 def draw(path: Path, rows: list[Measurement]) -> None:
-    """Plain PyTorch is left out: its bars would flatten the others."""
+    """Beside ours stands the fastest peer. Plain PyTorch is left out: its bars would flatten the others."""
     rows = [row for row in rows if row.gpu_us is not None and row.contender in COLOURS]
+    peers = sorted((row for row in rows if row.contender != "recsys"), key=lambda row: -(row.gpu_us or 0))
+    fastest = {(row.workload, row.case): row.contender for row in peers}
+    rows = [row for row in rows if row.contender in ("recsys", fastest.get((row.workload, row.case)))]
     cases = list(dict.fromkeys(row.case for row in rows if row.contender != "recsys"))
     figure = Figure(figsize=(3.1 * max(len(cases), 1), 3.4), layout="constrained")
     legend = {}

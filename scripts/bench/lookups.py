@@ -10,7 +10,7 @@ from bench.workloads import Workload
 from recsys import JaggedBatch, layers
 from recsys.optim import RowWiseAdagrad
 
-LEARNING_RATE = 0.01
+LEARNING_RATE, EPS = 0.01, 1e-8
 
 
 class Job(NamedTuple):
@@ -18,6 +18,11 @@ class Job(NamedTuple):
     workload: Workload
     batches: list[JaggedBatch]
     device: torch.device
+
+    @property
+    def table_dtype(self) -> torch.dtype:
+        """Outputs and their gradients are fp32 either way."""
+        return torch.float16 if self.case.endswith("fp16") else torch.float32
 
 
 class Entry(NamedTuple):
@@ -27,7 +32,7 @@ class Entry(NamedTuple):
 
 def _forward_or_step(job: Job, forward: Callable[[int], Tensor], update: Callable[[], object]) -> Entry:
     infer = torch.no_grad()(forward)
-    if job.case != "step":
+    if job.case == "forward":
         return Entry(infer, lambda: infer(0))
     gradient = job.workload.output_gradient(job.device)
 
@@ -51,7 +56,7 @@ def our_tables(job: Job, **options: Any) -> layers.EmbeddingBagCollection:
 
 
 def ours(job: Job) -> Entry:
-    tables = our_tables(job)
+    tables = our_tables(job, dtype=job.table_dtype, output_dtype=torch.float32)
     optimizer = RowWiseAdagrad(tables.parameters(), lr=LEARNING_RATE)
     return _forward_or_step(job, lambda index: tables(job.batches[index]), optimizer.step)
 
@@ -74,7 +79,8 @@ def fbgemm_tables(job: Job, cache_fraction: float | None = None) -> Any:
         [(rows, job.workload.dim, *where) for rows in job.workload.rows],
         optimizer=tbe.OptimType.EXACT_ROWWISE_ADAGRAD,
         learning_rate=LEARNING_RATE,
-        eps=1e-8,
+        eps=EPS,
+        weights_precision=tbe.SparseType.from_dtype(job.table_dtype),
         bounds_check_mode=tbe.BoundsCheckMode.V2_IGNORE if on_gpu else tbe.BoundsCheckMode.IGNORE,
         embedding_table_index_type=torch.int32,
         embedding_table_offset_type=torch.int32,
@@ -83,12 +89,34 @@ def fbgemm_tables(job: Job, cache_fraction: float | None = None) -> Any:
     )
 
 
-def fbgemm(job: Job) -> Entry:
-    tables = fbgemm_tables(job)
+def _fused_peer(job: Job, tables: Any) -> Entry:
+    """Both peers update their tables in backward."""
     for index, weight in enumerate(tables.split_embedding_weights()):
         job.workload.fill(weight, index)
     inputs = [(batch.values, batch.offsets, batch.weights) for batch in job.batches]
     return _forward_or_step(job, lambda index: tables(*inputs[index]), lambda: None)
+
+
+def fbgemm(job: Job) -> Entry:
+    return _fused_peer(job, fbgemm_tables(job))
+
+
+def torchrec_triton(job: Job) -> Entry:
+    """At its fastest, which is with no bounds check."""
+    from torchrec.distributed.triton_tbe import triton_table_batched_embeddings as tbe
+
+    tables = tbe.TritonTableBatchedEmbeddingBags(
+        [(rows, job.workload.dim) for rows in job.workload.rows],
+        weights_precision=job.table_dtype,
+        learning_rate=LEARNING_RATE,
+        eps=EPS,
+        optimizer=tbe.OptimType.EXACT_ROWWISE_ADAGRAD,
+        device=job.device,
+        bag_size_hints=list(job.workload.bags),
+        enable_triton_tbe_optimizations=True,
+    )
+    tables.bounds_check_mode = tbe.BoundsCheckMode.NONE
+    return _fused_peer(job, tables)
 
 
 def _by_table(batch: JaggedBatch) -> list[tuple[Tensor, Tensor, Tensor | None]]:

@@ -17,20 +17,30 @@ from recsys.torch_private import clear_cublas_workspaces
 
 Contenders = dict[str, Callable[[Job], Entry]]
 
-_LOOKUPS: Contenders = {"recsys": lookups.ours, "fbgemm": lookups.fbgemm, "pytorch": lookups.pytorch}
+_FUSED: Contenders = {
+    "recsys": lookups.ours,
+    "fbgemm": lookups.fbgemm,
+    "torchrec-triton": lookups.torchrec_triton,
+}
+_LOOKUPS: Contenders = _FUSED | {"pytorch": lookups.pytorch}
 _DROP_INS: Contenders = {"recsys": partial(lookups.drop_in, layers), "pytorch": partial(lookups.drop_in, nn)}
 _QUANTIZED: Contenders = {"recsys": quantized.ours, "fbgemm": quantized.fbgemm}
 DROP_IN_CASES = ("bag", "bag-freq", "embedding", "embedding-freq")
 CASES: dict[str, Contenders] = {
     "forward": _LOOKUPS,
     "step": _LOOKUPS,
+    "step-fp16": _FUSED,
     **dict.fromkeys(("int8", "int4"), _QUANTIZED),
     "train": {"recsys": training.ours, "torchrec": training.torchrec},
     **dict.fromkeys(DROP_IN_CASES, _DROP_INS),
 }
-PEER_MODULES = {"fbgemm": "fbgemm_gpu", "torchrec": "torchrec"}
-# Relative error. On a GPU, FBGEMM decodes quantized rows to fp16.
-TOLERANCES = {"int8": 2e-3, "int4": 2e-3, "train": 1e-3}
+PEER_MODULES = {
+    "fbgemm": "fbgemm_gpu",
+    "torchrec": "torchrec",
+    "torchrec-triton": "torchrec.distributed.triton_tbe",
+}
+# Relative error. On a GPU, FBGEMM decodes quantized rows to fp16. Updates to fp16 are rounded at random.
+TOLERANCES = {"step-fp16": 1e-3, "int8": 2e-3, "int4": 2e-3, "train": 1e-3}
 # FBGEMM computes a gradient for per-sample weights even if nobody asks for one.
 UNREQUESTED_KERNEL = "grad_indice_weights"
 
@@ -52,6 +62,12 @@ class Measurement:
 
 def _applies(case: str, name: str, workload: Workload) -> bool:
     return (case in DROP_IN_CASES) == (name in DROP_IN) and (case != "train" or workload.tower is not None)
+
+
+def _can_run(contender: str, device: torch.device) -> bool:
+    if contender == "torchrec-triton" and (device.type != "cuda" or not _can_run("torchrec", device)):
+        return False
+    return contender not in PEER_MODULES or find_spec(PEER_MODULES[contender]) is not None
 
 
 def _jobs(
@@ -109,7 +125,7 @@ def measure(
         expected, floor = None, job.workload.floor_bytes(job.case, job.batches[0])
         for contender in (contender for contender in CASES[job.case] if contender in contenders):
             row = Measurement(name, job.case, contender, floor_us=floor and floor / rate)
-            row.absent = contender in PEER_MODULES and find_spec(PEER_MODULES[contender]) is None
+            row.absent = not _can_run(contender, device)
             if not row.absent:
                 expected = _check_and_time(row, job, expected)
                 rows[name, job.case, contender] = row

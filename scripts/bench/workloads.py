@@ -98,6 +98,7 @@ class Workload:
         return {
             "forward": one_pass + distinct * 4 * self.dim,
             "step": 2 * one_pass + distinct * (12 * self.dim + 8),
+            "step-fp16": 2 * one_pass + distinct * (6 * self.dim + 8),
             "int8": one_pass + distinct * (self.dim + 8),
             "int4": one_pass + distinct * (self.dim // 2 + 4),
         }.get(case)
