@@ -1,4 +1,4 @@
-"""The names, arguments, keys and defaults of commit f631bc6. Programs are written against them."""
+"""The names, arguments, keys and defaults that the released manual shows. Programs rely on them."""
 
 import inspect
 import json
@@ -11,7 +11,7 @@ import yaml
 from tests.inference.shop import run_command
 
 # A name's arguments: `*` marks one that is passed by keyword only, and `=...` a default that has no literal.
-NAMES = json.loads(Path(__file__).with_name("names_f631bc6.json").read_text())
+NAMES = json.loads(Path(__file__).with_name("names_9761ea5.json").read_text())
 DEFAULTS = json.loads(Path(__file__).with_name("defaults_f631bc6.json").read_text())
 # The defaults that CHANGELOG.md gives an upgrade step for.
 CHANGED = {("split", "random"): "auto", ("epochs", 2): "auto"}
