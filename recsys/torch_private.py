@@ -21,6 +21,8 @@ graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph  # type: i
 version_of = attrgetter("_version")  # counts a tensor's in-place changes
 running_ddp = DistributedDataParallel._get_active_ddp_module
 add_each_, multiply_each_ = torch._foreach_add_, torch._foreach_mul_
+# Raises a message unless a bool tensor is true. Unlike `assert`, it stays in an exported program.
+assert_in_graph = torch._assert_async
 # A block in which subclasses of `Tensor` intercept nothing, and so cost nothing.
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 _GLOBAL_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)

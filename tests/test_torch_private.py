@@ -24,6 +24,18 @@ def test_a_constant_function_is_called_only_when_compiling():
     assert model(torch.ones(1)) == model(torch.ones(1))
 
 
+def test_an_assertion_stays_in_an_exported_program():
+    class Checked(torch.nn.Module):
+        def forward(self, x):
+            torch_private.assert_in_graph(x > 0, "not positive")
+            return x + 1
+
+    program = torch.export.export(Checked(), (torch.ones(()),)).module()
+    assert program(torch.ones(())) == 2
+    with pytest.raises(RuntimeError, match="not positive"):
+        program(torch.zeros(()))
+
+
 def test_backward_knows_which_nodes_it_will_reach():
     wanted, other = (torch.ones(1, requires_grad=True) for _ in range(2))
     product, reached = wanted * other, []

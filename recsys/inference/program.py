@@ -18,6 +18,7 @@ from recsys.models.front import core_of
 from recsys.models.towers import ARCHITECTURES
 from recsys.ops.packing import code_bytes, row_bytes
 from recsys.tables import TableSpec
+from recsys.torch_private import assert_in_graph
 
 _BAD_INPUT = "an id is out of its table, the lengths are out of the ids' range, or a table is another model's"
 
@@ -89,7 +90,7 @@ class _Program(nn.Module):
         faults = bad.sum() + ((lengths < 0) | (lengths > num_ids)).sum() + (counts.sum() > num_ids)
         for table, rows in zip(tables, self.table_rows, strict=True):
             faults = faults + (counts.new_full((), table.shape[0]) != rows)
-        torch._assert_async(faults == 0, _BAD_INPUT)
+        assert_in_graph(faults == 0, _BAD_INPUT)
         # ONNX makes an empty range of a negative size, and then reports an index out of its bounds.
         zero = torch.arange(torch.where(faults > 0, -1, 1).item()).index_select(0, counts.new_zeros(1))
         return counts.masked_fill(faults > 0, -2) + zero

@@ -66,8 +66,13 @@ def heartbeat(group: dist.ProcessGroup, timeout: float) -> Iterator[None]:
         raise
     finally:
         leaving.set()
-        beating.join()
-        left.set()
+        try:
+            beating.join()
+        finally:
+            left.set()
+            # A thread that outlived this block could be the last to hold `group`. If it were still
+            # freeing that when Python exits, the process would abort.
+            watching.join()
 
 
 def _give_up(rank: int, timeout: float) -> None:

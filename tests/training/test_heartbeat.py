@@ -1,13 +1,15 @@
 import os
 import signal
+import threading
 import time
+from contextlib import suppress
 from multiprocessing.process import BaseProcess
 from unittest import mock
 
 import pytest
 
 from recsys.errors import ConfigError
-from recsys.training.heartbeat import peer_timeout
+from recsys.training.heartbeat import heartbeat, peer_timeout
 from recsys.training.world import World
 from tests.cli.training_processes import (
     TINY,
@@ -52,6 +54,16 @@ def test_ranks_wait_for_a_busy_one_and_end_when_one_stops_answering(tmp_path, mo
     assert checkpoints("run") == ["step-00000002"]
     finish_on_ranks(2, "resume=run")
     assert len(metrics("run")["epochs"]) == 1
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_no_thread_outlives_the_heartbeat(fails):
+    before = set(threading.enumerate())
+    with mock.patch("torch.distributed.all_reduce"), suppress(KeyError), heartbeat(mock.Mock(), 60):
+        assert len(set(threading.enumerate()) - before) == 2
+        if fails:
+            raise KeyError
+    assert set(threading.enumerate()) <= before
 
 
 @pytest.mark.parametrize("text", ["0", "-1", "nan", "inf", "1min"])
