@@ -57,11 +57,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 if HAS_TRITON and not HAS_GPU:
     # Triton chooses between compiler and interpreter when a kernel is defined, its own library included.
     with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
-        import_module("recsys.kernels.attention")
-        import_module("recsys.ops.triton_backend")
-        import_module("recsys.ops.triton_towers")
-        import_module("recsys.ops.triton_routing")
-        import_module("recsys.ops.triton_directory")
+        import_module("recsys.kernels.id_map.screen")
+        import_module("recsys.ops.embedding.triton")
+        import_module("recsys.ops.dense.triton")
+        import_module("recsys.ops.sharding.triton")
+        import_module("recsys.ops.id_map.triton")
     _speed_up_the_interpreter()
     _mend_the_interpreter()
 

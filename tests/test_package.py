@@ -49,10 +49,10 @@ def test_only_ops_imports_the_kernels_and_they_import_nothing_of_ours():
     """import-linter does not see `kernels/`, which has no `__init__.py`."""
     folders = [path for path in (ROOT / "recsys").iterdir() if path.name not in ("ops", "kernels")]
     above = "".join(path.read_text() for folder in folders for path in folder.rglob("*.py"))
-    without_triton = {"recsys.kernels.arguments", "recsys.kernels.messages"}
+    without_triton = {"recsys.kernels.common.arguments", "recsys.kernels.sharding.messages"}
     assert set(re.findall(r"recsys\.kernels[.\w]*", above)) == without_triton
-    kernels = "".join(path.read_text() for path in (ROOT / "kernels").glob("*.py"))
-    assert not re.findall(r"^\s*(?:from|import) (?:recsys|\.\.)", kernels, re.MULTILINE)
+    kernels = "".join(path.read_text() for path in (ROOT / "kernels").rglob("*.py"))
+    assert not re.findall(r"^\s*(?:from|import) (?:recsys|\.\.\.)", kernels, re.MULTILINE)
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/layers.md", "docs/tables.md"])

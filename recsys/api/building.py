@@ -14,7 +14,7 @@ from recsys.errors import ConfigError
 from recsys.models import Features, NamedTower, Task
 from recsys.models.description import ModelDescription, import_tower
 from recsys.models.front import core_of
-from recsys.ops import backend_name
+from recsys.ops.backends import backend_name
 from recsys.tables import Attended, TableSpec
 from recsys.training.optimizers import Optimizers
 from recsys.training.step import TrainStep, replicate_tower

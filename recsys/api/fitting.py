@@ -32,7 +32,7 @@ from recsys.devices import choose_device, plain_modes
 from recsys.errors import ConfigError, describe_differences
 from recsys.models.description import ModelDescription, name_tower
 from recsys.models.stored import ENCODER_FOLDER, MODEL, SYNTHETIC, write_model
-from recsys.ops import backend_name
+from recsys.ops.backends import backend_name
 from recsys.storage import atomic_path, write_json, write_text
 from recsys.training.averaging import Averaging
 from recsys.training.checkpoint.blocks import Block

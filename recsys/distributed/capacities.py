@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-import recsys.kernels.messages as m
+import recsys.kernels.sharding.messages as m
 from recsys.distributed.ranks import Ranks
 from recsys.distributed.routes import Routes
-from recsys.kernels.arguments import MOST_IDS
+from recsys.kernels.common.arguments import MOST_IDS
 
 Headers = Sequence[Sequence[int]]  # by word, then by rank
 # Room is given up when the largest batch has this many times fewer ids than the one it was made for.

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from recsys.distributed.placement import Placement
-from recsys.kernels.messages import shared_requests
+from recsys.kernels.sharding.messages import shared_requests
 from recsys.tables import SLOTS, TableSpec
 
 # Numbers of state for each weight, and for each row.

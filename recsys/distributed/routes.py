@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from recsys.distributed.placement import Placement
-from recsys.kernels.arguments import index_dtype
-from recsys.kernels.messages import COLUMNS, REPLICAS, ROWS, WHOLE, BlockMaps, RowMaps, Source
+from recsys.kernels.common.arguments import index_dtype
+from recsys.kernels.sharding.messages import COLUMNS, REPLICAS, ROWS, WHOLE, BlockMaps, RowMaps, Source
 from recsys.tables import MODES
 
 WIDEST_ALIGNMENT = 8

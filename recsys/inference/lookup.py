@@ -14,8 +14,8 @@ from torch import Tensor
 
 from recsys.data.features.request import Column, joined_weights
 from recsys.layers import Embeddings, JaggedVectors, QuantizedEmbeddingBagCollection
+from recsys.ops.embedding.torch_pooling import max_bags, packed_bags, sum_bags
 from recsys.ops.layout import Table
-from recsys.ops.torch_pooling import max_bags, packed_bags, sum_bags
 
 
 class _Kind(NamedTuple):

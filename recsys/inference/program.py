@@ -16,7 +16,7 @@ from recsys.layers import Embeddings, JaggedVectors, QuantizedEmbeddingBagCollec
 from recsys.models import ClickModel
 from recsys.models.front import core_of
 from recsys.models.towers import ARCHITECTURES
-from recsys.ops.packing import code_bytes, row_bytes
+from recsys.ops.embedding.packing import code_bytes, row_bytes
 from recsys.tables import TableSpec
 from recsys.torch_private import assert_in_graph
 

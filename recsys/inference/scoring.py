@@ -19,7 +19,7 @@ from recsys.layers import EmbeddingBagCollection
 from recsys.models import DLRM, ClickModel
 from recsys.models.front import core_of
 from recsys.models.towers import ARCHITECTURES
-from recsys.ops import backend_name
+from recsys.ops.backends import backend_name
 
 _MOST_IDS = 2**18  # In one call of the model. A short request may repeat a long context in many rows.
 

@@ -20,7 +20,7 @@ from recsys.jagged import JaggedBatch
 from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
 from recsys.metrics.scores import FIGURES, Scores
 from recsys.models import ClickModel
-from recsys.ops import packing
+from recsys.ops.embedding import packing
 from recsys.storage import conforming
 from recsys.tables import TableSpec
 

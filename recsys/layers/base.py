@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from recsys.distributed.ddp import refuse_unaveraged_tables
 from recsys.distributed.placement import Placement
 from recsys.distributed.ranks import Ranks
-from recsys.kernels.arguments import Bags, compute_dtype
-from recsys.ops import autograd, custom_ops, passes
-from recsys.ops.cache import Cache
+from recsys.kernels.common.arguments import Bags, compute_dtype
+from recsys.ops.embedding import autograd, custom_ops, passes
+from recsys.ops.embedding.pending import PendingGradients, Record
 from recsys.ops.faults import raise_before_reading, raise_reported
+from recsys.ops.id_map.cache import Cache
+from recsys.ops.id_map.rows import Found, Plane
 from recsys.ops.layout import Layout
-from recsys.ops.pending import PendingGradients, Record
-from recsys.ops.rows import Found, Plane
 from recsys.torch_private import as_plain_tensors, outside_the_graph
 
 STAND_IN = "_pending_gradients"

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from recsys.distributed.ranks import Ranks
-from recsys.kernels.arguments import compute_dtype
+from recsys.kernels.common.arguments import compute_dtype
 from recsys.layers.base import Holding, find_holdings, pending_records
 from recsys.ops.backends import backend_for
-from recsys.ops.pending import Record
+from recsys.ops.embedding.pending import Record
 from recsys.torch_private import as_plain_tensors, multiply_each_, outside_the_graph
 
 

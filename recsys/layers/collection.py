@@ -13,11 +13,11 @@ from recsys.layers.base import TableSet, is_fused
 from recsys.layers.initialization import Initializer, draw_seed, initialize, initialize_raw, uniform_by_rows
 from recsys.layers.interop import refuse_averaging_raw_ids
 from recsys.layers.staged import StagedTables
-from recsys.ops.cache import Cache
-from recsys.ops.host_memory import host_zeros
+from recsys.ops.embedding.passes import check_dtype
+from recsys.ops.id_map.cache import Cache
+from recsys.ops.id_map.host_memory import host_zeros
+from recsys.ops.id_map.raw_ids import RawIds
 from recsys.ops.layout import Layout, Table, layout_of
-from recsys.ops.passes import check_dtype
-from recsys.ops.raw_ids import RawIds
 from recsys.tables import TableSpec, check_specs
 from recsys.torch_private import as_plain_tensors
 

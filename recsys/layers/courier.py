@@ -9,20 +9,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import recsys.kernels.messages as m
+import recsys.kernels.sharding.messages as m
 from recsys.distributed.capacities import Capacities, Headers
 from recsys.distributed.placement import Placement
 from recsys.distributed.ranks import INPUT_ERRORS, Ranks
 from recsys.distributed.routes import Routes
-from recsys.kernels.arguments import Bags, FaultLine
-from recsys.kernels.messages import Message
+from recsys.kernels.common.arguments import Bags, FaultLine
+from recsys.kernels.sharding.messages import Message
 from recsys.layers.lanes import Parcel, lanes_of
 from recsys.layers.recordings import Recordings
 from recsys.ops.backends import is_on_kernels, routing_for
+from recsys.ops.embedding.torch_pooling import check_bags
 from recsys.ops.faults import RefusedError, fault_line, raise_reported
+from recsys.ops.id_map.rows import checked_bags
 from recsys.ops.layout import Layout
-from recsys.ops.rows import checked_bags
-from recsys.ops.torch_pooling import check_bags
 from recsys.torch_private import version_of
 
 # The next batch is prefetched while the present one may still be waiting for its call.

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from recsys.kernels.arguments import compute_dtype
+from recsys.kernels.common.arguments import compute_dtype
+from recsys.ops.id_map.raw_ids import FIRST_VALUES
 from recsys.ops.layout import Table
-from recsys.ops.raw_ids import FIRST_VALUES
 from recsys.tables import TableSpec
 
 Initializer = Callable[[Tensor, TableSpec], object]

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from recsys.jagged import JaggedBatch, OffsetsError, check_indices, kind_of
-from recsys.kernels.arguments import Bags
+from recsys.kernels.common.arguments import Bags
 
 
 def bags_from_batch(batch: JaggedBatch, features: Sequence[str]) -> Bags:

@@ -16,7 +16,7 @@ from torch.optim.swa_utils import AveragedModel
 from recsys.layers.base import find_holdings, is_fused
 from recsys.layers.clipping import clip_grad_norm_
 from recsys.layers.staged import StagedTables
-from recsys.ops.pending import sparing_records
+from recsys.ops.embedding.pending import sparing_records
 from recsys.torch_private import constant_when_compiled, never_compiled, reroute
 
 Parameters = Tensor | Iterable[Tensor]

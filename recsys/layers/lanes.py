@@ -6,21 +6,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-import recsys.kernels.messages as m
+import recsys.kernels.sharding.messages as m
 from recsys.distributed.capacities import Capacities, Headers
 from recsys.distributed.placement import Placement
 from recsys.distributed.ranks import Ranks
 from recsys.distributed.routes import Routes, kind_of
-from recsys.kernels.arguments import Bags, Trace, index_dtype
-from recsys.kernels.messages import Asked, Message
+from recsys.kernels.common.arguments import Bags, Trace, index_dtype
+from recsys.kernels.sharding.messages import Asked, Message
 from recsys.layers.base import TableSet
 from recsys.layers.replicas import layout_of_sums
-from recsys.ops import passes
 from recsys.ops.backends import backend_for
-from recsys.ops.cache import Cache
-from recsys.ops.gradient import Gradient
+from recsys.ops.embedding import passes
+from recsys.ops.embedding.gradient import Gradient
+from recsys.ops.id_map.cache import Cache
+from recsys.ops.id_map.rows import Ids
 from recsys.ops.layout import Table, layout_of
-from recsys.ops.rows import Ids
 from recsys.ops.streams import sorting_beside
 
 

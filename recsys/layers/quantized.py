@@ -9,16 +9,16 @@ from torch import Tensor, nn
 
 from recsys.devices import Device
 from recsys.jagged import JaggedBatch, kind_of
-from recsys.kernels.arguments import Bags, Packing
+from recsys.kernels.common.arguments import Bags, Packing
 from recsys.layers.inputs import bags_from_arguments
 from recsys.layers.raw import KnowsIds
 from recsys.layers.single import single_table_name
 from recsys.layers.unpooled import ReadsBatches
-from recsys.ops import custom_ops, packing, passes
+from recsys.ops.embedding import custom_ops, packing, passes
 from recsys.ops.faults import raise_before_reading, raise_reported
-from recsys.ops.host_memory import up_to_date
+from recsys.ops.id_map.host_memory import up_to_date
+from recsys.ops.id_map.raw_ids import RawIds
 from recsys.ops.layout import Table, layout_of
-from recsys.ops.raw_ids import RawIds
 from recsys.tables import TableSpec, check_specs
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from recsys.jagged import JaggedBatch, check_indices
 from recsys.layers.inputs import bags_from_batch
 from recsys.ops.faults import raise_before_reading
-from recsys.ops.raw_ids import RawIds, with_rows
+from recsys.ops.id_map.raw_ids import RawIds, with_rows
 from recsys.tables import TableSpec
 from recsys.torch_private import never_compiled
 

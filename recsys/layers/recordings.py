@@ -8,7 +8,7 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from recsys.kernels.arguments import Bags
+from recsys.kernels.common.arguments import Bags
 from recsys.layers.lanes import Parcel
 
 # Two batches may wait for their call while a third is in use, and the output of a fourth is still held.

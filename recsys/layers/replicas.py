@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from recsys.distributed.ranks import Ranks
-from recsys.kernels.arguments import Trace, index_dtype
-from recsys.ops import passes
-from recsys.ops.gradient import Gradient
+from recsys.kernels.common.arguments import Trace, index_dtype
+from recsys.ops.embedding import passes
+from recsys.ops.embedding.gradient import Gradient
 from recsys.ops.layout import Layout, Table, cached_with_first, layout_of
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from recsys.distributed.placement import Shard
 from recsys.jagged import JaggedBatch
-from recsys.kernels.arguments import Bags
+from recsys.kernels.common.arguments import Bags
 from recsys.layers.base import TableSet
 from recsys.layers.collection import EmbeddingBagCollection
 from recsys.layers.initialization import initialize
@@ -19,9 +19,9 @@ from recsys.layers.lanes import Parcel, RowLane
 from recsys.layers.sharded_base import PlanLike, ShardedLayer, own_copy
 from recsys.layers.sharded_staged import StagedShards
 from recsys.layers.single import single_table_name
-from recsys.ops import custom_ops
+from recsys.ops.embedding import custom_ops
+from recsys.ops.embedding.passes import check_dtype
 from recsys.ops.layout import Layout, Table, layout_of
-from recsys.ops.passes import check_dtype
 from recsys.tables import TableSpec
 
 

@@ -12,7 +12,7 @@ from recsys.distributed.ddp import HoldsShards, protect_shards_from_ddp
 from recsys.distributed.planner import Plan, check_fit, plan_sharding
 from recsys.distributed.ranks import Ranks
 from recsys.distributed.shard_state import as_shard, own_part
-from recsys.kernels.arguments import Bags, compute_dtype
+from recsys.kernels.common.arguments import Bags, compute_dtype
 from recsys.layers import sharded_lookup
 from recsys.layers.base import TableLayer, TableSet, is_fused
 from recsys.layers.courier import Courier, Order

@@ -12,9 +12,9 @@ from torch.autograd.function import once_differentiable
 from recsys.layers.courier import Courier
 from recsys.layers.lanes import Lane, Parcel, Types
 from recsys.layers.replicas import average_over_ranks
-from recsys.ops.autograd import dense_gradients, sparse_gradients
 from recsys.ops.backends import backend_for
-from recsys.ops.gradient import Gradient
+from recsys.ops.embedding.autograd import dense_gradients, sparse_gradients
+from recsys.ops.embedding.gradient import Gradient
 from recsys.torch_private import will_reach
 
 # Keeps the lookup in the graph of a rank that has no gradient of its own to compute, but others' to serve.

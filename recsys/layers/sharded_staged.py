@@ -16,14 +16,14 @@ from torch import Tensor
 
 from recsys.distributed.ranks import INPUT_ERRORS, Ranks
 from recsys.jagged import JaggedBatch
-from recsys.kernels.arguments import Bags
+from recsys.kernels.common.arguments import Bags
 from recsys.layers.inputs import bags_from_batch
 from recsys.layers.lanes import Parcel
 from recsys.layers.sharded_base import ShardedLayer
 from recsys.layers.staged import NOTHING_TO_UNDO, StagedTables
+from recsys.ops.embedding.torch_pooling import check_bags
 from recsys.ops.faults import NoRoomError, raise_reported
-from recsys.ops.rows import Claims, Found, Ids
-from recsys.ops.torch_pooling import check_bags
+from recsys.ops.id_map.rows import Claims, Found, Ids
 from recsys.torch_private import as_plain_tensors, never_compiled
 
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from recsys.jagged import check_indices
-from recsys.kernels.arguments import Bags
+from recsys.kernels.common.arguments import Bags
 from recsys.layers.base import TableLayer, TableSet
 from recsys.layers.inputs import bags_from_arguments
-from recsys.ops import custom_ops
+from recsys.ops.embedding import custom_ops
+from recsys.ops.embedding.passes import check_dtype
 from recsys.ops.layout import Table, layout_of
-from recsys.ops.passes import check_dtype
 from recsys.tables import TableSpec
 
 

@@ -8,19 +8,19 @@ import torch
 from torch import Tensor
 
 from recsys.jagged import JaggedBatch
-from recsys.kernels.arguments import Bags
+from recsys.kernels.common.arguments import Bags
 from recsys.layers.base import TableLayer, TableSet, is_fused
 from recsys.layers.inputs import bags_from_batch
 from recsys.layers.raw import KnowsIds
 from recsys.layers.unpooled import ReadsBatches
 from recsys.ops.backends import is_on_kernels
-from recsys.ops.cache import Cache
+from recsys.ops.embedding.passes import check_weights
+from recsys.ops.embedding.torch_pooling import check_bags, checked_offsets
 from recsys.ops.faults import raise_reported
-from recsys.ops.host_memory import HostRows, caches, host_zeros, up_to_date
-from recsys.ops.passes import check_weights
-from recsys.ops.raw_ids import RawIds
-from recsys.ops.rows import Claims, Found, Ids, Spans, checked_bags
-from recsys.ops.torch_pooling import check_bags, checked_offsets
+from recsys.ops.id_map.cache import Cache
+from recsys.ops.id_map.host_memory import HostRows, caches, host_zeros, up_to_date
+from recsys.ops.id_map.raw_ids import RawIds
+from recsys.ops.id_map.rows import Claims, Found, Ids, Spans, checked_bags
 from recsys.torch_private import as_plain_tensors, in_backward, never_compiled, nodes_in_forward
 
 NOTHING_TO_UNDO: AbstractContextManager[None] = nullcontext()

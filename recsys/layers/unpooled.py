@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from recsys.jagged import JaggedBatch
-from recsys.kernels.arguments import Bags
+from recsys.kernels.common.arguments import Bags
 from recsys.layers.inputs import bags_from_batch
 from recsys.ops.faults import UNFIT_OFFSET
 from recsys.tables import SLOTS, TableSpec

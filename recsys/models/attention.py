@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from recsys.ops.attention import attend
+from recsys.ops.dense.attention import attend
 
 MOST_HIDDEN = 256  # A kernel's program holds the whole hidden layer of its keys.
 

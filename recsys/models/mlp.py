@@ -7,7 +7,7 @@ from itertools import pairwise
 from torch import Tensor, nn
 
 from recsys.models.dropout import KeyedDropout
-from recsys.ops import towers
+from recsys.ops.dense import towers
 
 
 class MLP(nn.Sequential):

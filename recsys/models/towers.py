@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from recsys.models.mlp import LogitHead, mlp
-from recsys.ops.towers import interact
+from recsys.ops.dense.towers import interact
 
 
 class Tower(nn.Module):

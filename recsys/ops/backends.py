@@ -51,31 +51,41 @@ def backend_name(device: torch.device | str) -> str:
 
 
 @cache
-def _load(name: str) -> Any:
-    return import_module(f"recsys.ops.{name}")
+def _load(feature: str, backend: str) -> Any:
+    return import_module(f"recsys.ops.{feature}.{backend}")
 
 
-_of_gpus: dict[torch.device, Any] = {}
+_of_gpus: dict[torch.device, str] = {}
 
 
-def backend_for(device: torch.device) -> Any:
-    """The module `torch_backend` or `triton_backend`. Both have the same functions."""
-    if (backend := _of_gpus.get(device)) is None:
-        backend = _load(f"{backend_name(device)}_backend")
+def _name_for(device: torch.device) -> str:
+    """Every call asks, and a GPU's answer never changes."""
+    if (name := _of_gpus.get(device)) is None:
+        name = backend_name(device)
         if device.type == "cuda":
-            _of_gpus[device] = backend
-    return backend
+            _of_gpus[device] = name
+    return name
 
 
 def is_on_kernels(device: torch.device) -> bool:
-    return backend_for(device).__name__.endswith("triton_backend")
+    return _name_for(device) == "triton"
+
+
+def backend_for(device: torch.device) -> Any:
+    """The module `embedding.torch` or `embedding.triton`. Both have the same functions."""
+    return _load("embedding", _name_for(device))
 
 
 def routing_for(device: torch.device) -> Any:
-    """Likewise, `torch_routing` or `triton_routing`."""
-    return _load("triton_routing" if is_on_kernels(device) else "torch_routing")
+    """Likewise, `sharding.torch` or `sharding.triton`."""
+    return _load("sharding", _name_for(device))
 
 
 def directory_for(device: torch.device) -> Any:
-    """Likewise, `torch_directory` or `triton_directory`."""
-    return _load("triton_directory" if is_on_kernels(device) else "torch_directory")
+    """Likewise, `id_map.torch` or `id_map.triton`."""
+    return _load("id_map", _name_for(device))
+
+
+def dense_kernels() -> Any:
+    """The module `dense.triton`, for callers that have found the kernels to serve their device."""
+    return _load("dense", "triton")

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from recsys.errors import UserError
 from recsys.jagged import OffsetsError
-from recsys.kernels.arguments import BAD_ID_REPORT, NO_ROOM_REPORT, REFUSAL_REPORT, FaultLine
+from recsys.kernels.common.arguments import BAD_ID_REPORT, NO_ROOM_REPORT, REFUSAL_REPORT, FaultLine
 from recsys.ops.layout import Layout, Table, layout_from_number
 
 # Stands for the offsets of an unpooled feature that fall, or that span more ids than there is room for.

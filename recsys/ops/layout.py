@@ -8,7 +8,7 @@ from itertools import accumulate, count
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from recsys.kernels.caches import cached_with_first as cached_with_first
+from recsys.kernels.common.caches import cached_with_first as cached_with_first
 from recsys.tables import TableSpec
 
 OUT_OF_RANGE_POLICIES = ("error", "ignore")

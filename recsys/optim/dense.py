@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recsys.ops.backends import backend_for
-from recsys.ops.towers import padded
+from recsys.ops.backends import dense_kernels
+from recsys.ops.dense.towers import padded
 from recsys.torch_private import version_of
 
 
@@ -36,7 +36,7 @@ class RoundingAdamW(torch.optim.AdamW):
         for group in self.param_groups:
             tensors = [self._tensors_of(weight) for weight in group["params"] if weight.grad is not None]
             settings = (group[name] for name in ("lr", "betas", "eps", "weight_decay"))
-            backend_for(skip.device).adamw(tensors, skip, *settings)
+            dense_kernels().adamw(tensors, skip, *settings)
 
     def _tensors_of(self, weight: Any) -> tuple[Tensor | None, ...]:
         if not (state := self.state[weight]):

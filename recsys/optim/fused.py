@@ -16,18 +16,18 @@ from recsys.devices import HOST, check_host_memory, device_memory
 from recsys.distributed.placement import Placement
 from recsys.distributed.ranks import Ranks
 from recsys.distributed.shard_state import as_shard, may_be_whole, own_part
-from recsys.kernels.arguments import Settings, compute_dtype
+from recsys.kernels.common.arguments import Settings, compute_dtype
 from recsys.layers.base import Holding, find_holdings, fuse, is_stand_in, pending_records
 from recsys.layers.interop import adapt_torch
 from recsys.ops.backends import backend_for
+from recsys.ops.embedding.gradient import TableState, by_rows
+from recsys.ops.embedding.passes import check_weights
+from recsys.ops.embedding.pending import Record
 from recsys.ops.faults import fault_flag, raise_before_reading, raise_reported
-from recsys.ops.gradient import TableState, by_rows
-from recsys.ops.host_memory import host_zeros
+from recsys.ops.id_map.host_memory import host_zeros
+from recsys.ops.id_map.raw_ids import with_rows
+from recsys.ops.id_map.rows import Plane
 from recsys.ops.layout import Layout
-from recsys.ops.passes import check_weights
-from recsys.ops.pending import Record
-from recsys.ops.raw_ids import with_rows
-from recsys.ops.rows import Plane
 from recsys.torch_private import add_each_, as_plain_tensors, outside_the_graph, step_is_observed
 
 

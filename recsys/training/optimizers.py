@@ -7,8 +7,8 @@ from recsys.models import ClickModel
 from recsys.models.front import core_of
 from recsys.models.mlp import MLP, copies_for
 from recsys.models.towers import ARCHITECTURES
+from recsys.ops.dense.towers import can_fuse
 from recsys.ops.streams import Beside
-from recsys.ops.towers import can_fuse
 from recsys.optim import RowWiseAdagrad, SparseAdagrad, SparseAdam, SparseSGD
 from recsys.optim.dense import RoundingAdamW
 

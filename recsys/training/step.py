@@ -23,8 +23,8 @@ from recsys.models.front import Fronted, core_of
 from recsys.models.mlp import fused
 from recsys.models.towers import ARCHITECTURES
 from recsys.ops import fault_flag
+from recsys.ops.dense.towers import hooked
 from recsys.ops.streams import Beside, sorting_ahead
-from recsys.ops.towers import hooked
 from recsys.optim import clip_grad_norm_
 from recsys.torch_private import mark_length_dynamic
 from recsys.training.optimizers import Optimizers

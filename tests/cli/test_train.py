@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from recsys.data import DatasetConfig, FeatureEncoder, Loader, prepare
 from recsys.models import load_model
-from recsys.ops import backend_name
+from recsys.ops.backends import backend_name
 from recsys.training.loop import evaluate
 
 ROWS = 2000

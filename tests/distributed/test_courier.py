@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 from recsys import JaggedBatch, TableSpec
 from recsys.distributed.ranks import Ranks
-from recsys.kernels.arguments import Bags
-from recsys.kernels.messages import REQUESTS
+from recsys.kernels.common.arguments import Bags
+from recsys.kernels.sharding.messages import REQUESTS
 from recsys.layers import ShardedEmbeddingBag, ShardedEmbeddingBagCollection
 from recsys.layers.recordings import Recording
 from recsys.optim import RowWiseAdagrad

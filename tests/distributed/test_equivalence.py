@@ -10,7 +10,7 @@ import torch
 
 from recsys import TableSpec
 from recsys.layers.courier import Courier
-from recsys.ops import backend_name
+from recsys.ops.backends import backend_name
 from tests.conftest import HAS_GPU, HAS_TRITON
 from tests.distributed.equivalence import OPTIMIZERS, SHARDINGS, Case, compare
 from tests.reference import draw_specs

@@ -8,7 +8,7 @@ from recsys.layers import (
     ShardedEmbeddingBag,
     ShardedEmbeddingBagCollection,
 )
-from recsys.ops.packing import pack
+from recsys.ops.embedding.packing import pack
 
 
 def quantize_shards(sharding):

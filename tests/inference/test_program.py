@@ -19,7 +19,7 @@ from recsys.inference.program import _Decoder, save_program
 from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
 from recsys.models import DLRM, ClickModel, DCNv2, DeepFM
 from recsys.models.towers import PLE
-from recsys.ops.packing import row_bytes, unpack
+from recsys.ops.embedding.packing import row_bytes, unpack
 from tests.inference.shop import shop_rows
 from tests.reference import draw_batch
 

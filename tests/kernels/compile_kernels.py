@@ -14,7 +14,7 @@ from triton.runtime import JITFunction, driver
 from recsys import JaggedBatch, TableSpec, optim
 from recsys.distributed.capacities import Capacities
 from recsys.distributed.ranks import Ranks
-from recsys.kernels.sort import radix_sort
+from recsys.kernels.common.sort import radix_sort
 from recsys.layers import (
     EmbeddingBag,
     EmbeddingBagCollection,
@@ -96,7 +96,7 @@ def map_everything():
     tables = EmbeddingBagCollection([spec])
     optimizer = optim.RowWiseAdagrad(tables.parameters())
     batch = JaggedBatch.from_lengths(torch.zeros(6).long(), torch.full((1, 3), 2))
-    with mock.patch("recsys.ops.triton_directory.TRANSLATED_PAGES", 0):
+    with mock.patch("recsys.ops.id_map.triton.TRANSLATED_PAGES", 0):
         train(tables, batch, optimizer)
         tables(batch).sum().backward()
         tables(batch)

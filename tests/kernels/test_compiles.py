@@ -21,5 +21,5 @@ def test_every_kernel_compiles(architecture):
         text=True,
     )
     assert result.returncode == 0, result.stderr[-4000:]
-    sources = "".join(path.read_text() for path in (ROOT / "kernels").glob("*.py"))
+    sources = "".join(path.read_text() for path in (ROOT / "kernels").rglob("*.py"))
     assert set(result.stdout.split()) == set(re.findall(r"^def (\w+_kernel)\(", sources, re.MULTILINE))

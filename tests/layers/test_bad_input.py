@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from recsys import JaggedBatch, TableSpec
-from recsys.kernels.arguments import BAD_ID_REPORT
+from recsys.kernels.common.arguments import BAD_ID_REPORT
 from recsys.layers import (
     Embedding,
     EmbeddingBag,

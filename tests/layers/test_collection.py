@@ -8,14 +8,15 @@ import pytest
 import torch
 
 from recsys import JaggedBatch, TableSpec
-from recsys.kernels import tiles
+from recsys.kernels.common import tiles
 from recsys.layers import (
     EmbeddingBagCollection,
     QuantizedEmbeddingBagCollection,
     ShardedEmbeddingBagCollection,
     initialization,
 )
-from recsys.ops import backend_name, backends
+from recsys.ops import backends
+from recsys.ops.backends import backend_name
 from recsys.ops.layout import Table
 from recsys.optim import SparseSGD
 from tests import reference
@@ -82,9 +83,8 @@ def test_runs_of_every_length_class(on, mode, fold, deterministic, monkeypatch):
     plan = tiles.for_reduction(6, 2, False)._replace(fold=fold)
     monkeypatch.setattr(tiles, "for_reduction", lambda *_: plan)
     if backend_name(on) == "triton":
-        monkeypatch.setattr(
-            "recsys.kernels.reduce._plan", import_module("recsys.kernels.reduce")._plan.__wrapped__
-        )
+        reduce = import_module("recsys.kernels.embedding.reduce")
+        monkeypatch.setattr(reduce, "_plan", reduce._plan.__wrapped__)
     short, chunk = plan.longest_short, plan.chunk
     repeats = [chunk, 2 * chunk, 2 * chunk + 1, 1, short, short + 1, chunk - 2 * short - 4, chunk + 2]
     repeats = torch.tensor([*repeats, 9 * chunk + 7, 2, 2 * chunk - 1, 3 * chunk, 2])

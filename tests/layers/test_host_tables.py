@@ -11,7 +11,8 @@ import torch
 
 from recsys import JaggedBatch, TableSpec, optim
 from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
-from recsys.ops import backend_name, host_memory
+from recsys.ops.backends import backend_name
+from recsys.ops.id_map import host_memory
 from tests.staged import OPTIMIZERS, ROWS, assert_same, bag, most_ids, small_batch, step
 
 
@@ -267,7 +268,7 @@ def test_any_sequence_of_calls_gives_the_bits_of_a_plain_table(on, seed, monkeyp
     if backend_name(on) == "triton" and seed not in ((3,) if interpreted else (1, 2, 3)):
         pytest.skip("slow to interpret, or to compile")
     if backend_name(on) == "triton" and seed % 3 == 0:
-        monkeypatch.setattr("recsys.ops.triton_directory.TRANSLATED_PAGES", 0)
+        monkeypatch.setattr("recsys.ops.id_map.triton.TRANSLATED_PAGES", 0)
     draw = random.Random(seed)
     specs = [
         TableSpec(

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from recsys import JaggedBatch, TableSpec, optim
 from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
-from recsys.ops import backend_name
+from recsys.ops.backends import backend_name
 from tests.staged import OPTIMIZERS, ROWS, assert_same, bag, small_batch, step
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.export import Dim
 
 from recsys.models import TargetAttention
-from recsys.ops import backend_name
+from recsys.ops.backends import backend_name
 
 
 def list_by_list(module, query, keys, offsets):
@@ -124,7 +124,7 @@ def test_bad_offsets_are_named(offsets, message):
 
 @pytest.mark.parametrize("on", ["triton"], indirect=True)
 def test_a_program_takes_several_lists_and_reads_only_the_keys(on, monkeypatch, deterministic):
-    monkeypatch.setattr("recsys.kernels.attention.MOST_BACKWARD_PROGRAMS", 2)
+    monkeypatch.setattr("recsys.kernels.dense.attention.MOST_BACKWARD_PROGRAMS", 2)
     module, query, keys, offsets = draw([3, 0, 2, 4, 1], 4, device=on, before=40, after=70)
     expected = exact_results(module, query, keys, offsets)
     deterministic(on == "cpu")

@@ -316,7 +316,7 @@ def test_a_profile_names_the_step():
 
 
 def test_accumulating_more_ids_than_kernels_can_number_is_refused(monkeypatch):
-    monkeypatch.setattr("recsys.ops.gradient.MOST_IDS", 5)
+    monkeypatch.setattr("recsys.ops.embedding.gradient.MOST_IDS", 5)
     bag = zero_bag("cpu")
     optimizer = SparseSGD(bag.parameters())
     for _ in range(2):

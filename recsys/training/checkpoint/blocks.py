@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from recsys.distributed.ranks import Ranks
-from recsys.ops.host_memory import up_to_date
+from recsys.ops.id_map.host_memory import up_to_date
 from recsys.storage import StorageError
 from recsys.training.world import World
 

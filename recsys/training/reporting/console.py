@@ -6,7 +6,7 @@ from recsys.config.settings import AUTO, TrainerSettings
 from recsys.data import PreparedData
 from recsys.display import show
 from recsys.metrics import Scores
-from recsys.ops import backend_name
+from recsys.ops.backends import backend_name
 from recsys.training.loop import epoch_title
 from recsys.training.origin import Start
 from recsys.training.progress import EpochResult, Progress

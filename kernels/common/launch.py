@@ -1,0 +1,83 @@
+"""Launching a kernel with less Python than `kernel[grid](...)` takes. An eager step is bound by the host.
+
+This is all that we use of Triton's private interfaces. tests/kernels/test_launch.py says when one has moved.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+Forms = tuple[object, ...]
+_ALREADY_THERE = nullcontext()
+_ONE_GPU = torch.cuda.device_count() == 1
+
+
+def on_device(device: torch.device) -> AbstractContextManager[object]:
+    """Triton launches on the current device, whatever its arguments'."""
+    there = device.index is None or _ONE_GPU or device.index == torch.cuda.current_device()
+    return _ALREADY_THERE if there else torch.cuda.device(device)
+
+
+def forms(*tensors: Tensor | None) -> Forms:
+    """All that Triton specialises on in these tensors: their types, and whether they are aligned."""
+    return tuple([None if at is None else (at.dtype,) if at.data_ptr() & 15 else at.dtype for at in tensors])
+
+
+class Launcher:
+    """One compiled form of a kernel, on one device. `constants` are its constexprs.
+
+    Its tensors must have the same `forms` in every call, so keep launchers in a cache that is keyed on those
+    of all tensors but fresh allocations. Nor may numbers change the code: integers must be listed in
+    `do_not_specialize`, and be annotated unless they always fit in 32 bits.
+    """
+
+    def __init__(self, kernel: Any, warps: int, **constants: Any) -> None:
+        self._kernel, self._warps, self._constants = kernel, warps, constants
+        self._forms: Forms | None = None
+        self.launch: Callable[..., None] = self._through_triton
+
+    def _through_triton(self, programs: int, tensors: tuple[Any, ...], *numbers: float) -> None:
+        """Run `kernel(*tensors, *numbers, **constants)` on the current stream. Some tensors may be None."""
+        # The interpreter compiles nothing and so always comes this way, which lets tests check the caches.
+        assert self._forms in (None, forms(*tensors))
+        self._forms, kernel = forms(*tensors), self._kernel
+        compiled = kernel[(programs,)](*tensors, *numbers, **self._constants, num_warps=self._warps)
+        if compiled is not None:
+            assert list(self._constants) == kernel.arg_names[len(tensors) + len(numbers) :]
+            for parameter in kernel.params[len(tensors) : len(tensors) + len(numbers)]:
+                assert parameter.do_not_specialize or parameter.annotation_type == "fp64", parameter.name
+            self.launch = _directly(compiled, tensors[0].get_device(), tuple(self._constants.values()))
+
+
+def _directly(compiled: Any, device_index: int, constants: tuple[Any, ...]) -> Callable[..., None]:
+    current_stream = triton.runtime.driver.active.get_current_stream
+    # The three None stand for Triton's launch hooks and what it tells them.
+    run, fixed = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+
+    def launch(programs: int, tensors: tuple[Any, ...], *numbers: float) -> None:
+        addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+        run(programs, 1, 1, current_stream(device_index), *fixed, *addresses, *numbers, *constants)
+
+    return launch
+
+
+_launchers: dict[tuple[object, ...], Launcher] = {}
+
+
+def launch(
+    kernel: Any, warps: int, programs: int, tensors: tuple[Any, ...], *numbers: float, **constants: Any
+) -> None:
+    """Launch on the device of the first tensor, for callers with no other plan to keep a `Launcher` in."""
+    device = tensors[0].get_device()
+    key = (id(kernel), device, warps, forms(*tensors), *constants.values())
+    if (launcher := _launchers.get(key)) is None:
+        launcher = _launchers[key] = Launcher(kernel, warps, **constants)
+    if programs and (device < 0 or device == torch.accelerator.current_device_index()):
+        launcher.launch(programs, tensors, *numbers)
+    elif programs:
+        with torch.cuda.device(device):
+            launcher.launch(programs, tensors, *numbers)

@@ -1,0 +1,1 @@
+"""The towers' dense layers: matrix products, the feature interaction, attention and AdamW."""

@@ -1,0 +1,1 @@
+"""Pooled lookups, their gradients, and the optimizers' updates of rows."""

@@ -1,0 +1,72 @@
+"""Reading a hash map from any kernel: its fields, buckets and chains. `arguments.py` has the layout."""
+
+import triton
+import triton.language as tl
+
+from ..common.rounding import mix
+from . import arguments as e
+
+SECTION_FIELDS, BOOK_FIELDS = tl.constexpr(len(e.Section._fields)), tl.constexpr(len(e.Books._fields))
+SLOTS, FIRST_NODE, FIRST_ROW, LIMIT, HAS_PADDING, PADDING, ADMIT_AFTER, FIRST_MARK = map(
+    tl.constexpr, range(8)
+)
+FILLED, HAND, CLOCK, ADMISSIONS, EVICTIONS = map(tl.constexpr, range(5))
+BUCKETS, STAMP_MASK = tl.constexpr(e.BUCKETS_PER_SLOT), tl.constexpr(e.STAMP_MASK)
+ON_TRIAL, RECENT = tl.constexpr(e.ON_TRIAL), tl.constexpr(e.RECENT)
+EVICTED = tl.constexpr(-1)  # as a stamp
+
+
+@triton.jit
+def section(sections, table, FIELD: tl.constexpr):
+    return tl.load(sections + table * SECTION_FIELDS + FIELD)
+
+
+@triton.jit
+def book(books, table, FIELD: tl.constexpr):
+    return tl.load(books + table * BOOK_FIELDS + FIELD).to(tl.int32)
+
+
+@triton.jit
+def now_of(books, table):
+    return ((tl.load(books + table * BOOK_FIELDS + CLOCK) + 1) & STAMP_MASK).to(tl.int32)
+
+
+@triton.jit
+def hash_of(id):
+    return mix(mix((id >> 32).to(tl.uint32)) ^ id.to(tl.uint32))
+
+
+@triton.jit
+def bucket_of(id, count):
+    """Where `id` falls among `count` places."""
+    return (((hash_of(id) >> 1).to(tl.int64) * count) >> 31).to(tl.int32)
+
+
+@triton.jit
+def head_of(sections, heads, table, id):
+    return (
+        heads
+        + BUCKETS * section(sections, table, FIRST_NODE)
+        + bucket_of(id, BUCKETS * section(sections, table, SLOTS))
+    )
+
+
+@triton.jit
+def halves_of(nodes, node):
+    """A node's link. Its stamp follows."""
+    return (nodes + 2 * node + 1).to(tl.pointer_type(tl.int32))
+
+
+@triton.jit
+def walk(sections, heads, nodes, table, id, wanted):
+    """The slot of each `id`, or -1, and its stamp."""
+    own = nodes + 2 * section(sections, table, FIRST_NODE)
+    at = tl.load(head_of(sections, heads, table, id), wanted, -1)
+    slot, stamp = tl.full(at.shape, -1, tl.int32), tl.zeros_like(at)
+    while tl.max(at) >= 0:
+        node = own + 2 * at.to(tl.int64)
+        hit = (at >= 0) & (tl.load(node, at >= 0, 0) == id)
+        halves = tl.load(node + 1, at >= 0, -1)
+        slot, stamp = tl.where(hit, at, slot), tl.where(hit, (halves >> 32).to(tl.int32), stamp)
+        at = tl.where(hit, -1, halves.to(tl.int32))
+    return slot, stamp

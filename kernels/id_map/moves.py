@@ -1,0 +1,261 @@
+"""What a directory's moves do to rows: a raw id's starts anew, and a cache's is swapped with the host's.
+
+A launch moves one kind of tensor. `places` has the fields below for each table of the directory: those of its
+`Home`, with distances in elements for tensors, or zeros if the launch passes the table over.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..common.caches import cached_with_first
+from ..common.geometry import aligned, distances
+from ..common.launch import Launcher
+from ..common.rounding import mix
+from . import arguments as e
+from .arguments import Entries, Home, Moves
+from .chains import hash_of, walk
+from .workspace import move_at
+
+PLACE_FIELDS = tl.constexpr(11)
+(
+    WIDTH,
+    HOME,
+    CACHED,
+    FIRST_BYTE,
+    SECTION,
+    FIRST_ROW,
+    ROW_STEP,
+    ROWS,
+    FIRST_COLUMN,
+    FIRST_VALUES,
+    FULL_WIDTH,
+) = map(tl.constexpr, range(PLACE_FIELDS.value))
+CHOICES, GROUP = tl.constexpr(e.FIRST_VALUES), tl.constexpr(e.COLUMN_GROUP)
+VALUES_PER_PROGRAM = 2048
+PAGE = tl.constexpr(2**21)  # bytes of host memory whose rows are moved together
+MOST_PROGRAMS, MOST_SWAPPERS = 2048, 256
+# A few programs fill the bus, and leave the GPU to the step.
+MOST_COPIERS = 16
+
+
+class Span:
+    """One kind of tensor, over all tables. Widths and distances are multiples of `align`."""
+
+    first_values: Tensor | None
+
+    def __init__(self, homes: Mapping[int, Home], tables: int, device: torch.device) -> None:
+        own = list(homes.values())
+        self.base, starts = distances(
+            [part for home in own for part in (home.rows, home.rows if home.cached is None else home.cached)]
+        )
+        sources = [home.first_values for home in own if home.first_values is not None]
+        self.first_values, origins = distances(sources) if sources else (None, (0,) * len(own))
+        places, sizes, self.pages = [[0] * PLACE_FIELDS.value] * tables, [*starts, *origins], 0
+        for at, (table, home) in enumerate(homes.items()):
+            width, full_width = math.prod(home.rows.shape[1:]), sources[at].shape[1] if sources else 0
+            first_byte = self.pages * PAGE.value + home.rows.data_ptr() % PAGE.value
+            section = -1 if home.cached is None else home.section
+            shard = (home.first_row, home.row_step, len(home.rows), home.first_column)
+            places[table] = [
+                width,
+                *starts[2 * at : 2 * at + 2],
+                first_byte,
+                section,
+                *shard,
+                origins[at],
+                full_width,
+            ]
+            self.pages = (first_byte + home.rows.nbytes) // PAGE.value + 1
+            sizes += [width, full_width, home.first_column]
+        self.places, self.device = torch.tensor(places, device=device), device
+        self.widest, self.align = (
+            max(place[0] for place in places),
+            math.gcd(16 // self.base.element_size(), *sizes),
+        )
+        self.caches: dict[Any, Any] = defaultdict(dict)
+
+
+@triton.jit
+def _place(places, table, FIELD: tl.constexpr):
+    return tl.load(places + table * PLACE_FIELDS + FIELD)
+
+
+@triton.jit
+def _cells(base, start, columns, ALIGN: tl.constexpr):
+    return base + aligned(start[:, None], ALIGN) + columns
+
+
+@triton.jit
+def _inside(columns, width, live, ALIGN: tl.constexpr):
+    return live[:, None] & (columns < aligned(width.to(tl.int32)[:, None], ALIGN))
+
+
+@triton.jit(do_not_specialize=["widest"])
+def renew_kernel(
+    moves,
+    count,
+    places,
+    base,
+    first_values,  # None to write `value`
+    sections,  # with `heads` and `nodes`, the cache's directory; None if no table is cached
+    heads,
+    nodes,
+    value: tl.float64,
+    widest,
+    ALIGN: tl.constexpr,
+    MOVES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    total = tl.load(count)
+    for step in range(tl.program_id(0) * MOVES, total, tl.num_programs(0) * MOVES):
+        index = step + tl.arange(0, MOVES)
+        table, slot, id, _old = move_at(moves, index, index < total)
+        width, apart = (
+            _place(places, table, WIDTH),
+            tl.maximum(_place(places, table, ROW_STEP), 1).to(tl.int32),
+        )
+        offset = (slot - _place(places, table, FIRST_ROW)).to(tl.int32)
+        row = offset // apart
+        live = (index < total) & (offset >= 0) & (row * apart == offset) & (row < _place(places, table, ROWS))
+        start = _place(places, table, HOME) + row * width
+        if sections is not None:
+            own = _place(places, table, SECTION)
+            cached, _stamp = walk(
+                sections, heads, nodes, tl.maximum(own, 0), row.to(tl.int64), live & (own >= 0)
+            )
+            start = tl.where(cached >= 0, _place(places, table, CACHED) + cached * width, start)
+        for first in range(0, widest, COLUMNS):
+            columns = first + tl.arange(0, COLUMNS)[None, :]
+            mask = _inside(columns, width, live, ALIGN)
+            if first_values is None:
+                values = tl.full([MOVES, COLUMNS], value, tl.float64).to(base.dtype.element_ty)
+            else:
+                whole = columns + aligned(_place(places, table, FIRST_COLUMN).to(tl.int32)[:, None], ALIGN)
+                choice = (mix(hash_of(id)[:, None] + (whole // GROUP).to(tl.uint32)) & (CHOICES - 1)).to(
+                    tl.int32
+                )
+                source = (
+                    choice * aligned(_place(places, table, FULL_WIDTH).to(tl.int32)[:, None], ALIGN) + whole
+                )
+                values = tl.load(
+                    _cells(first_values, _place(places, table, FIRST_VALUES), source, ALIGN), mask
+                )
+            tl.store(_cells(base, start, columns, ALIGN), values, mask)
+
+
+@triton.jit(do_not_specialize=["widest", "room"])
+def swap_kernel(
+    moves,
+    count,
+    places,
+    base,
+    parked,  # [room, widest]: the rows that the first moves evict; `copy_kernel` finishes those
+    pages,  # [2 * room]: the page that each of those moves writes to, and the one that it reads
+    widest,
+    room,
+    ALIGN: tl.constexpr,
+    MOVES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    total = tl.load(count)
+    for step in range(tl.program_id(0) * MOVES, total, tl.num_programs(0) * MOVES):
+        index = step + tl.arange(0, MOVES)
+        live, later = index < total, index < room
+        table, slot, new, old = move_at(moves, index, live)
+        width, home = _place(places, table, WIDTH), _place(places, table, HOME)
+        if pages is not None:
+            first_byte = _place(places, table, FIRST_BYTE)
+            row_bytes = width * (base.dtype.element_ty.primitive_bitwidth // 8)
+            tl.store(pages + 2 * index, (first_byte + tl.maximum(old, 0) * row_bytes) // PAGE, live & later)
+            tl.store(pages + 2 * index + 1, (first_byte + new * row_bytes) // PAGE, live & later)
+        for first in range(0, widest, COLUMNS):
+            columns = first + tl.arange(0, COLUMNS)[None, :]
+            cached = _cells(base, _place(places, table, CACHED) + slot * width, columns, ALIGN)
+            leaves, enters = (
+                _inside(columns, width, live & (old >= 0), ALIGN),
+                _inside(columns, width, live & ~later, ALIGN),
+            )
+            leaving = tl.load(cached, leaves)
+            entering = tl.load(_cells(base, home + new * width, columns, ALIGN), enters)
+            if parked is not None:
+                tl.store(
+                    _cells(parked, index.to(tl.int64) * widest, columns, ALIGN),
+                    leaving,
+                    leaves & later[:, None],
+                )
+            tl.store(_cells(base, home + old * width, columns, ALIGN), leaving, leaves & ~later[:, None])
+            # Threads may hold the same cell, and all must have read it.
+            tl.debug_barrier()
+            tl.store(cached, entering, enters)
+
+
+@triton.jit(do_not_specialize=["widest", "room"])
+def copy_kernel(
+    moves, count, places, base, parked, order, widest, room,
+    ALIGN: tl.constexpr, MOVES: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    total = 2 * tl.minimum(tl.load(count), room)
+    for step in range(tl.program_id(0) * MOVES, total, tl.num_programs(0) * MOVES):
+        turn = step + tl.arange(0, MOVES)
+        job = tl.load(order + turn, turn < total, 0)
+        index, fetches = job // 2, job % 2 == 1
+        table, slot, new, old = move_at(moves, index, turn < total)
+        width, home = _place(places, table, WIDTH), _place(places, table, HOME)
+        fetch, put = (turn < total) & fetches, ~fetches & (old >= 0)
+        target = tl.where(fetches, _place(places, table, CACHED) + slot * width, home + old * width)
+        for first in range(0, widest, COLUMNS):
+            columns = first + tl.arange(0, COLUMNS)[None, :]
+            entering = tl.load(
+                _cells(base, home + new * width, columns, ALIGN), _inside(columns, width, fetch, ALIGN)
+            )
+            leaving = tl.load(
+                _cells(parked, index.to(tl.int64) * widest, columns, ALIGN),
+                _inside(columns, width, put, ALIGN),
+            )
+            values = tl.where(fetches[:, None], entering, leaving)
+            tl.store(
+                _cells(base, target, columns, ALIGN), values, _inside(columns, width, fetch | put, ALIGN)
+            )
+
+
+@cached_with_first
+def _launcher(span: Span, kernel, _variant: bool) -> tuple[Launcher, int]:
+    """Also returns the moves that a program takes at a time."""
+    columns = min(1 << (span.widest - 1).bit_length(), 256)
+    each = min(VALUES_PER_PROGRAM // columns, 128)
+    return Launcher(kernel, 4, ALIGN=span.align, MOVES=each, COLUMNS=columns), each
+
+
+def _run(kernel, most: int, moves: Moves, span: Span, tensors: tuple, *numbers: float) -> None:
+    launcher, each = _launcher(span, kernel, tensors[-1] is None)
+    programs = min(-(-moves.entries.shape[0] // each), most)
+    launcher.launch(programs, (*moves, span.places, span.base, *tensors), *numbers)
+
+
+def renew(moves: Moves, span: Span, value: float, cache: Entries | None) -> None:
+    directory = (None, None, None) if cache is None else (cache.sections, cache.heads, cache.nodes)
+    _run(renew_kernel, MOST_PROGRAMS, moves, span, (span.first_values, *directory), float(value), span.widest)
+
+
+def swap(moves: Moves, span: Span) -> None:
+    _run(swap_kernel, MOST_SWAPPERS, moves, span, (None, None), span.widest, 0)
+
+
+def park(moves: Moves, span: Span, room: int) -> tuple[Tensor, Tensor]:
+    """Begin `swap` for the first `room` moves, and finish it for the rest. Returns their rows and pages."""
+    parked = torch.empty((room, span.widest), dtype=span.base.dtype, device=span.device)
+    pages = moves.total.new_full((2 * room,), span.pages)
+    _run(swap_kernel, MOST_PROGRAMS, moves, span, (parked, pages), span.widest, room)
+    return parked, pages
+
+
+def copy(moves: Moves, span: Span, parked: Tensor, order: Tensor) -> None:
+    """Finish what `park` began, in the `order` of its pages."""
+    _run(copy_kernel, MOST_COPIERS, moves, span, (parked, order), span.widest, parked.shape[0])

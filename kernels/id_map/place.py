@@ -1,0 +1,342 @@
+"""Give each id of a call a slot, in all tables at once and the same way on every run.
+
+`arguments.py` has the layout. A call is five launches: find the ids, and collect the distinct new ones in a
+set; count those, and survey the ages of slots; pair them, in the order of their first positions (their
+leaders), with free and then old slots; unlink the old ids; link the new. Races decide only the order within
+a chain, which nothing sees.
+"""
+
+import os
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..common.launch import Forms, Launcher, forms
+from .arguments import Answer, Entries, Found, Gate, Ids, Moves
+from .chains import (
+    ADMISSIONS,
+    ADMIT_AFTER,
+    BOOK_FIELDS,
+    CLOCK,
+    EVICTED,
+    EVICTIONS,
+    FILLED,
+    FIRST_MARK,
+    FIRST_NODE,
+    FIRST_ROW,
+    HAND,
+    HAS_PADDING,
+    LIMIT,
+    ON_TRIAL,
+    PADDING,
+    RECENT,
+    SLOTS,
+    STAMP_MASK,
+    bucket_of,
+    halves_of,
+    head_of,
+    now_of,
+    section,
+    walk,
+)
+from .slots import pair_kernel, survey_kernel
+from .workspace import (
+    CLASSES,
+    GRANTED,
+    HEADER,
+    HELD,
+    MOVE_FIELDS,
+    MOVED,
+    NEEDED,
+    REFUSED,
+    SLOT,
+    TALLY_FIELDS,
+    WINDOW,
+    block_within,
+    find_block,
+    move_at,
+    row_of,
+)
+
+INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
+# Ids and warps of a program.
+FIND_TILE, PAIR_TILE, UNLINK_TILE, LINK_TILE = (1024, 8), (512, 4), (128, 4), (256, 4)
+MOST_UNLINKED = 2**18  # at once
+
+
+@triton.jit
+def _take_if_empty(entry, value, mask):
+    """Write `value` where `entry` is 0, and return what it held. Triton's own has no mask."""
+    if INTERPRETED:
+        held = tl.atomic_cas(entry, tl.zeros_like(value), tl.where(mask, value, 0))
+    else:
+        code: tl.constexpr = (
+            "{ .reg .pred p; setp.ne.b32 p, $3, 0; mov.b32 $0, 0; "
+            "@p atom.relaxed.gpu.global.cas.b32 $0, [$1], 0, $2; }"
+        )
+        arguments = [entry.to(tl.int64), value, mask.to(tl.int32)]
+        held = tl.inline_asm_elementwise(code, "=&r,l,r,r", arguments, tl.int32, False, 1)
+    return held
+
+
+@triton.jit
+def _collect(ids, members, id, position, new, start, end):
+    """Each `new` id's entry in the set, which comes to hold how far before `end` the id first occurs.
+
+    Also returns the number of entries that were empty.
+    """
+    size, mine = 2 * (end - start), end - position
+    entry, added = bucket_of(id, size), tl.zeros_like(position)
+    while tl.max(new.to(tl.int32)) > 0:
+        held = _take_if_empty(members + entry, mine, new)
+        taken = new & (held > 0)
+        same = taken & (tl.load(ids + end - held, taken, 0) == id)
+        tl.atomic_max(members + entry, mine, same & (mine > held), sem="relaxed")
+        added += (new & ~taken).to(tl.int32)
+        new = taken & ~same
+        entry = tl.where(new, tl.where(entry + 1 < size, entry + 1, 0), entry)
+    return entry, tl.sum(added)
+
+
+@triton.jit(do_not_specialize=["stride", "num_ids"])
+def find_kernel(
+    sections,
+    books,
+    heads,
+    nodes,
+    ids,
+    offsets,
+    firsts,
+    known,  # ids for which this is not 0 are passed over
+    counters,
+    counts,
+    tally,  # None to change nothing
+    rows,  # a new id gets -2 less its entry in the set
+    bounds,
+    stride,
+    num_ids,
+    TABLES: tl.constexpr,
+    LANES: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    tables = tl.arange(0, LANES)
+    first, last, listed = tables, tables + 1, tables < TABLES
+    if firsts is not None:
+        first, last = tl.load(firsts + first, listed, 0), tl.load(firsts + last, listed, 0)
+    starts, ends = tl.load(offsets + first * stride, listed, 0), tl.load(offsets + last * stride, listed, 0)
+    # The lookup reports bad offsets.
+    sound = tl.max(((starts < 0) | (starts > ends) | (ends > num_ids)).to(tl.int32)) == 0
+    starts, ends = tl.where(sound, starts, 0).to(tl.int32), tl.where(sound, ends, 0).to(tl.int32)
+    if tl.program_id(0) == 0:
+        tl.store(bounds + tables, starts, listed)
+        tl.store(bounds + tables + 1, ends, tables == TABLES - 1)
+    table, start, end, first_program = find_block(starts, ends, BLOCK)
+    position = start + (tl.program_id(0) - first_program) * BLOCK + tl.arange(0, BLOCK)
+    live = position < end
+    id = tl.load(ids + position, live, 0).to(tl.int64)
+    row = id
+    if (start < end) & (section(sections, table, SLOTS) > 0):
+        limit, first_row = section(sections, table, LIMIT), section(sections, table, FIRST_ROW)
+        padding = (section(sections, table, HAS_PADDING) != 0) & (id == section(sections, table, PADDING))
+        wanted = live & ~padding & ((limit == 0) | ((id >= 0) & (id < limit)))
+        if known is not None:
+            wanted &= tl.load(known + position, live, 0) == 0
+        slot, stamp = walk(sections, heads, nodes, table, id, wanted)
+        row = tl.where(
+            slot >= 0, first_row + slot, tl.where(padding, first_row, tl.minimum(first_row, 1)) - 1
+        )
+        if tally is not None:
+            now = now_of(books, table)
+            node = section(sections, table, FIRST_NODE) + slot
+            age = (now - stamp) & STAMP_MASK
+            mark = tl.where(age < RECENT, stamp & ON_TRIAL, 0)
+            tl.store(halves_of(nodes, node) + 1, now | mark, (slot >= 0) & (age > 0))
+            new = wanted & (slot < 0)
+            if counters is not None:
+                after = section(sections, table, ADMIT_AFTER)
+                counter = tl.load(counters + position, new & (after > 1), 0)
+                new &= tl.load(counts + counter - 1, counter > 0, 1) >= after
+            entry, added = _collect(ids, row_of(tally, TABLES) + 2 * start, id, position, new, start, end)
+            row = tl.where(new, -2 - entry.to(tl.int64), row)
+            if added > 0:
+                tl.atomic_add(row_of(tally, table) + NEEDED, added, sem="relaxed")
+    tl.store(rows + position, row, live)
+
+
+@triton.jit
+def hold_kernel(
+    sections,
+    books,
+    nodes,
+    rows,
+    bounds,
+    tally,
+    TABLES: tl.constexpr,
+    LANES: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Count the `rows` of an earlier call as used by this one."""
+    table, start, end, first_program, position = block_within(bounds, TABLES, LANES, BLOCK)
+    if (start < end) & (section(sections, table, SLOTS) > 0):
+        slot = tl.load(rows + position, position < end, -1) - section(sections, table, FIRST_ROW)
+        stamp = halves_of(nodes, section(sections, table, FIRST_NODE) + slot) + 1
+        tl.store(stamp, now_of(books, table) | (tl.load(stamp, slot >= 0, 0) & ON_TRIAL), slot >= 0)
+        if tl.program_id(0) == first_program:
+            tl.atomic_add(row_of(tally, table) + HELD, end - start, sem="relaxed")
+
+
+@triton.jit
+def unlink_kernel(
+    sections, books, heads, nodes, counts, tally, moves,
+    TABLES: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Each evicted id bridges every gap in its chain. Those that share a chain write the same links."""
+    count = tl.load(tally + MOVED)
+    for step in range(tl.program_id(0) * BLOCK, count, tl.num_programs(0) * BLOCK):
+        index = step + tl.arange(0, BLOCK)
+        table, slot, _new, old = move_at(moves, index, index < count)
+        first_node = section(sections, table, FIRST_NODE)
+        if counts is not None:
+            tl.store(counts + first_node + slot, 0, index < count)
+        evicted = tl.load(halves_of(nodes, first_node + slot) + 1, index < count, 0) == EVICTED
+        link = head_of(sections, heads, table, old)
+        at, in_gap = tl.load(link, evicted, -1), tl.zeros([BLOCK], tl.int1)
+        while tl.max(at) >= 0:
+            halves = tl.load(nodes + 2 * (first_node + at) + 1, at >= 0, 0)
+            stays = (at >= 0) & ((halves >> 32) != EVICTED)
+            tl.store(link, at, stays & in_gap)
+            in_gap = tl.where(at >= 0, ~stays, in_gap)
+            link = tl.where(stays, halves_of(nodes, first_node + at), link)
+            at = tl.where(at >= 0, halves.to(tl.int32), -1)
+        tl.store(link, -1, in_gap)
+
+    if tl.program_id(0) == tl.num_programs(0) - 1:
+        tables = tl.arange(0, LANES)
+        own, listed = tl.minimum(tables, TABLES - 1), tables < TABLES
+        record, granted = books + own * BOOK_FIELDS, tl.load(row_of(tally, own) + GRANTED)
+        filled, hand, clock = tl.load(record + FILLED), tl.load(record + HAND), tl.load(record + CLOCK)
+        admissions, evictions = tl.load(record + ADMISSIONS), tl.load(record + EVICTIONS)
+        unfilled = tl.minimum(section(sections, own, SLOTS) - filled, granted)
+        tl.debug_barrier()
+        tl.store(record + FILLED, filled + unfilled, listed)
+        tl.store(record + HAND, (hand + tl.load(row_of(tally, own) + WINDOW)) % tl.maximum(filled, 1), listed)
+        tl.store(record + CLOCK, clock + 1, listed)
+        tl.store(record + ADMISSIONS, admissions + granted, listed)
+        tl.store(record + EVICTIONS, evictions + granted - unfilled, listed)
+
+
+@triton.jit
+def link_kernel(
+    sections,
+    books,
+    heads,
+    nodes,
+    own_counts,
+    rows,
+    bounds,
+    tally,
+    moves,
+    counters,
+    counts,
+    TABLES: tl.constexpr,
+    LANES: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Also gives the new ids their rows, and keeps the counts."""
+    table, start, end, _first_program, position = block_within(bounds, TABLES, LANES, BLOCK)
+    if (start < end) & (section(sections, table, SLOTS) > 0):
+        row = tl.load(rows + position, position < end, 0)
+        new, first_row = row < -1, section(sections, table, FIRST_ROW)
+        number = -1 - tl.load(row_of(tally, TABLES) + 2 * start - 2 - row, new, 0)
+        placed = number >= 0
+        slot = tl.load(moves + number.to(tl.int64) * MOVE_FIELDS + SLOT, placed, 0)
+        row = tl.where(new, tl.where(placed, first_row + slot, tl.minimum(first_row, 1) - 1), row)
+        tl.debug_barrier()
+        tl.store(rows + position, row, new)
+        if own_counts is not None:
+            node = section(sections, table, FIRST_NODE) + row - first_row
+            tl.atomic_add(own_counts + node, 1, row >= first_row, sem="relaxed")
+        if counters is not None:
+            counter = tl.load(
+                counters + position, (position < end) & (section(sections, table, ADMIT_AFTER) > 1), 0
+            )
+            tl.store(counts + counter - 1, 0, (counter > 0) & placed)
+            # A call that is refused has not occurred.
+            tl.atomic_add(
+                counts + counter - 1, -1, (counter > 0) & (tl.load(tally + REFUSED) != 0), sem="relaxed"
+            )
+
+    # Every move has a position of its own, so there are enough programs.
+    count = tl.load(tally + MOVED)
+    if tl.program_id(0) * BLOCK < count:
+        index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        owner, taken, id, _old = move_at(moves, index, index < count)
+        following = tl.atomic_xchg(
+            head_of(sections, heads, owner, id), taken.to(tl.int32), index < count, sem="relaxed"
+        )
+        at = nodes + 2 * (section(sections, owner, FIRST_NODE) + taken)
+        stamp = tl.load(books + owner * BOOK_FIELDS + CLOCK) & STAMP_MASK
+        stamp |= section(sections, owner, FIRST_MARK)
+        tl.store(at, id, index < count)
+        tl.store(at + 1, (stamp << 32) | following.to(tl.uint32).to(tl.int64), index < count)
+
+
+@cache
+def _launcher(kernel, tile: tuple[int, int], tables: int, _: Forms) -> Launcher:
+    return Launcher(kernel, tile[1], TABLES=tables, LANES=1 << (tables - 1).bit_length(), BLOCK=tile[0])
+
+
+def _run(kernel, tile: tuple[int, int], form: Forms, num_ids: int, tensors: tuple, *numbers: int) -> None:
+    """`form` has the device, and tells apart all types of the `tensors` that can vary."""
+    tables = tensors[0].shape[0]
+    _launcher(kernel, tile, tables, form).launch(num_ids // tile[0] + tables, tensors, *numbers)
+
+
+def _find(entries: Entries, ids: Ids, dtype: torch.dtype, form: Forms, *options: Tensor | None) -> Found:
+    values, offsets, firsts, stride = ids
+    bounds = entries.heads.new_empty(entries.sections.shape[0] + 1)
+    found, count = Found(torch.empty_like(values, dtype=dtype), bounds), values.shape[0]
+    tensors = (*entries[:4], values, offsets, firsts, *options, *found)
+    _run(find_kernel, FIND_TILE, form, count, tensors, stride, count)
+    return found
+
+
+def find(entries: Entries, ids: Ids, dtype: torch.dtype) -> Found:
+    return _find(entries, ids, dtype, (ids.values.device, dtype, *forms(*ids[:3])), None, None, None, None)
+
+
+def place(
+    entries: Entries,
+    ids: Ids,
+    dtype: torch.dtype,
+    held: Sequence[Found],
+    answer: Answer,
+    known: Tensor | None = None,
+    gate: Gate | None = None,
+) -> tuple[Found, Moves]:
+    sections, books, heads, nodes, own_counts = entries
+    count, tables, device = ids.values.shape[0], sections.shape[0], sections.device
+    counters, counts = gate or (None, None)
+    form = (device, dtype, *forms(*ids[:3], own_counts, known, counters, answer.flag, answer.mailbox))
+    tally = heads.new_zeros(HEADER.value + tables * TALLY_FIELDS.value + 2 * count)
+    surveys = heads.new_empty((CLASSES.value + 1) * (count // PAIR_TILE[0] + tables))
+    moves = nodes.new_empty((max(min(count, nodes.shape[0]), 1), MOVE_FIELDS.value))
+    for rows, bounds in held:
+        _run(
+            hold_kernel,
+            LINK_TILE,
+            (device, rows.dtype),
+            len(rows),
+            (sections, books, nodes, rows, bounds, tally),
+        )
+    found = _find(entries, ids, dtype, form, known, counters, counts, tally)
+    _run(survey_kernel, PAIR_TILE, form, count, (sections, books, nodes, *found, tally, surveys))
+    paired = (sections, books, nodes, ids.values, *found, tally, surveys, moves, *answer[:2])
+    _run(pair_kernel, PAIR_TILE, form, count, paired, *answer[2:])
+    _run(unlink_kernel, UNLINK_TILE, form, min(count // 4, MOST_UNLINKED), (*entries, tally, moves))
+    _run(link_kernel, LINK_TILE, form, count, (*entries, *found, tally, moves, counters, counts))
+    return found, Moves(moves, tally)

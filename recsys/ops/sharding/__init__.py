@@ -1,0 +1,1 @@
+"""The distribution of ids and of vectors between the ranks that hold a sharded table."""
