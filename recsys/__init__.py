@@ -11,9 +11,20 @@ if TYPE_CHECKING:
     from recsys.inference import load
     from recsys.jagged import JaggedBatch
     from recsys.tables import TableSpec
+    from recsys.training.callbacks import Callback
 
-__all__ = ["ConfigError", "JaggedBatch", "Run", "TableSpec", "UserError", "evaluate", "fit", "load"]
-_HOMES = ("errors", "tables", "jagged", "api.run", "api.fitting")  # The lightest first.
+__all__ = [
+    "Callback",
+    "ConfigError",
+    "JaggedBatch",
+    "Run",
+    "TableSpec",
+    "UserError",
+    "evaluate",
+    "fit",
+    "load",
+]
+_HOMES = ("errors", "tables", "jagged", "training.callbacks", "api.run", "api.fitting")  # The lightest first.
 
 
 def __getattr__(name: str) -> Any:

@@ -29,10 +29,11 @@ from recsys.data.entries import build_once, entry_name
 from recsys.data.features.records import EncodedRows, RecordLayout
 from recsys.devices import choose_device
 from recsys.models.description import ModelDescription
+from recsys.training.callbacks import Callbacks
 from recsys.training.loop import Schedule, StopRequest, Trainer
 from recsys.training.optimizers import Optimizers
 from recsys.training.progress import Progress
-from recsys.training.reporting.scalars import ScalarLog
+from recsys.training.reporting.scalars import TensorBoardLog
 from recsys.training.step import TrainStep
 
 MODELS = {
@@ -111,15 +112,18 @@ def measure(name: str, workload: Workload, folder: Path, *, rows: int, epochs: i
         flush=True,
     )
     schedule = Schedule(len(train), config.trainer.warmup_steps, config.trainer.decay_fraction)
+    progress = Progress()
     with (
         tempfile.TemporaryDirectory() as logs,
-        closing(ScalarLog(Path(logs), data_source="synthetic")) as scalars,
+        closing(TensorBoardLog(Path(logs), progress, data_source="synthetic")) as scalars,
     ):
-        trainer = Trainer(step, Progress(), StopRequest(), lambda state: None, None, 1, schedule, scalars)
-        results = list(trainer.run(train, valid, TrainerSettings(epochs, patience=None)))
+        trainer = Trainer(
+            step, progress, StopRequest(), lambda state: None, None, 1, schedule, Callbacks([scalars])
+        )
+        trainer.run(train, valid, TrainerSettings(epochs))
 
     alone = step_rate(step, ready, len(train))
-    rates = {"step alone": alone} | {f"epoch {result.epoch}": result.samples_per_second for result in results}
+    rates = {"step alone": alone} | {f"epoch {own.epoch}": own.samples_per_second for own in progress.history}
     for title, rate in rates.items():
         micros = workload.batch_size / rate * 1e6
         print(f"{title}: {rate:,.0f} samples/s, {micros:,.0f} µs a step, {rate / alone:.0%}")

@@ -1,7 +1,7 @@
 """Turning settings into a training step, where that takes more than they say: the data, or the machine."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 
 import torch
@@ -14,6 +14,7 @@ from recsys.errors import ConfigError
 from recsys.models import Features, NamedTower, Task
 from recsys.models.description import ModelDescription, import_tower
 from recsys.models.front import core_of
+from recsys.models.tasks import Loss
 from recsys.ops.backends import backend_name
 from recsys.tables import Attended, TableSpec
 from recsys.training.optimizers import Optimizers
@@ -74,15 +75,18 @@ def _can_replay(device: torch.device, world: World) -> bool:
     return device.type == "cuda" and backend_name(device) == "triton" and world.can_be_captured
 
 
-def _describe_tasks(settings: TrainSettings, encoder: FeatureEncoder) -> tuple[Task, ...]:
+def _describe_tasks(
+    settings: TrainSettings, encoder: FeatureEncoder, losses: Mapping[str, Loss]
+) -> tuple[Task, ...]:
     labels, rate = encoder.schema.labels, settings.dataset.negative_rate
     if labels and not settings.dataset.labels:
         raise ConfigError(f"dataset.labels must be the model's, {list(labels)}")
-    tasks = [
-        Task(label, **asdict(settings.task(given))).centred(*encoder.label_moments[label])
-        for label, given in zip(labels, settings.dataset.labels, strict=True)
-    ]
-    first, *others = tasks or [Task(encoder.schema.label)]
+    tasks = []
+    for label, given in zip(labels, settings.dataset.labels, strict=True):
+        own = settings.task(given)
+        task = Task(label, own.kind, own.weight, own_loss=losses.get(given))
+        tasks.append(task.centred(*encoder.label_moments[label]))
+    first, *others = tasks or [Task(encoder.schema.label, own_loss=losses.get(settings.dataset.label or ""))]
     return replace(first, negative_rate=rate), *others
 
 
@@ -112,7 +116,9 @@ def _describe_tables(
         )
 
 
-def _describe_model(settings: TrainSettings, encoder: FeatureEncoder) -> ModelDescription:
+def _describe_model(
+    settings: TrainSettings, encoder: FeatureEncoder, losses: Mapping[str, Loss]
+) -> ModelDescription:
     model, tables, labels = settings.model, settings.tables, encoder.schema.labels
     names = [table.name for table in encoder.tables]
     for name in tables.per_table:
@@ -131,7 +137,7 @@ def _describe_model(settings: TrainSettings, encoder: FeatureEncoder) -> ModelDe
             tables.dtype,
             model._target_,
             label=None if labels else encoder.schema.label,
-            tasks=_describe_tasks(settings, encoder),
+            tasks=_describe_tasks(settings, encoder, losses),
             attended=attended,
         )
         return description if model._target_ is None else _with_own_tower(description, model, encoder)
@@ -162,9 +168,13 @@ def _with_own_tower(
 
 
 def build_step(
-    settings: TrainSettings, data: PreparedData, device: torch.device, world: World
+    settings: TrainSettings,
+    data: PreparedData,
+    device: torch.device,
+    world: World,
+    losses: Mapping[str, Loss],
 ) -> tuple[TrainStep, ModelDescription]:
-    description = _describe_model(settings, data.encoder)
+    description = _describe_model(settings, data.encoder, losses)
     trainer, plan = settings.trainer, _plan_tables(settings, description, data, device, world)
     # Such a lookup waits for the device.
     waits = world.size > 1 and any(spec.raw_ids or spec.cache_rows for spec in plan.specs)
@@ -188,8 +198,8 @@ def build_step(
     # The choice goes by the whole run's length, so that a resumed run makes the same one.
     rows = trainer.batch_size * trainer.accumulation_steps
     steps = len(data.train) // rows * (EXPECTED_AUTO_EPOCHS if trainer.epochs == AUTO else trainer.epochs)
-    # A user's own tower may wait for the device, which a graph cannot hold.
-    suited = _can_replay(device, world) and description.target is None
+    # A user's own tower or loss may wait for the device, which a graph cannot hold.
+    suited = _can_replay(device, world) and description.target is None and not losses
 
     def choose(setting: bool | None, least_steps: int) -> bool:
         return suited and steps >= least_steps if setting is None else setting

@@ -20,7 +20,8 @@ def main() -> None:
 
 
 def _train(values: Values) -> None:
-    from recsys.api.fitting import settings_of, train
+    from recsys.api.arguments import UserCode, settings_of
+    from recsys.api.fitting import train
     from recsys.data import DataWarning
     from recsys.training.loop import StoppedError
 
@@ -31,7 +32,7 @@ def _train(values: Values) -> None:
     )
     is_first = os.environ.get("RANK", "0") == "0"
     try:
-        path = train(settings_of(_request(values)), verbose=True).path
+        path = train(settings_of(_request(values)), UserCode(), verbose=True).run.path
     except StoppedError as stopped:
         if is_first:
             resume = override("resume", stopped.checkpoint.parents[1])

@@ -43,6 +43,7 @@ FREE_ON_RESUME = (
     "trainer.decay_fraction",
     "trainer.epochs",
     "trainer.max_grad_norm",
+    "trainer.mlflow",
     "trainer.patience",
     "trainer.precision",
     "trainer.warmup_steps",

@@ -133,6 +133,7 @@ class TablesSettings:
 class TaskSettings:
     kind: str = "binary"
     weight: float = 1.0
+    loss: str | None = None
 
 
 @dataclass(frozen=True)
@@ -165,6 +166,7 @@ class TrainerSettings:
     compile: bool | None = None
     cuda_graph: bool | None = None
     select_by: str | None = None
+    mlflow: bool = False
 
     def __post_init__(self) -> None:
         if self.epochs == AUTO:
@@ -239,7 +241,16 @@ class TrainSettings:
 
     @property
     def kinds(self) -> dict[str, str]:
-        return {label: task.kind for label, task in self.tasks.items()}
+        return {label: task.kind for label, task in self.tasks.items() if label in self.dataset.labels}
+
+    @property
+    def has_own_loss(self) -> bool:
+        return any(task.loss is not None for task in self.tasks.values())
+
+    @property
+    def is_log_loss(self) -> bool:
+        """Whether the training loss is one label's log loss, and so can be held against validation's."""
+        return not (self.dataset.labels or self.has_own_loss)
 
     def task(self, label: str) -> TaskSettings:
         return self.tasks.get(label, TaskSettings())
@@ -247,7 +258,8 @@ class TrainSettings:
     def _check_tasks(self) -> None:
         labels = self.dataset.labels
         for label, task in self.tasks.items():
-            if label not in labels:
+            # `dataset.label` is binary and has the whole loss, so only the loss itself can be chosen.
+            if label not in labels and (label != self.dataset.label or task != TaskSettings(loss=task.loss)):
                 raise ConfigError(f"tasks.{label} names none of dataset.labels, which is {list(labels)}")
             require_choice(f"tasks.{label}.kind", task.kind, TASK_KINDS)
             require(

@@ -181,27 +181,30 @@ def name_tower(tower: type) -> str:
 
 def import_tower(target: str) -> type[nn.Module]:
     """Import `package.module.Class`. Anything but an `nn.Module` subclass is refused, and never called."""
-    found = _GIVEN.get(target) or _find(target)
+    found = _GIVEN.get(target) or import_named(target, "tower")
     if not (isinstance(found, type) and issubclass(found, nn.Module)):
         raise ValueError(f"the tower {target} must be a subclass of torch.nn.Module")
     return found
 
 
-def _find(target: str) -> object:
+def import_named(target: str, role: str) -> object:
+    """What `package.module.name` names. `role` says in an error what it was to be."""
     parts = target.split(".")
     if parts[0] == "__main__" or "<locals>" in parts:
         if len(parts) == 2 and hasattr(sys.modules["__main__"], parts[1]):
             return getattr(sys.modules["__main__"], parts[1])
         raise ValueError(
-            f"the tower {target} was defined in a script, a notebook or a function; define {parts[-1]} there "
-            "again, or train with a class from a module that can be imported"
+            f"the {role} {target} was defined in a script, a notebook or a function; define {parts[-1]} "
+            "there again, or train with one from a module that can be imported"
         )
     # Importing a package's `__main__` would run it as a program.
     if len(parts) < 2 or not all(part.isidentifier() and not part.startswith("__") for part in parts):
-        raise ValueError(f"the tower {target!r} must be named like package.module.Class")
+        example = "Class" if role == "tower" else "function"
+        raise ValueError(f"the {role} {target!r} must be named like package.module.{example}")
     try:
         return resolve_name(target)
     except (ImportError, AttributeError, SyntaxError) as error:
         raise ValueError(
-            f"cannot import the tower {target}: {error}; install its package, or put its folder on PYTHONPATH"
+            f"cannot import the {role} {target}: {error}; install its package, or put its folder on "
+            "PYTHONPATH"
         ) from error

@@ -1,7 +1,7 @@
 """What a tower's outputs mean. Nothing else knows the kinds of label."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from recsys.metrics.pooled import Curves
 
 _LEAST_RATE = 1e-4
+# From outputs and labels to each row's loss. All are `[rows]`.
+Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 class Labelled(Protocol):
@@ -37,6 +39,7 @@ class Task:
     Attributes:
         weight: Its share of the loss.
         negative_rate: The share of its negatives that the training log kept.
+        own_loss: A user's, in place of the kind's. Only training needs it, so it is not stored.
     """
 
     label: str | None = None
@@ -45,6 +48,7 @@ class Task:
     center: float = 0.0
     scale: float = 1.0
     negative_rate: float = 1.0
+    own_loss: Loss | None = None
 
     def __post_init__(self) -> None:
         if self.kind not in TASK_KINDS:
@@ -66,6 +70,8 @@ class Task:
 
     def loss(self, outputs: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
         """All are `[rows]`. Summed over the rows."""
+        if self.own_loss is not None:
+            return _summed(self.own_loss, self._on_full_log(outputs), self.target(labels), weights)
         if self.is_regression:
             # A half, so that its gradient is the residual, as the log loss's is.
             errors = (outputs - (self.target(labels) - self.center) / self.scale).square() / 2
@@ -78,8 +84,7 @@ class Task:
 
     def estimate(self, outputs: Tensor) -> Tensor:
         """On the full log: the logit, or what `target` gives."""
-        offset = self.center + math.log(self.negative_rate)
-        values = outputs * self.scale + offset if offset or self.scale != 1 else outputs
+        values = self._on_full_log(outputs)
         return values.clamp(min=0) if self.kind == "log_regression" else values
 
     def predict(self, outputs: Tensor) -> Tensor:
@@ -87,6 +92,33 @@ class Task:
         if not self.is_regression:
             return values.sigmoid()
         return values.expm1() if self.kind == "log_regression" else values
+
+    def _on_full_log(self, outputs: Tensor) -> Tensor:
+        offset = self.center + math.log(self.negative_rate)
+        return outputs * self.scale + offset if offset or self.scale != 1 else outputs
+
+
+def row_losses(loss: Loss, outputs: Tensor, labels: Tensor) -> Tensor:
+    """Any other shape would be broadcast against the rows' weights, or be divided by the rows twice."""
+    losses = loss(outputs, labels)
+    if not isinstance(losses, Tensor) or losses.shape != outputs.shape:
+        found = list(losses.shape) if isinstance(losses, Tensor) else f"a {type(losses).__name__}"
+        raise ValueError(
+            f'a loss must return one number for each row, [batch], as with reduction="none", but for '
+            f"{len(outputs)} rows it gave {found}"
+        )
+    return losses
+
+
+def _summed(loss: Loss, outputs: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
+    if not len(outputs):  # One rank's share of an epoch's last batch.
+        return outputs.sum()
+    if weights is None:
+        return row_losses(loss, outputs, labels).sum()
+    # The 0 that stands in for an empty label may give a loss and a gradient of NaN, which no factor clears.
+    counted = weights != 0
+    losses = row_losses(loss, outputs.where(counted, outputs.detach()), labels)
+    return (losses.where(counted, 0) * weights).sum()
 
 
 @dataclass(frozen=True)
@@ -107,13 +139,15 @@ class Tasks:
 
     def loss(self, outputs: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
         """Summed over the rows, and over the tasks by their weights."""
+        # The first task learns the down-sampled odds, and is corrected later. That cannot serve the rest,
+        # nor any loss but the log loss.
+        first = weights if self.members[0].own_loss is None else self.as_full_log(labels, weights)
         if not self.named:
-            return self.members[0].loss(outputs.float(), labels, weights)
-        # The first task learns the down-sampled odds, and is corrected later. That cannot serve the rest.
+            return self.members[0].loss(outputs.float(), labels, first)
         restored = self.as_full_log(labels, weights)
         losses = []
         for at, (task, own, wanted) in enumerate(self.columns(outputs.float(), labels)):
-            counted, factors = ~wanted.isnan(), restored if at else weights
+            counted, factors = ~wanted.isnan(), restored if at else first
             factors = counted.float() if factors is None else counted * factors
             losses.append(task.weight * task.loss(own, wanted.nan_to_num(), factors))
         return torch.stack(losses).sum()

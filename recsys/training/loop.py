@@ -17,17 +17,16 @@ from torch import Tensor
 
 from recsys.config.settings import AUTO, TrainerSettings
 from recsys.data import Batch, Loader
-from recsys.display import progress_bar
 from recsys.errors import ConfigError, UserError
 from recsys.metrics import Scores
 from recsys.models import ClickModel
 from recsys.models.tasks import TaskMetrics
 from recsys.ops import fault_flag
 from recsys.training.averaging import Averaging
+from recsys.training.callbacks import Callbacks
 from recsys.training.checkpoint.blocks import Block
 from recsys.training.checkpoint.stored import collect_state, is_finite
-from recsys.training.progress import EpochResult, Progress
-from recsys.training.reporting.scalars import ScalarLog
+from recsys.training.progress import Progress
 from recsys.training.step import TrainStep
 from recsys.training.world import ALONE, World
 
@@ -159,25 +158,27 @@ class Trainer:
     save_every: int | None
     accumulation_steps: int
     schedule: Schedule
-    scalars: ScalarLog
-    verbose: bool = True
+    callbacks: Callbacks
     averaging: Averaging | None = None
 
     def run(
         self, train: Loader, valid: Loader, settings: TrainerSettings, *, down_sampled: bool = False
-    ) -> Iterator[EpochResult]:
-        """Yield after each epoch's checkpoint. A stop request ends in a checkpoint and `StoppedError`.
+    ) -> None:
+        """Train until the last epoch, or until a callback ends it.
+
+        A stop request ends in a checkpoint and `StoppedError`, and a callback's error in one and that error.
 
         Args:
             down_sampled: Whether the validation rows come from the training log.
         """
         self.step.count.fill_(self.progress.step)
-        while not self.progress.is_finished(settings):
+        while self.progress.epoch <= settings.most_epochs:
             epoch, averaging = self.progress.epoch, self._averaging_if_begun(settings)
+            self.callbacks.on_epoch_start(epoch)
             try:
                 if averaging:
                     averaging.begin_epoch()
-                self._train_epoch(train, epoch_title(epoch, settings))
+                self._train_epoch(train)
                 if averaging:
                     averaging.end_epoch(self.progress)
                 scores = self.evaluate(valid, down_sampled).compute() if len(valid.split) else None
@@ -190,8 +191,8 @@ class Trainer:
             if averaging:
                 averaging.starts.clear()
             self._checkpoint(epoch)
-            self.scalars.catch_up(self.progress)
-            yield result
+            if self.callbacks.on_epoch(result):
+                return
 
     def _averaging_if_begun(self, settings: TrainerSettings) -> Averaging | None:
         if (
@@ -208,49 +209,39 @@ class Trainer:
             step.model, loader, step.device, world=step.world, stop=self.stop, down_sampled=down_sampled
         )
 
-    def _train_epoch(self, loader: Loader, title: str) -> None:
+    def _train_epoch(self, loader: Loader) -> None:
         step, progress, current = self.step, self.progress, self.progress.current
         step.model.train()
         # In fp32 the sum of a long epoch would swallow the losses of its later steps.
         loss_sum = torch.tensor(current.loss_sum, dtype=torch.float64, device=step.device)
         readings = Readings()
         last_timed = last_saved = time.perf_counter()
-        with progress_bar(
-            desc=title,
-            total=len(loader.split),
-            initial=current.rows,
-            unit=" samples",
-            unit_scale=True,
-            shown=self.verbose and step.world.is_first,
-        ) as bar:
-            for (batches, rows), (upcoming, _) in pairwise(chain(self._step_inputs(loader), [([], 0)])):
-                if upcoming:
-                    step.prefetch(upcoming)
-                step.optimizers.scale_rates(self.schedule.factor(progress.step))
-                loss_sum.add_(step(batches, rows / step.world.size), alpha=rows)
-                progress.step += 1
-                current.batches += len(batches)
-                current.rows += rows
-                bar.update(rows)
-                signal_number, save = step.world.largest(
-                    self.stop.signal_number, self._is_due(time.perf_counter() - last_saved)
-                )
-                last = current.batches == len(loader)
-                # Only before a checkpoint or validation does the host wait for the latest step.
-                pause = signal_number or save or last
-                if pause or progress.step % LAG_STEPS == 0 or self._is_point(progress.step):
-                    faulty = step.diverged.logical_or(fault_flag(step.device))
-                    readings.request(progress.step, current.rows, loss_sum, faulty)
-                for reading in readings.take(progress.step if pause else progress.step - LAG_STEPS):
-                    self._record(reading)
-                    bar.set_postfix_str(f"loss {reading.loss_sum / reading.rows:.4f}", refresh=False)
-                if pause:
-                    current.seconds += time.perf_counter() - last_timed
-                    if signal_number:
-                        raise StoppedError(signal_number)
-                    if not last:
-                        self._checkpoint(progress.epoch)
-                        last_timed = last_saved = time.perf_counter()
+        for (batches, rows), (upcoming, _) in pairwise(chain(self._step_inputs(loader), [([], 0)])):
+            if upcoming:
+                step.prefetch(upcoming)
+            step.optimizers.scale_rates(self.schedule.factor(progress.step))
+            loss_sum.add_(step(batches, rows / step.world.size), alpha=rows)
+            progress.step += 1
+            current.batches += len(batches)
+            current.rows += rows
+            must_save = self.callbacks.error is not None or self._is_due(time.perf_counter() - last_saved)
+            signal_number, save = step.world.largest(self.stop.signal_number, must_save)
+            last = current.batches == len(loader)
+            # Only before a checkpoint or validation does the host wait for the latest step.
+            pause = signal_number or save or last
+            if pause or progress.step % LAG_STEPS == 0 or self._is_point(progress.step):
+                faulty = step.diverged.logical_or(fault_flag(step.device))
+                readings.request(progress.step, current.rows, loss_sum, faulty)
+            for reading in readings.take(progress.step if pause else progress.step - LAG_STEPS):
+                self._record(reading)
+            if pause:
+                current.seconds += time.perf_counter() - last_timed
+                if signal_number:
+                    raise StoppedError(signal_number)
+                if not last:
+                    self._checkpoint(progress.epoch)
+                    self.callbacks.raise_error()
+                    last_timed = last_saved = time.perf_counter()
 
     def _is_point(self, step: int) -> bool:
         """Whether the learning curve has a point after `step` updates of the run."""
@@ -263,7 +254,7 @@ class Trainer:
         self.progress.current.loss_sum = reading.loss_sum
         if self._is_point(reading.step):
             self.progress.add_loss_point(reading.step, reading.rows, self.schedule.factor(reading.step - 1))
-            self.scalars.catch_up(self.progress)
+            self.callbacks.on_step(self.progress.losses[-1])
 
     def _step_inputs(self, loader: Loader) -> Iterator[tuple[list[tuple[Batch, int]], int]]:
         """Group the epoch's remaining batches as `TrainStep` takes them. The last group may be short."""
@@ -293,10 +284,6 @@ class Trainer:
         if not all(self.step.world.gather(is_finite(state))):
             raise DivergedError(epoch)
         self.save(state)
-
-
-def epoch_title(epoch: int, settings: TrainerSettings) -> str:
-    return f"Epoch {epoch}" if settings.epochs == AUTO else f"Epoch {epoch}/{settings.epochs}"
 
 
 def _check_scores(scores: Scores, epoch: int, select_by: str | None) -> None:

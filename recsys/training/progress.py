@@ -1,12 +1,9 @@
 """How far a run has come. Checkpoints store these fields by name, so a new one needs a default."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
-from recsys.config.settings import AUTO, TrainerSettings
 from recsys.metrics import Scores
-
-# Vectors start near 0, so their products learn nothing at first. On a small log that takes several epochs.
-_CHANCE_AUC, _PLATEAU_EPOCHS, _PLATEAU_STEPS = 0.6, 10, 500
 
 
 @dataclass(frozen=True)
@@ -21,6 +18,10 @@ class EpochResult:
     train_loss: float
     samples_per_second: float
     valid: Scores | None
+
+    def as_dict(self) -> dict[str, Any]:
+        """As `metrics.json` has it."""
+        return vars(self) | {"valid": self.valid and self.valid.as_dict()}
 
 
 @dataclass(frozen=True)
@@ -63,22 +64,6 @@ class Progress:
     @property
     def best(self) -> EpochResult | None:
         return None if self.best_epoch is None else self.history[self.best_epoch - 1]
-
-    def is_finished(self, settings: TrainerSettings) -> bool:
-        """Whether all epochs are done, or the last `patience` were no better. Never within an epoch.
-
-        The count begins anew with averaging, which takes an epoch or two to catch up.
-        """
-        done, patience = len(self.history), settings.patience
-        if done >= settings.most_epochs:
-            return True
-        if patience is None or self.best_epoch is None or self.current.batches:
-            return False
-        valid = self.history[self.best_epoch - 1].valid
-        is_at_chance = valid is not None and (valid.auc or 1) < _CHANCE_AUC
-        if settings.epochs == AUTO and is_at_chance and done < _PLATEAU_EPOCHS and self.step < _PLATEAU_STEPS:
-            return False
-        return done - max(self.best_epoch, (self.averaged_from or 0) - 1) >= patience
 
     def latest_gain(self, select_by: str | None) -> float:
         """The latest epoch's lead over all before it, as a share of its figure. 0 with nothing to compare."""

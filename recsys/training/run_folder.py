@@ -79,6 +79,7 @@ class RunFolder:
         self.metrics = path / "metrics.json"
         self.picture = path / "summary.png"
         self.tensorboard = path / "tensorboard"
+        self.mlflow_id = path / "mlflow_run_id"
         self.checkpoints = CheckpointFolder(path / "checkpoints")
 
     @property
@@ -100,7 +101,7 @@ class RunFolder:
 
     def remove_drafts(self) -> None:
         """Clear away what a killed process was writing."""
-        for path in (self.config, self.metrics, self.model, self.picture):
+        for path in (self.config, self.metrics, self.model, self.picture, self.mlflow_id):
             remove_drafts(self.path, path.name)
         remove_drafts(self.checkpoints.path, "step-*")
 

@@ -283,7 +283,7 @@ def test_a_run_goes_on_under_auto_as_if_it_had_begun_so():
 
 @pytest.mark.parametrize(("line", "epochs"), [("", "auto"), ("trainer: {epochs: 2}", "2")])
 def test_the_epochs_of_a_config_file_hold_under_labels(tmp_path, monkeypatch, line, epochs):
-    def train(settings, verbose):
+    def train(settings, code, verbose):
         raise ConfigError(f"epochs {settings.trainer.epochs}")
 
     monkeypatch.setattr("recsys.api.fitting.train", train)

@@ -61,7 +61,7 @@ def assert_refused(outcome, message):
     ],
 )
 def test_a_bad_setting_is_named_before_any_work(command, monkeypatch, tmp_path, argument, message):
-    monkeypatch.setattr("recsys.api.fitting.prepare", lambda *_, **__: pytest.fail("the data was read"))
+    monkeypatch.setattr("recsys.api.starting.prepare", lambda *_, **__: pytest.fail("the data was read"))
     assert_refused(command(argument), message)
     assert not list(tmp_path.iterdir())
 

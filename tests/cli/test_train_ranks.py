@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from recsys.api import fitting
+from recsys.api import starting
 from recsys.training.checkpoint import blocks
 from recsys.training.step import TrainStep
 from tests.cli.training_processes import (
@@ -159,8 +159,8 @@ def test_a_fault_on_one_rank_ends_all_with_its_message(setup, message):
 
 
 def find_other_rows(rank):
-    prepare = fitting.prepare
-    fitting.prepare = lambda config, **_: prepare(replace(config, synthetic_rows=300 + rank))
+    prepare = starting.prepare
+    starting.prepare = lambda config, **_: prepare(replace(config, synthetic_rows=300 + rank))
 
 
 def test_ranks_with_different_rows_are_refused():

@@ -13,6 +13,7 @@ from recsys.training.checkpoint.stored import Checkpoint
 from recsys.training.loop import Trainer
 from recsys.training.progress import EpochResult, Progress
 from recsys.training.step import TrainStep
+from recsys.training.stopping import EarlyStopping
 from tests.cli.training_processes import assert_identical, before_step, finish_on_ranks, weights
 from tests.inference.shop import shop_rows
 
@@ -103,9 +104,8 @@ def test_a_replayed_step_takes_up_the_new_weight_decay(train, gpu):
 def test_patience_counts_anew_once_averaging_begins():
     def is_finished(epochs, averaged_from):
         history = [EpochResult(1, 1, 0.5, 1.0, None)] * epochs
-        return Progress(history=history, best_epoch=6, averaged_from=averaged_from).is_finished(
-            TrainerSettings()
-        )
+        progress = Progress(history=history, best_epoch=6, averaged_from=averaged_from)
+        return EarlyStopping(progress, TrainerSettings()).is_due()
 
     assert [is_finished(8, None), is_finished(8, 8), is_finished(9, 8)] == [True, False, True]
 
@@ -113,7 +113,9 @@ def test_patience_counts_anew_once_averaging_begins():
 def test_auto_waits_out_the_first_epochs_of_a_small_log_while_nothing_is_learned():
     def is_finished(auc, epochs=3, step=60, **settings):
         history = [EpochResult(1, 1, 0.5, 1.0, Scores(auc, 0.7, 100))] * epochs
-        return Progress(step, history=history, best_epoch=1).is_finished(TrainerSettings(**settings))
+        return EarlyStopping(
+            Progress(step, history=history, best_epoch=1), TrainerSettings(**settings)
+        ).is_due()
 
     assert not is_finished(0.52)
     assert all([is_finished(0.7), is_finished(0.52, 10), is_finished(0.52, step=500)])

@@ -7,6 +7,7 @@ import torch
 from recsys.config.settings import TrainerSettings
 from recsys.data import Loader, Split
 from recsys.data.features.records import RecordLayout
+from recsys.training.callbacks import Callbacks
 from recsys.training.loop import (
     LAG_STEPS,
     DivergedError,
@@ -17,7 +18,6 @@ from recsys.training.loop import (
     Trainer,
 )
 from recsys.training.progress import Progress
-from recsys.training.reporting.scalars import ScalarLog
 from recsys.training.step import TrainStep
 from tests.training.test_step import make_step
 
@@ -50,11 +50,11 @@ class Run:
         monkeypatch.setattr(TrainStep, "__call__", call)
         step = make_step(device, lr=0.1)
         step.speed_up(BATCH_SIZE, compiled=False, replayed=device == "cuda")
-        scalars = ScalarLog(None, data_source="")
-        self.trainer = Trainer(step, self.progress, self.stop, save, None, 1, SCHEDULE, scalars)
+        self.trainer = Trainer(step, self.progress, self.stop, save, None, 1, SCHEDULE, Callbacks())
 
     def train(self):
-        return list(self.trainer.run(self.loader, self.loader, TrainerSettings(epochs=1)))
+        self.trainer.run(self.loader, self.loader, TrainerSettings(epochs=1))
+        return self.progress.history
 
 
 @pytest.fixture

@@ -1,28 +1,38 @@
 """What a run prints."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tqdm import tqdm
 
 from recsys.config.settings import AUTO, TrainerSettings
 from recsys.data import PreparedData
-from recsys.display import show
+from recsys.display import progress_bar, show
 from recsys.metrics import Scores
 from recsys.ops.backends import backend_name
-from recsys.training.loop import epoch_title
+from recsys.storage import conforming
+from recsys.training.callbacks import Callback
 from recsys.training.origin import Start
-from recsys.training.progress import EpochResult, Progress
+from recsys.training.progress import Progress
 from recsys.training.run_folder import RunFolder
 from recsys.training.step import TrainStep
+from recsys.training.stopping import EarlyStopping
+
+if TYPE_CHECKING:
+    from recsys.api.run import Run
 
 _NOTABLE_GAIN = 0.002
 
 
-@dataclass(frozen=True)
-class Console:
+@dataclass
+class Console(Callback):
     """For the one rank that prints."""
 
     data: PreparedData
     run: RunFolder
     settings: TrainerSettings
+    progress: Progress
+    _bar: tqdm | None = None
 
     def start(self, step: TrainStep, start: Start, *, resumed: bool, wants_cache: bool) -> None:
         data, tables, world = self.data, step.model.tables, step.world
@@ -51,20 +61,44 @@ class Console:
         if world.size > 1:
             print(f"\n{tables.plan}\n", flush=True)
 
-    def epoch(self, result: EpochResult, progress: Progress) -> None:
-        if result.epoch == progress.averaged_from:
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def on_epoch_start(self, epoch: int) -> None:
+        self._bar = progress_bar(
+            desc=self._title(epoch),
+            total=len(self.data.train),
+            initial=self.progress.current.rows,
+            unit=" samples",
+            unit_scale=True,
+        )
+
+    def on_step(self, step: int, scalars: dict[str, float]) -> None:
+        assert self._bar is not None
+        self._bar.set_postfix_str(f"loss {scalars['loss']:.4f}", refresh=False)
+        self._bar.update(self.progress.current.rows - self._bar.n)
+
+    def on_epoch(self, epoch: int, scores: dict[str, Any] | None) -> None:
+        self.close()
+        progress, result = self.progress, self.progress.history[-1]
+        if epoch == progress.averaged_from:
             print("Validation has stalled, so from here on the epochs are averaged")
-        line = f"{epoch_title(result.epoch, self.settings)}: loss {result.train_loss:.4f}, "
+        line = f"{self._title(epoch)}: loss {result.train_loss:.4f}, "
         line += f"{result.samples_per_second:,.0f} samples/s"
         if result.valid is not None:
-            scores = "" if result.valid.tasks else f" {result.valid}"
-            line += f"; validation{scores}{' (best)' if result is progress.best else ''}"
+            summary = "" if result.valid.tasks else f" {result.valid}"
+            line += f"; validation{summary}{' (best)' if result is progress.best else ''}"
             line += "".join(f"\n  {label}: {own}" for label, own in result.valid.tasks.items())
         print(line, flush=True)
 
-    def summary(self, progress: Progress, best: EpochResult, test: Scores | None) -> None:
-        is_auto = self.settings.epochs == AUTO
-        if len(progress.history) < self.settings.most_epochs:
+    def on_end(self, run: "Run") -> None:
+        progress, best, is_auto = self.progress, self.progress.best, self.settings.epochs == AUTO
+        assert best is not None
+        is_early = len(progress.history) < self.settings.most_epochs
+        if is_early and not EarlyStopping(progress, self.settings).is_due():
+            print(f"A callback ended training after epoch {len(progress.history)}; resuming would go on")
+        elif is_early:
             print(
                 f"No epoch after {best.epoch} was better"
                 + "; trainer.patience=null would go on" * (not is_auto)
@@ -79,10 +113,13 @@ class Console:
             show(
                 Validation=f"{kept}\n{best.valid.in_full()}" if best.valid.tasks else f"{best.valid} ({kept})"
             )
-        if test is not None:
-            show(Test=test.in_full())
+        if (test := run.metrics["test"]) is not None:
+            show(Test=conforming(Scores, test).in_full())
         self._notice()
         show(Model=self.run.model, Metrics=self.run.metrics, Picture=self.run.picture, Config=self.run.config)
+
+    def _title(self, epoch: int) -> str:
+        return f"Epoch {epoch}" if self.settings.epochs == AUTO else f"Epoch {epoch}/{self.settings.epochs}"
 
     def _notice(self) -> None:
         if self.data.notice is not None:

@@ -46,7 +46,13 @@ def _drawing(
 
 
 def write_picture(
-    path: Path, progress: Progress, test: Scores | None, curves: Mapping[str, Curves], *, data_source: str
+    path: Path,
+    progress: Progress,
+    test: Scores | None,
+    curves: Mapping[str, Curves],
+    *,
+    data_source: str,
+    is_log_loss: bool,
 ) -> None:
     """`curves` are by label. With `dataset.labels` each task has a row of its own, under the loss."""
     source = data_source.encode(errors="replace").decode()  # A path may hold bytes that are no text.
@@ -59,7 +65,7 @@ def write_picture(
         title = textwrap.fill(f"data_source: {source}", _TITLE_COLUMNS, max_lines=_TITLE_LINES)
         figure.suptitle(title, y=1 - 0.17 / height)
         grid = figure.add_gridspec(*((len(labels) + 1, 3) if labels else (2, 2)))
-        _draw_loss(figure.add_subplot(grid[0, :] if labels else grid[0]), progress, alone=bool(labels))
+        _draw_loss(figure.add_subplot(grid[0, :] if labels else grid[0]), progress, alone=not is_log_loss)
         for row, label in enumerate(labels or [None], 1):
             cells = [grid[row, at] for at in range(3)] if labels else [grid[at] for at in (1, 2, 3)]
             if valid is not None:
@@ -106,7 +112,7 @@ def write_importance(
 
 
 def _draw_loss(axes: "Axes", progress: Progress, *, alone: bool) -> None:
-    """`alone` leaves validation out, as no one figure of it is the tasks' summed loss."""
+    """`alone` leaves validation out, as no one figure of it is the tasks' summed loss, or a user's own."""
     axes.plot([p.step for p in progress.losses], [p.loss for p in progress.losses], _TRAIN, label="training")
     if points := [(e.step, e.valid.logloss) for e in progress.history if e.valid and not alone]:
         axes.plot(*zip(*points, strict=True), "o-", color=_VALID, label="validation")

@@ -1,55 +1,74 @@
-"""A run's progress as TensorBoard scalars."""
+"""A run's progress as named scalars, and those in TensorBoard."""
 
 import html
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from recsys.metrics import Scores
+from recsys.training.callbacks import Callback
 from recsys.training.progress import Progress
 
+if TYPE_CHECKING:
+    from recsys.api.run import Run
 
-class ScalarLog:
+
+class ScalarLog(Callback):
     """Mirrors `Progress`, which checkpoints hold, so a resumed run's curves have no gap and no overlap.
 
-    With no folder it writes nothing, as on ranks other than the first.
+    Args:
+        loss: What the training loss is called.
     """
 
-    def __init__(self, folder: Path | None, *, data_source: str, loss: str = "logloss") -> None:
-        self._loss_tag = f"train/{loss}"
-        self._folder, self._data_source = folder, data_source
-        self._writer: Any = None
+    def __init__(self, progress: Progress, loss: str) -> None:
+        self._progress, self._loss_tag = progress, f"train/{loss}"
         self._losses = self._epochs = 0
+
+    def add(self, scalars: dict[str, float], step: int) -> None:
+        raise NotImplementedError
+
+    def on_step(self, step: int, scalars: dict[str, float]) -> None:
+        self._catch_up()
+
+    def on_epoch(self, epoch: int, scores: dict[str, Any] | None) -> None:
+        self._catch_up()
+
+    def on_end(self, run: "Run") -> None:
+        self._catch_up()
+        assert self._progress.best is not None
+        self._add_scores("test", run.metrics["test"], self._progress.best.step)
+
+    def _catch_up(self) -> None:
+        progress = self._progress
+        for point in progress.losses[self._losses :]:
+            self.add({self._loss_tag: point.loss, "train/lr_factor": point.lr_factor}, point.step)
+        for epoch in progress.history[self._epochs :]:
+            self.add({"train/samples_per_second": epoch.samples_per_second}, epoch.step)
+            self._add_scores("valid", epoch.as_dict()["valid"], epoch.step)
+        self._losses, self._epochs = len(progress.losses), len(progress.history)
+
+    def _add_scores(self, prefix: str, scores: dict[str, Any] | None, step: int) -> None:
+        if scores is None:
+            return
+        self.add({f"{prefix}/{name}": own for name, own in scores.items() if isinstance(own, float)}, step)
+        for label, own in scores.get("tasks", {}).items():
+            self._add_scores(f"{prefix}/{label}", own, step)
+
+
+class TensorBoardLog(ScalarLog):
+    def __init__(self, folder: Path, progress: Progress, *, data_source: str, loss: str = "logloss") -> None:
+        super().__init__(progress, loss)
+        self._folder: Path | None = folder
+        self._data_source = data_source
+        self._writer: Any = None
 
     def close(self) -> None:
         if self._writer is not None and self._folder is not None:
             with self._giving_up_on_failure():
                 self._writer.close()
 
-    def catch_up(self, progress: Progress) -> None:
-        """Write what `progress` has gained since the last call."""
-        for point in progress.losses[self._losses :]:
-            self._add({self._loss_tag: point.loss, "train/lr_factor": point.lr_factor}, point.step)
-        for epoch in progress.history[self._epochs :]:
-            self._add({"train/samples_per_second": epoch.samples_per_second}, epoch.step)
-            self.add_scores("valid", epoch.valid, epoch.step)
-        self._losses, self._epochs = len(progress.losses), len(progress.history)
-
-    def add_scores(self, split: str, scores: Scores | None, step: int) -> None:
-        if scores is None:
-            return
-        for tag, own in {
-            split: scores,
-            **{f"{split}/{label}": own for label, own in scores.tasks.items()},
-        }.items():
-            self._add(
-                {f"{tag}/{name}": value for name, value in vars(own).items() if isinstance(value, float)},
-                step,
-            )
-
-    def _add(self, scalars: dict[str, float], step: int) -> None:
+    def add(self, scalars: dict[str, float], step: int) -> None:
         if self._folder is None:
             return
         with self._giving_up_on_failure():

@@ -1,0 +1,145 @@
+"""From what a user asks for to a run's settings: `fit`'s arguments, and an earlier run's settings."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from os import PathLike
+from typing import Any
+
+import torch
+
+from recsys.api.losses import name_loss
+from recsys.config.composing import Request, read_config
+from recsys.config.settings import CUSTOM, PRESET_GROUPS, TrainSettings
+from recsys.data import locate_rows
+from recsys.data.features.relations import named_columns
+from recsys.data.features.samples import is_ignored
+from recsys.data.features.stored import read_schema
+from recsys.data.schema import name_key
+from recsys.errors import ConfigError, require
+from recsys.models.description import name_tower
+from recsys.models.stored import ENCODER_FOLDER, SYNTHETIC
+from recsys.models.tasks import Loss
+from recsys.training.callbacks import Callback
+from recsys.training.origin import Origin
+
+
+@dataclass(frozen=True)
+class UserCode:
+    """The objects that `fit` was given, which settings can at most name. `losses` are by label."""
+
+    tower: type | None = None
+    losses: Mapping[str, Loss] = field(default_factory=dict)
+    callbacks: Sequence[Callback] = ()
+
+
+def read_arguments(
+    rows: Any, valid: Any, test: Any, label: Any, labels: Any, callbacks: Any, settings: dict[str, Any]
+) -> tuple[TrainSettings, UserCode]:
+    """Those of `fit`. Rows in memory are written to the cache."""
+    are_callbacks = isinstance(callbacks, Sequence) and all(isinstance(own, Callback) for own in callbacks)
+    require("callbacks", callbacks, are_callbacks, "a list of instances of recsys.Callback")
+    groups = {key: _as_group(settings.get(key, {})) for key in PRESET_GROUPS}
+    dataset, model = groups["dataset"], groups["model"]
+    # Rows are written to the cache only once the settings are accepted. Until then their names stand in.
+    for argument, key, value in (
+        ("rows", "path", rows),
+        ("valid", "valid_path", valid),
+        ("test", "test_path", test),
+    ):
+        _give(dataset, key, None if value is None else argument, argument)
+    _give(dataset, "label", label, "label")
+    _give(dataset, "labels", labels, "labels")
+    frames, losses = _take_side_frames(dataset), _take_losses(settings)
+    if isinstance(model.get("name"), type):
+        model["_target_"] = model.pop("name")
+    if isinstance(tower := model.get("_target_"), type):
+        model |= {"name": model.get("name", CUSTOM), "_target_": name_tower(tower)}
+    if isinstance(settings.get("device"), torch.device):
+        settings["device"] = str(settings["device"])
+
+    is_custom = {"label", "labels"} & dataset.keys() or not isinstance(rows, str | PathLike | None)
+    chosen = settings_of(Request.of(settings | groups, {"dataset": CUSTOM} if is_custom else {}))
+    locate = partial(locate_rows, cache_dir=chosen.dataset.cache_dir, unread=partial(_unread_columns, chosen))
+    paths: dict[str, Any] = {}
+    if any(part is not None for part in (rows, valid, test)):
+        given = chosen.dataset.path if rows is None else rows
+        paths = locate(given, valid=valid, test=test)
+        if not isinstance(given, str | PathLike):
+            # The export would tell from the training rows' path what the others' were relative to.
+            paths |= {key: os.path.abspath(path) for key, path in paths.items() if os.path.exists(path)}
+    tables = dict(chosen.dataset.side_tables)
+    for name, frame in frames.items():
+        unread = partial(_unread_columns, chosen, also=tables[name].ignore)
+        tables[name] = replace(tables[name], path=locate(frame, unread=unread)["path"])
+    chosen = replace(chosen, dataset=replace(chosen.dataset, side_tables=tables, **paths))
+    return chosen, UserCode(tower if isinstance(tower, type) else None, losses, callbacks)
+
+
+def settings_of(request: Request) -> TrainSettings:
+    """Checked, and with those of an earlier run underneath, if the request names one."""
+    if origin := Origin.resumed(request.folder("resume"), request.folder("output_dir")):
+        latest = origin.latest()
+        # The config file is the newer of the two: it has what the last resume changed.
+        if origin.run is not None and origin.run.config.is_file():
+            stored = read_config(origin.run.config)
+        else:
+            assert latest is not None
+            stored = latest.settings
+        return request.resuming(origin.path, stored, latest.settings if latest else stored)
+    if (init_from := request.folder("init_from")) is not None:
+        origin = Origin.find("init_from", init_from)
+        trained = origin.trained()
+        origin_of_rows = trained.manifest.get("data_source"), trained.settings["dataset"]["name"]
+        if origin_of_rows == (SYNTHETIC, "criteo_small"):
+            raise ConfigError(
+                f"init_from: {origin.path} was trained on generated rows, which stood in for a failed "
+                "download, so its model knows nothing of real ones; leave init_from out"
+            )
+        return request.starting_from(origin.path, trained.settings)
+    return request.from_scratch()
+
+
+def _unread_columns(settings: TrainSettings, names: Sequence[str], also: Sequence[str] = ()) -> set[str]:
+    """Those that the settings leave out, and that neither they nor an earlier model need."""
+    config, origin = settings.dataset, Origin.resumed(settings.resume, settings.output_dir)
+    earlier = origin.latest() if origin else None
+    if earlier is None and settings.init_from is not None:
+        earlier = Origin.find("init_from", settings.init_from).trained()
+    needed = named_columns(config)
+    if earlier is not None:
+        needed |= {*map(name_key, read_schema(earlier.path / ENCODER_FOLDER).columns)}
+    ignored = {name for name in names if is_ignored(name, names, config) and name_key(name) not in needed}
+    return ignored | {*names} & {*also}
+
+
+def _as_group(value: Any) -> dict[str, Any]:
+    return dict(value) if isinstance(value, Mapping) else {"name": value}
+
+
+def _take_side_frames(dataset: dict[str, Any]) -> dict[str, Any]:
+    """The side tables that are rows in memory. In `dataset` their names stand in for them."""
+    tables, frames = dataset.get("side_tables"), {}
+    for name, own in tables.items() if isinstance(tables, Mapping) else ():
+        if isinstance(own, Mapping) and not isinstance(own.get("path"), str | PathLike | None):
+            frames[name] = own["path"]
+            dataset["side_tables"] = {**dataset["side_tables"], name: {**own, "path": name}}
+    return frames
+
+
+def _take_losses(settings: dict[str, Any]) -> dict[str, Loss]:
+    """The tasks' losses that are objects. In `settings` their names stand in for them."""
+    tasks, losses = settings.get("tasks"), {}
+    for label, own in tasks.items() if isinstance(tasks, Mapping) else ():
+        if isinstance(own, Mapping) and callable(own.get("loss")):
+            losses[str(label)] = own["loss"]
+            settings["tasks"] = {**settings["tasks"], label: {**own, "loss": name_loss(own["loss"])}}
+    return losses
+
+
+def _give(dataset: dict[str, Any], key: str, value: object, argument: str) -> None:
+    if value is not None:
+        if dataset.get(key) is not None:
+            raise ConfigError(f"give {argument} or dataset.{key}, not both")
+        dataset[key] = value

@@ -1,0 +1,58 @@
+"""What the ranks of a run agree on before its first step: the rows, and the folder."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+from recsys.config.composing import config_text
+from recsys.config.settings import TrainSettings
+from recsys.data import PreparedData, prepare
+from recsys.errors import ConfigError, describe_differences
+from recsys.storage import write_text
+from recsys.training.origin import Start
+from recsys.training.run_folder import RunFolder, new_run
+from recsys.training.stopping import is_finished
+from recsys.training.world import World
+
+
+def prepare_data(settings: TrainSettings, start: Start, world: World) -> PreparedData:
+    """Rank 0 goes first, so that the others find the download and the encoded rows in the cache."""
+    with world.together():
+        encoder = None if start.checkpoint is None else start.checkpoint.load_encoder()
+    for turn in (world.is_first, not world.is_first):
+        with world.together():
+            if turn:
+                adds = encoder is not None and not start.resumes
+                data = prepare(settings.dataset, encoder=encoder, add_counts=adds, kinds=settings.kinds)
+    found = world.gather((data.source, data.fingerprint))
+    for rank, (source, fingerprint) in enumerate(found):
+        if differences := describe_differences(found[0][1], fingerprint):
+            raise ConfigError(
+                f"rank 0 has the rows of {found[0][0]} and rank {rank} has other ones, from {source} "
+                f"({differences}); give every host the same file as dataset.path"
+            )
+    if start.checkpoint is not None and start.resumes:
+        start.checkpoint.check_data(data)
+    return data
+
+
+def open_run(settings: TrainSettings, start: Start, source: str, world: World, locks: ExitStack) -> RunFolder:
+    def prepare_folder() -> RunFolder:
+        path = None if settings.output_dir is None else Path(settings.output_dir).expanduser()
+        run = start.run or locks.enter_context(new_run(path))
+        run.remove_drafts()
+        if not is_finished(start.progress(), settings.trainer):
+            run.metrics.unlink(missing_ok=True)
+            run.picture.unlink(missing_ok=True)
+        write_text(run.config, config_text(settings, source))
+        if start.run is None and start.resumes:
+            for checkpoint in start.checkpoints():
+                run.checkpoints.adopt(checkpoint)
+        return run
+
+    run = world.on_first(prepare_folder)
+    with world.together():
+        if not run.config.exists():
+            raise ConfigError(
+                f"{run.path} is not on this host; output_dir must be a folder that all hosts share"
+            )
+    return run

@@ -1,0 +1,142 @@
+"""A run's settings, scalars and results in MLflow. Importing this needs the extra `mlflow`."""
+
+import posixpath
+import re
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from functools import partial
+from typing import TYPE_CHECKING
+
+import mlflow
+from mlflow.entities import Metric, Param, RunTag
+from mlflow.exceptions import MlflowException
+
+from recsys.config.composing import leaves
+from recsys.config.settings import TrainSettings
+from recsys.errors import ConfigError
+from recsys.storage import write_text
+from recsys.training.progress import Progress
+from recsys.training.reporting.scalars import ScalarLog
+from recsys.training.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from recsys.api.run import Run
+
+
+def check_store() -> None:
+    """Before the rows are read."""
+    with _refusing():
+        mlflow.MlflowClient().search_experiments(max_results=1)
+
+
+class MLflowLog(ScalarLog):
+    """Logs to MLflow's active run if the caller has one, and otherwise to a run of its own.
+
+    A thread does the sending, so that no step waits for the server.
+    """
+
+    def __init__(
+        self, folder: RunFolder, progress: Progress, settings: TrainSettings, *, data_source: str, loss: str
+    ) -> None:
+        super().__init__(progress, loss)
+        self._folder, self._settings, self._data_source = folder, settings, data_source
+        self._client, self._sender = mlflow.MlflowClient(), ThreadPoolExecutor(1)
+        self._unsent: deque[Metric] = deque()
+        self._earlier: set[tuple[str, int, float]] = set()
+        self._run_id, self._has_failed = "", False
+
+    @contextmanager
+    def opened(self) -> Iterator["MLflowLog"]:
+        is_own, status = mlflow.active_run() is None, "FAILED"
+        try:
+            with _refusing():
+                self._describe(mlflow.active_run() or self._start_run())
+            yield self
+            status = "FINISHED"
+        except KeyboardInterrupt:
+            status = "KILLED"
+            raise
+        finally:
+            self._sender.shutdown()
+            if is_own:
+                with self._giving_up_on_failure():
+                    mlflow.end_run(status)
+
+    def add(self, scalars: dict[str, float], step: int) -> None:
+        now = int(time.time() * 1000)
+        for tag, value in scalars.items():
+            if not self._has_failed and (_key(tag), step, value) not in self._earlier:
+                self._unsent.append(Metric(_key(tag), value, now, step))
+        self._in_background(self._send_metrics)
+
+    def on_end(self, run: "Run") -> None:
+        super().on_end(run)
+        for path in (self._folder.config, self._folder.metrics, self._folder.picture):
+            self._in_background(partial(self._client.log_artifact, self._run_id, str(path)))
+
+    def _start_run(self) -> mlflow.ActiveRun:
+        if self._folder.mlflow_id.is_file():
+            # A run that was deleted, or is in another store or experiment, is logged anew from its start.
+            with suppress(MlflowException):
+                return mlflow.start_run(self._folder.mlflow_id.read_text().strip())
+        return mlflow.start_run(run_name=_text(self._folder.path.resolve().name))
+
+    def _describe(self, run: mlflow.ActiveRun) -> None:
+        self._run_id, logged = run.info.run_id, run.data.params
+        write_text(self._folder.mlflow_id, self._run_id)
+        settings = {_key(".".join(key)): _text(value) for key, value in leaves(asdict(self._settings))}
+        # MLflow lets no parameter change, so what a resume has changed is a tag.
+        tags = {
+            key: value for key, value in settings.items() if run.data.tags.get(key, logged.get(key)) != value
+        }
+        params = [Param(key, tags.pop(key)) for key in tags.keys() - logged.keys()]
+        tags |= {"data_source": _text(self._data_source), "run_folder": _text(self._folder.path.resolve())}
+        self._client.log_batch(self._run_id, params=params, tags=[RunTag(*tag) for tag in tags.items()])
+        for key in run.data.metrics:
+            history = self._client.get_metric_history(self._run_id, key)
+            self._earlier |= {(key, point.step, point.value) for point in history}
+
+    def _send_metrics(self) -> None:
+        if metrics := [self._unsent.popleft() for _ in range(len(self._unsent))]:
+            self._client.log_batch(self._run_id, metrics)
+
+    def _in_background(self, send: Callable[[], object]) -> None:
+        def attempt() -> None:
+            if not self._has_failed:
+                with self._giving_up_on_failure():
+                    send()
+
+        self._sender.submit(attempt)
+
+    @contextmanager
+    def _giving_up_on_failure(self) -> Iterator[None]:
+        """An outage of the server must not end the training."""
+        try:
+            yield
+        except Exception as error:  # Each kind of store has errors of its own.
+            self._has_failed = True
+            warnings.warn(f"nothing more goes to MLflow, until the run is resumed: {error}", stacklevel=1)
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise ConfigError(
+            f"cannot log to MLflow: {error}; check MLFLOW_TRACKING_URI, or set trainer.mlflow=false"
+        ) from error
+
+
+def _key(name: str) -> str:
+    """MLflow takes few other characters than letters and digits, and a column's name may hold any."""
+    return posixpath.normpath(re.sub(r"[^\w./ -]", "_", name))
+
+
+def _text(value: object) -> str:
+    return str(value).encode(errors="replace").decode()  # A path may hold bytes that are no text.

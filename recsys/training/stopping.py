@@ -1,0 +1,42 @@
+"""Early stopping: `trainer.patience`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from recsys.config.settings import AUTO, TrainerSettings
+from recsys.training.callbacks import Callback
+from recsys.training.progress import Progress
+
+# Vectors start near 0, so their products learn nothing at first. On a small log that takes several epochs.
+_CHANCE_AUC, _PLATEAU_EPOCHS, _PLATEAU_STEPS = 0.6, 10, 500
+
+
+@dataclass(frozen=True)
+class EarlyStopping(Callback):
+    """It goes by `progress` alone, which checkpoints hold, so a resumed run stops where a whole one does."""
+
+    progress: Progress
+    settings: TrainerSettings
+
+    def on_epoch(self, epoch: int, scores: dict[str, Any] | None) -> bool:
+        return self.is_due()
+
+    def is_due(self) -> bool:
+        """Whether the last `patience` epochs were no better. Never within an epoch.
+
+        The count begins anew with averaging, which takes an epoch or two to catch up.
+        """
+        progress, patience = self.progress, self.settings.patience
+        if patience is None or progress.best_epoch is None or progress.current.batches:
+            return False
+        done, valid = len(progress.history), progress.history[progress.best_epoch - 1].valid
+        is_at_chance = valid is not None and (valid.auc or 1) < _CHANCE_AUC
+        is_early = done < _PLATEAU_EPOCHS and progress.step < _PLATEAU_STEPS
+        if self.settings.epochs == AUTO and is_at_chance and is_early:
+            return False
+        return done - max(progress.best_epoch, (progress.averaged_from or 0) - 1) >= patience
+
+
+def is_finished(progress: Progress, settings: TrainerSettings) -> bool:
+    """Whether a run that starts from `progress` has no epoch to train."""
+    return progress.epoch > settings.most_epochs or EarlyStopping(progress, settings).is_due()
