@@ -1,8 +1,9 @@
 import inspect
+import re
 
 import pytest
 
-from recsys.config import settings
+from recsys.config import commands, settings
 from recsys.config.composing import Request, config_text, read_config
 from recsys.distributed.placement import SHARDINGS
 from recsys.errors import ConfigError
@@ -17,6 +18,13 @@ def test_the_choices_that_are_spelled_out_are_those_of_the_code():
         given = {"num_dense", "num_labels", "num_sparse", "embedding_dim"}
         unused = {"task_experts", "levels"} if name == "mmoe" else set()
         assert set(inspect.signature(tower).parameters) - unused == {*given, *settings.TOWER_KEYS[name]}
+
+
+@pytest.mark.parametrize("module", [settings, commands])
+def test_every_setting_has_a_description(module):
+    found = re.findall(r"^(.*)\n    ([a-z_]+): (?!ClassVar)", inspect.getsource(module), re.MULTILINE)
+    assert len(found) > 30
+    assert [name for above, name in found if not re.fullmatch(r"    #: .*\.", above)] == []
 
 
 def test_every_group_is_frozen():

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
+from recsys.config.commands import ExportSettings
 from recsys.config.composing import BEFORE_THE_KEY, as_literal, instantiate, read_config
 from recsys.config.dataset import DatasetSettings
-from recsys.config.settings import AUTO, ExportSettings
+from recsys.config.settings import AUTO
 from recsys.data import DataError, DataWarning, FeatureEncoder, PreparedData, prepare
 from recsys.devices import Device
 from recsys.errors import ConfigError, require

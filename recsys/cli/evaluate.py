@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from recsys.cli.launch import launch, named_or_latest, show_if_synthetic
+from recsys.config.commands import EvaluateSettings
 from recsys.config.composing import Values, instantiate
-from recsys.config.settings import EvaluateSettings
 from recsys.display import show
 
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from recsys.cli.launch import launch, named_or_latest, override, sibling_command
+from recsys.config.commands import ExportSettings
 from recsys.config.composing import Values, instantiate
-from recsys.config.settings import ExportSettings
 from recsys.display import show
 
 

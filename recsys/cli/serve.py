@@ -1,8 +1,8 @@
 """The command that answers HTTP requests."""
 
 from recsys.cli.launch import launch, named_or_latest
+from recsys.config.commands import ServeSettings
 from recsys.config.composing import Values, instantiate
-from recsys.config.serving import ServeSettings
 from recsys.errors import needing_extra
 
 

@@ -1,15 +1,15 @@
-"""Every setting, with its type, its default and its check. One with no default comes from a preset in conf/.
+"""The settings of training: each one's description, type, default and check.
 
-The values that a key may take are spelled out, since the modules that know them import torch.
+The manual's tables are generated from the `#:` comments. A setting with no default comes from a preset in
+conf/. The values that a key may take are spelled out, since the modules that know them import torch.
 """
 
 import json
 import math
 from dataclasses import asdict, dataclass, field
-from pathlib import PurePath
-from typing import Any, ClassVar
+from typing import Any
 
-from recsys.config.dataset import FORM_SETTINGS, DatasetSettings
+from recsys.config.dataset import DatasetSettings
 from recsys.errors import ConfigError, require, require_choice, require_positive
 from recsys.tables import MODES
 
@@ -35,7 +35,6 @@ _SELECTABLE = dict.fromkeys(("binary", "soft"), ("auc", "gauc", "ndcg", "pr_auc"
 }
 MEAN = "mean"
 MOST_AUTO_EPOCHS = 100
-_AUTO_BITS_AUC_DROP = 0.001
 OPTIMIZERS = ("sgd", "adagrad", "rowwise_adagrad", "adam")
 
 
@@ -43,19 +42,33 @@ OPTIMIZERS = ("sgd", "adagrad", "rowwise_adagrad", "adam")
 class ModelSettings:
     """The keys of all towers. One that the chosen tower does not take must keep its value from here."""
 
+    #: The kind of tower. `model=NAME` chooses it, with its preset.
     name: str
+    #: The width of the tables and of the bottom MLP's output.
     embedding_dim: int
+    #: Hidden widths of the MLP over the dense features.
     bottom_mlp: list[int] = field(default_factory=list)
+    #: Hidden widths of the MLP before the output. `mmoe` and `ple` have one for each label.
     top_mlp: list[int] = field(default_factory=list)
+    #: The dropout rate after each hidden layer of the top MLP and of the experts.
     dropout: float = 0.0
+    #: `dlrm` only. Give the top MLP the pooled vectors as well as their dot products.
     concat_vectors: bool = False
+    #: `dcn_v2` only. The number of cross layers, at most 1,000.
     cross_layers: int = 0
+    #: `dcn_v2` only. The rank of each cross layer's matrix. With `null` it is a full matrix.
     cross_rank: int | None = None
+    #: `custom` only. The import path of your tower's class.
     _target_: str | None = None
+    #: `custom` only. Further arguments of that class, as plain values.
     args: dict[str, Any] = field(default_factory=dict)
+    #: `mmoe` and `ple` only. The widths of each expert.
     expert_mlp: list[int] = field(default_factory=list)
+    #: `mmoe` and `ple` only. The shared experts in each level, at most 100.
     experts: int = 0
+    #: `ple` only. The experts that each label has to itself in each level, at most 100.
     task_experts: int = 0
+    #: `ple` only. The number of levels of experts, at most 100.
     levels: int = 0
 
     def __post_init__(self) -> None:
@@ -95,22 +108,36 @@ class ModelSettings:
 class TableSettings:
     """One table's settings. Those not given follow the settings for all tables."""
 
+    #: Replaces `tables.mode` for this table.
     mode: str
+    #: Replaces `tables.padding_idx` for this table.
     padding_idx: int | None
+    #: Replaces `tables.scale_grad_by_freq` for this table.
     scale_grad_by_freq: bool
+    #: Replaces `tables.sharding` for this table.
     sharding: str | None = None
+    #: This table's width. A learned matrix projects its vectors to `model.embedding_dim`.
     embedding_dim: int | None = None
 
 
 @dataclass(frozen=True)
 class TablesSettings:
+    #: The weights' type: `float32`, `float16`, `bfloat16` or `float64`.
     dtype: str = "float32"
+    #: How a bag's vectors are pooled: `sum`, `mean` or `max`.
     mode: str = "sum"
+    #: A row that is left out of its bag.
     padding_idx: int | None = None
+    #: Divide a row's gradient by its id's count in the batch.
     scale_grad_by_freq: bool = False
+    #: `row`, `interleaved`, `column`, `table` or `replicated`. With `auto` the planner chooses.
     sharding: str = AUTO
+    #: Keep about this share of the tables on the device, and the rest on the host. With `null`, tables
+    #: go to the host only if they would not fit.
     cache_fraction: float | None = None
+    #: The occurrence at which an id of a raw column gets its row.
     admit_after: int = 2
+    #: Settings for single tables, by name.
     per_table: dict[str, TableSettings] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -131,19 +158,27 @@ class TablesSettings:
 
 @dataclass(frozen=True)
 class TaskSettings:
+    #: `binary`, `soft`, `regression` or `log_regression`.
     kind: str = "binary"
+    #: The factor of this task's loss in the total. With 0 the task is only scored.
     weight: float = 1.0
+    #: A function of outputs and labels, or its import path, to use in place of the kind's loss.
     loss: str | None = None
 
 
 @dataclass(frozen=True)
 class OptimizerSettings:
-    """`name`, `lr` and `weight_decay` are the tables'."""
+    """The tables have a fused optimizer, and the tower has AdamW."""
 
+    #: The tables' optimizer. `optimizer=NAME` chooses it, with its preset.
     name: str
+    #: The tables' learning rate.
     lr: float
+    #: Weight decay on the table rows that a step touches.
     weight_decay: float = 0.0001
+    #: The tower's learning rate.
     dense_lr: float = 0.0015
+    #: The tower's weight decay.
     dense_weight_decay: float = 0.0
 
     def __post_init__(self) -> None:
@@ -155,17 +190,31 @@ class OptimizerSettings:
 
 @dataclass(frozen=True)
 class TrainerSettings:
-    epochs: Any = AUTO  # Or a number.
+    #: The most epochs to train. `auto` goes on until validation stops improving, for at most 100.
+    epochs: Any = AUTO
+    #: Stop after this many epochs in a row with no better validation. `null` never stops early.
     patience: int | None = 2
+    #: The updates at the start of the run over which the learning rates rise linearly.
     warmup_steps: int = 0
+    #: The last share of every epoch, over which the learning rates fall linearly to zero.
     decay_fraction: float = 0.25
+    #: Rows in each forward and backward pass, over all ranks.
     batch_size: int = 256
+    #: Batches in each update.
     accumulation_steps: int = 1
+    #: Clip the joint norm of the tables' and the tower's gradients to this.
     max_grad_norm: float | None = None
+    #: `bfloat16` trains the tower under autocast, and `float32` without. `auto` is the first on a GPU
+    #: that computes in bf16. Validation and test run in fp32.
     precision: str = AUTO
+    #: Compile the tower. With `null`, a GPU does so for a run of 20,000 steps or more.
     compile: bool | None = None
+    #: Replay the step as a CUDA graph. With `null`, a GPU does so for a run of 200 steps or more.
     cuda_graph: bool | None = None
+    #: The score that picks the best epoch: `SCORE`, `LABEL.SCORE` or `mean`. With `null` it is the first
+    #: label's AUC, or its error if it has no AUC.
     select_by: str | None = None
+    #: Log the run to MLflow too. It needs the extra `mlflow`.
     mlflow: bool = False
 
     def __post_init__(self) -> None:
@@ -189,7 +238,9 @@ class TrainerSettings:
 
 @dataclass(frozen=True)
 class CheckpointSettings:
+    #: Updates between checkpoints within an epoch. With `null`, one is saved every 30 minutes.
     every_steps: int | None = None
+    #: How many of the newest checkpoints to keep. The best epoch's is kept as well.
     keep: int = 3
 
     def __post_init__(self) -> None:
@@ -199,24 +250,34 @@ class CheckpointSettings:
 
 @dataclass(frozen=True)
 class TrainSettings:
-    """docs/training.md describes them."""
-
+    #: The rows, and how they are split and encoded.
     dataset: DatasetSettings
+    #: The tower.
     model: ModelSettings
+    #: The embedding tables.
     tables: TablesSettings
+    #: The optimizers of the tables and of the tower.
     optimizer: OptimizerSettings
+    #: The training loop.
     trainer: TrainerSettings
+    #: When checkpoints are saved, and how many are kept.
     checkpoint: CheckpointSettings
+    #: Seeds the initial weights, row order, dropout and rounding. The split follows `dataset.seed`.
     seed: int = 0
+    #: `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one.
     device: str = AUTO
+    #: The run's folder, which must be new or empty. With `null` it is `outputs/DATE_TIME`.
     output_dir: str | None = None
+    #: A run's folder, or one checkpoint in it, to continue on the same rows.
     resume: str | None = None
+    #: A run's folder, or one checkpoint in it, whose model is trained further on new rows.
     init_from: str | None = None
+    #: Settings for single labels, by name.
     tasks: dict[str, TaskSettings] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require("seed", self.seed, 0 <= self.seed < 2**63, "from 0 to 2**63 - 1")
-        _require_folders(self, "output_dir", "resume", "init_from")
+        require_folders(self, "output_dir", "resume", "init_from")
         self._check_tasks()
         if not self.validates:
             needy = (("epochs", AUTO, "a number"), ("select_by", self.trainer.select_by or False, "null"))
@@ -286,70 +347,6 @@ class TrainSettings:
             raise ConfigError(f"trainer.select_by={select_by} needs dataset.group, such as the user's column")
 
 
-@dataclass(frozen=True)
-class ExportSettings:
-    """docs/inference.md describes these and the rest."""
-
-    run: str | None = None
-    output_dir: str | None = None
-    bits: str = "8"
-    max_auc_drop: float | None = None
-    search_range: bool = False
-    prune_below: int = 0
-    max_rows: int = 500_000
-    onnx: bool = False
-    device: str = AUTO
-
-    def __post_init__(self) -> None:
-        _require_folders(self, "run", "output_dir")
-        require("bits", self.bits, self.bits in ("8", "4", "2", AUTO), "8, 4, 2 or auto")
-        if self.max_auc_drop is None and self.bits == AUTO:
-            object.__setattr__(self, "max_auc_drop", _AUTO_BITS_AUC_DROP)
-        require("max_auc_drop", self.max_auc_drop, 0 <= (self.max_auc_drop or 0) <= 1, "from 0 to 1, or null")
-        require("prune_below", self.prune_below, self.prune_below >= 0, "at least 0")
-        require("max_rows", self.max_rows, self.max_rows >= 1, "at least 1")
-
-
-@dataclass(frozen=True)
-class _ScoringSettings:
-    run: str | None = None
-    input: str | None = None
-    output: str | None = None
-    device: str = AUTO
-    # How the input was saved, where that differs from the training rows.
-    separator: str | None = None
-    quote: str | None = None
-    escape: str | None = None
-    decimal: str | None = None
-    text_encoding: str | None = None
-    positive: Any = None
-    time_format: str | None = None
-    _suffixes: ClassVar[tuple[str, ...]] = (".json",)
-
-    def __post_init__(self) -> None:
-        if not self.input:
-            raise ConfigError("name the rows to score with input=FILE")
-        _require_folders(self, "run")
-        if self.output is not None and PurePath(self.output).suffix.lower() not in self._suffixes:
-            raise ConfigError(f"output must end in {' or '.join(self._suffixes)}, got {self.output!r}")
-
-    @property
-    def form(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in FORM_SETTINGS}
-
-
-@dataclass(frozen=True)
-class EvaluateSettings(_ScoringSettings):
-    importance: bool = False
-    chart: str | None = None
-
-
-@dataclass(frozen=True)
-class PredictSettings(_ScoringSettings):
-    keep: list[str] = field(default_factory=list)
-    _suffixes = (".csv", ".parquet")
-
-
-def _require_folders(settings: object, *keys: str) -> None:
+def require_folders(settings: object, *keys: str) -> None:
     for key in keys:
         require(key, getattr(settings, key), getattr(settings, key) != "", "a folder's path or null")

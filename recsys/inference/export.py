@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from recsys.config.settings import AUTO, ExportSettings
+from recsys.config.commands import ExportSettings
+from recsys.config.settings import AUTO
 from recsys.data import DataError, FeatureEncoder, PreparedData
 from recsys.devices import choose_device, plain_modes
 from recsys.errors import ConfigError, needing_extra

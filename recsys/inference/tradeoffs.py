@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from recsys.config.settings import ExportSettings
+from recsys.config.commands import ExportSettings
 from recsys.data import Batch, DataError, Loader, PreparedData, Split
 from recsys.devices import choose_device
 from recsys.display import progress_bar

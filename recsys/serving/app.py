@@ -18,7 +18,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from recsys.config.serving import ServeSettings
+from recsys.config.commands import ServeSettings
 from recsys.data import DataError
 from recsys.serving import open_inference, plain
 from recsys.serving.batching import Batcher, Job

@@ -21,7 +21,7 @@ from typing import NamedTuple
 import numpy as np
 from filelock import FileLock
 
-from recsys.config.serving import ServeSettings
+from recsys.config.commands import ServeSettings
 from recsys.devices import choose_device
 from recsys.errors import UserError
 from recsys.inference.predictor import Predictor, find_model, open_model

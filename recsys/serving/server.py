@@ -15,7 +15,7 @@ import torch
 import uvicorn
 from starlette.applications import Starlette
 
-from recsys.config.serving import ServeSettings
+from recsys.config.commands import ServeSettings
 from recsys.devices import choose_device
 from recsys.display import show
 from recsys.errors import ConfigError

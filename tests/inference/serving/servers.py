@@ -15,7 +15,7 @@ import safetensors.torch
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
-from recsys.config.serving import ServeSettings
+from recsys.config.commands import ServeSettings
 from recsys.inference import load
 from recsys.models.stored import ARTIFACT
 from recsys.serving.reloading import Models

@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 
-from recsys.config.serving import ServeSettings
+from recsys.config.commands import ServeSettings
 from recsys.serving.reloading import Models, Served
 from recsys.storage import StorageError
 from tests.inference.serving.servers import ROW, score_of, serving, wait_for, with_bias

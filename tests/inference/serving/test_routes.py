@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from recsys.config.serving import ServeSettings
+from recsys.config.commands import ServeSettings
 from recsys.data import DataError
 from recsys.serving.batching import Batcher
 from recsys.serving.plain import read_request

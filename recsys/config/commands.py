@@ -1,0 +1,137 @@
+"""The settings of exporting, evaluating, predicting and serving, in the same form as those of training."""
+
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import Any, ClassVar
+
+from recsys.config.dataset import FORM_SETTINGS
+from recsys.config.settings import AUTO, require_folders
+from recsys.errors import ConfigError, require, require_choice, require_positive
+
+_AUTO_BITS_AUC_DROP = 0.001
+
+
+@dataclass(frozen=True)
+class ExportSettings:
+    #: A run's folder. With `null` it is the latest finished run in `outputs/`.
+    run: str | None = None
+    #: The artifact's folder, which must be new or empty. With `null` it is `RUN/export_8bit` or the like,
+    #: numbered if that is taken.
+    output_dir: str | None = None
+    #: Bits for each table weight: 8, 4, 2, or `auto` to choose for each table.
+    bits: str = "8"
+    #: Refuse an export in which any label loses more validation AUC, or a regression a larger share of
+    #: its error. With `null` there is no limit, but `bits=auto` keeps within 0.001.
+    max_auc_drop: float | None = None
+    #: Fit each row's range for the least squared error. It is slower, and pays at 4 and 2 bits.
+    search_range: bool = False
+    #: Drop the table rows that training looked up fewer times than this. They read as zeros.
+    prune_below: int = 0
+    #: A larger split is scored on a seeded sample of this size.
+    max_rows: int = 500_000
+    #: Also write `model.onnx`. It needs the extra `onnx`.
+    onnx: bool = False
+    #: Where the tower runs for scoring. The tables are quantized on the CPU.
+    device: str = AUTO
+
+    def __post_init__(self) -> None:
+        require_folders(self, "run", "output_dir")
+        require("bits", self.bits, self.bits in ("8", "4", "2", AUTO), "8, 4, 2 or auto")
+        if self.max_auc_drop is None and self.bits == AUTO:
+            object.__setattr__(self, "max_auc_drop", _AUTO_BITS_AUC_DROP)
+        require("max_auc_drop", self.max_auc_drop, 0 <= (self.max_auc_drop or 0) <= 1, "from 0 to 1, or null")
+        require("prune_below", self.prune_below, self.prune_below >= 0, "at least 0")
+        require("max_rows", self.max_rows, self.max_rows >= 1, "at least 1")
+
+
+@dataclass(frozen=True)
+class _ScoringSettings:
+    #: The folder of an artifact or a run. With `null` it is the latest finished run in `outputs/`.
+    run: str | None = None
+    #: The file, folder or glob of rows to score.
+    input: str | None = None
+    #: The file to write: `.csv` or `.parquet` for predictions, and `.json` for scores. With `null`,
+    #: predictions go to `predictions.csv`, numbered if that is taken, and scores are only printed.
+    output: str | None = None
+    #: `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one.
+    device: str = AUTO
+    #: The input's `dataset.separator`, if it differs from that of the training rows.
+    separator: str | None = None
+    #: The input's `dataset.quote`, if it differs from that of the training rows.
+    quote: str | None = None
+    #: The input's `dataset.escape`, if it differs from that of the training rows.
+    escape: str | None = None
+    #: The input's `dataset.decimal`, if it differs from that of the training rows.
+    decimal: str | None = None
+    #: The input's `dataset.text_encoding`, if it differs from that of the training rows.
+    text_encoding: str | None = None
+    #: The input's `dataset.positive`, if it differs from that of the training rows.
+    positive: Any = None
+    #: The input's `dataset.time_format`, if it differs from that of the training rows.
+    time_format: str | None = None
+    _suffixes: ClassVar[tuple[str, ...]] = (".json",)
+
+    def __post_init__(self) -> None:
+        if not self.input:
+            raise ConfigError("name the rows to score with input=FILE")
+        require_folders(self, "run")
+        if self.output is not None and PurePath(self.output).suffix.lower() not in self._suffixes:
+            raise ConfigError(f"output must end in {' or '.join(self._suffixes)}, got {self.output!r}")
+
+    @property
+    def form(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in FORM_SETTINGS}
+
+
+@dataclass(frozen=True)
+class EvaluateSettings(_ScoringSettings):
+    #: Also measure what shuffling each feature costs.
+    importance: bool = False
+    #: The `.png` file to draw that in. With `null` it is beside `output`, or `importance.png`.
+    chart: str | None = None
+
+
+@dataclass(frozen=True)
+class PredictSettings(_ScoringSettings):
+    #: Columns of the input to copy in front of the predictions.
+    keep: list[str] = field(default_factory=list)
+    _suffixes = (".csv", ".parquet")
+
+
+@dataclass(frozen=True)
+class ServeSettings:
+    #: The folder of an artifact or a run, or a link to one. With `null` it is the latest finished run in
+    #: `outputs/`.
+    run: str | None = None
+    #: The address to listen on.
+    host: str = "127.0.0.1"
+    #: The port to listen on. 0 takes a free one, which is printed.
+    port: int = 8000
+    #: With `token`, a `host` beyond loopback needs `RECSYS_SERVE_TOKEN`. `none` allows it without.
+    auth: str = "token"
+    #: `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one.
+    device: str = AUTO
+    #: Processes that answer requests. Use up to one for each core.
+    workers: int = 1
+    #: PyTorch's threads in each worker. More help only large requests.
+    threads: int = 1
+    #: How often the folder is checked for a new model.
+    poll_seconds: float = 1.0
+    #: The largest request body. A larger one gets status 413.
+    max_body_bytes: int = 4 * 2**20
+    #: The most rows in a request, and in one call of the model.
+    max_rows: int = 4096
+    #: The most ids in one list of a request.
+    max_list_length: int = 4096
+    #: The most requests that a worker holds at once. Further ones get status 503.
+    max_queue: int = 512
+
+    def __post_init__(self) -> None:
+        require_folders(self, "run")
+        # A socket takes an empty host for every interface.
+        require("host", self.host, self.host.strip() != "", "an address or a host's name")
+        require("port", self.port, 0 <= self.port < 2**16, "from 0 to 65535")
+        require_choice("auth", self.auth, ("token", "none"))
+        for key, value in vars(self).items():
+            if key not in ("run", "host", "port", "auth", "device"):
+                require_positive(key, value)
