@@ -49,7 +49,7 @@ class Settings(NamedTuple):
     seed: int = 0
 
 
-class FaultLine(NamedTuple):
+class FaultChannel(NamedTuple):
     """Where a kernel reports bad input."""
 
     flag: Tensor  # int32, on the device: holds back updates

@@ -9,13 +9,13 @@ import triton.language as tl
 
 
 @triton.jit
-def own_row(TILE: tl.constexpr):
+def thread_row(TILE: tl.constexpr):
     """Which of the program's rows each thread works on."""
     return tl.arange(0, TILE.rows * TILE.lanes) // TILE.lanes
 
 
 @triton.jit
-def own_columns(TILE: tl.constexpr):
+def thread_columns(TILE: tl.constexpr):
     THREADS: tl.constexpr = TILE.rows * TILE.lanes
     index = tl.arange(0, TILE.parts * THREADS)[:, None]
     vectors = index // THREADS * TILE.lanes + index % TILE.lanes

@@ -16,7 +16,7 @@ from . import ptx, tiles
 from .launch import Forms, Launcher, forms
 
 BITS = tl.constexpr(9)
-DIGITS = tl.constexpr(1 << BITS.value)  # and threads: each one keeps the books of one digit
+DIGITS = tl.constexpr(1 << BITS.value)  # and threads: each one keeps the counts of one digit
 WARPS = tl.constexpr(DIGITS.value // 32)
 GROUP = tl.constexpr(16)  # tiles whose counts are also published as one sum
 # The time that a tile spends on the counts of earlier groups grows with their number.
@@ -29,23 +29,23 @@ def _digit(key, shift):
 
 
 @triton.jit(do_not_specialize=["num_keys"])
-def count_digits_kernel(keys, books, num_keys, PASSES: tl.constexpr, ITEMS: tl.constexpr):
+def count_digits_kernel(keys, workspace, num_keys, PASSES: tl.constexpr, ITEMS: tl.constexpr):
     words, thread = ptx.shared_words(), tl.arange(0, DIGITS)
-    own = ()  # type: tuple
+    tile_keys = ()  # type: tuple
     for item in tl.static_range(ITEMS):
         index = (tl.program_id(0) * ITEMS + item) * DIGITS + thread
         # What lies past the end counts as the highest digit, whose total places no other.
-        own += (tl.load(keys + index, index < num_keys, -1),)
+        tile_keys += (tl.load(keys + index, index < num_keys, -1),)
     for place in tl.static_range(PASSES):
         ptx.store(words, thread + place * DIGITS, thread * 0)
     tl.debug_barrier()
     for item in tl.static_range(ITEMS):
         for place in tl.static_range(PASSES):
-            ptx.increment(words, _digit(own[item], place * BITS) + place * DIGITS)
+            ptx.increment(words, _digit(tile_keys[item], place * BITS) + place * DIGITS)
     tl.debug_barrier()
     for place in tl.static_range(PASSES):
         count = ptx.load(words, thread + place * DIGITS)
-        tl.atomic_add(books + thread + (1 + place) * DIGITS, count, count > 0, sem="relaxed")
+        tl.atomic_add(workspace + thread + (1 + place) * DIGITS, count, count > 0, sem="relaxed")
 
 
 @triton.jit
@@ -63,13 +63,13 @@ def _await_sum(rows, count):
 
 
 @triton.jit
-def _in_earlier_tiles(notices, tile, count):
+def _in_earlier_tiles(published_counts, tile, count):
     """How many keys of each digit the tiles before this one hold, given its own `count`.
 
-    `notices` has a row for each tile and then for each group: one more than the count, or 0 until that is
-    known.
+    `published_counts` has a row for each tile and then for each group: one more than the count, or 0
+    until that is known.
     """
-    digits = notices + tl.arange(0, DIGITS)
+    digits = published_counts + tl.arange(0, DIGITS)
     group, groups = tile // GROUP, digits + tl.num_programs(0) * DIGITS
     earlier = _await_sum(digits + group * GROUP * DIGITS, tile % GROUP)
     if tile % GROUP == GROUP - 1:
@@ -98,33 +98,37 @@ def sort_pass_kernel(
     positions,  # None in the first pass
     moved_keys,
     moved_positions,
-    books,  # rows: the tiles taken in each pass; each pass's totals; each pass's notices
+    workspace,  # rows: the tiles taken in each pass; each pass's totals; each pass's notices
     num_keys,
     place,
     passes,
     ITEMS: tl.constexpr,
 ):
-    # The first words are each warp's counters and later the tile; the last are each digit's way out.
+    # The first words are each warp's counters and later the tile; the last are each digit's output offset.
     words, thread = ptx.shared_words(), tl.arange(0, DIGITS)
-    WAYS_OUT: tl.constexpr = WARPS * DIGITS
-    tl.static_assert(ITEMS <= WARPS and WAYS_OUT + DIGITS <= ptx.SHARED_WORDS)
+    OUTPUT_OFFSETS: tl.constexpr = WARPS * DIGITS
+    tl.static_assert(ITEMS <= WARPS and OUTPUT_OFFSETS + DIGITS <= ptx.SHARED_WORDS)
     # Tiles are taken in the order in which programs start, so one only ever waits for those that have.
-    tile, num_tiles, shift = tl.atomic_add(books + place, 1, sem="relaxed"), tl.num_programs(0), place * BITS
-    notices = books + (1 + passes + place * (num_tiles + num_tiles // GROUP)) * DIGITS
+    tile, num_tiles, shift = (
+        tl.atomic_add(workspace + place, 1, sem="relaxed"),
+        tl.num_programs(0),
+        place * BITS,
+    )
+    published_counts = workspace + (1 + passes + place * (num_tiles + num_tiles // GROUP)) * DIGITS
     counters = thread // 32 * DIGITS
     # A warp takes a stretch of the tile 32 keys at a time, so equal digits keep their order.
     first = tile * (ITEMS * DIGITS) + thread // 32 * (32 * ITEMS) + thread % 32
-    own = ()  # type: tuple
+    tile_keys = ()  # type: tuple
     for item in tl.static_range(ITEMS):
-        own += (tl.load(keys + first + 32 * item, first + 32 * item < num_keys, -1),)
-    total = tl.load(books + thread + (1 + place) * DIGITS)
+        tile_keys += (tl.load(keys + first + 32 * item, first + 32 * item < num_keys, -1),)
+    total = tl.load(workspace + thread + (1 + place) * DIGITS)
     for warp in tl.static_range(WARPS):
         ptx.store(words, thread + warp * DIGITS, thread * 0)
     tl.debug_barrier()
 
     in_warp = ()  # type: tuple
     for item in tl.static_range(ITEMS):
-        digit, peers = _digit(own[item], shift), tl.full([DIGITS], -1, tl.int32)
+        digit, peers = _digit(tile_keys[item], shift), tl.full([DIGITS], -1, tl.int32)
         for bit in tl.static_range(BITS):
             peers &= ptx.lanes_agreeing(digit & (1 << bit))
         in_warp += (ptx.take_turns(words, counters + digit, peers),)
@@ -133,9 +137,9 @@ def sort_pass_kernel(
     count = tl.zeros([DIGITS], tl.int32)
     for warp in tl.static_range(WARPS):
         count += ptx.load(words, thread + warp * DIGITS)
-    tl.atomic_add(notices + tile * DIGITS + thread, count + 1, sem="relaxed")
+    tl.atomic_add(published_counts + tile * DIGITS + thread, count + 1, sem="relaxed")
     start = tl.cumsum(count, 0) - count
-    way_out = tl.cumsum(total, 0) - total - start
+    output_offset = tl.cumsum(total, 0) - total - start
     for warp in tl.static_range(WARPS):
         in_this_warp = ptx.load(words, thread + warp * DIGITS)
         ptx.store(words, thread + warp * DIGITS, start)
@@ -144,19 +148,21 @@ def sort_pass_kernel(
 
     ranks = ()  # type: tuple
     for item in tl.static_range(ITEMS):
-        ranks += (in_warp[item] + ptx.load(words, counters + _digit(own[item], shift)),)
+        ranks += (in_warp[item] + ptx.load(words, counters + _digit(tile_keys[item], shift)),)
     origins = ()  # type: tuple
     for item in tl.static_range(ITEMS):
         index = first + 32 * item
         origins += (index if positions is None else tl.load(positions + index, index < num_keys, 0),)
-    own = _reorder(words, own, ranks)
-    ptx.store(words, thread + WAYS_OUT, way_out + _in_earlier_tiles(notices, tile, count))
+    tile_keys = _reorder(words, tile_keys, ranks)
+    ptx.store(
+        words, thread + OUTPUT_OFFSETS, output_offset + _in_earlier_tiles(published_counts, tile, count)
+    )
     origins = _reorder(words, origins, ranks)
     for item in tl.static_range(ITEMS):
         rank = thread + item * DIGITS
-        target = rank + ptx.load(words, _digit(own[item], shift) + WAYS_OUT)
+        target = rank + ptx.load(words, _digit(tile_keys[item], shift) + OUTPUT_OFFSETS)
         live = rank < num_keys - tile * (ITEMS * DIGITS)
-        tl.store(moved_keys + target, own[item], live)
+        tl.store(moved_keys + target, tile_keys[item], live)
         tl.store(moved_positions + target, origins[item], live)
 
 
@@ -171,13 +177,13 @@ def radix_sort(keys: Tensor, largest: int) -> tuple[Tensor, Tensor]:
     items = tiles.keys_per_thread(num_keys)
     counter, passes = _launchers(largest.bit_length(), items, keys.device, forms(keys))
     num_tiles = -(-num_keys // (items * DIGITS.value))
-    books = keys.new_zeros((1 + len(passes) * (1 + num_tiles + num_tiles // GROUP.value)) * DIGITS.value)
-    counter.launch(num_tiles, (keys, books), num_keys)
+    workspace = keys.new_zeros((1 + len(passes) * (1 + num_tiles + num_tiles // GROUP.value)) * DIGITS.value)
+    counter.launch(num_tiles, (keys, workspace), num_keys)
     buffers = [(torch.empty_like(keys), torch.empty_like(keys)) for _ in passes[:2]]
     source: tuple[Tensor, Tensor | None] = (keys, None)
     for place, one_pass in enumerate(passes):
         target = buffers[place % 2]
-        one_pass.launch(num_tiles, (*source, *target, books), num_keys, place, len(passes))
+        one_pass.launch(num_tiles, (*source, *target, workspace), num_keys, place, len(passes))
         source = target
     return target
 

@@ -21,7 +21,7 @@ class Tile(NamedTuple):
     parts: int
     unroll: int
     warps: int
-    # Whether neighbouring programs deal out their bags by length. Needs `rows * lanes == 32` and `lanes > 1`.
+    # Whether neighbouring programs sort their bags by length. Needs `rows * lanes == 32` and `lanes > 1`.
     by_length: bool = False
     from_both_ends: bool = False  # whether programs take the features from the first and the last in turn
 

@@ -29,10 +29,10 @@ class Dense(NamedTuple):
 @triton.jit
 def count_steps_kernel(steps, skip):
     lane = tl.arange(0, MOST_TENSORS)
-    own = steps[0] + 0 * lane
+    counters = steps[0] + 0 * lane
     for at in tl.static_range(1, len(steps)):
-        own = tl.where(lane == at, steps[at], own)
-    tl.store(own, tl.load(own) + 1, (lane < len(steps)) & (tl.load(skip) == 0))
+        counters = tl.where(lane == at, steps[at], counters)
+    tl.store(counters, tl.load(counters) + 1, (lane < len(steps)) & (tl.load(skip) == 0))
 
 
 @triton.jit

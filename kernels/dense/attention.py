@@ -40,9 +40,9 @@ def _dot(left, right, total, OPERAND: tl.constexpr):
 @triton.jit
 def _place(SHAPE: tl.constexpr):
     """This program's number among those of its slice, its columns, and whether the slice is the first."""
-    own = tl.program_id(0) % SHAPE.slices
-    columns = own * SHAPE.columns + tl.arange(0, SHAPE.columns)
-    return (tl.program_id(0) // SHAPE.slices).to(tl.int64), columns, own == 0
+    slice_index = tl.program_id(0) % SHAPE.slices
+    columns = slice_index * SHAPE.columns + tl.arange(0, SHAPE.columns)
+    return (tl.program_id(0) // SHAPE.slices).to(tl.int64), columns, slice_index == 0
 
 
 @triton.jit
@@ -73,8 +73,8 @@ def _weights(weights, which, columns, SHAPE: tl.constexpr):
 
 @triton.jit
 def _folded(weights, query, example, columns, SHAPE: tl.constexpr):
-    own = _row(query, example, columns, SHAPE.dim)
-    return _weights(weights, 0, columns, SHAPE) + _weights(weights, 1, columns, SHAPE) * own[None, :]
+    query_row = _row(query, example, columns, SHAPE.dim)
+    return _weights(weights, 0, columns, SHAPE) + _weights(weights, 1, columns, SHAPE) * query_row[None, :]
 
 
 @triton.jit
@@ -86,12 +86,22 @@ def _span(offsets, first, last, num_keys):
 
 @triton.jit
 def _hidden(
-    own, folded, shift, keys, rows, end, weights, query, example, SHAPE: tl.constexpr, OPERAND: tl.constexpr
+    key_tile,
+    folded,
+    shift,
+    keys,
+    rows,
+    end,
+    weights,
+    query,
+    example,
+    SHAPE: tl.constexpr,
+    OPERAND: tl.constexpr,
 ):
-    """The hidden layer of these `rows` of keys. `own` and `folded` are the slices that the program holds."""
+    """The hidden layer of these `rows` of keys. `key_tile` and `folded` are this program's slices."""
     total = tl.zeros([rows.shape[0], shift.shape[0]], tl.float32)
     if SHAPE.slices == 1:
-        total = _dot(own, folded.T, total, OPERAND)
+        total = _dot(key_tile, folded.T, total, OPERAND)
     else:
         for first in tl.range(0, SHAPE.dim, SHAPE.columns, num_stages=1):
             columns = first + tl.arange(0, SHAPE.columns)
@@ -124,13 +134,13 @@ def attend_kernel(
     highest, total, summed = -float("inf"), 0.0, tl.zeros([columns.shape[0]], tl.float32)
     for first in tl.range(start, end, SHAPE.keys, num_stages=1):
         rows = first + tl.arange(0, SHAPE.keys).to(tl.int64)
-        own = _block(keys, rows, end, columns, SHAPE)
-        hidden = _hidden(own, folded, shift, keys, rows, end, weights, query, example, SHAPE, OPERAND)
+        key_tile = _block(keys, rows, end, columns, SHAPE)
+        hidden = _hidden(key_tile, folded, shift, keys, rows, end, weights, query, example, SHAPE, OPERAND)
         scores = tl.where(rows < end, tl.sum(hidden * scorer[None, :], 1), -float("inf"))
         higher = tl.maximum(highest, tl.max(scores))
         shares, fade = tl.exp(scores - higher), tl.exp(highest - higher)
         highest, total = higher, total * fade + tl.sum(shares)
-        summed = summed * fade + tl.sum(shares[:, None] * own, 0)
+        summed = summed * fade + tl.sum(shares[:, None] * key_tile, 0)
     total = tl.where(start < end, total, 1.0)
     tl.store(output + example * SHAPE.dim + columns, summed / total, columns < SHAPE.dim)
     tl.store(log_totals + example, highest + tl.log(total), leads)
@@ -174,14 +184,16 @@ def attend_backward_kernel(
         of_folded, of_shift = tl.zeros_like(folded), tl.zeros_like(shift)
         for first in tl.range(start, end, SHAPE.keys, num_stages=1):
             rows = first + tl.arange(0, SHAPE.keys).to(tl.int64)
-            own = _block(keys, rows, end, columns, SHAPE)
-            hidden = _hidden(own, folded, shift, keys, rows, end, weights, query, example, SHAPE, OPERAND)
+            key_tile = _block(keys, rows, end, columns, SHAPE)
+            hidden = _hidden(
+                key_tile, folded, shift, keys, rows, end, weights, query, example, SHAPE, OPERAND
+            )
             shares = tl.exp(
                 tl.where(rows < end, tl.sum(hidden * scorer[None, :], 1) - log_total, -float("inf"))
             )
             # A higher score pulls the output towards that key.
             if SHAPE.slices == 1:
-                pulls = tl.sum((own - result[None, :]) * gradient[None, :], 1)
+                pulls = tl.sum((key_tile - result[None, :]) * gradient[None, :], 1)
             else:
                 pulls = tl.zeros_like(shares)
                 for column in tl.range(0, SHAPE.dim, SHAPE.columns, num_stages=1):
@@ -195,7 +207,7 @@ def attend_backward_kernel(
             of_hidden = tl.where(hidden > 0, of_scores * scorer[None, :], 0.0)
             of_head += tl.sum(of_scores * hidden, 0)
             of_shift += tl.sum(of_hidden, 0)
-            of_folded = _dot(of_hidden.T, own, of_folded, OPERAND)
+            of_folded = _dot(of_hidden.T, key_tile, of_folded, OPERAND)
             cells, inside = _cells(rows, end, columns, SHAPE)
             tl.store(
                 of_keys + cells, _dot(of_hidden, folded, shares[:, None] * gradient[None, :], OPERAND), inside

@@ -41,23 +41,23 @@ def interact_kernel(bottom, pooled, features, SHAPE: tl.constexpr):
     """A program pairs one block of an example's vectors with those before them."""
     row = features + tl.program_id(0).to(tl.int64) * SHAPE.width
     block = tl.program_id(1) if SHAPE.vectors > SHAPE.block else 0
-    own = block * SHAPE.block + tl.arange(0, SHAPE.block)
+    vectors = block * SHAPE.block + tl.arange(0, SHAPE.block)
     for earlier in range(block + 1):
         others = earlier * SHAPE.block + tl.arange(0, SHAPE.block)
-        dots = tl.zeros([own.shape[0], own.shape[0]], tl.float32)
+        dots = tl.zeros([vectors.shape[0], vectors.shape[0]], tl.float32)
         for first in range(0, SHAPE.dim, SHAPE.columns):
             columns = first + tl.arange(0, SHAPE.columns)
-            cells, inside = _cells(bottom, pooled, own, columns, SHAPE)
+            cells, inside = _cells(bottom, pooled, vectors, columns, SHAPE)
             values = tl.load(cells, inside, 0.0)
             partners = values
-            kept = inside & (own[:, None] < SHAPE.kept) & (earlier == 0)
-            tl.store(row + own[:, None] * SHAPE.dim + columns[None, :], values, kept)
+            kept = inside & (vectors[:, None] < SHAPE.kept) & (earlier == 0)
+            tl.store(row + vectors[:, None] * SHAPE.dim + columns[None, :], values, kept)
             if SHAPE.vectors > SHAPE.block:
                 cells, inside = _cells(bottom, pooled, others, columns, SHAPE)
                 partners = tl.load(cells, inside, 0.0)
             dots = tl.dot(values, partners.T, dots)
-        below = (others[None, :] < own[:, None]) & (own[:, None] < SHAPE.vectors)
-        tl.store(row + _pair(own[:, None], others[None, :], SHAPE), dots, below)
+        below = (others[None, :] < vectors[:, None]) & (vectors[:, None] < SHAPE.vectors)
+        tl.store(row + _pair(vectors[:, None], others[None, :], SHAPE), dots, below)
     spare = _pair(SHAPE.vectors, 0, SHAPE) + tl.arange(0, 16)
     tl.store(row + spare, 0.0, (spare < SHAPE.width) & (block == 0))
 
@@ -67,19 +67,24 @@ def interact_backward_kernel(bottom, pooled, of_features, of_bottom, of_pooled, 
     """A program finds the gradient of one block of an example's vectors."""
     row = of_features + tl.program_id(0).to(tl.int64) * SHAPE.width
     block = tl.program_id(1) if SHAPE.vectors > SHAPE.block else 0
-    own = block * SHAPE.block + tl.arange(0, SHAPE.block)
+    vectors = block * SHAPE.block + tl.arange(0, SHAPE.block)
     for first in range(0, SHAPE.dim, SHAPE.columns):
         columns = first + tl.arange(0, SHAPE.columns)
-        total = tl.zeros([own.shape[0], columns.shape[0]], tl.float32)
+        total = tl.zeros([vectors.shape[0], columns.shape[0]], tl.float32)
         for partner in range(0, SHAPE.vectors, SHAPE.block):
             others = partner + tl.arange(0, SHAPE.block)
-            high, low = tl.maximum(own[:, None], others[None, :]), tl.minimum(own[:, None], others[None, :])
+            high, low = (
+                tl.maximum(vectors[:, None], others[None, :]),
+                tl.minimum(vectors[:, None], others[None, :]),
+            )
             of_dots = tl.load(row + _pair(high, low, SHAPE), (low < high) & (high < SHAPE.vectors), 0.0)
             cells, inside = _cells(bottom, pooled, others, columns, SHAPE)
             total = tl.dot(of_dots, tl.load(cells, inside, 0.0), total)
-        targets, exists = _cells(of_bottom, of_pooled, own, columns, SHAPE)
+        targets, exists = _cells(of_bottom, of_pooled, vectors, columns, SHAPE)
         kept = tl.load(
-            row + own[:, None] * SHAPE.dim + columns[None, :], exists & (own[:, None] < SHAPE.kept), 0.0
+            row + vectors[:, None] * SHAPE.dim + columns[None, :],
+            exists & (vectors[:, None] < SHAPE.kept),
+            0.0,
         )
         tl.store(targets, total.to(kept.dtype) + kept, exists)
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from ..common.caches import cached_with_first
 from ..common.faults import BAD_OFFSETS, report
 from ..common.geometry import Geometry, aligned
-from ..common.rows import own_row
+from ..common.rows import thread_row
 
-NEIGHBOURS = tl.constexpr(32)  # bags that are dealt out by length together
+NEIGHBOURS = tl.constexpr(32)  # bags that are sorted by length together
 # A long bag that starts among this many last programs would still be running when all else is done.
 LATE_PROGRAMS = tl.constexpr(16384)
 
@@ -52,7 +52,7 @@ def _late_leaders_first(TEAM: tl.constexpr):
 
 
 @triton.jit
-def own_share(slices, offsets, batch_size, num_offsets, PER_FEATURE: tl.constexpr, TILE: tl.constexpr):
+def program_bags(slices, offsets, batch_size, num_offsets, PER_FEATURE: tl.constexpr, TILE: tl.constexpr):
     """A program pools a few bags over one slice of one feature. Returns each thread's example, too.
 
     Neighbouring programs work on one table, which keeps its hot rows in the cache.
@@ -72,9 +72,9 @@ def own_share(slices, offsets, batch_size, num_offsets, PER_FEATURE: tl.constexp
         feature = tl.load(slices + 2 * slice_index)
         first_column = aligned(tl.load(slices + 2 * slice_index + 1), WIDTH)
     first_example = program % tl.cdiv(batch_size, TILE.rows) * TILE.rows
-    example = first_example + own_row(TILE)
+    example = first_example + thread_row(TILE)
     if TILE.by_length:
-        # A program runs as long as its longest bag, so neighbours deal their bags out by length.
+        # A program runs as long as its longest bag, so neighbours sort their bags by length.
         first = first_example & -NEIGHBOURS
         bags = feature * batch_size + first + tl.arange(0, NEIGHBOURS)
         known = bags + 1 < num_offsets

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..common.arguments import FaultLine
+from ..common.arguments import FaultChannel
 from ..common.faults import BAD_ID, report
 
 CELLS_PER_PROGRAM = 512
@@ -41,7 +41,7 @@ def gather_cells_kernel(
 
 
 def gather_cells(
-    weight: Tensor, ids: Tensor, output: Tensor, keys: Tensor | None, faults: FaultLine, padding: int
+    weight: Tensor, ids: Tensor, output: Tensor, keys: Tensor | None, faults: FaultChannel, padding: int
 ) -> None:
     """Fill `output[n, d] = weight[ids[n, d], d]`, and `keys` with each cell's flat index in `weight`.
 

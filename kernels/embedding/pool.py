@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..common import tiles
-from ..common.arguments import Bags, FaultLine, Packing
+from ..common.arguments import Bags, FaultChannel, Packing
 from ..common.caches import cached_with_first
 from ..common.faults import BAD_ID, report
 from ..common.geometry import (
@@ -35,8 +35,8 @@ from ..common.geometry import (
 )
 from ..common.launch import Forms, Launcher, forms
 from ..common.rounding import round_nearest
-from ..common.rows import own_columns, spread
-from .bags import bag_bounds, is_row, own_share, slice_features
+from ..common.rows import spread, thread_columns
+from .bags import bag_bounds, is_row, program_bags, slice_features
 from .quantized_pool import pool_packed, row_alignments
 
 
@@ -65,7 +65,7 @@ def _pool_floats(
     COMPUTE: tl.constexpr = tl.float64 if table.dtype.element_ty == tl.float64 else tl.float32
     rows, dim, mode, padding, first_column, ids, per_sample_weights, start, end, target, live = share
     output, example, output_column = target
-    columns = first_column + own_columns(TILE)
+    columns = first_column + thread_columns(TILE)
     in_row = columns < dim
     pooled = tl.zeros(columns.shape, COMPUTE)
     winner = tl.full(columns.shape, -1, tl.int32)
@@ -131,7 +131,7 @@ def pool_kernel(
     OPTIONS: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    feature, first_column, example = own_share(
+    feature, first_column, example = program_bags(
         slices, offsets, batch_size, num_offsets, OPTIONS.num_slices // OPTIONS.num_features, TILE
     )
     table = weights + aligned(place(places, feature, WEIGHT), 1 if OPTIONS.all_bits else OPTIONS.align)
@@ -162,7 +162,7 @@ def pool(
     packing: Packing | None,
     bags: Bags,
     outputs: tuple[Tensor, Tensor | None, Tensor | None],
-    faults: FaultLine,
+    faults: FaultChannel,
     slots: Tensor | None,
 ) -> None:
     """Fill the output, and the counts and winners if given. All are contiguous; the batch is not empty."""

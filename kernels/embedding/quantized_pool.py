@@ -178,7 +178,7 @@ def row_alignments(
     """The widest access, in bytes, that suits every row and its scale: at 2, 4 and 8 bits."""
     alignments = {2: 4, 4: 4, 8: 8}
     for feature in geometry.features:
-        own = bits[feature.table]
-        code_bytes = -(-feature.dim * own // 8)
-        alignments[own] = math.gcd(alignments[own], code_bytes, origin + starts[feature.table])
+        table_bits = bits[feature.table]
+        code_bytes = -(-feature.dim * table_bits // 8)
+        alignments[table_bits] = math.gcd(alignments[table_bits], code_bytes, origin + starts[feature.table])
     return tuple(alignments.values())

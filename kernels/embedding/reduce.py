@@ -23,7 +23,7 @@ from ..common.arguments import Settings, Trace, compute_dtype
 from ..common.caches import cached_with_first
 from ..common.geometry import EVERY_ID, Geometry, Places, dim_of, keep_if_captured
 from ..common.launch import Forms, Launcher, forms
-from ..common.rows import own_columns, own_row, spread, sum_of_rows
+from ..common.rows import spread, sum_of_rows, thread_columns, thread_row
 from ..common.search import first_greater
 from .runs import FIRST_PIECE, WHOLE, run_finder, runs_dtype, sections, unpack_entry, unpack_header
 from .update import ACTIONS, load_rows, read_settings, update_rows
@@ -82,7 +82,7 @@ def _group_row(group, chunks):
 def cells_of(piece_sums, row, TILE: tl.constexpr):
     return (
         piece_sums
-        + own_columns(TILE)
+        + thread_columns(TILE)
         + spread(row, TILE).to(tl.int64) * (TILE.lanes * TILE.vector * TILE.parts)
     )
 
@@ -92,7 +92,7 @@ def _add_rows(total, piece_sums, first, count, gap_at, gap, TILE: tl.constexpr):
     """Add `count` rows from `first` on to the rows of `total`, passing over `gap` rows at `gap_at`."""
     for step in range(0, count, TILE.rows * TILE.unroll):
         for ahead in tl.static_range(tl.constexpr(TILE.unroll)):
-            taken = step + ahead * TILE.rows + own_row(TILE)
+            taken = step + ahead * TILE.rows + thread_row(TILE)
             row = tl.where(first + taken < gap_at, first + taken, first + taken + gap)
             total += tl.load(cells_of(piece_sums, row, TILE), spread(taken < count, TILE), 0.0)
     return total
@@ -101,7 +101,7 @@ def _add_rows(total, piece_sums, first, count, gap_at, gap, TILE: tl.constexpr):
 @triton.jit
 def sum_pieces(piece_sums, chunk, count, chunks, FOLD: tl.constexpr, TILE: tl.constexpr):
     """In every row, the sum of the run that starts in `chunk` and has `count` later pieces."""
-    slot, first = own_row(TILE), chunk + 1
+    slot, first = thread_row(TILE), chunk + 1
     total = tl.load(
         cells_of(piece_sums, first_piece_row(chunk, chunks) + slot, TILE), spread(slot == 0, TILE), 0.0
     )
@@ -118,9 +118,9 @@ def sum_pieces(piece_sums, chunk, count, chunks, FOLD: tl.constexpr, TILE: tl.co
 @triton.jit(do_not_specialize=["chunks"])
 def fold_pieces_kernel(keys, piece_sums, chunks, CHUNK: tl.constexpr, FOLD: tl.constexpr, TILE: tl.constexpr):
     # A run that the launch does not cover has no sums; nothing reads what they add up to.
-    first, slot = tl.program_id(0) * FOLD, own_row(TILE)
+    first, slot = tl.program_id(0) * FOLD, thread_row(TILE)
     if tl.load(keys + first * CHUNK) == tl.load(keys + (first + FOLD - 1) * CHUNK):
-        total = tl.zeros(own_columns(TILE).shape, piece_sums.dtype.element_ty)
+        total = tl.zeros(thread_columns(TILE).shape, piece_sums.dtype.element_ty)
         total = sum_of_rows(_add_rows(total, piece_sums, first, FOLD, 0, 0, TILE), TILE)
         row = _group_row(tl.program_id(0), chunks) + slot
         tl.store(cells_of(piece_sums, row, TILE), total, spread(slot == 0, TILE))
@@ -130,7 +130,7 @@ def fold_pieces_kernel(keys, piece_sums, chunks, CHUNK: tl.constexpr, FOLD: tl.c
 def _terms(addends, index, live, dim, OPTIONS: tl.constexpr, TILE: tl.constexpr, COMPUTE: tl.constexpr):
     """What the sorted ids at `index` add to their rows' gradients."""
     gradient, sources, order, scales, winners = addends
-    columns = own_columns(TILE)
+    columns = thread_columns(TILE)
     mask = spread(live, TILE) & (columns < dim)
     start = spread(tl.load(sources + index, live, 0), TILE).to(tl.int64) * OPTIONS.align
     term = tl.load(gradient + columns + start, mask, 0.0).to(COMPUTE)
@@ -151,7 +151,7 @@ def _reduce_chunk(
     """A few programs share a chunk's tasks. A task is one long entry, or `TILE.rows` short ones."""
     COMPUTE: tl.constexpr = piece_sums.dtype.element_ty
     _sources, entries, headers = sections(runs, num_ids, OPTIONS.chunk)
-    chunk, slot = tl.program_id(0) // OPTIONS.sharers, own_row(TILE)
+    chunk, slot = tl.program_id(0) // OPTIONS.sharers, thread_row(TILE)
     first = chunk * OPTIONS.chunk
     num_long, num_short, _ = unpack_header(tl.load(headers + chunk))
     for task in range(
@@ -193,7 +193,7 @@ def _finish_hot_runs(
     COMPUTE: tl.constexpr = piece_sums.dtype.element_ty
     CHUNK: tl.constexpr = OPTIONS.chunk
     _, entries, headers = sections(runs, num_ids, CHUNK)
-    chunks, slot = tl.cdiv(num_ids, CHUNK), own_row(TILE)
+    chunks, slot = tl.cdiv(num_ids, CHUNK), thread_row(TILE)
     # Of two neighbouring chunks, at most one begins a hot run.
     for even in range(2 * tl.program_id(0), chunks - 2, 2 * tl.num_programs(0)):
         even_long, _even_short, even_hot = unpack_header(tl.load(headers + even))

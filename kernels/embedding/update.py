@@ -25,7 +25,7 @@ from ..common.geometry import (
     slot_at,
 )
 from ..common.rounding import round_nearest, round_stochastic, uniform_noise
-from ..common.rows import own_columns, spread, sum_each_row
+from ..common.rows import spread, sum_each_row, thread_columns
 
 STORE, SQUARES, SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM = (tl.constexpr(code) for code in range(6))
 ACTIONS = {
@@ -78,7 +78,7 @@ def load_rows(
 ):
     """The rows and their row-wise state. Called ahead of the sum, so that the loads overlap it."""
     features, places, weights, first_state = tables[0], tables[1], tables[2], tables[3]
-    row, columns = key - field(features, feature, FIRST_KEY), own_columns(TILE)
+    row, columns = key - field(features, feature, FIRST_KEY), thread_columns(TILE)
     slot = row
     if tables[8] is not None:
         slot, live = slot_at(
@@ -166,7 +166,7 @@ def update_rows(tables, rows, gradient, length, start, settings, OPTIONS: tl.con
                 spread(seed + field(features, feature, SALT), TILE),
                 spread(tl.load(steps + place(places, feature, STEP), live, 0), TILE),
                 spread(field(features, feature, FIRST_ROW) + row * field(features, feature, ROW_STEP), TILE),
-                spread(field(features, feature, FIRST_COLUMN), TILE) + own_columns(TILE),
+                spread(field(features, feature, FIRST_COLUMN), TILE) + thread_columns(TILE),
             )
             weight = round_stochastic(weight, noise, STORED)
         tl.store(target, weight, mask)

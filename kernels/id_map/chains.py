@@ -6,14 +6,14 @@ import triton.language as tl
 from ..common.rounding import mix
 from . import arguments as e
 
-SECTION_FIELDS, BOOK_FIELDS = tl.constexpr(len(e.Section._fields)), tl.constexpr(len(e.Books._fields))
-SLOTS, FIRST_NODE, FIRST_ROW, LIMIT, HAS_PADDING, PADDING, ADMIT_AFTER, FIRST_MARK = map(
+SECTION_FIELDS, COUNTER_FIELDS = tl.constexpr(len(e.Section._fields)), tl.constexpr(len(e.Counters._fields))
+SLOTS, FIRST_NODE, FIRST_ROW, LIMIT, HAS_PADDING, PADDING, ADMIT_AFTER, FIRST_FLAG = map(
     tl.constexpr, range(8)
 )
-FILLED, HAND, CLOCK, ADMISSIONS, EVICTIONS = map(tl.constexpr, range(5))
-BUCKETS, STAMP_MASK = tl.constexpr(e.BUCKETS_PER_SLOT), tl.constexpr(e.STAMP_MASK)
-ON_TRIAL, RECENT = tl.constexpr(e.ON_TRIAL), tl.constexpr(e.RECENT)
-EVICTED = tl.constexpr(-1)  # as a stamp
+FILLED, CURSOR, CLOCK, ADMISSIONS, EVICTIONS = map(tl.constexpr, range(5))
+BUCKETS, STEP_MASK = tl.constexpr(e.BUCKETS_PER_SLOT), tl.constexpr(e.STEP_MASK)
+PROBATION, RECENT = tl.constexpr(e.PROBATION), tl.constexpr(e.RECENT)
+EVICTED = tl.constexpr(-1)  # as a last-used step
 
 
 @triton.jit
@@ -22,13 +22,13 @@ def section(sections, table, FIELD: tl.constexpr):
 
 
 @triton.jit
-def book(books, table, FIELD: tl.constexpr):
-    return tl.load(books + table * BOOK_FIELDS + FIELD).to(tl.int32)
+def counter(counters, table, FIELD: tl.constexpr):
+    return tl.load(counters + table * COUNTER_FIELDS + FIELD).to(tl.int32)
 
 
 @triton.jit
-def now_of(books, table):
-    return ((tl.load(books + table * BOOK_FIELDS + CLOCK) + 1) & STAMP_MASK).to(tl.int32)
+def now_of(counters, table):
+    return ((tl.load(counters + table * COUNTER_FIELDS + CLOCK) + 1) & STEP_MASK).to(tl.int32)
 
 
 @triton.jit
@@ -53,20 +53,20 @@ def head_of(sections, heads, table, id):
 
 @triton.jit
 def halves_of(nodes, node):
-    """A node's link. Its stamp follows."""
+    """A node's link. Its last-used step follows."""
     return (nodes + 2 * node + 1).to(tl.pointer_type(tl.int32))
 
 
 @triton.jit
 def walk(sections, heads, nodes, table, id, wanted):
-    """The slot of each `id`, or -1, and its stamp."""
-    own = nodes + 2 * section(sections, table, FIRST_NODE)
+    """The slot of each `id`, or -1, and its last-used step."""
+    table_nodes = nodes + 2 * section(sections, table, FIRST_NODE)
     at = tl.load(head_of(sections, heads, table, id), wanted, -1)
-    slot, stamp = tl.full(at.shape, -1, tl.int32), tl.zeros_like(at)
+    slot, last_used = tl.full(at.shape, -1, tl.int32), tl.zeros_like(at)
     while tl.max(at) >= 0:
-        node = own + 2 * at.to(tl.int64)
+        node = table_nodes + 2 * at.to(tl.int64)
         hit = (at >= 0) & (tl.load(node, at >= 0, 0) == id)
         halves = tl.load(node + 1, at >= 0, -1)
-        slot, stamp = tl.where(hit, at, slot), tl.where(hit, (halves >> 32).to(tl.int32), stamp)
+        slot, last_used = tl.where(hit, at, slot), tl.where(hit, (halves >> 32).to(tl.int32), last_used)
         at = tl.where(hit, -1, halves.to(tl.int32))
-    return slot, stamp
+    return slot, last_used

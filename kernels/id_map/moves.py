@@ -1,7 +1,7 @@
-"""What a directory's moves do to rows: a raw id's starts anew, and a cache's is swapped with the host's.
+"""What a hash map's moves do to rows: a raw id's starts anew, and a cache's is swapped with the host's.
 
-A launch moves one kind of tensor. `places` has the fields below for each table of the directory: those of its
-`Home`, with distances in elements for tensors, or zeros if the launch passes the table over.
+A launch moves one kind of tensor. `places` has the fields below for each table of the hash map: those of its
+`RowStore`, with distances in elements for tensors, or zeros if the launch passes the table over.
 """
 
 import math
@@ -19,14 +19,14 @@ from ..common.geometry import aligned, distances
 from ..common.launch import Launcher
 from ..common.rounding import mix
 from . import arguments as e
-from .arguments import Entries, Home, Moves
+from .arguments import MapTensors, Moves, RowStore
 from .chains import hash_of, walk
 from .workspace import move_at
 
 PLACE_FIELDS = tl.constexpr(11)
 (
     WIDTH,
-    HOME,
+    STORED,
     CACHED,
     FIRST_BYTE,
     SECTION,
@@ -45,24 +45,28 @@ MOST_PROGRAMS, MOST_SWAPPERS = 2048, 256
 MOST_COPIERS = 16
 
 
-class Span:
+class MovePlan:
     """One kind of tensor, over all tables. Widths and distances are multiples of `align`."""
 
     first_values: Tensor | None
 
-    def __init__(self, homes: Mapping[int, Home], tables: int, device: torch.device) -> None:
-        own = list(homes.values())
+    def __init__(self, stores: Mapping[int, RowStore], tables: int, device: torch.device) -> None:
+        listed = list(stores.values())
         self.base, starts = distances(
-            [part for home in own for part in (home.rows, home.rows if home.cached is None else home.cached)]
+            [
+                part
+                for store in listed
+                for part in (store.rows, store.rows if store.cached is None else store.cached)
+            ]
         )
-        sources = [home.first_values for home in own if home.first_values is not None]
-        self.first_values, origins = distances(sources) if sources else (None, (0,) * len(own))
+        sources = [store.first_values for store in listed if store.first_values is not None]
+        self.first_values, origins = distances(sources) if sources else (None, (0,) * len(listed))
         places, sizes, self.pages = [[0] * PLACE_FIELDS.value] * tables, [*starts, *origins], 0
-        for at, (table, home) in enumerate(homes.items()):
-            width, full_width = math.prod(home.rows.shape[1:]), sources[at].shape[1] if sources else 0
-            first_byte = self.pages * PAGE.value + home.rows.data_ptr() % PAGE.value
-            section = -1 if home.cached is None else home.section
-            shard = (home.first_row, home.row_step, len(home.rows), home.first_column)
+        for at, (table, store) in enumerate(stores.items()):
+            width, full_width = math.prod(store.rows.shape[1:]), sources[at].shape[1] if sources else 0
+            first_byte = self.pages * PAGE.value + store.rows.data_ptr() % PAGE.value
+            section = -1 if store.cached is None else store.section
+            shard = (store.first_row, store.row_step, len(store.rows), store.first_column)
             places[table] = [
                 width,
                 *starts[2 * at : 2 * at + 2],
@@ -72,8 +76,8 @@ class Span:
                 origins[at],
                 full_width,
             ]
-            self.pages = (first_byte + home.rows.nbytes) // PAGE.value + 1
-            sizes += [width, full_width, home.first_column]
+            self.pages = (first_byte + store.rows.nbytes) // PAGE.value + 1
+            sizes += [width, full_width, store.first_column]
         self.places, self.device = torch.tensor(places, device=device), device
         self.widest, self.align = (
             max(place[0] for place in places),
@@ -104,7 +108,7 @@ def renew_kernel(
     places,
     base,
     first_values,  # None to write `value`
-    sections,  # with `heads` and `nodes`, the cache's directory; None if no table is cached
+    sections,  # with `heads` and `nodes`, the cache's hash map; None if no table is cached
     heads,
     nodes,
     value: tl.float64,
@@ -124,11 +128,16 @@ def renew_kernel(
         offset = (slot - _place(places, table, FIRST_ROW)).to(tl.int32)
         row = offset // apart
         live = (index < total) & (offset >= 0) & (row * apart == offset) & (row < _place(places, table, ROWS))
-        start = _place(places, table, HOME) + row * width
+        start = _place(places, table, STORED) + row * width
         if sections is not None:
-            own = _place(places, table, SECTION)
-            cached, _stamp = walk(
-                sections, heads, nodes, tl.maximum(own, 0), row.to(tl.int64), live & (own >= 0)
+            cache_table = _place(places, table, SECTION)
+            cached, _last_used = walk(
+                sections,
+                heads,
+                nodes,
+                tl.maximum(cache_table, 0),
+                row.to(tl.int64),
+                live & (cache_table >= 0),
             )
             start = tl.where(cached >= 0, _place(places, table, CACHED) + cached * width, start)
         for first in range(0, widest, COLUMNS):
@@ -156,7 +165,7 @@ def swap_kernel(
     count,
     places,
     base,
-    parked,  # [room, widest]: the rows that the first moves evict; `copy_kernel` finishes those
+    evicted,  # [room, widest]: the rows that the first moves evict; `copy_kernel` finishes those
     pages,  # [2 * room]: the page that each of those moves writes to, and the one that it reads
     widest,
     room,
@@ -169,7 +178,7 @@ def swap_kernel(
         index = step + tl.arange(0, MOVES)
         live, later = index < total, index < room
         table, slot, new, old = move_at(moves, index, live)
-        width, home = _place(places, table, WIDTH), _place(places, table, HOME)
+        width, store = _place(places, table, WIDTH), _place(places, table, STORED)
         if pages is not None:
             first_byte = _place(places, table, FIRST_BYTE)
             row_bytes = width * (base.dtype.element_ty.primitive_bitwidth // 8)
@@ -183,14 +192,14 @@ def swap_kernel(
                 _inside(columns, width, live & ~later, ALIGN),
             )
             leaving = tl.load(cached, leaves)
-            entering = tl.load(_cells(base, home + new * width, columns, ALIGN), enters)
-            if parked is not None:
+            entering = tl.load(_cells(base, store + new * width, columns, ALIGN), enters)
+            if evicted is not None:
                 tl.store(
-                    _cells(parked, index.to(tl.int64) * widest, columns, ALIGN),
+                    _cells(evicted, index.to(tl.int64) * widest, columns, ALIGN),
                     leaving,
                     leaves & later[:, None],
                 )
-            tl.store(_cells(base, home + old * width, columns, ALIGN), leaving, leaves & ~later[:, None])
+            tl.store(_cells(base, store + old * width, columns, ALIGN), leaving, leaves & ~later[:, None])
             # Threads may hold the same cell, and all must have read it.
             tl.debug_barrier()
             tl.store(cached, entering, enters)
@@ -198,7 +207,7 @@ def swap_kernel(
 
 @triton.jit(do_not_specialize=["widest", "room"])
 def copy_kernel(
-    moves, count, places, base, parked, order, widest, room,
+    moves, count, places, base, evicted, order, widest, room,
     ALIGN: tl.constexpr, MOVES: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     total = 2 * tl.minimum(tl.load(count), room)
@@ -207,16 +216,16 @@ def copy_kernel(
         job = tl.load(order + turn, turn < total, 0)
         index, fetches = job // 2, job % 2 == 1
         table, slot, new, old = move_at(moves, index, turn < total)
-        width, home = _place(places, table, WIDTH), _place(places, table, HOME)
+        width, store = _place(places, table, WIDTH), _place(places, table, STORED)
         fetch, put = (turn < total) & fetches, ~fetches & (old >= 0)
-        target = tl.where(fetches, _place(places, table, CACHED) + slot * width, home + old * width)
+        target = tl.where(fetches, _place(places, table, CACHED) + slot * width, store + old * width)
         for first in range(0, widest, COLUMNS):
             columns = first + tl.arange(0, COLUMNS)[None, :]
             entering = tl.load(
-                _cells(base, home + new * width, columns, ALIGN), _inside(columns, width, fetch, ALIGN)
+                _cells(base, store + new * width, columns, ALIGN), _inside(columns, width, fetch, ALIGN)
             )
             leaving = tl.load(
-                _cells(parked, index.to(tl.int64) * widest, columns, ALIGN),
+                _cells(evicted, index.to(tl.int64) * widest, columns, ALIGN),
                 _inside(columns, width, put, ALIGN),
             )
             values = tl.where(fetches[:, None], entering, leaving)
@@ -226,36 +235,36 @@ def copy_kernel(
 
 
 @cached_with_first
-def _launcher(span: Span, kernel, _variant: bool) -> tuple[Launcher, int]:
+def _launcher(plan: MovePlan, kernel, _variant: bool) -> tuple[Launcher, int]:
     """Also returns the moves that a program takes at a time."""
-    columns = min(1 << (span.widest - 1).bit_length(), 256)
+    columns = min(1 << (plan.widest - 1).bit_length(), 256)
     each = min(VALUES_PER_PROGRAM // columns, 128)
-    return Launcher(kernel, 4, ALIGN=span.align, MOVES=each, COLUMNS=columns), each
+    return Launcher(kernel, 4, ALIGN=plan.align, MOVES=each, COLUMNS=columns), each
 
 
-def _run(kernel, most: int, moves: Moves, span: Span, tensors: tuple, *numbers: float) -> None:
-    launcher, each = _launcher(span, kernel, tensors[-1] is None)
-    programs = min(-(-moves.entries.shape[0] // each), most)
-    launcher.launch(programs, (*moves, span.places, span.base, *tensors), *numbers)
+def _run(kernel, most: int, moves: Moves, plan: MovePlan, tensors: tuple, *numbers: float) -> None:
+    launcher, each = _launcher(plan, kernel, tensors[-1] is None)
+    programs = min(-(-moves.records.shape[0] // each), most)
+    launcher.launch(programs, (*moves, plan.places, plan.base, *tensors), *numbers)
 
 
-def renew(moves: Moves, span: Span, value: float, cache: Entries | None) -> None:
-    directory = (None, None, None) if cache is None else (cache.sections, cache.heads, cache.nodes)
-    _run(renew_kernel, MOST_PROGRAMS, moves, span, (span.first_values, *directory), float(value), span.widest)
+def renew(moves: Moves, plan: MovePlan, value: float, cache: MapTensors | None) -> None:
+    hash_map = (None, None, None) if cache is None else (cache.sections, cache.heads, cache.nodes)
+    _run(renew_kernel, MOST_PROGRAMS, moves, plan, (plan.first_values, *hash_map), float(value), plan.widest)
 
 
-def swap(moves: Moves, span: Span) -> None:
-    _run(swap_kernel, MOST_SWAPPERS, moves, span, (None, None), span.widest, 0)
+def swap(moves: Moves, plan: MovePlan) -> None:
+    _run(swap_kernel, MOST_SWAPPERS, moves, plan, (None, None), plan.widest, 0)
 
 
-def park(moves: Moves, span: Span, room: int) -> tuple[Tensor, Tensor]:
+def evict(moves: Moves, plan: MovePlan, room: int) -> tuple[Tensor, Tensor]:
     """Begin `swap` for the first `room` moves, and finish it for the rest. Returns their rows and pages."""
-    parked = torch.empty((room, span.widest), dtype=span.base.dtype, device=span.device)
-    pages = moves.total.new_full((2 * room,), span.pages)
-    _run(swap_kernel, MOST_PROGRAMS, moves, span, (parked, pages), span.widest, room)
-    return parked, pages
+    evicted = torch.empty((room, plan.widest), dtype=plan.base.dtype, device=plan.device)
+    pages = moves.total.new_full((2 * room,), plan.pages)
+    _run(swap_kernel, MOST_PROGRAMS, moves, plan, (evicted, pages), plan.widest, room)
+    return evicted, pages
 
 
-def copy(moves: Moves, span: Span, parked: Tensor, order: Tensor) -> None:
-    """Finish what `park` began, in the `order` of its pages."""
-    _run(copy_kernel, MOST_COPIERS, moves, span, (parked, order), span.widest, parked.shape[0])
+def copy(moves: Moves, plan: MovePlan, evicted: Tensor, order: Tensor) -> None:
+    """Finish what `evict` began, in the `order` of its pages."""
+    _run(copy_kernel, MOST_COPIERS, moves, plan, (evicted, order), plan.widest, evicted.shape[0])

@@ -16,26 +16,26 @@ import triton.language as tl
 from torch import Tensor
 
 from ..common.launch import Forms, Launcher, forms
-from .arguments import Answer, Entries, Found, Gate, Ids, Moves
+from .arguments import Admission, Found, Ids, MapTensors, Moves, Overflow
 from .chains import (
     ADMISSIONS,
     ADMIT_AFTER,
-    BOOK_FIELDS,
     CLOCK,
+    COUNTER_FIELDS,
+    CURSOR,
     EVICTED,
     EVICTIONS,
     FILLED,
-    FIRST_MARK,
+    FIRST_FLAG,
     FIRST_NODE,
     FIRST_ROW,
-    HAND,
     HAS_PADDING,
     LIMIT,
-    ON_TRIAL,
     PADDING,
+    PROBATION,
     RECENT,
     SLOTS,
-    STAMP_MASK,
+    STEP_MASK,
     bucket_of,
     halves_of,
     head_of,
@@ -53,8 +53,8 @@ from .workspace import (
     MOVED,
     NEEDED,
     REFUSED,
+    ROW_FIELDS,
     SLOT,
-    TALLY_FIELDS,
     WINDOW,
     block_within,
     find_block,
@@ -105,16 +105,16 @@ def _collect(ids, members, id, position, new, start, end):
 @triton.jit(do_not_specialize=["stride", "num_ids"])
 def find_kernel(
     sections,
-    books,
+    counters,
     heads,
     nodes,
     ids,
     offsets,
     firsts,
     known,  # ids for which this is not 0 are passed over
-    counters,
+    count_rows,
     counts,
-    tally,  # None to change nothing
+    workspace,  # None to change nothing
     rows,  # a new id gets -2 less its entry in the set
     bounds,
     stride,
@@ -145,36 +145,36 @@ def find_kernel(
         wanted = live & ~padding & ((limit == 0) | ((id >= 0) & (id < limit)))
         if known is not None:
             wanted &= tl.load(known + position, live, 0) == 0
-        slot, stamp = walk(sections, heads, nodes, table, id, wanted)
+        slot, last_used = walk(sections, heads, nodes, table, id, wanted)
         row = tl.where(
             slot >= 0, first_row + slot, tl.where(padding, first_row, tl.minimum(first_row, 1)) - 1
         )
-        if tally is not None:
-            now = now_of(books, table)
+        if workspace is not None:
+            now = now_of(counters, table)
             node = section(sections, table, FIRST_NODE) + slot
-            age = (now - stamp) & STAMP_MASK
-            mark = tl.where(age < RECENT, stamp & ON_TRIAL, 0)
+            age = (now - last_used) & STEP_MASK
+            mark = tl.where(age < RECENT, last_used & PROBATION, 0)
             tl.store(halves_of(nodes, node) + 1, now | mark, (slot >= 0) & (age > 0))
             new = wanted & (slot < 0)
-            if counters is not None:
+            if count_rows is not None:
                 after = section(sections, table, ADMIT_AFTER)
-                counter = tl.load(counters + position, new & (after > 1), 0)
-                new &= tl.load(counts + counter - 1, counter > 0, 1) >= after
-            entry, added = _collect(ids, row_of(tally, TABLES) + 2 * start, id, position, new, start, end)
+                count_row = tl.load(count_rows + position, new & (after > 1), 0)
+                new &= tl.load(counts + count_row - 1, count_row > 0, 1) >= after
+            entry, added = _collect(ids, row_of(workspace, TABLES) + 2 * start, id, position, new, start, end)
             row = tl.where(new, -2 - entry.to(tl.int64), row)
             if added > 0:
-                tl.atomic_add(row_of(tally, table) + NEEDED, added, sem="relaxed")
+                tl.atomic_add(row_of(workspace, table) + NEEDED, added, sem="relaxed")
     tl.store(rows + position, row, live)
 
 
 @triton.jit
 def hold_kernel(
     sections,
-    books,
+    counters,
     nodes,
     rows,
     bounds,
-    tally,
+    workspace,
     TABLES: tl.constexpr,
     LANES: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -183,19 +183,21 @@ def hold_kernel(
     table, start, end, first_program, position = block_within(bounds, TABLES, LANES, BLOCK)
     if (start < end) & (section(sections, table, SLOTS) > 0):
         slot = tl.load(rows + position, position < end, -1) - section(sections, table, FIRST_ROW)
-        stamp = halves_of(nodes, section(sections, table, FIRST_NODE) + slot) + 1
-        tl.store(stamp, now_of(books, table) | (tl.load(stamp, slot >= 0, 0) & ON_TRIAL), slot >= 0)
+        last_used = halves_of(nodes, section(sections, table, FIRST_NODE) + slot) + 1
+        tl.store(
+            last_used, now_of(counters, table) | (tl.load(last_used, slot >= 0, 0) & PROBATION), slot >= 0
+        )
         if tl.program_id(0) == first_program:
-            tl.atomic_add(row_of(tally, table) + HELD, end - start, sem="relaxed")
+            tl.atomic_add(row_of(workspace, table) + HELD, end - start, sem="relaxed")
 
 
 @triton.jit
 def unlink_kernel(
-    sections, books, heads, nodes, counts, tally, moves,
+    sections, counters, heads, nodes, counts, workspace, moves,
     TABLES: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Each evicted id bridges every gap in its chain. Those that share a chain write the same links."""
-    count = tl.load(tally + MOVED)
+    count = tl.load(workspace + MOVED)
     for step in range(tl.program_id(0) * BLOCK, count, tl.num_programs(0) * BLOCK):
         index = step + tl.arange(0, BLOCK)
         table, slot, _new, old = move_at(moves, index, index < count)
@@ -216,14 +218,18 @@ def unlink_kernel(
 
     if tl.program_id(0) == tl.num_programs(0) - 1:
         tables = tl.arange(0, LANES)
-        own, listed = tl.minimum(tables, TABLES - 1), tables < TABLES
-        record, granted = books + own * BOOK_FIELDS, tl.load(row_of(tally, own) + GRANTED)
-        filled, hand, clock = tl.load(record + FILLED), tl.load(record + HAND), tl.load(record + CLOCK)
+        clamped, listed = tl.minimum(tables, TABLES - 1), tables < TABLES
+        record, granted = counters + clamped * COUNTER_FIELDS, tl.load(row_of(workspace, clamped) + GRANTED)
+        filled, cursor, clock = tl.load(record + FILLED), tl.load(record + CURSOR), tl.load(record + CLOCK)
         admissions, evictions = tl.load(record + ADMISSIONS), tl.load(record + EVICTIONS)
-        unfilled = tl.minimum(section(sections, own, SLOTS) - filled, granted)
+        unfilled = tl.minimum(section(sections, clamped, SLOTS) - filled, granted)
         tl.debug_barrier()
         tl.store(record + FILLED, filled + unfilled, listed)
-        tl.store(record + HAND, (hand + tl.load(row_of(tally, own) + WINDOW)) % tl.maximum(filled, 1), listed)
+        tl.store(
+            record + CURSOR,
+            (cursor + tl.load(row_of(workspace, clamped) + WINDOW)) % tl.maximum(filled, 1),
+            listed,
+        )
         tl.store(record + CLOCK, clock + 1, listed)
         tl.store(record + ADMISSIONS, admissions + granted, listed)
         tl.store(record + EVICTIONS, evictions + granted - unfilled, listed)
@@ -232,15 +238,15 @@ def unlink_kernel(
 @triton.jit
 def link_kernel(
     sections,
-    books,
+    counters,
     heads,
     nodes,
-    own_counts,
+    slot_counts,
     rows,
     bounds,
-    tally,
+    workspace,
     moves,
-    counters,
+    count_rows,
     counts,
     TABLES: tl.constexpr,
     LANES: tl.constexpr,
@@ -251,27 +257,30 @@ def link_kernel(
     if (start < end) & (section(sections, table, SLOTS) > 0):
         row = tl.load(rows + position, position < end, 0)
         new, first_row = row < -1, section(sections, table, FIRST_ROW)
-        number = -1 - tl.load(row_of(tally, TABLES) + 2 * start - 2 - row, new, 0)
+        number = -1 - tl.load(row_of(workspace, TABLES) + 2 * start - 2 - row, new, 0)
         placed = number >= 0
         slot = tl.load(moves + number.to(tl.int64) * MOVE_FIELDS + SLOT, placed, 0)
         row = tl.where(new, tl.where(placed, first_row + slot, tl.minimum(first_row, 1) - 1), row)
         tl.debug_barrier()
         tl.store(rows + position, row, new)
-        if own_counts is not None:
+        if slot_counts is not None:
             node = section(sections, table, FIRST_NODE) + row - first_row
-            tl.atomic_add(own_counts + node, 1, row >= first_row, sem="relaxed")
-        if counters is not None:
-            counter = tl.load(
-                counters + position, (position < end) & (section(sections, table, ADMIT_AFTER) > 1), 0
+            tl.atomic_add(slot_counts + node, 1, row >= first_row, sem="relaxed")
+        if count_rows is not None:
+            count_row = tl.load(
+                count_rows + position, (position < end) & (section(sections, table, ADMIT_AFTER) > 1), 0
             )
-            tl.store(counts + counter - 1, 0, (counter > 0) & placed)
+            tl.store(counts + count_row - 1, 0, (count_row > 0) & placed)
             # A call that is refused has not occurred.
             tl.atomic_add(
-                counts + counter - 1, -1, (counter > 0) & (tl.load(tally + REFUSED) != 0), sem="relaxed"
+                counts + count_row - 1,
+                -1,
+                (count_row > 0) & (tl.load(workspace + REFUSED) != 0),
+                sem="relaxed",
             )
 
     # Every move has a position of its own, so there are enough programs.
-    count = tl.load(tally + MOVED)
+    count = tl.load(workspace + MOVED)
     if tl.program_id(0) * BLOCK < count:
         index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
         owner, taken, id, _old = move_at(moves, index, index < count)
@@ -279,10 +288,10 @@ def link_kernel(
             head_of(sections, heads, owner, id), taken.to(tl.int32), index < count, sem="relaxed"
         )
         at = nodes + 2 * (section(sections, owner, FIRST_NODE) + taken)
-        stamp = tl.load(books + owner * BOOK_FIELDS + CLOCK) & STAMP_MASK
-        stamp |= section(sections, owner, FIRST_MARK)
+        last_used = tl.load(counters + owner * COUNTER_FIELDS + CLOCK) & STEP_MASK
+        last_used |= section(sections, owner, FIRST_FLAG)
         tl.store(at, id, index < count)
-        tl.store(at + 1, (stamp << 32) | following.to(tl.uint32).to(tl.int64), index < count)
+        tl.store(at + 1, (last_used << 32) | following.to(tl.uint32).to(tl.int64), index < count)
 
 
 @cache
@@ -296,7 +305,7 @@ def _run(kernel, tile: tuple[int, int], form: Forms, num_ids: int, tensors: tupl
     _launcher(kernel, tile, tables, form).launch(num_ids // tile[0] + tables, tensors, *numbers)
 
 
-def _find(entries: Entries, ids: Ids, dtype: torch.dtype, form: Forms, *options: Tensor | None) -> Found:
+def _find(entries: MapTensors, ids: Ids, dtype: torch.dtype, form: Forms, *options: Tensor | None) -> Found:
     values, offsets, firsts, stride = ids
     bounds = entries.heads.new_empty(entries.sections.shape[0] + 1)
     found, count = Found(torch.empty_like(values, dtype=dtype), bounds), values.shape[0]
@@ -305,24 +314,24 @@ def _find(entries: Entries, ids: Ids, dtype: torch.dtype, form: Forms, *options:
     return found
 
 
-def find(entries: Entries, ids: Ids, dtype: torch.dtype) -> Found:
+def find(entries: MapTensors, ids: Ids, dtype: torch.dtype) -> Found:
     return _find(entries, ids, dtype, (ids.values.device, dtype, *forms(*ids[:3])), None, None, None, None)
 
 
 def place(
-    entries: Entries,
+    entries: MapTensors,
     ids: Ids,
     dtype: torch.dtype,
     held: Sequence[Found],
-    answer: Answer,
+    overflow: Overflow,
     known: Tensor | None = None,
-    gate: Gate | None = None,
+    admission: Admission | None = None,
 ) -> tuple[Found, Moves]:
-    sections, books, heads, nodes, own_counts = entries
+    sections, counters, heads, nodes, slot_counts = entries
     count, tables, device = ids.values.shape[0], sections.shape[0], sections.device
-    counters, counts = gate or (None, None)
-    form = (device, dtype, *forms(*ids[:3], own_counts, known, counters, answer.flag, answer.mailbox))
-    tally = heads.new_zeros(HEADER.value + tables * TALLY_FIELDS.value + 2 * count)
+    count_rows, counts = admission or (None, None)
+    form = (device, dtype, *forms(*ids[:3], slot_counts, known, count_rows, overflow.flag, overflow.mailbox))
+    workspace = heads.new_zeros(HEADER.value + tables * ROW_FIELDS.value + 2 * count)
     surveys = heads.new_empty((CLASSES.value + 1) * (count // PAIR_TILE[0] + tables))
     moves = nodes.new_empty((max(min(count, nodes.shape[0]), 1), MOVE_FIELDS.value))
     for rows, bounds in held:
@@ -331,12 +340,12 @@ def place(
             LINK_TILE,
             (device, rows.dtype),
             len(rows),
-            (sections, books, nodes, rows, bounds, tally),
+            (sections, counters, nodes, rows, bounds, workspace),
         )
-    found = _find(entries, ids, dtype, form, known, counters, counts, tally)
-    _run(survey_kernel, PAIR_TILE, form, count, (sections, books, nodes, *found, tally, surveys))
-    paired = (sections, books, nodes, ids.values, *found, tally, surveys, moves, *answer[:2])
-    _run(pair_kernel, PAIR_TILE, form, count, paired, *answer[2:])
-    _run(unlink_kernel, UNLINK_TILE, form, min(count // 4, MOST_UNLINKED), (*entries, tally, moves))
-    _run(link_kernel, LINK_TILE, form, count, (*entries, *found, tally, moves, counters, counts))
-    return found, Moves(moves, tally)
+    found = _find(entries, ids, dtype, form, known, count_rows, counts, workspace)
+    _run(survey_kernel, PAIR_TILE, form, count, (sections, counters, nodes, *found, workspace, surveys))
+    paired = (sections, counters, nodes, ids.values, *found, workspace, surveys, moves, *overflow[:2])
+    _run(pair_kernel, PAIR_TILE, form, count, paired, *overflow[2:])
+    _run(unlink_kernel, UNLINK_TILE, form, min(count // 4, MOST_UNLINKED), (*entries, workspace, moves))
+    _run(link_kernel, LINK_TILE, form, count, (*entries, *found, workspace, moves, count_rows, counts))
+    return found, Moves(moves, workspace)

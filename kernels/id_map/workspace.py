@@ -1,6 +1,7 @@
 """What the launches of one call share: its counts, its list of moves, and which ids each program takes.
 
-`tally` starts as zeros. It holds a header, a row for each table, and the set, with two entries for each id.
+`workspace` starts as zeros. It holds a header, a row for each table, and the set of new ids, which has two
+entries for each id.
 """
 
 import triton
@@ -15,12 +16,12 @@ CLASSES = tl.constexpr(e.AGE_CLASSES)
 # A table's row counts the surveyed slots above each class of age, and then has these.
 UNUSED = tl.constexpr(0)
 NEEDED, HELD, GRANTED, WINDOW = map(tl.constexpr, range(e.AGE_CLASSES, e.AGE_CLASSES + 4))
-TALLY_FIELDS = tl.constexpr(e.AGE_CLASSES + 8)
+ROW_FIELDS = tl.constexpr(e.AGE_CLASSES + 8)
 
 
 @triton.jit
-def row_of(tally, table):
-    return tally + HEADER + table * TALLY_FIELDS
+def row_of(workspace, table):
+    return workspace + HEADER + table * ROW_FIELDS
 
 
 @triton.jit
@@ -31,12 +32,12 @@ def find_block(starts, ends, BLOCK: tl.constexpr):
     """
     blocks = (ends - starts + BLOCK - 1) // BLOCK
     through = tl.cumsum(blocks, 0)
-    own = (through - blocks <= tl.program_id(0)) & (tl.program_id(0) < through)
+    is_here = (through - blocks <= tl.program_id(0)) & (tl.program_id(0) < through)
     return (
-        tl.sum(tl.where(own, tl.arange(0, starts.shape[0]), 0)),
-        tl.sum(tl.where(own, starts, 0)),
-        tl.sum(tl.where(own, ends, 0)),
-        tl.sum(tl.where(own, through - blocks, 0)),
+        tl.sum(tl.where(is_here, tl.arange(0, starts.shape[0]), 0)),
+        tl.sum(tl.where(is_here, starts, 0)),
+        tl.sum(tl.where(is_here, ends, 0)),
+        tl.sum(tl.where(is_here, through - blocks, 0)),
     )
 
 

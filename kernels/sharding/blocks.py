@@ -9,21 +9,32 @@ from ..common.geometry import aligned
 from ..common.launch import launch
 from ..common.rounding import round_nearest
 from ..common.tiles import power_of_two
-from .headers import BAD, EXAMPLES, REFUSED, SECTIONS, STRETCH, TABLE_ROWS, WIDTH, about, cell, sharers_for
+from .headers import (
+    BAD,
+    EXAMPLES,
+    REFUSED,
+    SECTIONS,
+    STRETCH,
+    TABLE_ROWS,
+    WIDTH,
+    cell,
+    sharers_for,
+    source_field,
+)
 from .messages import BlockMaps, Message
 
 EXAMPLES_PER_PROGRAM = tl.constexpr(4)
 
 
 @triton.jit(do_not_specialize=["kind", "batch_size", "sharers"])
-def pack_kernel(words, frame, books, origins, sources, slots, ids, offsets, kind, batch_size, sharers):
+def pack_kernel(words, frame, headers, origins, sources, slots, ids, offsets, kind, batch_size, sharers):
     slot, first_turn = tl.program_id(0) // sharers, tl.program_id(0) % sharers * STRETCH
     feature, rank = tl.load(slots + 4 * slot), tl.load(slots + 4 * slot + 1)
     first_slot, last_slot = tl.load(slots + 4 * slot + 2), tl.load(slots + 4 * slot + 3)
-    own, lane = offsets + feature * batch_size, tl.arange(0, STRETCH).to(tl.int64)
-    start = tl.load(own).to(tl.int32)
-    count = tl.load(own + batch_size).to(tl.int32) - start
-    if (tl.load(books + BAD) == 0) & (first_turn <= tl.maximum(count, batch_size)):
+    feature_offsets, lane = offsets + feature * batch_size, tl.arange(0, STRETCH).to(tl.int64)
+    start = tl.load(feature_offsets).to(tl.int32)
+    count = tl.load(feature_offsets + batch_size).to(tl.int32) - start
+    if (tl.load(headers + BAD) == 0) & (first_turn <= tl.maximum(count, batch_size)):
         before = tl.zeros_like(start)
         for first in range(first_slot, slot, 128):
             earlier = first + tl.arange(0, 128)
@@ -31,17 +42,17 @@ def pack_kernel(words, frame, books, origins, sources, slots, ids, offsets, kind
             counts = tl.load(bounds + batch_size, earlier < slot, 0) - tl.load(bounds, earlier < slot, 0)
             before += tl.sum(counts).to(tl.int32)
         if (slot == last_slot) & (first_turn == 0):
-            tl.store(books + rank * WIDTH + kind, before + count)
+            tl.store(headers + rank * WIDTH + kind, before + count)
         if (batch_size == cell(frame, rank, EXAMPLES)) & (before + count <= cell(frame, rank, kind)):
             section = cell(frame, rank, SECTIONS + kind)
             for first in range(first_turn, batch_size + 1, sharers * STRETCH):
                 index = first + lane
-                offset = tl.load(own + index, index <= batch_size, 0) - start + before
+                offset = tl.load(feature_offsets + index, index <= batch_size, 0) - start + before
                 tl.store(
                     words + section + (slot - first_slot) * batch_size + index, offset, index <= batch_size
                 )
             target = section + (last_slot + 1 - first_slot) * batch_size + 1 + before
-            rows = about(sources, feature, TABLE_ROWS)
+            rows = source_field(sources, feature, TABLE_ROWS)
             for first in range(first_turn, count, sharers * STRETCH):
                 index = first + lane
                 row = tl.load(ids + start + index, index < count, 0)
@@ -59,17 +70,17 @@ def pack(maps: BlockMaps, sources: Tensor, bags: Bags, message: Message) -> None
 
 @triton.jit(do_not_specialize=["kind", "num_slots", "first_sender", "senders", "sharers"])
 def merge_kernel(
-    words, frame, books, ids, offsets, origins, kind, num_slots, first_sender, senders, sharers,
+    words, frame, headers, ids, offsets, origins, kind, num_slots, first_sender, senders, sharers,
     SENDERS: tl.constexpr,
 ):  # fmt: skip
     run, first_turn = tl.program_id(0) // sharers, tl.program_id(0) % sharers * STRETCH
     slot, sender = run // senders, run % senders
     frame += first_sender * WIDTH
-    sound, lane = tl.load(books + REFUSED) == 0, tl.arange(0, STRETCH).to(tl.int64)
+    sound, lane = tl.load(headers + REFUSED) == 0, tl.arange(0, STRETCH).to(tl.int64)
     size, section = cell(frame, sender, EXAMPLES).to(tl.int32), cell(frame, sender, SECTIONS + kind)
-    own = words + section + slot * size
-    start = tl.load(own, sound, 0).to(tl.int32)
-    count = tl.load(own + size, sound, 0).to(tl.int32) - start
+    feature_offsets = words + section + slot * size
+    start = tl.load(feature_offsets, sound, 0).to(tl.int32)
+    count = tl.load(feature_offsets + size, sound, 0).to(tl.int32) - start
     if first_turn <= tl.maximum(count, size):
         other = tl.arange(0, SENDERS)
         sizes = tl.load(frame + other * WIDTH + EXAMPLES, other < senders, 0)
@@ -80,7 +91,7 @@ def merge_kernel(
         first_bag = tl.sum(bags_ahead)
         for first in range(first_turn, size + 1, sharers * STRETCH):
             index = first + lane
-            offset = tl.load(own + index, sound & (index <= size), 0) - start + before
+            offset = tl.load(feature_offsets + index, sound & (index <= size), 0) - start + before
             tl.store(offsets + first_bag + index, offset, index <= size)
         source = section + num_slots * size + 1 + start
         for first in range(first_turn, count, sharers * STRETCH):

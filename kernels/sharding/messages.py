@@ -19,11 +19,11 @@ WHOLE, COLUMNS, REPLICAS, ROWS, REQUESTS, UNITS, BAD, FULL, EXAMPLES, TRAINED, W
 COUNTS, HEADER = 6, 12
 # Further columns of a frame, which has the room for each count, and the sender's EXAMPLES.
 FIRST_UNIT, PART, SECTIONS = 9, 10, 11
-# Further columns of the books. The last two are in the first row only.
-FIRST_SERVED, REFUSED, ASKED = 12, 13, 14
-WIDTH = 16  # of a frame and of the books
+# Further columns of the headers. The last two are in the first row only.
+FIRST_SERVED, REFUSED, REQUESTED = 12, 13, 14
+WIDTH = 16  # of a frame and of the headers
 
-# In `Asked.places`: an id whose request an earlier id of its bag stands for, and one that is in no request.
+# In `RequestMap.places`: an id that is part of an earlier id's request, and one that is in no request.
 FOLLOWS, UNUSED = -1, -2
 # Equal ids share a request within stretches of this many, so that no sum in backward is long.
 MOST_SHARERS = 32
@@ -32,7 +32,7 @@ MOST_SHARERS = 32
 class Message(NamedTuple):
     words: Tensor
     frame: Tensor  # int64 [ranks, WIDTH]: where each part and section starts, and how much it can hold
-    books: Tensor  # int64 [ranks, WIDTH]: the header of each part
+    headers: Tensor  # int64 [ranks, WIDTH]: the header of each part
     origins: Tensor | None = None  # like words: the position in the batch that each id came from
 
 
@@ -74,7 +74,7 @@ class RowMaps(NamedTuple):
     has_max: bool
 
 
-class Asked(NamedTuple):
+class RequestMap(NamedTuple):
     """What a rank remembers of the requests that it has sent."""
 
     places: Tensor  # per id: where its vector will be

@@ -1,4 +1,4 @@
-"""The vectors of row shards: serving requests, pooling the answers, and the gradient of that pooling."""
+"""The vectors of row shards: serving requests, pooling the results, and the gradient of that pooling."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -23,9 +23,9 @@ from ..common.geometry import (
 )
 from ..common.launch import launch
 from ..common.rounding import round_nearest
-from ..common.rows import own_columns, own_row, spread
-from .headers import ASKED, COLUMN, DIM, FIRST_SERVED, MODE, REFUSED, about, cell
-from .messages import Asked, Message, RowMaps
+from ..common.rows import spread, thread_columns, thread_row
+from .headers import COLUMN, DIM, FIRST_SERVED, MODE, REFUSED, REQUESTED, cell, source_field
+from .messages import Message, RequestMap, RowMaps
 from .requests import FOLLOWS, UNUSED, section_of
 
 _tile = cache(tiles.for_pooling)
@@ -33,22 +33,22 @@ _tile = cache(tiles.for_pooling)
 
 @triton.jit(do_not_specialize=["blocks"])
 def serve_kernel(
-    words, frame, books, scales, weights, features, places, vectors, blocks,
+    words, frame, headers, scales, weights, features, places, vectors, blocks,
     UNIT: tl.constexpr, COMMON_DIM: tl.constexpr, ALIGN: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     COMPUTE: tl.constexpr = tl.float64 if weights.dtype.element_ty == tl.float64 else tl.float32
-    sender, request = tl.program_id(0) // blocks, tl.program_id(0) % blocks * TILE.rows + own_row(TILE)
-    section, room, num_requests, num_ids = section_of(frame, books, sender)
-    live, own = request < num_requests, words + section + request
-    start = tl.load(own, live, 0).to(tl.int32)
-    length = tl.where(live, tl.load(own + 1, request + 1 < num_requests, num_ids).to(tl.int32) - start, 0)
-    target = spread(cell(books, sender, FIRST_SERVED) + tl.load(own + room, live, 0), TILE) * UNIT
-    table = tl.load(own + 2 * room, live, 0).to(tl.int32)
+    sender, request = tl.program_id(0) // blocks, tl.program_id(0) % blocks * TILE.rows + thread_row(TILE)
+    section, room, num_requests, num_ids = section_of(frame, headers, sender)
+    live, entry = request < num_requests, words + section + request
+    start = tl.load(entry, live, 0).to(tl.int32)
+    length = tl.where(live, tl.load(entry + 1, request + 1 < num_requests, num_ids).to(tl.int32) - start, 0)
+    target = spread(cell(headers, sender, FIRST_SERVED) + tl.load(entry + room, live, 0), TILE) * UNIT
+    table = tl.load(entry + 2 * room, live, 0).to(tl.int32)
     dim = dim_of(features, spread(table, TILE), COMMON_DIM, ALIGN)
     base, first_id = aligned(spread(place(places, table, WEIGHT), TILE), ALIGN), section + 3 * room + start
     widest = COMMON_DIM if COMMON_DIM > 0 else tl.max(dim)
     for first_column in range(0, widest, TILE.lanes * TILE.vector * TILE.parts):
-        columns = first_column + own_columns(TILE)
+        columns = first_column + thread_columns(TILE)
         total = tl.zeros(columns.shape, COMPUTE)
         for step in range(0, tl.max(length), TILE.unroll):
             for ahead in tl.static_range(tl.constexpr(TILE.unroll)):
@@ -88,21 +88,26 @@ def serve(
 
 @triton.jit(do_not_specialize=["batch_size"])
 def combine_kernel(
-    sources, members, books, places, offsets, vectors, output, counts, winners, batch_size,
+    sources, members, headers, places, offsets, vectors, output, counts, winners, batch_size,
     OUTPUT_DIM: tl.constexpr, UNIT: tl.constexpr, ALIGN: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     COMPUTE: tl.constexpr = tl.float64 if vectors.dtype.element_ty == tl.float64 else tl.float32
     blocks = tl.cdiv(batch_size, TILE.rows)
     feature = tl.load(members + tl.program_id(0) // blocks)
-    example = tl.program_id(0) % blocks * TILE.rows + own_row(TILE)
+    example = tl.program_id(0) % blocks * TILE.rows + thread_row(TILE)
     live, bag = example < batch_size, feature * batch_size + example
-    sound = live & (tl.load(books + REFUSED) == 0)
+    sound = live & (tl.load(headers + REFUSED) == 0)
     start = tl.load(offsets + bag, sound, 0).to(tl.int32)
     length = tl.load(offsets + bag + 1, sound, 0).to(tl.int32) - start
-    dim, mode = aligned(about(sources, feature, DIM).to(tl.int32), ALIGN), about(sources, feature, MODE)
-    target = spread(example, TILE).to(tl.int64) * OUTPUT_DIM + aligned(about(sources, feature, COLUMN), ALIGN)
+    dim, mode = (
+        aligned(source_field(sources, feature, DIM).to(tl.int32), ALIGN),
+        source_field(sources, feature, MODE),
+    )
+    target = spread(example, TILE).to(tl.int64) * OUTPUT_DIM + aligned(
+        source_field(sources, feature, COLUMN), ALIGN
+    )
     for first_column in range(0, dim, TILE.lanes * TILE.vector * TILE.parts):
-        columns = first_column + own_columns(TILE)
+        columns = first_column + thread_columns(TILE)
         pooled, winner = tl.zeros(columns.shape, COMPUTE), tl.full(columns.shape, -1, tl.int32)
         count = tl.zeros_like(start)
         for step in range(0, tl.max(length), TILE.unroll):
@@ -133,8 +138,8 @@ def combine_kernel(
 def combine(
     maps: RowMaps,
     bags: Bags,
-    asked: Asked,
-    books: Tensor,
+    request_map: RequestMap,
+    headers: Tensor,
     vectors: Tensor,
     results: tuple[Tensor, Tensor | None, Tensor | None],
 ) -> None:
@@ -142,8 +147,8 @@ def combine(
     tile = _tile(maps.dims, min(maps.align, 4), sizes)
     launch(
         combine_kernel, tile.warps, len(maps.dims) * -(-bags.batch_size // tile.rows),
-        (maps.sources, maps.members, books, asked.places, bags.offsets, vectors, *results), bags.batch_size,
-        OUTPUT_DIM=results[0].shape[1], UNIT=maps.unit, ALIGN=maps.align, TILE=tile,
+        (maps.sources, maps.members, headers, request_map.places, bags.offsets, vectors, *results),
+        bags.batch_size, OUTPUT_DIM=results[0].shape[1], UNIT=maps.unit, ALIGN=maps.align, TILE=tile,
     )  # fmt: skip
 
 
@@ -165,12 +170,12 @@ def _share(terms, index, used, first_bag, cells, mask, is_max, TILE: tl.constexp
 
 @triton.jit(do_not_specialize=["batch_size"])
 def spread_kernel(
-    sources, books, places, bags, order, firsts, vectors, gradient, counts, winners, batch_size,
+    sources, headers, places, bags, order, firsts, vectors, gradient, counts, winners, batch_size,
     OUTPUT_DIM: tl.constexpr, UNIT: tl.constexpr, ALIGN: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     COMPUTE: tl.constexpr = tl.float64 if vectors.dtype.element_ty == tl.float64 else tl.float32
-    request = tl.program_id(0) * TILE.rows + own_row(TILE)
-    live = request < tl.load(books + ASKED)
+    request = tl.program_id(0) * TILE.rows + thread_row(TILE)
+    live = request < tl.load(headers + REQUESTED)
     start = tl.load(firsts + request, live, 0)
     length = tl.load(firsts + request + 1, live, 0) - start
     position = tl.load(order + start, live, 0)
@@ -178,13 +183,13 @@ def spread_kernel(
     second = tl.load(places + tl.load(order + start + 1, length > 1, 0), length > 1, 0)
     length = tl.where(second == FOLLOWS, 1, length)
     feature = tl.load(bags + position, live, 0) // batch_size
-    dim = aligned(spread(about(sources, feature, DIM).to(tl.int32), TILE), ALIGN)
-    column = aligned(spread(about(sources, feature, COLUMN), TILE), ALIGN)
-    is_max = spread(about(sources, feature, MODE) == MAX, TILE)
+    dim = aligned(spread(source_field(sources, feature, DIM).to(tl.int32), TILE), ALIGN)
+    column = aligned(spread(source_field(sources, feature, COLUMN), TILE), ALIGN)
+    is_max = spread(source_field(sources, feature, MODE) == MAX, TILE)
     target = spread(tl.load(places + position, live, 0), TILE).to(tl.int64) * UNIT
     terms, first_bag = (order, bags, gradient, counts, winners, OUTPUT_DIM), feature * batch_size
     for first_column in range(0, tl.max(dim), TILE.lanes * TILE.vector * TILE.parts):
-        columns = first_column + own_columns(TILE)
+        columns = first_column + thread_columns(TILE)
         cells, mask = column + columns, spread(live, TILE) & (columns < dim)
         total = _share(terms, start, live, first_bag, cells, mask, is_max, TILE, COMPUTE)
         for step in range(1, tl.max(length), TILE.unroll):
@@ -196,8 +201,8 @@ def spread_kernel(
 
 def spread_gradient(
     maps: RowMaps,
-    asked: Asked,
-    books: Tensor,
+    request_map: RequestMap,
+    headers: Tensor,
     requests: int,
     vectors: Tensor,
     results: tuple[Tensor, Tensor | None, Tensor | None],
@@ -205,6 +210,6 @@ def spread_gradient(
     tile, (batch_size, output_dim) = _tile(maps.dims, min(maps.align, 4), "fixed"), results[0].shape
     launch(
         spread_kernel, tile.warps, -(-requests // tile.rows),
-        (maps.sources, books, *asked, vectors, *results), batch_size,
+        (maps.sources, headers, *request_map, vectors, *results), batch_size,
         OUTPUT_DIM=output_dim, UNIT=maps.unit, ALIGN=maps.align, TILE=tile,
     )  # fmt: skip

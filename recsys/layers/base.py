@@ -19,7 +19,7 @@ from recsys.ops.embedding import autograd, custom_ops, passes
 from recsys.ops.embedding.pending import PendingGradients, Record
 from recsys.ops.faults import raise_before_reading, raise_reported
 from recsys.ops.id_map.cache import Cache
-from recsys.ops.id_map.rows import Found, Plane
+from recsys.ops.id_map.rows import Found, TensorGroup
 from recsys.ops.layout import Layout
 from recsys.torch_private import as_plain_tensors, outside_the_graph
 
@@ -36,17 +36,17 @@ class Planes:
 
     def __init__(self) -> None:
         self._marks: list[object] = []
-        self._planes: list[Plane] = []
+        self._planes: list[TensorGroup] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Planes, ()
 
-    def of(self, weights: Sequence[Tensor], tables: Sequence[int], owner: object = None) -> list[Plane]:
+    def of(self, weights: Sequence[Tensor], tables: Sequence[int], owner: object = None) -> list[TensorGroup]:
         """The same list for as long as they, and the `owner`, stay the same."""
         if self._marks != [owner, *self._whereabouts(weights)]:
             indices = {id(weights[index]): index for index in tables}
             states = (plane for optimizer in _optimizers for plane in optimizer._planes(indices))
-            self._planes = [Plane({index: weights[index] for index in tables}), *states]
+            self._planes = [TensorGroup({index: weights[index] for index in tables}), *states]
             self._marks = [owner, *self._whereabouts(weights)]
         return self._planes
 
@@ -75,7 +75,7 @@ class TableSet:
             return weights
         with as_plain_tensors():
             self.cache.follow(self.cached.of(weights, self.cache.tables), loaded=loaded)
-        return list(map(self.cache.twin, weights))
+        return list(map(self.cache.resident, weights))
 
     def write_back(self, weights: Sequence[Tensor], homes: Iterable[Tensor] | None = None) -> None:
         """Bring `homes` on the host up to date; by default the `weights` and all their optimizers' state."""
@@ -143,7 +143,7 @@ class TableLayer(nn.Module):
             if weight.requires_grad:
                 (fused if id(weight) in _fusions or index in self._staged else returned).append(index)
         if tables.cache is not None:
-            weights = list(map(tables.cache.twin, weights))
+            weights = list(map(tables.cache.resident, weights))
         weighs = bags.per_sample_weights is not None and bags.per_sample_weights.requires_grad
         if not (fused or returned or (weighs and torch.is_grad_enabled())):
             return passes.pool(tables.layout, weights, bags, output_dtype, traced=False, slots=slots).output

@@ -14,13 +14,13 @@ from recsys.distributed.capacities import Capacities, Headers
 from recsys.distributed.placement import Placement
 from recsys.distributed.ranks import INPUT_ERRORS, Ranks
 from recsys.distributed.routes import Routes
-from recsys.kernels.common.arguments import Bags, FaultLine
+from recsys.kernels.common.arguments import Bags, FaultChannel
 from recsys.kernels.sharding.messages import Message
 from recsys.layers.lanes import Parcel, lanes_of
 from recsys.layers.recordings import Recordings
 from recsys.ops.backends import is_on_kernels, routing_for
 from recsys.ops.embedding.torch_pooling import check_bags
-from recsys.ops.faults import RefusedError, fault_line, raise_reported
+from recsys.ops.faults import RefusedError, fault_channel, raise_reported
 from recsys.ops.id_map.rows import checked_bags
 from recsys.ops.layout import Layout
 from recsys.torch_private import version_of
@@ -215,22 +215,24 @@ class Courier:
             origins = torch.full_like(words, bags.per_sample_weights.shape[0], dtype=torch.int32)
         parcel.sent = sent = Message(words, outgoing, parcel.both_books[0], origins)
         if bad:
-            sent.books[0, m.BAD] = 1
-        routing.check(parcel.sources, bags, sent.books, self._layout.out_of_range == "error")
+            sent.headers[0, m.BAD] = 1
+        routing.check(parcel.sources, bags, sent.headers, self._layout.out_of_range == "error")
         for lane in self.lanes:
             lane.pack(parcel)
         facts = (bags.batch_size, trained, _weighted(bags), bags.ids.shape[0])
-        routing.seal(sent, self._faults(parcel), self._is_unfit(bags), *facts)
+        routing.write_headers(sent, self._faults(parcel), self._is_unfit(bags), *facts)
         return parcel
 
     def _unpack(self, parcel: Parcel, words: Tensor) -> None:
         parcel.received = Message(words, parcel.capacities.frames(words.device)[1], parcel.both_books[1])
-        parcel.routing.unseal(parcel.received, parcel.sent.books, self._faults(parcel))
+        parcel.routing.read_headers(parcel.received, parcel.sent.headers, self._faults(parcel))
         for lane in self.lanes:
             lane.unpack(parcel)
 
-    def _faults(self, parcel: Parcel) -> FaultLine | None:
-        line = fault_line(self._layout, parcel.sources.device)  # made by an eager call, as a capture cannot
+    def _faults(self, parcel: Parcel) -> FaultChannel | None:
+        line = fault_channel(
+            self._layout, parcel.sources.device
+        )  # made by an eager call, as a capture cannot
         return line if parcel.fixed else None
 
     def _raise_faults(self, shipment: _Shipment, headers: Headers) -> None:

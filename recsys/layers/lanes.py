@@ -12,7 +12,7 @@ from recsys.distributed.placement import Placement
 from recsys.distributed.ranks import Ranks
 from recsys.distributed.routes import Routes, kind_of
 from recsys.kernels.common.arguments import Bags, Trace, index_dtype
-from recsys.kernels.sharding.messages import Asked, Message
+from recsys.kernels.sharding.messages import Message, RequestMap
 from recsys.layers.base import TableSet
 from recsys.layers.replicas import layout_of_sums
 from recsys.ops.backends import backend_for
@@ -21,7 +21,7 @@ from recsys.ops.embedding.gradient import Gradient
 from recsys.ops.id_map.cache import Cache
 from recsys.ops.id_map.rows import Ids
 from recsys.ops.layout import Table, layout_of
-from recsys.ops.streams import sorting_beside
+from recsys.ops.streams import sort_stream
 
 
 class Parcel:
@@ -29,7 +29,7 @@ class Parcel:
 
     sent: Message
     received: Message
-    asked: Asked
+    asked: RequestMap
     both_books: Tensor  # of those two messages
     is_reused = False  # whether its tensors are filled anew once it is dropped
     is_announced = False  # whether caches have been told of it
@@ -130,7 +130,7 @@ class BlockLane(Lane):
 
     def asked(self, parcel: Parcel, cache: Cache) -> tuple[Ids, Tensor | None]:
         """The rows that have been asked for, table by table, and their places if that is another order."""
-        return cache.directory.ids_of(parcel.arrived[self.kind]._replace(ids=self.rows(parcel))), None
+        return cache.hash_map.ids_of(parcel.arrived[self.kind]._replace(ids=self.rows(parcel))), None
 
     def _sizes(self, parcel: Parcel) -> tuple[list[int], list[int]]:
         """The numbers that this rank pools for each rank, and that each rank pools for it."""
@@ -165,7 +165,7 @@ class BlockLane(Lane):
                 bags,
                 self._dtype(types),
                 traced=traced,
-                beside=sorting_beside.get(),
+                side_stream=sort_stream.get(),
                 slots=parcel.slots.get(self.kind),
             )
         else:
@@ -208,12 +208,12 @@ class RowLane(Lane):
         maps, bags = parcel.maps[m.ROWS], parcel.bags
         count, device = bags.ids.shape[0], bags.ids.device
         if not count:
-            parcel.asked = Asked(*[bags.ids.int()] * 4)
+            parcel.asked = RequestMap(*[bags.ids.int()] * 4)
             return
         keys, own_bags = parcel.routing.keys_of(maps, bags)
         keys, order = backend_for(device).sort(keys, self.ranks.size * maps.span)  # type: ignore[union-attr]
-        parcel.asked = Asked(torch.empty_like(own_bags), own_bags, order, own_bags.new_empty(count + 1))
-        parcel.routing.ask(maps, bags, keys, parcel.asked, parcel.sent, parcel.fixed)
+        parcel.asked = RequestMap(torch.empty_like(own_bags), own_bags, order, own_bags.new_empty(count + 1))
+        parcel.routing.write_requests(maps, bags, keys, parcel.asked, parcel.sent, parcel.fixed)
 
     def unpack(self, parcel: Parcel) -> None:
         frame, room = parcel.received.frame, self.ranks.size * parcel.capacities.room[self.ranks.rank][m.ROWS]
@@ -269,11 +269,11 @@ class RowLane(Lane):
         if maps.has_max:
             winners = torch.empty_like(output, dtype=torch.int32)
         results = (output, counts, winners)
-        parcel.routing.combine(maps, parcel.bags, parcel.asked, parcel.received.books, vectors, results)
+        parcel.routing.combine(maps, parcel.bags, parcel.asked, parcel.received.headers, vectors, results)
         trace, order = parcel.arrived[m.ROWS], None
         if traced and scales is not None:
             trace = trace._replace(scales=scales[parcel.origins[m.ROWS]])
-        if traced and (beside := sorting_beside.get()) is not None:
+        if traced and (beside := sort_stream.get()) is not None:
             with beside.branch(trace):
                 order = backend_for(output.device).sort(trace.keys, self.layout.num_keys)
         return output, (trace, order, counts, winners)
@@ -286,7 +286,7 @@ class RowLane(Lane):
             parcel.routing.spread_gradient(
                 parcel.maps[m.ROWS],
                 parcel.asked,
-                parcel.received.books,
+                parcel.received.headers,
                 requests,
                 vectors,
                 (gradient, *pooling),

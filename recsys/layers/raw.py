@@ -50,7 +50,7 @@ class KnowsIds(nn.Module):
             return batch
         raw = self._raw_ids()
         return replace(
-            batch, values=raw.find(raw.directory.ids_of(bags_from_batch(batch, self.features))).rows
+            batch, values=raw.find(raw.hash_map.ids_of(bags_from_batch(batch, self.features))).rows
         )
 
     def known_ids(self, name: str) -> Tensor:
@@ -58,7 +58,7 @@ class KnowsIds(nn.Module):
         if not self.specs[index := self._index_of(name)].raw_ids:
             raise ValueError(f"table {name!r} has no raw ids")
         raise_before_reading(self._device)
-        return self._raw_ids().directory.ids(index).clone()
+        return self._raw_ids().hash_map.ids(index).clone()
 
     @torch.no_grad()
     def vectors(self, name: str, ids: Tensor | Sequence[int]) -> tuple[Tensor, Tensor]:

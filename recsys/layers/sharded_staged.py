@@ -118,7 +118,7 @@ class StagedShards(ShardedLayer, StagedTables):
         by_rank = _from_all(ranks, torch.cat(sent).long(), list(zip(*counts, strict=True)))
         ids = torch.cat([own[feature] for feature in range(len(is_raw)) for own in by_rank])
         starts = [0, *accumulate(map(sum, counts))]
-        joined = Ids(ids, ids.new_tensor([starts[first] for first in raw.directory.first_features]))
+        joined = Ids(ids, ids.new_tensor([starts[first] for first in raw.hash_map.first_features]))
         all_rows, admission = self._admit(joined, held, frozen if all(passing) else None, claims)
         raise_reported(device, wait=True)
         rows = all_rows.to(batch.values.dtype).split([count for own in counts for count in own])[

@@ -20,7 +20,7 @@ from recsys.ops.faults import raise_reported
 from recsys.ops.id_map.cache import Cache
 from recsys.ops.id_map.host_memory import HostRows, caches, host_zeros, up_to_date
 from recsys.ops.id_map.raw_ids import RawIds
-from recsys.ops.id_map.rows import Claims, Found, Ids, Spans, checked_bags
+from recsys.ops.id_map.rows import Claims, Found, Ids, MovePlans, checked_bags
 from recsys.torch_private import as_plain_tensors, in_backward, never_compiled, nodes_in_forward
 
 NOTHING_TO_UNDO: AbstractContextManager[None] = nullcontext()
@@ -71,11 +71,11 @@ class StagedTables(KnowsIds, TableLayer, ReadsBatches):
         index, kinds = self._index_of(name), {}
         self._check_before_reading()
         if self.specs[index].raw_ids:
-            kinds["occupancy", "admissions", "evictions"] = self._raw_ids().directory.books(index)
+            kinds["occupancy", "admissions", "evictions"] = self._raw_ids().hash_map.counters(index)
         for tables, _ in self._cached_sets():
             for at, table in enumerate(tables.layout.tables):
                 if table.name == name and table.cache_rows:
-                    kinds["cached", "fetches", "write_backs"] = tables.cache.directory.books(at)  # type: ignore[union-attr]
+                    kinds["cached", "fetches", "write_backs"] = tables.cache.hash_map.counters(at)  # type: ignore[union-attr]
         return {
             key: count
             for keys, books in kinds.items()
@@ -102,13 +102,13 @@ class StagedTables(KnowsIds, TableLayer, ReadsBatches):
                 else:
                     check_bags(tables.layout, bags, unchecked=raw.tables)
             held = raw.claims.keep(raw.claims.open(bool(tables.pending)))
-            ids = raw.directory.ids_of(bags_from_batch(batch, self.features))
+            ids = raw.hash_map.ids_of(bags_from_batch(batch, self.features))
             rows, admission = self._admit(ids, held, frozen, claims, unchecked)
             bags = bags._replace(ids=rows)
         if (cache := tables.cache) is not None:
             with admission:
                 tables.resident(weights)
-                found = cache.fetch(cache.directory.ids_of(bags), tables.held(), self._given(batch))
+                found = cache.fetch(cache.hash_map.ids_of(bags), tables.held(), self._given(batch))
                 if bags.ids.is_cpu:
                     raise_reported(bags.ids.device)
             claims.append((cache.claims, found))
@@ -166,7 +166,7 @@ class StagedTables(KnowsIds, TableLayer, ReadsBatches):
             renew()
         return raw.find(ids).rows if frozen else found.rows, _either(renew, undo) if undo else NOTHING_TO_UNDO
 
-    def _raw_spans(self, raw: RawIds) -> list[tuple[Spans, Cache | None]]:
+    def _raw_spans(self, raw: RawIds) -> list[tuple[MovePlans, Cache | None]]:
         found = []
         for tables, weights in self._table_sets():
             layout = tables.layout
@@ -175,7 +175,7 @@ class StagedTables(KnowsIds, TableLayer, ReadsBatches):
                 for at, (name, rows, dim, *_) in enumerate(layout.tables)
                 if rows and dim and name in raw.tables
             ]:
-                check_weights(layout, range(len(weights)), tables.resident(weights), raw.directory.device)
+                check_weights(layout, range(len(weights)), tables.resident(weights), raw.hash_map.device)
                 found.append(
                     (raw.spans(layout, tables.raw.of(weights, own, tables.cache), tables.cache), tables.cache)
                 )
@@ -220,7 +220,7 @@ class StagedTables(KnowsIds, TableLayer, ReadsBatches):
         self._tables.resident(self._weights())
 
         def make_ids() -> Ids:
-            return cache.directory.ids_of(checked_bags(self._tables.layout, self._bags(self.rows_of(batch))))
+            return cache.hash_map.ids_of(checked_bags(self._tables.layout, self._bags(self.rows_of(batch))))
 
         with as_plain_tensors():
             cache.prefetch(make_ids, self._tables.held(), self._given(batch))

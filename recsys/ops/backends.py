@@ -81,7 +81,7 @@ def routing_for(device: torch.device) -> Any:
     return _load("sharding", _name_for(device))
 
 
-def directory_for(device: torch.device) -> Any:
+def id_map_for(device: torch.device) -> Any:
     """Likewise, `id_map.torch` or `id_map.triton`."""
     return _load("id_map", _name_for(device))
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from recsys.errors import UserError
 from recsys.jagged import OffsetsError
-from recsys.kernels.common.arguments import BAD_ID_REPORT, NO_ROOM_REPORT, REFUSAL_REPORT, FaultLine
+from recsys.kernels.common.arguments import BAD_ID_REPORT, NO_ROOM_REPORT, REFUSAL_REPORT, FaultChannel
 from recsys.ops.layout import Layout, Table, layout_from_number
 
 # Stands for the offsets of an unpooled feature that fall, or that span more ids than there is room for.
@@ -101,9 +101,9 @@ def fault_flag(device: torch.device | str) -> Tensor:
     return _mailbox(torch.device(device)).flag
 
 
-def fault_line(layout: Layout, device: torch.device) -> FaultLine:
+def fault_channel(layout: Layout, device: torch.device) -> FaultChannel:
     mailbox = _mailbox(device)
-    return FaultLine(mailbox.flag, mailbox.memory, layout.number, layout.out_of_range == "error")
+    return FaultChannel(mailbox.flag, mailbox.memory, layout.number, layout.out_of_range == "error")
 
 
 def refuse(device: torch.device) -> None:

@@ -13,11 +13,11 @@ from recsys.torch_private import clear_cublas_workspaces
 
 
 @cache
-def _side_stream(index: int, urgent: bool) -> torch.cuda.Stream:
+def _stream_for(index: int, urgent: bool) -> torch.cuda.Stream:
     return torch.cuda.Stream(index, priority=-urgent)
 
 
-class Beside:
+class SideStream:
     """A block at whose end the current stream waits for all its branches. On a CPU they simply run in turn.
 
     A branch's results may be used only after the block. A CUDA graph keeps the branches apart.
@@ -27,7 +27,7 @@ class Beside:
         self._side = None
         if device.type == "cuda":
             # By index, because branches of different blocks rely on following each other.
-            self._side = _side_stream(
+            self._side = _stream_for(
                 torch.cuda.current_device() if device.index is None else device.index, urgent
             )
         self._held: list[object] = []
@@ -52,7 +52,7 @@ class Beside:
             yield
 
 
-sorting_beside: ContextVar[Beside | None] = ContextVar("sorting_beside", default=None)
+sort_stream: ContextVar[SideStream | None] = ContextVar("sort_stream", default=None)
 
 
 @contextmanager
@@ -61,12 +61,12 @@ def sorting_ahead(device: torch.device) -> Iterator[None]:
 
     Their ids must stay as they are until it ends, and backward must come after it.
     """
-    with Beside(device, urgent=True) as beside:
-        token = sorting_beside.set(beside)
+    with SideStream(device, urgent=True) as side_stream:
+        token = sort_stream.set(side_stream)
         try:
             yield
         finally:
-            sorting_beside.reset(token)
+            sort_stream.reset(token)
 
 
 @contextmanager

@@ -26,7 +26,7 @@ from recsys.ops.embedding.pending import Record
 from recsys.ops.faults import fault_flag, raise_before_reading, raise_reported
 from recsys.ops.id_map.host_memory import host_zeros
 from recsys.ops.id_map.raw_ids import with_rows
-from recsys.ops.id_map.rows import Plane
+from recsys.ops.id_map.rows import TensorGroup
 from recsys.ops.layout import Layout
 from recsys.torch_private import add_each_, as_plain_tensors, outside_the_graph, step_is_observed
 
@@ -127,10 +127,12 @@ class FusedOptimizer(torch.optim.Optimizer):
                 holding.members, [moment for state in states for moment in state.values()]
             )
 
-    def _planes(self, tables: Mapping[int, int]) -> Iterator[Plane]:
+    def _planes(self, tables: Mapping[int, int]) -> Iterator[TensorGroup]:
         """The moments that there are of some weights. `tables` gives each one's index, by its id."""
         for group in self.param_groups if self._moments else ():
-            planes = {name: Plane({}, group.get("initial_accumulator_value", 0.0)) for name in self._moments}
+            planes = {
+                name: TensorGroup({}, group.get("initial_accumulator_value", 0.0)) for name in self._moments
+            }
             for weight in group["params"]:
                 if (index := tables.get(id(weight))) is not None and (state := self.state.get(weight)):
                     for name, plane in planes.items():
@@ -265,7 +267,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             resident = holding.resident(weights)
             holding.layer._follow_state()
             if (cache := holding.tables.cache) is not None:
-                states = {index: TableState(*map(cache.twin, state)) for index, state in states.items()}  # type: ignore[arg-type]
+                states = {index: TableState(*map(cache.resident, state)) for index, state in states.items()}  # type: ignore[arg-type]
             steps = [state.step for state in states.values() if state.step is not None]
             prepared = backend_for(holding.device).updater(layout, resident, states), steps
             # The states are kept so that no other tensor can come to lie at one of their addresses.

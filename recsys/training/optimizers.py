@@ -8,7 +8,7 @@ from recsys.models.front import core_of
 from recsys.models.mlp import MLP, copies_for
 from recsys.models.towers import ARCHITECTURES
 from recsys.ops.dense.towers import can_fuse
-from recsys.ops.streams import Beside
+from recsys.ops.streams import SideStream
 from recsys.optim import RowWiseAdagrad, SparseAdagrad, SparseAdam, SparseSGD
 from recsys.optim.dense import RoundingAdamW
 
@@ -77,7 +77,7 @@ class Optimizers:
 
     def step(self, *, skip: torch.Tensor) -> None:
         """Update, unless the 0-dim bool `skip` is set, then drop the gradients. No host sync."""
-        with Beside(skip.device) as beside:
+        with SideStream(skip.device) as beside:
             with beside.branch():
                 if isinstance(self.tower, RoundingAdamW):
                     self.tower.step(skip=skip)

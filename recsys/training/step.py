@@ -24,7 +24,7 @@ from recsys.models.mlp import fused
 from recsys.models.towers import ARCHITECTURES
 from recsys.ops import fault_flag
 from recsys.ops.dense.towers import hooked
-from recsys.ops.streams import Beside, sorting_ahead
+from recsys.ops.streams import SideStream, sorting_ahead
 from recsys.optim import clip_grad_norm_
 from recsys.torch_private import mark_length_dynamic
 from recsys.training.optimizers import Optimizers
@@ -198,7 +198,7 @@ class TrainStep:
         # A rank with no rows would run no fused layer, and leave the others waiting.
         with hooked(self._large if averages and not early and rows >= 1 else (), average_) as averaged:
             loss = reduce(torch.add, [*losses, self._backward(*last, rows, loss_of)])
-        with Beside(self.device) as beside:
+        with SideStream(self.device) as beside:
             if self.world.group is not None:
                 average_(loss)  # All ranks must hold back the same step.
             if averages:
@@ -230,7 +230,7 @@ class TrainStep:
         # The kernels round to bf16 as they store, which spares autocast a pass in each direction.
         tables.output_dtype = torch.bfloat16 if self.bfloat16 else exact
         try:
-            with Beside(self.device) as beside:
+            with SideStream(self.device) as beside:
                 if overlaps:
                     with beside.branch(), self._autocast():
                         tower.ready_bottom = tower.get_submodule("bottom")(batch.dense)

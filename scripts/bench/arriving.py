@@ -101,7 +101,7 @@ def our_rows(job: Job, **options: Any) -> Entry:
     specs = [replace(spec, embedding_dim=1) for spec in _raw_specs(job, **options)]
     tables = _tables(job, specs)
     raw = tables._raw_ids()
-    ids = [raw.directory.ids_of(tables._bags(batch)) for batch in _as_raw(job)]
+    ids = [raw.hash_map.ids_of(tables._bags(batch)) for batch in _as_raw(job)]
     return Entry(lambda index: raw.admit(ids[index], ()), tables)
 
 

@@ -189,7 +189,7 @@ def test_row_shards_are_asked_for_rows_or_sums_whichever_are_fewer(on, bag, requ
     batch = JaggedBatch.from_lists([[[0]] * 16, [bag(at) for at in range(16)]]).to(on)
     for ids in (batch, batch.with_capacity(500)):
         parcel = courier._pack(Bags(ids.values, ids.offsets, None, 16, ids.padded), 0)
-        assert parcel.sent.books[:, REQUESTS].sum() == 1 + requests
+        assert parcel.sent.headers[:, REQUESTS].sum() == 1 + requests
 
 
 def prefetch_by_graphs(mirrored):

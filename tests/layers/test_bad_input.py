@@ -17,7 +17,7 @@ from recsys.layers import (
     MultiEmbedding,
     QuantizedEmbeddingBagCollection,
 )
-from recsys.ops.faults import fault_line
+from recsys.ops.faults import fault_channel
 from recsys.optim import SparseAdam
 
 
@@ -125,7 +125,7 @@ def report_unseen(tables):
         torch.cuda._sleep(100_000_000)
         tables(bad)
     else:
-        flag, mailbox, sender, _ = fault_line(tables._tables.layout, tables._device)
+        flag, mailbox, sender, _ = fault_channel(tables._tables.layout, tables._device)
         flag.fill_(1)
         mailbox.copy_(torch.tensor([BAD_ID_REPORT, sender, 1, 7, 0, 0]))
 

@@ -71,8 +71,8 @@ class _Attention(torch.autograd.Function):
     """Keeps nothing for each key: backward finds the hidden layer again."""
 
     @staticmethod
-    def forward(ctx: Any, operand: torch.dtype, *given: Tensor) -> Tensor:
-        inputs = [tensor.contiguous() for tensor in given]
+    def forward(ctx: Any, operand: torch.dtype, *tensors: Tensor) -> Tensor:
+        inputs = [tensor.contiguous() for tensor in tensors]
         ctx.operand, ctx.traced = operand, torch.compiler.is_compiling()
         output, log_totals = (_forward_op if ctx.traced else _forward)(inputs, operand)
         ctx.save_for_backward(*inputs, output, log_totals)

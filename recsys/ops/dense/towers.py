@@ -134,7 +134,7 @@ def layers(
 
     `keys` are those of each `KeyedDropout` in the MLP, unless `dropout` is 0.
     """
-    weights, biases = ([own for own in parameters if own.dim() == dims] for dims in (2, 1))
+    weights, biases = ([parameter for parameter in parameters if parameter.dim() == dims] for dims in (2, 1))
     input, spare = input.to(copies[0].dtype), copies[0].shape[1] - input.shape[1]
     input = (F.pad(input, (0, spare)) if spare else input).contiguous()
     settings = (list(copies), list(keys), dropout, crossing, input.requires_grad)

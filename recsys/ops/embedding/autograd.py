@@ -12,7 +12,7 @@ from recsys.ops.backends import backend_for
 from recsys.ops.embedding import passes
 from recsys.ops.embedding.gradient import Gradient, gradient_of
 from recsys.ops.layout import Layout
-from recsys.ops.streams import sorting_beside
+from recsys.ops.streams import sort_stream
 from recsys.torch_private import will_reach
 
 # Stands in for fused tables in the graph, so that autograd has no gradient to deliver to them.
@@ -49,7 +49,7 @@ class _Lookup(torch.autograd.Function):
     ) -> Tensor:
         layout, weights, bags, output_dtype, plan, slots = call
         output, trace, counts, winners, ctx.sorted = passes.pool(
-            layout, weights, bags, output_dtype, traced=True, beside=sorting_beside.get(), slots=slots
+            layout, weights, bags, output_dtype, traced=True, side_stream=sort_stream.get(), slots=slots
         )
         assert trace is not None
         ctx.layout, ctx.plan, ctx.table_dtype = layout, plan, weights[0].dtype

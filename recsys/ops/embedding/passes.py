@@ -14,7 +14,7 @@ from recsys.ops.embedding.packing import row_bytes
 from recsys.ops.faults import raise_reported
 from recsys.ops.id_map.rows import checked_bags
 from recsys.ops.layout import Layout, cached_with_first
-from recsys.ops.streams import Beside
+from recsys.ops.streams import SideStream
 from recsys.torch_private import matcher_of
 
 TABLE_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -90,10 +90,10 @@ def pool(
     *,
     traced: bool,
     packing: Packing | None = None,
-    beside: Beside | None = None,
+    side_stream: SideStream | None = None,
     slots: Tensor | None = None,
 ) -> Pooled:
-    """Look up and pool, outside autograd. `traced` gathers what backward needs, and `beside` sorts it.
+    """Look up and pool, outside autograd. `traced` gathers what backward needs, and `side_stream` sorts it.
 
     With a cache, `weights` are the resident ones, and `slots` says where in them each id's row lies.
     """
@@ -111,7 +111,7 @@ def pool(
             positions = torch.arange(len(keys), dtype=torch.int32, device=device)
             result = result._replace(trace=Trace(keys, positions, None))
     else:
-        result = backend_for(device).pool(layout, weights, packing, bags, result, traced, beside, slots)
+        result = backend_for(device).pool(layout, weights, packing, bags, result, traced, side_stream, slots)
     if bags.ids.is_cpu:
         raise_reported(device)
     return result

@@ -129,7 +129,9 @@ class PendingGradients:
 def sparing_records(zero_grad: Callable[..., None], *arguments: Any, **options: Any) -> None:
     """Call an optimizer's `zero_grad` with the tokens of all pending records out of its reach."""
     hidden: list[tuple[Any, Any]] = [
-        (own._stand_in, own._token) for own in _recording if own._records and not own._lapsed()
+        (pending._stand_in, pending._token)
+        for pending in _recording
+        if pending._records and not pending._lapsed()
     ]
     for stand_in, _ in hidden:
         stand_in.grad = None

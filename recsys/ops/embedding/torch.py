@@ -134,10 +134,10 @@ def updater(
         if hold:
             return
         for index, rows, slots, values, starts in _sum_by_row(gradient, weights, factor):
-            own_squares = None if squares is None else squares[starts]
+            run_squares = None if squares is None else squares[starts]
             weight = weights[index].view(layout.resident_shapes[index])
             _update_rows(
-                layout.tables[index], weight, states[index], rows, slots, values, own_squares, settings
+                layout.tables[index], weight, states[index], rows, slots, values, run_squares, settings
             )
 
     return update
@@ -198,15 +198,15 @@ def per_sample_gradient(gradient: Gradient, weights: Sequence[Tensor], counts: T
     products = torch.zeros_like(order, dtype=compute_dtype(weights[0].dtype))
     first_ids = torch.searchsorted(sorted_keys, sorted_keys.new_tensor(layout.first_keys)).tolist()
     for index, weight in enumerate(weights):
-        own = slice(*first_ids[index : index + 2])
-        matrix, sources = _terms(gradient, range(index, index + 1), order[own])
+        part = slice(*first_ids[index : index + 2])
+        matrix, sources = _terms(gradient, range(index, index + 1), order[part])
         slots = (
-            sorted_keys[own] - layout.first_keys[index]
+            sorted_keys[part] - layout.first_keys[index]
             if gradient.slots is None
-            else gradient.slots[order[own]]
+            else gradient.slots[order[part]]
         )
         rows = weight.index_select(0, slots)
-        products[order[own]] = (rows.to(products.dtype) * matrix[sources]).sum(1).to(products.dtype)
+        products[order[part]] = (rows.to(products.dtype) * matrix[sources]).sum(1).to(products.dtype)
     if counts is not None and len(products):
         products /= mean_divisors(layout, counts).T.flatten()[gradient.trace.bags]
     return products

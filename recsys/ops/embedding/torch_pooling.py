@@ -128,7 +128,7 @@ def pool(
     bags: Bags,
     result: Pooled,
     traced: bool,
-    beside: object,
+    side_stream: object,
     slots: Tensor | None,
 ) -> Pooled:
     """Fill the tensors of `result`, and return it with the trace if that is asked for."""
@@ -146,8 +146,8 @@ def pool(
         valid = ids_in_table(layout, table, ids)
         trained = without_padding(table, ids, valid)
         if keys is not None:
-            own = ids + layout.first_keys[index]
-            keys[first:last] = own if trained is None else own.where(trained, layout.num_keys)
+            table_keys = ids + layout.first_keys[index]
+            keys[first:last] = table_keys if trained is None else table_keys.where(trained, layout.num_keys)
         kept = valid if layout.reads_padding else trained
         if slots is not None:
             ids = slots[first:last].long()

@@ -16,9 +16,9 @@ from recsys.kernels.embedding import pool as pooling
 from recsys.kernels.embedding.reduce import Targets, Terms, reduce_runs
 from recsys.kernels.embedding.trace import trace
 from recsys.ops.embedding.gradient import Gradient, Pooled, TableState
-from recsys.ops.faults import fault_line
+from recsys.ops.faults import fault_channel
 from recsys.ops.layout import Layout, cached_with_first
-from recsys.ops.streams import Beside
+from recsys.ops.streams import SideStream
 
 
 @cached_with_first
@@ -53,28 +53,32 @@ def pool(
     bags: Bags,
     result: Pooled,
     traced: bool,
-    beside: Beside | None,
+    side_stream: SideStream | None,
     slots: Tensor | None,
 ) -> Pooled:
     device, (output, _, counts, winners, _) = bags.ids.device, result
     geometry = geometry_of(layout, device)
     with on_device(device):
         pooling.pool(
-            geometry, weights, packing, bags, (output, counts, winners), fault_line(layout, device), slots
+            geometry, weights, packing, bags, (output, counts, winners), fault_channel(layout, device), slots
         )
         if not traced:
             return result
-        with nullcontext() if beside is None else beside.branch(bags, counts):
+        with nullcontext() if side_stream is None else side_stream.branch(bags, counts):
             noted = trace(geometry, bags, counts, compute_dtype(weights[0].dtype))
             return Pooled(
-                output, noted, counts, winners, None if beside is None else sort(noted.keys, layout.num_keys)
+                output,
+                noted,
+                counts,
+                winners,
+                None if side_stream is None else sort(noted.keys, layout.num_keys),
             )
 
 
 def gather_cells(layout: Layout, weight: Tensor, ids: Tensor, output: Tensor, keys: Tensor | None) -> None:
     (feature,) = geometry_of(layout, ids.device).features
     with on_device(ids.device):
-        cells.gather_cells(weight, ids, output, keys, fault_line(layout, ids.device), feature.padding)
+        cells.gather_cells(weight, ids, output, keys, fault_channel(layout, ids.device), feature.padding)
 
 
 def sort(keys: Tensor, largest: int) -> tuple[Tensor, Tensor]:

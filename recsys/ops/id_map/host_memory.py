@@ -39,11 +39,11 @@ def _reaches_registered_memory(device: torch.device) -> bool:
     if not is_on_kernels(device):
         return True
     index = torch.cuda.current_device() if device.index is None else device.index
-    driver, handle, answer = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int()
+    driver, handle, overflow = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int()
     # If either call fails, the answer stays 0.
     if driver.cuInit(0) == 0 and driver.cuDeviceGet(ctypes.byref(handle), index) == 0:
-        driver.cuDeviceGetAttribute(ctypes.byref(answer), _CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM, handle)
-    return bool(answer.value)
+        driver.cuDeviceGetAttribute(ctypes.byref(overflow), _CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM, handle)
+    return bool(overflow.value)
 
 
 @torch.inference_mode(False)
@@ -108,10 +108,10 @@ class HostParameter(HostRows, nn.Parameter):
     pass
 
 
-def watch(home: Tensor) -> None:
+def watch(host: Tensor) -> None:
     """In place, because optimizers and users hold this very object."""
-    if type(home) is nn.Parameter:
-        home.__class__ = HostParameter
+    if type(host) is nn.Parameter:
+        host.__class__ = HostParameter
 
 
 def up_to_date(tensor: Tensor) -> Tensor:
@@ -131,18 +131,18 @@ def _run(function: Callable[..., Any], args: Any, kwargs: Any, *, watch_views: b
     with as_plain_tensors():
         watched = list(_watched((args, *kwargs.values())))
         followed = [
-            (tensor, _version(tensor), own, homes)
+            (tensor, _version(tensor), table_cache, hosts)
             for tensor in watched
-            for own in caches
-            if (homes := own.homes_in(_address(tensor)))
+            for table_cache in caches
+            if (hosts := table_cache.tensors_in(_address(tensor)))
         ]
-        for _, _, own, homes in followed:
-            own.check_homes()
-            own.write_back(homes)
+        for _, _, table_cache, hosts in followed:
+            table_cache.notice_writes()
+            table_cache.write_back(hosts)
         result = function(*args, **kwargs)
-        for tensor, version, own, homes in followed:
+        for tensor, version, table_cache, hosts in followed:
             if version is None or _version(tensor) != version:
-                own.read_again(homes)
+                table_cache.read_again(hosts)
         if followed and function in (Tensor.numpy, Tensor.__array__) and not result.flags.owndata:
             result.flags.writeable = False  # No write through NumPy could be noticed.
         return _watch_views(result, _addresses(watched)) if watch_views and followed else result

@@ -11,38 +11,39 @@ from torch import Tensor
 from recsys.kernels.common.arguments import Bags
 from recsys.kernels.id_map.arguments import (
     FIRST_VALUES,
-    Answer,
-    Books,
+    Admission,
+    Counters,
     Found,
-    Gate,
-    Home,
     Ids,
     Moves,
+    Overflow,
+    RowStore,
     Section,
 )
-from recsys.ops.backends import directory_for
+from recsys.ops.backends import id_map_for
 from recsys.ops.id_map.cache import Cache
-from recsys.ops.id_map.hash_map import Directory, only
-from recsys.ops.id_map.rows import Claims, Plane, Spans
+from recsys.ops.id_map.hash_map import HashMap, only
+from recsys.ops.id_map.rows import Claims, MovePlans, TensorGroup
 from recsys.ops.layout import Layout
 from recsys.tables import TableSpec
 
+# By their stored names: "stamps" are the last-used steps, and "books" the `Counters`.
 _TYPES = {"ids": torch.int64, "stamps": torch.int32, "books": torch.int64, "counts": torch.int32}
 
 
-class _Gated(NamedTuple):
-    """The directories with sections of their own, in which a `limit` of -1 passes over a table's ids."""
+class _Screened(NamedTuple):
+    """The hash maps with sections of their own, in which a `limit` of -1 passes over a table's ids."""
 
-    directory: Directory
-    waiting: Directory | None
-    facts: Tensor
-    tally: Tensor
+    hash_map: HashMap
+    waiting: HashMap | None
+    table_info: Tensor
+    progress: Tensor
 
     def screen(self, bags: Bags) -> None:
         from recsys.kernels.id_map.screen import screen
 
         waiting = None if self.waiting is None else self.waiting.entries
-        screen(bags, self.facts, self.tally, self.directory.entries, waiting)
+        screen(bags, self.table_info, self.progress, self.hash_map.entries, waiting)
 
 
 class RawIds:
@@ -68,20 +69,20 @@ class RawIds:
             for spec in specs
         ]
         firsts = tuple(accumulate((len(spec.features) for spec in specs), initial=0))
-        self.directory, self.claims = Directory(layout, firsts, sections, device), Claims()
+        self.hash_map, self.claims = HashMap(layout, firsts, sections, device), Claims()
         # Its rows are one more than the places of their counts.
         rooms = [spec.waiting_room if trains else 0 for spec in specs]
         lists = (
             Section(room, first_row=first)
             for room, first in zip(rooms, accumulate(rooms, initial=1), strict=False)
         )
-        self._waiting = Directory(layout, firsts, lists, device, counted=True) if any(rooms) else None
+        self._waiting = HashMap(layout, firsts, lists, device, counted=True) if any(rooms) else None
         self.first_values = {
             index: torch.zeros(FIRST_VALUES, specs[index].embedding_dim, device=device)
             for index in (self.tables.values() if trains else ())
         }
-        self._spans: dict[Layout, Spans] = {}
-        self._gated: dict[tuple[int, ...], _Gated] = {}  # by the frozen tables
+        self._plans: dict[Layout, MovePlans] = {}
+        self._screened: dict[tuple[int, ...], _Screened] = {}  # by the frozen tables
         self._where: object = None
 
     def __getstate__(self) -> dict[str, object]:
@@ -91,24 +92,24 @@ class RawIds:
         """Move to where the tables are, and take their type."""
         if (device, dtype) == self._where:
             return
-        if device != self.directory.device:
-            for directory in filter(None, (self.directory, self._waiting)):
-                directory.move_to(device)
+        if device != self.hash_map.device:
+            for hash_map in filter(None, (self.hash_map, self._waiting)):
+                hash_map.move_to(device)
         with torch.inference_mode(False):
             for index, values in self.first_values.items():
                 real = torch.zeros_like(values, device=device) if values.is_meta else values
                 self.first_values[index] = real.to(device, dtype)
-        self._where, self._spans, self._gated = (device, dtype), {}, {}
+        self._where, self._plans, self._screened = (device, dtype), {}, {}
 
     def _dtype(self, ids: Tensor) -> torch.dtype:
         """The other tables' ids stay as they are, for the lookup to check."""
         return torch.int32 if len(self.tables) == len(self.specs) else ids.dtype
 
     def find(self, ids: Ids) -> Found:
-        return self.directory.find(ids, self._dtype(ids.values))
+        return self.hash_map.find(ids, self._dtype(ids.values))
 
     def rows_in(self, name: str, ids: Tensor) -> Tensor:
-        return self.directory.find(only(self.tables[name], ids, self.specs), torch.int64).rows
+        return self.hash_map.find(only(self.tables[name], ids, self.specs), torch.int64).rows
 
     def admit(
         self, ids: Ids, held: Sequence[Found], frozen: tuple[int, ...] = (), unchecked: Bags | None = None
@@ -119,47 +120,49 @@ class RawIds:
             frozen: Tables that stay as they are. All their ids are given the cold row.
             unchecked: The call's bags, for a kernel to check. If they are bad, all tables stay as they are.
         """
-        directory, waiting, gate = self.directory, self._waiting, None
+        hash_map, waiting, admission = self.hash_map, self._waiting, None
         if frozen or unchecked is not None:
-            gated = self._gated.get(frozen) or self._gated.setdefault(frozen, self._gate(frozen))
-            directory, waiting = gated.directory, gated.waiting
-            if unchecked is not None and unchecked.ids.device == directory.device:
-                gated.screen(unchecked)
+            screened = self._screened.get(frozen) or self._screened.setdefault(
+                frozen, self._screen_for(frozen)
+            )
+            hash_map, waiting = screened.hash_map, screened.waiting
+            if unchecked is not None and unchecked.ids.device == hash_map.device:
+                screened.screen(unchecked)
         if waiting is not None:
-            known = self.directory.find(ids, torch.int32).rows
-            counters, _ = waiting.place(ids, torch.int64, (), Answer(), known=known)
-            gate = Gate(counters.rows, waiting.entries.counts)  # type: ignore[arg-type]
-        placed = directory.place(
-            ids, self._dtype(ids.values), held, directory.refusing(is_cache=False), gate=gate
+            known = self.hash_map.find(ids, torch.int32).rows
+            count_rows, _ = waiting.place(ids, torch.int64, (), Overflow(), known=known)
+            admission = Admission(count_rows.rows, waiting.entries.counts)  # type: ignore[arg-type]
+        placed = hash_map.place(
+            ids, self._dtype(ids.values), held, hash_map.refusing(is_cache=False), admission=admission
         )
         for table in frozen:
-            for own in filter(None, (directory, waiting)):
-                own.entries.books[table, Books._fields.index("clock")].sub_(1)
+            for each in filter(None, (hash_map, waiting)):
+                each.entries.counters[table, Counters._fields.index("clock")].sub_(1)
         return placed
 
-    def _gate(self, frozen: tuple[int, ...]) -> _Gated:
-        def closed(directory: Directory) -> Directory:
-            view, sections = copy(directory), directory.entries.sections.clone()
+    def _screen_for(self, frozen: tuple[int, ...]) -> _Screened:
+        def closed(hash_map: HashMap) -> HashMap:
+            view, sections = copy(hash_map), hash_map.entries.sections.clone()
             sections[list(frozen), Section._fields.index("limit")] = -1
-            view.entries = directory.entries._replace(sections=sections)
+            view.entries = hash_map.entries._replace(sections=sections)
             return view
 
-        layout = self.directory.layout
+        layout = self.hash_map.layout
         checks = layout.out_of_range == "error"
-        facts = [
+        table_info = [
             (first, table.rows * (checks and not spec.raw_ids), spec.raw_ids and at not in frozen)
             for at, (spec, table, first) in enumerate(
                 zip(self.specs, layout.tables, layout.first_features, strict=False)
             )
         ]
-        facts_tensor = torch.tensor([*facts, (layout.num_features, 0, 0)], device=self.directory.device)
+        info = torch.tensor([*table_info, (layout.num_features, 0, 0)], device=self.hash_map.device)
         waiting = self._waiting and closed(self._waiting)
-        return _Gated(closed(self.directory), waiting, facts_tensor, facts_tensor.new_zeros(()))
+        return _Screened(closed(self.hash_map), waiting, info, info.new_zeros(()))
 
     def snapshot(self) -> Callable[[], None]:
         """A function that puts the map back as it is now."""
-        directories = filter(None, (self.directory, self._waiting))
-        pairs = [(part, part.clone()) for own in directories for part in own.entries if part is not None]
+        hash_maps = filter(None, (self.hash_map, self._waiting))
+        pairs = [(part, part.clone()) for each in hash_maps for part in each.entries if part is not None]
 
         def restore() -> None:
             for part, saved in pairs:
@@ -167,51 +170,51 @@ class RawIds:
 
         return restore
 
-    def spans(self, layout: Layout, planes: Sequence[Plane], cache: Cache | None) -> Spans:
-        """`planes` are of the raw-id tables, or their shards, in `layout`."""
-        spans = self._spans.get(layout) or self._spans.setdefault(layout, Spans())
-        if spans.planes is not planes:
-            spans.renew(
-                planes, [self._homes(layout, plane, cache) for plane in planes], self.directory.entries
+    def spans(self, layout: Layout, groups: Sequence[TensorGroup], cache: Cache | None) -> MovePlans:
+        """`groups` are of the raw-id tables, or their shards, in `layout`."""
+        plans = self._plans.get(layout) or self._plans.setdefault(layout, MovePlans())
+        if plans.groups is not groups:
+            plans.renew(
+                groups, [self._stores(layout, group, cache) for group in groups], self.hash_map.entries
             )
-        return spans
+        return plans
 
-    def renew(self, moves: Moves, spans: Spans, cache: Cache | None) -> None:
+    def renew(self, moves: Moves, plans: MovePlans, cache: Cache | None) -> None:
         if cache is not None:
             cache.wait()
             cache.note_update()
-        for span, plane in zip(spans, spans.planes, strict=True):
-            directory_for(self.directory.device).renew(
-                moves, span, plane.fresh or 0.0, cache and cache.directory.entries
+        for plan, group in zip(plans, plans.groups, strict=True):
+            id_map_for(self.hash_map.device).renew(
+                moves, plan, group.fresh or 0.0, cache and cache.hash_map.entries
             )
 
-    def _homes(self, layout: Layout, plane: Plane, cache: Cache | None) -> dict[int, Home]:
-        homes = {}
-        for index, rows in plane.tensors.items():
+    def _stores(self, layout: Layout, group: TensorGroup, cache: Cache | None) -> dict[int, RowStore]:
+        stores = {}
+        for index, rows in group.tensors.items():
             shard, table = layout.tables[index], self.tables[layout.tables[index].name]
-            homes[table] = Home(
+            stores[table] = RowStore(
                 rows,
-                cache.twin(rows) if cache and shard.cache_rows else None,
+                cache.resident(rows) if cache and shard.cache_rows else None,
                 index,
                 shard.first_row - self.specs[table].reserved_rows,
                 shard.row_step,
                 shard.first_column,
-                self.first_values[table] if plane.fresh is None else None,
+                self.first_values[table] if group.fresh is None else None,
             )
-        return homes
+        return stores
 
     def restart(self, index: int, first_values: Tensor) -> None:
         """Forget the ids of a table."""
         self.claims.void()
         self.first_values[index].copy_(first_values)
-        for directory in filter(None, (self.directory, self._waiting)):
-            if directory.device.type != "meta":
-                directory.load(index, {})
+        for hash_map in filter(None, (self.hash_map, self._waiting)):
+            if hash_map.device.type != "meta":
+                hash_map.load(index, {})
 
     def state(self, name: str) -> dict[str, Tensor]:
         """By the names that they have in a `state_dict`."""
         index = self.tables[name]
-        parts = self.directory.state(index)
+        parts = self.hash_map.state(index)
         if index in self.first_values:
             parts["first_values"] = self.first_values[index]
         else:
@@ -234,7 +237,7 @@ class RawIds:
         )
         for parts in filter(None, (ids, waiting)):
             shapes = {
-                part: (len(Books._fields),) if part == "books" else parts.get("ids", values).shape[:1]
+                part: (len(Counters._fields),) if part == "books" else parts.get("ids", values).shape[:1]
                 for part, values in parts.items()
             }
             formed = all(
@@ -258,7 +261,7 @@ class RawIds:
     def load(self, name: str, state: Mapping[str, Tensor]) -> None:
         index = self.tables[name]
         self.claims.void()
-        self.directory.load(index, _parts(name, state, ""))
+        self.hash_map.load(index, _parts(name, state, ""))
         if self._waiting is not None:
             self._waiting.load(index, _parts(name, state, "waiting_"))
         if index in self.first_values:

@@ -14,41 +14,45 @@ from torch import Tensor
 
 from recsys.jagged import OffsetsError
 from recsys.kernels.common.arguments import MOST_IDS, Bags
-from recsys.kernels.id_map.arguments import Entries, Home
 from recsys.kernels.id_map.arguments import Found as Found
 from recsys.kernels.id_map.arguments import Ids as Ids
-from recsys.ops.backends import directory_for
+from recsys.kernels.id_map.arguments import MapTensors, RowStore
+from recsys.ops.backends import id_map_for
 from recsys.ops.layout import Layout
 from recsys.torch_private import graph_is_kept
 
 
-class Plane(NamedTuple):
+class TensorGroup(NamedTuple):
     """Tensors of one kind with a row for each row of their tables: weights, or a moment of one optimizer."""
 
     tensors: dict[int, Tensor]  # by table of a layout
     fresh: float | None = None  # what a new row holds; None for weights
 
 
-class Spans:
-    """Planes in the form in which a backend moves their rows."""
+class MovePlans:
+    """Groups of tensors in the form in which a backend moves their rows."""
 
     def __init__(self) -> None:
-        self.planes: Sequence[Plane] = ()
-        self._spans: dict[object, Any] = {}
+        self.groups: Sequence[TensorGroup] = ()
+        self._plans: dict[object, Any] = {}
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._spans.values())
+        return iter(self._plans.values())
 
-    def renew(self, planes: Sequence[Plane], kinds: Sequence[Mapping[int, Home]], entries: Entries) -> None:
+    def renew(
+        self, groups: Sequence[TensorGroup], kinds: Sequence[Mapping[int, RowStore]], entries: MapTensors
+    ) -> None:
         """Those that have not moved stay the same objects, because a CUDA graph may hold their addresses."""
-        earlier, self._spans = self._spans, {}
-        self.planes = planes
-        for homes in kinds:
+        earlier, self._plans = self._plans, {}
+        self.groups = groups
+        for stores in kinds:
             key = tuple(
-                (table, *(part.data_ptr() if isinstance(part, Tensor) else part for part in home))
-                for table, home in homes.items()
+                (table, *(part.data_ptr() if isinstance(part, Tensor) else part for part in store))
+                for table, store in stores.items()
             )
-            self._spans[key] = earlier.get(key) or directory_for(entries.books.device).span_of(homes, entries)
+            self._plans[key] = earlier.get(key) or id_map_for(entries.counters.device).plan_moves(
+                stores, entries
+            )
 
 
 @dataclass(eq=False)

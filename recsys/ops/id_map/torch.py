@@ -1,4 +1,4 @@
-"""Directories and their moves in vectorised PyTorch. Every id gets the slot that the kernels give it."""
+"""Hash maps and their moves in vectorised PyTorch. Every id gets the slot that the kernels give it."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
@@ -9,7 +9,17 @@ from torch import Tensor
 
 from recsys.kernels.common.arguments import NO_ROOM_REPORT
 from recsys.kernels.id_map import arguments as e
-from recsys.kernels.id_map.arguments import Answer, Books, Entries, Found, Gate, Home, Ids, Moves, Section
+from recsys.kernels.id_map.arguments import (
+    Admission,
+    Counters,
+    Found,
+    Ids,
+    MapTensors,
+    Moves,
+    Overflow,
+    RowStore,
+    Section,
+)
 from recsys.ops.hashing import mix
 
 
@@ -20,11 +30,12 @@ def _hash(ids: Tensor) -> Tensor:
 class Chains:
     """One table's part of `entries`, as views."""
 
-    def __init__(self, entries: Entries, section: Section) -> None:
+    def __init__(self, entries: MapTensors, section: Section) -> None:
         first, last = section.first_node, section.first_node + section.slots
         self.heads = entries.heads[e.BUCKETS_PER_SLOT * first : e.BUCKETS_PER_SLOT * last]
+        self.first_flag = section.first_flag
         self.ids = entries.nodes[first:last, 0]
-        self.links, self.stamps = entries.nodes.view(torch.int32)[first:last, 2:].unbind(1)
+        self.links, self.last_used = entries.nodes.view(torch.int32)[first:last, 2:].unbind(1)
         self.counts = None if entries.counts is None else entries.counts[first:last]
 
     def _buckets(self, ids: Tensor) -> Tensor:
@@ -38,11 +49,11 @@ class Chains:
             seeking = seeking[following >= 0]
         return slots
 
-    def stamp(self, slots: Tensor, clock: int, *, is_use: bool) -> None:
-        """A slot that is only held stays on trial."""
-        stamps, now = self.stamps[slots], clock & e.STAMP_MASK
-        came_back = ((now - stamps) & e.STAMP_MASK >= e.RECENT) & is_use
-        self.stamps[slots] = now | (stamps & e.ON_TRIAL).masked_fill(came_back, 0)
+    def touch(self, slots: Tensor, clock: int, *, is_use: bool) -> None:
+        """A slot that is only held stays on probation."""
+        last_used, now = self.last_used[slots], clock & e.STEP_MASK
+        came_back = ((now - last_used) & e.STEP_MASK >= e.RECENT) & is_use
+        self.last_used[slots] = now | (last_used & e.PROBATION).masked_fill(came_back, 0)
 
     def link(self, slots: Tensor) -> None:
         buckets, order = self._buckets(self.ids[slots]).sort()
@@ -65,12 +76,12 @@ class Chains:
         self.link(chained[~torch.isin(chained, slots)])
 
 
-def _sections(entries: Entries) -> list[Section]:
+def _sections(entries: MapTensors) -> list[Section]:
     return [Section(*fields) for fields in entries.sections.tolist()]
 
 
 def _search(
-    entries: Entries, ids: Ids, dtype: torch.dtype, known: Tensor | None = None
+    entries: MapTensors, ids: Ids, dtype: torch.dtype, known: Tensor | None = None
 ) -> tuple[Found, dict[int, Tensor]]:
     """Also returns, by table, the positions of the ids that could have a slot and have none."""
     sections, firsts = _sections(entries), ids.firsts
@@ -81,24 +92,24 @@ def _search(
     rows, missing = ids.values.to(dtype, copy=True), {}
     for table, (section, (start, end)) in enumerate(zip(sections, pairwise(bounds.tolist()), strict=True)):
         if section.slots:
-            own = ids.values[start:end].long()
-            padding = (own == section.padding) & bool(section.has_padding)
+            table_ids = ids.values[start:end].long()
+            padding = (table_ids == section.padding) & bool(section.has_padding)
             wanted = ~padding if known is None else ~padding & (known[start:end] == 0)
             if section.limit:
-                wanted &= (own >= 0) & (own < section.limit)
-            slots = Chains(entries, section).find(own).where(wanted, -1)
+                wanted &= (table_ids >= 0) & (table_ids < section.limit)
+            slots = Chains(entries, section).find(table_ids).where(wanted, -1)
             absent = torch.where(padding, section.first_row, min(section.first_row, 1)) - 1
             rows[start:end] = torch.where(slots >= 0, slots + section.first_row, absent)
             missing[table] = (wanted & (slots < 0)).nonzero()[:, 0] + start
     return Found(rows, bounds.int()), missing
 
 
-def find(entries: Entries, ids: Ids, dtype: torch.dtype) -> Found:
+def find(entries: MapTensors, ids: Ids, dtype: torch.dtype) -> Found:
     """The rows of `ids`, as `dtype`. Changes nothing."""
     return _search(entries, ids, dtype)[0]
 
 
-class _Offer(NamedTuple):
+class _Assignment(NamedTuple):
     """What one table can do for its new ids."""
 
     positions: Tensor
@@ -108,40 +119,40 @@ class _Offer(NamedTuple):
     window: int
 
 
-def _offer(chains: Chains, books: Books, ids: Tensor, positions: Tensor, used: int) -> _Offer:
-    """`used` is at least the number of slots that bear the present stamp."""
+def _assign(chains: Chains, counters: Counters, ids: Tensor, positions: Tensor, used: int) -> _Assignment:
+    """`used` is at least the number of slots that were last used in the present step."""
     if not len(positions):
-        return _Offer(positions, positions, positions, positions, 0)
+        return _Assignment(positions, positions, positions, positions, 0)
     distinct, inverse = ids[positions].long().unique(return_inverse=True)
     order = (
         torch.zeros_like(distinct)
         .scatter_reduce_(0, inverse, positions, "amin", include_self=False)
         .argsort()
     )
-    free = min(len(chains.ids) - books.filled, len(distinct))
-    slots, lacking, size = torch.arange(free, device=ids.device) + books.filled, len(distinct) - free, 0
-    if lacking and books.filled:
-        size = min(e.WINDOW_FACTOR * lacking + e.LEAST_WINDOW + used, books.filled)
-        window = (torch.arange(size, device=ids.device) + books.hand) % books.filled
-        stamps = chains.stamps[window].long()
-        ages = (books.clock + 1 - stamps) & e.STAMP_MASK
+    free = min(len(chains.ids) - counters.filled, len(distinct))
+    slots, lacking, size = torch.arange(free, device=ids.device) + counters.filled, len(distinct) - free, 0
+    if lacking and counters.filled:
+        size = min(e.WINDOW_FACTOR * lacking + e.LEAST_WINDOW + used, counters.filled)
+        window = (torch.arange(size, device=ids.device) + counters.cursor) % counters.filled
+        last_used = chains.last_used[window].long()
+        ages = (counters.clock + 1 - last_used) & e.STEP_MASK
         coarse = (ages.float().view(torch.int32) >> 21) - 128 * 4
-        coarse += stamps // e.ON_TRIAL * e.TRIAL_CLASSES
+        coarse += last_used // e.PROBATION * e.PROBATION_CLASSES
         classes = torch.where(ages < e.RECENT, ages, coarse.clamp(max=e.AGE_CLASSES - 1))
         if evicted := min(lacking, int(classes.count_nonzero())):
             cut = classes.kthvalue(size - evicted + 1).values
             slots = torch.cat([slots, torch.cat([window[classes > cut], window[classes == cut]])[:evicted]])
-    return _Offer(positions, order.argsort()[inverse], distinct[order], slots, size)
+    return _Assignment(positions, order.argsort()[inverse], distinct[order], slots, size)
 
 
 def place(
-    entries: Entries,
+    entries: MapTensors,
     ids: Ids,
     dtype: torch.dtype,
     held: Sequence[Found],
-    answer: Answer,
+    overflow: Overflow,
     known: Tensor | None = None,
-    gate: Gate | None = None,
+    admission: Admission | None = None,
 ) -> tuple[Found, Moves]:
     """`find`, after giving slots to the ids that have none.
 
@@ -149,48 +160,54 @@ def place(
         held: Earlier calls whose slots must stay, like those of this one.
         known: Ids for which this is not 0 are passed over.
     """
-    sections, books = _sections(entries), [Books(*fields) for fields in entries.books.tolist()]
+    sections, counters = _sections(entries), [Counters(*fields) for fields in entries.counters.tolist()]
     found, missing = _search(entries, ids, dtype, known)
-    calls, offers = [(call.rows, call.bounds.tolist()) for call in (*held, found)], {}
+    calls, assignments = [(call.rows, call.bounds.tolist()) for call in (*held, found)], {}
     for table, positions in missing.items():
         section, chains = sections[table], Chains(entries, sections[table])
         used = [rows[bounds[table] : bounds[table + 1]].long() - section.first_row for rows, bounds in calls]
         for call in used:
-            chains.stamp(call[call >= 0], books[table].clock + 1, is_use=call is used[-1])
-        if gate is not None and section.admit_after > 1:
-            counters = gate.counters[positions]
-            positions = positions[(counters > 0) & (gate.counts[counters - 1] >= section.admit_after)]
-        offers[table] = _offer(chains, books[table], ids.values, positions, sum(map(len, used)))
-    entries.books[:, Books._fields.index("clock")] += 1
+            chains.touch(call[call >= 0], counters[table].clock + 1, is_use=call is used[-1])
+        if admission is not None and section.admit_after > 1:
+            count_rows = admission.count_rows[positions]
+            positions = positions[
+                (count_rows > 0) & (admission.counts[count_rows - 1] >= section.admit_after)
+            ]
+        assignments[table] = _assign(chains, counters[table], ids.values, positions, sum(map(len, used)))
+    entries.counters[:, Counters._fields.index("clock")] += 1
 
-    short = next((table for table, offer in offers.items() if len(offer.slots) < len(offer.ids)), None)
-    flag, mailbox, sender, is_cache = answer
+    short = next(
+        (table for table, assignment in assignments.items() if len(assignment.slots) < len(assignment.ids)),
+        None,
+    )
+    flag, mailbox, sender, is_cache = overflow
     refused, moves = flag is not None and short is not None, [entries.nodes.new_empty((0, 4))]
     if mailbox is not None and flag is None and short is None:
         mailbox[0] = sender
     elif mailbox is not None and flag is not None and short is not None and not flag:
-        slots, excess = sections[short].slots, len(offers[short].ids) - len(offers[short].slots)
+        slots, excess = sections[short].slots, len(assignments[short].ids) - len(assignments[short].slots)
         flag.fill_(1)
         mailbox.copy_(mailbox.new_tensor([NO_ROOM_REPORT, sender, short, slots + excess, slots, is_cache]))
-    for table, offer in offers.items():
-        section, chains, own = (
+    for table, assignment in assignments.items():
+        section, chains, part = (
             sections[table],
             Chains(entries, sections[table]),
             slice(*calls[-1][1][table : table + 2]),
         )
-        placed = offer.positions[offer.ranks < len(offer.slots)]
+        placed = assignment.positions[assignment.ranks < len(assignment.slots)]
         if len(placed) and not refused:
-            moves.append(_accept(entries, table, chains, offer))
+            moves.append(_accept(entries, table, chains, assignment))
             found.rows[placed] = (
-                offer.slots[offer.ranks[offer.ranks < len(offer.slots)]] + section.first_row
+                assignment.slots[assignment.ranks[assignment.ranks < len(assignment.slots)]]
+                + section.first_row
             ).to(dtype)
         if chains.counts is not None:
-            _count(chains.counts, found.rows[own] - section.first_row, 1)
-        if gate is not None and section.admit_after > 1:
+            _count(chains.counts, found.rows[part] - section.first_row, 1)
+        if admission is not None and section.admit_after > 1:
             if refused:  # Such a call has not occurred.
-                _count(gate.counts, gate.counters[own] - 1, -1)
+                _count(admission.counts, admission.count_rows[part] - 1, -1)
             else:
-                gate.counts[gate.counters[placed] - 1] = 0
+                admission.counts[admission.count_rows[placed] - 1] = 0
     joined = torch.cat(moves)
     return found, Moves(joined, joined.new_tensor([len(joined)], dtype=torch.int32))
 
@@ -200,54 +217,55 @@ def _count(counts: Tensor, slots: Tensor, amount: int) -> None:
     counts.index_add_(0, slots, counts.new_full(slots.shape, amount))
 
 
-def _accept(entries: Entries, table: int, chains: Chains, offer: _Offer) -> Tensor:
-    filled, hand, clock, admissions, evictions = entries.books[table].tolist()
-    slots, evicted = offer.slots, offer.slots < filled
-    new, old, count = offer.ids[: len(slots)], chains.ids[slots].where(evicted, -1), int(evicted.sum())
+def _accept(entries: MapTensors, table: int, chains: Chains, assignment: _Assignment) -> Tensor:
+    filled, cursor, clock, admissions, evictions = entries.counters[table].tolist()
+    slots, evicted = assignment.slots, assignment.slots < filled
+    new, old, count = assignment.ids[: len(slots)], chains.ids[slots].where(evicted, -1), int(evicted.sum())
     if count:
         chains.unlink(slots[evicted])
-        hand = (hand + offer.window) % filled
-    mark = int(entries.sections[table, Section._fields.index("first_mark")])
-    chains.ids[slots], chains.stamps[slots] = new, clock & e.STAMP_MASK | mark
+        cursor = (cursor + assignment.window) % filled
+    chains.ids[slots], chains.last_used[slots] = new, clock & e.STEP_MASK | chains.first_flag
     chains.link(slots)
     if chains.counts is not None:
         chains.counts[slots] = 0
-    books = Books(filled + len(slots) - count, hand, clock, admissions + len(slots), evictions + count)
-    entries.books[table] = entries.books.new_tensor(books)
+    counters = Counters(
+        filled + len(slots) - count, cursor, clock, admissions + len(slots), evictions + count
+    )
+    entries.counters[table] = entries.counters.new_tensor(counters)
     return torch.stack([torch.full_like(slots, table), slots, new, old], 1)
 
 
-def span_of(homes: Mapping[int, Home], entries: Entries) -> Mapping[int, Home]:
-    """What `renew` and `swap` take for one kind of tensor. `homes` go by table of `entries`."""
-    return homes
+def plan_moves(stores: Mapping[int, RowStore], entries: MapTensors) -> Mapping[int, RowStore]:
+    """What `renew` and `swap` take for one kind of tensor. `stores` go by table of `entries`."""
+    return stores
 
 
-def renew(moves: Moves, span: Mapping[int, Home], value: float, cache: Entries | None) -> None:
+def renew(moves: Moves, plan: Mapping[int, RowStore], value: float, cache: MapTensors | None) -> None:
     """Give each moved row its first values, or else `value`: in the cache if it is there."""
-    for table, home in span.items():
-        _, slots, ids, _ = moves.entries[moves.entries[:, 0] == table].unbind(1)
-        rows, rest = (slots - home.first_row) // home.row_step, (slots - home.first_row) % home.row_step
-        own = (rest == 0) & (rows >= 0) & (rows < len(home.rows))
-        rows, ids = rows[own], ids[own]
-        if home.first_values is None:
-            values = rows.new_full((len(rows), *home.rows.shape[1:]), value, dtype=home.rows.dtype)
+    for table, store in plan.items():
+        _, slots, ids, _ = moves.records[moves.records[:, 0] == table].unbind(1)
+        rows, rest = (slots - store.first_row) // store.row_step, (slots - store.first_row) % store.row_step
+        in_shard = (rest == 0) & (rows >= 0) & (rows < len(store.rows))
+        rows, ids = rows[in_shard], ids[in_shard]
+        if store.first_values is None:
+            values = rows.new_full((len(rows), *store.rows.shape[1:]), value, dtype=store.rows.dtype)
         else:
-            columns = torch.arange(home.rows.shape[1], device=ids.device) + home.first_column
-            values = home.first_values[
+            columns = torch.arange(store.rows.shape[1], device=ids.device) + store.first_column
+            values = store.first_values[
                 mix(_hash(ids)[:, None] + columns // e.COLUMN_GROUP) % e.FIRST_VALUES, columns
             ]
-        home.rows.data[rows.to(home.rows.device)] = values.to(home.rows.device)
-        if cache is not None and home.cached is not None:
-            slots = Chains(cache, _sections(cache)[home.section]).find(rows)
-            home.cached.data[slots[slots >= 0]] = values[slots >= 0]
+        store.rows.data[rows.to(store.rows.device)] = values.to(store.rows.device)
+        if cache is not None and store.cached is not None:
+            slots = Chains(cache, _sections(cache)[store.section]).find(rows)
+            store.cached.data[slots[slots >= 0]] = values[slots >= 0]
 
 
-def swap(moves: Moves, spans: Iterable[Mapping[int, Home]], *, many: bool) -> None:
+def swap(moves: Moves, plans: Iterable[Mapping[int, RowStore]], *, many: bool) -> None:
     """Write each evicted row to the host, and fetch the new one. `many` says if many are expected."""
-    for table, home in (pair for span in spans for pair in span.items()):
-        assert home.cached is not None
-        _, slots, new, old = moves.entries[moves.entries[:, 0] == table].unbind(1)
+    for table, store in (pair for plan in plans for pair in plan.items()):
+        assert store.cached is not None
+        _, slots, new, old = moves.records[moves.records[:, 0] == table].unbind(1)
         # Through `data`, because a row that only moves has not changed.
-        rows, cached = home.rows.data, home.cached.data
+        rows, cached = store.rows.data, store.cached.data
         rows[old[old >= 0].cpu()] = cached[slots[old >= 0]].cpu()
         cached[slots] = rows[new.cpu()].to(cached.device)

@@ -1,4 +1,4 @@
-"""Directories and their moves on our Triton kernels. `torch.py` documents the functions."""
+"""Hash maps and their moves on our Triton kernels. `torch.py` documents the functions."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
@@ -7,46 +7,46 @@ from typing import Any
 from recsys.kernels.common.launch import on_device
 from recsys.kernels.id_map import moves as moving
 from recsys.kernels.id_map import place as placing
-from recsys.kernels.id_map.arguments import Entries, Found, Home, Moves
-from recsys.kernels.id_map.moves import Span
+from recsys.kernels.id_map.arguments import Found, MapTensors, Moves, RowStore
+from recsys.kernels.id_map.moves import MovePlan
 from recsys.ops.embedding.triton import sort
-from recsys.ops.streams import Beside
+from recsys.ops.streams import SideStream
 
 # A GPU reaches about this many pages of host memory at full speed. Rows that are scattered over more move
 # up to twice as fast page by page.
 TRANSLATED_PAGES = 512
 # That order takes memory for the evicted rows: for at most one in this many ids.
-IDS_PER_PARKED_ROW = 6
+IDS_PER_BUFFERED_ROW = 6
 # From so many ids on, row-wise state moves beside such rows. They wait for translations, and it for the bus.
 WORTH_A_STREAM = 2**20
 
 
-def find(entries: Entries, *arguments: Any) -> Found:
-    with on_device(entries.books.device):
+def find(entries: MapTensors, *arguments: Any) -> Found:
+    with on_device(entries.counters.device):
         return placing.find(entries, *arguments)
 
 
-def place(entries: Entries, *arguments: Any, **options: Any) -> tuple[Found, Moves]:
-    with on_device(entries.books.device):
+def place(entries: MapTensors, *arguments: Any, **options: Any) -> tuple[Found, Moves]:
+    with on_device(entries.counters.device):
         return placing.place(entries, *arguments, **options)
 
 
-def span_of(homes: Mapping[int, Home], entries: Entries) -> Span:
-    return Span(homes, entries.sections.shape[0], entries.sections.device)
+def plan_moves(stores: Mapping[int, RowStore], entries: MapTensors) -> MovePlan:
+    return MovePlan(stores, entries.sections.shape[0], entries.sections.device)
 
 
-def renew(moves: Moves, span: Span, value: float, cache: Entries | None) -> None:
-    with on_device(span.device):
-        moving.renew(moves, span, value, cache)
+def renew(moves: Moves, plan: MovePlan, value: float, cache: MapTensors | None) -> None:
+    with on_device(plan.device):
+        moving.renew(moves, plan, value, cache)
 
 
-def swap(moves: Moves, spans: Iterable[Span], *, many: bool) -> None:
-    device, most = moves.entries.device, moves.entries.shape[0]
-    scattered = [span for span in spans if many and span.pages > TRANSLATED_PAGES]
-    with on_device(device), Beside(device) as beside:
-        with beside.branch(moves) if scattered and most > WORTH_A_STREAM else nullcontext():
-            for span in (span for span in spans if span not in scattered):
-                moving.swap(moves, span)
-        for span in scattered:
-            parked, pages = moving.park(moves, span, most // IDS_PER_PARKED_ROW + 1)
-            moving.copy(moves, span, parked, sort(pages, span.pages)[1])
+def swap(moves: Moves, plans: Iterable[MovePlan], *, many: bool) -> None:
+    device, most = moves.records.device, moves.records.shape[0]
+    scattered = [plan for plan in plans if many and plan.pages > TRANSLATED_PAGES]
+    with on_device(device), SideStream(device) as side_stream:
+        with side_stream.branch(moves) if scattered and most > WORTH_A_STREAM else nullcontext():
+            for plan in (plan for plan in plans if plan not in scattered):
+                moving.swap(moves, plan)
+        for plan in scattered:
+            evicted, pages = moving.evict(moves, plan, most // IDS_PER_BUFFERED_ROW + 1)
+            moving.copy(moves, plan, evicted, sort(pages, plan.pages)[1])

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from recsys.kernels.common.arguments import Bags, FaultLine, Trace, compute_dtype
+from recsys.kernels.common.arguments import Bags, FaultChannel, Trace, compute_dtype
 from recsys.kernels.sharding import messages as m
-from recsys.kernels.sharding.messages import Asked, BlockMaps, Message, RowMaps, Source
+from recsys.kernels.sharding.messages import BlockMaps, Message, RequestMap, RowMaps, Source
 from recsys.ops.embedding.torch_pooling import max_bags, sum_bags
 from recsys.ops.layout import Layout
 from recsys.tables import MODES
@@ -33,8 +33,8 @@ def _put(message: Message, at: int, ids: Tensor, positions: Tensor) -> None:
         message.origins[at : at + len(ids)] = positions
 
 
-def check(sources: Tensor, bags: Bags, books: Tensor, strict: bool) -> None:
-    """Note BAD in the books if an offset is bad, or if `strict` and an id is. `bags` have all offsets."""
+def check(sources: Tensor, bags: Bags, headers: Tensor, strict: bool) -> None:
+    """Note BAD in the `headers` if an offset is bad, or if `strict` and an id is. `bags` have all offsets."""
     offsets, num_ids = _offsets(bags), len(bags.ids)
     end = int(offsets[-1])
     bad = offsets[0] != 0 or (offsets[:-1] > offsets[1:]).any() or end > num_ids
@@ -42,36 +42,36 @@ def check(sources: Tensor, bags: Bags, books: Tensor, strict: bool) -> None:
     if strict and not bad:
         rows = sources[:, 0].repeat_interleave(sources.new_tensor(_bounds(bags, len(sources))).diff())
         bad = ((bags.ids[:end] < 0) | (bags.ids[:end] >= rows)).any()
-    books[0, m.BAD] |= bool(bad)
+    headers[0, m.BAD] |= bool(bad)
 
 
-def seal(message: Message, faults: FaultLine | None, unfit: bool, *facts: int) -> None:
-    """Write the headers: the counts in the books, BAD, FULL, and the `facts` from EXAMPLES on.
+def write_headers(message: Message, faults: FaultChannel | None, unfit: bool, *fields: int) -> None:
+    """Write the headers: the counts in `message.headers`, BAD, FULL, and the `fields` from EXAMPLES on.
 
     `faults` is for a CUDA graph, and so for the kernels alone. A rank whose updates are held back says FULL.
     """
-    words, frame, books, _ = message
-    counts = books[:, : m.COUNTS]
+    words, frame, headers, _ = message
+    counts = headers[:, : m.COUNTS]
     full = unfit or bool((counts > frame[:, : m.COUNTS]).any())
-    shared = books.new_tensor([int(books[0, m.BAD]), full, *facts]).expand(len(books), -1)
-    headers = torch.cat([counts, shared], 1).clamp(max=2**31 - 1)
-    words[frame[:, m.PART, None] + torch.arange(m.HEADER, device=words.device)] = headers.to(words.dtype)
+    shared = headers.new_tensor([int(headers[0, m.BAD]), full, *fields]).expand(len(headers), -1)
+    written = torch.cat([counts, shared], 1).clamp(max=2**31 - 1)
+    words[frame[:, m.PART, None] + torch.arange(m.HEADER, device=words.device)] = written.to(words.dtype)
 
 
-def unseal(message: Message, sent: Tensor, faults: FaultLine | None) -> None:
-    """Fill the books from the headers that have arrived. If one is BAD or FULL, the message counts as empty.
+def read_headers(message: Message, sent: Tensor, faults: FaultChannel | None) -> None:
+    """Copy out the headers that have arrived. If one is BAD or FULL, the message counts as empty.
 
     `faults` gets the refusal, and each sender's vectors then take all their room.
     """
-    words, frame, books, _ = message
-    books[:, : m.HEADER] = words[frame[:, m.PART, None] + torch.arange(m.HEADER, device=words.device)]
-    books[0, m.REFUSED] = books[:, [m.BAD, m.FULL]].any()
-    books[:, m.FIRST_SERVED] = books[:, m.UNITS].cumsum(0) - books[:, m.UNITS]
+    words, frame, headers, _ = message
+    headers[:, : m.HEADER] = words[frame[:, m.PART, None] + torch.arange(m.HEADER, device=words.device)]
+    headers[0, m.REFUSED] = headers[:, [m.BAD, m.FULL]].any()
+    headers[:, m.FIRST_SERVED] = headers[:, m.UNITS].cumsum(0) - headers[:, m.UNITS]
 
 
 def pack(maps: BlockMaps, sources: Tensor, bags: Bags, message: Message) -> None:
     """Write each feature into the section of each rank that serves it, if it fits, and count its ids."""
-    if message.books[0, m.BAD]:
+    if message.headers[0, m.BAD]:
         return
     frame, size, bounds = message.frame.tolist(), bags.batch_size, _bounds(bags, len(sources))
     counts, table_rows = [0] * len(frame), sources[:, 0].tolist()
@@ -85,14 +85,14 @@ def pack(maps: BlockMaps, sources: Tensor, bags: Bags, message: Message) -> None
             ids = ids.where((ids >= 0) & (ids < table_rows[feature]), -1)
             at += (last_slot + 1 - first_slot) * size + 1 + before
             _put(message, at, ids, torch.arange(start, end, device=ids.device))
-    message.books[:, maps.kind] = message.books.new_tensor(counts)
+    message.headers[:, maps.kind] = message.headers.new_tensor(counts)
 
 
 def merge(
     kind: int, num_slots: int, senders: range, message: Message, bags: Bags, origins: Tensor | None
 ) -> None:
     """Fill `bags` feature by feature, over all senders' examples. `origins` gets each id's word."""
-    if message.books[0, m.REFUSED]:
+    if message.headers[0, m.REFUSED]:
         return
     lengths, runs = [], []
     for part in message.frame[senders.start : senders.stop].tolist():
@@ -114,13 +114,15 @@ def move(maps: BlockMaps, blocks: Tensor, output: Tensor, back: bool) -> None:
     """Copy the ranks' blocks, which lie end to end, into their columns of `output`, or `back`."""
     size, groups = output.shape[0], maps.groups
     by_group = output.unflatten(1, (-1, maps.align))
-    for own in groups.split(groups[:, 0].unique_consecutive(return_counts=True)[1].tolist()):
-        before, width = own[0, :2].tolist()
-        block = blocks.flatten()[size * before : size * (before + width)].view(size, len(own), maps.align)
+    for block_groups in groups.split(groups[:, 0].unique_consecutive(return_counts=True)[1].tolist()):
+        before, width = block_groups[0, :2].tolist()
+        block = blocks.flatten()[size * before : size * (before + width)].view(
+            size, len(block_groups), maps.align
+        )
         if back:
-            block.copy_(by_group.index_select(1, own[:, 3] // maps.align))
+            block.copy_(by_group.index_select(1, block_groups[:, 3] // maps.align))
         else:
-            by_group.index_copy_(1, own[:, 3].long() // maps.align, block.to(output.dtype))
+            by_group.index_copy_(1, block_groups[:, 3].long() // maps.align, block.to(output.dtype))
 
 
 def _members(maps: RowMaps, bags: Bags) -> Iterator[tuple[int, Source, slice]]:
@@ -141,11 +143,11 @@ def keys_of(maps: RowMaps, bags: Bags) -> tuple[Tensor, Tensor]:
     """
     ranks, offsets = len(maps.rank_keys) - 1, _offsets(bags)
     keys = maps.rank_keys[-1].repeat(len(bags.ids))
-    own_bags = torch.searchsorted(
+    id_bags = torch.searchsorted(
         offsets[1:-1].long(), torch.arange(len(keys), device=keys.device), right=True
     )
-    for _, source, own in _members(maps, bags):
-        ids = bags.ids[own].long()
+    for _, source, id_range in _members(maps, bags):
+        ids = bags.ids[id_range].long()
         rank, row = _shard_and_row(source, ids, ranks)
         key, used = (
             rank * maps.span + source.first_key,
@@ -153,47 +155,51 @@ def keys_of(maps: RowMaps, bags: Bags) -> tuple[Tensor, Tensor]:
         )
         shared = bool(source.shareable) and bags.per_sample_weights is None
         if shared and offsets[-1] >= len(offsets) and MODES[source.mode] != "max":
-            rows, sums = (len(each[used].unique()) for each in (ids, own_bags[own] * ranks + rank))
+            rows, sums = (len(each[used].unique()) for each in (ids, id_bags[id_range] * ranks + rank))
             shared = m.shared_requests(int(used.sum()), rows) <= sums
-        keys[own] = (key + (row + 1) * shared).where(used, ranks * maps.span)
-    return keys, own_bags.int()
+        keys[id_range] = (key + (row + 1) * shared).where(used, ranks * maps.span)
+    return keys, id_bags.int()
 
 
-def ask(maps: RowMaps, bags: Bags, keys: Tensor, asked: Asked, message: Message, fixed: bool) -> None:
-    """Write the requests for the sorted `keys` that fit, count all, and fill `asked.places`."""
-    if message.books[0, m.BAD]:
+def write_requests(
+    maps: RowMaps, bags: Bags, keys: Tensor, request_map: RequestMap, message: Message, fixed: bool
+) -> None:
+    """Write the requests for the sorted `keys` that fit, count all, and fill `request_map.places`."""
+    if message.headers[0, m.BAD]:
         return
     bounds, rows = torch.searchsorted(keys, maps.rank_keys).tolist(), bags.ids.long().clone()
-    for _, source, own in _members(maps, bags):
-        rows[own] = _shard_and_row(source, rows[own], len(bounds) - 1)[1]
-    keys, order = keys[: bounds[-1]], asked.order[: bounds[-1]].long()
-    bag, index = asked.bags[order], torch.arange(len(keys), device=keys.device)
+    for _, source, id_range in _members(maps, bags):
+        rows[id_range] = _shard_and_row(source, rows[id_range], len(bounds) - 1)[1]
+    keys, order = keys[: bounds[-1]], request_map.order[: bounds[-1]].long()
+    bag, index = request_map.bags[order], torch.arange(len(keys), device=keys.device)
 
-    def about(field: str) -> Tensor:
+    def source_field(field: str) -> Tensor:
         return maps.sources[:, Source._fields.index(field)][bag // bags.batch_size]
 
-    shared = keys % maps.span != about("first_key")
+    shared = keys % maps.span != source_field("first_key")
     cut = torch.where(shared, index % m.MOST_SHARERS == 0, bag != bag.roll(1))
-    cut |= ~shared & (about("mode") == MODES.index("max"))
+    cut |= ~shared & (source_field("mode") == MODES.index("max"))
     leads = cut | (keys != keys.roll(1)) | (index == 0)
-    units, tables, sent = about("dim") // maps.unit, about("table"), leads | ~shared
+    units, tables, sent = source_field("dim") // maps.unit, source_field("table"), leads | ~shared
     places = (units * leads).cumsum(0) - units
-    asked.places.fill_(m.UNUSED)[order] = places.where(shared | leads, m.FOLLOWS).to(asked.places.dtype)
+    request_map.places.fill_(m.UNUSED)[order] = places.where(shared | leads, m.FOLLOWS).to(
+        request_map.places.dtype
+    )
     for rank, (part, span) in enumerate(zip(message.frame.tolist(), pairwise(bounds), strict=True)):
-        own = slice(*span)
-        first, positions = leads[own], order[own][sent[own]]
-        counts = [len(positions), int(first.sum()), int(units[own][first].sum())]
-        message.books[rank, m.ROWS : m.COUNTS] = message.books.new_tensor(counts)
+        id_range = slice(*span)
+        first, positions = leads[id_range], order[id_range][sent[id_range]]
+        counts = [len(positions), int(first.sum()), int(units[id_range][first].sum())]
+        message.headers[rank, m.ROWS : m.COUNTS] = message.headers.new_tensor(counts)
         at, room = part[m.SECTIONS + m.ROWS], part[m.REQUESTS]
         if counts[0] <= part[m.ROWS] and 0 < counts[1] <= room:
-            requests = [sent[own].cumsum(0) - 1, places[own] - places[span[0]], tables[own]]
+            requests = [sent[id_range].cumsum(0) - 1, places[id_range] - places[span[0]], tables[id_range]]
             message.words[at : at + 3 * room].view(3, room)[:, : counts[1]] = torch.stack(requests)[:, first]
             _put(message, at + 3 * room, rows[positions], positions)
 
 
 def _arrived(message: Message) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
     """For each sender: the words of its ids, and for each request its number of ids, place and table."""
-    for part, header in zip(message.frame.tolist(), message.books.tolist(), strict=True):
+    for part, header in zip(message.frame.tolist(), message.headers.tolist(), strict=True):
         at, room, count = part[m.SECTIONS + m.ROWS], part[m.REQUESTS], header[m.ROWS]
         starts, places, tables = (
             message.words[at : at + 3 * room].view(3, room)[:, : header[m.REQUESTS]].long()
@@ -204,17 +210,17 @@ def _arrived(message: Message) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]
 
 def trace_requests(layout: Layout, message: Message, trace: Trace, origins: Tensor | None) -> None:
     """Fill `trace`, which has equal room for each sender's ids. `origins` gets each id's word."""
-    if message.books[0, m.REFUSED]:
+    if message.headers[0, m.REFUSED]:
         return
     room, first_keys = len(trace.keys) // len(message.frame), trace.bags.new_tensor(layout.first_keys)
     trace.keys.fill_(layout.num_keys)
     trace.bags.zero_()
     for sender, (words, lengths, places, tables) in enumerate(_arrived(message)):
-        own = slice(sender * room, sender * room + len(words))
-        trace.keys[own] = first_keys[tables].repeat_interleave(lengths) + message.words[words]
-        trace.bags[own] = (places * len(layout.tables) + tables).repeat_interleave(lengths)
+        id_range = slice(sender * room, sender * room + len(words))
+        trace.keys[id_range] = first_keys[tables].repeat_interleave(lengths) + message.words[words]
+        trace.bags[id_range] = (places * len(layout.tables) + tables).repeat_interleave(lengths)
         if origins is not None:
-            origins[own] = words
+            origins[id_range] = words
 
 
 def units_of(places: Tensor, dim: int, vectors: Tensor) -> Tensor:
@@ -240,27 +246,29 @@ def serve(
     ]
     bounds = torch.searchsorted(tables, torch.arange(len(weights) + 1, device=tables.device)).tolist()
     for weight, (first, last) in zip(weights, pairwise(bounds), strict=True):
-        own, starts = words[offsets[first] : offsets[last]], offsets[first:last] - offsets[first]
-        sums = sum_bags(weight, message.words[own].long(), starts, None if scales is None else scales[own])
+        table_words, starts = words[offsets[first] : offsets[last]], offsets[first:last] - offsets[first]
+        sums = sum_bags(
+            weight, message.words[table_words].long(), starts, None if scales is None else scales[table_words]
+        )
         units = units_of(places[by_table[first:last]], weight.shape[1], vectors)
         vectors.index_copy_(0, units, sums.view(-1, vectors.shape[1]).to(vectors.dtype))
 
 
 def combine(
-    maps: RowMaps, bags: Bags, asked: Asked, books: Tensor, vectors: Tensor, results: Results
+    maps: RowMaps, bags: Bags, request_map: RequestMap, headers: Tensor, vectors: Tensor, results: Results
 ) -> None:
-    """Pool the answers into the output. Counts get what each bag is divided by, winners the maxima's ids."""
+    """Pool the served vectors. Counts get what each bag is divided by, and winners the maxima's ids."""
     (output, counts, winners), size = results, bags.batch_size
-    for feature, source, own in _members(maps, bags):
-        places, columns = asked.places[own], slice(source.column, source.column + source.dim)
-        offsets = _offsets(bags)[feature * size : (feature + 1) * size + 1] - own.start
+    for feature, source, id_range in _members(maps, bags):
+        places, columns = request_map.places[id_range], slice(source.column, source.column + source.dim)
+        offsets = _offsets(bags)[feature * size : (feature + 1) * size + 1] - id_range.start
         positions = (places > m.FOLLOWS).nonzero()[:, 0]
         values = vectors[units_of(places[positions], source.dim, vectors)].view(-1, source.dim)
         rows, starts = torch.arange(len(values), device=values.device), torch.searchsorted(positions, offsets)
         if MODES[source.mode] == "max":
             assert winners is not None
             pooled, won = max_bags(values, rows, starts, None)
-            winners[:, columns] = F.pad(positions + own.start, (0, 1), value=-1)[won]
+            winners[:, columns] = F.pad(positions + id_range.start, (0, 1), value=-1)[won]
         else:
             pooled = sum_bags(values, rows, starts[:-1], None)
         if counts is not None:
@@ -272,20 +280,22 @@ def combine(
 
 
 def spread_gradient(
-    maps: RowMaps, asked: Asked, books: Tensor, requests: int, vectors: Tensor, results: Results
+    maps: RowMaps, request_map: RequestMap, headers: Tensor, requests: int, vectors: Tensor, results: Results
 ) -> None:
     """The backward of `combine`: fill `vectors` from the output's gradient, for up to so many `requests`."""
     gradient, counts, winners = results
     sums, size = torch.zeros_like(vectors, dtype=compute_dtype(vectors.dtype)), len(gradient)
-    answered, sources = (asked.places > m.FOLLOWS).nonzero()[:, 0], maps.sources.tolist()
-    features = asked.bags[answered] // size
+    served, sources = (request_map.places > m.FOLLOWS).nonzero()[:, 0], maps.sources.tolist()
+    features = request_map.bags[served] // size
     for feature in maps.members.tolist():
-        source, positions = Source(*sources[feature]), answered[features == feature]
-        bag, columns = asked.bags[positions], slice(source.column, source.column + source.dim)
+        source, positions = Source(*sources[feature]), served[features == feature]
+        bag, columns = request_map.bags[positions], slice(source.column, source.column + source.dim)
         terms = gradient[bag - feature * size, columns].to(sums.dtype)
         if winners is not None and MODES[source.mode] == "max":
             terms = terms.where(winners[bag - feature * size, columns] == positions[:, None], 0)
         if counts is not None:
             terms /= counts[bag, None]
-        sums.index_add_(0, units_of(asked.places[positions], source.dim, sums), terms.view(-1, maps.unit))
+        sums.index_add_(
+            0, units_of(request_map.places[positions], source.dim, sums), terms.view(-1, maps.unit)
+        )
     vectors.copy_(sums)

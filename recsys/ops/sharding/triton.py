@@ -4,16 +4,26 @@ from typing import Any
 
 from recsys.kernels.sharding import partials, requests
 from recsys.kernels.sharding.blocks import merge, move, pack
-from recsys.kernels.sharding.headers import check, seal, unseal
+from recsys.kernels.sharding.headers import check, read_headers, write_headers
 from recsys.kernels.sharding.messages import Message
 from recsys.kernels.sharding.partials import combine, spread_gradient
-from recsys.kernels.sharding.requests import ask, keys_of
+from recsys.kernels.sharding.requests import keys_of, write_requests
 from recsys.ops.embedding.triton import geometry_of
 from recsys.ops.layout import Layout
 
 __all__ = [
-    "ask", "check", "combine", "keys_of", "merge", "move", "pack", "seal", "serve", "spread_gradient",
-    "trace_requests", "unseal",
+    "check",
+    "combine",
+    "keys_of",
+    "merge",
+    "move",
+    "pack",
+    "read_headers",
+    "serve",
+    "spread_gradient",
+    "trace_requests",
+    "write_headers",
+    "write_requests",
 ]  # fmt: skip
 
 
