@@ -1,20 +1,25 @@
-"""The contenders for raw ids and for host tables. Their batches are fresh, so new ids keep arriving."""
+"""Time raw-id tables and host tables beside FBGEMM, on fresh batches, so that new ids keep arriving."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
+from itertools import chain, count, product
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from bench.lookups import LEARNING_RATE, Job, fbgemm_tables
-from bench.workloads import Workload
+from benchmarks import runner, timing
+from benchmarks.embedding import fbgemm_tables
+from benchmarks.runner import Result, Row
+from benchmarks.workloads import LEARNING_RATE, MAIN, Job, Workload, scaled_down
 from recsys import JaggedBatch, TableSpec
-from recsys.distributed import plan_sharding
 from recsys.layers import EmbeddingBagCollection
 from recsys.optim import RowWiseAdagrad
 
 CACHE_FRACTION = 0.1
+TIMED_BATCHES = 170  # More than a measurement takes after the warm-up.
 
 
 class Entry(NamedTuple):
@@ -24,10 +29,7 @@ class Entry(NamedTuple):
 
 
 def cached_specs(workload: Workload) -> Sequence[TableSpec]:
-    specs = workload.specs()
-    bag_sizes = {spec.name: size for spec, size in zip(specs, workload.bags, strict=True)}
-    options: Any = {"batch_size": workload.batch_size, "bag_sizes": bag_sizes, "optimizer": "rowwise_adagrad"}
-    return plan_sharding(specs, world_size=1, cache_fraction=CACHE_FRACTION, **options).specs
+    return workload.plan(1, cache_fraction=CACHE_FRACTION).specs
 
 
 def _as_raw(job: Job) -> list[JaggedBatch]:
@@ -70,12 +72,10 @@ def _step(
     return Entry(step, tables)
 
 
-def replayed_step(job: Job, specs: Sequence[TableSpec]) -> Entry:
+def graphed_step(job: Job, specs: Sequence[TableSpec]) -> Entry:
     """As the trainer takes it: two graphs in turn, with each batch copied in and prefetched on a stream."""
-    stream, buffers = (
-        torch.cuda.Stream(),
-        [batch.with_capacity(len(batch.values)) for batch in job.batches[:2]],
-    )
+    stream = torch.cuda.Stream()
+    buffers = [batch.with_capacity(len(batch.values)) for batch in job.batches[:2]]
     step, tables, _ = _step(job, specs, buffers)
     assert tables is not None
     graphs, used = [torch.cuda.CUDAGraph() for _ in buffers], [torch.cuda.Event() for _ in buffers]
@@ -143,7 +143,69 @@ CASES: dict[str, dict[str, Callable[[Job], Entry]]] = {
     "cached": {
         "recsys": lambda job: _step(job, cached_specs(job.workload), job.batches, prefetch=True),
         "recsys-unprefetched": lambda job: _step(job, cached_specs(job.workload), job.batches),
-        "recsys-graph": lambda job: replayed_step(job, cached_specs(job.workload)),
+        "recsys-graph": lambda job: graphed_step(job, cached_specs(job.workload)),
         "fbgemm": partial(fbgemm, cached=True),
     },
 }
+
+
+def _rows_moved(tables: EmbeddingBagCollection | None) -> Tensor:
+    """The rows that have been admitted or fetched so far, and those that have been evicted."""
+    counters = [] if tables is None else [tables.counters(spec.name) for spec in tables.specs]
+    return torch.tensor([list(own.values())[1:] for own in counters if own] or [[0, 0]]).sum(0)
+
+
+def _time(job: Job, contender: str, warm_up: int, profiled: bool) -> tuple[Row, Tensor | None]:
+    """Also returns what the tables then give for the first batch, if they are ours and take plain ids."""
+    baseline = timing.free_memory(job.device)
+    entry, turns = CASES[job.case][contender](job), count()
+
+    def call(_: int) -> None:
+        entry.call(next(turns))
+
+    for index in range(warm_up):
+        call(index)
+    before = _rows_moved(entry.tables)
+    row = timing.measure(call, job.device, profiled=profiled, warm=True, baseline=baseline)
+    if profiled or entry.tables is None:
+        return row, None
+    steps = next(turns) - warm_up
+    row["new_rows"], row["evicted_rows"] = ((_rows_moved(entry.tables) - before) / steps).tolist()
+    with torch.no_grad():
+        return row, entry.tables.eval()(job.batches[0]) if job.case in ("plain", "cached") else None
+
+
+def measure(
+    workloads: dict[str, Workload], wanted: list[tuple[str, str]], device: torch.device, warm_up: int
+) -> Iterator[Result]:
+    for profiled, (name, workload) in product(runner.passes(device), workloads.items()):
+        batches, outputs = workload.batches(device, count=warm_up + TIMED_BATCHES), []
+        for case, contender in wanted:
+            if profiled and case == "cached":
+                continue  # A cache's kernels wait for the bus, and overlap.
+            figures, output = _time(Job(case, workload, batches, device), contender, warm_up, profiled)
+            if output is not None:
+                outputs.append(output)
+                assert torch.equal(output, outputs[0]), f"{contender} differs on {name} {case}"
+            yield {"workload": name, "case": case, "contender": contender}, figures
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = runner.Parser(__doc__)
+    parser.add_choices("--workloads", ["onehot", "multihot"])
+    parser.add_choices("--cases", CASES)
+    parser.add_choices("--contenders", chain(*CASES.values()))
+    parser.add_argument("--warm-up", type=int, default=300, help="steps before the clock starts")
+    options = parser.parse_args(arguments)
+
+    workloads, note = {name: MAIN[name] for name in options.workloads}, ""
+    contenders = set(options.contenders) - (set() if find_spec("fbgemm_gpu") else {"fbgemm"})
+    if options.device.type == "cpu":
+        workloads, note = scaled_down(workloads, 20_000, 16)
+        contenders -= {"fbgemm", "recsys-graph"}
+    wanted = [(case, own) for case in options.cases for own in CASES[case] if own in contenders]
+    runner.report(measure(workloads, wanted, options.device, options.warm_up), options, note)
+
+
+if __name__ == "__main__":
+    main()

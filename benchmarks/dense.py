@@ -1,16 +1,15 @@
-"""Time target attention on jagged lists beside compiled PyTorch on padded ones. See docs/performance.md."""
+"""Time target attention on jagged lists beside compiled PyTorch on padded ones."""
 
-import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
-from tabulate import tabulate
 from torch import Tensor
 
-from bench import timing
-from bench.workloads import NUM_BATCHES
+from benchmarks import runner, timing
+from benchmarks.runner import Options, Result
+from benchmarks.workloads import NUM_BATCHES
 from recsys.models import TargetAttention
 
 Attend = Callable[..., Tensor]
@@ -25,7 +24,7 @@ def on_padded(module: TargetAttention, query: Tensor, keys: Tensor, present: Ten
     return ((scores.softmax(1) * present)[:, :, None] * keys).sum(1)
 
 
-def draw_inputs(options: Any, seed: int, padded: bool) -> tuple[Tensor, Tensor, Tensor]:
+def draw_inputs(options: Options, seed: int, padded: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Lengths are log-normal, and the first is the longest. Padded keys have a mask in place of offsets."""
     torch.manual_seed(seed)
     with options.device:
@@ -40,7 +39,9 @@ def draw_inputs(options: Any, seed: int, padded: bool) -> tuple[Tensor, Tensor, 
     return query.requires_grad_(), keys.requires_grad_(), bounds
 
 
-def both_passes(module: TargetAttention, attend: Attend, options: Any, padded: bool) -> Callable[[int], Any]:
+def both_passes(
+    module: TargetAttention, attend: Attend, options: Options, padded: bool
+) -> Callable[[int], Any]:
     inputs = [draw_inputs(options, seed, padded) for seed in range(NUM_BATCHES)]
 
     def call(index: int) -> list[Tensor]:
@@ -53,37 +54,35 @@ def both_passes(module: TargetAttention, attend: Attend, options: Any, padded: b
     return call
 
 
-def peak_mib(call: timing.Call) -> float:
-    """Beyond the inputs."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    call(0)
-    return (torch.cuda.max_memory_allocated() - before) / 2**20
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in (("batch", 8192), ("mean", 50), ("longest", 1000), ("dim", 64), ("hidden", 32)):
-        parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--fp32", action="store_true", help="without autocast to bf16")
-    parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
-    options = parser.parse_args()
-
+def measure(options: Options) -> Iterator[Result]:
+    """The peak memory leaves out the inputs."""
     torch.manual_seed(0)
     module = TargetAttention(options.dim, options.hidden).to(options.device)
     calls = {
-        "recsys, jagged": both_passes(module, module, options, padded=False),
-        "torch.compile, padded": both_passes(
-            module, torch.compile(partial(on_padded, module)), options, True
-        ),
+        "recsys": both_passes(module, module, options, padded=False),
+        "pytorch-padded": both_passes(module, torch.compile(partial(on_padded, module)), options, True),
     }
     for ours, theirs in zip(*(call(0) for call in calls.values()), strict=True):
         if not (error := (ours - theirs).norm() / theirs.norm()) < (0.005 if options.fp32 else 0.1):
             raise SystemExit(f"the two differ by {error:.2g}")
-    rows = [{"": name, "Wall µs": timing.wall_time(call, options.device)} for name, call in calls.items()]
-    for row, call in zip(rows, calls.values(), strict=True) if options.device.type == "cuda" else ():
-        row |= {"GPU µs": sum(timing.kernel_times(call, options.device).values()), "Peak MiB": peak_mib(call)}
-    print(tabulate(rows, headers="keys", tablefmt="github", floatfmt=",.0f"))
+    for profiled in runner.passes(options.device):
+        for contender, call in calls.items():
+            inputs = torch.cuda.memory_allocated(options.device) if options.device.type == "cuda" else 0
+            case = {
+                "workload": "attention",
+                "case": "fp32" if options.fp32 else "bf16",
+                "contender": contender,
+            }
+            yield case, timing.measure(call, options.device, profiled=profiled, baseline=inputs)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = runner.Parser(__doc__)
+    for name, default in (("batch", 8192), ("mean", 50), ("longest", 1000), ("dim", 64), ("hidden", 32)):
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--fp32", action="store_true", help="without autocast to bf16")
+    options = parser.parse_args(arguments)
+    runner.report(measure(options), options)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,18 @@
 """The tables and batches that are measured, and the fewest bytes that each case must move."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from recsys import JaggedBatch, TableSpec
+from recsys.distributed import Plan, plan_sharding
+from recsys.layers import EmbeddingBagCollection
 
 NUM_BATCHES = 8
+LEARNING_RATE, EPS = 0.01, 1e-8
 
 # fmt: off
 # Criteo Kaggle's cardinalities; those of MLPerf's DLRM-DCNv2, capped at 10 million; its bag sizes.
@@ -56,6 +60,19 @@ class Workload:
             for index, rows in enumerate(self.rows)
         ]
 
+    def plan(self, ranks: int, **options: Any) -> Plan:
+        """The workload's batch is that of one rank."""
+        specs = self.specs()
+        return plan_sharding(
+            specs,
+            world_size=ranks,
+            batch_size=ranks * self.batch_size,
+            bag_sizes={spec.name: size for spec, size in zip(specs, self.bags, strict=True)},
+            dtype=self.dtype,
+            optimizer=self.optimizer,
+            **options,
+        )
+
     def capped(self, rows: int, batch_size: int | None = None) -> Self:
         batch_size = min(self.batch_size, batch_size or self.batch_size)
         return replace(self, rows=tuple(min(own, rows) for own in self.rows), batch_size=batch_size)
@@ -102,6 +119,40 @@ class Workload:
             "int8": one_pass + distinct * (self.dim + 8),
             "int4": one_pass + distinct * (self.dim // 2 + 4),
         }.get(case)
+
+
+def scaled_down(
+    workloads: dict[str, Workload], rows: int, batch_size: int
+) -> tuple[dict[str, Workload], str]:
+    """The workloads for a CPU, and a note that says so."""
+    note = f"Scaled down to at most {rows:,} rows a table and batches of {batch_size}."
+    return {name: workload.capped(rows, batch_size) for name, workload in workloads.items()}, note
+
+
+class Job(NamedTuple):
+    case: str
+    workload: Workload
+    batches: list[JaggedBatch]
+    device: torch.device
+
+    @property
+    def table_dtype(self) -> torch.dtype:
+        """Outputs and their gradients are fp32 either way."""
+        return torch.float16 if self.case.endswith("fp16") else torch.float32
+
+    def our_tables(self, **options: Any) -> EmbeddingBagCollection:
+        with torch.device("meta"):
+            tables = EmbeddingBagCollection(self.workload.specs(), **options)
+        for index, weight in enumerate(tables.to_empty(device=self.device).parameters()):
+            self.workload.fill(weight, index)
+        return tables
+
+
+class Entry(NamedTuple):
+    """A contender that is ready for a job."""
+
+    call: Callable[[int], object]  # what is timed, given the number of a batch
+    result: Callable[[], Tensor] | None  # what contenders must agree on; None if this one does other work
 
 
 _MLPERF_TOWER = Tower((512, 256, 128), (1024, 1024, 512, 256))

@@ -1,8 +1,5 @@
 """Time raw Criteo text to a ready cache, beside `datasets`' CSV loader parsing the same file.
 
-    python scripts/benchmark_data.py --rows 1000000 10000000
-    python scripts/benchmark_data.py --rows 1000000 10000000 --histories
-
 With --histories, it times a shuffled Parquet log to a cache that has each user's last 50 clicks, and then
 also rates by user and by item. A user has 100 rows on average, and one of them may have a tenth of all.
 
@@ -10,14 +7,11 @@ Rows are generated, and every file is removed afterwards. Each case runs in a fr
 starts after the imports. Memory is read from /proc, so this needs Linux.
 """
 
-import argparse
-import multiprocessing
 import re
 import tempfile
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
 from itertools import product
@@ -29,6 +23,8 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
+from benchmarks import runner
+from benchmarks.runner import Options, Result, Row
 from recsys.config.dataset import HistorySettings, RateSettings
 from recsys.data import DatasetConfig, Loader, prepare
 from recsys.data.schema import CRITEO
@@ -67,7 +63,7 @@ def build_histories(path: Path, cache: str, *, rates: tuple[str, ...]) -> Callab
         labels=["click", "like"],
         time="time",
         time_unit="ms",
-        split="time",
+        lag_seconds=0,  # So that a row sees all earlier events.
         histories={"clicked": HistorySettings(of="item", by="user", where="click", length=50)},
         rates={key: RateSettings(by=key) for key in rates},
     )
@@ -116,54 +112,54 @@ HISTORY_GROUPS: list[dict[str, Case]] = [
     {"history and two rates": partial(build_histories, rates=("user", "item"))},
 ]
 LOGS: dict[str, Callable[[Path, int], None]] = {
-    ", even users": partial(write_log, heavy_share=0),
-    ", one user has a tenth": partial(write_log, heavy_share=0.1),
+    "even users": partial(write_log, heavy_share=0),
+    "one user has a tenth": partial(write_log, heavy_share=0.1),
 }
 
 
-def measure(case: Case, path: Path, cache: str) -> tuple[float, float, int, int]:
-    """Wall seconds, CPU seconds over all threads, and peak bytes: anonymous, and with the mapped files."""
-    work, finished, peak = case(path, cache), threading.Event(), 0
+def _gigabytes(field: str) -> float:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1e9
+
+
+def _time(case: Case, path: Path, cache: str) -> Row:
+    """CPU time is over all threads. The resident peak includes the mapped files."""
+    work, finished, peak = case(path, cache), threading.Event(), 0.0
 
     def watch_memory() -> None:
         nonlocal peak
         while not finished.wait(0.02):
-            kibibytes = re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-            peak = max(peak, 1024 * int(kibibytes))
+            peak = max(peak, _gigabytes("RssAnon"))
 
     threading.Thread(target=watch_memory, daemon=True).start()
     wall, cpu = time.perf_counter(), time.process_time()
     work()
     finished.set()
-    resident = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-    return time.perf_counter() - wall, time.process_time() - cpu, peak, resident
+    seconds = {"wall_s": time.perf_counter() - wall, "cpu_s": time.process_time() - cpu}
+    return seconds | {"anonymous_gb": peak, "resident_gb": _gigabytes("VmHWM")}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--rows", type=int, nargs="+", default=[1_000_000])
-    parser.add_argument("--histories", action="store_true", help="time histories and rates instead")
-    parser.add_argument("--scratch", help="where to write; needs about 0.8 GB for each million rows")
-    arguments = parser.parse_args()
-    if min(arguments.rows) < 10:
-        parser.error("--rows must be at least 10")
-
-    print("| Rows | Case | Wall s | CPU s | Rows/s | Anonymous GB | Resident GB |")
-    print("|---:|---|---:|---:|---:|---:|---:|")
-    logs, groups = (LOGS, HISTORY_GROUPS) if arguments.histories else ({"": write_rows}, GROUPS)
-    spawn = multiprocessing.get_context("spawn")
-    for (log, write), rows in product(logs.items(), arguments.rows):
-        with tempfile.TemporaryDirectory(dir=arguments.scratch) as folder:
-            path = Path(folder, "rows")
-            write(path, rows)
+def measure(options: Options) -> Iterator[Result]:
+    logs, groups = (LOGS, HISTORY_GROUPS) if options.histories else ({"criteo": write_rows}, GROUPS)
+    for (log, write), rows in product(logs.items(), options.rows):
+        with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
+            write(path := Path(folder, "rows"), rows)
             for group in groups:
                 with tempfile.TemporaryDirectory(dir=folder) as cache:
                     for name, case in group.items():
-                        with ProcessPoolExecutor(1, spawn) as process:
-                            wall, cpu, *peaks = process.submit(measure, case, path, cache).result()
-                        figures = f"{wall:.2f} | {cpu:.2f} | {rows / wall:,.0f}"
-                        memory = " | ".join(f"{peak / 1e9:.2f}" for peak in peaks)
-                        print(f"| {rows:,} | {name}{log} | {figures} | {memory} |", flush=True)
+                        figures = runner.in_new_process(_time, case, path, cache)
+                        figures["rows_per_s"] = rows / figures["wall_s"]
+                        yield {"log": log, "rows": rows, "case": name}, figures
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = runner.Parser(__doc__, device=False)
+    parser.add_argument("--rows", type=int, nargs="+", default=[1_000_000])
+    parser.add_argument("--histories", action="store_true", help="time histories and rates instead")
+    parser.add_argument("--scratch", help="where to write; needs about 0.8 GB for each million rows")
+    options = parser.parse_args(arguments)
+    if min(options.rows) < 10:
+        parser.error("--rows must be at least 10")
+    runner.report(measure(options), options)
 
 
 if __name__ == "__main__":

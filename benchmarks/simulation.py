@@ -1,17 +1,24 @@
-"""One rank's share of a step on many, with the other ranks' messages prepared beforehand."""
+"""Project a sharded step on many ranks from one rank's share of it, which is timed on one device.
 
+The other ranks' messages are prepared beforehand.
+"""
+
+import gc
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import product
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 from torch import Tensor
 
-from bench import sharding
-from bench.timing import Call
-from bench.workloads import Workload
+from benchmarks import runner, sharding, timing
+from benchmarks.runner import Options, Result, Row
+from benchmarks.timing import Call
+from benchmarks.workloads import Workload
 from recsys import JaggedBatch
 from recsys.distributed import Plan, costs
 from recsys.distributed.ranks import Ranks
@@ -25,7 +32,7 @@ class Network(NamedTuple):
 
 
 # Assumed, not measured: 80% of an H100's 450 GB/s of NVLink, and of one 400 Gb/s adapter for each GPU.
-NETWORKS = {"NVLink": Network(360e3, 15), "InfiniBand": Network(40e3, 40)}
+NETWORKS = {"nvlink": Network(360e3, 15), "infiniband": Network(40e3, 40)}
 
 
 class ThreadRanks(Ranks):
@@ -36,13 +43,8 @@ class ThreadRanks(Ranks):
     """
 
     def __init__(self, rank: int, barrier: threading.Barrier, board: list[Any], turn: threading.Lock) -> None:
-        self.rank, self.size, self._barrier, self._board, self.turn = (
-            rank,
-            barrier.parties,
-            barrier,
-            board,
-            turn,
-        )
+        self.rank, self.size = rank, barrier.parties
+        self._barrier, self._board, self.turn = barrier, board, turn
         self.traffic: list[tuple[float, float]] = []
         self.alone = True  # while it is built or timed, no other thread answers
         self.prepared: Tensor | None = None  # the ids that arrive next
@@ -138,6 +140,35 @@ def share_of_a_step(
     return step, own.traffic
 
 
-def on_the_wire(traffic: Sequence[tuple[float, float]], network: Network) -> float:
-    """Microseconds, with no overlap between collectives."""
-    return sum(network.latency_us + max(sizes) / network.bytes_per_us for sizes in traffic)
+def _project(workload: Workload, kind: str, ranks: int, options: Options) -> Row:
+    workload = replace(workload, batch_size=max(options.batch_size // ranks, 1))
+    plan = sharding.plan_for(workload, kind, ranks)
+    step, traffic = share_of_a_step(workload, plan, options.device, message_dtype=options.message_dtype)
+    row = {"sent_mb": sum(sent for sent, _ in traffic) / 1e6, "planned_mean_mb": plan.bytes_per_step / 1e6}
+    if options.device.type == "cuda":
+        row |= timing.measure(step, options.device, profiled=True, apart="nccl")
+        for name, network in NETWORKS.items():
+            # No collective overlaps another.
+            in_transit = sum(network.latency_us + max(sizes) / network.bytes_per_us for sizes in traffic)
+            row[f"projected_{name}_us"] = row["gpu_us"] + in_transit
+    return row
+
+
+def measure(workloads: dict[str, Workload], options: Options) -> Iterator[Result]:
+    for ranks, name, kind in product(options.ranks, workloads, options.shardings):
+        case = {"workload": name, "sharding": kind, "ranks": ranks}
+        yield case, _project(workloads[name], kind, ranks, options)
+        gc.collect()
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = runner.Parser(__doc__)
+    parser.add_argument("--ranks", nargs="+", type=int, default=[8, 64])
+    parser.add_argument("--batch-size", type=int, default=65536, help="over all ranks")
+    options, workloads, note = sharding.parse(parser, arguments)
+    note = note and "The tables are scaled down."
+    runner.report(measure(workloads, options), options, note)
+
+
+if __name__ == "__main__":
+    main()
