@@ -23,7 +23,7 @@ from recsys.data.schema import listed
 from recsys.data.sources.memory import as_tables, is_path
 from recsys.devices import Device, choose_device, plain_modes
 from recsys.inference.admitted import with_vocabularies
-from recsys.inference.replay import BATCH_SIZES
+from recsys.inference.request_graphs import BATCH_SIZES
 from recsys.inference.scoring import RequestScorer
 from recsys.models import ClickModel, NamedTower
 from recsys.models.description import ModelDescription

@@ -13,7 +13,7 @@ from recsys.data.features.request import EncodedRequest
 from recsys.devices import plain_modes
 from recsys.inference.folding import FEWEST_ROWS, FoldedDLRM
 from recsys.inference.lookup import HostLookup
-from recsys.inference.replay import BATCH_SIZES, Replays
+from recsys.inference.request_graphs import BATCH_SIZES, RequestGraphs
 from recsys.jagged import JaggedBatch
 from recsys.layers import EmbeddingBagCollection
 from recsys.models import DLRM, ClickModel
@@ -33,7 +33,9 @@ class RequestScorer:
             folded = FoldedDLRM(model.tower) if type(model.tower) is DLRM and model.tower.top else None
             self._score = partial(_on_the_host, model, HostLookup(model.tables), folded)
         elif _can_replay(model, device):
-            self._score = Replays(lambda dense, sparse: _predict(model, model(dense, sparse)), layout, device)
+            self._score = RequestGraphs(
+                lambda dense, sparse: _predict(model, model(dense, sparse)), layout, device
+            )
 
     def __call__(self, request: EncodedRequest) -> np.ndarray:
         with torch.inference_mode(), plain_modes():

@@ -1,13 +1,13 @@
 """Prefetching with less of the host's time: batches of one shape are packed and unpacked by CUDA graphs."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from copy import copy
 from weakref import ref
 
 import torch
 from torch import Tensor
 
+from recsys.cuda_graphs import GraphPool
 from recsys.kernels.common.arguments import Bags
 from recsys.layers.lanes import Parcel
 
@@ -15,16 +15,6 @@ from recsys.layers.lanes import Parcel
 MOST_RECORDINGS = 4
 # Recording takes as long as many prefetches, so a shape must first come this often in a row.
 PATIENCE = 8
-
-
-@contextmanager
-def _capturing(graph: torch.cuda.CUDAGraph, pool: object) -> Iterator[None]:
-    # Not `torch.cuda.graph`, which waits for the device and empties the allocator's cache.
-    graph.capture_begin(pool, capture_error_mode="relaxed")  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        graph.capture_end()
 
 
 class Recording:
@@ -39,7 +29,7 @@ class Recording:
 
     def __init__(self) -> None:
         self.shape: object = None
-        self._pool = torch.cuda.graph_pool_handle()
+        self._pool = GraphPool()
         self._lent: Callable[[], Parcel | None] = lambda: None
 
     def is_free(self) -> bool:
@@ -53,23 +43,26 @@ class Recording:
         unpack: Callable[[Parcel, Tensor], None],
     ) -> None:
         assert bags.offsets is not None
-        # The former graphs keep the pool alive until these take it over.
-        graphs, self.shape = (torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()), None
+        self.shape = None
         with torch.inference_mode(False):
             self._ids, self._offsets = torch.empty_like(bags.ids), torch.empty_like(bags.offsets)
-            with _capturing(graphs[0], self._pool):
-                self._parcel = parcel = pack(bags._replace(ids=self._ids, offsets=self._offsets))
+            packing = self._pool.capture(lambda: pack(bags._replace(ids=self._ids, offsets=self._offsets)))
+            parcel = packing.output
             words = parcel.sent.words.new_empty(sum(parcel.capacities.sizes[1]))
             self.books = torch.empty_like(parcel.both_books, device="cpu", pin_memory=True)
-            with _capturing(graphs[1], self._pool):
+
+            def unpack_and_copy() -> None:
                 unpack(parcel, words)
                 self.books.copy_(parcel.both_books, non_blocking=True)
+
+            unpacking = self._pool.capture(unpack_and_copy)
         parcel.bags, parcel.is_reused = parcel.bags._replace(per_sample_weights=None), True
-        self._graphs, self.shape = graphs, shape
+        # Only now, because the former graphs keep the pool alive until these have taken it over.
+        self._graphs, self.shape = (packing, unpacking), shape
 
     def replay(self, bags: Bags, exchange: Callable[..., Tensor]) -> Parcel:
         """The parcel's tensors stay as they are for as long as the result is held."""
-        parcel = copy(self._parcel)
+        parcel = copy(self._graphs[0].output)
         parcel.bags, self._lent = bags, ref(parcel)
         self._ids.copy_(bags.ids)
         self._offsets.copy_(bags.offsets)  # type: ignore[arg-type]

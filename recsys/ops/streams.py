@@ -1,15 +1,12 @@
-"""Work on a second CUDA stream: beside that of the current one, or captured as a graph."""
+"""Work on a second CUDA stream, beside that of the current one."""
 
-import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import Any, Self
+from typing import Self
 
 import torch
-
-from recsys.torch_private import clear_cublas_workspaces
 
 
 @cache
@@ -67,20 +64,3 @@ def sorting_ahead(device: torch.device) -> Iterator[None]:
             yield
         finally:
             sort_stream.reset(token)
-
-
-@contextmanager
-def capturing(graph: torch.cuda.CUDAGraph, pool: Any, stream: torch.cuda.Stream) -> Iterator[None]:
-    """Other threads may go on pinning memory, or answering requests, meanwhile."""
-    # cuBLAS keeps a workspace for each stream and thread. This way the pool holds the only ones.
-    clear_cublas_workspaces()
-    # To free a dead model's graphs or host tables in the middle of a capture would end it.
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-            yield
-    finally:
-        if was_collecting:
-            gc.enable()
-    clear_cublas_workspaces()

@@ -27,8 +27,8 @@ from recsys.ops.dense.towers import hooked
 from recsys.ops.streams import SideStream, sorting_ahead
 from recsys.optim import clip_grad_norm_
 from recsys.torch_private import mark_length_dynamic
+from recsys.training.graphed_step import Batches, GraphedStep
 from recsys.training.optimizers import Optimizers
-from recsys.training.replay import Batches, Replay
 from recsys.training.world import ALONE, World
 
 # Kernels chosen by timing them would round differently from run to run. Padding is then not timed either.
@@ -108,7 +108,7 @@ class TrainStep:
         self._ahead: deque[_Prefetched] = deque(maxlen=2)
         self._usual_rows: float | None = None
         self._usual_loss: Callable[..., Tensor] = self._loss
-        self._replay: Replay | None = None
+        self._graphed: GraphedStep | None = None
 
     def __call__(self, batches: Batches, rows: float) -> Tensor:
         """Accumulate gradients over `batches` and update once. Returns the loss over all ranks, 0-dim.
@@ -124,14 +124,14 @@ class TrainStep:
         if rows != self._usual_rows:
             # An epoch's last step would need a compilation and a capture of its own.
             return self._run(self._on_device(batches), rows, self._loss)
-        if self._replay is not None:
-            return self._replay(batches, rows)
+        if self._graphed is not None:
+            return self._graphed(batches, rows)
         return self._run(self._on_device(batches), rows, self._usual_loss)
 
     def prefetch(self, batches: Batches) -> None:
         """Start to exchange the first ids of the step after the coming one, unless steps are replayed."""
         tables: Any = self.model.tables
-        if self._replay is None and is_sharded(tables):
+        if self._graphed is None and is_sharded(tables):
             moved = self._moved(given := batches[0][0])
             self._ahead.append(_Prefetched(given, moved, self.model.bags(moved.sparse)))
             tables.prefetch(self._ahead[-1].bags)
@@ -146,7 +146,7 @@ class TrainStep:
             self._usual_loss = torch.compile(self._loss, dynamic=False, options=COMPILER_OPTIONS)
         if replayed:
             was_refused = self._was_refused if is_sharded(self.model.tables) else None
-            self._replay = Replay(
+            self._graphed = GraphedStep(
                 partial(self._run, loss_of=self._usual_loss),
                 self.device,
                 was_refused,
@@ -160,12 +160,12 @@ class TrainStep:
         self.model.tables.prefetch(self.model.bags(batch.sparse))
 
     def set_table_rule(self, lr: float, weight_decay: float) -> None:
-        if self.optimizers.set_table_rule(lr, weight_decay) and self._replay is not None:
-            self._replay.forget()
+        if self.optimizers.set_table_rule(lr, weight_decay) and self._graphed is not None:
+            self._graphed.forget()
 
     def drop_graphs(self) -> None:
         """NCCL cannot be closed while a graph holds its collectives."""
-        self._replay = None
+        self._graphed = None
 
     def _was_refused(self) -> bool:
         if refused := self.model.tables.replay_was_refused():  # type: ignore[operator]

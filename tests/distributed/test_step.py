@@ -15,7 +15,7 @@ from recsys.models import DLRM, ClickModel
 from recsys.training.optimizers import Optimizers
 from recsys.training.step import TrainStep, replicate_tower
 from recsys.training.world import World
-from tests.training.test_replay import draw_batch
+from tests.training.test_graphed_step import draw_batch
 
 
 def make_step(device):

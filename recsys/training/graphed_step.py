@@ -3,13 +3,14 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from recsys.cuda_graphs import Graph, GraphPool
 from recsys.data import Batch
 from recsys.ops.faults import refuse
-from recsys.ops.streams import capturing
 
 Batches = Sequence[tuple[Batch, int]]
 # Unused room is sorted like any id, so there is little of it; a batch that needs more causes a new capture.
@@ -21,13 +22,12 @@ class _Slot:
     """Input buffers on the device, and the graph that reads them."""
 
     batches: list[tuple[Batch, int]]
-    graph: torch.cuda.CUDAGraph | None = None
-    loss: Tensor | None = None
+    graph: Graph[Tensor]  # gives the loss
     filled: torch.cuda.Event = field(default_factory=torch.cuda.Event)
     used: torch.cuda.Event = field(default_factory=torch.cuda.Event)
 
 
-class Replay:
+class GraphedStep:
     """Calls `run(batches, rows)`, which must not wait for the device, through two graphs in turn.
 
     Every call is one real step. The first runs eagerly, which compiles the kernels, and so does any that the
@@ -91,11 +91,9 @@ class Replay:
                     self._prefetch(buffer)
         slot.filled.record(self._copies)
         compute.wait_event(slot.filled)
-        assert slot.graph is not None
-        assert slot.loss is not None
-        slot.graph.replay()
+        loss = slot.graph.replay()
         slot.used.record(compute)
-        return slot.loss
+        return loss
 
     def _run_and_capture(self, batches: Batches, rows: float, most_ids: int) -> Tensor:
         if most_ids > self._capacity:
@@ -104,16 +102,12 @@ class Replay:
             self._capacity = most_ids if fixed_sizes else int(most_ids * HEADROOM) + 1
         self.forget()
         room = (self._capacity, self._feature_capacity if self._has_lists else None)
-        slots = [
-            _Slot([(batch.to(self._device).with_capacity(*room), first) for batch, first in batches])
+        buffers = [
+            [(batch.to(self._device).with_capacity(*room), first) for batch, first in batches]
             for _ in range(2)
         ]
-        loss = self._run(slots[0].batches, rows)
-        # The graphs never run at once, so they share their working memory.
-        pool = torch.cuda.graph_pool_handle()
-        for slot in slots:
-            slot.graph = torch.cuda.CUDAGraph()
-            with capturing(slot.graph, pool, self._capturing):
-                slot.loss = self._run(slot.batches, rows)
-        self._slots.extend(slots)
+        loss, pool = self._run(buffers[0], rows), GraphPool(self._capturing)
+        self._slots.extend(
+            [_Slot(inputs, pool.capture(partial(self._run, inputs, rows))) for inputs in buffers]
+        )
         return loss

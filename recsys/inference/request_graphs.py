@@ -3,16 +3,15 @@
 import threading
 from collections.abc import Callable
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from recsys.cuda_graphs import GraphPool
 from recsys.data.features.records import RecordLayout
 from recsys.data.features.request import EncodedRequest
 from recsys.jagged import JaggedBatch
-from recsys.ops.streams import capturing
 
 BATCH_SIZES = (1, 8, 64, 512, 4096)
 _IDS_IN_A_LIST = 64  # A graph has room for this many. Longer lists get another, with four times the room.
@@ -20,11 +19,11 @@ _CAPTURING = threading.Lock()  # A capture begins by waiting for the device, whi
 Run = Callable[[Tensor, JaggedBatch], Tensor]
 
 
-class _Graph:
+class _RequestGraph:
     """For `size` rows, with room for so many ids in each feature of lists. Spare rows have empty bags."""
 
     def __init__(self, layout: RecordLayout, size: int, room: int, stream: torch.cuda.Stream) -> None:
-        self._layout, self._room, self._stream, self._graph = layout, room, stream, torch.cuda.CUDAGraph()
+        self._layout, self._room, self._stream = layout, room, stream
         self._lengths = np.zeros((len(layout.features), size), np.int32)
         ids = size * len(layout.singles) + room * len(layout.bags)
         counts = (size * layout.num_dense, self._lengths.size + 1, ids, ids if layout.weighted else 0)
@@ -33,10 +32,10 @@ class _Graph:
         self._spans = [slice(start, start + count) for start, count in zip(starts, counts, strict=True)]
         self._host = torch.zeros(end, dtype=torch.int32, pin_memory=True)
         self._dense, self._offsets, self._ids, self._weights = (
-            own.numpy() for own in self._parts(self._host)
+            part.numpy() for part in self._parts(self._host)
         )
 
-    def capture(self, run: Run, pool: Any) -> None:
+    def capture(self, run: Run, pool: GraphPool) -> None:
         with torch.cuda.stream(self._stream):
             self._words = self._host.to(self._stream.device)
             dense, offsets, ids, weights = self._parts(self._words)
@@ -49,9 +48,12 @@ class _Graph:
                 feature_capacity=self._room,
             )
             self._output = run(dense, sparse).cpu().pin_memory()  # This also compiles the kernels.
-        with capturing(self._graph, pool, self._stream):
+
+        def with_copies() -> None:
             self._words.copy_(self._host, non_blocking=True)
             self._output.copy_(run(dense, sparse), non_blocking=True)
+
+        self._graph = pool.capture(with_copies)
 
     def __call__(
         self, dense: np.ndarray, ids: np.ndarray, lengths: np.ndarray, weights: np.ndarray | None
@@ -73,14 +75,13 @@ class _Graph:
         return dense, offsets, ids, weights.view(torch.float32)
 
 
-class Replays:
+class RequestGraphs:
     """Graphs of `run`, which must not wait for the device. Each is captured when it is first needed."""
 
     def __init__(self, run: Run, layout: RecordLayout, device: torch.device) -> None:
         self._run, self._layout, self._stream = run, layout, torch.cuda.Stream(device)
-        self._graphs: dict[tuple[int, int], _Graph] = {}
-        # They run one at a time, so they share their working memory.
-        self._pool, self._lock = torch.cuda.graph_pool_handle(), threading.Lock()
+        self._graphs: dict[tuple[int, int], _RequestGraph] = {}
+        self._pool, self._lock = GraphPool(self._stream), threading.Lock()
         self._stream.wait_stream(torch.cuda.current_stream(device))  # On which the weights were copied.
 
     def __call__(self, request: EncodedRequest) -> np.ndarray:
@@ -93,6 +94,7 @@ class Replays:
         with self._lock:
             if (size, room) not in self._graphs:
                 with _CAPTURING:
-                    (graph := _Graph(self._layout, size, room, self._stream)).capture(self._run, self._pool)
+                    graph = _RequestGraph(self._layout, size, room, self._stream)
+                    graph.capture(self._run, self._pool)
                 self._graphs[size, room] = graph
             return self._graphs[size, room](request.dense, ids, lengths, weights)

@@ -1,11 +1,8 @@
-import gc
-
 import pytest
 import torch
 
 from recsys import JaggedBatch
 from recsys.data import Batch
-from recsys.ops.streams import capturing
 from tests.training.test_step import make_step
 
 
@@ -54,19 +51,3 @@ def test_a_bad_id_under_replay_is_reported_and_changes_nothing(gpu):
     with pytest.raises(IndexError, match="'item': id 10"):
         step.model.tables.check_ids()
     torch.testing.assert_close(step.model.state_dict(), before, rtol=0, atol=0)
-
-
-def test_a_graph_that_becomes_garbage_does_not_end_the_capture_of_another(gpu):
-    held, graph, stream = [torch.cuda.CUDAGraph()], torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    with capturing(held[0], None, stream):
-        torch.zeros(1, device=gpu)
-    with capturing(graph, None, stream):
-        garbage = [held.pop()]
-        garbage.append(garbage)
-        del garbage
-        held.extend([] for _ in range(5 * gc.get_threshold()[0]))  # Enough to set off the collector.
-        ones = torch.ones(1, device=gpu)
-    assert gc.isenabled()
-    gc.collect()
-    graph.replay()
-    assert ones.item() == 1
