@@ -22,7 +22,7 @@ from recsys.models.description import name_tower
 from recsys.models.stored import ENCODER_FOLDER, SYNTHETIC
 from recsys.models.tasks import Loss
 from recsys.training.callbacks import Callback
-from recsys.training.origin import Origin
+from recsys.training.warm_start import EarlierRun
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def read_arguments(
 
 def settings_of(request: Request) -> TrainSettings:
     """Checked, and with those of an earlier run underneath, if the request names one."""
-    if origin := Origin.resumed(request.folder("resume"), request.folder("output_dir")):
+    if origin := EarlierRun.resumed(request.folder("resume"), request.folder("output_dir")):
         latest = origin.latest()
         # The config file is the newer of the two: it has what the last resume changed.
         if origin.run is not None and origin.run.config.is_file():
@@ -89,7 +89,7 @@ def settings_of(request: Request) -> TrainSettings:
             stored = latest.settings
         return request.resuming(origin.path, stored, latest.settings if latest else stored)
     if (init_from := request.folder("init_from")) is not None:
-        origin = Origin.find("init_from", init_from)
+        origin = EarlierRun.find("init_from", init_from)
         trained = origin.trained()
         origin_of_rows = trained.manifest.get("data_source"), trained.settings["dataset"]["name"]
         if origin_of_rows == (SYNTHETIC, "criteo_small"):
@@ -103,10 +103,10 @@ def settings_of(request: Request) -> TrainSettings:
 
 def _unread_columns(settings: TrainSettings, names: Sequence[str], also: Sequence[str] = ()) -> set[str]:
     """Those that the settings leave out, and that neither they nor an earlier model need."""
-    config, origin = settings.dataset, Origin.resumed(settings.resume, settings.output_dir)
+    config, origin = settings.dataset, EarlierRun.resumed(settings.resume, settings.output_dir)
     earlier = origin.latest() if origin else None
     if earlier is None and settings.init_from is not None:
-        earlier = Origin.find("init_from", settings.init_from).trained()
+        earlier = EarlierRun.find("init_from", settings.init_from).trained()
     needed = named_columns(config)
     if earlier is not None:
         needed |= {*map(name_key, read_schema(earlier.path / ENCODER_FOLDER).columns)}

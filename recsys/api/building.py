@@ -13,7 +13,7 @@ from recsys.distributed import Plan, plan_sharding
 from recsys.errors import ConfigError
 from recsys.models import Features, NamedTower, Task
 from recsys.models.description import ModelDescription, import_tower
-from recsys.models.front import core_of
+from recsys.models.input_block import core_of
 from recsys.models.tasks import Loss
 from recsys.ops.backends import backend_name
 from recsys.tables import Attended, TableSpec
@@ -33,7 +33,7 @@ def evaluation_batch_size(trainer: TrainerSettings, world: World) -> int:
     return max(trainer.batch_size, MIN_EVALUATION_BATCH_SIZE * world.size)
 
 
-def check_own_tower(model: ModelSettings, *, has_labels: bool) -> None:
+def check_custom_tower(model: ModelSettings, *, has_labels: bool) -> None:
     """What can be told of a user's class before the rows are read."""
     if model._target_ is None:
         return
@@ -84,9 +84,11 @@ def _describe_tasks(
     tasks = []
     for label, given in zip(labels, settings.dataset.labels, strict=True):
         own = settings.task(given)
-        task = Task(label, own.kind, own.weight, own_loss=losses.get(given))
+        task = Task(label, own.kind, own.weight, custom_loss=losses.get(given))
         tasks.append(task.centred(*encoder.label_moments[label]))
-    first, *others = tasks or [Task(encoder.schema.label, own_loss=losses.get(settings.dataset.label or ""))]
+    first, *others = tasks or [
+        Task(encoder.schema.label, custom_loss=losses.get(settings.dataset.label or ""))
+    ]
     return replace(first, negative_rate=rate), *others
 
 
@@ -140,12 +142,12 @@ def _describe_model(
             tasks=_describe_tasks(settings, encoder, losses),
             attended=attended,
         )
-        return description if model._target_ is None else _with_own_tower(description, model, encoder)
+        return description if model._target_ is None else _with_custom_tower(description, model, encoder)
     except ValueError as error:
         raise ConfigError(str(error)) from error
 
 
-def _with_own_tower(
+def _with_custom_tower(
     description: ModelDescription, model: ModelSettings, encoder: FeatureEncoder
 ) -> ModelDescription:
     """With the tables that it asks for. One that breaks the contract is refused before there is a run."""

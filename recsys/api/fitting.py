@@ -11,7 +11,7 @@ import torch
 from recsys.api.arguments import UserCode, read_arguments
 from recsys.api.building import (
     build_step,
-    check_own_tower,
+    check_custom_tower,
     check_padding,
     check_speed_settings,
     evaluation_batch_size,
@@ -34,14 +34,14 @@ from recsys.training.checkpoint.blocks import Block
 from recsys.training.checkpoint.grown import GrownCheckpoint
 from recsys.training.checkpoint.stored import Checkpoint, restore, restore_weights, write_checkpoint
 from recsys.training.loop import Schedule, StoppedError, StopRequest, Trainer
-from recsys.training.origin import Start, choose_start
 from recsys.training.progress import Progress
 from recsys.training.reporting.console import Console
-from recsys.training.reporting.picture import write_picture
+from recsys.training.reporting.plots import write_summary_plot
 from recsys.training.reporting.scalars import TensorBoardLog
 from recsys.training.run_folder import RunFolder
 from recsys.training.step import TrainStep
 from recsys.training.stopping import EarlyStopping, is_finished
+from recsys.training.warm_start import Start, choose_start
 from recsys.training.world import joined_world
 
 
@@ -87,7 +87,7 @@ def train(settings: TrainSettings, code: UserCode, *, verbose: bool) -> Trained:
     """Train, then test and save the model of the epoch that validates best. Every rank calls this."""
     device = choose_device(settings.device)
     with _own_torch_state(device), joined_world(device) as world, ExitStack() as held:
-        check_own_tower(settings.model, has_labels=bool(settings.dataset.labels))
+        check_custom_tower(settings.model, has_labels=bool(settings.dataset.labels))
         check_speed_settings(settings.trainer, device, world)
         with world.together():
             losses = find_losses(settings, code.losses, device)
@@ -220,7 +220,9 @@ class _Job:
             with atomic_path(run.model, update=True) as draft:
                 write_model(draft, MODEL, checkpoint.weights(), description, self.data.encoder.save, source)
             is_log_loss = self.settings.is_log_loss
-            write_picture(run.picture, progress, test, curves, data_source=source, is_log_loss=is_log_loss)
+            write_summary_plot(
+                run.summary_plot, progress, test, curves, data_source=source, is_log_loss=is_log_loss
+            )
             metrics: dict[str, Any] = {
                 "data_source": source,
                 "backend": backend_name(self.step.device),

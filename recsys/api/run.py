@@ -19,13 +19,14 @@ from recsys.config.settings import AUTO
 from recsys.data import DataError, DataWarning, FeatureEncoder, PreparedData, prepare
 from recsys.devices import Device
 from recsys.errors import ConfigError, require
+from recsys.export.artifact import export_model
 from recsys.inference import Predictor, load
-from recsys.inference.export import export_model
 from recsys.inference.importance import permutation_importance
+from recsys.inference.loading import open_model
 from recsys.models.description import name_tower
-from recsys.models.stored import SYNTHETIC, SYNTHETIC_NOTICE
+from recsys.models.stored import MODEL, SYNTHETIC, SYNTHETIC_NOTICE
 from recsys.storage import numbered, write_file
-from recsys.training.reporting.picture import check_chart, write_importance
+from recsys.training.reporting.plots import check_chart, write_importance
 from recsys.training.run_folder import DEFAULT_PARENT, RunFolder
 
 
@@ -156,7 +157,8 @@ def export(run: RunFolder, settings: ExportSettings) -> tuple[Path, dict[str, An
     recorded = run.read_metrics()
     with _export_folder(run, settings) as target:
         find_rows = partial(_find_rows, run, recorded["data_source"])
-        return target, export_model(run.model, target, settings, recorded, find_rows)
+        model, description, encoder, _ = open_model(run.model, MODEL)
+        return target, export_model(model, description, encoder, target, settings, recorded, find_rows)
 
 
 @contextmanager

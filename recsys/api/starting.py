@@ -8,9 +8,9 @@ from recsys.config.settings import TrainSettings
 from recsys.data import PreparedData, prepare
 from recsys.errors import ConfigError, describe_differences
 from recsys.storage import write_text
-from recsys.training.origin import Start
 from recsys.training.run_folder import RunFolder, new_run
 from recsys.training.stopping import is_finished
+from recsys.training.warm_start import Start
 from recsys.training.world import World
 
 
@@ -42,7 +42,7 @@ def open_run(settings: TrainSettings, start: Start, source: str, world: World, l
         run.remove_drafts()
         if not is_finished(start.progress(), settings.trainer):
             run.metrics.unlink(missing_ok=True)
-            run.picture.unlink(missing_ok=True)
+            run.summary_plot.unlink(missing_ok=True)
         write_text(run.config, config_text(settings, source))
         if start.run is None and start.resumes:
             for checkpoint in start.checkpoints():

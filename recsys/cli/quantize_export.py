@@ -49,7 +49,7 @@ def _print_report(report: dict[str, Any]) -> None:
 
 
 def _change(before: dict[str, Any], after: dict[str, Any]) -> str:
-    from recsys.metrics.scores import FIGURES
+    from recsys.metrics.scores import METRICS
 
     if "tasks" in before:
         return "\n".join(
@@ -61,5 +61,5 @@ def _change(before: dict[str, Any], after: dict[str, Any]) -> str:
     for name in ("auc", "gauc", "logloss", "rmse", "rmsle"):
         if None not in (old := before.get(name), new := after.get(name)):
             gain = f" ({after[name] - before[name]:+.5f})" if name == "auc" else ""
-            parts.append(f"{FIGURES[name][0]} {old:.5f} -> {new:.5f}{gain}")
+            parts.append(f"{METRICS[name][0]} {old:.5f} -> {new:.5f}{gain}")
     return ", ".join([*parts, f"{after['rows']:,} rows"])

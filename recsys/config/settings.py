@@ -305,13 +305,13 @@ class TrainSettings:
         return {label: task.kind for label, task in self.tasks.items() if label in self.dataset.labels}
 
     @property
-    def has_own_loss(self) -> bool:
+    def has_custom_loss(self) -> bool:
         return any(task.loss is not None for task in self.tasks.values())
 
     @property
     def is_log_loss(self) -> bool:
         """Whether the training loss is one label's log loss, and so can be held against validation's."""
-        return not (self.dataset.labels or self.has_own_loss)
+        return not (self.dataset.labels or self.has_custom_loss)
 
     def task(self, label: str) -> TaskSettings:
         return self.tasks.get(label, TaskSettings())

@@ -20,7 +20,7 @@ _BATCH_ROWS = 8192
 def permutation_importance(
     predictor: Predictor, rows: Any, form: Mapping[str, Any]
 ) -> dict[str, dict[str, float]]:
-    """By feature, the most important first, and then by label: `lead_over` the shuffled rows' scores.
+    """By feature, the most important first, and then by label: `advantage_over` the shuffled rows' scores.
 
     All that comes from one column, history or rate is shuffled together. The first `MOST_ROWS` rows count.
     """
@@ -45,7 +45,9 @@ def permutation_importance(
 
     whole, found = by_label(score()), {}
     for name, parts in progress_bar(predictor.encoder.sources.items(), desc="Shuffling features", delay=2):
-        found[name] = {label: whole[label].lead_over(own) for label, own in by_label(score(*parts)).items()}
+        found[name] = {
+            label: whole[label].advantage_over(own) for label, own in by_label(score(*parts)).items()
+        }
     return dict(sorted(found.items(), key=lambda item: -next(iter(item[1].values()))))
 
 

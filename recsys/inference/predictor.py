@@ -22,22 +22,15 @@ from recsys.data.features.values import read_ids
 from recsys.data.schema import listed
 from recsys.data.sources.memory import as_tables, is_path
 from recsys.devices import Device, choose_device, plain_modes
-from recsys.inference.admitted import with_vocabularies
+from recsys.inference.loading import find_model, open_model
 from recsys.inference.request_graphs import BATCH_SIZES
 from recsys.inference.scoring import RequestScorer
-from recsys.models import ClickModel, NamedTower
-from recsys.models.description import ModelDescription
+from recsys.models import ClickModel
 from recsys.models.stored import (
-    ARTIFACT,
-    ENCODER_FOLDER,
-    MODEL,
-    PROGRAM_FILE,
     SYNTHETIC,
     SYNTHETIC_NOTICE,
     copy_to,
-    map_model,
 )
-from recsys.storage import Format, MissingFileError, StorageError, inside
 
 _REQUEST_ROWS = 8192
 
@@ -192,9 +185,8 @@ class Predictor:
 def load(path: str | PathLike[str], *, device: Device = None) -> Predictor:
     """Open an exported artifact, or a run's folder. The device is by default a GPU, if there is one."""
     device = _device_for(device)
-    folder, kind = find_model(Path(path).expanduser())
-    model, _, encoder = open_model(folder, kind)
-    if (source := kind.read(folder).get("data_source")) == SYNTHETIC:
+    model, _, encoder, source = open_model(*find_model(Path(path).expanduser()))
+    if source == SYNTHETIC:
         warn(SYNTHETIC_NOTICE)
     return Predictor(copy_to(model, device), encoder, device, source)
 
@@ -249,31 +241,3 @@ def _pieces(rows: Any) -> Iterator[tuple[tuple[str, ...], Any, int]]:
             )
         for start in range(0, max(len(table), 1), _REQUEST_ROWS):
             yield tuple(table.column_names), (piece := table.slice(start, _REQUEST_ROWS)), len(piece)
-
-
-def open_model(folder: Path, kind: Format) -> tuple[ClickModel, ModelDescription, FeatureEncoder]:
-    """Memory-mapped, with its encoder. It has no raw-id table."""
-    (model, description), encoder = map_model(folder, kind), FeatureEncoder.load(folder / ENCODER_FOLDER)
-    spread = model.tower.spread_names if isinstance(model.tower, NamedTower) else list
-    expected = [(table.name, table.num_embeddings, spread(table.features)) for table in encoder.tables]
-    found = [(table.name, table.num_embeddings, list(table.features)) for table in description.tables]
-    labels = tuple(model.tasks.labels) if model.tasks.named else ()
-    if (
-        found != expected
-        or description.label not in (None, encoder.schema.label)
-        or labels != encoder.schema.labels
-    ):
-        raise StorageError(f"{folder / ENCODER_FOLDER} is not the encoder of {folder / kind.manifest}")
-    return with_vocabularies(model, description, encoder)
-
-
-def find_model(folder: Path) -> tuple[Path, Format]:
-    if (folder / ARTIFACT.manifest).exists() or (folder / PROGRAM_FILE).exists():
-        return folder, ARTIFACT
-    for candidate in (inside(folder, "model"), folder):
-        if (candidate / MODEL.manifest).exists():
-            return candidate, MODEL
-    cause = (
-        f"has no {ARTIFACT.manifest} and no model/{MODEL.manifest}" if folder.is_dir() else "is not a folder"
-    )
-    raise MissingFileError(f"{folder} {cause}; give the folder of an artifact or of a finished run")

@@ -17,7 +17,7 @@ from recsys.inference.request_graphs import BATCH_SIZES, RequestGraphs
 from recsys.jagged import JaggedBatch
 from recsys.layers import EmbeddingBagCollection
 from recsys.models import DLRM, ClickModel
-from recsys.models.front import core_of
+from recsys.models.input_block import core_of
 from recsys.models.towers import ARCHITECTURES
 from recsys.ops.backends import backend_name
 

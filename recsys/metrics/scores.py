@@ -7,7 +7,7 @@ from typing import Any
 from recsys.config.settings import MEAN
 
 # What `trainer.select_by` and the picture can name, with its title and whether more is better.
-FIGURES = {
+METRICS = {
     "auc": ("AUC", True),
     "gauc": ("GAUC", True),
     "ndcg": ("NDCG", True),
@@ -53,7 +53,7 @@ class TaskScores:
     def headline(self) -> str | None:
         return self.error if self.auc is None else "auc"
 
-    def lead_over(self, other: "TaskScores") -> float:
+    def advantage_over(self, other: "TaskScores") -> float:
         """How much worse `other` is: in AUC, or without one in its error, as a share of this one."""
         if self.auc is not None or self.error is None:
             return (self.auc or 0) - (other.auc or 0)
@@ -67,7 +67,7 @@ class TaskScores:
 
     def __str__(self) -> str:
         parts = [f"AUC undefined ({self.auc_undefined})"] if self.auc_undefined else []
-        for name, (title, _) in FIGURES.items():
+        for name, (title, _) in METRICS.items():
             if name != "pr_auc" and (value := getattr(self, name)) is not None:
                 parts.append(f"{title} {value:.4f}")
         return ", ".join([*parts, f"{self.rows:,} rows"])
@@ -91,10 +91,10 @@ class Scores(TaskScores):
         chosen = name or own.headline
         return chosen, None if chosen is None else getattr(own, chosen)
 
-    def merit(self, select_by: str | None = None) -> float:
+    def selection_score(self, select_by: str | None = None) -> float:
         """Orders models scored on the same rows, the best highest. NaN if the figure is undefined."""
         if select_by == MEAN:
-            # The error's logarithm, so that a share of it counts as that much AUC, as in `lead_over`.
+            # The error's logarithm, so that a share of it counts as that much AUC, as in `advantage_over`.
             merits = [
                 -math.log(getattr(own, own.error) or 1e-30) if own.auc is None else own.auc
                 for own in self.tasks.values() or [self]
@@ -104,12 +104,12 @@ class Scores(TaskScores):
         name, value = self.figure(select_by)
         if name is None or value is None:
             return math.nan
-        return value if FIGURES[name][1] else -value
+        return value if METRICS[name][1] else -value
 
     def worst_loss(self, other: "Scores") -> float:
-        """The largest `lead_over` of any task."""
+        """The largest `advantage_over` of any task."""
         pairs = zip(self.tasks.values(), other.tasks.values(), strict=True)
-        return max((own.lead_over(theirs) for own, theirs in pairs), default=self.lead_over(other))
+        return max((own.advantage_over(theirs) for own, theirs in pairs), default=self.advantage_over(other))
 
     def as_dict(self) -> dict[str, Any]:
         tasks = {label: own.as_dict() for label, own in self.tasks.items()}

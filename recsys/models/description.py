@@ -14,7 +14,7 @@ from recsys.config.settings import CUSTOM, TABLE_DTYPES
 from recsys.distributed import Plan
 from recsys.layers import EmbeddingBagCollection, ShardedEmbeddingBagCollection
 from recsys.models.click_model import ClickModel, Features
-from recsys.models.front import Fronted, core_of
+from recsys.models.input_block import WithInputBlock, core_of
 from recsys.models.tasks import Task, Tasks
 from recsys.models.towers import ARCHITECTURES
 from recsys.storage import Fields, conforming
@@ -131,7 +131,7 @@ class ModelDescription:
             core = tower(num_dense=self.num_dense, num_sparse=self.num_sparse, **self.options)
             dim = self.options["embedding_dim"]
             if self.attended or any(table.embedding_dim != dim for table in self.tables):
-                return Fronted(core, self.tables, self.attended, dim)
+                return WithInputBlock(core, self.tables, self.attended, dim)
             return core
         except (TypeError, RuntimeError) as error:
             raise ValueError(f"cannot build the tower {self.target or self.architecture}: {error}") from error

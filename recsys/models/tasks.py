@@ -39,7 +39,7 @@ class Task:
     Attributes:
         weight: Its share of the loss.
         negative_rate: The share of its negatives that the training log kept.
-        own_loss: A user's, in place of the kind's. Only training needs it, so it is not stored.
+        custom_loss: A user's, in place of the kind's. Only training needs it, so it is not stored.
     """
 
     label: str | None = None
@@ -48,7 +48,7 @@ class Task:
     center: float = 0.0
     scale: float = 1.0
     negative_rate: float = 1.0
-    own_loss: Loss | None = None
+    custom_loss: Loss | None = None
 
     def __post_init__(self) -> None:
         if self.kind not in TASK_KINDS:
@@ -70,8 +70,8 @@ class Task:
 
     def loss(self, outputs: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
         """All are `[rows]`. Summed over the rows."""
-        if self.own_loss is not None:
-            return _summed(self.own_loss, self._on_full_log(outputs), self.target(labels), weights)
+        if self.custom_loss is not None:
+            return _summed(self.custom_loss, self._on_full_log(outputs), self.target(labels), weights)
         if self.is_regression:
             # A half, so that its gradient is the residual, as the log loss's is.
             errors = (outputs - (self.target(labels) - self.center) / self.scale).square() / 2
@@ -141,7 +141,7 @@ class Tasks:
         """Summed over the rows, and over the tasks by their weights."""
         # The first task learns the down-sampled odds, and is corrected later. That cannot serve the rest,
         # nor any loss but the log loss.
-        first = weights if self.members[0].own_loss is None else self.as_full_log(labels, weights)
+        first = weights if self.members[0].custom_loss is None else self.as_full_log(labels, weights)
         if not self.named:
             return self.members[0].loss(outputs.float(), labels, first)
         restored = self.as_full_log(labels, weights)

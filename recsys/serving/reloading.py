@@ -24,7 +24,8 @@ from filelock import FileLock
 from recsys.config.commands import ServeSettings
 from recsys.devices import choose_device
 from recsys.errors import UserError
-from recsys.inference.predictor import Predictor, find_model, open_model
+from recsys.inference import Predictor
+from recsys.inference.loading import find_model, open_model
 from recsys.models.stored import ENCODER_FOLDER, SYNTHETIC_NOTICE, WEIGHTS_FILE, copy_to
 from recsys.storage import (
     Format,
@@ -165,11 +166,10 @@ class Models:
         return True
 
     def _open(self, copy: Path, device_type: str) -> Predictor:
-        folder, kind = find_model(copy)
-        model, _, encoder = open_model(folder, kind)
+        model, _, encoder, data_source = open_model(*find_model(copy))
         device = choose_device("cpu") if device_type == "cpu" else self._device
         model = model if device_type == "cpu" else copy_to(model, device)
-        predictor = Predictor(model, encoder, device, kind.read(folder).get("data_source"))
+        predictor = Predictor(model, encoder, device, data_source)
         if not np.isfinite(predictor.warm_up(self._settings.max_rows)).all():
             raise StorageError(f"the model {copy} predicts NaN or infinity")
         return predictor

@@ -19,7 +19,7 @@ from recsys.config.commands import ServeSettings
 from recsys.devices import choose_device
 from recsys.display import show
 from recsys.errors import ConfigError
-from recsys.inference.predictor import find_model
+from recsys.inference.loading import find_model
 from recsys.models.stored import SYNTHETIC, SYNTHETIC_NOTICE
 from recsys.serving.app import Service
 from recsys.serving.metrics import SHARED_FOLDER_VARIABLE

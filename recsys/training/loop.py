@@ -289,7 +289,7 @@ class Trainer:
 def _check_scores(scores: Scores, epoch: int, select_by: str | None) -> None:
     if not scores.is_finite:
         raise DivergedError(epoch)
-    if math.isnan(scores.merit(select_by)):
+    if math.isnan(scores.selection_score(select_by)):
         raise ConfigError(
             f"the validation rows give no {select_by or 'score of the first label'} to choose an epoch by "
             f"({scores}); set trainer.select_by to another figure, or validate on more rows"

@@ -4,7 +4,7 @@ import torch
 
 from recsys.config.settings import OptimizerSettings
 from recsys.models import ClickModel
-from recsys.models.front import core_of
+from recsys.models.input_block import core_of
 from recsys.models.mlp import MLP, copies_for
 from recsys.models.towers import ARCHITECTURES
 from recsys.ops.dense.towers import can_fuse

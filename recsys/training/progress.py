@@ -67,7 +67,7 @@ class Progress:
 
     def latest_gain(self, select_by: str | None) -> float:
         """The latest epoch's lead over all before it, as a share of its figure. 0 with nothing to compare."""
-        merits = [epoch.valid.merit(select_by) for epoch in self.history if epoch.valid is not None]
+        merits = [epoch.valid.selection_score(select_by) for epoch in self.history if epoch.valid is not None]
         return (merits[-1] - max(merits[:-1])) / abs(merits[-1] or 1) if len(merits) > 1 else 0.0
 
     def add_loss_point(self, step: int, rows: int, lr_factor: float) -> None:
@@ -84,7 +84,11 @@ class Progress:
             self.epoch, self.step, done.loss_sum / done.rows, done.rows / done.seconds, valid
         )
         best = None if self.best is None else self.best.valid
-        if best is None or valid is None or valid.merit(select_by) > best.merit(select_by):
+        if (
+            best is None
+            or valid is None
+            or valid.selection_score(select_by) > best.selection_score(select_by)
+        ):
             self.best_epoch = result.epoch
         self.history.append(result)
         self.current = CurrentEpoch()

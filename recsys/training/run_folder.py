@@ -77,7 +77,7 @@ class RunFolder:
         self.path = path
         self.config = path / _CONFIG_FILE
         self.metrics = path / "metrics.json"
-        self.picture = path / "summary.png"
+        self.summary_plot = path / "summary.png"
         self.tensorboard = path / "tensorboard"
         self.mlflow_id = path / "mlflow_run_id"
         self.checkpoints = CheckpointFolder(path / "checkpoints")
@@ -101,7 +101,7 @@ class RunFolder:
 
     def remove_drafts(self) -> None:
         """Clear away what a killed process was writing."""
-        for path in (self.config, self.metrics, self.model, self.picture, self.mlflow_id):
+        for path in (self.config, self.metrics, self.model, self.summary_plot, self.mlflow_id):
             remove_drafts(self.path, path.name)
         remove_drafts(self.checkpoints.path, "step-*")
 

@@ -19,7 +19,7 @@ from recsys.jagged import JaggedBatch
 from recsys.layers import Embeddings
 from recsys.models import ClickModel
 from recsys.models.dropout import keyed_dropout
-from recsys.models.front import Fronted, core_of
+from recsys.models.input_block import WithInputBlock, core_of
 from recsys.models.mlp import fused
 from recsys.models.towers import ARCHITECTURES
 from recsys.ops import fault_flag
@@ -47,7 +47,7 @@ def replicate_tower(model: ClickModel, num_dense: int, device: torch.device) -> 
         dense, pooled = (
             torch.zeros(1, width, device=device) for width in (num_dense, model.tables.output_dim)
         )
-        looked_up = model.tower.with_lists(pooled) if isinstance(model.tower, Fronted) else pooled
+        looked_up = model.tower.with_lists(pooled) if isinstance(model.tower, WithInputBlock) else pooled
         tower(dense, looked_up).sum().backward()
         tower.zero_grad()
         tower.train()

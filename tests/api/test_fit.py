@@ -19,7 +19,7 @@ import recsys
 from recsys.data import DataError, DataWarning
 from recsys.training.step import TrainStep
 from tests.api.conftest import SMALL
-from tests.cli.own_towers import Wide
+from tests.cli.custom_towers import Wide
 from tests.cli.training_processes import assert_identical, before_step, finish_on_ranks
 from tests.inference.shop import run_command, shop_rows
 
@@ -181,7 +181,7 @@ def test_ctrl_c_saves_the_run_and_interrupts_the_caller(fit, rows, monkeypatch):
 
 def test_ctrl_c_during_the_last_save_lets_it_finish_and_then_interrupts(fit, rows, monkeypatch):
     monkeypatch.setattr(
-        "recsys.api.fitting.write_picture", lambda *_, **__: signal.raise_signal(signal.SIGINT)
+        "recsys.api.fitting.write_summary_plot", lambda *_, **__: signal.raise_signal(signal.SIGINT)
     )
     with pytest.raises(KeyboardInterrupt):
         fit(rows, output_dir="run")
@@ -190,7 +190,7 @@ def test_ctrl_c_during_the_last_save_lets_it_finish_and_then_interrupts(fit, row
 
 @pytest.mark.filterwarnings("ignore::recsys.data.DataWarning")
 def test_pruning_keeps_the_ids_that_a_later_run_learnt(fit, monkeypatch):
-    monkeypatch.setattr("recsys.inference.export.save_program", lambda *given: given[-1].touch())
+    monkeypatch.setattr("recsys.export.artifact.save_program", lambda *given: given[-1].touch())
 
     def day(name):
         return {"clicked": [n % 2 for n in range(400)], "item": [f"{name}{n % 8}" for n in range(400)]}
@@ -296,7 +296,7 @@ def test_neither_the_package_nor_help_imports_torch():
 
 
 def fit_twice(rank):
-    with mock.patch("recsys.api.fitting.write_picture"):
+    with mock.patch("recsys.api.fitting.write_summary_plot"):
         for name in ("first", "second"):
             run = recsys.fit(shop_rows(600), **SMALL, device="cpu", output_dir=name)
             assert not torch.distributed.is_initialized()

@@ -23,7 +23,7 @@ def mlflow(fit, tmp_path_factory, monkeypatch, request):
     import mlflow
 
     mlflow.MlflowClient().create_experiment(request.node.name, str(Path("artifacts").absolute()))
-    monkeypatch.setattr("recsys.api.fitting.write_picture", lambda path, *_, **__: path.touch())
+    monkeypatch.setattr("recsys.api.fitting.write_summary_plot", lambda path, *_, **__: path.touch())
     return mlflow
 
 

@@ -17,7 +17,7 @@ from torch import nn
 
 import recsys
 from recsys.errors import ConfigError
-from recsys.training.reporting.picture import write_picture
+from recsys.training.reporting.plots import write_summary_plot
 from tests.api.conftest import SMALL
 from tests.cli.training_processes import assert_identical, finish_on_ranks, weights
 from tests.inference.shop import run_command
@@ -87,7 +87,7 @@ def test_one_model_learns_every_label_and_predicts_each_in_its_own_unit(name, de
 
 
 def test_the_commands_and_the_files_cover_every_task(tmp_path, monkeypatch):
-    monkeypatch.setattr("recsys.api.fitting.write_picture", write_picture)
+    monkeypatch.setattr("recsys.api.fitting.write_summary_plot", write_summary_plot)
     pa.parquet.write_table(feed(900), "log.parquet")
     run = recsys.fit("log.parquet", **settings(model={"name": "mmoe"}), output_dir="run", device="cpu")
     tags = EventAccumulator("run/tensorboard").Reload().Tags()["scalars"]
@@ -198,7 +198,7 @@ def test_a_label_to_select_by_may_be_spelled_as_in_the_settings():
 
 
 def test_a_label_that_no_test_row_has_is_left_unscored(monkeypatch):
-    monkeypatch.setattr("recsys.api.fitting.write_picture", write_picture)
+    monkeypatch.setattr("recsys.api.fitting.write_summary_plot", write_summary_plot)
     test = feed(40).filter(pc.field("click") == 0)
     share = recsys.fit(feed(200), test=test, **settings()).metrics["test"]["tasks"]["share"]
     assert (share["rows"], share["auc"], share["auc_undefined"]) == (0, None, "there are no rows")
@@ -295,7 +295,7 @@ def test_the_epochs_of_a_config_file_hold_under_labels(tmp_path, monkeypatch, li
 
 
 def test_a_last_fit_on_all_rows_keeps_its_last_epoch(monkeypatch, capsys):
-    monkeypatch.setattr("recsys.api.fitting.write_picture", write_picture)
+    monkeypatch.setattr("recsys.api.fitting.write_summary_plot", write_summary_plot)
     everything = {"valid_fraction": 0, "test_fraction": 0}
     run = recsys.fit(feed(300), **settings(everything, trainer={}, verbose=True), device="cpu")
     assert "300 train, 0 validation, 0 test" in capsys.readouterr().out

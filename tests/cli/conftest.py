@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import pytest
 
 from recsys.cli.train import main
-from recsys.training.reporting.picture import write_picture
+from recsys.training.reporting.plots import write_summary_plot
 
 
 class Outcome(NamedTuple):
@@ -20,7 +20,9 @@ def command(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments, picture=False):
-        monkeypatch.setattr("recsys.api.fitting.write_picture", write_picture if picture else Mock())
+        monkeypatch.setattr(
+            "recsys.api.fitting.write_summary_plot", write_summary_plot if picture else Mock()
+        )
         monkeypatch.setattr(sys, "argv", ["recsys-train", *arguments])
         try:
             main()

@@ -12,7 +12,7 @@ from recsys.models.description import ARCHITECTURES
 from tests.cli.training_processes import assert_identical, metrics
 
 JOB = ("dataset=custom", "dataset.path=rows.csv", "dataset.label=clicked", "trainer.batch_size=16")
-OWN = ("model=custom", "model._target_=tests.cli.own_towers.Wide")
+OWN = ("model=custom", "model._target_=tests.cli.custom_towers.Wide")
 ROWS = {"price": [1.5, 1.5], "user": ["u0", "u1"]}
 
 
@@ -65,7 +65,7 @@ def test_an_own_tower_is_trained_resumed_exported_and_served(train, command, mon
     for path in (Path("run/model/model.json"), Path("artifact/manifest.json")):
         stored = json.loads(path.read_text())
         del stored["sha256"]
-        stored["model"]["target"] = "tests.cli.own_towers.factory"
+        stored["model"]["target"] = "tests.cli.custom_towers.factory"
         path.write_text(json.dumps(stored))
         with pytest.raises(ValueError, match=r"must be a subclass of torch\.nn\.Module"):
             load(path.parent)
@@ -74,8 +74,11 @@ def test_an_own_tower_is_trained_resumed_exported_and_served(train, command, mon
 @pytest.mark.parametrize(
     ("argument", "message"),
     [
-        ("model._target_=tests.cli.own_towers.Narrow", "cannot import the tower tests.cli.own_towers.Narrow"),
-        ("model._target_=tests.cli.own_towers.factory", "must be a subclass of torch.nn.Module"),
+        (
+            "model._target_=tests.cli.custom_towers.Narrow",
+            "cannot import the tower tests.cli.custom_towers.Narrow",
+        ),
+        ("model._target_=tests.cli.custom_towers.factory", "must be a subclass of torch.nn.Module"),
         ("model._target_=tests.__main__.Wide", "must be named like package.module.Class"),
         ("model._target_=torch.nn.Linear", "must take num_dense, num_sparse, embedding_dim"),
         ("+model.args.depth=2", "unexpected keyword argument 'depth'"),

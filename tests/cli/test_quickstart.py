@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.inference.serving.servers import serving
 from tests.inference.shop import run_command
+from tests.serving.servers import serving
 
 ROOT = Path(__file__).parents[2]
 

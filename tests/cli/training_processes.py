@@ -97,7 +97,7 @@ def _run_rank(rank, environment, arguments, setup, log):
     sys.argv = ["recsys-train", *arguments]
     if setup is not None:
         setup(rank)
-    with patch("recsys.api.fitting.write_picture"):
+    with patch("recsys.api.fitting.write_summary_plot"):
         main()
 
 

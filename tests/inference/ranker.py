@@ -31,6 +31,6 @@ def export_ranker(folder):
         "rates": {"pair": {"by": ["user", "parity"], "of": ["ms", "like"], "lag_seconds": 600}},
     }
     keys = with_histories(dataset=dataset, trainer={"epochs": 1})
-    with mock.patch("recsys.api.fitting.write_picture"):
+    with mock.patch("recsys.api.fitting.write_summary_plot"):
         run = recsys.fit(ranked_rows(400), **keys, output_dir=folder / "run", device="cpu")
     return run.export(onnx=True, output_dir=folder / "artifact")

@@ -27,9 +27,9 @@ from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollectio
 from recsys.models import DLRM
 from tests.api.test_ranking import feed
 from tests.inference.ranker import ranked_rows
-from tests.inference.serving.servers import serving
 from tests.inference.shop import shop_rows
 from tests.reference import draw_batch
+from tests.serving.servers import serving
 
 pytestmark = pytest.mark.filterwarnings("ignore::recsys.data.DataWarning")
 PLAIN_IDS = [None, "", "u1", " u2 ", "i3", 3, "3", "3.0", "007", "tag1", "é", "TRUE", 2**53 + 1, 2**70, -1]

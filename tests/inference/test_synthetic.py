@@ -8,8 +8,8 @@ import pytest
 import recsys
 from recsys.data import DataWarning, FeatureEncoder
 from tests.data.criteo_rows import as_text, make_rows
-from tests.inference.serving.servers import serving
 from tests.inference.shop import run_command, shop_rows
+from tests.serving.servers import serving
 
 NOTICE = "trained on synthetic rows"
 
@@ -26,7 +26,7 @@ def folder(tmp_path_factory):
 
 
 def test_the_export_the_predictions_and_the_scores_say_so(folder, monkeypatch):
-    monkeypatch.setattr("recsys.inference.export.save_program", lambda *arguments: arguments[-1].touch())
+    monkeypatch.setattr("recsys.export.artifact.save_program", lambda *arguments: arguments[-1].touch())
     assert "synthetic, so the scores say nothing" in run_command("quantize_export", folder, "run=run").out
     with pytest.warns(DataWarning, match=NOTICE):
         recsys.Run(folder / "run").export(output_dir=folder / "artifact")

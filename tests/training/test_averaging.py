@@ -36,7 +36,7 @@ def begin_early(rank=None, set_value=setattr):
 @pytest.fixture
 def train(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("recsys.api.fitting.write_picture", lambda *arguments, **options: None)
+    monkeypatch.setattr("recsys.api.fitting.write_summary_plot", lambda *arguments, **options: None)
     begin_early(set_value=monkeypatch.setattr)
     return lambda name, **more: (
         recsys.fit(shop_rows(320), **{"device": "cpu"} | SETTINGS | more, output_dir=name).path

@@ -12,11 +12,11 @@ from recsys.metrics import Scores
 from recsys.ops.backends import backend_name
 from recsys.storage import conforming
 from recsys.training.callbacks import Callback
-from recsys.training.origin import Start
 from recsys.training.progress import Progress
 from recsys.training.run_folder import RunFolder
 from recsys.training.step import TrainStep
 from recsys.training.stopping import EarlyStopping
+from recsys.training.warm_start import Start
 
 if TYPE_CHECKING:
     from recsys.api.run import Run
@@ -116,7 +116,12 @@ class Console(Callback):
         if (test := run.metrics["test"]) is not None:
             show(Test=conforming(Scores, test).in_full())
         self._notice()
-        show(Model=self.run.model, Metrics=self.run.metrics, Picture=self.run.picture, Config=self.run.config)
+        show(
+            Model=self.run.model,
+            Metrics=self.run.metrics,
+            Plots=self.run.summary_plot,
+            Config=self.run.config,
+        )
 
     def _title(self, epoch: int) -> str:
         return f"Epoch {epoch}" if self.settings.epochs == AUTO else f"Epoch {epoch}/{self.settings.epochs}"

@@ -76,7 +76,7 @@ class MLflowLog(ScalarLog):
 
     def on_end(self, run: "Run") -> None:
         super().on_end(run)
-        for path in (self._folder.config, self._folder.metrics, self._folder.picture):
+        for path in (self._folder.config, self._folder.metrics, self._folder.summary_plot):
             self._in_background(partial(self._client.log_artifact, self._run_id, str(path)))
 
     def _start_run(self) -> mlflow.ActiveRun:

@@ -12,12 +12,12 @@ from recsys.config.settings import AUTO
 from recsys.data import DataError, FeatureEncoder, PreparedData
 from recsys.devices import choose_device, plain_modes
 from recsys.errors import ConfigError, needing_extra
-from recsys.inference.predictor import open_model
-from recsys.inference.program import describe_program, save_program
-from recsys.inference.tradeoffs import Scorer, frequent_rows, relative_error, worth_pruning
+from recsys.export.program import describe_program, save_program
+from recsys.export.tradeoffs import Scorer, frequent_rows, relative_error, worth_pruning
 from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
 from recsys.models import ClickModel
-from recsys.models.stored import ARTIFACT, MODEL, PROGRAM_FILE, WEIGHTS_FILE, write_model
+from recsys.models.description import ModelDescription
+from recsys.models.stored import ARTIFACT, PROGRAM_FILE, WEIGHTS_FILE, write_model
 from recsys.storage import atomic_path, list_files, write_json
 
 REPORT_FILE = "report.json"
@@ -26,13 +26,15 @@ _REPORTED_SETTINGS = ("bits", "max_auc_drop", "search_range", "prune_below")
 
 @plain_modes()
 def export_model(
-    folder: Path,
+    model: ClickModel,
+    description: ModelDescription,
+    encoder: FeatureEncoder,
     target: Path,
     settings: ExportSettings,
     recorded: Mapping[str, Any],
     find_rows: Callable[[FeatureEncoder, bool], PreparedData],
 ) -> dict[str, Any]:
-    """Create `target` from a run's `model` folder, whole or not at all, and return its report.
+    """Create `target` from a run's model, whole or not at all, and return its report.
 
     Args:
         recorded: The run's metrics.
@@ -41,8 +43,7 @@ def export_model(
     choose_device(settings.device)  # A bad one is refused even if there are no rows to score.
     if settings.onnx:
         with needing_extra("onnx"):
-            from recsys.inference.onnx_model import save_onnx
-    model, description, encoder = open_model(folder, MODEL)
+            from recsys.export.onnx_model import save_onnx
     model.requires_grad_(False)
     source, scorer, not_scored = recorded["data_source"], None, None
     try:

@@ -51,7 +51,10 @@ def test_auc_of_one_class_is_undefined_with_the_reason(label, word):
 
 
 def test_without_an_auc_the_lower_log_loss_is_better():
-    assert score(torch.ones(4), torch.ones(4)).merit() > score(torch.zeros(4), torch.ones(4)).merit()
+    assert (
+        score(torch.ones(4), torch.ones(4)).selection_score()
+        > score(torch.zeros(4), torch.ones(4)).selection_score()
+    )
 
 
 def test_a_nan_prediction_gives_no_auc():

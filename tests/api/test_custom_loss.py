@@ -66,7 +66,7 @@ def test_weights_count_and_an_empty_label_does_not():
     def relative(outputs, labels):
         return (outputs - labels).abs() / labels  # Not finite at the 0 that stands for an empty label.
 
-    tasks = Tasks([Task("a", "regression", weight=3, center=10, scale=2, own_loss=relative)], named=True)
+    tasks = Tasks([Task("a", "regression", weight=3, center=10, scale=2, custom_loss=relative)], named=True)
     outputs = torch.tensor([[1.0], [1.0], [-4.0]], requires_grad=True)
     loss = tasks.loss(outputs, torch.tensor([[8.0], [math.nan], [4.0]]), torch.tensor([2.0, 1.0, 1.0]))
     loss.backward()
@@ -75,13 +75,13 @@ def test_weights_count_and_an_empty_label_does_not():
 
 
 def test_a_log_regression_is_given_logarithms_and_no_clamp():
-    task = Task("a", "log_regression", center=1, own_loss=lambda outputs, labels: outputs - labels)
+    task = Task("a", "log_regression", center=1, custom_loss=lambda outputs, labels: outputs - labels)
     assert task.loss(torch.tensor([-3.0]), torch.tensor([math.e - 1])).item() == pytest.approx(-3)
 
 
 @pytest.mark.parametrize("named", [False, True])
 def test_a_down_sampled_log_has_the_loss_of_the_full_one(named):
-    tasks = Tasks([Task("a", negative_rate=0.25, own_loss=squared)], named=named)
+    tasks = Tasks([Task("a", negative_rate=0.25, custom_loss=squared)], named=named)
     outputs, labels = (torch.tensor(part).view((2, 1) if named else 2) for part in ([0.3, 0.3], [1.0, 0.0]))
     predicted = tasks.predict(outputs).flatten()[0]
     assert tasks.loss(outputs, labels) == pytest.approx((1 - predicted) ** 2 + 4 * predicted**2)
@@ -164,6 +164,6 @@ def test_a_step_with_an_own_loss_is_replayed_only_on_request(fit, rows, monkeypa
 
 
 def test_an_own_loss_is_traced_in_one_graph():
-    tasks = Tasks([Task("a", negative_rate=0.5, own_loss=squared), Task("b")], named=True)
+    tasks = Tasks([Task("a", negative_rate=0.5, custom_loss=squared), Task("b")], named=True)
     given = torch.randn(3, 2), torch.tensor([[1, 0], [math.nan, 1], [0, 0]])
     assert torch.compile(tasks.loss, backend="eager", fullgraph=True)(*given) == tasks.loss(*given)

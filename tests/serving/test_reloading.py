@@ -14,7 +14,7 @@ import torch
 from recsys.config.commands import ServeSettings
 from recsys.serving.reloading import Models, Served
 from recsys.storage import StorageError
-from tests.inference.serving.servers import ROW, score_of, serving, wait_for, with_bias
+from tests.serving.servers import ROW, score_of, serving, wait_for, with_bias
 
 
 def test_the_old_model_answers_until_a_new_one_is_whole(artifact, run, tmp_path, caplog, monkeypatch):

@@ -13,10 +13,10 @@ from unittest import mock
 
 import pytest
 
-from tests.inference.serving.servers import ROW, Client, read, score_of, wait_for, with_bias
 from tests.inference.shop import run_command
+from tests.serving.servers import ROW, Client, read, score_of, wait_for, with_bias
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[2]
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 

@@ -17,7 +17,7 @@ from tests.inference.shop import run_command, shop_rows
 @pytest.fixture
 def export(tmp_path, monkeypatch):
     """Exports from an empty folder, without the seconds that tracing the program takes."""
-    monkeypatch.setattr("recsys.inference.export.save_program", lambda *arguments: arguments[-1].touch())
+    monkeypatch.setattr("recsys.export.artifact.save_program", lambda *arguments: arguments[-1].touch())
     return lambda *arguments: run_command("quantize_export", tmp_path, *arguments)
 
 
@@ -155,7 +155,7 @@ def test_a_row_that_cannot_be_quantized_is_named(export, own_run):
 
 
 def test_a_failed_export_leaves_nothing(export, run, tmp_path):
-    with mock.patch("recsys.inference.export.save_program", side_effect=OSError("No space left on device")):
+    with mock.patch("recsys.export.artifact.save_program", side_effect=OSError("No space left on device")):
         assert export(f"run={run}", "output_dir=out").err == "error: No space left on device\n"
     assert not any(tmp_path.iterdir())
 

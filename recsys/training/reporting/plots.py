@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from recsys.errors import ConfigError, require
 from recsys.metrics.pooled import Curves
-from recsys.metrics.scores import FIGURES, Scores, TaskScores
+from recsys.metrics.scores import METRICS, Scores, TaskScores
 from recsys.storage import atomic_path
 from recsys.training.progress import Progress
 
@@ -45,7 +45,7 @@ def _drawing(
         figure.savefig(path, format="png", metadata=metadata)
 
 
-def write_picture(
+def write_summary_plot(
     path: Path,
     progress: Progress,
     test: Scores | None,
@@ -126,14 +126,14 @@ def _draw_validation(axes: "Axes", progress: Progress, label: str | None) -> Non
     history = {e.epoch: e.valid.tasks.get(label or "", e.valid) for e in progress.history if e.valid}
     last = history[len(progress.history)]
     names = [name for name in _DRAWN if getattr(last, name) is not None]
-    titles = ", ".join(FIGURES[name][0] for name in names) or "AUC"
+    titles = ", ".join(METRICS[name][0] for name in names) or "AUC"
     axes.set(title=f"{label}: validation {titles}" if label else f"Validation {titles}", xlabel="epoch")
     if not names:
         _say(axes, f"undefined: {last.auc_undefined or 'there are no rows'}")
         return
     for name, color in zip(names, (_VALID, "tab:red", "tab:purple"), strict=False):
         values = [getattr(own, name) for own in history.values()]
-        axes.plot(list(history), values, "o-", color=color, label=FIGURES[name][0])
+        axes.plot(list(history), values, "o-", color=color, label=METRICS[name][0])
     if len(names) > 1:
         axes.legend()
     if progress.best is not None:

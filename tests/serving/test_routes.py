@@ -11,8 +11,8 @@ from recsys.data import DataError
 from recsys.serving.batching import Batcher
 from recsys.serving.plain import read_request
 from recsys.serving.reloading import Served
-from tests.inference.serving.servers import ROW, read, serving
 from tests.inference.shop import shop_rows
+from tests.serving.servers import ROW, read, serving
 
 CONTEXT = {name: ROW[name] for name in ("user", "history", "recency")}
 INFER = "/v2/models/recsys/infer"

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from recsys.errors import ConfigError
 from recsys.layers import Embeddings, JaggedVectors, QuantizedEmbeddingBagCollection
 from recsys.models import ClickModel
-from recsys.models.front import core_of
+from recsys.models.input_block import core_of
 from recsys.models.towers import ARCHITECTURES
 from recsys.ops.embedding.packing import code_bytes, row_bytes
 from recsys.tables import TableSpec

@@ -14,7 +14,7 @@ from recsys.training.run_folder import CheckpointFolder, RunFolder, check_unused
 
 
 @dataclass(frozen=True)
-class Origin:
+class EarlierRun:
     """`run` is None where `path` is that of one checkpoint."""
 
     path: Path
@@ -86,14 +86,14 @@ def choose_start(
 ) -> Start:
     """A run that goes on in place is held until `locks` closes. Nothing is written."""
     run, latest = None, None
-    if origin := Origin.resumed(resume, output_dir):
+    if origin := EarlierRun.resumed(resume, output_dir):
         if origin.run is not None and (output_dir is None or _is_same_folder(str(origin.path), output_dir)):
             run = locks.enter_context(held_run(origin.path))
         latest = origin.latest()
     if run is None and output_dir is not None:
         check_unused(Path(output_dir).expanduser())
     if latest is None:
-        return Start(run, None if init_from is None else Origin.find("init_from", init_from).trained())
+        return Start(run, None if init_from is None else EarlierRun.find("init_from", init_from).trained())
 
     best, finished = _best_beside(latest), len(latest.progress.history)
     # With no best epoch at hand there is no model to end with, until one more has been trained.

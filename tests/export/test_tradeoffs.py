@@ -1,7 +1,7 @@
 import pytest
 
 from recsys import ConfigError
-from recsys.inference.tradeoffs import choose_bits
+from recsys.export.tradeoffs import choose_bits
 
 SIZES = {
     8: {"large": 800, "touchy": 800, "small": 80},

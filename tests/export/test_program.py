@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 from recsys import JaggedBatch, TableSpec
+from recsys.export.onnx_model import save_onnx
+from recsys.export.program import _Decoder, save_program
 from recsys.inference import load
-from recsys.inference.onnx_model import save_onnx
-from recsys.inference.program import _Decoder, save_program
 from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
 from recsys.models import DLRM, ClickModel, DCNv2, DeepFM
 from recsys.models.towers import PLE

@@ -18,7 +18,7 @@ from recsys.display import progress_bar
 from recsys.errors import ConfigError
 from recsys.jagged import JaggedBatch
 from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
-from recsys.metrics.scores import FIGURES, Scores
+from recsys.metrics.scores import METRICS, Scores
 from recsys.models import ClickModel
 from recsys.ops.embedding import packing
 from recsys.storage import conforming
@@ -195,7 +195,7 @@ class Scorer:
                 and not math.isclose(found or 0, known or 0, rel_tol=1e-3)
             ):
                 raise DataError(
-                    f"the data has changed: its {name} rows give a {FIGURES[error][0]} of {found or 0:.4f}, "
+                    f"the data has changed: its {name} rows give a {METRICS[error][0]} of {found or 0:.4f}, "
                     f"and the run recorded {known:.4f}"
                 )
 

@@ -10,7 +10,7 @@ from recsys.models.attention import TargetAttention
 from recsys.tables import Attended, TableSpec
 
 
-class Fronted(nn.Module):
+class WithInputBlock(nn.Module):
     """Called as `core` is, which gets one vector of width `dim` for each feature but the extras, in order."""
 
     def __init__(
@@ -56,4 +56,4 @@ class Fronted(nn.Module):
 
 
 def core_of(tower: nn.Module) -> nn.Module:
-    return tower.core if isinstance(tower, Fronted) else tower
+    return tower.core if isinstance(tower, WithInputBlock) else tower

@@ -1,0 +1,1 @@
+from tests.inference.fixtures import artifact, exported, run  # noqa: F401
