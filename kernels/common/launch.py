@@ -72,12 +72,10 @@ def launch(
     kernel: Any, warps: int, programs: int, tensors: tuple[Any, ...], *numbers: float, **constants: Any
 ) -> None:
     """Launch on the device of the first tensor, for callers with no other plan to keep a `Launcher` in."""
-    device = tensors[0].get_device()
+    device = tensors[0].device
     key = (id(kernel), device, warps, forms(*tensors), *constants.values())
     if (launcher := _launchers.get(key)) is None:
         launcher = _launchers[key] = Launcher(kernel, warps, **constants)
-    if programs and (device < 0 or device == torch.accelerator.current_device_index()):
-        launcher.launch(programs, tensors, *numbers)
-    elif programs:
-        with torch.cuda.device(device):
+    if programs:
+        with on_device(device):
             launcher.launch(programs, tensors, *numbers)

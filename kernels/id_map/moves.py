@@ -18,25 +18,15 @@ from ..common.caches import cached_with_first
 from ..common.geometry import aligned, distances
 from ..common.launch import Launcher
 from ..common.rounding import mix
+from ..common.tiles import power_of_two
 from . import arguments as e
 from .arguments import MapTensors, Moves, RowStore
 from .chains import hash_of, walk
 from .workspace import move_at
 
 PLACE_FIELDS = tl.constexpr(11)
-(
-    WIDTH,
-    STORED,
-    CACHED,
-    FIRST_BYTE,
-    SECTION,
-    FIRST_ROW,
-    ROW_STEP,
-    ROWS,
-    FIRST_COLUMN,
-    FIRST_VALUES,
-    FULL_WIDTH,
-) = map(tl.constexpr, range(PLACE_FIELDS.value))
+WIDTH, STORED, CACHED, FIRST_BYTE, SECTION = map(tl.constexpr, range(5))
+FIRST_ROW, ROW_STEP, ROWS, FIRST_COLUMN, FIRST_VALUES, FULL_WIDTH = map(tl.constexpr, range(5, 11))
 CHOICES, GROUP = tl.constexpr(e.FIRST_VALUES), tl.constexpr(e.COLUMN_GROUP)
 VALUES_PER_PROGRAM = 2048
 PAGE = tl.constexpr(2**21)  # bytes of host memory whose rows are moved together
@@ -237,7 +227,7 @@ def copy_kernel(
 @cached_with_first
 def _launcher(plan: MovePlan, kernel, _variant: bool) -> tuple[Launcher, int]:
     """Also returns the moves that a program takes at a time."""
-    columns = min(1 << (plan.widest - 1).bit_length(), 256)
+    columns = min(power_of_two(plan.widest), 256)
     each = min(VALUES_PER_PROGRAM // columns, 128)
     return Launcher(kernel, 4, ALIGN=plan.align, MOVES=each, COLUMNS=columns), each
 

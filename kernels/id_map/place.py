@@ -16,6 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..common.launch import Forms, Launcher, forms
+from ..common.tiles import power_of_two
 from .arguments import Admission, Found, Ids, MapTensors, Moves, Overflow
 from .chains import (
     ADMISSIONS,
@@ -296,7 +297,7 @@ def link_kernel(
 
 @cache
 def _launcher(kernel, tile: tuple[int, int], tables: int, _: Forms) -> Launcher:
-    return Launcher(kernel, tile[1], TABLES=tables, LANES=1 << (tables - 1).bit_length(), BLOCK=tile[0])
+    return Launcher(kernel, tile[1], TABLES=tables, LANES=power_of_two(tables), BLOCK=tile[0])
 
 
 def _run(kernel, tile: tuple[int, int], form: Forms, num_ids: int, tensors: tuple, *numbers: int) -> None:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..common.arguments import Bags
 from ..common.launch import launch
+from ..common.tiles import power_of_two
 from .arguments import MapTensors
 from .chains import CLOCK, COUNTER_FIELDS, LIMIT, SECTION_FIELDS
 
@@ -79,7 +80,5 @@ def screen(
     parts = min(max(num_ids, bags.batch_size) // (tables * SCREEN_BLOCK), MOST_SCREENERS // tables) + 1
     tensors = (bags.ids, bags.offsets, table_info, progress, *entries[:2], *(waiting or (None, None))[:2])
     numbers = (bags.batch_size, num_ids, int(bags.padded))
-    lanes = 1 << (tables - 1).bit_length()
-    launch(
-        screen_kernel, 4, tables * parts, tensors, *numbers, TABLES=tables, LANES=lanes, BLOCK=SCREEN_BLOCK
-    )
+    constants = {"TABLES": tables, "LANES": power_of_two(tables), "BLOCK": SCREEN_BLOCK}
+    launch(screen_kernel, 4, tables * parts, tensors, *numbers, **constants)

@@ -10,8 +10,7 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from recsys.config.dataset import MAX_BAG_IDS as MAX_BAG_IDS
-from recsys.config.dataset import TIME_UNITS, FileForm, SideTableSettings
+from recsys.config.dataset import MAX_BAG_IDS, TIME_UNITS, FileForm, SideTableSettings
 from recsys.data.errors import DataError
 
 BINARY = "binary"

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recsys.config.dataset import MAX_BAG_IDS
 from recsys.data.arrays import (
     MISSING_HASH,
     bag_lengths,
@@ -30,7 +31,7 @@ from recsys.data.features.values import (
     read_weights,
     refuse,
 )
-from recsys.data.schema import MAX_BAG_IDS, History, Rate, Schema, listed
+from recsys.data.schema import History, Rate, Schema, listed
 
 # Parsed columns that no raw one can be named like, as those names are trimmed.
 WEIGHT, TIME = " weight", " time"

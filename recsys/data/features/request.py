@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import pyarrow as pa
 
+from recsys.config.dataset import MAX_BAG_IDS
 from recsys.data.arrays import (
     MISSING_HASH,
     bag_values,
@@ -29,7 +30,7 @@ from recsys.data.features.encoder import FeatureEncoder, dense_columns
 from recsys.data.features.parsing import TIME, parse_rows, weights_column
 from recsys.data.features.side_tables import filled
 from recsys.data.features.values import read_ids
-from recsys.data.schema import MAX_BAG_IDS, Schema, check_column_count, listed
+from recsys.data.schema import Schema, check_column_count, listed
 from recsys.data.sources.memory import as_tables
 
 Names = tuple[str, ...]

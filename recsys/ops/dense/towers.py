@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.library import custom_op, infer_schema
 
-from recsys.ops.backends import backend_name, dense_kernels
+from recsys.ops.backends import dense_kernels, is_on_kernels
 
 Tensors = list[Tensor]
 # By the address of a weight. Not a context variable, which autograd's thread would not see.
@@ -47,9 +47,7 @@ def padded(width: int) -> int:
 
 
 def can_fuse(weight: Tensor) -> bool:
-    """The kernels multiply in bf16, which NVIDIA's GPUs do from compute capability 8 on."""
-    served = weight.is_cuda and weight.dtype == torch.float32 and backend_name(weight.device) == "triton"
-    return served and torch.cuda.get_device_capability(weight.device) >= (8,)
+    return weight.is_cuda and weight.dtype == torch.float32 and is_on_kernels(weight.device)
 
 
 def _op(allocate: Callable[..., list[Tensor]], **options: Any) -> Any:

@@ -24,7 +24,7 @@ from recsys.errors import describe_differences
 from recsys.layers import ShardedEmbeddingBagCollection
 from recsys.models import ClickModel
 from recsys.models.stored import ENCODER_FOLDER, StreamedWeight
-from recsys.ops.id_map.cache import host_zeros
+from recsys.ops.id_map.host_memory import host_zeros
 from recsys.storage import Format, Manifest, StorageError, atomic_path, conforming
 from recsys.training.checkpoint.blocks import (
     Block,
