@@ -102,6 +102,7 @@ class Schema:
         sequences: Pairs of one of `lists` and the one of `categorical` that attends to it.
         side_tables: In the order in which they are joined. Their columns are among the others here.
         weighted_rates: Whether rates count a row as often as it stands for, or once.
+        weight_unit: The weight that rates count as one row.
     """
 
     label: str
@@ -131,6 +132,7 @@ class Schema:
     histories: tuple[History, ...] = ()
     rates: tuple[Rate, ...] = ()
     weighted_rates: bool = True
+    weight_unit: float = 1.0
 
     @cached_property
     def targets(self) -> dict[str, str]:

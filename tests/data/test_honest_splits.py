@@ -72,10 +72,54 @@ def test_training_rows_see_state_that_is_as_stale_as_the_test_rows():
     )
 
 
-def test_a_log_with_one_time_is_split_at_random_and_one_with_two_names_the_setting():
-    assert len(prepared(plain_log(500).assign(at="2024-03-01"), **RATES).test) == 50
-    with pytest.raises(DataError, match=r"too few distinct values.*dataset\.split=random"):
-        prepared(plain_log(500).assign(at=["2024-03-01", "2024-03-02"] * 250), **RATES)
+@pytest.mark.parametrize(
+    ("days", "sizes"),
+    [
+        ([500], [400, 50, 50]),
+        ([250, 250], [250, 125, 125]),
+        ([200, 200, 200], [400, 100, 100]),
+        ([125] * 4, [250, 125, 125]),
+        ([5, 20, 475], [400, 50, 50]),
+        ([496, 2, 2], [400, 50, 50]),
+    ],
+)
+def test_a_log_of_few_dates_is_cut_between_them_if_that_leaves_each_split_enough(days, sizes):
+    dates = np.repeat(np.arange(len(days)), days)
+    rows = plain_log(sum(days)).assign(at=START + DAY * dates, day=dates + 1.0).sample(frac=1, random_state=0)
+    data = prepared(rows, **RATES, weight="day")
+    train, valid, test = (whole(own).weights for own in (data.train, data.valid, data.test))
+    assert [len(train), len(valid), len(test)] == sizes
+    assert train.max() <= valid.min() <= valid.max() <= test.min()
+
+
+def test_a_split_by_time_that_is_asked_for_never_parts_equal_times():
+    with pytest.raises(DataError, match=r"too few distinct values.*dataset\.split=auto"):
+        prepared(plain_log(500).assign(at=["2024-03-01", "2024-03-02"] * 250), **RATES, split="time")
+
+
+def test_copies_stay_together_where_a_cut_goes_through_a_date():
+    rows = coin_flips(1000, a=500, b=500).assign(at=START, number=np.arange(1000) + 1.0)
+    data = prepared(pd.concat([rows, rows]), time="at", weight="number")
+    assert {*whole(data.train).weights.tolist()}.isdisjoint(whole(data.test).weights.tolist())
+    assert len(data.test) == pytest.approx(200, abs=60)
+
+
+@pytest.mark.parametrize("scale", [1e-7, 1e12])
+def test_weights_of_any_size_give_rates(scale):
+    rows = timed(plain_log(1000))
+    rates = rate_values(prepared(rows.assign(w=scale), **RATES, weight="w").encoder, "item_y")
+    assert (rates[1::2].mean(), rates[::2].mean()) == (
+        pytest.approx(1.1, abs=0.4),
+        pytest.approx(-1.1, abs=0.4),
+    )
+
+
+def test_one_file_as_both_held_out_splits_counts_once():
+    log, later = timed(plain_log(1000)), timed(plain_log(500, 1), day=1)
+    config = DatasetConfig(name="custom", label="y", **locate_rows(log, valid=later, test=later), **RATES)
+    data = prepare(config)
+    assert rate_values(data.encoder) == counts_of(log, later)
+    assert features(whole(data.valid)) == features(whole(data.test))
 
 
 @pytest.mark.parametrize("lag", [None, 0])
@@ -102,11 +146,12 @@ def test_a_request_may_bring_a_rates_values():
 
 @pytest.mark.parametrize("lag", [None, 0])
 @pytest.mark.parametrize("split", ["auto", "random"])
-def test_two_rows_from_decades_ahead_cost_tomorrow_nothing(lag, split):
-    rows = timed(plain_log(), days=10)
-    rows.loc[[5, 3000], "at"] += 60 * 365 * DAY
+@pytest.mark.parametrize(("count", "days"), [(2, 60 * 365), (100, 60 * 365), (2, 17)])
+def test_rows_from_a_wrong_clock_cost_tomorrow_nothing(lag, split, count, days):
+    rows, strays = timed(plain_log(), days=10), np.arange(count) * 30 + 5
+    rows.loc[strays, "at"] += days * DAY
     settings = RATES | {"lag_seconds": lag, "split": split}
-    encoder, clean = (prepared(own, **settings).encoder for own in (rows, rows.drop([5, 3000])))
+    encoder, clean = (prepared(own, **settings).encoder for own in (rows, rows.drop(strays)))
     for name in ("item_count", "item_y"):
         assert rate_values(encoder, name, day=10) == pytest.approx(rate_values(clean, name, day=10))
 
@@ -130,6 +175,25 @@ def test_the_next_run_keeps_all_that_is_stored_and_counts_nothing_twice(lag, dat
         ([recent, today], [today]),
     ]:
         assert rate_values(prepared(pd.concat(given), first, **settings).encoder) == counts_of(week, *new)
+
+
+def test_a_file_of_one_date_that_has_grown_counts_once_and_a_second_one_in_full():
+    rows, settings = plain_log(6000).assign(at=START), RATES | {"valid_fraction": 0, "test_fraction": 0}
+    first = prepared(rows[:2000], **settings).encoder
+    for given in (rows, rows[2000:]):
+        assert rate_values(prepared(given, first, **settings).encoder) == counts_of(rows)
+
+
+def test_an_encoder_with_no_fingerprints_tells_a_second_file_of_the_day_from_its_own_rows():
+    rows, settings = (
+        timed(plain_log(3000)),
+        RATES | {"lag_seconds": 0, "valid_fraction": 0, "test_fraction": 0},
+    )
+    later = timed(plain_log(1000, 1), day=1)
+    first = prepared(rows[::2], **settings).encoder.replaced(seen_rows=None)
+    assert rate_values(prepared(rows[1::2], first, **settings).encoder) == counts_of(rows)
+    longer = pd.concat([rows[::2], later])
+    assert rate_values(prepared(longer, first, **settings).encoder) == counts_of(longer)
 
 
 def test_a_log_too_long_to_keep_each_fingerprint_of_is_told_apart_by_a_sample(monkeypatch):
@@ -172,7 +236,15 @@ def test_copies_are_told_from_rows_that_repeat_by_chance(seed):
         **{f"about{at}": lambda rows, at=at: rows["user"] * at % 59 for at in range(1, 5)}
     )
     skewed = pd.DataFrame({"user": draw.zipf(1.3, 4000), "item": draw.zipf(1.3, 4000), "y": wide["y"]})
-    for rows in (wide, plain_log(seed=seed), with_profiles, skewed, coin_flips(4000, seed, a=4, b=3)):
+    certain = with_profiles.assign(y=with_profiles["item"] % 2)
+    for rows in (
+        wide,
+        plain_log(seed=seed),
+        with_profiles,
+        certain,
+        skewed,
+        coin_flips(4000, seed, a=4, b=3),
+    ):
         first = prepared(rows[:3000], test=rows[3000:], categorical=[*rows.columns.drop("y")])
         assert (first.encoder.seen_rows.has_copies, len(first.test)) == (False, 1000)
         assert len(prepared(rows[3000:], first.encoder).test) == 100
@@ -187,10 +259,28 @@ def test_copies_are_told_from_rows_that_repeat_by_chance(seed):
         assert len(data.test) == pytest.approx(len(rows) / 10, abs=5)
 
 
+@pytest.mark.parametrize(("events", "copies"), [(400, 10), (150, 2), (2000, 2)])
+@pytest.mark.parametrize("numbered", [False, True])
+def test_copies_stay_together_however_many_and_whatever_their_own_ids(events, copies, numbered):
+    rows = coin_flips(events, **dict.fromkeys("abcdef", 500)).assign(event=np.arange(events) + 1.0)
+    rows = pd.concat([rows] * copies)
+    data = prepared(rows.assign(delivery_id=range(len(rows))) if numbered else rows, weight="event")
+    assert {*whole(data.train).weights.tolist()}.isdisjoint(whole(data.test).weights.tolist())
+
+
+def test_a_user_with_as_many_rows_as_any_other_is_no_copy():
+    rows = coin_flips(3000).assign(user=np.arange(3000) // 5, item=np.arange(3000))
+    assert not prepared(rows).encoder.seen_rows.has_copies
+
+
 def test_the_same_pairs_with_new_labels_are_new_rows():
     grid = pd.DataFrame({"user": np.arange(2400) // 40, "item": np.arange(2400) % 40})
-    monday, tuesday = (grid.assign(y=coin_flips(2400, seed)["y"]) for seed in range(2))
-    assert len(prepared(tuesday, prepared(monday).encoder, seed=1).test) == 240
+    encoder = None
+    for day in range(6):
+        clicks = np.random.default_rng(day).random(2400) < 0.25 + grid["item"] % 2 / 2
+        data = prepared(grid.assign(y=clicks), encoder, seed=day)
+        assert len(data.test) == 240
+        encoder = data.encoder
 
 
 def outcomes(draw, y):
@@ -215,6 +305,21 @@ def test_a_column_that_gives_the_label_away_stops_the_run_until_a_setting_names_
         prepared(rows, ignore=["order", "basket"], dense=["seconds"])
     data = prepared(rows, ignore=["order", "basket"], dense=["seconds"], categorical=["watched"])
     assert data.encoder.schema.features == ("seconds", "item", "user", "watched")
+
+
+@pytest.mark.parametrize("none", ["0", "-1", "NA", "none"])
+def test_an_id_that_only_a_click_has_gives_it_away_however_none_is_written(none):
+    rows = plain_log()
+    with pytest.raises(DataError, match="columns 'order_id', 'status_code' give"):
+        prepared(
+            rows.assign(order_id=np.where(rows["y"], rows.index + 1, none), status_code=404 - rows["y"] * 204)
+        )
+
+
+def test_an_outcome_of_a_rare_label_is_found():
+    rows = coin_flips(100_000, user=60).assign(y=np.arange(100_000) % 2000 == 0)
+    with pytest.raises(DataError, match="column 'revenue' gives"):
+        prepared(rows.assign(revenue=rows["y"] * 9.99))
 
 
 def test_an_id_or_a_price_that_predicts_well_gives_nothing_away():
@@ -258,6 +363,8 @@ def test_keys_are_joined_whatever_their_leading_zeros_or_case_and_a_table_that_f
         assert brands(joined(rows, table), [*map(spelled_in_log.format, (3, 29))]) == expected
     with pytest.raises(DataError, match="only 0 of 500 rows find their 'item' among the 40 keys"):
         joined(log, ITEMS.assign(item=ITEMS["item"] + 100))
+    with pytest.raises(DataError, match="only 0 of 500 rows find their 'item'"):
+        joined(log.assign(item=log["item"] + 100), ITEMS, joined(log, ITEMS))
     assert len({*brands(joined(log, ITEMS[:13]), [3, 4, 29])}) == 3
 
 

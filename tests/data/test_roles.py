@@ -30,6 +30,7 @@ def joined(lists, mark):
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
 def test_whole_numbers_are_amounts_by_their_name_or_their_labels(tmp_path, suffix):
     amounts = {"cents": CENTS, "x7": CENTS, "playTimeMs": NOISE, "num_orders": NOISE, "views_7d": NOISE}
+    amounts |= {"price": 5000 + NOISE % 5000, "credit_score": 600 + NOISE % 250, "x6": CENTS + 2_000_000}
     ids = {"user_id": CENTS, "customer": CENTS, "c2": NOISE, "row_of_log": CENTS.argsort().argsort()}
     ids |= {"time_ms": CENTS + 1_700_000_000_000, "clicks": CENTS % 5, "x8": CENTS // 10_000, "x9": CENTS}
     schema = schema_of(tmp_path, amounts | ids, suffix, hashed=["x9"])

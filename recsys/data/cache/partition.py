@@ -1,18 +1,19 @@
 """Deal parsed rows into splits, so that no held-out row is one that the model trains on."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from recsys.config.dataset import DatasetSettings
 from recsys.data.arrays import find_hashes, mix, permutation
 from recsys.data.errors import DataError
 from recsys.data.features.parsing import TIME
-from recsys.data.features.repeats import ROW, Overlap, SeenRows, has_copies
+from recsys.data.features.repeats import ROW, Overlap, SeenRows, copy_keys, has_copies
 from recsys.data.schema import Schema
 from recsys.engine import connect
 
@@ -24,6 +25,8 @@ CHUNK_ROWS = 65_536  # Random splits are drawn chunk by chunk, so changing this 
 _PIECE_ROWS = 16_384
 _PIECE_BYTES = 1 << 28
 _LEAST_LEFT = 0.05  # The share of a held-out split that must be left once repeats are taken out.
+# To keep equal times together, `auto` lets the training split and a held-out one shrink to so much.
+_LEAST_TRAIN, _LEAST_HELD_OUT = 0.5, 0.25
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,12 @@ class Partition:
     """
 
     def __init__(
-        self, parts: Mapping[str, pa.Table], config: DatasetSettings, seen: SeenRows, folder: Path
+        self,
+        parts: Mapping[str, pa.Table],
+        schema: Schema,
+        config: DatasetSettings,
+        seen: SeenRows,
+        folder: Path,
     ) -> None:
         self._parts, self._seen, self._seed = parts, seen, config.seed
         self._order = np.array([0, 2, 1] if config.test_first else [0, 1, 2])
@@ -68,15 +76,20 @@ class Partition:
             )
         self._shares, self._kind = (total - valid - test, valid, test), config.split
         if self._kind == "auto":
-            # A log of one day, with no finer times, has no order to follow.
-            has_order = TIME in log.column_names and len(set(pc.min_max(log[TIME]).as_py().values())) > 1
-            self._kind = "time" if has_order else "random"
-        self._last_keys = None
+            self._kind = "random" if schema.time is None else "time"
+        self._copy_keys = copy_keys(log, schema) if seen.has_copies else None
+        # For a key that a cut goes through, where its rows lie in sorted order.
+        self._last_keys, self._ties = None, dict[int, range]()
         if self._kind == "time" or (self._kind == "random" and seen.has_copies):
-            keys = pa.chunked_array([self._sort_keys(rows) for rows in log.to_batches()])
-            self._last_keys, self._shares = _cut_sorted(keys, self._shares, folder)
+            ordered = _sorted(pa.chunked_array([self._sort_keys(rows) for rows in log.to_batches()]), folder)
+            cuts = _cuts(ordered, self._shares, may_part_ties=config.split == "auto" and self._kind == "time")
+            self._last_keys = np.array(ordered[[cut - 1 for cut in cuts]])
+            self._shares = (cuts[0], cuts[1] - cuts[0], total - cuts[1])
+            for cut, key in zip(cuts, self._last_keys.tolist(), strict=True):
+                if (ties := _ties_at(ordered, cut - 1)).stop > cut:
+                    self._ties[key] = ties
         sizes = [share or len(parts.get(name, ())) for name, share in zip(SPLITS, self._shares, strict=True)]
-        if len(seen.withheld):
+        if len(seen.withheld) or (self._ties and seen.has_copies):
             counts = [np.bincount(chunk.splits, minlength=len(SPLITS)) for chunk in self.all_chunks()]
             sizes = np.sum(counts, axis=0).tolist()
         self.sizes = dict(zip(SPLITS, sizes, strict=True))
@@ -86,13 +99,14 @@ class Partition:
         rows = self._parts[part]
         # What is still to be dealt to the first split, and to the first two.
         owed = np.cumsum(np.take(self._shares, self._order[:2]))
+        dealt_ties = dict.fromkeys(self._ties, 0)
         for start in range(0, len(rows), CHUNK_ROWS):
             table = rows[start : start + CHUNK_ROWS]
             size = len(table)
             if part != "train":
                 splits = np.full(size, SPLITS.index(part))
             elif self._last_keys is not None:
-                splits = self._last_keys.searchsorted(self._sort_keys(table))
+                splits = self._deal_sorted(table, self._last_keys, dealt_ties)
             elif self._kind == "ordered":
                 splits = self._order[owed.searchsorted(np.arange(start, start + size), side="right")]
             else:
@@ -122,39 +136,84 @@ class Partition:
         return replace(found, has_copies=self._seen.has_copies, withheld=self._seen.withheld)
 
     def _sort_keys(self, rows: pa.Table | pa.RecordBatch) -> np.ndarray:
-        """Rows with one key go to one split."""
-        if self._kind == "time":
-            return rows[TIME].to_numpy()
-        return mix(rows[ROW].to_numpy() + np.uint64(self._seed % 2**64)).view(np.int64)
+        return rows[TIME].to_numpy() if self._kind == "time" else self._draws(rows).view(np.int64)
+
+    def _draws(self, rows: pa.Table | pa.RecordBatch) -> np.ndarray:
+        """Random numbers that are equal for copies."""
+        assert self._copy_keys is not None
+        return mix(self._copy_keys(rows) + np.uint64(self._seed % 2**64))
+
+    def _deal_sorted(self, rows: pa.Table, last_keys: np.ndarray, dealt_ties: dict[int, int]) -> np.ndarray:
+        """`dealt_ties` counts the rows so far of each key that a cut goes through."""
+        keys = self._sort_keys(rows)
+        splits = last_keys.searchsorted(keys)
+        for key, ties in self._ties.items():
+            tied = np.flatnonzero(keys == key)
+            if self._copy_keys is not None:
+                draws = self._draws(rows.take(tied))
+            else:
+                # Steps with no factor in common with the rows' number reach every place once.
+                step = next(at for at in count(round(0.618 * len(ties))) if math.gcd(at, len(ties)) == 1)
+                draws = (np.arange(len(tied), dtype="u8") + dealt_ties[key] + self._seed % len(ties)) * step
+                dealt_ties[key] += len(tied)
+            places = ties.start + (draws % np.uint64(len(ties))).astype(np.int64)
+            splits[tied] = np.cumsum(self._shares[:2]).searchsorted(places, side="right")
+        return splits
 
 
-def _cut_sorted(keys: pa.ChunkedArray, shares: Shares, folder: Path) -> tuple[np.ndarray, Shares]:
-    """The last keys of the first two splits, and the shares nearest to `shares` that part no equal keys."""
+def _sorted(keys: pa.ChunkedArray, folder: Path) -> np.ndarray:
     with connect(folder) as engine, (folder / "keys").open("wb") as file:
         engine.register("log", pa.table({"key": keys}).to_reader())
         for batch in engine.sql("FROM log ORDER BY key").to_arrow_reader():
             file.write(batch["key"].to_numpy().data)
-    ordered = np.memmap(folder / "keys", np.int64, "r")
+    return np.memmap(folder / "keys", np.int64, "r")
+
+
+def _ties_at(ordered: np.ndarray, at: int) -> range:
+    return range(int(ordered.searchsorted(ordered[at])), int(ordered.searchsorted(ordered[at], side="right")))
+
+
+def _cuts(ordered: np.ndarray, shares: Shares, *, may_part_ties: bool) -> list[int]:
+    """Where the first two splits end. Equal keys stay together, unless that leaves a split far too small."""
+    total, held_out = len(ordered), shares[1] + shares[2]
+    cuts = _cuts_between_keys(ordered, shares)
+    if not may_part_ties:
+        if cuts is None:
+            raise DataError(
+                "dataset.time has too few distinct values for a split by time, which keeps equal times "
+                "together; give held-out rows as dataset.valid_path and dataset.test_path, or set "
+                "dataset.split=auto"
+            )
+        return cuts
+    least = np.ceil(np.multiply(shares, [_LEAST_TRAIN, _LEAST_HELD_OUT, _LEAST_HELD_OUT]))
+    if cuts is not None and (np.diff([0, *cuts, total]) >= least).all():
+        return cuts
+    # Next best is that only the two held-out splits share a time.
+    ties = _ties_at(ordered, shares[0] - 1)
+    ends = [end for end in (ties.start, ties.stop) if least[0] <= end <= total - least[1:].sum()]
+    first = min(ends, key=lambda end: abs(end - shares[0]), default=shares[0])
+    valid = round((total - first) * shares[1] / held_out)
+    return [first, first + int(np.clip(valid, least[1], total - first - least[2]))]
+
+
+def _cuts_between_keys(ordered: np.ndarray, shares: Shares) -> list[int] | None:
+    """The nearest to `shares` that part no equal keys, if there are enough keys."""
 
     def next_cut(cut: int) -> int:
-        return int(ordered.searchsorted(ordered[cut], side="right")) if cut < len(ordered) else cut
+        return _ties_at(ordered, cut).stop if cut < len(ordered) else cut
 
     cuts = [len(ordered)]
     for split in (2, 1):
         # Each split that is to have rows keeps a key of its own.
         least = next_cut(next_cut(0)) if split == 2 and shares[1] else next_cut(0)
-        most = int(ordered.searchsorted(ordered[cuts[0] - 1])) if shares[split] else cuts[0]
+        most = _ties_at(ordered, cuts[0] - 1).start if shares[split] else cuts[0]
         if least > most:
-            raise DataError(
-                "dataset.time has too few distinct values for a split by time, which keeps equal times "
-                "together; give held-out rows as dataset.valid_path and dataset.test_path, or set "
-                "dataset.split=random"
-            )
+            return None
         wanted = min(max(sum(shares[:split]), least), most) if shares[split] else most
-        around = (int(ordered.searchsorted(ordered[wanted - 1])), next_cut(wanted - 1))
-        cuts.insert(0, min((cut for cut in around if cut >= least), key=lambda cut: abs(cut - wanted)))
-    first, second, total = cuts
-    return np.array(ordered[[first - 1, second - 1]]), (first, second - first, total - second)
+        ties = _ties_at(ordered, wanted - 1)
+        around = (cut for cut in (ties.start, ties.stop) if cut >= least)
+        cuts.insert(0, min(around, key=lambda cut: abs(cut - wanted)))
+    return cuts[:2]
 
 
 def partition_new_rows(
@@ -162,15 +221,15 @@ def partition_new_rows(
 ) -> tuple[Partition, SeenRows, list[str]]:
     """Also these rows' fingerprints, which hold what it takes to deal them alike again, and warnings."""
     seen = SeenRows(has_copies=has_copies(parts["train"], schema))
-    partition = Partition(parts, config, seen, folder)
+    partition = Partition(parts, schema, config, seen, folder)
     seen = partition.fingerprints(schema)
     withheld, warnings = [seen.withheld], []
     for split, name in enumerate(SPLITS):
         for trained, whose in ((seen, "training rows"), (earlier, "rows that the model was trained on")):
             if split != TRAIN and (repeats := _repeats(partition, split, trained, trained is seen, schema)):
-                keys, count = repeats
-                found = f"{count:,} of the {partition.sizes[name]:,} {name} rows repeat {whose}"
-                if keys is None or count > (1 - _LEAST_LEFT) * partition.sizes[name]:
+                keys, repeated = repeats
+                found = f"{repeated:,} of the {partition.sizes[name]:,} {name} rows repeat {whose}"
+                if keys is None or repeated > (1 - _LEAST_LEFT) * partition.sizes[name]:
                     remedy = "new rows" if trained is earlier else "other rows"
                     raise DataError(
                         f"{found}, so their scores would mean nothing; give {remedy} as dataset.{name}_path"
@@ -181,9 +240,8 @@ def partition_new_rows(
                     f"{found}, and so are {'left out' if name in parts else 'trained on instead'}"
                 )
     if warnings:
-        partition = Partition(
-            parts, config, replace(seen, withheld=np.unique(np.concatenate(withheld))), folder
-        )
+        seen = replace(seen, withheld=np.unique(np.concatenate(withheld)))
+        partition = Partition(parts, schema, config, seen, folder)
         seen = partition.fingerprints(schema)
     return partition, seen, warnings
 

@@ -1,7 +1,7 @@
 """From a dataset's settings to encoded splits, by way of the cache."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -31,10 +31,11 @@ from recsys.data.features.fitting import fit_encoder, refit_encoder
 from recsys.data.features.giveaways import check_giveaways
 from recsys.data.features.growth import ColdStarts, describe_growth
 from recsys.data.features.missing import MissingNumbers
+from recsys.data.features.parsing import WEIGHT
 from recsys.data.features.past import Past
 from recsys.data.features.records import EncodedRows
-from recsys.data.features.repeats import Overlap, SeenRows, sample_rows
-from recsys.data.features.replay import Replay
+from recsys.data.features.repeats import ROW, Overlap, SeenRows, sample_rows
+from recsys.data.features.replay import Replay, weight_unit
 from recsys.data.features.side_tables import rows_at_once
 from recsys.data.features.summary import Profile, misleading_columns, summarize
 from recsys.data.prefetch import map_ahead
@@ -46,7 +47,7 @@ from recsys.errors import require_choice
 from recsys.storage import temporary_folder
 
 # Raise it when the same source and settings would be read, split, encoded or stored differently.
-CACHE_VERSION = 9
+CACHE_VERSION = 10
 _KEY_SETTINGS = (
     *(*SPLIT_SETTINGS, *ENCODING_SETTINGS, *COLUMN_SETTINGS, *FORM_SETTINGS, *RANKING_SETTINGS),
     *("test_first", "hash_sizes", "raw", "grow", "forget_after", "time_unit", "negative_rate"),
@@ -187,7 +188,9 @@ def build_entry(
         roles, side_rows, parts, doubts = read_parts(source, config, kinds, given, staging)
         schema, sample = roles.schema, sample_rows(parts["train"])
         check_unchanged()
-        doubts += check_giveaways(sample, schema, config, is_new=given is None)
+        if given is None and schema.rates and schema.weight is not None:
+            schema = replace(schema, weight_unit=weight_unit(parts["train"][WEIGHT]))
+        doubts += check_giveaways(parts["train"], schema, config, is_new=given is None)
         # Beside the fitting, which leaves cores idle at times. An error in that does not wait for it.
         hashing = (hasher := ThreadPoolExecutor(1)).submit(source.digests)
         hasher.shutdown(wait=False)
@@ -196,7 +199,7 @@ def build_entry(
             partition, seen, repeats = partition_new_rows(parts, schema, config, earlier, staging)
             doubts += repeats
         else:
-            partition, seen = Partition(parts, config, earlier, staging), earlier
+            partition, seen = Partition(parts, schema, config, earlier, staging), earlier
 
         chunks = with_progress(partition.all_chunks(), "Fitting", sum(partition.sizes.values()))
         shares = ((chunk.table, chunk.rows_of(TRAIN)) for chunk in chunks)
@@ -237,7 +240,7 @@ def build_entry(
 def _replay(
     encoder: FeatureEncoder,
     partition: Partition,
-    parts: Collection[str],
+    parts: Mapping[str, pa.Table],
     config: DatasetSettings,
     staging: Path,
 ) -> tuple[Past, dict[int, Past], bool]:
@@ -245,16 +248,21 @@ def _replay(
     if encoder.schema.time is None:
         return encoder.past, {}, False
 
-    def log() -> Iterator[tuple[pa.Table, np.ndarray]]:
-        return ((chunk.table, chunk.splits + 1) for chunk in partition.all_chunks())
+    eras = {name: at + 1 for at, name in enumerate(SPLITS)}
+    if {"valid", "test"} <= {*parts} and parts["valid"][ROW].equals(parts["test"][ROW]):
+        eras["test"] = eras["valid"]  # One file that serves as both counts once.
+    counted = [name for name in parts if eras[name] == SPLITS.index(name) + 1]
 
-    own_files = [SPLITS.index(name) + 1 for name in parts if name != "train"]
+    def log() -> Iterator[tuple[pa.Table, np.ndarray]]:
+        return ((chunk.table, chunk.splits + 1) for name in counted for chunk in partition.chunks(name))
+
+    own_files = [eras[name] for name in counted if name != "train"]
     rates = {era: config.negative_rate for era in (1, 2, 3) if era not in own_files}
     with connect(staging) as engine:
         replay = Replay(
             log, encoder.schema, encoder.past, encoder.seen_rows, engine, staging, negative_rates=rates
         )
-        pasts = {at: replay.seen_by(at + 1) for at, name in enumerate(SPLITS) if partition.sizes[name]}
+        pasts = {at: replay.seen_by(eras[name]) for at, name in enumerate(SPLITS) if partition.sizes[name]}
         return replay.ending(own_files, config.forget_after), pasts, replay.has_repeats
 
 

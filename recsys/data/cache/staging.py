@@ -17,7 +17,13 @@ from recsys.data.features.parsing import parse_rows, without_timelines
 from recsys.data.features.repeats import with_fingerprints
 from recsys.data.features.roles import Roles, find_roles, unread_columns
 from recsys.data.features.samples import HastyRolesError, naming_side_table
-from recsys.data.features.side_tables import SideRows, check_join, join_in_pieces, read_side_table
+from recsys.data.features.side_tables import (
+    SideRows,
+    check_keys,
+    check_values,
+    join_in_pieces,
+    read_side_table,
+)
 from recsys.data.prefetch import map_ahead
 from recsys.data.readers.reading import read_files
 from recsys.data.readers.row_file import Findings
@@ -103,8 +109,11 @@ def _read(
         )
         for name, chunks in streams.items()
     }
-    for table in schema.side_tables if given is None else ():
-        check_join(parts["train"], table, side_rows[table.name])
+    for table in schema.side_tables:
+        if table.name in source.side_files:
+            check_keys(parts["train"], table, side_rows[table.name])
+        if given is None:
+            check_values(parts["train"], table, side_rows[table.name])
     warnings = [*roles.warnings, *findings.warnings.values()]
     if unread := unread_columns(findings.names, schema, config):
         warnings.append(

@@ -105,8 +105,8 @@ def check_times(times: np.ndarray, schema: Schema, past: Past) -> None:
     if len(strays):
         found, end = (np.datetime64(int(own), "ns").astype("M8[D]") for own in (strays[0], last))
         raise DataError(
-            f"column {schema.time!r} holds a time of {found}, but the model's rows end on {end}; write times "
-            f"as in training, where dataset.time_unit was {schema.time_unit}"
+            f"column {schema.time!r} holds a time of {found}, but the model's rows end on {end}; give each "
+            f"row its real time, written as in training, where dataset.time_unit was {schema.time_unit}"
         )
 
 

@@ -6,37 +6,42 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.config.dataset import DatasetSettings
-from recsys.data.arrays import MISSING_HASH, bag_lengths, bag_values, plain
+from recsys.data.arrays import MISSING_HASH, bag_lengths, bag_values, is_placeholder, plain
 from recsys.data.errors import DataError
 from recsys.data.features.guessing import names_ids
 from recsys.data.features.relations import named_columns
+from recsys.data.features.repeats import sample_rows
 from recsys.data.schema import FRACTIONS, Schema, listed, name_key
 
 _PERFECT_AUC = 0.99
-_FEWEST_OF_A_CLASS = 10
+_FEWEST_OF_A_CLASS = 20
 _MOST_FLAG_VALUES = 8
 # An outcome has values that come with so much of one class, and with at most `_STRAY_SHARE` of the other.
 # The bar is higher for an amount, since the far end of any strong one is nearly pure.
 _FLAG_SHARE, _AMOUNT_SHARE, _STRAY_SHARE = 0.6, 0.9, 0.01
 
 
-def check_giveaways(sample: pa.Table, schema: Schema, config: DatasetSettings, *, is_new: bool) -> list[str]:
+def check_giveaways(log: pa.Table, schema: Schema, config: DatasetSettings, *, is_new: bool) -> list[str]:
     """Refuse those that a new model would take unasked. Return a warning for each other that is perfect."""
     named = named_columns(config)
     refused: dict[str, str] = {}
     warnings: dict[str, str] = {}
     for label, kind in schema.targets.items():
-        rows = sample.filter(~np.isnan(sample[label].to_numpy()))
-        values = rows[label].to_numpy()
-        classes = values > (0.5 if kind in FRACTIONS or not len(rows) else np.median(values))
-        if min(classes.sum(), (~classes).sum()) < 2 * _FEWEST_OF_A_CLASS:
+        values = log[label].to_numpy()
+        middle = 0.5 if kind in FRACTIONS or np.isnan(values).all() else np.nanmedian(values)
+        # Class by class, since one may be rare.
+        samples = [sample_rows(log, among) for among in (values > middle, values <= middle)]
+        if min(map(len, samples)) < _FEWEST_OF_A_CLASS:
             continue
+        rows = pa.concat_tables(samples)
+        classes = np.arange(len(rows)) < len(samples[0])
         for name in (*schema.dense, *schema.categorical, *schema.lists):
             can_refuse = is_new and config.is_custom and name_key(name) not in named
             for clue, found in _clues(rows, name, schema):
                 # That each item has a rate of its own is no leak. That it has an id only after a click is.
-                are_ids = found.dtype == np.uint64 and (name in schema.lists or names_ids(name))
-                if can_refuse and _is_an_outcome(found == MISSING_HASH if are_ids else found, classes):
+                is_named_id = names_ids(name) and not name_key(name).endswith("code")
+                are_ids = found.dtype == np.uint64 and (name in schema.lists or is_named_id)
+                if can_refuse and _is_an_outcome(_is_no_id(found) if are_ids else found, classes):
                     refused.setdefault(name, label)
                 elif any(_auc(own, classes) >= _PERFECT_AUC for own in _scores(found, classes)):
                     which = f"the label {label!r}" if schema.labels else "the label"
@@ -77,6 +82,12 @@ def _list_clues(rows: pa.Table, name: str, singles: Sequence[str]) -> Iterator[t
             holds = np.bincount(owners[items[:-1] == own[owners]], minlength=len(own)) > 0
             for verb, clue in (("ends in", last == own), ("starts with", first == own), ("holds", holds)):
                 yield f"whether it {verb} the row's own {other!r}", clue
+
+
+def _is_no_id(hashes: np.ndarray) -> np.ndarray:
+    """Among many ids, the most common one may stand for none, as 0 or -1 does."""
+    ids, counts = np.unique(hashes, return_counts=True)
+    return is_placeholder(hashes) | ((hashes == ids[counts.argmax()]) & (len(ids) > _MOST_FLAG_VALUES))
 
 
 def _scores(values: np.ndarray, classes: np.ndarray) -> list[np.ndarray]:

@@ -41,6 +41,7 @@ _AMOUNT_WORD = re.compile(
     r"ms|millis|(milli)?seconds|secs?|minutes|mins|hours|days|duration|(play|watch|dwell)?time|age"
     r"|cents|micros|usd|eur|price|cost|amount|revenue|spend|income|salary|balance|budget|bid|paid"
     r"|count|cnt|total|sum|quantity|qty|views|clicks|impressions|likes|followers|bytes|length|distance"
+    r"|score|points"
 )
 _AMOUNT_PREFIXES = ("n", "num")
 _MOST_LEVELS = 100  # So few amounts are learned as well one by one, as ids.
@@ -135,10 +136,10 @@ def _are_amounts(numbers: np.ndarray, name: str, labels: Sequence[pa.Array]) -> 
     """Whole numbers are ids, unless they are many, and their name or their labels show them to be amounts."""
     words, rows = _words(name), np.flatnonzero(~np.isnan(numbers))
     distinct, firsts = np.unique(numbers[rows], return_index=True)
-    # Times and codes of one width lie close together, far from 0. Long ids are past float64's integers.
-    if len(distinct) <= _MOST_LEVELS or distinct[0] > distinct[-1] / 2 or distinct[-1] >= 2**53:
+    if len(distinct) <= _MOST_LEVELS or names_ids(name):
         return False
-    if names_ids(name):
+    # Times and long codes lie close together, far from 0. Longer ids are past float64's integers.
+    if distinct[0] > max(distinct[-1] / 2, 10**7) or distinct[-1] >= 2**53:
         return False
     if _AMOUNT_WORD.fullmatch(words[-1]) or words[0] in _AMOUNT_PREFIXES:
         return True

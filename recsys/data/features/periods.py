@@ -7,13 +7,13 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
+from recsys.data.arrays import permutation
 from recsys.data.features.parsing import TIME
 
 # Each call starts anew, and yields parsed and joined rows with the era of each: 1, 2 or 3, by its split.
 Log = Callable[[], Iterable[tuple[pa.Table, np.ndarray]]]
 
 NEVER = 2**63 - 1
-_DAY = 86_400 * 10**9
 _SAMPLE_ROWS = 1000  # Of each piece.
 _FEWEST_PERIODS, _USUAL_PERIODS, _MOST_PERIODS = 4, 10, 1000
 
@@ -25,26 +25,29 @@ class Span:
         first: The first time of each era that has rows.
         last: Their last, but for strays far after all other rows.
         start: A time before which there are few rows.
+        stop: The very last time.
     """
 
     first: dict[int, int]
     last: dict[int, int]
     start: int
+    stop: int
 
     @classmethod
     def of(cls, log: Log) -> Self:
         pieces = (rows[TIME].to_numpy() for rows, _ in log())
-        sample = np.sort(np.concatenate([own[:: len(own) // _SAMPLE_ROWS + 1] for own in pieces]))
-        start, late = (int(sample[at]) for at in (len(sample) // 100, -1 - len(sample) // 100))
-        limit = min(late + max(late - start, _DAY), NEVER)  # A wrong clock must not move the log's end.
+        sample = np.sort(np.concatenate([own[permutation(len(own), 0)[:_SAMPLE_ROWS]] for own in pieces]))
+        start, stop, limit = int(sample[len(sample) // 100]), -NEVER, _limit(sample)
         first: dict[int, int] = {}
         last: dict[int, int] = {}
         for rows, eras in log():
+            stop = int(rows[TIME].to_numpy().max(initial=stop))
             for era in np.unique(eras).tolist():
                 times = rows[TIME].to_numpy()[eras == era]
                 first[era] = min(first.get(era, NEVER), int(times.min()))
                 last[era] = int(times.max(initial=last.get(era, -NEVER), where=times <= limit))
-        return cls(first, {era: first[era] if own == -NEVER else own for era, own in last.items()}, start)
+        last = {era: first[era] if own == -NEVER else own for era, own in last.items()}
+        return cls(first, last, start, stop)
 
     def after(self, bounds: np.ndarray) -> np.ndarray:
         """`Past.bounds`, once this log has been added."""
@@ -63,5 +66,14 @@ class Span:
         follows = len(ends) > 1 and max(self.first.values()) > self.start + length // 2
         step = ends[-1] - ends[-2] if follows else length // _USUAL_PERIODS
         step = max(min(step, length // _FEWEST_PERIODS), length // _MOST_PERIODS, 1)
-        ends += [*range(trained - step, self.start - 1, -step), *bounds[-1:].tolist()]
+        ends += [*range(trained - step, self.start - 1, -step), *bounds[-1:].tolist(), self.stop]
         return np.unique([-NEVER, *(end + 1 for end in ends)])
+
+
+def _limit(sample: np.ndarray) -> int:
+    """The last few rows are strays if they follow a long gap. A wrong clock must not move the log's end."""
+    first, late = len(sample) // 100, len(sample) - 1 - len(sample) // 20
+    gaps = np.diff(sample.astype(np.float64))
+    longest = max(3 * gaps[first:late].max(initial=0), gaps[first:late].sum() / 20)
+    last = late + np.append(gaps[late:] > longest, True).argmax()
+    return min(int(sample[last]) + int(longest), NEVER)

@@ -4,7 +4,7 @@ A row is known by a fingerprint of its features and its time. Equal fingerprints
 log of few distinct rows repeats itself by chance, so each verdict here is against what chance would give.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Self
@@ -23,23 +23,27 @@ _ALL = 2**64 - 1
 _FACTOR = np.uint64(0x9E3779B97F4A7C15)
 _NOTABLE_SHARE = 0.01  # Fewer repeats than this hardly move a score.
 # A log with fewer distinct rows, or with more of each, would be ruined by a split that keeps them apart.
-_FEWEST_DISTINCT, _MOST_COPIES = 200, 8
+_FEWEST_DISTINCT, _MOST_COPIES = 50, 20
+# Short of these two, one sign of copies is enough. Beyond them it takes all.
+_MANY_DISTINCT, _FEW_COPIES = 200, 8
 _SAMPLE_ROWS, _SAMPLE_BYTES = 20_000, 1 << 26
 
 
 def with_fingerprints(parsed: pa.Table, schema: Schema) -> pa.Table:
     """Labels and side tables are left out: a row is the same one when they are brought up to date."""
-    total = np.zeros(len(parsed), np.uint64)
-    for hashes in _column_hashes(parsed, schema):
+    return parsed.append_column(ROW, pa.array(_fingerprints(parsed, _compared_columns(parsed, schema))))
+
+
+def _compared_columns(parsed: pa.Table, schema: Schema) -> list[str]:
+    return sorted({*schema.inputs, TIME} & {*parsed.column_names})
+
+
+def _fingerprints(rows: pa.Table | pa.RecordBatch, columns: Iterable[str]) -> np.ndarray:
+    total = np.zeros(len(rows), np.uint64)
+    for name in columns:
         total *= _FACTOR
-        total += hashes
-    return parsed.append_column(ROW, pa.array(mix(total)))
-
-
-def _column_hashes(parsed: pa.Table, schema: Schema) -> Iterator[np.ndarray]:
-    return (
-        hash_cells(plain(parsed[name])) for name in sorted({*schema.inputs, TIME} & {*parsed.column_names})
-    )
+        total += hash_cells(plain(rows[name]))
+    return mix(total)
 
 
 def hash_cells(column: pa.Array) -> np.ndarray:
@@ -145,42 +149,79 @@ def _merged(
     return keys[starts], combine.reduceat(counts[order], starts).astype(np.uint32), labels[order[starts]]
 
 
+def copy_keys(log: pa.Table, schema: Schema) -> Callable[[pa.Table | pa.RecordBatch], np.ndarray]:
+    """Gives keys that are equal for rows of `log` that a model cannot tell apart."""
+    columns = _repeating_columns(sample_rows(log), schema)
+    if len(columns) == len(_compared_columns(log, schema)):
+        return lambda rows: rows[ROW].to_numpy()
+    return partial(_fingerprints, columns=columns)
+
+
+def _repeating_columns(sample: pa.Table, schema: Schema) -> list[str]:
+    """All but ids that differ in every row, such as a delivery's, from which nothing is learned."""
+    return [
+        name
+        for name in _compared_columns(sample, schema)
+        if name not in schema.categorical or len(sample[name].unique()) < len(sample)
+    ]
+
+
 def has_copies(log: pa.Table, schema: Schema) -> bool:
     """Whether a log has more equal rows than chance gives, as when events are delivered twice."""
-    keys = log[ROW].to_numpy()
+    sample = sample_rows(log)
+    columns = _repeating_columns(sample, schema)
+    keys = np.concatenate(list(map(copy_keys(log, schema), log.to_batches())))
     kept = np.flatnonzero(keys <= np.uint64(min(_ALL * MOST_ROWS // len(log), _ALL)))
     kept = kept[keys[kept].argsort()]
-    keys, is_first = keys[kept], np.append(True, np.diff(keys[kept]) != 0)
-    copies = len(keys) - (distinct := is_first.sum())
-    if copies < max(_NOTABLE_SHARE * len(keys), 10) or distinct < max(
-        len(keys) / _MOST_COPIES, _FEWEST_DISTINCT
-    ):
+    is_first = np.append(True, np.diff(keys[kept]) != 0)
+    rows, distinct = len(kept), int(is_first.sum())
+    copies = rows - distinct
+    if copies < max(_NOTABLE_SHARE * rows, 10) or distinct < max(rows / _MOST_COPIES, _FEWEST_DISTINCT):
         return False
-    sizes = np.diff(np.flatnonzero(is_first), append=len(keys))
-    # However rows are drawn, k! times the number of keys with k rows is log-convex in k.
-    found = np.bincount(np.minimum(sizes, _MOST_COPIES + 2), minlength=_MOST_COPIES + 3)
-    most, k = found + 3 * found**0.5 + 3, np.arange(2, _MOST_COPIES + 1)
-    excess = found[k] - 3 * found[k] ** 0.5 - (most[k - 1] * most[k + 1] * (k + 1) / k) ** 0.5
-    if (k * excess).max() > _NOTABLE_SHARE * len(keys):
+    is_sparse = distinct >= max(rows / _FEW_COPIES, _MANY_DISTINCT)
+    is_regular = _too_regular(np.diff(np.flatnonzero(is_first), append=rows))
+    if is_regular and is_sparse and len(columns) == len(_compared_columns(log, schema)):
         return True
+    if not (is_regular or is_sparse):
+        return False
     # Otherwise copies show by having one label, and by being far more than independent columns would give.
     codes = _label_codes(log.select(list(schema.targets)), schema)[kept]
     unlike = np.count_nonzero((codes[1:] != codes[:-1]) & ~is_first[1:])
     if unlike + 1 > 0.2 * copies * _unlike_share(np.bincount(codes)):
         return False
-    sample, expected = sample_rows(log), len(keys) * len(log) / 2
-    for hashes in _column_hashes(sample, schema):
-        counts = np.unique(hashes, return_counts=True)[1]
-        expected *= np.square(counts / len(sample)).sum()
-    return bool(expected < 0.05 * copies)
+    pairs = rows * len(log) / 2
+    return any(pairs * chance < 0.05 * copies for chance in _chances_of_a_match(sample, columns))
 
 
-def sample_rows(rows: pa.Table) -> pa.Table:
-    """From all over. A piece at a time, since `take` would first join the pieces of a mapped table."""
-    step, start, pieces = max(len(rows) // _SAMPLE_ROWS, rows.nbytes // _SAMPLE_BYTES) + 1, 0, []
-    for piece in rows.to_batches():
+def _too_regular(sizes: np.ndarray) -> bool:
+    """However rows are drawn, k! times the number of keys with k rows is log-convex in k."""
+    found = np.bincount(np.minimum(sizes, _MOST_COPIES + 2), minlength=_MOST_COPIES + 3)
+    most, k = found + 3 * found**0.5 + 3, np.arange(2, _MOST_COPIES + 1)
+    excess = found[k] - 3 * found[k] ** 0.5 - (most[k - 1] * most[k + 1] * (k + 1) / k) ** 0.5
+    return bool((k * excess).max() > _NOTABLE_SHARE * sizes.sum())
+
+
+def _chances_of_a_match(sample: pa.Table, columns: Collection[str]) -> Iterator[float]:
+    """That two rows agree in ever more columns, but for those that follow from a key, as an age does."""
+    distinct_rows = len(np.unique(_fingerprints(sample, columns)))
+    counts = {name: np.unique(hash_cells(plain(sample[name])), return_counts=True)[1] for name in columns}
+    chance, keys = 1.0, list[str]()
+    for name in sorted(columns, key=lambda name: -len(counts[name])):
+        if all(len(np.unique(_fingerprints(sample, [key, name]))) > len(counts[key]) for key in keys):
+            yield (chance := chance * np.square(counts[name] / len(sample)).sum())
+            if len(counts[name]) <= distinct_rows / 2 and len(keys) < 8:
+                keys.append(name)
+
+
+def sample_rows(rows: pa.Table, among: np.ndarray | None = None) -> pa.Table:
+    """From all over, or from the rows that a mask marks."""
+    share = 1.0 if among is None else among.mean()
+    step = int(share * max(len(rows) / _SAMPLE_ROWS, rows.nbytes / _SAMPLE_BYTES)) + 1
+    start, pieces = 0, []
+    for piece in rows.to_batches():  # `take` would first join the pieces of a mapped table.
         places = np.arange(start, start := start + len(piece), dtype=np.uint64)
-        pieces.append(piece.take(np.flatnonzero(mix(places) <= np.uint64(_ALL // step))))
+        is_drawn = mix(places) <= np.uint64(_ALL // step)
+        pieces.append(piece.take(np.flatnonzero(is_drawn if among is None else is_drawn & among[places])))
     return pa.Table.from_batches(pieces, rows.schema)
 
 
@@ -190,7 +231,7 @@ class Overlap:
     def __init__(self, seen: SeenRows, schema: Schema) -> None:
         self._seen, self._schema = seen, schema
         self._codes = np.zeros(256, np.int64)
-        self._rows = self._matched = self._unlike = 0
+        self._rows = self._matched = self._compared = self._unlike = 0
 
     def add(self, rows: pa.Table) -> None:
         seen, keys = self._seen, rows[ROW].to_numpy()
@@ -201,6 +242,9 @@ class Overlap:
         matched = np.flatnonzero(found < len(seen.keys))
         matched = matched[seen.counts[found[matched], 1] > 0]
         self._matched += len(matched)
+        # Only one label is kept for a key, so it must be that of the very row.
+        matched = matched[(seen.counts[found[matched], 1] == 1) | seen.has_copies]
+        self._compared += len(matched)
         self._unlike += int((codes[matched] != seen.labels[found[matched]]).sum())
 
     @property
@@ -211,8 +255,7 @@ class Overlap:
         if excess < max(_NOTABLE_SHARE * rows, 10 + 5 * (rows * chance * (1 - chance)) ** 0.5):
             return 0.0
         # With no time, the same user and item may come every day. Their labels then differ.
-        most_unlike = (chance * rows + 0.2 * excess) * _unlike_share(self._codes)
-        if self._schema.time is None and self._unlike > most_unlike:
+        if self._schema.time is None and self._unlike > 0.3 * self._compared * _unlike_share(self._codes):
             return 0.0
         return min(excess / (rows * (1 - chance)), 1.0)
 
@@ -228,23 +271,24 @@ class Overlap:
 
 
 def find_repeated(seen: SeenRows, keys: np.ndarray, is_early: np.ndarray) -> np.ndarray:
-    """Which rows of a log are among `seen`. Only those that are no later than its end can be."""
-    if not len(seen.keys):  # An encoder of version 1 has no fingerprints, and few rows come late.
-        return is_early & (is_early.mean() > 0.1)
-    rows = np.flatnonzero(is_early & (keys <= np.uint64(seen.bound)))
+    """Which rows of a log are among `seen`. `is_early` marks those that are no later than its end."""
+    is_known = find_hashes(seen.keys, keys) < len(seen.keys) if seen.is_complete else False
+    rows = np.flatnonzero((is_early | is_known) & (keys <= np.uint64(seen.bound)))
     rows = rows[keys[rows].argsort(kind="stable")]
     distinct, starts, counts = np.unique(keys[rows], return_index=True, return_counts=True)
     stored = np.append(seen.counts[:, 0], 0)[find_hashes(seen.keys, distinct)]
-    # Where rows repeat by chance, so that each may be a new one, their numbers tell.
-    same = counts[counts == stored].sum() / max(len(rows), 1)
     repeated = np.zeros(len(keys), bool)
-    if seen.chance > _NOTABLE_SHARE and same < 0.6:
-        return repeated
+    if seen.chance > _NOTABLE_SHARE:
+        # Any such row may be a new one. A log that holds the stored rows has as many of each, or more.
+        is_same = counts[counts == stored].sum() >= 0.6 * len(rows)
+        has_grown = 20 * np.count_nonzero(counts < stored) + 5 <= np.count_nonzero(stored > 1)
+        if not (is_same or has_grown):
+            return repeated
     if seen.is_complete:
         repeated[rows] = np.arange(len(rows)) < (starts + stored).repeat(counts)
         return repeated
     share = np.minimum(counts, stored).sum() / max(len(rows), 1)
-    if 0.001 < share < 0.999:
+    if min(share, 1 - share) * is_early.mean() > 0.001:
         raise DataError(
             f"about {share:.1%} of the rows from before the end of the model's log are in that log, and the "
             "others are new. It is too long to tell them apart one by one, so histories and rates would "

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from recsys.data.arrays import MISSING_HASH, is_placeholder, mix, signed_log
 from recsys.data.entries import stage
@@ -29,6 +30,12 @@ if TYPE_CHECKING:
 
 _BATCH_ROWS = 1 << 17
 _MOST_WEIGHT = 2.0**36  # Totals are int64 multiples of 1 / LABEL_STEPS, and a label's logarithm is below 128.
+
+
+def weight_unit(weights: pa.ChunkedArray) -> float:
+    """1 where weights can be numbers of rows. Others are brought into the range that totals can hold."""
+    mean = pc.mean(weights).as_py()
+    return mean if 0 < mean < 0.1 else max(min(mean, 64 * mean * len(weights) / _MOST_WEIGHT), 1.0)
 
 
 class Replay:
@@ -70,9 +77,13 @@ class Replay:
         if self._stored_eras < ERAS:
             bounds = bounds[:-1] if len(bounds) > 2 else bounds[:0]
         elif self._timelines and len(bounds) and min(self._span.first.values()) <= bounds[-1]:
-            keys = np.concatenate([rows[ROW].to_numpy() for rows, _ in log()])
             is_early = np.concatenate([rows[TIME].to_numpy() <= bounds[-1] for rows, _ in log()])
-            self._repeated = find_repeated(seen, keys, is_early)
+            if len(seen.keys):
+                keys = np.concatenate([rows[ROW].to_numpy() for rows, _ in log()])
+                self._repeated = find_repeated(seen, keys, is_early)
+            else:
+                self._repeated = is_early & (is_early.mean() > 0.1 and self._holds_stored_events())
+        self._is_served = lagged_only
         periods = stored.periods if lagged_only else self._span.periods(bounds)
         self._past = Past(stored.timelines, self._span.after(bounds), periods, marks)
         self._events = {own.name: self._stage(own) for own in self._timelines}
@@ -84,6 +95,9 @@ class Replay:
 
     def seen_by(self, era: int) -> Past:
         """For the rows of one era. Its arrays are memory-mapped."""
+        periods = self._past.periods
+        if not self._is_served:
+            periods = periods[periods <= self._span.last[era]]  # Its strays must not see its other rows.
         later = [first for own, first in self._span.first.items() if own > era]
         if min(later, default=NEVER) >= self._span.last[era]:
             era = ERAS - 1  # Time alone hides the later eras, so one sort serves them all.
@@ -91,7 +105,7 @@ class Replay:
             query = f"SELECT * FROM events WHERE era <= {era}"
             replayed = {own.name: self._timeline(own, query) for own in self._timelines}
             self._sorted[era] = replace(self._past, timelines={**self._past.timelines, **replayed})
-        return self._sorted[era]
+        return replace(self._sorted[era], periods=periods)
 
     def ending(self, own_files: Collection[int], forget_after: int | None) -> Past:
         """Just enough to give the same features to any later row, and to the eras that have `own_files`.
@@ -115,10 +129,22 @@ class Replay:
                 query = (
                     f"SELECT key, max(time) AS time, max(era) AS era, {sums} FROM {events} GROUP BY {group}"
                 )
-                query = f"FROM ({query}) WHERE v0 <> 0"
+                query = f"FROM ({query}) WHERE {' OR '.join(f'{name} <> 0' for name in values)}"
             mapped = self._timeline(own, query)
             timelines[own.name] = Timeline(**{name: array.copy() for name, array in vars(mapped).items()})
         return replace(self._past, timelines=timelines)
+
+    def _holds_stored_events(self) -> bool:
+        """Whether most of those in the log's time recur in it. Version 1 has no fingerprints to go by."""
+        own = self._timelines[0]
+        stored = self._stored.timelines[own.name]
+        events = mix(np.repeat(stored.keys, np.diff(stored.starts))) ^ stored.times.view(np.uint64)
+        events = events[stored.times >= min(self._span.first.values())]
+        is_found = np.zeros(len(events), bool)
+        for rows, _ in self._log():
+            keys = joint_key([rows[name].to_numpy() for name in own.by], len(rows))
+            is_found |= np.isin(events, mix(keys) ^ rows[TIME].to_numpy().view(np.uint64))
+        return 2 * is_found.sum() > len(events)
 
     def _horizon(self, own: History | Rate, own_files: Collection[int]) -> str:
         """SQL for an event's horizon: the earliest cutoff of the rows that follow its part of the log."""
@@ -153,7 +179,8 @@ class Replay:
             weights = self._weights(rows, eras)
             if isinstance(own, Rate) and (total := total + weights.sum()) > _MOST_WEIGHT:
                 raise DataError(
-                    f"dataset.weight adds up to over {_MOST_WEIGHT:.0e}; for rates, scale it down"
+                    f"dataset.weight adds up to over {_MOST_WEIGHT * self._schema.weight_unit:.0e}, far more "
+                    "than in the model's first rows; scale it as it was then"
                 )
             yield (events := _events(rows, eras, weights, repeated, own, self._schema))
             if isinstance(own, Rate) and repeated.any():
@@ -165,7 +192,11 @@ class Replay:
             return np.ones(len(rows))
         rates = np.array([self._negative_rates.get(era, 1.0) for era in range(ERAS)])
         weights = np.where(rows[self._schema.label].to_numpy() == 0, 1 / rates[eras], 1)
-        return weights if self._schema.weight is None else weights * rows[WEIGHT].to_numpy()
+        return (
+            weights
+            if self._schema.weight is None
+            else weights * rows[WEIGHT].to_numpy() / self._schema.weight_unit
+        )
 
     def _inherited(self, own: History | Rate) -> pa.Table:
         stored = self._stored.timelines[own.name]

@@ -170,8 +170,8 @@ def _is_missing(column: pa.Array) -> np.ndarray:
     return values == MISSING_HASH if values.dtype == np.uint64 else np.isnan(values)
 
 
-def check_join(joined: pa.Table, table: SideTable, side: SideRows) -> None:
-    """Refuse a table that hardly a row finds its key in, or whose values the log's own would hide."""
+def check_keys(joined: pa.Table, table: SideTable, side: SideRows) -> None:
+    """Refuse a table that hardly a row finds its key in."""
     matched, used = 0, np.zeros(len(side.keys) + 1, bool)
     for keys in joined[table.key].chunks:
         used[rows := side.find(keys.to_numpy())] = True
@@ -182,6 +182,10 @@ def check_join(joined: pa.Table, table: SideTable, side: SideRows) -> None:
             f"{len(side.keys):,} keys of the side table {table.name}; write the keys alike in both, or mend "
             f"dataset.side_tables.{table.name}.key"
         )
+
+
+def check_values(joined: pa.Table, table: SideTable, side: SideRows) -> None:
+    """Refuse a table whose values the log's own would hide."""
     sample = sample_rows(joined)
     rows = side.find(sample[table.key].to_numpy())
     for name in table.columns:

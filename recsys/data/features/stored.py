@@ -35,7 +35,13 @@ _FORM_FIELDS = Fields(
 _LATER_FIELDS: dict[str, Any] = {"form": {}, "negatives": (), "padding": {}, "id_rules": 1}
 _LATER_FIELDS |= {"labels": (), "label_kinds": (), "weight": None, "group": None, "keys": ()}
 _LATER_FIELDS |= {"time": None, "time_unit": "s", "time_features": (), "vectors": {}, "sequences": ()}
-_LATER_FIELDS |= {"side_tables": [], "histories": [], "rates": [], "weighted_rates": False}
+_LATER_FIELDS |= {
+    "side_tables": [],
+    "histories": [],
+    "rates": [],
+    "weighted_rates": False,
+    "weight_unit": 1.0,
+}
 _ENTRY_FIELDS = {
     "side_tables": Fields("name", "key", "columns"),
     "histories": Fields("name", "of", "by", "where", "length", "lag_seconds", "ages", "outcomes"),

@@ -29,6 +29,9 @@ PATH_SETTINGS = {"train": "path", "valid": "valid_path", "test": "test_path"}
 SPLIT_PARTS = {"train": "train", "valid": "valid", "validation": "valid", "test": "test"}
 _SPLIT_WORDS = SPLIT_PARTS | {"training": "train", "val": "valid", "dev": "valid", "testing": "test"}
 _PART_WORDS = {"of", "part", "set", "data", "split"}
+# Beside these, test and dev name a group of users or a system. So does a column's value, as in arm=test/.
+_GROUP_WORDS = {"control", "treatment", "prod", "production", "staging"}
+_COLUMN_FOLDER = re.compile(r"(^|(?<=/))(?![^/=]*(split|set|part|fold|stage))[^/=]+=[^/]*/", re.IGNORECASE)
 _DATA_NAME = re.compile(r".*\.(csv|tsv|jsonl|ndjson|parquet|arrow|feather)(\.(gz|bz2|zst|lz4|xz|zip))?")
 _NOTES = re.compile(r"readme.*|licen[sc]e(-\w+)?(\.\w+)?|dataset_info\.json|.*\.(md|py|crc|png|pdf|yaml)")
 # Where Spark, Delta and macOS keep what is no part of the rows.
@@ -125,7 +128,7 @@ def _naming_setting(part: str) -> Iterator[None]:
 def _by_name(files: list[Path], given: Collection[str]) -> dict[str, list[Path]]:
     """The splits that names such as `test.csv` and `val/0.parquet` show. `given` have their own setting."""
     words = {
-        file: {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
+        file: {*map(str.lower, re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", _COLUMN_FOLDER.sub("", name)))}
         for file, name in zip(files, map(_without_suffixes, _relative(files)), strict=True)
     }
     shared = set.intersection(*words.values())  # Such as those of ab_test_1.csv and ab_test_2.csv.
@@ -133,6 +136,8 @@ def _by_name(files: list[Path], given: Collection[str]) -> dict[str, list[Path]]
         file: {_SPLIT_WORDS[word] for word in (own - shared) & {*_SPLIT_WORDS}} for file, own in words.items()
     }
     if {"train"} not in parts.values():
+        if any((own - shared) & _GROUP_WORDS for own in words.values()):
+            return {"train": files}
         # With nothing to set it against, test_group.csv is a file like any other.
         is_bare = {file: own - shared <= {*_SPLIT_WORDS, *_PART_WORDS} for file, own in words.items()}
         parts = {file: own if own and is_bare[file] else {"train"} for file, own in parts.items()}
