@@ -13,9 +13,9 @@ from recsys.api.losses import name_loss
 from recsys.config.composing import Request, read_config
 from recsys.config.settings import CUSTOM, PRESET_GROUPS, TrainSettings
 from recsys.data import locate_rows
-from recsys.data.features.relations import named_columns
-from recsys.data.features.samples import is_ignored
-from recsys.data.features.stored import read_schema
+from recsys.data.encode.stored import read_schema
+from recsys.data.infer.relations import named_columns
+from recsys.data.infer.samples import is_ignored
 from recsys.data.schema import name_key
 from recsys.errors import ConfigError, require
 from recsys.models.description import name_tower

@@ -21,7 +21,7 @@ from recsys.api.run import Run
 from recsys.api.starting import open_run, prepare_data
 from recsys.config.settings import TrainerSettings, TrainSettings
 from recsys.data import DataWarning, Loader, PreparedData, Split
-from recsys.data.features.growth import turnover
+from recsys.data.encode.growth import turnover
 from recsys.devices import choose_device, plain_modes
 from recsys.errors import needing_extra
 from recsys.models.description import ModelDescription

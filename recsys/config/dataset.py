@@ -63,7 +63,7 @@ class FileForm:
         if self.positive is not None:
             is_list = isinstance(self.positive, list | tuple)
             values = self.positive if is_list else [self.positive]
-            are_values = all(isinstance(own, str | int | float) and str(own).strip() for own in values)
+            are_values = all(isinstance(value, str | int | float) and str(value).strip() for value in values)
             expected = "a label's value, a list of them, or null"
             self._require("positive", are_values and len(values) > 0, expected)
             object.__setattr__(self, "positive", tuple(map(str, values)) if is_list else str(self.positive))
@@ -271,8 +271,8 @@ class DatasetSettings(FileForm):
         return [*self.labels] if self.label is None else [self.label]
 
     def is_set(self, key: str) -> bool:
-        own, value = self.__dataclass_fields__[key], getattr(self, key)
-        default = own.default if own.default_factory is MISSING else own.default_factory()
+        declared, value = self.__dataclass_fields__[key], getattr(self, key)
+        default = declared.default if declared.default_factory is MISSING else declared.default_factory()
         return (list(value) if isinstance(value, tuple) else value) != default
 
     def _check_columns(self) -> None:
@@ -318,14 +318,14 @@ class DatasetSettings(FileForm):
                 raise ConfigError(f"dataset.{key} needs dataset.time, the column with each row's time")
         for key, kind in _ENTRIES.items():
             entries = {
-                name: kind(**own) if isinstance(own, dict) else own
-                for name, own in getattr(self, key).items()
+                name: kind(**entry) if isinstance(entry, dict) else entry
+                for name, entry in getattr(self, key).items()
             }
             object.__setattr__(self, key, entries)
-            for name, own in entries.items():
+            for name, entry in entries.items():
                 self._require(key, name != "" and name == name.strip(), "named, with no space at either end")
-                for part, check in own.checks().items():
-                    require(f"dataset.{key}.{name}.{part}", getattr(own, part), *check)
+                for part, check in entry.checks().items():
+                    require(f"dataset.{key}.{name}.{part}", getattr(entry, part), *check)
         self._require("lag_seconds", *_is_lag(self.lag_seconds))
         for name, table in self.side_tables.items():
             try:
@@ -337,12 +337,6 @@ class DatasetSettings(FileForm):
 
     def _require(self, key: str, holds: bool, expected: str) -> None:
         require(f"dataset.{key}", getattr(self, key), holds, expected)
-
-
-class DatasetConfig(DatasetSettings):
-    """The same settings for `recsys.data.prepare`, in an object whose fields can be assigned."""
-
-    __setattr__ = object.__setattr__
 
 
 def _is_column(name: object) -> tuple[bool, str]:

@@ -1,14 +1,14 @@
 """From click logs to batches: read, split, encode, cache and load."""
 
-from recsys.config.dataset import DatasetConfig
+from recsys.config.dataset import DatasetSettings as DatasetConfig
 from recsys.data.batch import Batch
 from recsys.data.cache.loader import Loader
 from recsys.data.cache.preparation import PreparedData, prepare
 from recsys.data.cache.split import Split
+from recsys.data.encode.encoder import FeatureEncoder
 from recsys.data.errors import DataError, DataWarning
-from recsys.data.features.encoder import FeatureEncoder
 from recsys.data.sources.memory import locate_rows
-from recsys.data.streaming import read_batches, read_rows
+from recsys.data.streaming import read_batches
 
 __all__ = [
     "Batch",
@@ -22,5 +22,4 @@ __all__ = [
     "locate_rows",
     "prepare",
     "read_batches",
-    "read_rows",
 ]

@@ -7,17 +7,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+
+Columns = dict[str, Any]  # Parsed columns: NumPy's arrays, and Arrow's for lists and vectors.
 
 MISSING_HASH = np.uint64(0xE220A8397B1DCDAF)  # The hash of "".
 _LENGTH_FACTOR = np.uint64(0xD6E8FEB86659FD93)
 _MIX_START, _MIX_ROUNDS = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 _UINT64 = 2**64 - 1
 _FEWEST_VECTORISED = 10
+_SAMPLE_ROWS, _SAMPLE_BYTES = 20_000, 1 << 26
 _FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 
 
@@ -95,6 +98,18 @@ def permutation(size: int, *key: int) -> np.ndarray:
     return draws.view(np.int64)
 
 
+def sample_rows(rows: pa.Table, among: np.ndarray | None = None) -> pa.Table:
+    """From all over, or from the rows that a mask marks."""
+    share = 1.0 if among is None else among.mean()
+    step = int(share * max(len(rows) / _SAMPLE_ROWS, rows.nbytes / _SAMPLE_BYTES)) + 1
+    start, pieces = 0, []
+    for piece in rows.to_batches():  # `take` would first join the pieces of a mapped table.
+        places = np.arange(start, start := start + len(piece), dtype=np.uint64)
+        is_drawn = mix(places) <= np.uint64(_UINT64 // step)
+        pieces.append(piece.take(np.flatnonzero(is_drawn if among is None else is_drawn & among[places])))
+    return pa.Table.from_batches(pieces, rows.schema)
+
+
 def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """One array that is not dictionary-coded, with text as `pa.string()`."""
     if isinstance(column, pa.ChunkedArray):
@@ -106,6 +121,15 @@ def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     if isinstance(column, pa.ExtensionArray) and column.type != pa.bool8():
         column = column.storage
     return column.cast(pa.string()) if column.type in (pa.large_string(), pa.string_view()) else column
+
+
+def as_column(values: pa.Array | pa.ChunkedArray) -> Any:
+    """As `Columns` holds it."""
+    return plain(values) if pa.types.is_nested(values.type) else values.to_numpy()
+
+
+def as_columns(parsed: pa.Table) -> Columns:
+    return dict(zip(parsed.column_names, map(as_column, parsed.columns), strict=True))
 
 
 def null_where(mask: pa.BooleanArray, text: pa.StringArray) -> pa.StringArray:
@@ -150,11 +174,23 @@ def make_bags(lengths: np.ndarray, values: np.ndarray) -> pa.LargeListArray:
 
 
 def bag_lengths(bags: pa.Array) -> np.ndarray:
+    if isinstance(bags, pa.LargeListArray) and not bags.null_count:  # Arrow's own calls slow a request.
+        offsets = bags.offsets.to_numpy()
+        return offsets[1:] - offsets[:-1]
     return pc.list_value_length(bags).fill_null(0).to_numpy()
 
 
 def bag_values(bags: pa.Array) -> np.ndarray:
     return bags.flatten().to_numpy()
+
+
+def kept_lengths(kept: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """How many items of each bag the mask `kept` marks."""
+    return np.diff(np.concatenate([[0], kept.cumsum()])[lengths.cumsum()], prepend=0)
+
+
+def bags_of_kept(lengths: np.ndarray, values: np.ndarray, kept: np.ndarray) -> pa.LargeListArray:
+    return make_bags(lengths, values) if kept.all() else make_bags(kept_lengths(kept, lengths), values[kept])
 
 
 def choose_rows(takes_first: np.ndarray, first: pa.Array, second: pa.Array) -> pa.Array:

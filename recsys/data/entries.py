@@ -67,9 +67,9 @@ def build_once(entry: Path, build: Callable[[Path], Manifest | None]) -> Manifes
 @contextmanager
 def writing_in(folder: Path) -> Iterator[None]:
     try:
-        for own in [*reversed(folder.parents), folder]:
-            if not own.exists():
-                own.mkdir(_OWNER_ONLY, exist_ok=True)
+        for level in [*reversed(folder.parents), folder]:
+            if not level.exists():
+                level.mkdir(_OWNER_ONLY, exist_ok=True)
         yield
     except OSError as error:
         raise DataError(

@@ -154,7 +154,10 @@ class Schema:
     @cached_property
     def inputs(self) -> tuple[str, ...]:
         """The columns that a prediction needs."""
-        keys = (*(own.key for own in self.side_tables), *(by for own in self.timelines for by in own.by))
+        keys = (
+            *(table.key for table in self.side_tables),
+            *(by for timeline in self.timelines for by in timeline.by),
+        )
         return _distinct((*self.features, *keys, self.time), but=self.optional)
 
     @cached_property
@@ -186,7 +189,7 @@ class Schema:
         return (
             *self.list_weights.values(),
             *self.vectors,
-            *(name for own in self.histories for name in own.extras),
+            *(name for history in self.histories for name in history.extras),
         )
 
     @cached_property
@@ -216,26 +219,26 @@ class Schema:
     @cached_property
     def lagged(self) -> tuple[History | Rate, ...]:
         """Those of `timelines` that serving will be fed events for."""
-        return tuple(own for own in self.timelines if own.lag is not None)
+        return tuple(timeline for timeline in self.timelines if timeline.lag is not None)
 
     def of_side_table(self, table: SideTable, settings: SideTableSettings) -> "Schema":
         """For the table's own files, which have no label."""
 
-        def own(names: Iterable[str]) -> tuple[str, ...]:
+        def of_table(names: Iterable[str]) -> tuple[str, ...]:
             return tuple(name for name in names if name in table.columns)
 
         return Schema(
             "",
-            own(self.dense),
-            (table.key, *own((*self.categorical, *self.keys))),
-            own(self.lists),
+            of_table(self.dense),
+            (table.key, *of_table((*self.categorical, *self.keys))),
+            of_table(self.lists),
             self.list_separator,
-            {name: self.list_weights[name] for name in own(self.list_weights)},
+            {name: self.list_weights[name] for name in of_table(self.list_weights)},
             headerless_columns=tuple(settings.columns),
             form=settings.form(self.form),
-            padding={name: self.padding[name] for name in own(self.padding)},
+            padding={name: self.padding[name] for name in of_table(self.padding)},
             id_rules=self.id_rules,
-            vectors={name: self.vectors[name] for name in own(self.vectors)},
+            vectors={name: self.vectors[name] for name in of_table(self.vectors)},
         )
 
     def with_form(self, changes: Mapping[str, Any]) -> Self:

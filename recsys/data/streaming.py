@@ -1,4 +1,4 @@
-"""Rows to be scored, in their order and past the cache."""
+"""Rows to be scored, in their order and without the cache."""
 
 import os
 import re
@@ -14,16 +14,16 @@ import pyarrow as pa
 from recsys.config.dataset import FORM_SETTINGS
 from recsys.data.arrays import plain
 from recsys.data.batch import Batch
+from recsys.data.derive.event_log import EventLog
+from recsys.data.derive.point_in_time import PointInTimeJoin
+from recsys.data.derive.seen_rows import Overlap
+from recsys.data.derive.side_tables import join_in_pieces
+from recsys.data.encode.encoder import FeatureEncoder
+from recsys.data.encode.records import EncodedRows
 from recsys.data.entries import stage
 from recsys.data.errors import DataError, warn
-from recsys.data.features.encoder import FeatureEncoder
-from recsys.data.features.missing import MissingNumbers
-from recsys.data.features.parsing import parse_rows, without_timelines, without_unused_label
-from recsys.data.features.past import Past
-from recsys.data.features.records import EncodedRows
-from recsys.data.features.repeats import Overlap, with_fingerprints
-from recsys.data.features.replay import Replay
-from recsys.data.features.side_tables import join_in_pieces
+from recsys.data.parse.fingerprints import with_fingerprints
+from recsys.data.parse.rows import parse_rows, without_timelines, without_unused_label
 from recsys.data.readers.reading import Convert, read_files, read_tables
 from recsys.data.readers.row_file import Findings
 from recsys.data.schema import Schema
@@ -72,19 +72,19 @@ def read_batches(
     pieces: Iterable[pa.Table] = (
         _read(rows, schema, parse) if is_path(rows) else read_tables(as_tables(rows), schema, parse, max_rows)
     )
-    pieces, warned, missing = map(counted, pieces), set[str](), MissingNumbers(encoder)
+    pieces, warned, missing = map(counted, pieces), set[str](), encoder.missing_numbers()
     try:
         with ExitStack() as held:
-            past = encoder.past
+            event_log = encoder.event_log
             if labels and schema.lagged:
-                pieces, past = _replayed(iter(pieces), encoder, held)
-            for index, (encoded, labelled) in enumerate(_encoded(pieces, encoder, past, max_rows)):
+                pieces, event_log = _with_their_events(iter(pieces), encoder, held)
+            for index, (encoded, labelled) in enumerate(_encoded(pieces, encoder, event_log, max_rows)):
                 missing.add(encoded.records["dense"])
                 if index == 0 or len(encoded) >= _FEWEST_LATER_ROWS:
                     _warn_of_unknown_ids(rows, encoder, encoded, warned)
                 for start in range(0, max(len(encoded), 1), max_rows):
-                    own = encoded.take(np.arange(start, min(start + max_rows, len(encoded))))
-                    yield encoder.layout.batch(own, labelled=labelled)
+                    piece = encoded.take(np.arange(start, min(start + max_rows, len(encoded))))
+                    yield encoder.layout.batch(piece, labelled=labelled)
             missing.check(f"{rows}: " if is_path(rows) else "")
     except DataError as error:
         error.args = (_as_prediction_keys(str(error)),)
@@ -92,24 +92,24 @@ def read_batches(
 
 
 def _encoded(
-    pieces: Iterable[pa.Table], encoder: FeatureEncoder, past: Past, least_rows: int = 1
+    pieces: Iterable[pa.Table], encoder: FeatureEncoder, event_log: EventLog, least_rows: int = 1
 ) -> Iterator[tuple[EncodedRows, bool]]:
     """From parsed rows, and with whether they have labels."""
     for joined in join_in_pieces(pieces, encoder.schema, encoder.side_rows, least_rows):
-        yield encoder.encode_parsed(joined, past), encoder.schema.label in joined.column_names
+        yield encoder.encode_parsed(joined, event_log), encoder.schema.label in joined.column_names
 
 
-def _replayed(
+def _with_their_events(
     pieces: Iterator[pa.Table], encoder: FeatureEncoder, held: ExitStack
-) -> tuple[Iterable[pa.Table], Past]:
-    """The pieces again, and a past that has taken them in, if they are labelled."""
+) -> tuple[Iterable[pa.Table], EventLog]:
+    """The pieces again, and an event log that has taken them in, if they are labelled."""
     schema, first = encoder.schema, next(pieces, None)
     if first is None or not len(first) or schema.label not in first.column_names:
-        return chain([] if first is None else [first], pieces), encoder.past
+        return chain([] if first is None else [first], pieces), encoder.event_log
 
     def labelled(rows: pa.Table) -> pa.Table:
         if schema.label not in rows.column_names:
-            raise DataError(f"replaying a log needs the label {schema.label!r} in every row")
+            raise DataError(f"a history or rate with a lag needs the label {schema.label!r} in every row")
         return rows
 
     folder = held.enter_context(temporary_folder())
@@ -119,31 +119,13 @@ def _replayed(
     tables = [pa.table(batch) for batch in log.to_batches() if len(batch)]
 
     def in_one_era() -> Iterator[tuple[pa.Table, np.ndarray]]:
-        return ((own, np.ones(len(own), np.uint8)) for own in tables)
+        return ((table, np.ones(len(table), np.uint8)) for table in tables)
 
     with connect(folder) as engine:
-        replay = Replay(in_one_era, schema, encoder.past, encoder.seen_rows, engine, folder, lagged_only=True)
-        return tables, replay.seen_by(1)
-
-
-def read_rows(path: str | os.PathLike[str], encoder: FeatureEncoder) -> Iterator[pa.Table]:
-    """Stream a file, folder or glob in order, as tables that `encoder.encode` takes.
-
-    The tables hold the encoder's columns under its names, and the label if the file has labels. Every value
-    has been checked, and a bad one raises `DataError` with its file and line.
-    """
-    schema = encoder.schema
-
-    def checked(rows: pa.Table) -> pa.Table:
-        parse_rows(rows := without_unused_label(rows, schema), schema)
-        return pa.table(list(map(plain, rows.columns)), rows.column_names)
-
-    for index, rows in enumerate(_read(path, schema, checked)):
-        if index == 0:
-            _warn_of_unknown_ids(
-                path, encoder, next(_encoded([parse_rows(rows, schema)], encoder, encoder.past))[0], set()
-            )
-        yield rows
+        events = PointInTimeJoin(
+            in_one_era, schema, encoder.event_log, encoder.seen_rows, engine, folder, lagged_only=True
+        )
+        return tables, events.seen_by(1)
 
 
 def read_columns(location: str, schema: Schema, names: Sequence[str]) -> Iterator[pa.Table]:

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recsys.data.features.request import Column, joined_weights
+from recsys.data.encode.records import Column
+from recsys.data.encode.request import joined_weights
 from recsys.layers import Embeddings, JaggedVectors, QuantizedEmbeddingBagCollection
 from recsys.ops.embedding.torch_pooling import max_bags, packed_bags, sum_bags
 from recsys.ops.layout import Table

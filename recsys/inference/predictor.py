@@ -13,12 +13,11 @@ from torch import Tensor
 
 from recsys.data import Batch, DataError, FeatureEncoder, read_batches
 from recsys.data.arrays import hash_text, plain
+from recsys.data.derive.seen_rows import Overlap
+from recsys.data.encode.lookups import Buckets, Vocabulary
+from recsys.data.encode.request import RequestEncoder
 from recsys.data.errors import BadValueError, warn
-from recsys.data.features.lookups import Buckets, Vocabulary
-from recsys.data.features.missing import MissingNumbers
-from recsys.data.features.repeats import Overlap
-from recsys.data.features.request import RequestEncoder
-from recsys.data.features.values import read_ids
+from recsys.data.parse.values import read_ids
 from recsys.data.schema import listed
 from recsys.data.sources.memory import as_tables, is_path
 from recsys.devices import Device, choose_device, plain_modes
@@ -79,7 +78,7 @@ class Predictor:
         if is_path(rows) or any(form.values()):
             raise DataError("a context goes with rows in memory, and not with a file or the keys of its form")
         predictions, before, unknown = [], 0, np.zeros((len(self.encoder.layout.features), 2), np.int64)
-        missing = MissingNumbers(self.encoder)
+        missing = self.encoder.missing_numbers()
         for names, columns, count in _pieces(rows):
             own, shared = self.requests.match(names, tuple(context))
             if count == 0:
@@ -106,7 +105,7 @@ class Predictor:
 
     def warm_up(self, most_rows: int) -> np.ndarray:
         """Index the vocabularies and capture graphs, as first calls would. Returns an empty row's scores."""
-        schema, bounds = self.encoder.schema, self.encoder.past.bounds
+        schema, bounds = self.encoder.schema, self.encoder.event_log.bounds
         now = str(np.datetime64(bounds.item(-1), "ns")) if len(bounds) else "2100-01-01"
         for size in BATCH_SIZES if self.device.type == "cuda" else BATCH_SIZES[:2]:
             rows = min(size, most_rows)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from recsys.cuda_graphs import GraphPool
-from recsys.data.features.records import RecordLayout
-from recsys.data.features.request import EncodedRequest
+from recsys.data.encode.records import RecordLayout
+from recsys.data.encode.request import EncodedRequest
 from recsys.jagged import JaggedBatch
 
 BATCH_SIZES = (1, 8, 64, 512, 4096)

@@ -17,7 +17,7 @@ import pyarrow.parquet
 
 from recsys.data import DataError
 from recsys.data.arrays import bag_lengths, is_list, make_bags, plain
-from recsys.data.features.repeats import Overlap
+from recsys.data.derive.seen_rows import Overlap
 from recsys.data.schema import Schema, listed
 from recsys.data.sources.files import find_files
 from recsys.data.streaming import read_columns

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recsys.data.features.records import RecordLayout
-from recsys.data.features.request import EncodedRequest
+from recsys.data.encode.records import RecordLayout
+from recsys.data.encode.request import EncodedRequest
 from recsys.devices import plain_modes
 from recsys.inference.folding import FEWEST_ROWS, FoldedDLRM
 from recsys.inference.lookup import HostLookup

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from recsys.config.commands import ServeSettings
-from recsys.data.features.request import EncodedRequest
+from recsys.data.encode.request import EncodedRequest
 from recsys.serving.metrics import Metrics
 from recsys.serving.reloading import Served
 

@@ -14,8 +14,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, gen
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.multiprocess import MultiProcessCollector
 
-from recsys.data.features.request import EncodedRequest
-from recsys.data.features.values import tidy_numbers
+from recsys.data.encode.request import EncodedRequest
+from recsys.data.parse.values import tidy_numbers
 from recsys.serving.reloading import Models, Served
 
 # The library's own. Workers that start with it keep their counts in files there, which any of them adds up.

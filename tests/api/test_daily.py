@@ -13,7 +13,7 @@ import torch
 import recsys
 from recsys.config.dataset import DatasetSettings
 from recsys.data import FeatureEncoder, Loader, prepare
-from recsys.data.features.growth import _are_due
+from recsys.data.encode.growth import _are_due
 from recsys.training.checkpoint.blocks import read_by_rows
 from recsys.training.checkpoint.stored import Checkpoint
 from recsys.training.loop import StoppedError

@@ -3,8 +3,9 @@
 import csv
 import io
 import json
+import warnings
 
-from recsys.data import DatasetConfig, Loader
+from recsys.data import DatasetConfig, Loader, prepare
 
 LOG = [
     {
@@ -51,3 +52,11 @@ def contents(batch):
     sparse = batch.sparse
     parts = (batch.dense, sparse.values, sparse.offsets, sparse.weights, batch.labels)
     return [None if part is None else part.tolist() for part in parts]
+
+
+def shown(config):
+    """What a run says of its columns: their table, and then a line for each warning."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        table = prepare(config).table
+    return "\nwarning: ".join([table, *(str(warning.message) for warning in caught)])

@@ -7,7 +7,7 @@ import pytest
 
 from recsys.data import DataError
 from recsys.data.arrays import plain
-from recsys.data.features.parsing import parse_rows, read_ids, read_numbers
+from recsys.data.parse.rows import parse_rows, read_ids, read_numbers
 from recsys.data.readers import text
 from recsys.data.readers.reading import read_files
 from recsys.data.readers.row_file import Findings

@@ -12,8 +12,8 @@ import pytest
 from recsys import TableSpec
 from recsys.data import DataError, DatasetConfig, FeatureEncoder, Loader, prepare
 from recsys.data.cache import partition
-from recsys.data.features import summary as summary_module
-from tests.data.click_log import LOG, as_csv, as_json_lines, changed, contents, custom, whole
+from recsys.data.cache import summary as summary_module
+from tests.data.click_log import LOG, as_csv, as_json_lines, changed, contents, custom, shown, whole
 
 
 def bags(batch):
@@ -28,7 +28,7 @@ def bags(batch):
 
 def test_roles_and_summary(tmp_path):
     data = prepare(custom(tmp_path / "a.csv", as_csv()))
-    assert [re.split(r"  +", line) for line in data.summary.splitlines()] == [
+    assert [re.split(r"  +", line) for line in data.table.splitlines()] == [
         ["Column", "Role", "Distinct", "Missing", "Table"],
         ["clicked", "label, 32.5% positive"],
         ["price", "dense", "36", "10.0%", "price_bucket: 17 rows"],
@@ -49,10 +49,10 @@ def test_settings_override_roles(tmp_path):
 
 def test_no_dense_feature_and_only_empty_bags(tmp_path):
     log = [{"clicked": row["clicked"], "tags": []} for row in LOG]
-    data = prepare(custom(tmp_path / "a.jsonl", as_json_lines(log)))
+    data = prepare(config := custom(tmp_path / "a.jsonl", as_json_lines(log)))
     batch = next(Loader(data.train, 5, shuffle=True).epoch(0))
     assert (batch.dense.shape, bags(batch)) == ((5, 0), {"tags": [[]] * 5})
-    assert "warning: column 'tags' has no values" in data.summary
+    assert "warning: column 'tags' has no values" in shown(config)
 
 
 def test_a_rating_becomes_a_label(tmp_path):
@@ -113,10 +113,10 @@ def test_typed_ids_match_their_text(tmp_path):
 def test_any_column_name_makes_a_table(tmp_path):
     names = ["user.id", "_x", "training", "price_bucket", "user:id", "%", "\x1b[0m"]
     log = [{"clicked": row["clicked"], "price": row["price"]} | dict.fromkeys(names, "a") for row in LOG]
-    data = prepare(custom(tmp_path / "a.csv", as_csv(log), lists=[]))
+    data = prepare(config := custom(tmp_path / "a.csv", as_csv(log), lists=[]))
     specs = [TableSpec(table.name, num_embeddings=2, embedding_dim=2) for table in data.encoder.tables]
     assert len({spec.name for spec in specs}) == len(names) + 1
-    assert "\x1b" not in data.summary
+    assert "\x1b" not in shown(config)
 
 
 def test_warnings(tmp_path):
@@ -131,7 +131,7 @@ def test_warnings(tmp_path):
     columns |= {"noise": random.rand(400), "user": random.randint(0, 150, 400), "tags": ["a"] * 400}
     columns |= {"genres": ["a|b"] * 400, "zone": random.randint(0, 3, 400) * 1.0}
     pa.parquet.write_table(pa.table(columns), tmp_path / "a.parquet")
-    summary = prepare(custom(tmp_path / "a.parquet", dense=["dwell"], categorical=["rating"])).summary
+    summary = shown(custom(tmp_path / "a.parquet", dense=["dwell"], categorical=["rating"]))
     assert dict(re.findall(r"warning: column '(\w+)' (\w+ \w+ \w+)", summary)) == {
         "rating": "gives the label",
         "dwell": "gives the label",
@@ -146,7 +146,7 @@ def test_large_counts_of_distinct_ids_are_estimated(tmp_path, monkeypatch):
     monkeypatch.setattr(summary_module, "_KEPT_HASHES", 1024)
     monkeypatch.setattr(partition, "CHUNK_ROWS", 3000)
     content = "clicked,item\n" + "".join(f"{row % 3 % 2},{row % 10_000}\n" for row in range(20_000))
-    summary = prepare(custom(tmp_path / "a.csv", content, lists=[], encoding="hash")).summary
+    summary = prepare(custom(tmp_path / "a.csv", content, lists=[], encoding="hash")).table
     assert int(re.search(r"~([\d,]+)", summary)[1].replace(",", "")) == pytest.approx(10_000, rel=0.1)
 
 
@@ -231,8 +231,8 @@ PUBLIC_FORMS = [
 ]
 
 
-@pytest.mark.parametrize(("name", "settings", "rows", "shown"), PUBLIC_FORMS)
-def test_public_forms(public_data, name, settings, rows, shown):
-    data = prepare(DatasetConfig(name="custom", path=str(public_data / "forms" / name), **settings))
+@pytest.mark.parametrize(("name", "settings", "rows", "line"), PUBLIC_FORMS)
+def test_public_forms(public_data, name, settings, rows, line):
+    data = prepare(config := DatasetConfig(name="custom", path=str(public_data / "forms" / name), **settings))
     assert len(data.train) + len(data.valid) + len(data.test) == rows
-    assert re.search(shown, data.summary)
+    assert re.search(line, shown(config))

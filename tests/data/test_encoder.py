@@ -10,8 +10,8 @@ import torch
 
 from recsys.data import DataError, DatasetConfig, FeatureEncoder
 from recsys.data.arrays import MISSING_HASH, hash_text, mix
-from recsys.data.features.fitting import fit_encoder
-from recsys.data.features.parsing import parse_rows
+from recsys.data.encode.fitting import fit_encoder
+from recsys.data.parse.rows import parse_rows
 from recsys.data.schema import Schema
 from recsys.storage import Format
 

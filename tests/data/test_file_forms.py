@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from recsys.data import DataError, DataWarning, prepare, read_rows
+from recsys.data import DataError, DataWarning, prepare, read_batches
 from recsys.data.readers import text
+from recsys.data.streaming import read_columns
 from tests.data.click_log import LOG, as_csv, as_json_lines, changed, contents, custom, whole
 
 CLEAN = as_csv()
@@ -81,7 +82,10 @@ def test_resaved_files_train_and_predict_alike(tmp_path, monkeypatch, clean, nam
     monkeypatch.setattr(text, "_BLOCK_CHARACTERS", 700)
     expected = contents(whole(clean.train))
     assert contents(whole(prepare(custom(tmp_path / name, SAME_ROWS[name])).train)) == expected
-    rows = pa.concat_tables(read_rows(tmp_path / name, clean.encoder), promote_options="permissive")
+    schema = clean.encoder.schema
+    assert sum(map(len, read_batches(tmp_path / name, clean.encoder, labels=True))) == len(LOG)
+    tables = read_columns(str(tmp_path / name), schema, schema.columns)
+    rows = pa.concat_tables(tables, promote_options="permissive")
     assert len(rows) == len(LOG)
     assert contents(clean.encoder.encode(rows[: len(clean.train)])) == expected
 
@@ -139,7 +143,7 @@ def test_quotes_and_line_breaks_in_values_survive_any_block_size(tmp_path, monke
     monkeypatch.setattr(text, "_BLOCK_CHARACTERS", block)
     path = tmp_path / "rows.csv"
     path.write_text(f'{HEADER}\n1,1,"a\n\nb",1,1,\n1,1,5" disk,1,1,\n1,1,"c\nd",1,1,\n')
-    cities = pa.concat_tables(read_rows(path, clean.encoder))["city"]
+    cities = pa.concat_tables(read_columns(str(path), clean.encoder.schema, ["city"]))["city"]
     assert cities.to_pylist() == ["a\n\nb", '5" disk', "c\nd"]
 
 
@@ -152,7 +156,7 @@ def test_parquet_in_small_groups_is_read_alike_and_its_broken_text_is_named(
     rows = rows.set_column(2, "city", rows["city"].dictionary_encode()) if coded else rows
     pa.parquet.write_table(rows, path, row_group_size=15, compression="none")
     assert contents(whole(prepare(custom(path)).train)) == contents(whole(clean.train))
-    assert pa.concat_tables(read_rows(path, clean.encoder))["city"].type == pa.string()
+    assert next(read_columns(str(path), clean.encoder.schema, ["city"]))["city"].type == pa.string()
     with pytest.raises(DataError, match=f"log.parquet, column '{column}', cannot be read: .*UTF8"):
         prepare(custom(path, path.read_bytes().replace(word, b"\xff" + word[1:])))
 
@@ -164,8 +168,8 @@ def test_files_with_no_header(tmp_path, clean):
     unlabelled = "".join(line[2:] for line in BODY.splitlines(keepends=True))
     for content, labels in ((CLEAN, expected[-1]), (unlabelled, None)):
         (tmp_path / "new.csv").write_text(content, "utf-8")
-        (rows,) = read_rows(tmp_path / "new.csv", data.encoder)
-        assert contents(data.encoder.encode(rows[:32])) == [*expected[:-1], labels]
+        batch = next(read_batches(tmp_path / "new.csv", data.encoder, labels=True, max_rows=32))
+        assert contents(batch) == [*expected[:-1], labels]
     with pytest.raises(DataError, match=r"line 1: this may be a row or column numbers"):
         prepare(custom(tmp_path / "rows.csv", "0,1,2\n1,5,6\n", columns=["clicked", "item", "tags"]))
 
@@ -181,11 +185,11 @@ def test_a_label_named_by_number_needs_a_numbered_header(tmp_path, clean):
 def test_prediction_takes_blank_labels_and_other_columns_and_names_a_missing_one(tmp_path, clean):
     path = tmp_path / "new.csv"
     path.write_text(as_csv([row | {"clicked": None, "note": "x"} for row in LOG]), "utf-8")
-    (rows,) = read_rows(path, clean.encoder)
-    assert (len(rows), clean.encoder.encode(rows).labels) == (40, None)
+    (batch,) = read_batches(path, clean.encoder, labels=False)
+    assert (len(batch), batch.labels) == (40, None)
     path.write_text(CLEAN.replace("city", "town"), "utf-8")
     with pytest.raises(DataError, match=r"new\.csv, line 1: column 'city' is missing"):
-        list(read_rows(path, clean.encoder))
+        list(read_batches(path, clean.encoder, labels=False))
 
 
 def test_prediction_warns_of_respelt_ids(tmp_path, clean):
@@ -193,7 +197,7 @@ def test_prediction_warns_of_respelt_ids(tmp_path, clean):
     log = [{key: v for key, v in row.items() if key != "clicked"} | {"city": "PARIS"} for row in LOG]
     path.write_text(as_csv(log))
     with pytest.warns(DataWarning) as caught:
-        assert sum(map(len, read_rows(path, clean.encoder))) == 40
+        assert sum(map(len, read_batches(path, clean.encoder, labels=False))) == 40
     (unknown,) = (str(warning.message) for warning in caught)
     assert "100% of the ids in column 'city' are unknown" in unknown
 

@@ -12,7 +12,7 @@ import pyarrow.parquet
 import pytest
 
 from recsys.data import DataError, DatasetConfig, DataWarning, FeatureEncoder, prepare, read_batches
-from tests.data.click_log import whole
+from tests.data.click_log import shown, whole
 
 START = 1_700_000_000
 CLICKED = {"of": "item", "by": "user", "where": "click"}
@@ -334,8 +334,9 @@ def test_times_in_another_unit_than_the_runs_are_refused(tmp_path):
     with pytest.warns(DataWarning) as caught:
         prepare(configure(tmp_path, log, time_unit="ms"))
     assert any("check dataset.time_unit" in str(own.message) for own in caught)
-    data = prepare(configure(tmp_path, [row | {"time": row["time"] * 1000} for row in log], time_unit="ms"))
-    assert "time_unit" not in data.summary
+    config = configure(tmp_path, [row | {"time": row["time"] * 1000} for row in log], time_unit="ms")
+    data = prepare(config)
+    assert "time_unit" not in shown(config)
     for labels in (False, True):
         with pytest.raises(DataError, match=r"a time of 1970-01-20.*dataset\.time_unit was ms"):
             scored(log, data.encoder, labels=labels)
@@ -344,7 +345,7 @@ def test_times_in_another_unit_than_the_runs_are_refused(tmp_path):
 def test_what_is_stored_does_not_grow_with_the_log(tmp_path):
     log = [{"user": at % 3, "item": at, "time": at, "click": 1} for at in range(3000)]
     settings = {"histories": {"clicked": CLICKED | {"length": 4}}, "rates": {"user": {"by": "user"}}}
-    timelines = prepare(configure(tmp_path, log, **settings)).encoder.past.timelines
+    timelines = prepare(configure(tmp_path, log, **settings)).encoder.event_log.timelines
     # Each key's share, and the one event at the very end.
     assert {name: len(own.times) for name, own in timelines.items()} == {"clicked": 13, "user": 4, "": 2}
 

@@ -10,8 +10,8 @@ import pytest
 
 from recsys.config.dataset import NO_GROUP
 from recsys.data import DataError, DatasetConfig, locate_rows, prepare, read_batches
-from recsys.data.features import repeats
-from recsys.data.features.request import RequestEncoder
+from recsys.data.derive import seen_rows
+from recsys.data.encode.request import RequestEncoder
 from tests.api.logs import DAY, START, coin_flips, plain_log
 from tests.data.click_log import whole
 from tests.data.test_histories import CLICKED, KINDS, configure, features, random_log, random_settings, scored
@@ -55,7 +55,7 @@ def test_a_test_row_has_what_prediction_gives_from_where_the_test_split_begins(t
     before = [row for row in log if row not in test]
     assert max(row["time"] for row in before) < min(row["time"] for row in test)
     deployed = prepare(configure(tmp_path / "before", before, **settings), kinds=KINDS).encoder
-    for encoder in (data.encoder, data.encoder.replaced(past=deployed.past)):
+    for encoder in (data.encoder, data.encoder.replaced(event_log=deployed.event_log)):
         for labels in (False, True):
             assert features(scored(test, encoder, labels=labels)) == features(reported)
     resumed = prepare(replace(config, cache_dir=str(tmp_path / "other")), encoder=data.encoder)
@@ -197,7 +197,7 @@ def test_an_encoder_with_no_fingerprints_tells_a_second_file_of_the_day_from_its
 
 
 def test_a_log_too_long_to_keep_each_fingerprint_of_is_told_apart_by_a_sample(monkeypatch):
-    monkeypatch.setattr(repeats, "MOST_ROWS", 500)
+    monkeypatch.setattr(seen_rows, "MOST_ROWS", 500)
     old, late, new = (timed(coin_flips(3000, seed, user=900, item=40), seed // 2) for seed in range(3))
     first = prepared(old, **RATES).encoder
     assert len(first.seen_rows.keys) < 600
@@ -218,7 +218,7 @@ def test_forgetting_bounds_histories_and_rates_too():
     for day in range(5):
         rows = timed(plain_log(600, day), day).assign(user=lambda rows, day=day: rows["user"] + 100 * day)
         encoder = prepared(rows, encoder, **settings).encoder
-        sizes.append({len(encoder.past.timelines[name].keys) for name in ("user", "seen")})
+        sizes.append({len(encoder.event_log.timelines[name].keys) for name in ("user", "seen")})
     assert sizes == [{60}, *[{120}] * 4]
 
 

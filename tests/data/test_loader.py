@@ -7,7 +7,7 @@ from recsys.data import Loader, Split
 from recsys.data.arrays import make_bags
 from recsys.data.cache import loader as loader_module
 from recsys.data.cache.split import SplitWriter
-from recsys.data.features.records import EncodedRows, RecordLayout
+from recsys.data.encode.records import EncodedRows, RecordLayout
 
 ROWS = 203
 

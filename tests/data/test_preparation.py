@@ -12,8 +12,8 @@ from torchmetrics.functional.classification import binary_auroc
 
 from recsys.data import DataError, DatasetConfig, FeatureEncoder, Loader, prepare
 from recsys.data.cache import partition, preparation
+from recsys.data.encode import fitting
 from recsys.data.entries import build_once
-from recsys.data.features import fitting
 from tests.data.criteo_rows import as_text, make_rows
 
 

@@ -10,9 +10,9 @@ import pyarrow.parquet
 import pytest
 from omegaconf import OmegaConf
 
-from recsys.data import DataError, DatasetConfig, prepare, read_rows
+from recsys.data import DataError, DatasetConfig, prepare, read_batches
 from recsys.data.sources.files import find_files, find_source
-from tests.data.click_log import LOG, as_csv, as_json_lines, contents, custom, whole
+from tests.data.click_log import LOG, as_csv, as_json_lines, contents, custom, shown, whole
 from tests.data.criteo_rows import HEADER, as_text, make_rows
 
 
@@ -51,7 +51,8 @@ def test_folders_and_globs_are_read_in_natural_order(tmp_path, pattern):
     write(tmp_path / "log", parts | {"README.md": "notes", "_SUCCESS": "x", ".DS_Store": "x"})
     clean = prepare(custom(tmp_path / "clean.csv", as_csv()))
     assert contents(whole(prepare(custom(tmp_path / "log" / pattern)).train)) == contents(whole(clean.train))
-    assert [len(rows) for rows in read_rows(tmp_path / "log" / pattern, clean.encoder)] == [15, 25]
+    batches = read_batches(tmp_path / "log" / pattern, clean.encoder, labels=False)
+    assert [len(batch) for batch in batches] == [15, 25]
 
 
 def test_a_new_file_in_a_folder_is_noticed(tmp_path):
@@ -68,7 +69,7 @@ def test_given_splits_are_not_trained_on(tmp_path):
     held_out = {f"{name}_path": str(tmp_path / "log" / f"{name}.csv") for name in ("valid", "test")}
     assert sizes(prepare(custom(tmp_path / "log", **held_out))) == (40, 3, 5)
     same = str(tmp_path / "log" / "train.csv")
-    assert "36 of the 40 test rows repeat training rows" in prepare(custom(same, test_path=same)).summary
+    assert "36 of the 40 test rows repeat training rows" in shown(custom(same, test_path=same))
 
 
 def test_a_glob_that_matches_nothing(tmp_path):

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from recsys.data import DataError, prepare, read_batches
-from recsys.data.features.times import read_times
+from recsys.data.parse.times import read_times
 from recsys.data.schema import Schema
 from tests.data.click_log import as_csv, contents, custom, whole
 

@@ -8,7 +8,7 @@ import pytest
 
 import recsys
 from recsys.data.arrays import hash_text
-from recsys.data.features.values import read_ids
+from recsys.data.parse.values import read_ids
 from tests.inference import encoder_reader
 from tests.inference.ranker import ranked_rows
 from tests.inference.shop import shop_rows

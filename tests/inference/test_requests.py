@@ -20,7 +20,8 @@ import torch
 import recsys
 from recsys import TableSpec
 from recsys.data import DataError, DataWarning, read_batches
-from recsys.data.features.request import Column, UnusualValueError
+from recsys.data.encode.records import Column
+from recsys.data.encode.request import UnusualValueError
 from recsys.inference.folding import FoldedDLRM
 from recsys.inference.lookup import HostLookup
 from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection

@@ -6,7 +6,7 @@ import torch
 
 from recsys.config.settings import TrainerSettings
 from recsys.data import Loader, Split
-from recsys.data.features.records import RecordLayout
+from recsys.data.encode.records import RecordLayout
 from recsys.training.callbacks import Callbacks
 from recsys.training.loop import (
     LAG_STEPS,

@@ -87,8 +87,8 @@ class Loader:
             start = steps.start * self.batch_size
             stop = start + len(steps) * self.global_rows(steps.start)
             rows = np.arange(start, stop) if order is None else order.rows(start, stop)
-            own_rows = rows.reshape(len(steps), -1)[:, self._slice(steps.start)]
-            return self.split.read(own_rows, pin_memory=self.pin_memory)
+            rank_rows = rows.reshape(len(steps), -1)[:, self._slice(steps.start)]
+            return self.split.read(rank_rows, pin_memory=self.pin_memory)
 
         for batches in map_ahead(read, self._tasks(start_step), share_of_cores=0.5):
             yield from batches

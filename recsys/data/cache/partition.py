@@ -11,9 +11,11 @@ import pyarrow as pa
 
 from recsys.config.dataset import DatasetSettings
 from recsys.data.arrays import find_hashes, mix, permutation
+from recsys.data.cache.copies import copy_keys, has_copies
+from recsys.data.derive.seen_rows import Overlap, SeenRows
 from recsys.data.errors import DataError
-from recsys.data.features.parsing import TIME
-from recsys.data.features.repeats import ROW, Overlap, SeenRows, copy_keys, has_copies
+from recsys.data.parse.fingerprints import ROW
+from recsys.data.parse.rows import TIME
 from recsys.data.schema import Schema
 from recsys.engine import connect
 
@@ -247,7 +249,7 @@ def partition_new_rows(
 
 
 def _repeats(
-    partition: Partition, split: int, trained: SeenRows, is_own: bool, schema: Schema
+    partition: Partition, split: int, trained: SeenRows, is_this_run: bool, schema: Schema
 ) -> tuple[np.ndarray | None, int] | None:
     """If more rows were trained on than by chance: their fingerprints, if known, and their number."""
     overlap = Overlap(trained, schema)
@@ -256,12 +258,12 @@ def _repeats(
     if not overlap.share:
         return None
 
-    def keys_of(own: int) -> np.ndarray:
-        return np.concatenate([rows[ROW].to_numpy() for rows in partition.columns_of(own, ROW)])
+    def keys_of(position: int) -> np.ndarray:
+        return np.concatenate([rows[ROW].to_numpy() for rows in partition.columns_of(position, ROW)])
 
     held = keys_of(split)
-    if not (is_own or trained.is_complete):
+    if not (is_this_run or trained.is_complete):
         return None, round(overlap.share * len(held))
     # Whatever their labels: to keep the rows whose labels differ would push the scores below the truth.
-    keys = held[np.isin(held, keys_of(TRAIN) if is_own else trained.keys[trained.counts[:, 1] > 0])]
+    keys = held[np.isin(held, keys_of(TRAIN) if is_this_run else trained.keys[trained.counts[:, 1] > 0])]
     return keys, len(keys)

@@ -21,23 +21,24 @@ from recsys.config.dataset import (
     DatasetSettings,
 )
 from recsys.config.settings import TASK_KINDS
+from recsys.data.arrays import sample_rows
 from recsys.data.cache.partition import SPLITS, TRAIN, Chunk, Partition, partition_new_rows
 from recsys.data.cache.split import Split, SplitWriter
 from recsys.data.cache.staging import read_parts, with_progress
+from recsys.data.cache.summary import Profile, misleading_columns, summarize
+from recsys.data.derive.event_log import EventLog
+from recsys.data.derive.point_in_time import PointInTimeJoin, weight_unit
+from recsys.data.derive.seen_rows import Overlap, SeenRows
+from recsys.data.derive.side_tables import rows_at_once
+from recsys.data.encode.encoder import FeatureEncoder
+from recsys.data.encode.fitting import fit_encoder, refit_encoder
+from recsys.data.encode.growth import ColdStarts, describe_growth
+from recsys.data.encode.records import EncodedRows
 from recsys.data.entries import build_once, cache_root, entry_name, read_entry
 from recsys.data.errors import DataError, warn
-from recsys.data.features.encoder import FeatureEncoder
-from recsys.data.features.fitting import fit_encoder, refit_encoder
-from recsys.data.features.giveaways import check_giveaways
-from recsys.data.features.growth import ColdStarts, describe_growth
-from recsys.data.features.missing import MissingNumbers
-from recsys.data.features.parsing import WEIGHT
-from recsys.data.features.past import Past
-from recsys.data.features.records import EncodedRows
-from recsys.data.features.repeats import ROW, Overlap, SeenRows, sample_rows
-from recsys.data.features.replay import Replay, weight_unit
-from recsys.data.features.side_tables import rows_at_once
-from recsys.data.features.summary import Profile, misleading_columns, summarize
+from recsys.data.infer.leakage import check_leakage
+from recsys.data.parse.fingerprints import ROW
+from recsys.data.parse.rows import WEIGHT
 from recsys.data.prefetch import map_ahead
 from recsys.data.schema import BINARY, name_key
 from recsys.data.sources.files import Source, find_side_files, find_source
@@ -63,7 +64,7 @@ class PreparedData:
         notice: A warning to show prominently, when generated rows stand in for real ones.
         fingerprint: A flat, JSON-able record of the content and settings. It holds no paths, so it is the
             same wherever the files and the cache are.
-        summary: The schema as a table to print, followed by any warnings about the columns.
+        table: The columns and their roles, as a table to print.
     """
 
     encoder: FeatureEncoder
@@ -73,12 +74,7 @@ class PreparedData:
     source: str
     notice: str | None
     fingerprint: dict[str, Any]
-    summary: str
-
-    @property
-    def table(self) -> str:
-        """`summary` without its warnings, which `prepare` has also raised as `DataWarning`."""
-        return self.summary.partition("\nwarning: ")[0]
+    table: str
 
     @property
     def bag_sizes(self) -> dict[str, float]:
@@ -119,7 +115,7 @@ def prepare(
     # Otherwise the encoder's own rows are joined, and the files only help to find the entry that has them.
     with suppress(*(() if trains else [DataError])):
         source = replace(source, side_files=find_side_files(config))
-    key = [CACHE_VERSION, source.stamps(), settings]
+    key = [CACHE_VERSION, source.signatures(), settings]
     entry = cache_root(config.cache_dir) / "encoded" / entry_name(key)
     digest = None if encoder is None else encoder.digest()
     # A resumed run brings the encoder that was fitted here, and so finds its rows already encoded.
@@ -127,11 +123,11 @@ def prepare(
     if built is None or built["content"]["encoder"] != digest:
         if source.side_files and not trains:
             source = replace(source, side_files={})
-            key[1] = source.stamps()
+            key[1] = source.signatures()
         entry = entry if digest is None else entry.with_name(entry_name([key, digest, trains]))
         built = build_once(
             entry,
-            partial(build_entry, source=source, config=config, kinds=kinds, given=encoder, trains=trains),
+            partial(build_entry, source=source, config=config, kinds=kinds, stored=encoder, trains=trains),
         )
     if encoder is None:
         encoder = FeatureEncoder.load(entry)
@@ -140,16 +136,17 @@ def prepare(
     train, valid, test = (Split(entry / f"{name}.records", encoder.layout) for name in SPLITS)
     for warning in built["warnings"]:
         warn(warning)
-    summary = "\nwarning: ".join([built["table"], *built["warnings"]])
     fingerprint = settings | built["content"] | ({"encoder": encoder.digest()} if add_counts else {})
-    return PreparedData(encoder, train, valid, test, source.description, source.notice, fingerprint, summary)
+    return PreparedData(
+        encoder, train, valid, test, source.description, source.notice, fingerprint, built["table"]
+    )
 
 
 def _checked_kinds(
-    kinds: Mapping[str, str], config: DatasetSettings, given: FeatureEncoder | None
+    kinds: Mapping[str, str], config: DatasetSettings, stored: FeatureEncoder | None
 ) -> dict[str, str]:
     """By the names in `dataset.labels`. Those that are not given are the model's, if there is one."""
-    known = {} if given is None else {name_key(name): kind for name, kind in given.schema.targets.items()}
+    known = {} if stored is None else {name_key(name): kind for name, kind in stored.schema.targets.items()}
     found = {name: known.get(name_key(name), BINARY) for name in config.labels}
     for name, kind in kinds.items():
         require_choice(f"tasks.{name}.kind", kind, TASK_KINDS)
@@ -167,58 +164,58 @@ def build_entry(
     source: Source,
     config: DatasetSettings,
     kinds: Mapping[str, str],
-    given: FeatureEncoder | None,
+    stored: FeatureEncoder | None,
     trains: bool,
 ) -> dict[str, Any]:
     """Parse the rows once, fit an encoder, then encode every split.
 
     Args:
-        trains: Whether a model is about to learn these rows. Otherwise they are dealt as in `given`'s run.
+        trains: Whether a model is about to learn these rows. Otherwise they are dealt as in `stored`'s run.
     """
-    stamps = source.stamps()
+    signatures = source.signatures()
 
     def check_unchanged() -> None:
-        if source.stamps() != stamps:
+        if source.signatures() != signatures:
             raise DataError(f"the data at {source.description} changed while it was read; run again")
 
     with (
         temporary_folder(folder) as staging,
         naming_spooled_rows(source.files, source.side_files),
     ):
-        roles, side_rows, parts, doubts = read_parts(source, config, kinds, given, staging)
+        roles, side_rows, parts, warnings = read_parts(source, config, kinds, stored, staging)
         schema, sample = roles.schema, sample_rows(parts["train"])
         check_unchanged()
-        if given is None and schema.rates and schema.weight is not None:
+        if stored is None and schema.rates and schema.weight is not None:
             schema = replace(schema, weight_unit=weight_unit(parts["train"][WEIGHT]))
-        doubts += check_giveaways(parts["train"], schema, config, is_new=given is None)
+        warnings += check_leakage(parts["train"], schema, config, is_new=stored is None)
         # Beside the fitting, which leaves cores idle at times. An error in that does not wait for it.
         hashing = (hasher := ThreadPoolExecutor(1)).submit(source.digests)
         hasher.shutdown(wait=False)
-        earlier = SeenRows() if given is None else given.seen_rows
+        earlier = SeenRows() if stored is None else stored.seen_rows
         if trains:
             partition, seen, repeats = partition_new_rows(parts, schema, config, earlier, staging)
-            doubts += repeats
+            warnings += repeats
         else:
             partition, seen = Partition(parts, schema, config, earlier, staging), earlier
 
         chunks = with_progress(partition.all_chunks(), "Fitting", sum(partition.sizes.values()))
         shares = ((chunk.table, chunk.rows_of(TRAIN)) for chunk in chunks)
-        if given is None:
+        if stored is None:
             encoder = fit_encoder(shares, partition.sizes["train"], schema, config)
         elif trains:
-            encoder = refit_encoder(given.uncounted(schema), shares, partition.sizes["train"], config)
+            encoder = refit_encoder(stored.uncounted(schema), shares, partition.sizes["train"], config)
         else:
-            encoder = given.uncounted(schema)
-        past, pasts, is_repeated = _replay(encoder, partition, parts, config, staging)
+            encoder = stored.uncounted(schema)
+        event_log, event_logs, is_repeated = _join_events(encoder, partition, parts, config, staging)
         if trains and len(earlier.keys):
             overlap = Overlap(earlier, schema)
             overlap.add(sample)
             seen = seen.after(earlier, overlapping=is_repeated or overlap.share > 0)
-        encoder = encoder.replaced(side_rows=side_rows, past=past, seen_rows=seen)
+        encoder = encoder.replaced(side_rows=side_rows, event_log=event_log, seen_rows=seen)
         # The model that must know the ids of these rows, unless it is about to learn them.
-        trained = None if trains and config.grow else given
+        trained = None if trains and config.grow else stored
         profile = Profile(schema, len(parts["train"]))
-        doubts += _write_splits(folder, partition, parts, encoder, trained, pasts, profile, config)
+        warnings += _write_splits(folder, partition, parts, encoder, trained, event_logs, profile, config)
     digests = hashing.result()
     check_unchanged()
     encoder.save(folder)
@@ -228,25 +225,25 @@ def build_entry(
         "valid_content": digests.get("valid"),
         "test_content": digests.get("test"),
         **{f"{name}_rows": size for name, size in partition.sizes.items()},
-        "encoder": (given or encoder).digest(),
+        "encoder": (stored or encoder).digest(),
     }
-    doubts += misleading_columns(profile, sample, roles.rounded)
-    notes = [*roles.notes, *(describe_growth(encoder) if given and trains else ())]
+    warnings += misleading_columns(profile, sample, roles.rounded)
+    notes = [*roles.notes, *(describe_growth(encoder) if stored and trains else ())]
     if seen.has_copies:
         notes.append("rows repeat more often than by chance, so no held-out row has a copy in training")
-    return {"content": content, "table": summarize(profile, encoder, notes), "warnings": doubts}
+    return {"content": content, "table": summarize(profile, encoder, notes), "warnings": warnings}
 
 
-def _replay(
+def _join_events(
     encoder: FeatureEncoder,
     partition: Partition,
     parts: Mapping[str, pa.Table],
     config: DatasetSettings,
     staging: Path,
-) -> tuple[Past, dict[int, Past], bool]:
+) -> tuple[EventLog, dict[int, EventLog], bool]:
     """The histories and rates at the end of the rows, those that each split sees, and whether rows repeat."""
     if encoder.schema.time is None:
-        return encoder.past, {}, False
+        return encoder.event_log, {}, False
 
     eras = {name: at + 1 for at, name in enumerate(SPLITS)}
     if {"valid", "test"} <= {*parts} and parts["valid"][ROW].equals(parts["test"][ROW]):
@@ -256,14 +253,16 @@ def _replay(
     def log() -> Iterator[tuple[pa.Table, np.ndarray]]:
         return ((chunk.table, chunk.splits + 1) for name in counted for chunk in partition.chunks(name))
 
-    own_files = [eras[name] for name in counted if name != "train"]
-    rates = {era: config.negative_rate for era in (1, 2, 3) if era not in own_files}
+    separate_eras = [eras[name] for name in counted if name != "train"]
+    rates = {era: config.negative_rate for era in (1, 2, 3) if era not in separate_eras}
     with connect(staging) as engine:
-        replay = Replay(
-            log, encoder.schema, encoder.past, encoder.seen_rows, engine, staging, negative_rates=rates
+        events = PointInTimeJoin(
+            log, encoder.schema, encoder.event_log, encoder.seen_rows, engine, staging, negative_rates=rates
         )
-        pasts = {at: replay.seen_by(eras[name]) for at, name in enumerate(SPLITS) if partition.sizes[name]}
-        return replay.ending(own_files, config.forget_after), pasts, replay.has_repeats
+        event_logs = {
+            at: events.seen_by(eras[name]) for at, name in enumerate(SPLITS) if partition.sizes[name]
+        }
+        return events.ending(separate_eras, config.forget_after), event_logs, events.has_repeats
 
 
 def _write_splits(
@@ -272,18 +271,18 @@ def _write_splits(
     parts: Mapping[str, pa.Table],
     encoder: FeatureEncoder,
     trained: FeatureEncoder | None,
-    pasts: Mapping[int, Past],
+    event_logs: Mapping[int, EventLog],
     profile: Profile,
     config: DatasetSettings,
 ) -> list[str]:
     """Encode them, count the training rows, and return a warning for each column of unknown ids."""
     cold_starts, unknown = ColdStarts(encoder), dict[str, np.ndarray]()
-    missing = [MissingNumbers(encoder) for _ in SPLITS]
+    missing = [encoder.missing_numbers() for _ in SPLITS]
     writers = [SplitWriter(folder / f"{name}.records", encoder.layout) for name in SPLITS]
     for name, rows in parts.items():
         chunks = partition.chunks(name, rows_at_once(encoder.schema, encoder.side_rows))
         counted = with_progress(chunks, f"Encoding {name}", len(rows))
-        for split, encoded in _encode(counted, encoder, pasts, profile if name == "train" else None):
+        for split, encoded in _encode(counted, encoder, event_logs, profile if name == "train" else None):
             if split == TRAIN and config.grow:
                 encoded = cold_starts.apply(encoded)
             writers[split].write(encoded)
@@ -298,12 +297,15 @@ def _write_splits(
     for name, numbers in zip(SPLITS, missing, strict=True):
         numbers.check(f"dataset.{name}_path: ")
         warnings = (trained or encoder).unknown_ids.warnings(unknown[name]) if name in unknown else {}
-        unfamiliar = {column: f"{name} rows: {own}" for column, own in warnings.items()} | unfamiliar
+        unfamiliar = {column: f"{name} rows: {warning}" for column, warning in warnings.items()} | unfamiliar
     return [*unfamiliar.values()]
 
 
 def _encode(
-    chunks: Iterable[Chunk], encoder: FeatureEncoder, pasts: Mapping[int, Past], profile: Profile | None
+    chunks: Iterable[Chunk],
+    encoder: FeatureEncoder,
+    event_logs: Mapping[int, EventLog],
+    profile: Profile | None,
 ) -> Iterator[tuple[int, EncodedRows]]:
     """Each chunk's rows, split by split."""
 
@@ -313,7 +315,9 @@ def _encode(
             profile.add(parsed)
         shares = [(split, rows) for split in range(len(SPLITS)) if len(rows := chunk.rows_of(split))]
         if encoder.schema.timelines:
-            return [(split, encoder.encode_parsed(parsed.take(rows), pasts[split])) for split, rows in shares]
+            return [
+                (split, encoder.encode_parsed(parsed.take(rows), event_logs[split])) for split, rows in shares
+            ]
         encoded = encoder.encode_parsed(parsed)
         return [(split, encoded.take(rows)) for split, rows in shares]
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from recsys.data.arrays import PackedLists, bag_lengths, make_bags
 from recsys.data.batch import Batch
-from recsys.data.features.records import EncodedRows, RecordLayout, take_records
+from recsys.data.encode.records import EncodedRows, RecordLayout, take_records
 
 
 class Split:

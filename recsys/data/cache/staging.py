@@ -10,20 +10,20 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.config.dataset import DatasetSettings
-from recsys.data.entries import stage
-from recsys.data.features.encoder import FeatureEncoder
-from recsys.data.features.fitting import group_columns
-from recsys.data.features.parsing import parse_rows, without_timelines
-from recsys.data.features.repeats import with_fingerprints
-from recsys.data.features.roles import Roles, find_roles, unread_columns
-from recsys.data.features.samples import HastyRolesError, naming_side_table
-from recsys.data.features.side_tables import (
+from recsys.data.derive.side_tables import (
     SideRows,
     check_keys,
     check_values,
     join_in_pieces,
     read_side_table,
 )
+from recsys.data.encode.encoder import FeatureEncoder
+from recsys.data.encode.fitting import group_columns
+from recsys.data.entries import stage
+from recsys.data.infer.roles import Roles, find_roles, unread_columns
+from recsys.data.infer.samples import RolesChangedError, naming_side_table
+from recsys.data.parse.fingerprints import with_fingerprints
+from recsys.data.parse.rows import parse_rows, without_timelines
 from recsys.data.prefetch import map_ahead
 from recsys.data.readers.reading import read_files
 from recsys.data.readers.row_file import Findings
@@ -46,32 +46,35 @@ def read_parts(
     source: Source,
     config: DatasetSettings,
     kinds: Mapping[str, str],
-    given: FeatureEncoder | None,
+    stored_encoder: FeatureEncoder | None,
     folder: Path,
 ) -> Staged:
     """The columns' roles come from their first rows or, if later ones contradict those, from a search."""
 
-    def read(*, hasty: bool) -> Staged:
-        paths, schema = source.files.get("train", []), None if given is None else given.schema
-        roles = find_roles(paths, source.side_files, config, kinds, schema, hasty=hasty)
-        return _read(source, config, roles, given, folder / f"hasty-{hasty}")
+    def read(*, first_rows: bool) -> Staged:
+        paths, schema = (
+            source.files.get("train", []),
+            None if stored_encoder is None else stored_encoder.schema,
+        )
+        roles = find_roles(paths, source.side_files, config, kinds, schema, first_rows=first_rows)
+        return _read(source, config, roles, stored_encoder, folder / f"first-rows-{first_rows}")
 
     try:
-        return read(hasty=True)
-    except HastyRolesError:
-        return read(hasty=False)
+        return read(first_rows=True)
+    except RolesChangedError:
+        return read(first_rows=False)
 
 
 def _read(
-    source: Source, config: DatasetSettings, roles: Roles, given: FeatureEncoder | None, prefix: Path
+    source: Source, config: DatasetSettings, roles: Roles, stored_encoder: FeatureEncoder | None, prefix: Path
 ) -> Staged:
     schema, findings = roles.schema, Findings()
-    if given is None:
+    if stored_encoder is None:
         group_columns(schema, config)  # A mistyped name is refused before the long read.
 
     def parse(rows: pa.Table) -> pa.Table:
-        if roles.hasty is not None and unread_columns(findings.names, schema, config):
-            raise HastyRolesError
+        if roles.first_rows is not None and unread_columns(findings.names, schema, config):
+            raise RolesChangedError
         rows = without_timelines(roles.check_guesses(rows), schema.timelines)
         return with_fingerprints(parse_rows(rows, schema), schema)
 
@@ -86,19 +89,19 @@ def _read(
     first = next(streams["train"])
     streams["train"] = chain([first], streams["train"])
     side_rows, keys = (
-        {} if given is None else dict(given.side_rows),
+        {} if stored_encoder is None else dict(stored_encoder.side_rows),
         dict(zip(first.column_names, first.columns, strict=True)),
     )
     for table in schema.side_tables:
         if paths := source.side_files.get(table.name):
-            own, stored = (
+            table_schema, stored = (
                 schema.of_side_table(table, config.side_tables[table.name]),
                 side_rows.get(table.name),
             )
             wanted = np.concatenate([keys[table.key].to_numpy(), *([stored.keys] if stored else [])])
             with naming_side_table(table.name):
                 side = read_side_table(
-                    paths, table, own, replace(roles, hasty=None).check_guesses, others, wanted
+                    paths, table, table_schema, replace(roles, first_rows=None).check_guesses, others, wanted
                 )
             side_rows[table.name] = side.over(stored) if stored else side
         keys = dict(side_rows[table.name].columns) | keys
@@ -112,7 +115,7 @@ def _read(
     for table in schema.side_tables:
         if table.name in source.side_files:
             check_keys(parts["train"], table, side_rows[table.name])
-        if given is None:
+        if stored_encoder is None:
             check_values(parts["train"], table, side_rows[table.name])
     warnings = [*roles.warnings, *findings.warnings.values()]
     if unread := unread_columns(findings.names, schema, config):

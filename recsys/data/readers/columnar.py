@@ -49,7 +49,7 @@ class ColumnarFile(RowFile[Piece]):
         for name, *parts in zip(self.positions, *(batch.columns for batch in piece[1]), strict=True):
             with self._reading(f", column {name!r},"):
                 is_coded = (
-                    name in ids and is_coded_text(parts[0].type) and len({own.type for own in parts}) == 1
+                    name in ids and is_coded_text(parts[0].type) and len({part.type for part in parts}) == 1
                 )
                 columns.append(column := pa.chunked_array(parts if is_coded else list(map(plain, parts))))
                 # Parquet's reader passes on any bytes as text, and any place in a dictionary.

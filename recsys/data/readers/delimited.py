@@ -34,15 +34,15 @@ class DelimitedFile(RowFile[Block]):
 
     def __init__(self, path: Path, head: Sequence[str], schema: Schema, findings: Findings) -> None:
         form = self._form = schema.form
-        given = "\t" if form.separator == "\\t" else form.separator
-        self._long_separator = given if given and len(given.encode()) > 1 else None
+        named = "\t" if form.separator == "\\t" else form.separator
+        self._long_separator = named if named and len(named.encode()) > 1 else None
         if self._long_separator:
-            head, given = [line.replace(self._long_separator, _STAND_IN) for line in head], _STAND_IN
+            head, named = [line.replace(self._long_separator, _STAND_IN) for line in head], _STAND_IN
         self._quote = "" if form.quote == "none" else form.quote
         self._escape = "\\" if form.escape == "backslash" else ""
         self._dialect: dict[str, Any] = {"quotechar": self._quote or None, "escapechar": self._escape or None}
         self._dialect["quoting"] = csv.QUOTE_MINIMAL if self._quote else csv.QUOTE_NONE
-        first, is_header = find_names(path, head, schema, given, self._dialect)
+        first, is_header = find_names(path, head, schema, named, self._dialect)
         super().__init__(path, first.fields, findings, first.number)
         self._mark, self._separator = first.separator, self._long_separator or first.separator
         self._skipped_lines = first.number if is_header else 0
@@ -62,14 +62,16 @@ class DelimitedFile(RowFile[Block]):
         self._refuse_other_lines(block)
         if (columns := self._parse_with_arrow(block.data)) is None:
             rows = [fields for _, fields in self._numbered_rows(block)]
-            own = [pa.array([row[at] or None for row in rows], pa.string()) for at in self.positions.values()]
+            arrays = [
+                pa.array([row[at] or None for row in rows], pa.string()) for at in self.positions.values()
+            ]
         else:
-            own = [columns[at] for at in self.positions.values()]
+            arrays = [columns[at] for at in self.positions.values()]
             if all(column.null_count for column in columns):  # Spreadsheets write `,,,`.
                 has_values = pc.is_valid(pc.coalesce(*columns))
-                own = [column.filter(has_values) for column in own]
+                arrays = [column.filter(has_values) for column in arrays]
         try:
-            return [self._as_usual(name, column) for name, column in zip(self.positions, own, strict=True)]
+            return [self._as_usual(name, column) for name, column in zip(self.positions, arrays, strict=True)]
         except BadValueError as error:
             raise DataError(f"{self.place(piece, error.row)}: {error.cause}") from None
 
@@ -108,7 +110,7 @@ class DelimitedFile(RowFile[Block]):
             data = data.replace(self._long_separator.encode(), _STAND_IN.encode())
         if self._escape and b"\\" in data:
             # Writers escape only what they must, and leave the backslash of C:\dir or \N as it is.
-            data = re.sub(rf"(\\[\\\n{quote}{mark}])|\\".encode(), lambda own: own[1] or b"\\\\", data)
+            data = re.sub(rf"(\\[\\\n{quote}{mark}])|\\".encode(), lambda match: match[1] or b"\\\\", data)
         elif quote and b"\\" in data:
             escaped = rf"(?m)(^|{mark}){quote}[^{quote}\n]*\\{quote}[^{quote}{mark}\n]"
             if match := re.search(escaped.encode(), data):
@@ -163,7 +165,11 @@ class DelimitedFile(RowFile[Block]):
         except pa.ArrowInvalid:
             return None
         columns = [plain(column) for column in table.columns]
-        if self.is_scored and all(own.null_count for own in columns) and pc.coalesce(*columns).null_count:
+        if (
+            self.is_scored
+            and all(column.null_count for column in columns)
+            and pc.coalesce(*columns).null_count
+        ):
             return None  # Arrow does not tell `""`, which is a row, from a line with no values.
         # Arrow lets a quote that is never closed swallow the lines after it.
         return None if has_quotes and any(b"\n" in text_bytes(column) for column in columns) else columns
@@ -181,17 +187,17 @@ class DelimitedFile(RowFile[Block]):
         last_row = block.data.rstrip(ending).count(b"\n") if block.is_last else len(lines)
         try:
             for fields in reader:
-                own = lines[start : reader.line_num]
-                if own[1:] or (fields and fields[-1].endswith("\n")):
-                    next(csv.reader(own, strict=True, **dialect))
-                    self._check_line_breaks(number, own)
-                is_quoted = bool(self._quote) and self._quote in own[0]
+                row_lines = lines[start : reader.line_num]
+                if row_lines[1:] or (fields and fields[-1].endswith("\n")):
+                    next(csv.reader(row_lines, strict=True, **dialect))
+                    self._check_line_breaks(number, row_lines)
+                is_quoted = bool(self._quote) and self._quote in row_lines[0]
                 if len(fields) == width and (any(fields) or (is_quoted and self.is_scored)):
                     yield number, fields
                 elif "".join(fields).strip():
                     raise DataError(
                         f"{self.path}, line {number}: expected {width} columns separated by "
-                        f"{self._separator!r}, found {len(fields)}{self._remedy(own[0])}"
+                        f"{self._separator!r}, found {len(fields)}{self._remedy(row_lines[0])}"
                     )
                 elif self.is_scored and start <= last_row and (width == 1 or len(fields) > 1):
                     raise DataError(

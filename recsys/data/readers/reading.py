@@ -15,7 +15,7 @@ from recsys.data.readers.delimited import DelimitedFile
 from recsys.data.readers.row_file import EmptyFileError, Findings, RowFile, folder_values
 from recsys.data.readers.text import JsonLinesFile, read_head
 from recsys.data.schema import Schema
-from recsys.data.sources.files import stamps
+from recsys.data.sources.files import signatures
 
 Convert = Callable[[pa.Table], pa.Table]
 
@@ -50,14 +50,14 @@ def read_files(
         except DataError as error:
             raise DataError(f"{file.path}: {error}") from None
 
-    before = stamps(paths)
+    before = signatures(paths)
     tables = filter(len, map_ahead(read, _pieces(paths, schema, findings, require_label=require_label)))
     first = next(tables, None)
     if first is None:
         raise no_rows(paths)
     yield first
     yield from tables
-    for path, earlier, now in zip(paths, before, stamps(paths), strict=True):
+    for path, earlier, now in zip(paths, before, signatures(paths), strict=True):
         if earlier != now:
             raise DataError(f"{path} changed while it was read; run again when it is complete, or on a copy")
 

@@ -70,8 +70,8 @@ class RowFile(ABC, Generic[Piece]):
         folders = {schema.key(name): value for name, value in folder_values(self.path).items()}
 
         def lacking() -> list[str]:
-            own = set(map(schema.key, self.names))
-            return [name for name in schema.columns if schema.key(name) not in own]
+            present = set(map(schema.key, self.names))
+            return [name for name in schema.columns if schema.key(name) not in present]
 
         constants = {name: folders[schema.key(name)] for name in lacking() if schema.key(name) in folders}
         if set(lacking()) - {*constants, *(() if require_label else schema.outcomes)}:
@@ -105,7 +105,7 @@ class RowFile(ABC, Generic[Piece]):
         """A column may have been added or dropped. One that is only there in place of another was renamed."""
         keys = ({*map(schema.key, names)} for names in files)
         beside = {*map(schema.key, schema.outcomes)}.union(
-            *(own for own in keys if schema.key(lacking) in own)
+            *(key for key in keys if schema.key(lacking) in key)
         )
         new = [name for name in self.names if schema.key(name) not in beside]
         if new := [name for name in new if not INDEX_NAME.fullmatch(name.strip())]:
@@ -116,7 +116,7 @@ class RowFile(ABC, Generic[Piece]):
         columns = dict(zip(self.positions, self._columns(piece), strict=True))
         size = len(next(iter(columns.values())))
         constants = {
-            name: pa.repeat(pa.scalar(own, pa.string()), size) for name, own in self._constants.items()
+            name: pa.repeat(pa.scalar(value, pa.string()), size) for name, value in self._constants.items()
         }
         return pa.table(columns | constants)
 

@@ -54,10 +54,10 @@ class Source:
     notice: str | None = None
     side_files: dict[str, list[Path]] = field(default_factory=dict)
 
-    def stamps(self) -> object:
+    def signatures(self) -> object:
         """A JSON-able value that is cheap to get and changes when the rows may have."""
         files = self.files | {f"side table {name}": paths for name, paths in self.side_files.items()}
-        return {part: stamps(paths) for part, paths in files.items()} or self.digests()
+        return {part: signatures(paths) for part, paths in files.items()} or self.digests()
 
     def digests(self) -> dict[str, str]:
         """They identify the content of each part, wherever it is stored, and take a pass over the files."""
@@ -95,15 +95,15 @@ def _files(config: DatasetSettings, location: str) -> Source:
     with _naming_setting("train"):
         splits = find_splits(location, config.cache_dir)
         files = _by_part(splits)
-    given = {}
+    named = {}
     for part in ("valid", "test"):
         if (path := getattr(config, PATH_SETTINGS[part])) is not None:
             with _naming_setting(part):
-                given[part] = find_files(str(path), config.cache_dir)
+                named[part] = find_files(str(path), config.cache_dir)
     if config.name == "criteo_kaggle":
         # The unpacked archive also has test.txt, which has no labels.
         files["train"] = [path for path in files["train"] if path.name == "train.txt"] or files["train"]
-    files |= given
+    files |= named
     # A folder or glob often takes in the held-out files and the side tables too.
     others = [paths for part, paths in files.items() if part != "train"]
     with suppress(DataError):  # A trained model does without its side tables' files.
@@ -112,7 +112,7 @@ def _files(config: DatasetSettings, location: str) -> Source:
     files["train"] = [path for path in files["train"] if path.resolve() not in taken] or files["train"]
     if splits.keys() == {"train"}:
         with _naming_setting("train"):
-            files |= _by_name(files["train"], given)
+            files |= _by_name(files["train"], named)
     description = location if hub.is_address(location) else str(Path(location).expanduser().absolute())
     return Source(description, {part: files[part] for part in PATH_SETTINGS if part in files})
 
@@ -125,26 +125,32 @@ def _naming_setting(part: str) -> Iterator[None]:
         raise DataError(f"dataset.{PATH_SETTINGS[part]}: {error}") from error
 
 
-def _by_name(files: list[Path], given: Collection[str]) -> dict[str, list[Path]]:
-    """The splits that names such as `test.csv` and `val/0.parquet` show. `given` have their own setting."""
+def _by_name(files: list[Path], named: Collection[str]) -> dict[str, list[Path]]:
+    """The splits that names such as `test.csv` and `val/0.parquet` show. `named` have their own setting."""
     words = {
         file: {*map(str.lower, re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", _COLUMN_FOLDER.sub("", name)))}
         for file, name in zip(files, map(_without_suffixes, _relative(files)), strict=True)
     }
     shared = set.intersection(*words.values())  # Such as those of ab_test_1.csv and ab_test_2.csv.
     parts = {
-        file: {_SPLIT_WORDS[word] for word in (own - shared) & {*_SPLIT_WORDS}} for file, own in words.items()
+        file: {_SPLIT_WORDS[word] for word in (file_words - shared) & {*_SPLIT_WORDS}}
+        for file, file_words in words.items()
     }
     if {"train"} not in parts.values():
-        if any((own - shared) & _GROUP_WORDS for own in words.values()):
+        if any((file_words - shared) & _GROUP_WORDS for file_words in words.values()):
             return {"train": files}
         # With nothing to set it against, test_group.csv is a file like any other.
-        is_bare = {file: own - shared <= {*_SPLIT_WORDS, *_PART_WORDS} for file, own in words.items()}
-        parts = {file: own if own and is_bare[file] else {"train"} for file, own in parts.items()}
+        is_bare = {
+            file: file_words - shared <= {*_SPLIT_WORDS, *_PART_WORDS} for file, file_words in words.items()
+        }
+        parts = {
+            file: part_names if part_names and is_bare[file] else {"train"}
+            for file, part_names in parts.items()
+        }
     splits = {part: [file for file in files if parts[file] == {part}] for part in PATH_SETTINGS}
     if not (splits["valid"] or splits["test"]):
         return {"train": files}
-    odd = [file for file in files if len(parts[file]) != 1 or parts[file] <= {*given}]
+    odd = [file for file in files if len(parts[file]) != 1 or parts[file] <= {*named}]
     if odd or not splits["train"]:
         raise DataError(
             f"the files' names show splits, but not what {(odd or files)[0]} is for; name the files to train "
@@ -217,7 +223,7 @@ def find_splits(location: str, cache_dir: str | None = None) -> dict[str, list[P
     ):
         raise DataError(f"{location} holds no data files")
     if not (hub.is_saved(path) or (is_hub and not part)):
-        marked = [str(own) for own in _relative(files) if any(map(_is_set_aside, own.parts))]
+        marked = [str(relative) for relative in _relative(files) if any(map(_is_set_aside, relative.parts))]
         if 0 < len(marked) < len(files):
             raise DataError(
                 f"{location} holds {listed(marked)}, which the _ may be meant to leave out; rename or move "
@@ -225,10 +231,10 @@ def find_splits(location: str, cache_dir: str | None = None) -> dict[str, list[P
             )
         return {"train": files}
     declared = hub.declared_splits(path, location)
-    return {name: [file for file in files if file.resolve() in own] for name, own in declared.items()}
+    return {name: [file for file in files if file.resolve() in members] for name, members in declared.items()}
 
 
-def stamps(paths: Iterable[Path]) -> list[tuple[str, int, int, int]]:
+def signatures(paths: Iterable[Path]) -> list[tuple[str, int, int, int]]:
     """Cheap to get, and they change when the content may have."""
     try:
         files = [(str(path.resolve()), path.stat()) for path in paths]

@@ -48,10 +48,12 @@ def locate_rows(
         if "train" not in rows:
             raise DataError(f"the data set has no split 'train'; give one of its splits: {', '.join(rows)}")
         parts = {SPLIT_PARTS[name]: split for name, split in rows.items() if name in SPLIT_PARTS}
-    parts |= {part: given for part, given in (("valid", valid), ("test", test)) if given is not None}
+    parts |= {part: held_out for part, held_out in (("valid", valid), ("test", test)) if held_out is not None}
     return {
-        PATH_SETTINGS[part]: os.fspath(own if is_path(own) else _spool(own, cache_root(cache_dir), unread))
-        for part, own in parts.items()
+        PATH_SETTINGS[part]: os.fspath(
+            table if is_path(table) else _spool(table, cache_root(cache_dir), unread)
+        )
+        for part, table in parts.items()
     }
 
 
@@ -63,8 +65,10 @@ def naming_spooled_rows(
     try:
         yield
     except DataError as error:
-        named = {"the table" if part == "train" else f"the {part} table": own for part, own in files.items()}
-        named |= {f"the side table {name}": own for name, own in side_files.items()}
+        named = {
+            "the table" if part == "train" else f"the {part} table": paths for part, paths in files.items()
+        }
+        named |= {f"the side table {name}": paths for name, paths in side_files.items()}
         for name, (path, *_) in named.items():
             if path.match(f"rows/{'[0-9a-f]' * 24}/{_SPOOLED_FILE}"):
                 error.args = (str(error).replace(str(path), f"{name} in memory"),)
@@ -93,7 +97,7 @@ def as_tables(rows: Any, *, strict: bool = False, unread: Unread | None = None) 
         # Arrow would be handed the addresses of Python objects.
         objects = {column.name: column.to_list() for column in frame if column.dtype.is_object()}
         yield _from_columns(
-            {own.name: objects.get(own.name) or own.to_arrow() for own in frame}, strict, unread
+            {series.name: objects.get(series.name) or series.to_arrow() for series in frame}, strict, unread
         )
     # pandas has the stream interface too, but through it one odd column fails the whole frame.
     elif hasattr(rows, "items"):

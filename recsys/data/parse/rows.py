@@ -11,19 +11,20 @@ from recsys.config.dataset import MAX_BAG_IDS
 from recsys.data.arrays import (
     MISSING_HASH,
     bag_lengths,
+    bags_of_kept,
     hash_text,
     is_blank,
     is_coded_text,
     is_list,
-    make_bags,
+    kept_lengths,
     make_vectors,
     null_where,
     plain,
     text_bytes,
 )
 from recsys.data.errors import BadValueError, DataError
-from recsys.data.features.times import read_times
-from recsys.data.features.values import (
+from recsys.data.parse.times import read_times
+from recsys.data.parse.values import (
     read_ids,
     read_labels,
     read_numbers,
@@ -60,7 +61,11 @@ def parse_rows(rows: pa.Table, schema: Schema) -> pa.Table:
             )
         if schema.weight is not None:
             parsed[WEIGHT] = read_weights(plain(columns[schema.weight]), schema.weight)
-        for name in (own.where for own in schema.histories if own.where and own.where not in schema.targets):
+        for name in (
+            history.where
+            for history in schema.histories
+            if history.where and history.where not in schema.targets
+        ):
             parsed[where_column(name)] = read_numbers(plain(columns[name]), name)
     if schema.time is not None:
         parsed[TIME] = read_times(plain(columns[schema.time]), schema)
@@ -110,11 +115,13 @@ def without_unused_label(rows: pa.Table, schema: Schema, *, wanted: bool | None 
 
 def without_timelines(rows: pa.Table, timelines: Iterable[History | Rate]) -> pa.Table:
     """For rows that get these histories and rates from the log, whatever they bring."""
-    found = {name for own in timelines if own.name for name in own.columns} & {*rows.column_names}
+    found = {name for timeline in timelines if timeline.name for name in timeline.columns} & {
+        *rows.column_names
+    }
     return rows.drop_columns(found) if found else rows
 
 
-def given_column(name: str) -> str:
+def brought_column(name: str) -> str:
     """Where parsed rows say whether they bring a history. One that is missing is the stored one."""
     return f" {name} given"
 
@@ -132,11 +139,13 @@ def weights_column(name: str) -> str:
 def _hash_column(column: pa.ChunkedArray, name: str, schema: Schema) -> np.ndarray:
     """Where a file spells each id once, in a dictionary, it is hashed once."""
     chunks = column.chunks
-    if not is_coded_text(column.type) or not 0 < sum(len(own.dictionary) for own in chunks) <= len(column):
+    if not is_coded_text(column.type) or not 0 < sum(len(chunk.dictionary) for chunk in chunks) <= len(
+        column
+    ):
         return _hash_ids(plain(column), name, schema)
-    hashes = _hash_ids(plain(pa.concat_arrays([own.dictionary for own in chunks])), name, schema)
-    codes = pa.concat_arrays([own.indices for own in chunks])
-    starts = np.cumsum([0, *(len(own.dictionary) for own in chunks[:-1])]).repeat(list(map(len, chunks)))
+    hashes = _hash_ids(plain(pa.concat_arrays([chunk.dictionary for chunk in chunks])), name, schema)
+    codes = pa.concat_arrays([chunk.indices for chunk in chunks])
+    starts = np.cumsum([0, *(len(chunk.dictionary) for chunk in chunks[:-1])]).repeat(list(map(len, chunks)))
     found = hashes.take(starts + np.asarray(codes.fill_null(0), np.int64), mode="clip")
     if codes.null_count:
         found[np.asarray(codes.is_null())] = MISSING_HASH
@@ -152,8 +161,9 @@ def _hash_ids(column: pa.Array, name: str, schema: Schema) -> np.ndarray:
             return _hash_ids(every, name, schema).take((ids - least).view(f"u{ids.itemsize}").astype(np.intp))
     # Hashing takes a step for every eight bytes of the longest id, so long ones are worth doing once.
     if column.type == pa.string() and column.nbytes > _LONG_ID_BYTES * len(column) > 0:
-        coded = column.dictionary_encode(null_encoding="encode")
-        return hash_text(read_ids(coded.dictionary, name, schema.id_rules))[coded.indices.to_numpy()]
+        coded = column.dictionary_encode()
+        if len(coded.dictionary) < len(column):
+            return _hash_column(pa.chunked_array([coded]), name, schema)
     return hash_text(read_ids(column, name, schema.id_rules))
 
 
@@ -173,8 +183,7 @@ def _read_bags(
     kept = hashes != MISSING_HASH
     if name in schema.padding:
         kept &= hashes != _hash_ids(pa.array([schema.padding[name]]), name, schema)
-    kept_lengths = _count_by_row(kept, lengths)
-    bags = make_bags(kept_lengths, hashes[kept])
+    bags = bags_of_kept(lengths, hashes, kept)
     if weight_name is None:
         return bags, None
 
@@ -184,11 +193,7 @@ def _read_bags(
     with _rows_of_items(lengths):
         values = read_numbers(weights, weight_name)
         refuse(np.isnan(values) & kept, weights, weight_name, "a weight")
-    return bags, make_bags(kept_lengths, values[kept])
-
-
-def _count_by_row(kept: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    return np.diff(np.concatenate([[0], kept.cumsum()])[lengths.cumsum()], prepend=0)
+    return bags, bags_of_kept(lengths, values, kept)
 
 
 def _read_vectors(column: pa.Array, name: str, schema: Schema) -> pa.FixedSizeListArray:
@@ -213,28 +218,30 @@ def _read_history(raw: Mapping[str, pa.Array], history: History, schema: Schema)
     """The newest events of a history that the rows bring. What they do not tell of them is NaN."""
     name = history.name
     if name not in raw:
-        if extras := [own for own in history.extras if own in raw]:
+        if extras := [extra for extra in history.extras if extra in raw]:
             raise DataError(f"column {extras[0]!r} needs the column {name!r}, whose events it tells of")
         return {}
     lengths, items = split_items(raw[name], name, schema)
     with _rows_of_items(lengths):
         parts = {name: _hash_ids(items, name, schema)}
-    for own in history.extras:
-        column = raw[own] if own in raw else pa.nulls(len(lengths), pa.list_(pa.float32()))
-        parts[own] = _read_number_lists(column, own, schema, lengths, f"one number for each id in {name!r}")
+    for extra in history.extras:
+        column = raw[extra] if extra in raw else pa.nulls(len(lengths), pa.list_(pa.float32()))
+        parts[extra] = _read_number_lists(
+            column, extra, schema, lengths, f"one number for each id in {name!r}"
+        )
     if history.ages:
         owners, ages = np.arange(len(lengths)).repeat(lengths), parts[history.extras[0]]
-        is_dated = _count_by_row(np.isnan(ages), lengths) == 0
+        is_dated = kept_lengths(np.isnan(ages), lengths) == 0
         oldest_first = np.lexsort((np.where(is_dated[owners], -ages, 0), owners))
-        parts = {own: values[oldest_first] for own, values in parts.items()}
+        parts = {part: values[oldest_first] for part, values in parts.items()}
     kept = parts[name] != MISSING_HASH
-    newer = np.repeat(_count_by_row(kept, lengths).cumsum(), lengths) - kept.cumsum()
+    newer = np.repeat(kept_lengths(kept, lengths).cumsum(), lengths) - kept.cumsum()
     kept &= newer < history.length
-    bags = {own: make_bags(_count_by_row(kept, lengths), values[kept]) for own, values in parts.items()}
+    bags = {part: bags_of_kept(lengths, values, kept) for part, values in parts.items()}
     is_missing = pc.is_null(raw[name], nan_is_null=True)
     if raw[name].type == pa.string():
         is_missing = pc.or_kleene(is_missing, pc.equal(pc.utf8_trim_whitespace(raw[name]), ""))
-    return bags | {given_column(name): pc.invert(is_missing).cast(pa.uint8())}
+    return bags | {brought_column(name): pc.invert(is_missing).cast(pa.uint8())}
 
 
 def _split_pairs(items: pa.StringArray, name: str) -> tuple[pa.Array, pa.Array]:

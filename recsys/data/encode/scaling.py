@@ -10,6 +10,7 @@ from recsys.data.arrays import signed_log
 
 Fit = tuple[float, float, float, float, bool]  # A `Scaling` of one value.
 _MOST_DEVIATIONS = 10
+_PART_NUMBERS = 16_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,19 +31,22 @@ class Scaling:
     @classmethod
     def of(cls, fits: Sequence[Fit]) -> Self:
         types = (np.float64,) * 4 + (np.bool_,)
-        return cls(*(np.array([own[at] for own in fits], kind) for at, kind in enumerate(types)))
+        return cls(*(np.array([fit[at] for fit in fits], kind) for at, kind in enumerate(types)))
 
-    def apply(self, numbers: np.ndarray, at: slice = slice(None)) -> np.ndarray:
-        """`numbers` is `[values, rows]`, for the dense values `at`."""
-        scaled = (signed_log(numbers) - self.mean[at, None]) / self.scale[at, None]
-        scaled = np.minimum(np.maximum(scaled, self.low[at, None]), self.high[at, None])
-        return np.where(np.isnan(scaled), 0, scaled)
+    def apply_(self, numbers: np.ndarray) -> None:
+        """Scale `[values, rows]` in place, in parts that stay in the processor's cache."""
+        step = _PART_NUMBERS // max(numbers.shape[1], 1) + 1
+        for at in (slice(start, start + step) for start in range(0, len(numbers), step)):
+            scaled = (signed_log(numbers[at]) - self.mean[at, None]) / self.scale[at, None]
+            scaled = np.minimum(np.maximum(scaled, self.low[at, None]), self.high[at, None])
+            numbers[at] = np.where(np.isnan(scaled), 0, scaled)
 
     def widened(self, later: "Scaling") -> Self:
         """For a model that goes on to train on the rows that `later` was fitted on."""
         with np.errstate(invalid="ignore"):
             low, high = (
-                (own * later.scale + later.mean - self.mean) / self.scale for own in (later.low, later.high)
+                (bound * later.scale + later.mean - self.mean) / self.scale
+                for bound in (later.low, later.high)
             )
         # A value far out would swamp the others in the first steps.
         return replace(

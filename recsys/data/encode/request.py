@@ -1,8 +1,8 @@
 """Encoding one request: a few rows of Python values, and a context that all of them share.
 
-The training parser makes a dozen calls of Arrow for each column. Here all ids are spelled and hashed in one
-such pass, and all numbers read in another. Other columns, and any value that is not plain, go to the training
-parser, so that results and errors are the same.
+It is joined, derived and looked up by the same code as a file. Only the parsing of plain values differs: the
+file parser makes a dozen calls of Arrow for each column, so here all ids are spelled and hashed in one such
+pass, and all numbers read in another. Any other value goes to the file parser.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import accumulate, chain, pairwise, repeat
 from types import NoneType
-from typing import Any, NamedTuple, cast
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,60 +18,30 @@ import pyarrow as pa
 from recsys.config.dataset import MAX_BAG_IDS
 from recsys.data.arrays import (
     MISSING_HASH,
-    bag_values,
+    Columns,
+    as_columns,
+    bag_lengths,
+    bags_of_kept,
     hash_text,
-    make_bags,
-    plain,
-    vector_values,
 )
+from recsys.data.derive.columns import derive
+from recsys.data.derive.side_tables import join_columns
+from recsys.data.encode.encoder import FeatureEncoder
+from recsys.data.encode.records import Column
 from recsys.data.errors import BadValueError, DataError
-from recsys.data.features.derived import derive
-from recsys.data.features.encoder import FeatureEncoder, dense_columns
-from recsys.data.features.parsing import TIME, parse_rows, weights_column
-from recsys.data.features.side_tables import filled
-from recsys.data.features.values import read_ids
+from recsys.data.parse.rows import TIME, parse_rows
+from recsys.data.parse.values import read_ids
 from recsys.data.schema import Schema, check_column_count, listed
 from recsys.data.sources.memory import as_tables
 
 Names = tuple[str, ...]
-Parsed = dict[str, Any]  # NumPy arrays, and for lists a `Column` or Arrow's. The context's have one row.
 _ID_TYPES, _NUMBER_TYPES = {str, int, NoneType}, {float, int, NoneType}
 _PRINTED_LIST_MARKS = "[{("
 _EXACT_NUMBERS = 2.0**53
 
 
 class UnusualValueError(Exception):
-    """One that only the training parser reads."""
-
-
-class Column(NamedTuple):
-    """A value for each row, or with `lengths` a list. A column of the context has one row."""
-
-    values: np.ndarray
-    lengths: np.ndarray | None = None
-    weights: np.ndarray | None = None
-
-    @property
-    def rows(self) -> int:
-        return len(self.values if self.lengths is None else self.lengths)
-
-    def only(self, kept: np.ndarray) -> "Column":
-        """Lists of the values that the mask `kept` marks."""
-        if kept.all():
-            return self
-        owners = np.arange(self.rows).repeat(1 if self.lengths is None else self.lengths)
-        weights = None if self.weights is None else self.weights[kept]
-        return Column(self.values[kept], np.bincount(owners[kept], minlength=self.rows), weights)
-
-    def cut(self, start: int, stop: int) -> "Column":
-        if self.rows == 1:
-            return self
-        if self.lengths is None:
-            return Column(self.values[start:stop])
-        own = slice(self.lengths[:start].sum(), self.lengths[:stop].sum())
-        return Column(
-            self.values[own], self.lengths[start:stop], None if self.weights is None else self.weights[own]
-        )
+    """One that only the file parser reads."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,26 +62,28 @@ class EncodedRequest:
 
     def pieces(self, most_rows: int, most_ids: int) -> Iterator["EncodedRequest"]:
         """The rows in order, with so many ids in a piece once the context is repeated, or about."""
-        ids_in_a_row = sum([len(own.values) // own.rows for own in self.features if own.lengths is not None])
+        ids_in_a_row = sum(
+            [len(column.values) // column.rows for column in self.features if column.lengths is not None]
+        )
         size = min(most_rows, most_ids // (ids_in_a_row + 1) + 1)
         if len(self) <= size:
             yield self
             return
         for start in range(0, len(self), size):
-            features = [own.cut(start, start + size) for own in self.features]
+            features = [column.cut(start, start + size) for column in self.features]
             yield EncodedRequest(self.dense[start : start + size], features, self.unknown)
 
     def repeated(self) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         """With the context in every row: a batch's ids, its lengths `[features, rows]`, and any weights."""
         rows, ids, weights = len(self), [], {}
         lengths = np.ones((len(self.features), rows), np.int32)
-        for at, own in enumerate(self.features):
-            is_shared = own.rows != rows
-            ids.append(np.tile(own.values, rows) if is_shared else own.values)
-            if own.lengths is not None:
-                lengths[at] = own.lengths
-            if own.weights is not None:
-                weights[at] = np.tile(own.weights, rows) if is_shared else own.weights
+        for at, column in enumerate(self.features):
+            is_shared = column.rows != rows
+            ids.append(np.tile(column.values, rows) if is_shared else column.values)
+            if column.lengths is not None:
+                lengths[at] = column.lengths
+            if column.weights is not None:
+                weights[at] = np.tile(column.weights, rows) if is_shared else column.weights
         return np.concatenate(ids), lengths, joined_weights(ids, weights)
 
 
@@ -119,7 +91,7 @@ def joined_weights(ids: Sequence[np.ndarray], weights: Mapping[int, np.ndarray])
     """`weights` has those of some of the parts of `ids`, by position. The others weigh 1."""
     if not weights:
         return None
-    return np.concatenate([weights.get(at, np.ones(len(own), np.float32)) for at, own in enumerate(ids)])
+    return np.concatenate([weights.get(at, np.ones(len(part), np.float32)) for at, part in enumerate(ids)])
 
 
 class RequestEncoder:
@@ -132,11 +104,9 @@ class RequestEncoder:
     def __init__(self, encoder: FeatureEncoder) -> None:
         schema = encoder.schema
         self._encoder, self.schema = encoder, schema
-        self._features = [(feature.column, table) for table in encoder.tables for feature in table.members]
-        self.feature_columns = tuple(column for column, _ in self._features)
+        self.feature_columns = tuple(feature.column for feature, _ in encoder.features)
         self.listed = {*schema.lists, *schema.number_lists, *schema.history_lists}
         self.numeric = {*schema.dense, *schema.number_lists, *schema.rate_values} - {*schema.lists}
-        self._dense = dense_columns(schema)
         self._plain_lists = [
             name for name in schema.lists if name not in {*schema.list_weights, *schema.padding}
         ]
@@ -158,106 +128,85 @@ class RequestEncoder:
             joined: The rows are those of several requests. Arrow reads a column of mixed types as one of
                 them, so a row's result could depend on its neighbours. That raises `UnusualValueError`.
         """
-        given = {**columns, **{name: [value] for name, value in context.items()}}
+        raw = {**columns, **{name: [value] for name, value in context.items()}}
         check_lengths = partial(_check_lengths, longest_list, context)
         try:
-            parsed = self._parse_plain(given, check_lengths)
+            parsed = self._parse_plain(raw, check_lengths)
         except UnusualValueError:
             parsed = {}
-        if rest := {name: own for name, own in given.items() if name not in parsed}:
-            if joined and not all(_has_one_type(own, name in self.numeric) for name, own in rest.items()):
+        if rest := {name: cells for name, cells in raw.items() if name not in parsed}:
+            if joined and not all(_has_one_type(cells, name in self.numeric) for name, cells in rest.items()):
                 raise UnusualValueError
-            parsed |= self._parse_any({name: own for name, own in rest.items() if name not in context})
+            parsed |= self._parse_any({name: cells for name, cells in rest.items() if name not in context})
             try:
-                parsed |= self._parse_any({name: own for name, own in rest.items() if name in context})
+                parsed |= self._parse_any({name: cells for name, cells in rest.items() if name in context})
             except BadValueError as error:
                 raise DataError(f"context: {error.cause}") from None
             for name in filter(rest.__contains__, self.schema.lists):
-                check_lengths(name, _lengths(parsed[name]))
-        self._add_stored(parsed, rows)
-        return self._encode_parsed(parsed, rows)
+                check_lengths(name, bag_lengths(parsed[name]))
+        encoder = self._encoder
+        parsed = join_columns(parsed, self.schema, encoder.side_rows)
+        dense, features = encoder.look_up(parsed | self._derived(parsed, rows), rows)
+        unknown = [
+            encoder.unknown_ids.among(table, column.values)
+            for (_, table), column in zip(encoder.features, features, strict=True)
+        ]
+        return EncodedRequest(np.ascontiguousarray(dense.T), features, np.array(unknown).reshape(-1, 2))
 
     def _parse_plain(
-        self, given: Mapping[str, Any], check_lengths: Callable[[str, np.ndarray], None]
-    ) -> Parsed:
+        self, raw: Mapping[str, Any], check_lengths: Callable[[str, np.ndarray], None]
+    ) -> Columns:
         """The numbers, the ids and the lists of ids without weights."""
         schema, lengths = self.schema, {}
-        if set(map(type, given.values())) != {list}:
+        if set(map(type, raw.values())) != {list}:
             raise UnusualValueError
-        numbers = {name: given[name] for name in schema.dense if name in given}
-        ids = {name: given[name] for name in (*schema.categorical, *schema.keys) if name in given}
-        for name in filter(given.__contains__, self._plain_lists):
-            ids[name], lengths[name] = _items(given[name], schema.list_separator)
+        numbers = {name: raw[name] for name in schema.dense if name in raw}
+        ids = {name: raw[name] for name in (*schema.categorical, *schema.keys) if name in raw}
+        for name in filter(raw.__contains__, self._plain_lists):
+            ids[name], lengths[name] = _items(raw[name], schema.list_separator)
             check_lengths(name, lengths[name])
         ids = {name: _as_text(cells) for name, cells in ids.items()}
         parsed = _all_at_once(_read_numbers, numbers) | _all_at_once(partial(_hash_ids, schema), ids)
         for name, counts in lengths.items():
-            parsed[name] = Column(parsed[name], counts).only(parsed[name] != MISSING_HASH)
+            parsed[name] = bags_of_kept(counts, parsed[name], parsed[name] != MISSING_HASH)
         return parsed
 
-    def _parse_any(self, columns: Mapping[str, Any]) -> Parsed:
+    def _parse_any(self, columns: Mapping[str, Any]) -> Columns:
         if not columns:
             return {}
         for name, cells in columns.items():
             _check_nesting(name, cells, name in self.listed)
         schema = self.schema if self.schema.time in (None, *columns) else replace(self.schema, time=None)
-        parsed = parse_rows(next(as_tables(columns)), schema)
-        return {name: _as_parsed(own) for name, own in zip(parsed.column_names, parsed.columns, strict=True)}
+        return as_columns(parse_rows(next(as_tables(columns)), schema))
 
-    def _add_stored(self, parsed: Parsed, rows: int) -> None:
-        """Side tables and derived columns. What follows from the context alone has one row."""
-        schema, past = self.schema, self._encoder.past
-        parsed |= {name: _as_arrow(parsed[name]) for name, _ in schema.sequences if name in parsed}
-        for table in schema.side_tables:
-            side = self._encoder.side_rows[table.name]
-            found = pa.array(side.find(parsed[table.key]))
-            for name, own in side.columns.items():
-                stored = own.take(found)
-                parsed[name] = _as_parsed(
-                    filled(_as_arrow(parsed[name]), stored) if name in parsed else stored
-                )
+    def _derived(self, parsed: Columns, rows: int) -> Columns:
+        """What follows from the context alone has one row."""
+        schema, event_log = self.schema, self._encoder.event_log
         if rows == 1 or not schema.timelines:
-            parsed |= derive(parsed, schema, past)
-            return
-        shared = [own for own in schema.histories if all(len(parsed[key]) == 1 for key in (TIME, *own.by))]
-        others = tuple(own for own in schema.histories if own not in shared)
-        keys = {TIME, *(key for own in schema.timelines for key in own.by)}
+            return derive(parsed, schema, event_log)
+        shared = [
+            history
+            for history in schema.histories
+            if all(len(parsed[key]) == 1 for key in (TIME, *history.by))
+        ]
+        others = tuple(history for history in schema.histories if history not in shared)
+        keys = {TIME, *(key for timeline in schema.timelines for key in timeline.by)}
         repeated = parsed | {key: parsed[key].repeat(rows) for key in keys if len(parsed[key]) == 1}
-        parsed |= derive(parsed, replace(schema, histories=tuple(shared), rates=()), past)
-        parsed |= derive(repeated, replace(schema, histories=others, sequences=(), time_features=()), past)
-
-    def _encode_parsed(self, parsed: Parsed, rows: int) -> EncodedRequest:
-        encoder, schema, start = self._encoder, self.schema, 0
-        numbers = np.empty((encoder.num_dense, rows), np.float32)
-        for name, keys in self._dense.items():
-            values = vector_values(parsed[name]).T if name in schema.vectors else parsed[name]
-            numbers[start : (start := start + len(keys))] = values
-        dense = encoder.scaling.apply(numbers).T.astype(np.float32, order="C")
-        features: list[Column] = []
-        unknown: list[int] = []
-        for name, table in self._features:
-            values = parsed[name]
-            if isinstance(values, np.ndarray):
-                features.append(Column(table.rows(values)))
-            elif isinstance(values, Column):
-                features.append(Column(table.rows(values.values), values.lengths))
-            else:
-                weights = bag_values(parsed[weights_column(name)]) if name in schema.list_weights else None
-                features.append(Column(table.rows(bag_values(values)), _lengths(values), weights))
-            unknown += encoder.unknown_ids.among(table, features[-1].values)
-        return EncodedRequest(dense, features, np.array(unknown).reshape(-1, 2))
+        once = derive(parsed, replace(schema, histories=tuple(shared), rates=()), event_log)
+        by_row = replace(schema, histories=others, sequences=(), time_features=())
+        return once | derive(repeated, by_row, event_log)
 
 
 def _match(schema: Schema, names: Names, shared: Names) -> tuple[dict[str, str], dict[str, str]]:
     """For each column that is read, its name among those of the rows, or else of the context."""
-    given = (*names, *shared)
-    check_column_count(len(given), "the request")
-    found = {name: at for name, at in schema.find_columns(given).items() if name not in schema.outcomes}
-    for together in (*schema.list_weights.items(), *(own.columns for own in schema.histories)):
+    spelled = (*names, *shared)
+    check_column_count(len(spelled), "the request")
+    found = {name: at for name, at in schema.find_columns(spelled).items() if name not in schema.outcomes}
+    for together in (*schema.list_weights.items(), *(history.columns for history in schema.histories)):
         if len({found[name] < len(names) for name in together if name in found}) > 1:
             raise DataError(f"give the columns {listed(together)} all in the context, or all in the rows")
-    own = {name: given[at] for name, at in found.items() if at < len(names)}
-    return own, {name: given[at] for name, at in found.items() if name not in own}
+    of_rows = {name: spelled[at] for name, at in found.items() if at < len(names)}
+    return of_rows, {name: spelled[at] for name, at in found.items() if name not in of_rows}
 
 
 def _check_lengths(longest: int, context: Mapping[str, Any], name: str, lengths: np.ndarray) -> None:
@@ -278,21 +227,7 @@ def _check_nesting(name: str, cells: Any, is_listed: bool) -> None:
                 raise BadValueError(row, f"column {name!r} holds {cause}")
 
 
-def _as_parsed(column: pa.Array | pa.ChunkedArray) -> Any:
-    return plain(column) if pa.types.is_nested(column.type) else column.to_numpy()
-
-
-def _as_arrow(parsed: Any) -> pa.Array:
-    if isinstance(parsed, Column):
-        return make_bags(_lengths(parsed), parsed.values)
-    return pa.array(parsed) if isinstance(parsed, np.ndarray) else parsed
-
-
-def _lengths(lists: Any) -> np.ndarray:
-    return cast(np.ndarray, lists.lengths) if isinstance(lists, Column) else np.diff(lists.offsets)
-
-
-def _all_at_once(read: Callable[[list[Any]], np.ndarray], columns: Mapping[str, list[Any]]) -> Parsed:
+def _all_at_once(read: Callable[[list[Any]], np.ndarray], columns: Mapping[str, list[Any]]) -> Columns:
     if not columns:
         return {}
     values, bounds = read(_joined(columns.values())), accumulate(map(len, columns.values()), initial=0)

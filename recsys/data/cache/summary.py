@@ -10,9 +10,9 @@ from tabulate import tabulate
 
 from recsys.config.dataset import TIME_UNITS
 from recsys.data.arrays import MISSING_HASH, bag_lengths, bag_values, mix, plain, vector_values
-from recsys.data.features.encoder import FeatureEncoder
-from recsys.data.features.parsing import TIME
-from recsys.data.features.times import NEAR_1970
+from recsys.data.encode.encoder import FeatureEncoder
+from recsys.data.parse.rows import TIME
+from recsys.data.parse.times import NEAR_1970
 from recsys.data.schema import BINARY, Schema
 
 _KEPT_HASHES = 16_384  # Counts above this are estimates, with a standard error under 1%.
@@ -93,9 +93,9 @@ class Profile:
                 self.missing_vectors[name] += int(rows.sum())
             if self.schema.time is not None:
                 self.times += [int(end(parsed[TIME].to_numpy())) for end in (np.min, np.max)]
-            for name, own in labels.items():
-                self.labelled[name] += int(np.count_nonzero(~np.isnan(own)))
-                self.label_sums[name] += float(np.nansum(own, dtype=np.float64))
+            for name, values in labels.items():
+                self.labelled[name] += int(np.count_nonzero(~np.isnan(values)))
+                self.label_sums[name] += float(np.nansum(values, dtype=np.float64))
 
     def _measure(self, name: str, column: pa.Array) -> tuple[np.ndarray, int, int, int]:
         """The hashes that count, the number of values, the rows with none, and the most in one row."""
@@ -132,9 +132,9 @@ def _describe(profile: Profile, encoder: FeatureEncoder) -> Iterator[tuple[str, 
     others = {
         history.where: "condition" for history in schema.histories if history.where not in schema.targets
     }
-    for own, role in (others | {schema.weight: "weight"} | dict.fromkeys(schema.keys, "key")).items():
-        if own is not None:
-            yield own, role, "", "", ""
+    for column_name, role in (others | {schema.weight: "weight"} | dict.fromkeys(schema.keys, "key")).items():
+        if column_name is not None:
+            yield column_name, role, "", "", ""
     if schema.time is not None:
         first, last = (np.datetime64(end(profile.times), "ns").astype("M8[D]") for end in (min, max))
         yield schema.time, f"time, {first} to {last}", "", "", ""

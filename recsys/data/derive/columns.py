@@ -3,20 +3,18 @@
 Nothing about them is fitted. A mean or a quantile of a rate would carry every training label into every row.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from recsys.data.arrays import bag_lengths, choose_rows, make_bags
+from recsys.data.arrays import Columns, bag_lengths, choose_rows, make_bags
+from recsys.data.derive.event_log import LABEL_STEPS, EventLog, joint_key
 from recsys.data.errors import DataError
-from recsys.data.features.parsing import TIME, given_column
-from recsys.data.features.past import LABEL_STEPS, Past, joint_key
-from recsys.data.features.times import NEAR_1970, SECOND
+from recsys.data.parse.rows import TIME, brought_column
+from recsys.data.parse.times import NEAR_1970, SECOND
 from recsys.data.schema import ALL_ROWS, BINARY, FRACTIONS, History, Rate, Schema
-
-Columns = Mapping[str, Any]  # NumPy arrays, and Arrow's for lists.
 
 # How many positives and negatives at the overall rate, or rows at the overall mean, a key starts with.
 _PRIOR_EVENTS, _PRIOR_ROWS = 1, 4
@@ -58,52 +56,58 @@ def derived_columns(schema: Schema) -> Iterator[Derived]:
         yield Derived(f"{name}_length", name, _COUNT_EDGES, (2, 1.5))
     for history in schema.histories:
         edges = [_OUTCOME_EDGES.get(schema.targets[label], _AMOUNT_EDGES) for label in history.outcomes]
-        for name, own in zip(history.extras, [_AGE_EDGES] * history.ages + edges, strict=True):
-            yield Derived(name, history.name, own)
+        for name, bucket_edges in zip(history.extras, [_AGE_EDGES] * history.ages + edges, strict=True):
+            yield Derived(name, history.name, bucket_edges)
     for rate in schema.rates:
         yield Derived(f"{rate.name}_count", rate.name, _COUNT_EDGES, (3, 2.5))
         yield from (Derived(f"{rate.name}_{label}", rate.name, _RATE_EDGES, (0, 0.5)) for label in rate.of)
 
 
-def derive(columns: Columns, schema: Schema, past: Past) -> dict[str, Any]:
+def derive(columns: Columns, schema: Schema, event_log: EventLog) -> dict[str, Any]:
     """From parsed and joined `columns`, of which no label is read. Numbers are float32, and ids hashes."""
     derived: dict[str, Any] = {}
-    if len(past.bounds):
-        check_times(columns[TIME], schema, past)
+    if len(event_log.bounds):
+        check_times(columns[TIME], schema, event_log)
     for part in schema.time_features:
         seconds, first, count = _CLOCK[part]
         derived[f"{schema.time}_{part}"] = ((columns[TIME] // (seconds * SECOND) + first) % count).astype(
             "f4"
         )
     for history in schema.histories:
-        if (given := columns.get(given_column(history.name))) is None:
-            derived |= _history(columns, history, past)
-        elif given.all():
+        if (is_brought := columns.get(brought_column(history.name))) is None:
+            derived |= _history(columns, history, event_log)
+        elif is_brought.all():
             derived |= {name: columns[name] for name in history.columns}
         else:
-            stored = _history(columns, history, past)
-            derived |= {name: choose_rows(given > 0, columns[name], own) for name, own in stored.items()}
+            stored = _history(columns, history, event_log)
+            derived |= {
+                name: choose_rows(is_brought > 0, columns[name], bags) for name, bags in stored.items()
+            }
     for name, _ in schema.attended:
         derived[f"{name}_length"] = bag_lengths(derived[name] if name in derived else columns[name]).astype(
             "f4"
         )
-    overall = {lag: _totals(columns, ALL_ROWS, (), lag, past) for lag in {own.lag for own in schema.rates}}
+    overall = {
+        lag: _totals(columns, ALL_ROWS, (), lag, event_log) for lag in {rate.lag for rate in schema.rates}
+    }
     for rate in schema.rates:
-        totals = _totals(columns, rate.name, rate.by, rate.lag, past)
-        for name, own in _rates(totals, overall[rate.lag], rate, schema).items():
-            derived[name] = np.where(np.isnan(columns[name]), own, columns[name]) if name in columns else own
+        totals = _totals(columns, rate.name, rate.by, rate.lag, event_log)
+        for name, values in _rates(totals, overall[rate.lag], rate, schema).items():
+            derived[name] = (
+                np.where(np.isnan(columns[name]), values, columns[name]) if name in columns else values
+            )
     return derived
 
 
-def check_times(times: np.ndarray, schema: Schema, past: Past) -> None:
+def check_times(times: np.ndarray, schema: Schema, event_log: EventLog) -> None:
     """Numbers in another unit than the model's put a time near 1970, or take it from there."""
-    first, last = past.bounds.item(0), past.bounds.item(-1)
+    first, last = event_log.bounds.item(0), event_log.bounds.item(-1)
     if first > NEAR_1970:
         strays = times[times < NEAR_1970]
     else:
         strays = times[times > max(NEAR_1970, min(100 * last, 2**63 - 1))]
     if len(strays):
-        found, end = (np.datetime64(int(own), "ns").astype("M8[D]") for own in (strays[0], last))
+        found, end = (np.datetime64(int(time), "ns").astype("M8[D]") for time in (strays[0], last))
         raise DataError(
             f"column {schema.time!r} holds a time of {found}, but the model's rows end on {end}; give each "
             f"row its real time, written as in training, where dataset.time_unit was {schema.time_unit}"
@@ -111,15 +115,15 @@ def check_times(times: np.ndarray, schema: Schema, past: Past) -> None:
 
 
 def _earlier(
-    columns: Columns, name: str, by: tuple[str, ...], lag: int | None, past: Past
+    columns: Columns, name: str, by: tuple[str, ...], lag: int | None, event_log: EventLog
 ) -> tuple[np.ndarray, np.ndarray]:
-    cutoffs = past.cutoffs(columns[TIME], lag)
-    return past.timelines[name].earlier(joint_key([columns[key] for key in by], len(cutoffs)), cutoffs)
+    cutoffs = event_log.cutoffs(columns[TIME], lag)
+    return event_log.timelines[name].earlier(joint_key([columns[key] for key in by], len(cutoffs)), cutoffs)
 
 
-def _history(columns: Columns, history: History, past: Past) -> dict[str, Any]:
-    timeline = past.timelines[history.name]
-    starts, stops = _earlier(columns, history.name, history.by, history.lag, past)
+def _history(columns: Columns, history: History, event_log: EventLog) -> dict[str, Any]:
+    timeline = event_log.timelines[history.name]
+    starts, stops = _earlier(columns, history.name, history.by, history.lag, event_log)
     lengths = np.minimum(stops - starts, history.length)
     events = np.arange(lengths.sum()) + np.repeat(stops - lengths.cumsum(), lengths)
     parts = [timeline.items.take(events)]
@@ -128,22 +132,24 @@ def _history(columns: Columns, history: History, past: Past) -> dict[str, Any]:
             ((np.repeat(columns[TIME], lengths) - timeline.times.take(events)) / SECOND).astype("f4")
         )
     parts += list(np.ascontiguousarray(timeline.values.take(events, axis=0).T))
-    return {name: make_bags(lengths, own) for name, own in zip(history.columns, parts, strict=True)}
+    return {name: make_bags(lengths, items) for name, items in zip(history.columns, parts, strict=True)}
 
 
-def _totals(columns: Columns, name: str, by: tuple[str, ...], lag: int | None, past: Past) -> np.ndarray:
+def _totals(
+    columns: Columns, name: str, by: tuple[str, ...], lag: int | None, event_log: EventLog
+) -> np.ndarray:
     """`[1 + 2 * labels, rows]`."""
-    starts, stops = _earlier(columns, name, by, lag, past)
-    running = past.timelines[name].values
+    starts, stops = _earlier(columns, name, by, lag, event_log)
+    running = event_log.timelines[name].values
     return (running.take(stops, axis=0) - running.take(starts, axis=0)).T
 
 
-def _rates(own: np.ndarray, overall: np.ndarray, rate: Rate, schema: Schema) -> dict[str, np.ndarray]:
+def _rates(totals: np.ndarray, overall: np.ndarray, rate: Rate, schema: Schema) -> dict[str, np.ndarray]:
     """How far each label has been above that of all earlier rows. For a new key, that is 0."""
     unit, rated = LABEL_STEPS if schema.weighted_rates else 1, schema.rated_labels
-    rates = {f"{rate.name}_count": own[0] / unit}
+    rates = {f"{rate.name}_count": totals[0] / unit}
     for index, label in enumerate(rate.of):
-        rows, total = own[1 + index] / unit, own[1 + len(rate.of) + index] / LABEL_STEPS
+        rows, total = totals[1 + index] / unit, totals[1 + len(rate.of) + index] / LABEL_STEPS
         at = 1 + rated.index(label)
         expected = rows * (overall[at + len(rated)] / LABEL_STEPS / np.maximum(overall[at], 1) * unit)
         if schema.targets[label] in FRACTIONS:

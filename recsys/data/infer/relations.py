@@ -5,8 +5,8 @@ from dataclasses import replace
 from itertools import chain
 
 from recsys.config.dataset import DatasetSettings
+from recsys.data.derive.columns import derived_columns
 from recsys.data.errors import DataError
-from recsys.data.features.derived import derived_columns
 from recsys.data.schema import BINARY, History, Rate, Schema, SideTable, listed, name_key
 
 # From a name and the setting that gives it to the column.
@@ -46,7 +46,7 @@ def named_columns(config: DatasetSettings) -> set[str]:
     """The `name_key` of each column that a setting asks for."""
     roles = (config.label_names, config.dense, config.categorical, config.lists, config.vectors)
     needed = [name for _, name in (*key_columns(config), *other_columns(config))]
-    needed += [own.of for own in config.histories.values()]
+    needed += [history.of for history in config.histories.values()]
     return set(
         map(name_key, chain(needed, table_columns(config), *roles, *config.list_weights, *config.sequences))
     )
@@ -71,20 +71,22 @@ def related(schema: Schema, config: DatasetSettings, find: Find) -> Schema:
             raise DataError(f"dataset.{setting} names {others[0]!r}, which is not a label")
         return found
 
-    def lag(own: float | None) -> float | None:
-        return config.lag_seconds if own is None else own
+    def lag(seconds: float | None) -> float | None:
+        return config.lag_seconds if seconds is None else seconds
 
     histories, rates = [], []
-    for name, own in sorted(config.histories.items()):
+    for name, history in sorted(config.histories.items()):
         at = f"histories.{name}"
         of, by, where = (
-            find(own.of, f"{at}.of"),
-            columns(own.by, f"{at}.by"),
-            optional(own.where, f"{at}.where"),
+            find(history.of, f"{at}.of"),
+            columns(history.by, f"{at}.by"),
+            optional(history.where, f"{at}.where"),
         )
         told = where if schema.targets.get(where or "") == BINARY else None  # It is 1 in every event.
-        outcomes = labels(own.outcomes, f"{at}.outcomes", told)
-        histories.append(History(name, of, by, where, own.length, lag(own.lag_seconds), own.ages, outcomes))
+        outcomes = labels(history.outcomes, f"{at}.outcomes", told)
+        histories.append(
+            History(name, of, by, where, history.length, lag(history.lag_seconds), history.ages, outcomes)
+        )
     for name, rate in sorted(config.rates.items()):
         at = f"rates.{name}"
         rates.append(
@@ -105,16 +107,16 @@ def related(schema: Schema, config: DatasetSettings, find: Find) -> Schema:
     )
 
 
-def join_order(tables: Sequence[SideTable], own: Sequence[str]) -> tuple[SideTable, ...]:
-    """A table's key is among the log's `own` columns, or comes from a table that is joined before it."""
+def join_order(tables: Sequence[SideTable], log_columns: Sequence[str]) -> tuple[SideTable, ...]:
+    """A table's key is among `log_columns`, or comes from a table that is joined before it."""
     ordered: list[SideTable] = []
     waiting = sorted(tables, key=lambda table: table.name)
     while waiting:
-        known = {*own, *(name for table in ordered for name in table.columns)}
+        known = {*log_columns, *(name for table in ordered for name in table.columns)}
         if not (ready := [table for table in waiting if table.key in known]):
             name, key = waiting[0].name, waiting[0].key
             raise DataError(
-                f"dataset.side_tables.{name}.key names {key!r}, which is not one of {listed(own)}"
+                f"dataset.side_tables.{name}.key names {key!r}, which is not one of {listed(log_columns)}"
             )
         ordered += ready
         waiting = [table for table in waiting if table not in ready]
@@ -147,7 +149,10 @@ def check_relations(schema: Schema, read: Iterable[str], passed_over: Iterable[s
     # Prediction would take a column with the name of a history or a rate for that.
     optional = {*map(name_key, (*schema.history_lists, *schema.rate_values))}
     taken = {*map(name_key, read), *({*map(name_key, passed_over)} & optional)}
-    for name in (*(own.name for own in schema.histories), *(own.name for own in derived_columns(schema))):
+    for name in (
+        *(history.name for history in schema.histories),
+        *(column.name for column in derived_columns(schema)),
+    ):
         if name_key(name) in taken:
             raise DataError(
                 f"two columns would be called {name!r}, and one of them is worked out from the others; "
@@ -160,19 +165,19 @@ def check_relations(schema: Schema, read: Iterable[str], passed_over: Iterable[s
 def overruled_relations(schema: Schema, config: DatasetSettings) -> dict[str, list[str]]:
     """By setting, what `config` asks for and a trained model's `schema` does otherwise."""
     known = {name_key(name): name for name in schema.columns}
-    asked = related(schema, config, lambda name, _: known.get(name_key(name), name))
+    wanted = related(schema, config, lambda name, _: known.get(name_key(name), name))
     overruled = {
-        "sequences": [pair[0] for pair in asked.sequences if pair not in schema.sequences],
-        "histories": [own.name for own in asked.histories if own not in schema.histories],
-        "rates": [own.name for own in asked.rates if own not in schema.rates],
+        "sequences": [pair[0] for pair in wanted.sequences if pair not in schema.sequences],
+        "histories": [history.name for history in wanted.histories if history not in schema.histories],
+        "rates": [rate.name for rate in wanted.rates if rate not in schema.rates],
     }
     keys = {table.name: name_key(table.key) for table in schema.side_tables}
     overruled["side_tables"] = [
-        name for name, own in config.side_tables.items() if keys.get(name) != name_key(own.key)
+        name for name, table in config.side_tables.items() if keys.get(name) != name_key(table.key)
     ]
     for setting in ("weight", "group", "time"):
-        if getattr(asked, setting) not in (None, getattr(schema, setting)):
-            overruled[setting] = [getattr(asked, setting)]
-    if asked.time is not None and asked.time_features != schema.time_features:
-        overruled["time_features"] = [asked.time]
+        if getattr(wanted, setting) not in (None, getattr(schema, setting)):
+            overruled[setting] = [getattr(wanted, setting)]
+    if wanted.time is not None and wanted.time_features != schema.time_features:
+        overruled["time_features"] = [wanted.time]
     return overruled

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.arrays import permutation
-from recsys.data.features.parsing import TIME
+from recsys.data.parse.rows import TIME
 
 # Each call starts anew, and yields parsed and joined rows with the era of each: 1, 2 or 3, by its split.
 Log = Callable[[], Iterable[tuple[pa.Table, np.ndarray]]]
@@ -36,7 +36,9 @@ class Span:
     @classmethod
     def of(cls, log: Log) -> Self:
         pieces = (rows[TIME].to_numpy() for rows, _ in log())
-        sample = np.sort(np.concatenate([own[permutation(len(own), 0)[:_SAMPLE_ROWS]] for own in pieces]))
+        sample = np.sort(
+            np.concatenate([piece[permutation(len(piece), 0)[:_SAMPLE_ROWS]] for piece in pieces])
+        )
         start, stop, limit = int(sample[len(sample) // 100]), -NEVER, _limit(sample)
         first: dict[int, int] = {}
         last: dict[int, int] = {}
@@ -46,11 +48,11 @@ class Span:
                 times = rows[TIME].to_numpy()[eras == era]
                 first[era] = min(first.get(era, NEVER), int(times.min()))
                 last[era] = int(times.max(initial=last.get(era, -NEVER), where=times <= limit))
-        last = {era: first[era] if own == -NEVER else own for era, own in last.items()}
+        last = {era: first[era] if time == -NEVER else time for era, time in last.items()}
         return cls(first, last, start, stop)
 
     def after(self, bounds: np.ndarray) -> np.ndarray:
-        """`Past.bounds`, once this log has been added."""
+        """`EventLog.bounds`, once this log has been added."""
         earlier = bounds.tolist() or [min(self.first.values())]
         return np.array([*earlier, max(earlier[-1], *self.last.values())], np.int64)
 
@@ -60,7 +62,7 @@ class Span:
         The training rows are cut into periods as long as the last of those, so what they see is as stale.
         """
         trained = self.last[1]
-        ends = sorted({own for own in self.last.values() if own >= trained})
+        ends = sorted({end for end in self.last.values() if end >= trained})
         length = max(trained - self.start, 1)
         # Otherwise the held-out rows lie among the training rows, and end after them only by chance.
         follows = len(ends) > 1 and max(self.first.values()) > self.start + length // 2

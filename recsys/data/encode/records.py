@@ -1,20 +1,50 @@
 """Encoded rows as fixed-size records with their bags beside them, and the batches made of them."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import chain, repeat
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 
-from recsys.data.arrays import PackedLists
+from recsys.data.arrays import PackedLists, kept_lengths, make_bags
 from recsys.data.batch import Batch
 from recsys.jagged import JaggedBatch
 
 _empty = partial(torch.empty, device="cpu")
+
+
+class Column(NamedTuple):
+    """A feature's table row for each row, or with `lengths` a list. A request's context has one row."""
+
+    values: np.ndarray
+    lengths: np.ndarray | None = None
+    weights: np.ndarray | None = None
+
+    @property
+    def rows(self) -> int:
+        return len(self.values if self.lengths is None else self.lengths)
+
+    def only(self, kept: np.ndarray) -> "Column":
+        """Lists of the values that the mask `kept` marks."""
+        if kept.all():
+            return self
+        lengths = kept.astype(np.int64) if self.lengths is None else kept_lengths(kept, self.lengths)
+        return Column(self.values[kept], lengths, None if self.weights is None else self.weights[kept])
+
+    def cut(self, start: int, stop: int) -> "Column":
+        if self.rows == 1:
+            return self
+        if self.lengths is None:
+            return Column(self.values[start:stop])
+        items = slice(self.lengths[:start].sum(), self.lengths[:stop].sum())
+        weights = None if self.weights is None else self.weights[items]
+        return Column(self.values[items], self.lengths[start:stop], weights)
 
 
 @dataclass(frozen=True)
@@ -79,6 +109,28 @@ class RecordLayout:
         fields += [("weight", "<f4", ())] * self.has_weights + [("group", "<i8", ())] * self.has_groups
         return np.dtype(fields)
 
+    def pack(self, labels: Sequence[np.ndarray], dense: np.ndarray, columns: Sequence[Column]) -> EncodedRows:
+        """`dense` is `[values, rows]`. With no `labels` they are 0, as are the weights and groups."""
+        # A field of the record in each row, as writing them straight into records would stride over memory.
+        # The spare columns keep rows from being a power of two apart, which makes transposing slow.
+        rows, first_dense = dense.shape[1], math.prod(self.label_shape)
+        words = np.zeros((self.dtype.itemsize // 4, rows + 16), np.int32)[:, :rows]
+        numbers, id_words = words.view(np.float32), iter(words[first_dense + self.num_dense :])
+        for at, label in enumerate(labels):
+            numbers[at] = label
+        numbers[first_dense : first_dense + self.num_dense] = dense
+        bags, weights = {}, {}
+        for feature, column in zip(self.features, columns, strict=True):
+            ids = column.values.astype(self.id_dtype, copy=False)
+            if column.lengths is None:
+                for half in ids[:, None].view(np.int32).T:  # A 64-bit id goes into two words.
+                    next(id_words)[:] = half
+            else:
+                bags[feature] = make_bags(column.lengths, ids)
+                if column.weights is not None:
+                    weights[feature] = make_bags(column.lengths, column.weights)
+        return EncodedRows(np.ascontiguousarray(words.T).reshape(-1).view(self.dtype), bags, weights)
+
     def batch(self, rows: EncodedRows, *, labelled: bool) -> Batch:
         bags, weights = (
             PackedLists.join([lists[feature] for feature in features]) if features else None
@@ -138,8 +190,8 @@ class RecordLayout:
             """Each batch's items: from `lists` for `features`, and from `others` for the rest."""
             whole = _empty(sum(id_counts), dtype=dtype, pin_memory=pin_memory)
             if size:
-                own = iter(lists.cut(size))
-                sources = [own if feature in features else others for feature in self.features]
+                listed = iter(lists.cut(size))
+                sources = [listed if feature in features else others for feature in self.features]
                 np.concatenate([next(source) for source in sources * count], out=whole.numpy())
             return whole.split_with_sizes(id_counts)
 

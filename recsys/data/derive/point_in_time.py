@@ -16,13 +16,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recsys.data.arrays import MISSING_HASH, is_placeholder, mix, signed_log
+from recsys.data.derive.columns import check_times
+from recsys.data.derive.event_log import ERAS, LABEL_STEPS, EventLog, Timeline, joint_key
+from recsys.data.derive.periods import NEVER, Log, Span
+from recsys.data.derive.seen_rows import SeenRows, find_repeated
 from recsys.data.entries import stage
 from recsys.data.errors import DataError
-from recsys.data.features.derived import check_times
-from recsys.data.features.parsing import TIME, WEIGHT, where_column
-from recsys.data.features.past import ERAS, LABEL_STEPS, Past, Timeline, joint_key
-from recsys.data.features.periods import NEVER, Log, Span
-from recsys.data.features.repeats import ROW, SeenRows, find_repeated
+from recsys.data.parse.fingerprints import ROW
+from recsys.data.parse.rows import TIME, WEIGHT, where_column
 from recsys.data.schema import ALL_ROWS, FRACTIONS, History, Rate, Schema
 
 if TYPE_CHECKING:
@@ -38,14 +39,14 @@ def weight_unit(weights: pa.ChunkedArray) -> float:
     return mean if 0 < mean < 0.1 else max(min(mean, 64 * mean * len(weights) / _MOST_WEIGHT), 1.0)
 
 
-class Replay:
+class PointInTimeJoin:
     """A log, after what `stored` knows of the time before it. Its arrays are files in `folder`.
 
     No row counts twice. One that `stored` has already is taken out of that, and so counts from its own time.
 
     Args:
         seen: The rows that `stored` was made of.
-        lagged_only: Replay as a server does: what has no lag stays as it is stored.
+        lagged_only: Do as a server does: what has no lag stays as it is stored.
         negative_rates: By era, the share of the first label's negatives that the log kept.
     """
 
@@ -53,7 +54,7 @@ class Replay:
         self,
         log: Log,
         schema: Schema,
-        stored: Past,
+        stored: EventLog,
         seen: SeenRows,
         engine: "DuckDBPyConnection",
         folder: Path,
@@ -71,9 +72,9 @@ class Replay:
             np.add.at(marks, eras, rows[ROW].to_numpy())
             time_mark += mix(rows[TIME].to_numpy().view(np.uint64)).sum()  # Version 1 marks the times alone.
         # The latest run's own rows follow what they followed in that run, as does a split that is scored.
-        own_marks, bounds, self._repeated = [marks.sum(), time_mark[0]], stored.bounds, None
-        reruns = np.flatnonzero(np.isin(stored.marks, own_marks) & lagged_only).tolist()
-        self._stored_eras = 1 if stored.marks.sum() in own_marks else min(reruns, default=ERAS)
+        log_marks, bounds, self._repeated = [marks.sum(), time_mark[0]], stored.bounds, None
+        reruns = np.flatnonzero(np.isin(stored.marks, log_marks) & lagged_only).tolist()
+        self._stored_eras = 1 if stored.marks.sum() in log_marks else min(reruns, default=ERAS)
         if self._stored_eras < ERAS:
             bounds = bounds[:-1] if len(bounds) > 2 else bounds[:0]
         elif self._timelines and len(bounds) and min(self._span.first.values()) <= bounds[-1]:
@@ -85,106 +86,106 @@ class Replay:
                 self._repeated = is_early & (is_early.mean() > 0.1 and self._holds_stored_events())
         self._is_served = lagged_only
         periods = stored.periods if lagged_only else self._span.periods(bounds)
-        self._past = Past(stored.timelines, self._span.after(bounds), periods, marks)
-        self._events = {own.name: self._stage(own) for own in self._timelines}
-        self._sorted: dict[int, Past] = {}
+        self._event_log = EventLog(stored.timelines, self._span.after(bounds), periods, marks)
+        self._events = {spec.name: self._stage(spec) for spec in self._timelines}
+        self._sorted: dict[int, EventLog] = {}
 
     @property
     def has_repeats(self) -> bool:
         return self._stored_eras < ERAS or (self._repeated is not None and bool(self._repeated.any()))
 
-    def seen_by(self, era: int) -> Past:
+    def seen_by(self, era: int) -> EventLog:
         """For the rows of one era. Its arrays are memory-mapped."""
-        periods = self._past.periods
+        periods = self._event_log.periods
         if not self._is_served:
             periods = periods[periods <= self._span.last[era]]  # Its strays must not see its other rows.
-        later = [first for own, first in self._span.first.items() if own > era]
+        later = [first for other, first in self._span.first.items() if other > era]
         if min(later, default=NEVER) >= self._span.last[era]:
             era = ERAS - 1  # Time alone hides the later eras, so one sort serves them all.
         if era not in self._sorted:
             query = f"SELECT * FROM events WHERE era <= {era}"
-            replayed = {own.name: self._timeline(own, query) for own in self._timelines}
-            self._sorted[era] = replace(self._past, timelines={**self._past.timelines, **replayed})
+            timelines = {spec.name: self._timeline(spec, query) for spec in self._timelines}
+            self._sorted[era] = replace(self._event_log, timelines={**self._event_log.timelines, **timelines})
         return replace(self._sorted[era], periods=periods)
 
-    def ending(self, own_files: Collection[int], forget_after: int | None) -> Past:
-        """Just enough to give the same features to any later row, and to the eras that have `own_files`.
+    def ending(self, separate_eras: Collection[int], forget_after: int | None) -> EventLog:
+        """Just enough to give the same features to any later row, and to the eras that have `separate_eras`.
 
         Before a horizon, a history needs each key's newest events, and a rate each key's totals.
         """
-        events, ends = "events", self._past.bounds[1:-1]
+        events, ends = "events", self._event_log.bounds[1:-1]
         if forget_after is not None and len(ends) >= forget_after:
             is_recent = f"era > 0 OR time > {ends[-forget_after]}"
             events = f"(FROM events QUALIFY bool_or({is_recent}) OVER (PARTITION BY key))"
         timelines = {}
-        for own in self._timelines:
-            horizon, values = self._horizon(own, own_files), _value_names(own)
+        for spec in self._timelines:
+            horizon, values = self._horizon(spec, separate_eras), _value_names(spec)
             group = f"key, if(time < {horizon}, least(era, 1), era), greatest(time, {horizon} - 1)"
-            if isinstance(own, History):
+            if isinstance(spec, History):
                 newest = ", ".join(f"{name} DESC" for name in ("time", *values))
                 rank = f"row_number() OVER (PARTITION BY {group} ORDER BY {newest})"
-                query = f"SELECT * FROM {events} QUALIFY time >= {horizon} OR {rank} <= {own.length}"
+                query = f"SELECT * FROM {events} QUALIFY time >= {horizon} OR {rank} <= {spec.length}"
             else:
                 sums = ", ".join(f"sum({name})::BIGINT AS {name}" for name in values)
                 query = (
                     f"SELECT key, max(time) AS time, max(era) AS era, {sums} FROM {events} GROUP BY {group}"
                 )
                 query = f"FROM ({query}) WHERE {' OR '.join(f'{name} <> 0' for name in values)}"
-            mapped = self._timeline(own, query)
-            timelines[own.name] = Timeline(**{name: array.copy() for name, array in vars(mapped).items()})
-        return replace(self._past, timelines=timelines)
+            mapped = self._timeline(spec, query)
+            timelines[spec.name] = Timeline(**{name: array.copy() for name, array in vars(mapped).items()})
+        return replace(self._event_log, timelines=timelines)
 
     def _holds_stored_events(self) -> bool:
         """Whether most of those in the log's time recur in it. Version 1 has no fingerprints to go by."""
-        own = self._timelines[0]
-        stored = self._stored.timelines[own.name]
+        spec = self._timelines[0]
+        stored = self._stored.timelines[spec.name]
         events = mix(np.repeat(stored.keys, np.diff(stored.starts))) ^ stored.times.view(np.uint64)
         events = events[stored.times >= min(self._span.first.values())]
         is_found = np.zeros(len(events), bool)
         for rows, _ in self._log():
-            keys = joint_key([rows[name].to_numpy() for name in own.by], len(rows))
+            keys = joint_key([rows[name].to_numpy() for name in spec.by], len(rows))
             is_found |= np.isin(events, mix(keys) ^ rows[TIME].to_numpy().view(np.uint64))
         return 2 * is_found.sum() > len(events)
 
-    def _horizon(self, own: History | Rate, own_files: Collection[int]) -> str:
+    def _horizon(self, spec: History | Rate, separate_eras: Collection[int]) -> str:
         """SQL for an event's horizon: the earliest cutoff of the rows that follow its part of the log."""
         first, last = self._span.first, self._span.last
-        lags = [rate.lag for rate in self._schema.rates] if own.name == ALL_ROWS else [own.lag]
+        lags = [rate.lag for rate in self._schema.rates] if spec.name == ALL_ROWS else [spec.lag]
 
         def horizon(end: int, *others: int) -> int:
             # With no lag, the next period begins just after the end.
-            cutoffs = (self._past.cutoffs(np.array([end + (lag is None), *others]), lag) for lag in lags)
-            return max(min(int(own.min()) for own in cutoffs), 1 - NEVER)
+            cutoffs = (self._event_log.cutoffs(np.array([end + (lag is None), *others]), lag) for lag in lags)
+            return max(min(int(times.min()) for times in cutoffs), 1 - NEVER)
 
         start = min(first.values())
         cases = [f"WHEN era = 0 THEN {horizon(start, start)}"]
         # The rows of a held-out file that lie among earlier splits need those event by event.
-        overlaps = [(first[era], max(last[own] for own in last if own < era)) for era in own_files]
+        overlaps = [(first[era], max(last[other] for other in last if other < era)) for era in separate_eras]
         for end in sorted(last.values()):
             latest = horizon(end, *(begin for begin, stop in overlaps if begin <= end <= stop))
             cases.append(f"WHEN time <= {end} THEN {latest}")
         return f"(CASE {' '.join(cases)} ELSE {latest} END)::BIGINT"
 
-    def _stage(self, own: History | Rate) -> Path:
+    def _stage(self, spec: History | Rate) -> Path:
         path = Path(tempfile.mkdtemp(dir=self._folder), "events")
-        stage(self._events_of(own), path)
+        stage(self._events_of(spec), path)
         return path
 
-    def _events_of(self, own: History | Rate) -> Iterator[pa.Table]:
+    def _events_of(self, spec: History | Rate) -> Iterator[pa.Table]:
         start, total = 0, 0.0
         for rows, eras in self._log():
             repeated = np.zeros(len(rows), bool)
             if self._repeated is not None:
                 repeated = self._repeated[start : (start := start + len(rows))]
             weights = self._weights(rows, eras)
-            if isinstance(own, Rate) and (total := total + weights.sum()) > _MOST_WEIGHT:
+            if isinstance(spec, Rate) and (total := total + weights.sum()) > _MOST_WEIGHT:
                 raise DataError(
                     f"dataset.weight adds up to over {_MOST_WEIGHT * self._schema.weight_unit:.0e}, far more "
                     "than in the model's first rows; scale it as it was then"
                 )
-            yield (events := _events(rows, eras, weights, repeated, own, self._schema))
-            if isinstance(own, Rate) and repeated.any():
-                yield _taken_back(events.filter(events["repeated"]), self._stored.timelines[own.name])
+            yield (events := _events(rows, eras, weights, repeated, spec, self._schema))
+            if isinstance(spec, Rate) and repeated.any():
+                yield _taken_back(events.filter(events["repeated"]), self._stored.timelines[spec.name])
 
     def _weights(self, rows: pa.Table, eras: np.ndarray) -> np.ndarray:
         """How many rows of the full log each one stands for."""
@@ -198,37 +199,37 @@ class Replay:
             else weights * rows[WEIGHT].to_numpy() / self._schema.weight_unit
         )
 
-    def _inherited(self, own: History | Rate) -> pa.Table:
-        stored = self._stored.timelines[own.name]
-        if isinstance(own, History):
+    def _inherited(self, spec: History | Rate) -> pa.Table:
+        stored = self._stored.timelines[spec.name]
+        if isinstance(spec, History):
             values = [stored.items, *stored.values.T]
         else:
             values = list(np.diff(stored.values, axis=0).T)
         keys, zeros = np.repeat(stored.keys, np.diff(stored.starts)), np.zeros_like(stored.eras)
         return _table(keys, stored.times, zeros, zeros > 0, values, stored.eras < self._stored_eras)
 
-    def _timeline(self, own: History | Rate, query: str) -> Timeline:
+    def _timeline(self, spec: History | Rate, query: str) -> Timeline:
         """Of what `query` selects from `events`."""
         events = "SELECT * EXCLUDE repeated FROM log"
-        if own.name in self._stored.timelines:
-            self._engine.register("inherited", self._inherited(own).to_reader())
+        if spec.name in self._stored.timelines:
+            self._engine.register("inherited", self._inherited(spec).to_reader())
             events += " UNION ALL SELECT * EXCLUDE repeated FROM inherited"
-            if isinstance(own, History) and self._repeated is not None:
+            if isinstance(spec, History) and self._repeated is not None:
                 events += " ANTI JOIN (FROM log_again WHERE repeated) USING (key, time, v0)"
         # Events at one time are ordered by what they hold, so that a file's order does not matter.
-        order = ", ".join(["key", "time", *(_value_names(own) if isinstance(own, History) else ()), "era"])
+        order = ", ".join(["key", "time", *(_value_names(spec) if isinstance(spec, History) else ()), "era"])
         with ExitStack() as stack:
             for name in ("log", "log_again"):  # A stream can be read once.
-                file = stack.enter_context(pa.OSFile(str(self._events[own.name])))
+                file = stack.enter_context(pa.OSFile(str(self._events[spec.name])))
                 self._engine.register(name, pa.ipc.open_stream(file))
             ordered = self._engine.sql(f"WITH events AS ({events}) FROM ({query}) ORDER BY {order}")
             folder = Path(tempfile.mkdtemp(dir=self._folder))
-            return _write_timeline(ordered.to_arrow_reader(_BATCH_ROWS), own, folder)
+            return _write_timeline(ordered.to_arrow_reader(_BATCH_ROWS), spec, folder)
 
 
-def _value_names(own: History | Rate) -> list[str]:
+def _value_names(spec: History | Rate) -> list[str]:
     return [
-        f"v{at}" for at in range(1 + (len(own.outcomes) if isinstance(own, History) else 2 * len(own.of)))
+        f"v{at}" for at in range(1 + (len(spec.outcomes) if isinstance(spec, History) else 2 * len(spec.of)))
     ]
 
 
@@ -237,21 +238,23 @@ def _events(
     eras: np.ndarray,
     weights: np.ndarray,
     repeated: np.ndarray,
-    own: History | Rate,
+    spec: History | Rate,
     schema: Schema,
 ) -> pa.Table:
     """Rows that lack an id make no event: all users with no id are not one user."""
-    ids = [rows[name].to_numpy() for name in own.by]
+    ids = [rows[name].to_numpy() for name in spec.by]
     keys, kept = joint_key(ids, len(rows)), np.ones(len(rows), bool)
     for hashes in ids:
         kept &= ~is_placeholder(hashes)
-    if isinstance(own, History):
-        values = [rows[name].to_numpy() for name in (own.of, *own.outcomes)]
+    if isinstance(spec, History):
+        values = [rows[name].to_numpy() for name in (spec.of, *spec.outcomes)]
         kept &= values[0] != MISSING_HASH
-        if own.where is not None:
-            kept &= rows[own.where if own.where in schema.targets else where_column(own.where)].to_numpy() > 0
+        if spec.where is not None:
+            kept &= (
+                rows[spec.where if spec.where in schema.targets else where_column(spec.where)].to_numpy() > 0
+            )
     else:
-        labels = {label: rows[label].to_numpy() for label in own.of}
+        labels = {label: rows[label].to_numpy() for label in spec.of}
         counts = np.rint(weights * (LABEL_STEPS if schema.weighted_rates else 1)).astype(np.int64)
         values = [counts, *(counts * ~np.isnan(y) for y in labels.values())]
         for label, y in labels.items():
@@ -266,7 +269,7 @@ def _taken_back(events: pa.Table, stored: Timeline) -> pa.Table:
     holders = stored.earlier(keys, times)[1]
     is_held = holders < stored.events_of(keys)[1]
     times = stored.times.take(holders, mode="clip") if is_held.any() else times
-    return _table(keys, times, np.zeros_like(eras), repeated, [-own for own in values], is_held)
+    return _table(keys, times, np.zeros_like(eras), repeated, [-terms for terms in values], is_held)
 
 
 def _table(
@@ -279,12 +282,12 @@ def _table(
 ) -> pa.Table:
     """The names are fixed, so that none of a user's enters a query."""
     columns = {"key": keys, "time": times, "era": eras, "repeated": repeated}
-    columns |= {f"v{at}": own for at, own in enumerate(values)}
-    return pa.table({name: own[kept] for name, own in columns.items()})
+    columns |= {f"v{at}": column for at, column in enumerate(values)}
+    return pa.table({name: column[kept] for name, column in columns.items()})
 
 
-def _write_timeline(ordered: pa.RecordBatchReader, own: History | Rate, folder: Path) -> Timeline:
-    is_history = isinstance(own, History)
+def _write_timeline(ordered: pa.RecordBatchReader, spec: History | Rate, folder: Path) -> Timeline:
+    is_history = isinstance(spec, History)
     width, count, last_key = len(ordered.schema) - 3 - is_history, 0, None
     totals = np.zeros((1, width), np.int64)
     with ExitStack() as stack:
@@ -308,5 +311,5 @@ def _write_timeline(ordered: pa.RecordBatchReader, own: History | Rate, folder: 
 
     shape, dtype = ((count, width), "f4") if is_history else ((count + 1, width), "i8")
     dtypes = {"keys": "u8", "starts": "i8", "times": "i8", "eras": "u1", "items": "u8"}
-    arrays = {name: mapped(name, own) for name, own in dtypes.items()}
+    arrays = {name: mapped(name, kind) for name, kind in dtypes.items()}
     return Timeline(**arrays, values=mapped("values", dtype).reshape(shape))

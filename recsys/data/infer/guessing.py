@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 
 from recsys.data.arrays import is_blank, is_list, null_where, text_bytes
 from recsys.data.errors import BadValueError, DataError
-from recsys.data.features.parsing import split_items
-from recsys.data.features.values import EXPONENT_NUMBER, read_ids, read_numbers, tidy_numbers
+from recsys.data.parse.rows import split_items
+from recsys.data.parse.values import EXPONENT_NUMBER, read_ids, read_numbers, tidy_numbers
 from recsys.data.schema import Schema
 
 _PLAIN_NUMBER = rf"^[-+]?(\d+\.?\d*|\.\d+)(e[-+]\d+)?$|^{EXPONENT_NUMBER}$"
@@ -53,13 +53,13 @@ class Guess:
     """A role, and what goes with it.
 
     Attributes:
-        doubt: The reason to doubt it, for a warning.
+        warning: The reason to doubt it.
         is_whole: Whether these are whole numbers whose role could well be the other of amounts and ids.
         separator: What joins the items of lists or vectors in text.
     """
 
     role: str
-    doubt: str | None = None
+    warning: str | None = None
     is_whole: bool = False
     separator: str | None = None
 
@@ -76,7 +76,7 @@ def guess_role(column: pa.Array, name: str, typed: bool, separator: str, labels:
         if _are_named_ids(numbers, name):
             return Guess("categorical")
         if fractions := fraction_count(column):
-            return Guess("dense", _doubt_of_fractions(fractions, column, name))
+            return Guess("dense", _warning_of_fractions(fractions, column, name))
         return Guess("dense", is_whole=not is_blank(column))
     if pa.types.is_integer(kind) or pa.types.is_decimal(kind):
         numbers = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
@@ -93,7 +93,7 @@ def guess_role(column: pa.Array, name: str, typed: bool, separator: str, labels:
     if share > plain_share:
         return Guess("dense")
     if fractions := int(has_fraction(text).sum()):
-        return Guess("dense", _doubt_of_fractions(fractions, text, name))
+        return Guess("dense", _warning_of_fractions(fractions, text, name))
     is_plain = plain_share == 1 and _share(text, r"^0\d") == 0
     if is_plain and _are_amounts(_plain_numbers(text), name, labels):
         return Guess("dense", is_whole=True)
@@ -171,9 +171,9 @@ def _guess_lists(column: pa.StringArray, name: str, separator: str) -> Guess | N
         return Guess(_role_of_lists(column, name, mark), separator=mark)
     for mark in (separator, *_LIST_MARKS):
         if mark.encode() in text_bytes(column) and _share(tidy_numbers(column), rf"\Q{mark}\E") > 0.5:
-            doubt_of_pairs(column, name, Schema("", (), (), list_separator=mark))
-            doubt = f"is read as one id a row; if {mark!r} joins lists in it, name it in dataset.lists"
-            return Guess("categorical", doubt)
+            warning_of_pairs(column, name, Schema("", (), (), list_separator=mark))
+            warning = f"is read as one id a row; if {mark!r} joins lists in it, name it in dataset.lists"
+            return Guess("categorical", warning)
     return None
 
 
@@ -254,7 +254,7 @@ def find_padding(column: pa.Array, name: str, schema: Schema) -> str | None:
     return None
 
 
-def _doubt_of_fractions(fractions: int, column: pa.Array, name: str) -> str | None:
+def _warning_of_fractions(fractions: int, column: pa.Array, name: str) -> str | None:
     count = len(column) - column.null_count
     if not _are_few(fractions, count) or _AMOUNT_WORD.fullmatch(_words(name)[-1]):
         return None
@@ -264,7 +264,7 @@ def _doubt_of_fractions(fractions: int, column: pa.Array, name: str) -> str | No
     )
 
 
-def doubt_of_pairs(column: pa.Array, name: str, schema: Schema) -> str | None:
+def warning_of_pairs(column: pa.Array, name: str, schema: Schema) -> str | None:
     """As an id, `3:0.5` would have nothing to do with `3:0.6`."""
     try:
         items = split_items(column, name, schema)[1]

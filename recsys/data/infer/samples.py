@@ -12,9 +12,9 @@ import pyarrow as pa
 from recsys.config.dataset import FORM_SETTINGS, TEXT_SETTINGS, DatasetSettings
 from recsys.data.arrays import is_blank, plain
 from recsys.data.errors import DataError
-from recsys.data.features.guessing import fraction_count
-from recsys.data.features.relations import named_columns
-from recsys.data.features.values import MISSING_NUMBERS, label_words, positive_words
+from recsys.data.infer.guessing import fraction_count
+from recsys.data.infer.relations import named_columns
+from recsys.data.parse.values import MISSING_NUMBERS, label_words, positive_words
 from recsys.data.readers.reading import no_rows, open_files, read_files
 from recsys.data.readers.row_file import INDEX_NAME, Findings, folder_values
 from recsys.data.schema import RECBOLE_TYPE, Schema, SideTable, find_column, listed, name_key
@@ -23,7 +23,7 @@ _MOST_LABEL_VALUES = 1000
 _RECBOLE_ROLES = {":token": "categorical", ":token_seq": "lists", ":float": "dense"}
 
 
-class HastyRolesError(Exception):
+class RolesChangedError(Exception):
     """Later rows have columns or kinds of values that the first ones lack."""
 
 
@@ -67,7 +67,7 @@ class Sampler:
         known: Schema,
         needed: tuple[str, str],
         *,
-        hasty: bool,
+        first_rows: bool,
         ignore: Sequence[str] = (),
     ) -> list[str]:
         """Sample one table, and return those of its columns that are not ignored.
@@ -82,12 +82,14 @@ class Sampler:
         found: dict[str, None] = {}
         dropped, every = set(map(name_key, ignore)), []
         for file in open_files(paths, known, Findings()):
-            if not hasty:
+            if not first_rows:
                 file.find_all_names()
             file.locate(replace(known, categorical=()))
             spelled = [name.strip() for name in file.names]
-            own = set(map(name_key, spelled))
-            folders = [name for name in folder_values(file.path) if name_key(name) in {*self.named} - own]
+            spelled_keys = set(map(name_key, spelled))
+            folders = [
+                name for name in folder_values(file.path) if name_key(name) in {*self.named} - spelled_keys
+            ]
             earlier = {name_key(name): name for name in samples}
             names = []
             every += spelled
@@ -109,9 +111,9 @@ class Sampler:
                     sample = Sample(plain(rows[name]), file.typed and name not in folders, labels)
                     if name not in samples or _outweighs(sample, samples[name]):
                         samples[name] = sample
-                if hasty or all(samples[name].evidence for name in names):
+                if first_rows or all(samples[name].evidence for name in names):
                     break
-            if hasty and found:
+            if first_rows and found:
                 break
         if not found:
             raise no_rows(paths)
@@ -122,14 +124,16 @@ class Sampler:
 
 
 def sample_tables(
-    paths: Sequence[Path], side_files: Mapping[str, Sequence[Path]], config: DatasetSettings, hasty: bool
+    paths: Sequence[Path], side_files: Mapping[str, Sequence[Path]], config: DatasetSettings, first_rows: bool
 ) -> tuple[Sampler, list[str], list[SideTable]]:
     """The samples, the log's own columns, and the side tables with all of theirs."""
     sampler, label = Sampler(config, named_columns(config)), config.label_names[0]
     known = as_saved(
         Schema(label, (), tuple(name for name in config.columns if name_key(name) != name_key(label))), config
     )
-    own = sampler.add(paths, known, (label, "labels" if config.labels else "label"), hasty=hasty)
+    log_columns = sampler.add(
+        paths, known, (label, "labels" if config.labels else "label"), first_rows=first_rows
+    )
     tables = []
     for name, table in sorted(config.side_tables.items()):
         setting = f"side_tables.{name}.key"
@@ -139,14 +143,14 @@ def sample_tables(
         form = Schema("", (), names or (table.key,), headerless_columns=names, form=table.form(config))
         with naming_side_table(name):
             columns = sampler.add(
-                side_files[name], form, (table.key, setting), hasty=False, ignore=table.ignore
+                side_files[name], form, (table.key, setting), first_rows=False, ignore=table.ignore
             )
         tables.append(SideTable(name, find_column(table.key, columns, setting), tuple(columns)))
-    if hasty and not {*sampler.named, *map(name_key, config.ignore)} <= set(map(name_key, sampler.seen)):
-        raise HastyRolesError
+    if first_rows and not {*sampler.named, *map(name_key, config.ignore)} <= set(map(name_key, sampler.seen)):
+        raise RolesChangedError
     for name in config.ignore:
         find_column(name, list(dict.fromkeys(sampler.seen)), "ignore")
-    return sampler, own, tables
+    return sampler, log_columns, tables
 
 
 def as_saved(schema: Schema, config: DatasetSettings) -> Schema:
@@ -158,11 +162,13 @@ def as_saved(schema: Schema, config: DatasetSettings) -> Schema:
     return replace(schema, headerless_columns=tuple(spelled.get(name, name) for name in config.columns))
 
 
-def find_negatives(paths: Sequence[Path], sample: Sample, schema: Schema, *, hasty: bool) -> tuple[str, ...]:
+def find_negatives(
+    paths: Sequence[Path], sample: Sample, schema: Schema, *, first_rows: bool
+) -> tuple[str, ...]:
     """The values of the label that are not in `form.positive`, all of which must occur."""
     name, positives = schema.label, positive_words(schema)
     found = {*label_words(sample.values, name).unique().to_pylist()}
-    if not hasty:
+    if not first_rows:
 
         def distinct(rows: pa.Table) -> pa.Table:
             return pa.table({name: label_words(plain(rows[name]), name).unique()})
@@ -177,8 +183,8 @@ def find_negatives(paths: Sequence[Path], sample: Sample, schema: Schema, *, has
             "numbers, set dataset.label_threshold"
         )
     if absent := [word for word in positives if word not in found]:
-        if hasty:
-            raise HastyRolesError
+        if first_rows:
+            raise RolesChangedError
         raise DataError(
             f"dataset.positive names {listed(absent)}, which column {name!r} never holds; its values are "
             f"{listed(sorted(found - {''}))}"
@@ -206,5 +212,8 @@ def _outweighs(sample: Sample, first: Sample) -> bool:
 
 def is_ignored(name: str, names: Sequence[str], config: DatasetSettings) -> bool:
     """Where two columns differ only in their spelling, a setting means the one that it spells."""
-    ignored = (own == name if own in names else name_key(own) == name_key(name) for own in config.ignore)
+    ignored = (
+        setting == name if setting in names else name_key(setting) == name_key(name)
+        for setting in config.ignore
+    )
     return config.ignore_others or any(ignored)

@@ -14,10 +14,10 @@ import safetensors
 import safetensors.numpy
 
 from recsys.data.arrays import with_prefix, without_prefix
+from recsys.data.derive.event_log import EventLog
+from recsys.data.derive.seen_rows import SeenRows
+from recsys.data.encode.lookups import LOOKUPS, Buckets, Feature, Growth, TableLookup
 from recsys.data.errors import DataError
-from recsys.data.features.lookups import LOOKUPS, Buckets, Feature, Growth, TableLookup
-from recsys.data.features.past import Past
-from recsys.data.features.repeats import SeenRows
 from recsys.data.schema import Schema
 from recsys.storage import Fields, Format, Manifest, StorageError, atomic_path, conforming, write_text
 
@@ -65,15 +65,15 @@ def _to_version_2(description: Manifest) -> Manifest:
 def _arrays_to_version_2(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Version 1 had no range for dense values and no fingerprints, and every history and rate had a lag."""
     unbounded = np.full_like(arrays["dense_mean"], np.inf)
-    times = [own for name, own in arrays.items() if fnmatchcase(name, "past/*.times") and len(own)]
-    bounds = [min(own.min() for own in times), max(own.max() for own in times)] if times else []
+    times = [array for name, array in arrays.items() if fnmatchcase(name, "past/*.times") and len(array)]
+    bounds = [min(array.min() for array in times), max(array.max() for array in times)] if times else []
     return {
         **{
             "dense_low": -unbounded,
             "dense_high": unbounded,
             "dense_required": np.zeros(len(unbounded), bool),
         },
-        **with_prefix("past/", Past(bounds=np.array(bounds, np.int64)).arrays()),
+        **with_prefix("past/", EventLog(bounds=np.array(bounds, np.int64)).arrays()),
         **with_prefix("seen/", SeenRows().arrays()),
         **arrays,
     }
@@ -112,13 +112,13 @@ def read_schema(folder: Path) -> Schema:
 
 def describe(schema: Schema, tables: Sequence[TableLookup]) -> Manifest:
     fields = _SCHEMA_FIELDS.of(schema) | {"form": _FORM_FIELDS.of(schema.form)}
-    fields |= {name: list(map(own.of, fields[name])) for name, own in _ENTRY_FIELDS.items()}
+    fields |= {name: list(map(entry.of, fields[name])) for name, entry in _ENTRY_FIELDS.items()}
     return {"schema": fields, "tables": list(map(_TABLE_FIELDS.of, tables))}
 
 
 def schema_of(description: Manifest) -> Schema:
     roles = _SCHEMA_FIELDS.read(description["schema"])
-    roles |= {name: list(map(own.read, roles[name])) for name, own in _ENTRY_FIELDS.items()}
+    roles |= {name: list(map(entry.read, roles[name])) for name, entry in _ENTRY_FIELDS.items()}
     schema: Schema = conforming(Schema, roles | {"form": _FORM_FIELDS.read(roles["form"])})
     return schema
 
@@ -126,7 +126,7 @@ def schema_of(description: Manifest) -> Schema:
 def tables_of(description: Manifest, arrays: Mapping[str, np.ndarray], schema: Schema) -> list[TableLookup]:
     tables, ids = [], set(schema.id_columns)
     for table in map(_TABLE_FIELDS.read, description["tables"]):
-        members = tuple(Feature(*own) for own in zip(table["features"], table["columns"], strict=True))
+        members = tuple(Feature(*pair) for pair in zip(table["features"], table["columns"], strict=True))
         keys, rows = arrays[f"{table['name']}.keys"], conforming(int, table["num_embeddings"])
         lookup = LOOKUPS[table["kind"]](table["name"], rows, members, keys)
         if any((column in ids) == isinstance(lookup, Buckets) for column in lookup.columns):

@@ -10,9 +10,8 @@ import pyarrow as pa
 from recsys.config.dataset import DatasetSettings
 from recsys.data.arrays import is_coded_text, plain, text_bytes
 from recsys.data.errors import DataError
-from recsys.data.features.guessing import (
+from recsys.data.infer.guessing import (
     Guess,
-    doubt_of_pairs,
     find_padding,
     find_separator,
     guess_role,
@@ -20,9 +19,9 @@ from recsys.data.features.guessing import (
     holds_ids,
     is_mostly_numbers,
     is_rounded,
+    warning_of_pairs,
 )
-from recsys.data.features.parsing import split_items
-from recsys.data.features.relations import (
+from recsys.data.infer.relations import (
     check_relations,
     join_order,
     key_columns,
@@ -31,16 +30,17 @@ from recsys.data.features.relations import (
     related,
     table_columns,
 )
-from recsys.data.features.samples import (
-    HastyRolesError,
+from recsys.data.infer.samples import (
+    RolesChangedError,
     Sample,
     as_saved,
     find_negatives,
     is_ignored,
     sample_tables,
 )
-from recsys.data.features.times import find_time_format, is_counter
-from recsys.data.features.values import label_words, positive_words, refuse
+from recsys.data.parse.rows import split_items
+from recsys.data.parse.times import find_time_format, is_counter
+from recsys.data.parse.values import label_words, positive_words, refuse
 from recsys.data.readers.row_file import INDEX_NAME, folder_values
 from recsys.data.schema import (
     BINARY,
@@ -61,7 +61,7 @@ class Roles:
         notes: Choices that are usually right, to be shown with the schema.
         whole_so_far: Text columns that were taken for ids because their first rows hold no fraction.
         rounded: Dense columns whose first rows lose most of their distinct values in float32.
-        hasty: If only the first rows were looked at, the samples from which roles were guessed.
+        first_rows: If only the first rows were looked at, the samples from which roles were guessed.
     """
 
     schema: Schema
@@ -69,23 +69,23 @@ class Roles:
     notes: tuple[str, ...] = ()
     whole_so_far: tuple[str, ...] = ()
     rounded: tuple[str, ...] = ()
-    hasty: Mapping[str, Sample] | None = None
+    first_rows: Mapping[str, Sample] | None = None
 
     def check_guesses(self, rows: pa.Table) -> pa.Table:
         """Refuse rows that would have given a column another role, had they come first."""
         names, schema = set(rows.column_names), self.schema
-        if self.hasty is not None and schema.form.positives:
+        if self.first_rows is not None and schema.form.positives:
             words = label_words(plain(rows[schema.label]), schema.label).unique().to_pylist()
             if {*words} - {*positive_words(schema), *schema.negatives}:
-                raise HastyRolesError
-        for name, first in (self.hasty or {}).items():
+                raise RolesChangedError
+        for name, first in (self.first_rows or {}).items():
             if name not in names:
                 continue
             kind = pa.string() if is_coded_text(rows[name].type) else rows[name].type
             may_differ = first.evidence == 0 or (first.typed and first.values.type != kind)
             is_comparable = first.evidence == 0 or kind != pa.string()
             if may_differ and is_comparable and Sample(plain(rows[name]), True).evidence > first.evidence:
-                raise HastyRolesError
+                raise RolesChangedError
         for name in filter(names.__contains__, self.whole_so_far):
             column = plain(rows[name])
             if column.type == pa.string() and b"." in text_bytes(column):
@@ -109,26 +109,26 @@ def find_roles(
     side_files: Mapping[str, Sequence[Path]],
     config: DatasetSettings,
     kinds: Mapping[str, str],
-    given: Schema | None,
+    earlier: Schema | None,
     *,
-    hasty: bool,
+    first_rows: bool,
 ) -> Roles:
-    """Those of a `given` model, if there is one.
+    """Those of an `earlier` model, if there is one.
 
     Args:
         kinds: Of those of `dataset.labels` that are not binary.
-        hasty: Go by the first rows. Otherwise look at every file, and search for each column's values.
+        first_rows: Go by the first rows. Otherwise look at every file, and search for each column's values.
     """
-    if given is None and config.is_custom:
-        return _infer_roles(paths, side_files, config, kinds, hasty)
-    schema = given or CRITEO
+    if earlier is None and config.is_custom:
+        return _infer_roles(paths, side_files, config, kinds, first_rows)
+    schema = earlier or CRITEO
     if config.label is not None and (schema.labels or name_key(config.label) != name_key(schema.label)):
         raise DataError(f"dataset.label is {config.label!r}, but the model's {_labels_of(schema)}")
     if config.labels and [*map(name_key, config.labels)] != [*map(name_key, schema.labels)]:
         raise DataError(f"dataset.labels are {listed(config.labels)}, but the model's {_labels_of(schema)}")
     for name, kind in kinds.items():
-        if kind != (own := schema.targets[find_column(name, list(schema.targets), "labels")]):
-            raise DataError(f"tasks.{name}.kind is {kind}, but the model has {own}")
+        if kind != (stored := schema.targets[find_column(name, list(schema.targets), "labels")]):
+            raise DataError(f"tasks.{name}.kind is {kind}, but the model has {stored}")
     if (threshold := config.label_threshold) not in (None, schema.label_threshold):
         raise DataError(f"dataset.label_threshold is {threshold}, but the model has {schema.label_threshold}")
     if config.split == "time" and schema.time is None:
@@ -174,18 +174,18 @@ def _infer_roles(
     side_files: Mapping[str, Sequence[Path]],
     config: DatasetSettings,
     kinds: Mapping[str, str],
-    hasty: bool,
+    first_rows: bool,
 ) -> Roles:
     if not config.label_names:
         raise DataError("dataset=custom needs dataset.label, the name of the column to predict")
-    sampler, own, tables = sample_tables(paths, side_files, config, hasty)
+    sampler, log_columns, tables = sample_tables(paths, side_files, config, first_rows)
     samples, names = sampler.samples, list(sampler.samples)
-    given = {name: role for name, role in sampler.declared.items() if name in samples} | _given_roles(
-        names, config
-    )
-    guesses, separator = _guess_roles(samples, given, config)
-    roles = given | {name: guess.role for name, guess in guesses.items()}
-    doubts = {name: guess.doubt for name, guess in guesses.items()}
+    set_roles = {
+        name: role for name, role in sampler.declared.items() if name in samples
+    } | _roles_by_setting(names, config)
+    guesses, separator = _guess_roles(samples, set_roles, config)
+    roles = set_roles | {name: guess.role for name, guess in guesses.items()}
+    warnings = {name: guess.warning for name, guess in guesses.items()}
 
     def columns(role: str) -> tuple[str, ...]:
         # Sorted, so that the order of a file's columns does not change the model.
@@ -210,18 +210,18 @@ def _infer_roles(
         label_kinds=tuple(kinds.get(name, BINARY) for name in config.labels),
         keys=columns("key"),
     )
-    widths = {name: _vector_width(samples[name], name, schema, hasty) for name in columns("vectors")}
+    widths = {name: _vector_width(samples[name], name, schema, first_rows) for name in columns("vectors")}
     schema = related(replace(schema, vectors=widths), config, lambda name, key: find_column(name, names, key))
     # Labels, weights, times and conditions are the log's own, whatever a side table holds.
     log_only = {*schema.targets, *(find_column(name, names, key) for key, name in other_columns(config))}
-    if absent := sorted(log_only - {*own}):
+    if absent := sorted(log_only - {*log_columns}):
         raise DataError(f"column {absent[0]!r} must be in {paths[0]} itself, not in a side table")
-    keys = {table.key for table in tables} & {*own}
+    keys = {table.key for table in tables} & {*log_columns}
     tables = [
         replace(table, columns=tuple(sorted({*table.columns} - log_only - keys - {table.key})))
         for table in tables
     ]
-    schema = replace(schema, side_tables=join_order(tables, own))
+    schema = replace(schema, side_tables=join_order(tables, log_columns))
     schema = _with_time(as_saved(schema, config), samples, config)
     ignored = set(map(name_key, config.ignore))
     check_relations(schema, names, (name for name in sampler.seen if name_key(name) not in ignored))
@@ -235,10 +235,12 @@ def _infer_roles(
     fillers = {name: find_padding(samples[name].values, name, schema) for name in schema.lists}
     schema = replace(schema, padding={name: filler for name, filler in fillers.items() if filler})
     if config.positive is not None:
-        schema = replace(schema, negatives=find_negatives(paths, samples[schema.label], schema, hasty=hasty))
+        schema = replace(
+            schema, negatives=find_negatives(paths, samples[schema.label], schema, first_rows=first_rows)
+        )
     for name in schema.lists:
-        doubts[name] = (
-            None if name in schema.list_weights else doubt_of_pairs(samples[name].values, name, schema)
+        warnings[name] = (
+            None if name in schema.list_weights else warning_of_pairs(samples[name].values, name, schema)
         )
     whole_so_far = (
         name
@@ -250,38 +252,38 @@ def _infer_roles(
     )
     return Roles(
         schema,
-        tuple(f"column {name!r} {doubt}" for name, doubt in doubts.items() if doubt),
+        tuple(f"column {name!r} {warning}" for name, warning in warnings.items() if warning),
         tuple(_notes(paths, config, schema, [name for name, guess in guesses.items() if guess.is_whole])),
         tuple(sorted(whole_so_far)),
         tuple(name for name in schema.dense if is_rounded(samples[name].values)),
-        {name: samples[name] for name in own if name not in given} if hasty else None,
+        {name: samples[name] for name in log_columns if name not in set_roles} if first_rows else None,
     )
 
 
 def _guess_roles(
-    samples: Mapping[str, Sample], given: Mapping[str, str], config: DatasetSettings
+    samples: Mapping[str, Sample], set_roles: Mapping[str, str], config: DatasetSettings
 ) -> tuple[dict[str, Guess], str]:
     """For the columns that no setting gives a role, and the one separator of all lists in text."""
     separator, tabled = config.list_separator, set(map(name_key, table_columns(config)))
     guesses = {}
-    for name in (name for name in samples if name not in given):
+    for name in (name for name in samples if name not in set_roles):
         sample = samples[name]
         guess = guess_role(sample.values, name, sample.typed, separator, sample.labels)
         guesses[name] = Guess("categorical") if guess.is_whole and name_key(name) in tabled else guess
     named = [
         samples[name].values
-        for name, role in given.items()
+        for name, role in set_roles.items()
         if role in ("lists", "vectors", "list_weights") and samples[name].values.type == pa.string()
     ]
     if not config.is_set("list_separator") and not any(
-        separator.encode() in text_bytes(own) for own in named
+        separator.encode() in text_bytes(values) for values in named
     ):
         # The settings' lists come first, and then the column that has the most to lose as single ids.
         joined = sorted(
             (name for name in guesses if guesses[name].separator),
             key=lambda name: (-len(samples[name].values.unique()), name_key(name)),
         )
-        found = [*(find_separator(own, separator, is_named=True) for own in named)]
+        found = [*(find_separator(values, separator, is_named=True) for values in named)]
         separator = next(filter(None, (*found, *(guesses[name].separator for name in joined))), separator)
     for name, guess in guesses.items():
         if guess.separator not in (None, separator):
@@ -307,12 +309,12 @@ def _with_time(schema: Schema, samples: Mapping[str, Sample], config: DatasetSet
     return replace(schema, time_features=()) if is_order_only else schema
 
 
-def _vector_width(sample: Sample, name: str, schema: Schema, hasty: bool) -> int:
+def _vector_width(sample: Sample, name: str, schema: Schema, first_rows: bool) -> int:
     """That of most rows. Reading the file refuses any other, with its line."""
     lengths = split_items(sample.values, name, schema)[0]
     if not lengths.any():
-        if hasty:
-            raise HastyRolesError
+        if first_rows:
+            raise RolesChangedError
         raise DataError(f"dataset.vectors names {name!r}, which has no values")
     return Counter(lengths[lengths > 0].tolist()).most_common(1)[0][0]
 
@@ -331,7 +333,7 @@ def _notes(paths: Sequence[Path], config: DatasetSettings, schema: Schema, whole
         yield f"the folders' names give {listed(unread)}; to read one, name it in dataset.categorical"
 
 
-def _given_roles(names: Sequence[str], config: DatasetSettings) -> dict[str, str]:
+def _roles_by_setting(names: Sequence[str], config: DatasetSettings) -> dict[str, str]:
     settings = [
         ("label", "label", [] if config.labels else config.label_names),
         ("labels", "labels", config.labels),
@@ -341,17 +343,20 @@ def _given_roles(names: Sequence[str], config: DatasetSettings) -> dict[str, str
         ("vectors", "vectors", config.vectors),
         ("sequences", "lists", [name for name, _ in config.sequences]),
         ("sequences", "categorical", [query for _, query in config.sequences]),
-        *((f"histories.{name}.of", "categorical", [own.of]) for name, own in config.histories.items()),
+        *(
+            (f"histories.{name}.of", "categorical", [history.of])
+            for name, history in config.histories.items()
+        ),
         ("list_weights", "lists", [ids for ids, _ in config.list_weights]),
         (
             "list_weights",
             "list_weights",
-            [own for ids, own in config.list_weights if name_key(own) != name_key(ids)],
+            [weights for ids, weights in config.list_weights if name_key(weights) != name_key(ids)],
         ),
     ]
     roles: dict[str, str] = {}
-    for setting, role, given in settings:
-        for name in given:
+    for setting, role, columns in settings:
+        for name in columns:
             if name_key(name) in map(name_key, config.ignore):
                 raise DataError(f"column {name!r} is in both dataset.{setting} and dataset.ignore")
             column = find_column(name, names, setting)

@@ -65,7 +65,7 @@ class Timeline:
 
 
 @dataclass(frozen=True, eq=False)
-class Past:
+class EventLog:
     """What histories and rates are read from. Times are int64 nanoseconds.
 
     Attributes:
@@ -103,6 +103,6 @@ class Past:
 def joint_key(hashes: Sequence[np.ndarray], rows: int) -> np.ndarray:
     """One uint64 key for the id hashes of any number of columns."""
     key = hashes[0] if hashes else np.zeros(rows, np.uint64)
-    for own in hashes[1:]:
-        key = mix(key) ^ own
+    for column in hashes[1:]:
+        key = mix(key) ^ column
     return key

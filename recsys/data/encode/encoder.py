@@ -14,26 +14,26 @@ import pyarrow as pa
 
 from recsys.config.dataset import NO_GROUP
 from recsys.data.arrays import (
+    Columns,
+    as_columns,
     bag_lengths,
     bag_values,
     is_placeholder,
-    make_bags,
-    plain,
     vector_values,
     with_prefix,
     without_prefix,
 )
 from recsys.data.batch import Batch
-from recsys.data.features import stored
-from recsys.data.features.derived import derive, derived_columns
-from recsys.data.features.lookups import Feature, Growth, RawIds, TableLookup, Vocabulary
-from recsys.data.features.parsing import WEIGHT, parse_rows, weights_column, without_unused_label
-from recsys.data.features.past import Past
-from recsys.data.features.records import EncodedRows, RecordLayout
-from recsys.data.features.repeats import SeenRows
-from recsys.data.features.scaling import Scaling
-from recsys.data.features.side_tables import SideRows, join
-from recsys.data.features.unknown_ids import UnknownIds
+from recsys.data.derive.columns import derive, derived_columns
+from recsys.data.derive.event_log import EventLog
+from recsys.data.derive.seen_rows import SeenRows
+from recsys.data.derive.side_tables import SideRows, join
+from recsys.data.encode import stored
+from recsys.data.encode.drift import MissingNumbers, UnknownIds
+from recsys.data.encode.lookups import Feature, Growth, RawIds, TableLookup, Vocabulary
+from recsys.data.encode.records import Column, EncodedRows, RecordLayout
+from recsys.data.encode.scaling import Scaling
+from recsys.data.parse.rows import WEIGHT, parse_rows, weights_column, without_unused_label
 from recsys.data.schema import Schema
 from recsys.tables import Attended
 
@@ -42,7 +42,7 @@ _EXPORTED_ROWS = 4096
 
 def dense_columns(schema: Schema) -> dict[str, tuple[str, ...]]:
     """The columns that give dense values, in order, each with the names of its values."""
-    derived = (own.name for own in derived_columns(schema) if own.scaling is not None)
+    derived = (column.name for column in derived_columns(schema) if column.scaling is not None)
     vectors = {
         name: tuple(f"{name}[{at}]" for at in range(width)) for name, width in sorted(schema.vectors.items())
     }
@@ -55,13 +55,14 @@ class FeatureEncoder:
     Attributes:
         schema: The raw columns, and how they are read.
         tables: The embedding tables that a model needs. A batch's features come in this order.
+        features: Each of their features, with its table.
         scaling: That of the dense values.
         label_moments: With `dataset.labels`, each one's mean and deviation over the training rows that have
             it. For `log_regression` they are those of log(1 + y).
         dense_keys: The names of the columns of a batch's `dense`.
         sequences: The lists that are attended to, histories among them.
         side_rows: The rows of each side table, by its name.
-        past: The histories and rates, as they stood at the end of the run's rows.
+        event_log: The histories and rates, as they stood at the end of the run's rows.
         seen_rows: The fingerprints of the rows of its runs.
     """
 
@@ -74,19 +75,21 @@ class FeatureEncoder:
         *,
         label_moments: Mapping[str, tuple[float, float]] | None = None,
         side_rows: Mapping[str, SideRows] | None = None,
-        past: Past | None = None,
+        event_log: EventLog | None = None,
         seen_rows: SeenRows | None = None,
     ) -> None:
         self.schema, self.scaling, self.seen_rows = schema, scaling, seen_rows or SeenRows()
-        self.side_rows, self.past = dict(side_rows or {}), past or Past()
+        self.side_rows, self.event_log = dict(side_rows or {}), event_log or EventLog()
         self._dense_columns = dense_columns(schema)
         self.dense_keys = tuple(key for keys in self._dense_columns.values() for key in keys)
         self.label_moments = dict(label_moments or {})
         self.tables = tuple(tables)
-        self._features = [(feature, table) for table in tables for feature in table.members]
-        features = [feature for feature, _ in self._features]
+        self.features = [(feature, table) for table in tables for feature in table.members]
+        features = [feature for feature, _ in self.features]
         names = {feature.column: feature.name for feature in features}
-        extras = {own.name: tuple(names[column] for column in own.extras) for own in schema.histories}
+        extras = {
+            history.name: tuple(names[column] for column in history.extras) for history in schema.histories
+        }
         self.sequences = tuple(
             Attended(names[column], names[query], extras.get(column, ())) for column, query in schema.attended
         )
@@ -106,7 +109,7 @@ class FeatureEncoder:
         self._row_counts = row_counts or {
             table.name: np.zeros(table.num_embeddings, np.int64) for table in tables
         }
-        self.unknown_ids = UnknownIds(self._features, self._row_counts)
+        self.unknown_ids = UnknownIds(self.features, self._row_counts)
 
     @property
     def num_dense(self) -> int:
@@ -115,18 +118,22 @@ class FeatureEncoder:
     @property
     def sources(self) -> dict[str, tuple[tuple[str, ...], tuple[str, ...]]]:
         """For each column, history and rate, the `dense_keys` and the sparse features that come from it."""
-        origins = {own.name: own.source for own in derived_columns(self.schema)}
+        origins = {column.name: column.source for column in derived_columns(self.schema)}
         parts: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
         for column, keys in self._dense_columns.items():
             parts[origins.get(column, column)][0].extend(keys)
-        for feature, _ in self._features:
+        for feature, _ in self.features:
             parts[origins.get(feature.column, feature.column)][1].append(feature.name)
         return {name: (tuple(dense), tuple(sparse)) for name, (dense, sparse) in parts.items()}
 
     @property
     def growths(self) -> dict[str, Growth]:
         """Of the vocabularies that have grown, by name."""
-        return {own.name: own.growth for own in self.tables if isinstance(own, Vocabulary) and own.growth}
+        return {
+            table.name: table.growth
+            for table in self.tables
+            if isinstance(table, Vocabulary) and table.growth
+        }
 
     def rows_in(self, earlier: "FeatureEncoder") -> dict[str, np.ndarray]:
         """For each vocabulary that has grown, the row that each row's id had in `earlier`, or 0."""
@@ -147,47 +154,36 @@ class FeatureEncoder:
             labelled=self.schema.label in parsed.column_names,
         )
 
-    def encode_parsed(self, parsed: pa.Table, past: Past | None = None) -> EncodedRows:
-        """Parsed and joined rows, in the form that the cache stores. `past` is by default the stored one."""
-        columns = {
-            name: plain(own) if pa.types.is_nested(own.type) else own.to_numpy()
-            for name, own in zip(parsed.column_names, parsed.columns, strict=True)
-        }
-        columns |= derive(columns, self.schema, past or self.past)
-        # A field of the record in each row, as writing them straight into records would stride over memory.
-        # The spare columns keep rows from being a power of two apart, which makes transposing slow.
-        words = np.zeros((self.layout.dtype.itemsize // 4, len(parsed) + 16), np.int32)[:, : len(parsed)]
-        labels = self.schema.targets
-        numbers, ids = words.view(np.float32), iter(words[len(labels) + self.num_dense :])
-        dense, start = numbers[len(labels) :], 0
-        for column, keys in self._dense_columns.items():
-            at = slice(start, start := start + len(keys))
-            values = vector_values(columns[column]).T if column in self.schema.vectors else columns[column]
-            dense[at] = self.scaling.apply(values, at)
-        bags, weights = {}, {}
-        for feature, table in self._features:
-            values = columns[feature.column]
-            if feature.column in self._lists:
-                rows = table.rows(bag_values(values)).astype(self.layout.id_dtype, copy=False)
-                bags[feature.name] = make_bags(bag_lengths(values), rows)
+    def encode_parsed(self, parsed: pa.Table, event_log: EventLog | None = None) -> EncodedRows:
+        """Parsed and joined rows, as the cache stores them. `event_log` is by default the stored one."""
+        columns, schema = as_columns(parsed), self.schema
+        columns |= derive(columns, schema, event_log or self.event_log)
+        labels = [columns[name] for name in schema.targets if name in columns]
+        encoded = self.layout.pack(labels, *self.look_up(columns, len(parsed)))
+        if labels and self.layout.has_weights:
+            encoded.records["weight"] = columns[WEIGHT]
+        if labels and schema.group is not None:
+            groups = columns[schema.group]
+            encoded.records["group"] = np.where(is_placeholder(groups), NO_GROUP, groups.view(np.int64))
+        return encoded
+
+    def look_up(self, columns: Columns, rows: int) -> tuple[np.ndarray, list[Column]]:
+        """The dense values, `[values, rows]`, and each feature's table rows. A column may have one row."""
+        numbers, start = np.empty((self.num_dense, rows), np.float32), 0
+        for name, keys in self._dense_columns.items():
+            values = vector_values(columns[name]).T if name in self.schema.vectors else columns[name]
+            numbers[start : (start := start + len(keys))] = values
+        self.scaling.apply_(numbers)
+        features = []
+        for feature, table in self.features:
+            values = columns[name := feature.column]
+            if name in self._lists:
+                weighted = name in self.schema.list_weights
+                weights = bag_values(columns[weights_column(name)]) if weighted else None
+                features.append(Column(table.rows(bag_values(values)), bag_lengths(values), weights))
             else:
-                # A 64-bit id goes into two words.
-                for half in (
-                    table.rows(values).astype(self.layout.id_dtype, copy=False)[:, None].view(np.int32).T
-                ):
-                    next(ids)[:] = half
-            if feature.column in self.schema.list_weights:
-                weights[feature.name] = columns[weights_column(feature.column)]
-        is_labelled = self.schema.label in parsed.column_names
-        for index, label in enumerate(labels if is_labelled else ()):
-            numbers[index] = columns[label]
-        records = np.ascontiguousarray(words.T).reshape(-1).view(self.layout.dtype)
-        if is_labelled and self.layout.has_weights:
-            records["weight"] = columns[WEIGHT]
-        if is_labelled and self.layout.has_groups:
-            groups = columns[self.schema.group]
-            records["group"] = np.where(is_placeholder(groups), NO_GROUP, groups.view(np.int64))
-        return EncodedRows(records, bags, weights)
+                features.append(Column(table.rows(values)))
+        return numbers, features
 
     def row_counts(self, table_name: str) -> np.ndarray:
         """`[num_embeddings]`, int64: how often the training rows look up each row of a table."""
@@ -207,6 +203,11 @@ class FeatureEncoder:
         found = [self.unknown_ids.among(table, ids, hashed=hashed) for _, table, ids in self.looked_up(rows)]
         return np.array(found, np.int64).reshape(-1, 2)
 
+    def missing_numbers(self) -> MissingNumbers:
+        """A new counter of them."""
+        columns = [name for name, keys in self._dense_columns.items() for _ in keys]
+        return MissingNumbers(columns, self.scaling.required)
+
     def uncounted(self, schema: Schema) -> Self:
         """This encoder for `schema`'s form of files, with no training rows counted."""
         return self.replaced(schema=schema, row_counts=None)
@@ -217,7 +218,9 @@ class FeatureEncoder:
         for name, rows in self.rows_in(other).items():
             earlier[name] = earlier[name][rows]
             earlier[name][1:][rows[1:] == 0] = 0
-        return self.replaced(row_counts={name: own + earlier[name] for name, own in self._row_counts.items()})
+        return self.replaced(
+            row_counts={name: counts + earlier[name] for name, counts in self._row_counts.items()}
+        )
 
     def with_vocabulary(self, name: str, keys: np.ndarray, admit_after: int) -> Self:
         """This encoder with a vocabulary of the sorted hashes `keys` in the place of a raw-id table."""
@@ -236,19 +239,23 @@ class FeatureEncoder:
 
         It cannot grow further, and keeps only a small sample of its rows' fingerprints.
         """
-        tables = [replace(own, growth=None) if isinstance(own, Vocabulary) else own for own in self.tables]
-        counts = {name: np.array([own[0], own[1:].sum()]) for name, own in self._row_counts.items()}
-        for own in self.tables:
-            if isinstance(own, Vocabulary):
-                counts[own.name] += [-own.cold_starts, own.cold_starts]
+        tables = [
+            replace(table, growth=None) if isinstance(table, Vocabulary) else table for table in self.tables
+        ]
+        counts = {name: np.array([uses[0], uses[1:].sum()]) for name, uses in self._row_counts.items()}
+        for table in self.tables:
+            if isinstance(table, Vocabulary):
+                counts[table.name] += [-table.cold_starts, table.cold_starts]
         seen = replace(self.seen_rows.sampled(_EXPORTED_ROWS), withheld=SeenRows().withheld)
         return self.replaced(tables=tables, row_counts=counts, seen_rows=seen)
 
     def replaced(self, **changes: Any) -> Self:
         """A copy with other arguments of the constructor."""
-        names = ("schema", "tables", "scaling", "label_moments", "side_rows", "past", "seen_rows")
-        own: dict[str, Any] = {name: getattr(self, name) for name in names} | {"row_counts": self._row_counts}
-        return type(self)(**own | changes)
+        names = ("schema", "tables", "scaling", "label_moments", "side_rows", "event_log", "seen_rows")
+        arguments: dict[str, Any] = {name: getattr(self, name) for name in names} | {
+            "row_counts": self._row_counts
+        }
+        return type(self)(**arguments | changes)
 
     def digest(self) -> str:
         """Equal for encoders that encode alike, whether fitted or loaded."""
@@ -273,15 +280,15 @@ class FeatureEncoder:
             encoder = cls(
                 schema,
                 tables,
-                Scaling(*(arrays[f"dense_{own.name}"] for own in fields(Scaling))),
+                Scaling(*(arrays[f"dense_{field.name}"] for field in fields(Scaling))),
                 {table.name: arrays[f"{table.name}.counts"] for table in tables},
                 label_moments={name: (mean, std) for name, (mean, std) in moments.items()},
                 side_rows={
                     table.name: SideRows.from_arrays(without_prefix(f"side/{at}/", arrays))
                     for at, table in enumerate(schema.side_tables)
                 },
-                past=Past.from_arrays(
-                    [own.name for own in schema.timelines], without_prefix("past/", arrays)
+                event_log=EventLog.from_arrays(
+                    [timeline.name for timeline in schema.timelines], without_prefix("past/", arrays)
                 ),
                 seen_rows=SeenRows.from_arrays(without_prefix("seen/", arrays)),
             )
@@ -300,11 +307,11 @@ class FeatureEncoder:
             arrays |= with_prefix(f"{name}.growth/", growth._asdict())
         for at, table in enumerate(self.schema.side_tables):
             arrays |= with_prefix(f"side/{at}/", self.side_rows[table.name].arrays())
-        return arrays | with_prefix("past/", self.past.arrays())
+        return arrays | with_prefix("past/", self.event_log.arrays())
 
     def looked_up(self, rows: EncodedRows) -> Iterator[tuple[Feature, TableLookup, np.ndarray]]:
         """Each feature with its table, and the rows of it that `rows` read."""
         singles = iter(rows.records["ids"].T)
-        for feature, table in self._features:
+        for feature, table in self.features:
             bags = rows.bags.get(feature.name)
             yield feature, table, next(singles) if bags is None else bag_values(bags)

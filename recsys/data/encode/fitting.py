@@ -10,11 +10,11 @@ import torch
 
 from recsys.config.dataset import DatasetSettings
 from recsys.data.arrays import bag_values, permutation, plain, vector_values
+from recsys.data.derive.columns import derived_columns
+from recsys.data.encode.encoder import FeatureEncoder, dense_columns
+from recsys.data.encode.lookups import Buckets, Feature, Growth, HashedIds, RawIds, TableLookup, Vocabulary
+from recsys.data.encode.scaling import Fit, Scaling, fit_scaling
 from recsys.data.errors import DataError
-from recsys.data.features.derived import derived_columns
-from recsys.data.features.encoder import FeatureEncoder, dense_columns
-from recsys.data.features.lookups import Buckets, Feature, Growth, HashedIds, RawIds, TableLookup, Vocabulary
-from recsys.data.features.scaling import Fit, Scaling, fit_scaling
 from recsys.data.prefetch import map_ahead
 from recsys.data.schema import Schema, find_column, listed
 from recsys.devices import device_memory, format_bytes
@@ -56,9 +56,13 @@ def fit_encoder(
         add_buckets(
             f"{column}_bucket", column, _bucket_edges(sample[~np.isnan(sample)], config.dense_buckets)
         )
-    for own in derived_columns(schema):
-        if own.scaling is None or config.dense_buckets:
-            add_buckets(own.name + "_bucket" * bool(own.scaling), own.name, own.edges.astype(np.float32))
+    for derived in derived_columns(schema):
+        if derived.scaling is None or config.dense_buckets:
+            add_buckets(
+                derived.name + "_bucket" * bool(derived.scaling),
+                derived.name,
+                derived.edges.astype(np.float32),
+            )
     moments = {
         name: _merged(name, [part[at] for part in label_parts]) for at, name in enumerate(schema.labels)
     }
@@ -97,12 +101,14 @@ def _summarize(
     def summarize(
         numbered: tuple[int, Share],
     ) -> tuple[dict[str, np.ndarray], list[HashCounts], list[Moments]]:
-        index, (table, own) = numbered
-        sample = own[permutation(len(own), config.seed, index)[: -(-len(own) * sample_rows // rows)]]
+        index, (table, trained) = numbered
+        sample = trained[
+            permutation(len(trained), config.seed, index)[: -(-len(trained) * sample_rows // rows)]
+        ]
         numbers = {column: table[column].to_numpy()[sample, None] for column in schema.dense}
         numbers |= {column: vector_values(plain(table[column]))[sample] for column in schema.vectors}
-        counts = [_count_ids((table, own), group, schema) for group in counters]
-        labels = [_moments(table[name].to_numpy()[own], schema.targets[name]) for name in schema.labels]
+        counts = [_count_ids((table, trained), group, schema) for group in counters]
+        labels = [_moments(table[name].to_numpy()[trained], schema.targets[name]) for name in schema.labels]
         return numbers, counts, labels
 
     samples, label_parts = [], []
@@ -139,13 +145,15 @@ def _grown(earlier: Vocabulary, counter: "IdCounter", config: DatasetSettings) -
 
 def _fit_scaling(samples: list[dict[str, np.ndarray]], schema: Schema) -> Scaling:
     fits: dict[str, list[Fit]] = {
-        own.name: [(*own.scaling, -np.inf, np.inf, False)] for own in derived_columns(schema) if own.scaling
+        derived.name: [(*derived.scaling, -np.inf, np.inf, False)]
+        for derived in derived_columns(schema)
+        if derived.scaling
     }
     for column in (*schema.dense, *schema.vectors):
         found = map(fit_scaling, np.concatenate([numbers[column] for numbers in samples]).T)
         # A side table may lack the keys of any number of rows.
-        fits[column] = [(*own[:4], own[4] and column in schema.inputs) for own in found]
-    return Scaling.of([own for column in dense_columns(schema) for own in fits[column]])
+        fits[column] = [(*fit[:4], fit[4] and column in schema.inputs) for fit in found]
+    return Scaling.of([fit for column in dense_columns(schema) for fit in fits[column]])
 
 
 def group_columns(schema: Schema, config: DatasetSettings) -> dict[tuple[str, ...], int | None]:
@@ -165,14 +173,14 @@ def group_columns(schema: Schema, config: DatasetSettings) -> dict[tuple[str, ..
     sizes = {find_column(name, columns, "hash_sizes"): rows for name, rows in config.hash_sizes.items()}
     tables: dict[tuple[str, ...], int | None] = {}
     for group in (shared.get(column, (column,)) for column in columns):
-        if len(own := {sizes[column] for column in group if column in sizes}) > 1:
+        if len(group_sizes := {sizes[column] for column in group if column in sizes}) > 1:
             raise DataError(f"dataset.hash_sizes has several sizes for {listed(group)}, which share a table")
         if hashed & {*group} and raw & {*group}:
             raise DataError(
                 f"dataset.hashed and dataset.raw both name the table of {listed(group)}; choose one"
             )
         is_sized = config.encoding == "hash" or not (hashed | raw).isdisjoint(group)
-        tables[group] = max(own, default=config.hash_rows if is_sized else None)
+        tables[group] = max(group_sizes, default=config.hash_rows if is_sized else None)
     needed, memory = sum(filter(None, tables.values())) * _COUNT_BYTES, device_memory(torch.device("cpu"))
     if memory is not None and needed > memory:
         setting = "hash_sizes is too large" if sizes else f"hash_rows is {config.hash_rows:,}"
@@ -228,12 +236,12 @@ def _count_ids(share: Share, columns: Sequence[str], schema: Schema) -> HashCoun
         return np.unique(found[0], return_counts=True)
     others = np.delete(np.arange(len(table)), rows)
     found += [
-        np.concatenate([_id_hashes(table[name], own) for name in names])
-        for names, own in ((lists, rows), (counted, others))
+        np.concatenate([_id_hashes(table[name], among) for name in names])
+        for names, among in ((lists, rows), (counted, others))
     ]
     hashes = np.unique(np.concatenate(found))
     return hashes, np.stack(
-        [np.bincount(hashes.searchsorted(own), minlength=len(hashes)) for own in found], 1
+        [np.bincount(hashes.searchsorted(ids), minlength=len(hashes)) for ids in found], 1
     )
 
 

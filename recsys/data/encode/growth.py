@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from recsys.data.arrays import bag_lengths, make_bags
-from recsys.data.features.encoder import FeatureEncoder
-from recsys.data.features.fitting import counted_columns
-from recsys.data.features.records import EncodedRows
+from recsys.data.encode.encoder import FeatureEncoder
+from recsys.data.encode.fitting import counted_columns
+from recsys.data.encode.records import EncodedRows
 
 
 def turnover(encoder: FeatureEncoder) -> dict[str, dict[str, int]]:

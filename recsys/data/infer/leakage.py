@@ -6,11 +6,10 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.config.dataset import DatasetSettings
-from recsys.data.arrays import MISSING_HASH, bag_lengths, bag_values, is_placeholder, plain
+from recsys.data.arrays import MISSING_HASH, bag_lengths, bag_values, is_placeholder, plain, sample_rows
 from recsys.data.errors import DataError
-from recsys.data.features.guessing import names_ids
-from recsys.data.features.relations import named_columns
-from recsys.data.features.repeats import sample_rows
+from recsys.data.infer.guessing import names_ids
+from recsys.data.infer.relations import named_columns
 from recsys.data.schema import FRACTIONS, Schema, listed, name_key
 
 _PERFECT_AUC = 0.99
@@ -21,7 +20,7 @@ _MOST_FLAG_VALUES = 8
 _FLAG_SHARE, _AMOUNT_SHARE, _STRAY_SHARE = 0.6, 0.9, 0.01
 
 
-def check_giveaways(log: pa.Table, schema: Schema, config: DatasetSettings, *, is_new: bool) -> list[str]:
+def check_leakage(log: pa.Table, schema: Schema, config: DatasetSettings, *, is_new: bool) -> list[str]:
     """Refuse those that a new model would take unasked. Return a warning for each other that is perfect."""
     named = named_columns(config)
     refused: dict[str, str] = {}
@@ -43,7 +42,7 @@ def check_giveaways(log: pa.Table, schema: Schema, config: DatasetSettings, *, i
                 are_ids = found.dtype == np.uint64 and (name in schema.lists or is_named_id)
                 if can_refuse and _is_an_outcome(_is_no_id(found) if are_ids else found, classes):
                     refused.setdefault(name, label)
-                elif any(_auc(own, classes) >= _PERFECT_AUC for own in _scores(found, classes)):
+                elif any(_auc(scores, classes) >= _PERFECT_AUC for scores in _scores(found, classes)):
                     which = f"the label {label!r}" if schema.labels else "the label"
                     remedy = "" if schema.criteo else "; unless serving knows it, name it in dataset.ignore"
                     text = f"column {name!r} gives {which} away: {clue} predicts it almost perfectly{remedy}"
@@ -77,10 +76,10 @@ def _list_clues(rows: pa.Table, name: str, singles: Sequence[str]) -> Iterator[t
     yield from {"its length": lengths.astype(np.float32), "its first id": first, "its last id": last}.items()
     owners, known = np.repeat(np.arange(len(lengths)), lengths), np.unique(np.concatenate([first, last]))
     for other in singles:
-        own = rows[other].to_numpy()
-        if np.isin(own[own != MISSING_HASH], known).any():
-            holds = np.bincount(owners[items[:-1] == own[owners]], minlength=len(own)) > 0
-            for verb, clue in (("ends in", last == own), ("starts with", first == own), ("holds", holds)):
+        ids = rows[other].to_numpy()
+        if np.isin(ids[ids != MISSING_HASH], known).any():
+            holds = np.bincount(owners[items[:-1] == ids[owners]], minlength=len(ids)) > 0
+            for verb, clue in (("ends in", last == ids), ("starts with", first == ids), ("holds", holds)):
                 yield f"whether it {verb} the row's own {other!r}", clue
 
 
@@ -103,7 +102,9 @@ def _is_an_outcome(values: np.ndarray, classes: np.ndarray) -> bool:
     """Of many values that have no order, only the two most common count."""
     _, codes, counts = np.unique(values, return_inverse=True, return_counts=True)
     is_flag = len(counts) <= _MOST_FLAG_VALUES
-    if values.dtype.kind == "f" and any(_separates(own, classes, _AMOUNT_SHARE) for own in (codes, -codes)):
+    if values.dtype.kind == "f" and any(
+        _separates(scores, classes, _AMOUNT_SHARE) for scores in (codes, -codes)
+    ):
         return True
     common = np.argsort(-counts, kind="stable")[: None if is_flag else 2]
     flags = np.where(np.isin(codes, common), codes + 1, 0)
@@ -112,10 +113,10 @@ def _is_an_outcome(values: np.ndarray, classes: np.ndarray) -> bool:
 
 
 def _separates(scores: np.ndarray, classes: np.ndarray, share: float) -> bool:
-    for own, others in ((scores[classes], scores[~classes]), (-scores[~classes], -scores[classes])):
+    for of_class, others in ((scores[classes], scores[~classes]), (-scores[~classes], -scores[classes])):
         # Less two, so that a few rows, among which no stray turns up by luck, are not enough.
         strays = int(_STRAY_SHARE * len(others)) - 2
-        if strays >= 0 and (own > np.sort(others)[-1 - strays]).mean() >= share:
+        if strays >= 0 and (of_class > np.sort(others)[-1 - strays]).mean() >= share:
             return True
     return _auc(scores, classes) >= _PERFECT_AUC
 

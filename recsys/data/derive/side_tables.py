@@ -12,6 +12,9 @@ import pyarrow.compute as pc
 
 from recsys.data.arrays import (
     MISSING_HASH,
+    Columns,
+    as_column,
+    as_columns,
     bag_lengths,
     bag_values,
     choose_rows,
@@ -20,12 +23,13 @@ from recsys.data.arrays import (
     make_bags,
     make_vectors,
     plain,
+    sample_rows,
     vector_values,
 )
 from recsys.data.errors import DataError
-from recsys.data.features.parsing import parse_rows
-from recsys.data.features.repeats import hash_cells, sample_rows
-from recsys.data.features.values import read_ids, refuse
+from recsys.data.parse.fingerprints import hash_cells
+from recsys.data.parse.rows import parse_rows
+from recsys.data.parse.values import read_ids, refuse
 from recsys.data.readers.reading import Convert, find_row, read_files
 from recsys.data.readers.row_file import Findings
 from recsys.data.schema import Schema, SideTable
@@ -65,7 +69,8 @@ class SideRows:
         rows = np.append(first + (first >= len(self.keys)), len(self.keys))
         columns = self.columns.items()
         return type(self)(
-            keys, {name: pa.concat_arrays([own, earlier.columns[name]]).take(rows) for name, own in columns}
+            keys,
+            {name: pa.concat_arrays([column, earlier.columns[name]]).take(rows) for name, column in columns},
         )
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -81,7 +86,7 @@ class SideRows:
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
         columns = {}
-        for name in sorted(own.removeprefix("values.") for own in arrays if own.startswith("values.")):
+        for name in sorted(key.removeprefix("values.") for key in arrays if key.startswith("values.")):
             values, lengths = arrays[f"values.{name}"], arrays.get(f"lengths.{name}")
             if lengths is not None:
                 columns[name] = make_bags(lengths, values)
@@ -93,32 +98,32 @@ class SideRows:
 def read_side_table(
     paths: Sequence[Path],
     table: SideTable,
-    own: Schema,
+    schema: Schema,
     check: Convert,
     findings: Findings,
     wanted: np.ndarray,
 ) -> SideRows:
     """
     Args:
-        own: The schema of the table's files.
+        schema: That of the table's files.
         check: Sees the raw rows first.
         wanted: The hashes of some of the log's keys, whose spelling the table's are brought into.
     """
 
     def parse(rows: pa.Table) -> pa.Table:
-        parsed = parse_rows(check(rows), own)
+        parsed = parse_rows(check(rows), schema)
         refuse(parsed[table.key].to_numpy() == MISSING_HASH, plain(rows[table.key]), table.key, "a key")
-        return parsed.append_column(_RAW_KEY, read_ids(plain(rows[table.key]), table.key, own.id_rules))
+        return parsed.append_column(_RAW_KEY, read_ids(plain(rows[table.key]), table.key, schema.id_rules))
 
-    missing = parse_rows(pa.table({name: pa.nulls(1, pa.string()) for name in own.inputs}), own)
-    rows = pa.concat_tables(read_files(paths, own, parse, findings))
+    missing = parse_rows(pa.table({name: pa.nulls(1, pa.string()) for name in schema.inputs}), schema)
+    rows = pa.concat_tables(read_files(paths, schema, parse, findings))
     keys = _as_spelled_in(np.unique(wanted), rows[table.key].to_numpy(), plain(rows[_RAW_KEY]))
     rows = pa.concat_tables([rows.drop_columns(_RAW_KEY), missing])
     order = keys.argsort(kind="stable")
     keys = keys[order]
     if len(repeats := np.flatnonzero(keys[1:] == keys[:-1])):
         first = repeats[order[repeats + 1].argmin()]
-        (earlier, _), (later, row) = map(partial(find_row, paths, own), order[first : first + 2].tolist())
+        (earlier, _), (later, row) = map(partial(find_row, paths, schema), order[first : first + 2].tolist())
         raise DataError(
             f"{later}: column {table.key!r} repeats the key {repr(row[table.key])[:60]} of {earlier}; "
             "a side table needs one row for each key"
@@ -145,20 +150,22 @@ def join(parsed: pa.Table, schema: Schema, side_rows: Mapping[str, SideRows]) ->
     """Add the side tables' values that `parsed` lacks."""
     if not schema.side_tables:
         return parsed
-    columns = dict(zip(parsed.column_names, parsed.columns, strict=True))
+    return pa.table(dict(sorted(join_columns(as_columns(parsed), schema, side_rows).items())))
+
+
+def join_columns(columns: Columns, schema: Schema, side_rows: Mapping[str, SideRows]) -> Columns:
+    """Cell by cell, so that a row's result does not depend on the columns that other rows bring."""
+    columns = dict(columns)
     for table in schema.side_tables:
         side = side_rows[table.name]
-        rows = side.find(np.asarray(columns[table.key]))
-        for name, own in side.columns.items():
-            columns[name] = (
-                filled(plain(columns[name]), own.take(rows)) if name in columns else own.take(rows)
-            )
-    return pa.table(dict(sorted(columns.items())))
-
-
-def filled(given: pa.Array, stored: pa.Array) -> pa.Array:
-    """Cell by cell, so that a row's result does not depend on the columns that other rows bring."""
-    return choose_rows(~_is_missing(given), given, stored)
+        rows = pa.array(side.find(columns[table.key]))
+        for name, stored in side.columns.items():
+            values = stored.take(rows)
+            if name in columns:
+                brought = columns[name] if isinstance(columns[name], pa.Array) else pa.array(columns[name])
+                values = choose_rows(~_is_missing(brought), brought, values)
+            columns[name] = as_column(values)
+    return columns
 
 
 def _is_missing(column: pa.Array) -> np.ndarray:
@@ -190,9 +197,9 @@ def check_values(joined: pa.Table, table: SideTable, side: SideRows) -> None:
     rows = side.find(sample[table.key].to_numpy())
     for name in table.columns:
         if name in side.columns:
-            given, stored = plain(sample[name]), side.columns[name].take(rows)
+            logged, stored = plain(sample[name]), side.columns[name].take(rows)
             known = np.flatnonzero(~_is_missing(stored))
-            differs = (hash_cells(given) != hash_cells(stored))[known]
+            differs = (hash_cells(logged) != hash_cells(stored))[known]
             if differs.sum() > _FEW_SHARE * len(known):
                 raise DataError(
                     f"column {name!r} is in the log and in the side table {table.name}, with other values in "
@@ -212,6 +219,8 @@ def join_in_pieces(
 
 def rows_at_once(schema: Schema, side_rows: Mapping[str, SideRows]) -> int:
     """A short key may bring a long vector or history. So many rows grow to a bounded size."""
-    joined = sum(own.nbytes // len(own) for side in side_rows.values() for own in side.columns.values())
+    joined = sum(
+        column.nbytes // len(column) for side in side_rows.values() for column in side.columns.values()
+    )
     histories = sum(history.length * (8 + 4 * len(history.extras)) for history in schema.histories)
     return _GROWN_BYTES // max(joined + histories, 1) + 1

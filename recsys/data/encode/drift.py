@@ -1,13 +1,15 @@
-"""Whether rows have more ids that a model has not learned than its training rows let one expect."""
+"""Signs that rows differ from the training rows: ids that are unknown, and numbers that are missing."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from recsys.data.features.lookups import Feature, HashedIds, TableLookup, Vocabulary
+from recsys.data.encode.lookups import Feature, HashedIds, TableLookup, Vocabulary
+from recsys.data.errors import DataError
 
 _CHANCE = 0.01  # That so many ids are unknown in rows like the training ones.
+_FEWEST_ROWS, _MOST_MISSING = 100, 0.9
 
 
 class UnknownIds:
@@ -64,3 +66,30 @@ class UnknownIds:
                 once = max(2 * len(table.keys) - counts[1], 0)
             self._shares[table.name] = float((rowless + once + 1) / (counts.sum() + 1))
         return self._shares[table.name]
+
+
+class MissingNumbers:
+    """Counts those of encoded rows, where a missing value is exactly 0, as when a job upstream has failed.
+
+    Args:
+        columns: The column behind each dense value.
+        required: Whether training always had that value.
+    """
+
+    def __init__(self, columns: Sequence[str], required: np.ndarray) -> None:
+        self._columns, self._required = columns, required
+        self._rows, self._zeros = 0, np.zeros(len(columns), np.int64)
+
+    def add(self, dense: np.ndarray) -> None:
+        self._rows += len(dense)
+        self._zeros += (dense == 0).sum(0)
+
+    def check(self, place: str = "", but: Collection[str] = ()) -> None:
+        if self._rows < _FEWEST_ROWS:
+            return
+        for at in np.flatnonzero(self._required & (self._zeros > _MOST_MISSING * self._rows)).tolist():
+            if self._columns[at] not in but:
+                raise DataError(
+                    f"{place}column {self._columns[at]!r} is empty in {self._zeros[at]:,} of {self._rows:,} "
+                    "rows, and never was in training; fill it in, or train with it in dataset.ignore"
+                )

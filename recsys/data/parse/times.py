@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from recsys.config.dataset import TIME_UNITS
 from recsys.data.arrays import null_where
 from recsys.data.errors import BadValueError, DataError
-from recsys.data.features.values import first_failure, read_ids, refuse
+from recsys.data.parse.values import first_failure, read_ids, refuse
 from recsys.data.schema import Schema
 
 SECOND = TIME_UNITS["s"]
@@ -227,11 +227,15 @@ def _refuse_dates_as_numbers(column: pa.Array, schema: Schema, fewest: int) -> N
     # Seconds up to 2030 are what they seem, though their first digits may be a year's.
     if len(digits) == 10 and digits < "19":
         return
-    patterns = [own for own in _DIGIT_FORMATS.get(len(digits), ()) if _is_date(digits, own)]
+    patterns = [pattern for pattern in _DIGIT_FORMATS.get(len(digits), ()) if _is_date(digits, pattern)]
     if patterns:
         spread = column.take(np.linspace(0, len(column) - 1, min(len(column), _SAMPLED_TIMES)).astype(int))
         text = read_ids(spread, str(schema.time)).unique()
-        patterns = [own for own in patterns if len(text) >= fewest and not _by_pattern(text, own).null_count]
+        patterns = [
+            pattern
+            for pattern in patterns
+            if len(text) >= fewest and not _by_pattern(text, pattern).null_count
+        ]
     if patterns:
         raise BadValueError(
             0,

@@ -1,0 +1,1 @@
+"""Columns that come from elsewhere: side tables, the time, and earlier rows."""

@@ -1,0 +1,1 @@
+"""Each column's role, from the settings and from samples of its values."""
