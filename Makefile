@@ -1,14 +1,29 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+LOWEST := .venv-lowest
+UV := VIRTUAL_ENV=$(LOWEST) $(LOWEST)/bin/uv
+PYTEST := pytest --numprocesses 2 --dist worksteal
+# The tests that need another framework, then those that lean most on a library's behaviour.
+LOWEST_TESTS := tests/layers/test_torchrec.py tests/optim/test_frameworks.py tests/test_jagged.py \
+	tests/test_benchmarks.py::test_fbgemm_and_torchrec_give_our_results tests/metrics \
+	tests/data tests/export tests/inference tests/serving tests/released tests/api/test_stored_files.py \
+	tests/api/test_mlflow.py tests/cli/test_seeing_a_run.py tests/models/test_storage.py \
+	tests/test_engine.py tests/test_storage.py tests/test_torch_private.py
 
-.PHONY: train test lint
+# Otherwise every process that a test starts would compile the sources that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: train test test-lowest lint
 
 train: $(INSTALLED)
 	$(BIN)/python scripts/train.py dataset=criteo_small $(ARGS)
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/$(PYTEST) $(ARGS)
+
+test-lowest: $(LOWEST)/installed
+	$(LOWEST)/bin/$(PYTEST) --require-packages $(LOWEST_TESTS) $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -19,4 +34,14 @@ lint: $(INSTALLED)
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable '.[dev]'
+	touch $@
+
+# Each declared dependency at its lowest version. TorchRec asks for FBGEMM's CUDA build, and gets the CPU's.
+$(LOWEST)/installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/pip install uv
+	$(UV) pip compile pyproject.toml --extra mlflow --extra onnx --extra serve \
+		--resolution lowest-direct --no-deps --no-annotate --output-file $(LOWEST)/pins.txt
+	echo fbgemm-gpu | $(UV) pip install --editable '.[dev]' --group frameworks \
+		--constraints $(LOWEST)/pins.txt --excludes -
 	touch $@

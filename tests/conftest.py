@@ -66,6 +66,17 @@ if HAS_TRITON and not HAS_GPU:
     _mend_the_interpreter()
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-packages", action="store_true", help="fail where a missing package would skip"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--require-packages"):
+        pytest.importorskip = import_module
+
+
 def pytest_collection_finish():
     gc.freeze()  # Every full collection would otherwise walk all that torch and the rest have imported.
     gc.set_threshold(20_000)

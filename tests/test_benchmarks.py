@@ -74,6 +74,15 @@ def test_every_case_runs_and_an_absent_peer_is_reported(monkeypatch, tmp_path, c
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_fbgemm_and_torchrec_give_our_results():
+    pytest.importorskip("torchrec")
+    workloads = {name: TINY[name] for name in ("kaggle", "ragged")}
+    rows = report(embedding.measure(workloads, list(embedding.CASES), ["recsys", "fbgemm", "torchrec"], CPU))
+    torch.distributed.destroy_process_group()
+    compared = {row["case"] for row in rows if row.get("error", 1) <= 2e-3}
+    assert compared == {"forward", "step", "step-fp16", "int8", "int4", "train"}
+
+
 def test_a_contender_that_disagrees_is_not_timed(monkeypatch):
     def wrong(job):
         entry = embedding.pytorch(job)

@@ -33,6 +33,12 @@ def test_public_names(module, names):
     assert sorted(import_module(module).__all__) == sorted(names.split())
 
 
+def test_the_tests_for_the_lowest_versions_exist():
+    paths = re.findall(r"tests/[\w/.]+", (ROOT / "Makefile").read_text())
+    assert paths
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
 def test_the_layers_need_neither_triton_nor_hydra_nor_datasets():
     program = (
         "import sys;"

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, pad
 from torchmetrics import Metric
-from torchmetrics.utilities import dim_zero_cat
 from torchmetrics.utilities.compute import auc
+from torchmetrics.utilities.data import dim_zero_cat
 
 from recsys.metrics.scores import Scores
 

@@ -155,7 +155,7 @@ BAD_INPUTS = [
 ]
 
 
-def test_every_exported_form_refuses_bad_ids_and_pools_weighted_and_empty_bags(tmp_path):
+def test_every_exported_form_refuses_bad_ids_and_pools_weighted_and_empty_bags(tmp_path, capfd):
     tables = EmbeddingBagCollection([TableSpec("a", num_embeddings=4, embedding_dim=2)])
     tables.load_state_dict({"a": torch.tensor([[1.0, 10], [2, 20], [4, 40], [8, 80]])})
     tables = QuantizedEmbeddingBagCollection.from_float(tables)
@@ -173,8 +173,11 @@ def test_every_exported_form_refuses_bad_ids_and_pools_weighted_and_empty_bags(t
             *(forms if rows == 4 else ()),
             lambda *own, rows=rows: compiled(*own, [tables.table("a")[:rows]]),
         ):
-            with pytest.raises(Exception, match=r"an id is out of its table|out of data bounds"):
+            with pytest.raises(Exception, match=r"out of|API call failed") as raised:
                 form(*inputs)
+            # In torch 2.11, a compiled package prints the reason and does not raise it.
+            reason = f"{raised.value} {capfd.readouterr().err}"
+            assert "an id is out of its table" in reason or "out of data bounds" in reason
     for form in (*forms, lambda *inputs: compiled(*inputs, [tables.table("a")])):
         for batch, expected in (
             (JaggedBatch.from_lists([[[0, 2]]], [[[0.5, 3]]]), [[12.5, 125]]),
