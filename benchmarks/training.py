@@ -37,11 +37,12 @@ from recsys.devices import choose_device
 from recsys.models import DLRM, ClickModel, DCNv2
 from recsys.models.description import ModelDescription
 from recsys.training.callbacks import Callbacks
-from recsys.training.loop import Schedule, StopRequest, Trainer
-from recsys.training.optimizers import Optimizers
+from recsys.training.loop import Trainer
+from recsys.training.optimizers import Optimizers, Schedule
 from recsys.training.progress import Progress
 from recsys.training.reporting.scalars import TensorBoardLog
 from recsys.training.step import TrainStep
+from recsys.training.stopping import StopRequest
 from recsys.training.world import ALONE, World
 
 NUM_DENSE = 13

@@ -15,7 +15,7 @@ def show(**fields: object) -> None:
         print(f"{name + ':':<12}" + text.replace("\n", "\n" + " " * 12), flush=True)
 
 
-def progress_bar(steps: Any = None, *, shown: bool = True, **options: Any) -> tqdm:
+def progress_bar(steps: Any = None, **options: Any) -> tqdm:
     """It shows in a terminal or a notebook, and stays out of log files."""
-    shown = shown and (sys.stderr.isatty() or "ipykernel" in sys.modules)
+    shown = sys.stderr.isatty() or "ipykernel" in sys.modules
     return tqdm(steps, leave=False, disable=not shown, **options)

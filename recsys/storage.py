@@ -73,8 +73,7 @@ def atomic_path(target: Path, *, update: bool = False) -> Iterator[Path]:
     """
     with _draft_of(target) as draft:
         yield draft
-        for path in (draft, *draft.rglob("*")):
-            _sync(path)
+        _sync_tree(draft)
         if update and target.is_dir():
             for name in list_files(draft):
                 inside(target, name).parent.mkdir(exist_ok=True)
@@ -83,21 +82,29 @@ def atomic_path(target: Path, *, update: bool = False) -> Iterator[Path]:
             draft.replace(target)
 
 
-def write_file(path: Path, write: Callable[[Path], object], *, replace: bool) -> Path:
-    """Have `write` create a file, which appears whole, and return its path.
+def write_output(path: Path, write: Callable[[Path], object], *, replace: bool) -> Path:
+    """Have `write` create a file or a folder, which appears whole, and return its path.
 
-    Without `replace` it takes the first free name of `path`, `STEM_2.SUFFIX` and so on.
+    With `replace` it takes the place of a file or of an empty folder. Without, it takes the first free name.
     """
     target = path.resolve() if replace else path
     with _draft_of(target) as draft:
         write(draft)
-        _sync(draft)
-        for name in () if replace else numbered(Path(path.stem)):
-            with suppress(FileExistsError):  # Creating it settles which of several writers gets the name.
-                (path := target.with_name(f"{name}{target.suffix}")).touch(exist_ok=False)
-                break
-        draft.replace(target if replace else path)
+        _sync_tree(draft)
+        if not replace:
+            path = target = claim_free_name(path, is_folder=draft.is_dir())
+        draft.replace(target)
     return path
+
+
+def claim_free_name(path: Path, *, is_folder: bool) -> Path:
+    """Create `path` empty, or if it is taken `STEM_2.SUFFIX` and so on. No two callers get the same one."""
+    for number in count(1):
+        name = path.with_stem(f"{path.stem}_{number}") if number > 1 else path
+        with suppress(FileExistsError):
+            (name.mkdir if is_folder else name.touch)(exist_ok=False)
+            break
+    return name
 
 
 @contextmanager
@@ -151,11 +158,6 @@ def _is_a_writers(folder: Path) -> bool:
     """Whether it is the hidden folder around a draft that has been begun."""
     names = (_WRITER_LOCK, folder.name[1:].rpartition("-")[0])
     return folder.name.startswith(".") and all(name and (folder / name).exists() for name in names)
-
-
-def numbered(path: Path) -> Iterator[Path]:
-    """Names to try until one is free: `path`, then `path_2` and so on."""
-    return (path.with_name(f"{path.name}_{number}") if number > 1 else path for number in count(1))
 
 
 def list_files(folder: Path) -> list[str]:
@@ -317,6 +319,11 @@ def _content_digest(manifest: Manifest) -> str:
     return hashlib.sha256(
         json.dumps({key: own for key, own in manifest.items() if key != "sha256"}).encode()
     ).hexdigest()
+
+
+def _sync_tree(root: Path) -> None:
+    for path in (root, *root.rglob("*")):
+        _sync(path)
 
 
 def _sync(path: Path) -> None:

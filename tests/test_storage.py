@@ -16,7 +16,7 @@ from recsys.storage import (
     remove_abandoned_drafts,
     remove_folder,
     temporary_folder,
-    write_file,
+    write_output,
 )
 
 BOX = Format("box", "box.json")
@@ -57,10 +57,10 @@ def test_a_killed_writer_s_draft_is_removed_and_a_live_one_s_is_not(tmp_path):
 def test_writers_that_replace_nothing_each_get_a_name(tmp_path):
     def slow(draft):
         draft.write_text("slow")
-        assert write_file(path, lambda own: own.write_text("quick"), replace=False) == path
+        assert write_output(path, lambda own: own.write_text("quick"), replace=False) == path
 
     path = tmp_path / "a.b.csv"
-    assert write_file(path, slow, replace=False) == tmp_path / "a.b_2.csv"
+    assert write_output(path, slow, replace=False) == tmp_path / "a.b_2.csv"
     assert {own.name: own.read_text() for own in tmp_path.iterdir()} == {
         "a.b.csv": "quick",
         "a.b_2.csv": "slow",

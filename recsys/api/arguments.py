@@ -1,7 +1,7 @@
 """From what a user asks for to a run's settings: `fit`'s arguments, and an earlier run's settings."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from os import PathLike
@@ -11,6 +11,7 @@ import torch
 
 from recsys.api.losses import name_loss
 from recsys.config.composing import Request, read_config
+from recsys.config.dataset import DatasetSettings
 from recsys.config.settings import CUSTOM, PRESET_GROUPS, TrainSettings
 from recsys.data import locate_rows
 from recsys.data.encode.stored import read_schema
@@ -42,16 +43,18 @@ def read_arguments(
     require("callbacks", callbacks, are_callbacks, "a list of instances of recsys.Callback")
     groups = {key: _as_group(settings.get(key, {})) for key in PRESET_GROUPS}
     dataset, model = groups["dataset"], groups["model"]
-    # Rows are written to the cache only once the settings are accepted. Until then their names stand in.
+    # Rows in memory are written to the cache only once the settings are accepted. Until then their names
+    # stand in for them.
     for argument, key, value in (
         ("rows", "path", rows),
         ("valid", "valid_path", valid),
         ("test", "test_path", test),
     ):
-        _give(dataset, key, None if value is None else argument, argument)
-    _give(dataset, "label", label, "label")
-    _give(dataset, "labels", labels, "labels")
-    frames, losses = _take_side_frames(dataset), _take_losses(settings)
+        _set_once(dataset, key, argument if _is_in_memory(value) else value, argument)
+    _set_once(dataset, "label", label, "label")
+    _set_once(dataset, "labels", labels, "labels")
+    frames = _take_objects(dataset, "side_tables", "path", _is_in_memory, lambda name, _: name)
+    losses = _take_objects(settings, "tasks", "loss", callable, lambda _, loss: name_loss(loss))
     if isinstance(model.get("name"), type):
         model["_target_"] = model.pop("name")
     if isinstance(tower := model.get("_target_"), type):
@@ -59,22 +62,30 @@ def read_arguments(
     if isinstance(settings.get("device"), torch.device):
         settings["device"] = str(settings["device"])
 
-    is_custom = {"label", "labels"} & dataset.keys() or not isinstance(rows, str | PathLike | None)
+    is_custom = {"label", "labels"} & dataset.keys() or _is_in_memory(rows)
     chosen = settings_of(Request.of(settings | groups, {"dataset": CUSTOM} if is_custom else {}))
-    locate = partial(locate_rows, cache_dir=chosen.dataset.cache_dir, unread=partial(_unread_columns, chosen))
-    paths: dict[str, Any] = {}
-    if any(part is not None for part in (rows, valid, test)):
-        given = chosen.dataset.path if rows is None else rows
-        paths = locate(given, valid=valid, test=test)
-        if not isinstance(given, str | PathLike):
-            # The export would tell from the training rows' path what the others' were relative to.
-            paths |= {key: os.path.abspath(path) for key, path in paths.items() if os.path.exists(path)}
-    tables = dict(chosen.dataset.side_tables)
-    for name, frame in frames.items():
-        unread = partial(_unread_columns, chosen, also=tables[name].ignore)
-        tables[name] = replace(tables[name], path=locate(frame, unread=unread)["path"])
-    chosen = replace(chosen, dataset=replace(chosen.dataset, side_tables=tables, **paths))
+    if frames or any(map(_is_in_memory, (rows, valid, test))):
+        chosen = replace(chosen, dataset=_cache_rows(chosen, rows, valid, test, frames))
     return chosen, UserCode(tower if isinstance(tower, type) else None, losses, callbacks)
+
+
+def _cache_rows(
+    settings: TrainSettings, rows: Any, valid: Any, test: Any, side_frames: Mapping[str, Any]
+) -> DatasetSettings:
+    """Write rows in memory to the cache, and return the settings that name those files."""
+    dataset = settings.dataset
+    locate = partial(locate_rows, cache_dir=dataset.cache_dir, unread=partial(_unread_columns, settings))
+    paths: dict[str, Any] = {}
+    if any(map(_is_in_memory, (rows, valid, test))):
+        paths = locate(dataset.path if rows is None else rows, valid=valid, test=test)
+    if _is_in_memory(rows):
+        # The export would tell from the training rows' path what the others' were relative to.
+        paths |= {key: os.path.abspath(path) for key, path in paths.items() if os.path.exists(path)}
+    tables = dict(dataset.side_tables)
+    for name, frame in side_frames.items():
+        unread = partial(_unread_columns, settings, also=tables[name].ignore)
+        tables[name] = replace(tables[name], path=locate(frame, unread=unread)["path"])
+    return replace(dataset, side_tables=tables, **paths)
 
 
 def settings_of(request: Request) -> TrainSettings:
@@ -118,27 +129,27 @@ def _as_group(value: Any) -> dict[str, Any]:
     return dict(value) if isinstance(value, Mapping) else {"name": value}
 
 
-def _take_side_frames(dataset: dict[str, Any]) -> dict[str, Any]:
-    """The side tables that are rows in memory. In `dataset` their names stand in for them."""
-    tables, frames = dataset.get("side_tables"), {}
-    for name, own in tables.items() if isinstance(tables, Mapping) else ():
-        if isinstance(own, Mapping) and not isinstance(own.get("path"), str | PathLike | None):
-            frames[name] = own["path"]
-            dataset["side_tables"] = {**dataset["side_tables"], name: {**own, "path": name}}
-    return frames
+def _is_in_memory(rows: object) -> bool:
+    return not isinstance(rows, str | PathLike | None)
 
 
-def _take_losses(settings: dict[str, Any]) -> dict[str, Loss]:
-    """The tasks' losses that are objects. In `settings` their names stand in for them."""
-    tasks, losses = settings.get("tasks"), {}
-    for label, own in tasks.items() if isinstance(tasks, Mapping) else ():
-        if isinstance(own, Mapping) and callable(own.get("loss")):
-            losses[str(label)] = own["loss"]
-            settings["tasks"] = {**settings["tasks"], label: {**own, "loss": name_loss(own["loss"])}}
-    return losses
+def _take_objects(
+    settings: dict[str, Any],
+    group: str,
+    key: str,
+    is_object: Callable[[Any], bool],
+    name_of: Callable[..., str],
+) -> dict[str, Any]:
+    """By NAME, the objects at `GROUP.NAME.KEY`. In `settings`, `name_of(NAME, object)` takes their place."""
+    entries, objects = settings.get(group), {}
+    for name, entry in entries.items() if isinstance(entries, Mapping) else ():
+        if isinstance(entry, Mapping) and is_object(entry.get(key)):
+            objects[str(name)] = entry[key]
+            settings[group] = {**settings[group], name: {**entry, key: name_of(name, entry[key])}}
+    return objects
 
 
-def _give(dataset: dict[str, Any], key: str, value: object, argument: str) -> None:
+def _set_once(dataset: dict[str, Any], key: str, value: object, argument: str) -> None:
     if value is not None:
         if dataset.get(key) is not None:
             raise ConfigError(f"give {argument} or dataset.{key}, not both")

@@ -9,16 +9,12 @@ from typing import Any, NamedTuple
 import torch
 
 from recsys.api.arguments import UserCode, read_arguments
-from recsys.api.building import (
-    build_step,
-    check_custom_tower,
-    check_padding,
-    check_speed_settings,
-    evaluation_batch_size,
-)
+from recsys.api.building import build_step, check_padding, check_speed_settings, evaluation_batch_size
+from recsys.api.describing import check_custom_tower
 from recsys.api.losses import find_losses
 from recsys.api.run import Run
 from recsys.api.starting import open_run, prepare_data
+from recsys.config.composing import leaves
 from recsys.config.settings import TrainerSettings, TrainSettings
 from recsys.data import DataWarning, Loader, PreparedData, Split
 from recsys.data.encode.growth import turnover
@@ -33,14 +29,15 @@ from recsys.training.callbacks import Callback, Callbacks
 from recsys.training.checkpoint.blocks import Block
 from recsys.training.checkpoint.grown import GrownCheckpoint
 from recsys.training.checkpoint.stored import Checkpoint, restore, restore_weights, write_checkpoint
-from recsys.training.loop import Schedule, StoppedError, StopRequest, Trainer
+from recsys.training.loop import Trainer
+from recsys.training.optimizers import Schedule
 from recsys.training.progress import Progress
 from recsys.training.reporting.console import Console
 from recsys.training.reporting.plots import write_summary_plot
 from recsys.training.reporting.scalars import TensorBoardLog
 from recsys.training.run_folder import RunFolder
 from recsys.training.step import TrainStep
-from recsys.training.stopping import EarlyStopping, is_finished
+from recsys.training.stopping import EarlyStopping, StoppedError, StopRequest, is_finished
 from recsys.training.warm_start import Start, choose_start
 from recsys.training.world import joined_world
 
@@ -86,7 +83,7 @@ class Trained(NamedTuple):
 def train(settings: TrainSettings, code: UserCode, *, verbose: bool) -> Trained:
     """Train, then test and save the model of the epoch that validates best. Every rank calls this."""
     device = choose_device(settings.device)
-    with _own_torch_state(device), joined_world(device) as world, ExitStack() as held:
+    with _isolated_torch_state(device), joined_world(device) as world, ExitStack() as held:
         check_custom_tower(settings.model, has_labels=bool(settings.dataset.labels))
         check_speed_settings(settings.trainer, device, world)
         with world.together():
@@ -102,7 +99,7 @@ def train(settings: TrainSettings, code: UserCode, *, verbose: bool) -> Trained:
         for needed in start.checkpoints():
             needed.verify(world)
         # They are given once, by rank 0, and under the lines that begin the run.
-        with warnings.catch_warnings(record=True) as doubts:
+        with warnings.catch_warnings(record=True) as data_warnings:
             data = prepare_data(settings, start, world)
         step, description = build_step(settings, data, device, world, losses)
         held.callback(step.drop_graphs)
@@ -126,8 +123,8 @@ def train(settings: TrainSettings, code: UserCode, *, verbose: bool) -> Trained:
                 resumed=settings.resume is not None,
                 wants_cache=bool(settings.tables.cache_fraction),
             )
-        for doubt in doubts if world.is_first else ():
-            warnings.warn(doubt.message, stacklevel=3)
+        for warning in data_warnings if world.is_first else ():
+            warnings.warn(warning.message, stacklevel=3)
         if data.notice is not None and not verbose:
             warnings.warn(data.notice, DataWarning, stacklevel=3)
         with world.together():
@@ -172,7 +169,8 @@ class _Job:
             return [board]
         from recsys.training.reporting.tracking import MLflowLog
 
-        tracked = MLflowLog(self.run, self.progress, self.settings, **names)
+        parameters = {".".join(key): value for key, value in leaves(asdict(self.settings))}
+        tracked = MLflowLog(self.run, self.progress, parameters, **names)
         return [board, held.enter_context(tracked.opened())]
 
     def train_epochs(self, start: Start, stop: StopRequest, callbacks: Callbacks) -> Trainer:
@@ -253,7 +251,7 @@ class _Job:
 
 
 @contextmanager
-def _own_torch_state(device: torch.device) -> Iterator[None]:
+def _isolated_torch_state(device: torch.device) -> Iterator[None]:
     """The caller's random numbers, current GPU and modes neither reach the run nor are changed by it."""
     gpus = [device] if device.type == "cuda" else []
     with (

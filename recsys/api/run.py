@@ -1,31 +1,24 @@
 """A finished run, and what can be done with it."""
 
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
-from functools import partial
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 
+from recsys.api.exporting import export
 from recsys.config.commands import ExportSettings
-from recsys.config.composing import BEFORE_THE_KEY, as_literal, instantiate, read_config
-from recsys.config.dataset import DatasetSettings
-from recsys.config.settings import AUTO
-from recsys.data import DataError, DataWarning, FeatureEncoder, PreparedData, prepare
+from recsys.config.composing import as_literal, instantiate
+from recsys.data import DataWarning
 from recsys.devices import Device
 from recsys.errors import ConfigError, require
-from recsys.export.artifact import export_model
 from recsys.inference import Predictor, load
 from recsys.inference.importance import permutation_importance
-from recsys.inference.loading import open_model
 from recsys.models.description import name_tower
-from recsys.models.stored import MODEL, SYNTHETIC, SYNTHETIC_NOTICE
-from recsys.storage import numbered, write_file
+from recsys.models.stored import SYNTHETIC, SYNTHETIC_NOTICE
+from recsys.storage import write_output
 from recsys.training.reporting.plots import check_chart, write_importance
 from recsys.training.run_folder import DEFAULT_PARENT, RunFolder
 
@@ -128,10 +121,10 @@ def evaluate(
 def draw_importance(
     predictor: Predictor, importance: Mapping[str, Mapping[str, float]], path: Path, *, replace: bool
 ) -> Path:
-    """Returns the chart's path. Without `replace` that is numbered, if `path` is taken."""
+    """Returns the chart's path. Without `replace` that is if `path` is taken."""
     regressions = [str(task.label) for task in predictor.model.tasks.members if task.is_regression]
     note = SYNTHETIC_NOTICE if predictor.synthetic_mark else ""
-    return write_file(
+    return write_output(
         path, lambda draft: write_importance(draft, importance, regressions, note), replace=replace
     )
 
@@ -150,56 +143,3 @@ def finished_run(path: Path) -> RunFolder:
         raise ConfigError(f"the run {str(path)!r} has not finished: it lacks metrics.json or model/")
     cause = "is not a run's folder" if path.exists() else "does not exist"
     raise ConfigError(f"run {str(path)!r} {cause}; give the folder that holds config.yaml and model/")
-
-
-def export(run: RunFolder, settings: ExportSettings) -> tuple[Path, dict[str, Any]]:
-    """The artifact's folder, and its report."""
-    recorded = run.read_metrics()
-    with _export_folder(run, settings) as target:
-        find_rows = partial(_find_rows, run, recorded["data_source"])
-        model, description, encoder, _ = open_model(run.model, MODEL)
-        return target, export_model(model, description, encoder, target, settings, recorded, find_rows)
-
-
-@contextmanager
-def _export_folder(run: RunFolder, settings: ExportSettings) -> Iterator[Path]:
-    if settings.output_dir is None:
-        name = "export_auto" if settings.bits == AUTO else f"export_{settings.bits}bit"
-        # Exports that begin at once would choose the same name.
-        with FileLock(run.path / f".{name}.lock"):
-            yield next(path for path in numbered(run.path / name) if not path.exists())
-        return
-    path = Path(settings.output_dir).expanduser()
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise ConfigError(
-            f"output_dir {str(path)!r} exists and is not an empty folder; an export never overwrites "
-            "anything, so name a new folder or leave output_dir out"
-        )
-    # The finished folder is renamed into place, which needs a real name rather than "." or a link.
-    yield path.resolve() if path.exists() else path
-
-
-def _find_rows(run: RunFolder, source: str, encoder: FeatureEncoder, add_counts: bool) -> PreparedData:
-    try:
-        stored = BEFORE_THE_KEY["dataset"] | read_config(run.config)["dataset"]
-        dataset = instantiate(DatasetSettings, as_literal(stored))
-    except (ValueError, TypeError, KeyError) as error:
-        raise DataError(f"cannot read the dataset's settings from {run.config}: {error}") from error
-    # The same kind of rows as then, whether or not the download works today.
-    changes: dict[str, Any] = {"name": "synthetic"} if source == SYNTHETIC else {"allow_synthetic": False}
-    # The source is the absolute form of the path, so it tells what relative paths were relative to.
-    if dataset.path is not None and source.endswith(suffix := f"/{Path(dataset.path)}"):
-        origin = Path(source.removesuffix(suffix) or "/")
-        paths = {key: path for key, path in vars(dataset).items() if key.endswith("path") and path}
-        changes |= {key: str(origin / Path(path).expanduser()) for key, path in paths.items()}
-        changes["side_tables"] = {
-            name: replace(own, path=str(origin / Path(str(own.path)).expanduser()))
-            for name, own in dataset.side_tables.items()
-        }
-    if add_counts:  # That would read them anew, and the model has its own copy.
-        changes["side_tables"] = {}
-    # Training has said all there is to say of these rows.
-    with warnings.catch_warnings(action="ignore", category=DataWarning):
-        # Only a run of the first release may not have counted its rows. One that grew must not grow again.
-        add_counts = add_counts and not (dataset.grow or len(encoder.seen_rows.keys))
-        return prepare(replace(dataset, **changes), encoder=encoder, add_counts=add_counts)

@@ -13,7 +13,8 @@ def main() -> None:
 
 
 def _export(values: Values) -> None:
-    from recsys.api.run import export, finished_run
+    from recsys.api.exporting import export
+    from recsys.api.run import finished_run
 
     settings = instantiate(ExportSettings, values)
     path, report = export(finished_run(named_or_latest(settings.run, "Run")), settings)

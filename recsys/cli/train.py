@@ -23,7 +23,7 @@ def _train(values: Values) -> None:
     from recsys.api.arguments import UserCode, settings_of
     from recsys.api.fitting import train
     from recsys.data import DataWarning
-    from recsys.training.loop import StoppedError
+    from recsys.training.stopping import StoppedError
 
     # Doubts about the columns belong with the table of them.
     usual = warnings.showwarning

@@ -55,7 +55,7 @@ FIXED_BY_INIT = (
 FREE_ON_INIT = ("model.dropout", "tables.*sharding", "tables.cache_fraction", "tables.*scale_grad_by_freq")
 _UNVALIDATED_EPOCHS = 2
 # What runs did before these keys existed, where that is not today's default.
-BEFORE_THE_KEY: Values = {"trainer": {"patience": None, "decay_fraction": 0.0}, "dataset": {"grow": False}}
+_BEFORE_THE_KEY: Values = {"trainer": {"patience": None, "decay_fraction": 0.0}, "dataset": {"grow": False}}
 
 
 def instantiate(schema: type[Settings], values: Values) -> Settings:
@@ -262,7 +262,7 @@ class Request:
         return {key: self.fresh.get(key) for key in keys}
 
     def _over(self, stored: dict[str, Any], replaced: Values) -> Values:
-        values = _as_values(stored)
+        values = upgraded(stored)
         for group, name in self.presets.items():
             # Naming the kind that a run already has, such as optimizer=adam, does not reset its other keys.
             if values[group]["name"] != name:
@@ -302,15 +302,16 @@ def _preset(group: str, name: object) -> Values:
     return values if group in values else {group: values}  # The first is Hydra's `@package _global_`.
 
 
-def _as_values(stored: dict[str, Any]) -> Values:
-    return merged(BEFORE_THE_KEY, as_literal(stored))
+def upgraded(stored: dict[str, Any]) -> Values:
+    """A run's stored settings as today's values."""
+    return merged(_BEFORE_THE_KEY, as_literal(stored))
 
 
 def _changes(
     stored: dict[str, Any], settings: TrainSettings, *, fixed: tuple[str, ...], free: tuple[str, ...]
 ) -> str:
     usual = {("tasks", key): value for key, value in defaults_of(TaskSettings).items()}
-    before = usual | dict(leaves(asdict(instantiate(TrainSettings, _as_values(stored)))))
+    before = usual | dict(leaves(asdict(instantiate(TrainSettings, upgraded(stored)))))
     now = usual | dict(leaves(asdict(settings)))
 
     def matches(key: tuple[str, ...], patterns: tuple[str, ...]) -> bool:

@@ -28,7 +28,7 @@ TOWER_KEYS = {
 TABLE_DTYPES = ("float32", "float16", "bfloat16", "float64")
 SHARDINGS = (AUTO, "table", "replicated", "row", "interleaved", "column")
 TASK_KINDS = ("binary", "soft", "regression", "log_regression")
-# The figures that `trainer.select_by` can name, by the kind of task.
+# The metrics that `trainer.select_by` can name, by the kind of task.
 _SELECTABLE = dict.fromkeys(("binary", "soft"), ("auc", "gauc", "ndcg", "pr_auc", "logloss")) | {
     "regression": ("rmse",),
     "log_regression": ("rmsle",),
@@ -211,7 +211,7 @@ class TrainerSettings:
     compile: bool | None = None
     #: Replay the step as a CUDA graph. With `null`, a GPU does so for a run of 200 steps or more.
     cuda_graph: bool | None = None
-    #: The score that picks the best epoch: `SCORE`, `LABEL.SCORE` or `mean`. With `null` it is the first
+    #: The score that picks the best epoch: `METRIC`, `LABEL.METRIC` or `mean`. With `null` it is the first
     #: label's AUC, or its error if it has no AUC.
     select_by: str | None = None
     #: Log the run to MLflow too. It needs the extra `mlflow`.
@@ -305,13 +305,14 @@ class TrainSettings:
         return {label: task.kind for label, task in self.tasks.items() if label in self.dataset.labels}
 
     @property
-    def has_custom_loss(self) -> bool:
-        return any(task.loss is not None for task in self.tasks.values())
+    def labels(self) -> list[str]:
+        """One label is a list of one. It is "" where the data set or an earlier run supplies the name."""
+        return list(self.dataset.labels) or [self.dataset.label or ""]
 
     @property
     def is_log_loss(self) -> bool:
         """Whether the training loss is one label's log loss, and so can be held against validation's."""
-        return not (self.dataset.labels or self.has_custom_loss)
+        return not (self.dataset.labels or self.task(self.labels[0]).loss is not None)
 
     def task(self, label: str) -> TaskSettings:
         return self.tasks.get(label, TaskSettings())
@@ -326,24 +327,18 @@ class TrainSettings:
             require(
                 f"tasks.{label}.weight", task.weight, 0 <= task.weight < math.inf, "finite and at least 0"
             )
-        if labels and not any(self.task(label).weight for label in labels):
+        if not any(self.task(label).weight for label in self.labels):
             raise ConfigError("at least one of tasks must have a weight above 0")
-        if labels and self.dataset.negative_rate != 1 and self.task(labels[0]).kind != "binary":
+        if self.dataset.negative_rate != 1 and self.task(self.labels[0]).kind != "binary":
             raise ConfigError(
                 f"dataset.negative_rate is that of the first label, so {labels[0]} must be binary"
             )
 
     def _check_selection(self, select_by: str) -> None:
-        label, _, figure = select_by.rpartition(".")
-        labels = self.dataset.labels or [self.dataset.label or ""]
-        require(
-            "trainer.select_by",
-            select_by,
-            label in ("", *labels),
-            "mean, FIGURE or LABEL.FIGURE",
-        )
-        require_choice("trainer.select_by", figure, _SELECTABLE[self.task(label or labels[0]).kind])
-        if figure in ("gauc", "ndcg") and self.dataset.group is None:
+        label, _, metric = select_by.rpartition(".")
+        require("trainer.select_by", select_by, label in ("", *self.labels), "mean, METRIC or LABEL.METRIC")
+        require_choice("trainer.select_by", metric, _SELECTABLE[self.task(label or self.labels[0]).kind])
+        if metric in ("gauc", "ndcg") and self.dataset.group is None:
             raise ConfigError(f"trainer.select_by={select_by} needs dataset.group, such as the user's column")
 
 

@@ -18,7 +18,7 @@ from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollectio
 from recsys.models import ClickModel
 from recsys.models.description import ModelDescription
 from recsys.models.stored import ARTIFACT, PROGRAM_FILE, WEIGHTS_FILE, write_model
-from recsys.storage import atomic_path, list_files, write_json
+from recsys.storage import list_files, write_json, write_output
 
 REPORT_FILE = "report.json"
 _REPORTED_SETTINGS = ("bits", "max_auc_drop", "search_range", "prune_below")
@@ -33,10 +33,11 @@ def export_model(
     settings: ExportSettings,
     recorded: Mapping[str, Any],
     find_rows: Callable[[FeatureEncoder, bool], PreparedData],
-) -> dict[str, Any]:
-    """Create `target` from a run's model, whole or not at all, and return its report.
+) -> tuple[Path, dict[str, Any]]:
+    """Write an artifact, whole or not at all. Returns its folder and its report.
 
     Args:
+        target: Its folder, which is numbered if it is taken and the settings have no `output_dir`.
         recorded: The run's metrics.
         find_rows: `prepare` of the run's rows, with an encoder and `add_counts`. It may raise `DataError`.
     """
@@ -78,7 +79,18 @@ def export_model(
     if scorer is not None and settings.bits != AUTO:
         scorer.check_budget(tables)
 
-    with atomic_path(target) as draft:
+    report = {
+        "data_source": source,
+        "settings": {key: getattr(settings, key) for key in _REPORTED_SETTINGS},
+        "artifact_bytes": None,
+        "table_bytes": {"before": _bytes(model.tables), "after": _bytes(tables)},
+        "valid": scorer and scorer.compare(tables, "valid"),
+        "test": scorer and scorer.compare(tables, "test"),
+        "not_scored": not_scored,
+        "tables": {name: _report_table(model.tables, tables, name) for name in bits},
+    }
+
+    def write(draft: Path) -> None:
         draft.mkdir()
         quantized, packed = ClickModel(tables, model.tower, model.tasks), tables.state_dict(prefix="tables.")
         program = save_program(quantized, description.num_dense, draft / PROGRAM_FILE)
@@ -93,18 +105,10 @@ def export_model(
         write_model(
             draft, ARTIFACT, quantized.state_dict(), description, save_after_the_weights, source, **more
         )
-        report = {
-            "data_source": source,
-            "settings": {key: getattr(settings, key) for key in _REPORTED_SETTINGS},
-            "artifact_bytes": sum((draft / name).stat().st_size for name in list_files(draft)),
-            "table_bytes": {"before": _bytes(model.tables), "after": _bytes(tables)},
-            "valid": scorer and scorer.compare(tables, "valid"),
-            "test": scorer and scorer.compare(tables, "test"),
-            "not_scored": not_scored,
-            "tables": {name: _report_table(model.tables, tables, name) for name in bits},
-        }
+        report["artifact_bytes"] = sum((draft / name).stat().st_size for name in list_files(draft))
         write_json(draft / REPORT_FILE, report)
-    return report
+
+    return write_output(target, write, replace=settings.output_dir is not None), report
 
 
 def _bytes(tables: torch.nn.Module) -> int:

@@ -14,8 +14,7 @@ from torch.nn.functional import pad
 from recsys.errors import ConfigError
 from recsys.layers import Embeddings, JaggedVectors, QuantizedEmbeddingBagCollection
 from recsys.models import ClickModel
-from recsys.models.input_block import core_of
-from recsys.models.towers import ARCHITECTURES
+from recsys.models.input_block import core_of, is_built_in
 from recsys.ops.embedding.packing import code_bytes, row_bytes
 from recsys.tables import TableSpec
 from recsys.torch_private import assert_in_graph
@@ -189,7 +188,7 @@ def save_program(model: ClickModel, num_dense: int, path: Path) -> ExportedProgr
             dynamic_shapes=({0: batch}, {0: num_ids}, {1: batch}, {0: num_ids}, rows),
         )
     except RuntimeError as error:
-        if type(core_of(model.tower)) in ARCHITECTURES.values():
+        if is_built_in(model.tower):
             raise
         name, cause = type(core_of(model.tower)).__name__, str(error).partition("\n")[0]
         raise ConfigError(f"torch.export cannot trace the tower {name}: {cause}") from error

@@ -188,7 +188,7 @@ class Scorer:
                 )
             self._batches[name] = _sample(split, settings.max_rows)
             self.before[name] = now = self.scores(model.tables, name)
-            (_, found), (error, known) = now.figure(then.error), then.figure(then.error)
+            (_, found), (error, known) = now.metric(then.error), then.metric(then.error)
             if (
                 len(split) <= settings.max_rows
                 and error
@@ -223,7 +223,7 @@ class Scorer:
         exact = self._logits(tables, probe)
 
         def auc_drop(bits: Bits) -> float:
-            return before.worst_loss(self.scores(candidates.build(bits), "valid", grouped=False))
+            return before.largest_drop(self.scores(candidates.build(bits), "valid", grouped=False))
 
         def disturbance(bits: Bits) -> float:
             return float((self._logits(candidates.build(bits), probe) - exact).square().mean())
@@ -239,7 +239,7 @@ class Scorer:
         if split is None or _why_no_auc(self.before[split]):
             cause = "the run had none" if split is None else _why_no_auc(self.before[split])
             raise ConfigError(f"max_auc_drop needs an AUC on held-out rows, but {cause}; leave it out")
-        drop = self.before[split].worst_loss(self.scores(tables, split, grouped=False))
+        drop = self.before[split].largest_drop(self.scores(tables, split, grouped=False))
         if not drop <= budget:
             title = "validation" if split == "valid" else split
             raise ConfigError(

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from recsys.data import Batch, read_batches
 from recsys.display import progress_bar
 from recsys.inference.predictor import Predictor
-from recsys.metrics import Scores
+from recsys.metrics.scores import Scores, TaskScores
 
 MOST_ROWS = 200_000
 _BATCH_ROWS = 8192
@@ -40,14 +40,10 @@ def permutation_importance(
             metrics.update(predictor.run(batch), batch)
         return metrics.compute()
 
-    def by_label(scores: Scores) -> Mapping[str, Any]:
-        return scores.tasks or {predictor.encoder.schema.label: scores}
-
-    whole, found = by_label(score()), {}
+    labels, unshuffled, found = predictor.encoder.schema.targets, score().per_task, {}
     for name, parts in progress_bar(predictor.encoder.sources.items(), desc="Shuffling features", delay=2):
-        found[name] = {
-            label: whole[label].advantage_over(own) for label, own in by_label(score(*parts)).items()
-        }
+        drops = map(TaskScores.advantage_over, unshuffled, score(*parts).per_task)
+        found[name] = dict(zip(labels, drops, strict=True))
     return dict(sorted(found.items(), key=lambda item: -next(iter(item[1].values()))))
 
 
@@ -69,18 +65,18 @@ class _Rows:
     def take(self, rows: Tensor, others: Tensor, dense: Sequence[str], sparse: Sequence[str]) -> Batch:
         """`rows`, but with these dense and sparse features of `others`."""
 
-        def origins(keys: Sequence[str] | None, swapped: Sequence[str]) -> Tensor:
+        def source_rows(keys: Sequence[str] | None, swapped: Sequence[str]) -> Tensor:
             return torch.where(
                 torch.tensor([key in swapped for key in keys or ()], dtype=torch.bool)[:, None], others, rows
             )
 
-        first, bags = self._first, origins(self._first.sparse.keys, sparse)
+        first, bags = self._first, source_rows(self._first.sparse.keys, sparse)
         lengths, starts = (part.gather(1, bags).flatten() for part in (self._lengths, self._starts))
         offsets = pad(lengths.cumsum(0), (1, 0))
         places = torch.arange(int(offsets[-1])) + (starts - offsets[:-1]).repeat_interleave(lengths)
         ids: Any = {name: own[places] for name, own in self._ids.items()}
         parts: Any = {name: own[rows] for name, own in self._parts.items()}
-        parts["dense"] = self._parts["dense"].gather(0, origins(first.dense_keys, dense).T)
+        parts["dense"] = self._parts["dense"].gather(0, source_rows(first.dense_keys, dense).T)
         sparse_part = replace(first.sparse, offsets=offsets.to(ids["values"].dtype), **ids)
         return replace(first, sparse=sparse_part, groups=None, **parts)
 

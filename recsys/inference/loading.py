@@ -40,12 +40,10 @@ def open_model(folder: Path, kind: Format) -> StoredModel:
     spread = model.tower.spread_names if isinstance(model.tower, NamedTower) else list
     expected = [(table.name, table.num_embeddings, spread(table.features)) for table in encoder.tables]
     found = [(table.name, table.num_embeddings, list(table.features)) for table in description.tables]
-    labels = tuple(model.tasks.labels) if model.tasks.named else ()
-    if (
-        found != expected
-        or description.label not in (None, encoder.schema.label)
-        or labels != encoder.schema.labels
-    ):
+    schema, labels = encoder.schema, [task.label for task in model.tasks.members]
+    # The first release stored no label with the model.
+    same_labels = labels in ([None], list(schema.targets)) and model.tasks.named == bool(schema.labels)
+    if found != expected or not same_labels:
         raise StorageError(f"{folder / ENCODER_FOLDER} is not the encoder of {folder / kind.manifest}")
     stored = StoredModel(model, description, encoder, kind.read(folder).get("data_source"))
     return _with_vocabularies(*stored) if any(spec.raw_ids for spec in description.tables) else stored

@@ -20,16 +20,12 @@ from recsys.data.errors import BadValueError, warn
 from recsys.data.parse.values import read_ids
 from recsys.data.schema import listed
 from recsys.data.sources.memory import as_tables, is_path
-from recsys.devices import Device, choose_device, plain_modes
+from recsys.devices import Device, choose_device
 from recsys.inference.loading import find_model, open_model
 from recsys.inference.request_graphs import BATCH_SIZES
-from recsys.inference.scoring import RequestScorer
+from recsys.inference.scoring import RequestScorer, run_batch
 from recsys.models import ClickModel
-from recsys.models.stored import (
-    SYNTHETIC,
-    SYNTHETIC_NOTICE,
-    copy_to,
-)
+from recsys.models.stored import SYNTHETIC, SYNTHETIC_NOTICE, copy_to
 
 _REQUEST_ROWS = 8192
 
@@ -51,7 +47,7 @@ class Predictor:
         self, model: ClickModel, encoder: FeatureEncoder, device: torch.device, data_source: str | None = None
     ) -> None:
         self.model, self.encoder, self.device, self.data_source = model, encoder, device, data_source
-        self.names = model.tasks.labels if model.tasks.named else ["probability"]
+        self.names = model.tasks.output_names
         self.requests, self.score = RequestEncoder(encoder), RequestScorer(model, encoder.layout, device)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -97,9 +93,7 @@ class Predictor:
         missing.check(but=shared if predictions else ())
         for warning in self.encoder.unknown_ids.warnings(unknown).values():
             warn(warning)
-        return np.concatenate(
-            predictions or [np.empty((0, len(self.names)) if self.model.tasks.named else 0, "f4")]
-        )
+        return np.concatenate(predictions or [np.empty(self.model.tasks.shape(0), "f4")])
 
     __call__ = predict
 
@@ -171,14 +165,8 @@ class Predictor:
         for batch in read_batches(rows, self.encoder, labels=overlap is not None, form=form, overlap=overlap):
             yield self.run(batch), batch
 
-    @torch.no_grad()
-    @plain_modes()
     def run(self, batch: Batch) -> Tensor:
-        batch, tasks = batch.to(self.device), self.model.tasks
-        shape = (len(batch), len(tasks.members)) if tasks.named else (len(batch),)
-        outputs = self.model(batch.dense, batch.sparse).float().cpu().reshape(shape)
-        self.model.tables.check_ids()
-        return outputs
+        return run_batch(self.model, batch, self.device)
 
 
 def load(path: str | PathLike[str], *, device: Device = None) -> Predictor:

@@ -25,7 +25,7 @@ from recsys.display import progress_bar
 from recsys.errors import ConfigError, require
 from recsys.inference.predictor import Predictor
 from recsys.metrics import Scores
-from recsys.storage import conforming, write_file
+from recsys.storage import conforming, write_output
 
 DEFAULT_OUTPUT = Path("predictions.csv")
 # What a spreadsheet would run, even in quotes. Ids such as -7, +4930 and @name call nothing, and stay.
@@ -81,7 +81,7 @@ def write_predictions(
                 count += len(outputs)
                 bar.update(len(outputs))
 
-    path = write_file(path, write, replace=output is not None)
+    path = write_output(path, write, replace=output is not None)
     overlap.report()
     return path, count, metrics.compute() if metrics.rows else None
 

@@ -1,4 +1,8 @@
-"""From an encoded request to predictions, by the quickest way that the model and the device allow."""
+"""Running a model on encoded rows.
+
+A batch goes through the layers. So does a request, unless there is a quicker way to the same scores: a host
+lookup on the CPU, or a CUDA graph of the layers on a GPU.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,18 +14,28 @@ from torch import Tensor
 
 from recsys.data.encode.records import RecordLayout
 from recsys.data.encode.request import EncodedRequest
+from recsys.data import Batch
 from recsys.devices import plain_modes
 from recsys.inference.folding import FEWEST_ROWS, FoldedDLRM
-from recsys.inference.lookup import HostLookup
+from recsys.inference.host_lookup import HostLookup
 from recsys.inference.request_graphs import BATCH_SIZES, RequestGraphs
 from recsys.jagged import JaggedBatch
 from recsys.layers import EmbeddingBagCollection
 from recsys.models import DLRM, ClickModel
-from recsys.models.input_block import core_of
-from recsys.models.towers import ARCHITECTURES
+from recsys.models.input_block import is_built_in
 from recsys.ops.backends import backend_name
 
 _MOST_IDS = 2**18  # In one call of the model. A short request may repeat a long context in many rows.
+
+
+@torch.no_grad()
+@plain_modes()
+def run_batch(model: ClickModel, batch: Batch, device: torch.device) -> Tensor:
+    """The tower's outputs, on the CPU."""
+    batch = batch.to(device)
+    outputs = model(batch.dense, batch.sparse).float().cpu().reshape(model.tasks.shape(len(batch)))
+    model.tables.check_ids()
+    return outputs
 
 
 class RequestScorer:
@@ -44,9 +58,14 @@ class RequestScorer:
 
 def _can_replay(model: ClickModel, device: torch.device) -> bool:
     """The PyTorch backend and a cached table wait for the device, and a user's own tower may."""
-    tables, is_built_in = model.tables, type(core_of(model.tower)) in ARCHITECTURES.values()
+    tables = model.tables
     is_cached = isinstance(tables, EmbeddingBagCollection) and any(own.cache_rows for own in tables.specs)
-    return device.type == "cuda" and backend_name(device) == "triton" and is_built_in and not is_cached
+    return (
+        device.type == "cuda"
+        and backend_name(device) == "triton"
+        and is_built_in(model.tower)
+        and not is_cached
+    )
 
 
 def _on_the_host(
@@ -65,9 +84,10 @@ def _through_the_layers(model: ClickModel, device: torch.device, request: Encode
     ids, lengths, weights = request.repeated()
     scales = None if weights is None else torch.from_numpy(weights)
     sparse = JaggedBatch.from_lengths(torch.from_numpy(ids), torch.from_numpy(lengths), scales)
-    return _predict(model, model(torch.from_numpy(request.dense).to(device), sparse.to(device))).cpu().numpy()
+    return model.tasks.predict(
+        run_batch(model, Batch(torch.from_numpy(request.dense), sparse), device)
+    ).numpy()
 
 
 def _predict(model: ClickModel, outputs: Tensor) -> Tensor:
-    tasks = model.tasks
-    return tasks.predict(outputs.float().reshape((-1, len(tasks.members)) if tasks.named else (-1,)))
+    return model.tasks.predict(outputs.float().reshape(model.tasks.shape(-1)))

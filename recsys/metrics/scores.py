@@ -1,4 +1,4 @@
-"""The figures of one split, as they are stored, compared and shown."""
+"""The scores of one split, as they are stored, compared and shown."""
 
 import math
 from dataclasses import asdict, dataclass, field
@@ -6,7 +6,7 @@ from typing import Any
 
 from recsys.config.settings import MEAN
 
-# What `trainer.select_by` and the picture can name, with its title and whether more is better.
+# What `trainer.select_by` and the plots can name, with its title and whether more is better.
 METRICS = {
     "auc": ("AUC", True),
     "gauc": ("GAUC", True),
@@ -46,12 +46,8 @@ class TaskScores:
 
     @property
     def error(self) -> str | None:
-        """The name of the figure that the task's loss lowers. None with no rows."""
+        """The name of the metric that the task's loss lowers. None with no rows."""
         return next((name for name in ("logloss", "rmse", "rmsle") if getattr(self, name) is not None), None)
-
-    @property
-    def headline(self) -> str | None:
-        return self.error if self.auc is None else "auc"
 
     def advantage_over(self, other: "TaskScores") -> float:
         """How much worse `other` is: in AUC, or without one in its error, as a share of this one."""
@@ -60,7 +56,7 @@ class TaskScores:
         return getattr(other, self.error) / (getattr(self, self.error) or 1e-30) - 1
 
     def as_dict(self) -> dict[str, Any]:
-        """Without the figures of other kinds of task, or of groups where there are none."""
+        """Without the metrics of other kinds of task, or of groups where there are none."""
         absent = {name for name in ("rmse", "rmsle") if getattr(self, name) is None}
         absent |= {"tasks", *(("gauc", "ndcg", "groups") if self.groups is None else ())}
         return {name: value for name, value in asdict(self).items() if name not in absent}
@@ -80,36 +76,39 @@ class Scores(TaskScores):
     tasks: dict[str, TaskScores] = field(default_factory=dict)
 
     @property
-    def is_finite(self) -> bool:
-        errors = (getattr(own, own.error) for own in (self, *self.tasks.values()) if own.error)
-        return all(map(math.isfinite, errors))
+    def per_task(self) -> list[TaskScores]:
+        """One label is a list of one."""
+        return list(self.tasks.values()) or [self]
 
-    def figure(self, select_by: str | None = None) -> tuple[str | None, float | None]:
-        """The name and value of `FIGURE` or `LABEL.FIGURE`. By default AUC, or without one the error."""
+    @property
+    def is_finite(self) -> bool:
+        return all(math.isfinite(getattr(task, task.error)) for task in self.per_task if task.error)
+
+    def metric(self, select_by: str | None = None) -> tuple[str | None, float | None]:
+        """The name and value of `METRIC` or `LABEL.METRIC`. By default AUC, or without one the error."""
         label, _, name = (select_by or "").rpartition(".")
         own = self.tasks.get(label, self)
-        chosen = name or own.headline
+        chosen = name or (own.error if own.auc is None else "auc")
         return chosen, None if chosen is None else getattr(own, chosen)
 
     def selection_score(self, select_by: str | None = None) -> float:
-        """Orders models scored on the same rows, the best highest. NaN if the figure is undefined."""
+        """Orders models scored on the same rows, the best highest. NaN if the metric is undefined."""
         if select_by == MEAN:
             # The error's logarithm, so that a share of it counts as that much AUC, as in `advantage_over`.
-            merits = [
+            values = [
                 -math.log(getattr(own, own.error) or 1e-30) if own.auc is None else own.auc
-                for own in self.tasks.values() or [self]
+                for own in self.per_task
                 if own.error
             ]
-            return sum(merits) / len(merits) if merits else math.nan
-        name, value = self.figure(select_by)
+            return sum(values) / len(values) if values else math.nan
+        name, value = self.metric(select_by)
         if name is None or value is None:
             return math.nan
         return value if METRICS[name][1] else -value
 
-    def worst_loss(self, other: "Scores") -> float:
+    def largest_drop(self, other: "Scores") -> float:
         """The largest `advantage_over` of any task."""
-        pairs = zip(self.tasks.values(), other.tasks.values(), strict=True)
-        return max((own.advantage_over(theirs) for own, theirs in pairs), default=self.advantage_over(other))
+        return max(map(TaskScores.advantage_over, self.per_task, other.per_task))
 
     def as_dict(self) -> dict[str, Any]:
         tasks = {label: own.as_dict() for label, own in self.tasks.items()}

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pkgutil import resolve_name
 from typing import Any, Self
@@ -29,7 +29,6 @@ _FIELDS = Fields(
     table_dtype="float32",
     target=None,
     features=None,
-    label=None,
     probe=None,
     tasks=(),
     attended=(),
@@ -60,8 +59,6 @@ class ModelDescription:
         architecture: A key of `ARCHITECTURES`, or `CUSTOM` for the class that `target` names.
         options: The tower's arguments, apart from the features.
         features: For a `NamedTower`, the fields of its `Features`.
-        label: `dataset.label`, or None with `dataset.labels`.
-        tasks: One for each of those. Earlier files have none, which stands for a binary one.
         attended: The lists that reach the tower through attention. With their extras they are unpooled.
         probe: For a user's own tower, `outputs_of` it once trained. They tell if its class has changed.
     """
@@ -73,19 +70,16 @@ class ModelDescription:
     table_dtype: str = "float32"
     target: str | None = None
     features: Mapping[str, Any] | None = None
-    label: str | None = None
     probe: list[float] | None = None
-    tasks: tuple[Task, ...] = ()
+    tasks: Tasks = field(default_factory=Tasks)
     attended: tuple[Attended, ...] = ()
 
     def __post_init__(self) -> None:
-        for field, known in (("architecture", (*ARCHITECTURES, CUSTOM)), ("table_dtype", TABLE_DTYPES)):
-            if getattr(self, field) not in known:
-                raise ValueError(f"{field} must be one of {', '.join(known)}, got {getattr(self, field)!r}")
-        if self.probe is not None and len(conforming(list[float], self.probe)) != 2 * (len(self.tasks) or 1):
+        for key, known in (("architecture", (*ARCHITECTURES, CUSTOM)), ("table_dtype", TABLE_DTYPES)):
+            if getattr(self, key) not in known:
+                raise ValueError(f"{key} must be one of {', '.join(known)}, got {getattr(self, key)!r}")
+        if self.probe is not None and len(conforming(list[float], self.probe)) != 2 * len(self.tasks.members):
             raise ValueError("probe must be two numbers for each task")
-        if self.label is not None and [task.label for task in self.tasks] not in ([], [self.label]):
-            raise ValueError(f"the one task must be that of the label {self.label!r}")
         listed = {name for own in self.attended for name in (own.name, *own.extras)}
         if listed != {name for table in self.tables for name in table.unpooled}:
             raise ValueError("the unpooled features must be the attended lists and their extras")
@@ -96,19 +90,25 @@ class ModelDescription:
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Self:
-        tables = tuple(TableSpec(**_TABLE_FIELDS.read(table)) for table in stored["tables"])
-        tasks = tuple(Task(**_TASK_FIELDS.read(task)) for task in stored.get("tasks", ()))
-        attended = tuple(Attended(**_LIST_FIELDS.read(own)) for own in stored.get("attended", ()))
-        return cls(**_FIELDS.read({**stored, "tables": tables, "tasks": tasks, "attended": attended}))
+        values = _FIELDS.read({key: value for key, value in stored.items() if key != "label"})
+        values["tables"] = tuple(TableSpec(**_TABLE_FIELDS.read(table)) for table in values["tables"])
+        values["attended"] = tuple(Attended(**_LIST_FIELDS.read(entry)) for entry in values["attended"])
+        # `label` is null with `dataset.labels`. The first release stored no task, which means a binary one.
+        label = stored.get("label")
+        members = tuple(Task(**_TASK_FIELDS.read(task)) for task in values["tasks"]) or (Task(label),)
+        named = label is None and members[0].label is not None
+        if not named and [task.label for task in members] != [label]:
+            raise ValueError(f"the one task must be that of the label {label!r}")
+        values["tasks"] = Tasks(members, named)
+        return cls(**values)
 
     def as_stored(self) -> dict[str, Any]:
-        lists = {"tables": _TABLE_FIELDS, "tasks": _TASK_FIELDS, "attended": _LIST_FIELDS}
         return _FIELDS.of(self) | {
-            name: list(map(own.of, getattr(self, name))) for name, own in lists.items()
+            "label": None if self.tasks.named else self.tasks.members[0].label,
+            "tables": list(map(_TABLE_FIELDS.of, self.tables)),
+            "tasks": list(map(_TASK_FIELDS.of, self.tasks.members)),
+            "attended": list(map(_LIST_FIELDS.of, self.attended)),
         }
-
-    def build_tasks(self) -> Tasks:
-        return Tasks(self.tasks or (Task(self.label),), named=bool(self.tasks) and self.label is None)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -163,7 +163,7 @@ class ModelDescription:
             output_dtype=torch.float32,
             init=_near_zero,
         )
-        return ClickModel(tables, tower, self.build_tasks())
+        return ClickModel(tables, tower, self.tasks)
 
 
 def _near_zero(block: torch.Tensor, spec: TableSpec) -> None:

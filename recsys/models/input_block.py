@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from recsys.layers import Embeddings, JaggedVectors
 from recsys.models.attention import TargetAttention
+from recsys.models.towers import ARCHITECTURES
 from recsys.tables import Attended, TableSpec
 
 
@@ -57,3 +58,7 @@ class WithInputBlock(nn.Module):
 
 def core_of(tower: nn.Module) -> nn.Module:
     return tower.core if isinstance(tower, WithInputBlock) else tower
+
+
+def is_built_in(tower: nn.Module) -> bool:
+    return type(core_of(tower)) in ARCHITECTURES.values()

@@ -67,9 +67,9 @@ def map_model(folder: Path, kind: Format) -> tuple[ClickModel, ModelDescription]
             if kind is ARTIFACT
             else EmbeddingBagCollection(description.tables, device="meta", output_dtype=torch.float32)
         )
-        model = ClickModel(tables, description.build_tower(), description.build_tasks())
+        model = ClickModel(tables, description.build_tower(), description.tasks)
         # Its stored numbers must be ones that torch can compute with.
-        model.tasks.predict(torch.zeros((1, len(model.tasks.members)) if model.tasks.named else (1,)))
+        model.tasks.predict(torch.zeros(model.tasks.shape(1)))
     kind.verify(folder, manifest)
     path = folder / WEIGHTS_FILE
     try:

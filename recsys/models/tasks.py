@@ -1,35 +1,22 @@
-"""What a tower's outputs mean. Nothing else knows the kinds of label."""
+"""What a tower's outputs mean. Each task has a label, a loss, a prediction and metrics."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from recsys.config.dataset import NO_GROUP
 from recsys.config.settings import TASK_KINDS
 
 if TYPE_CHECKING:
-    from recsys.metrics import Scores
-    from recsys.metrics.pooled import Curves
+    from recsys.models.task_metrics import ModelMetrics
 
 _LEAST_RATE = 1e-4
 # From outputs and labels to each row's loss. All are `[rows]`.
 Loss = Callable[[Tensor, Tensor], Tensor]
-
-
-class Labelled(Protocol):
-    """The parts of a `Batch` that outputs are held against."""
-
-    @property
-    def labels(self) -> Tensor | None: ...
-    @property
-    def weights(self) -> Tensor | None: ...
-    @property
-    def groups(self) -> Tensor | None: ...
 
 
 @dataclass(frozen=True)
@@ -123,11 +110,11 @@ def _summed(loss: Loss, outputs: Tensor, labels: Tensor, weights: Tensor | None)
 
 @dataclass(frozen=True)
 class Tasks:
-    """All of a model's. Where negatives were down-sampled, they are the first task's.
+    """A model's tasks. Where negatives were down-sampled, they are the first task's.
 
     Attributes:
         named: Whether they come from `dataset.labels`. Outputs and labels are then `[rows, tasks]`, with NaN
-            for an empty label, and otherwise `[rows]`.
+            for an empty label. With `dataset.label` there is one task, and they are `[rows]`.
     """
 
     members: Sequence[Task] = (Task(),)
@@ -137,19 +124,31 @@ class Tasks:
     def labels(self) -> list[str]:
         return [str(task.label) for task in self.members]
 
+    @property
+    def output_names(self) -> list[str]:
+        return self.labels if self.named else ["probability"]
+
+    def shape(self, rows: int) -> tuple[int, ...]:
+        """That of the outputs, the labels and the predictions."""
+        return (rows, len(self.members)) if self.named else (rows,)
+
+    def columns(self, values: Tensor) -> Sequence[Tensor]:
+        """Outputs, labels or predictions as `[rows]` for each task."""
+        return values.unbind(1) if self.named else [values]
+
     def loss(self, outputs: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
         """Summed over the rows, and over the tasks by their weights."""
         # The first task learns the down-sampled odds, and is corrected later. That cannot serve the rest,
         # nor any loss but the log loss.
         first = weights if self.members[0].custom_loss is None else self.as_full_log(labels, weights)
-        if not self.named:
+        if not self.named:  # No label is empty, so a step is spared the kernels of the mask and the sum.
             return self.members[0].loss(outputs.float(), labels, first)
-        restored = self.as_full_log(labels, weights)
-        losses = []
-        for at, (task, own, wanted) in enumerate(self.columns(outputs.float(), labels)):
-            counted, factors = ~wanted.isnan(), restored if at else first
+        restored, losses = self.as_full_log(labels, weights), []
+        columns = zip(self.members, self.columns(outputs.float()), self.columns(labels), strict=True)
+        for at, (task, output, label) in enumerate(columns):
+            counted, factors = ~label.isnan(), restored if at else first
             factors = counted.float() if factors is None else counted * factors
-            losses.append(task.weight * task.loss(own, wanted.nan_to_num(), factors))
+            losses.append(task.weight * task.loss(output, label.nan_to_num(), factors))
         return torch.stack(losses).sum()
 
     def predict(self, outputs: Tensor) -> Tensor:
@@ -157,77 +156,15 @@ class Tasks:
             return self.members[0].predict(outputs)
         return torch.stack([task.predict(outputs[:, at]) for at, task in enumerate(self.members)], dim=1)
 
-    def metrics(self, *, down_sampled: bool = False, **options: Any) -> "TaskMetrics":
+    def metrics(self, *, down_sampled: bool = False, **options: Any) -> "ModelMetrics":
         """`down_sampled` says that the rows come from the training log. `options` are torchmetrics'."""
-        return TaskMetrics(self, down_sampled, options)
+        from recsys.models.task_metrics import ModelMetrics  # torchmetrics is slow to import.
 
-    def columns(self, outputs: Tensor, labels: Tensor) -> list[tuple[Task, Tensor, Tensor]]:
-        own = (part.unbind(1) if self.named else [part] for part in (outputs, labels))
-        return list(zip(self.members, *own, strict=True))
+        return ModelMetrics(self, down_sampled, options)
 
     def as_full_log(self, labels: Tensor, weights: Tensor | None) -> Tensor | None:
         """Weights with which each kept negative also stands for those that were dropped."""
         if (rate := self.members[0].negative_rate) == 1:
             return weights
-        factors = torch.where((labels[:, 0] if self.named else labels) == 0, 1 / rate, 1.0)
+        factors = torch.where(self.columns(labels)[0] == 0, 1 / rate, 1.0)
         return factors if weights is None else factors * weights
-
-
-class TaskMetrics:
-    """Scores every task on the rows that have its label."""
-
-    def __init__(self, tasks: Tasks, down_sampled: bool, options: dict[str, Any]) -> None:
-        from recsys import metrics  # torchmetrics is slow to import, and serving needs none.
-
-        self._tasks, self._down_sampled = tasks, down_sampled
-        self._pooled: list[Any] = [
-            metrics.RMSE(**options)
-            if task.is_regression
-            else metrics.ClickMetrics(soft=task.kind == "soft", **options)
-            for task in tasks.members
-        ]
-        self._grouped: dict[int, metrics.GroupRanking] = {}
-        self._new_grouped = lambda: metrics.GroupRanking(**options)
-        self.rows = 0
-
-    def update(self, outputs: Tensor, batch: Labelled) -> None:
-        """Every rank must call this at least once, if only with no rows."""
-        assert batch.labels is not None
-        self.rows += len(outputs)
-        weights = (
-            self._tasks.as_full_log(batch.labels, batch.weights) if self._down_sampled else batch.weights
-        )
-        for at, (task, own, labels) in enumerate(self._tasks.columns(outputs, batch.labels)):
-            kept = ~labels.isnan() if self._tasks.named else slice(None)
-            estimates, targets = task.estimate(own[kept]), task.target(labels[kept])
-            factors = None if weights is None else weights[kept]
-            if self._pooled[at].device != outputs.device:
-                self._pooled[at].to(outputs.device)
-            self._pooled[at].update(estimates, targets, factors)
-            if batch.groups is not None and not task.is_regression:
-                if at not in self._grouped:
-                    self._grouped[at] = self._new_grouped()
-                groups = batch.groups[kept]
-                counted = (groups != NO_GROUP) * (1.0 if factors is None else factors)
-                self._grouped[at].update(estimates, targets, groups, counted)
-
-    def compute(self) -> "Scores":
-        from recsys.metrics.scores import Scores, TaskScores
-
-        found = []
-        for at, (task, pooled) in enumerate(zip(self._tasks.members, self._pooled, strict=True)):
-            pooled.cpu()  # The ranks exchange them over gloo.
-            own = (
-                pooled.scores("rmsle" if task.kind == "log_regression" else "rmse")
-                if task.is_regression
-                else pooled.compute()
-            )
-            figures = {name: value for name, value in vars(own).items() if name != "tasks"}
-            found.append(figures | (self._grouped[at].compute()._asdict() if at in self._grouped else {}))
-        tasks = {label: TaskScores(**own) for label, own in zip(self._tasks.labels, found, strict=True)}
-        return Scores(**found[0], tasks=tasks if self._tasks.named else {})
-
-    def curves(self) -> "dict[str, Curves]":
-        """By label, for the tasks that have classes."""
-        owners = zip(self._tasks.members, self._pooled, strict=True)
-        return {str(task.label): pooled.cpu().curves() for task, pooled in owners if not task.is_regression}

@@ -1,16 +1,11 @@
 """Epochs of training, each followed by validation and a checkpoint."""
 
 import math
-import signal
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice, pairwise
-from pathlib import Path
-from types import FrameType
-from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -20,14 +15,16 @@ from recsys.data import Batch, Loader
 from recsys.errors import ConfigError, UserError
 from recsys.metrics import Scores
 from recsys.models import ClickModel
-from recsys.models.tasks import TaskMetrics
+from recsys.models.task_metrics import ModelMetrics
 from recsys.ops import fault_flag
 from recsys.training.averaging import Averaging
 from recsys.training.callbacks import Callbacks
 from recsys.training.checkpoint.blocks import Block
 from recsys.training.checkpoint.stored import collect_state, is_finite
+from recsys.training.optimizers import Schedule
 from recsys.training.progress import Progress
 from recsys.training.step import TrainStep
+from recsys.training.stopping import StoppedError, StopRequest
 from recsys.training.world import ALONE, World
 
 # A reading is requested at least this often, and waited for this many steps later. The host is thus less
@@ -37,64 +34,6 @@ SECONDS_BETWEEN_CHECKPOINTS = 30 * 60
 # The learning curve's points are at fixed steps, so that a resumed run draws the same one.
 POINTS_PER_EPOCH = 100
 LEAST_STEPS_PER_POINT = 10
-
-
-class StoppedError(KeyboardInterrupt):
-    """A signal has ended the run, which can be resumed. Like Ctrl-C, it passes an `except Exception`.
-
-    Attributes:
-        checkpoint: Where the run was saved.
-    """
-
-    checkpoint: Path
-
-    def __init__(self, signal_number: int) -> None:
-        super().__init__(f"stopped by {signal.Signals(signal_number).name}")
-        self.exit_status = 128 + signal_number
-
-
-class StopRequest:
-    """While this is entered, a signal only sets `signal_number`. A second Ctrl-C interrupts as usual."""
-
-    def __init__(self) -> None:
-        self.signal_number = 0
-        self._previous: dict[int, Any] = {}
-
-    def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                self._previous[number] = signal.signal(number, self._note)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        while self._previous:
-            signal.signal(*self._previous.popitem())
-
-    def _note(self, number: int, frame: FrameType | None) -> None:
-        # SIGTERM often comes twice: a scheduler sends one to each process, and torchrun adds its own.
-        if number == self.signal_number == signal.SIGINT:
-            raise KeyboardInterrupt
-        self.signal_number = number
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """A linear warm-up at the start of the run, and a linear decay at the end of every epoch.
-
-    Every epoch that is validated has thus settled, so any of them can be the one that is kept. And no step's
-    rate depends on the number of epochs, so a run that is lengthened equals one that was planned so.
-    """
-
-    steps_per_epoch: int
-    warmup_steps: int
-    decay_fraction: float
-
-    def factor(self, step: int) -> float:
-        """`step` counts from 0 over the whole run. The factor is never 0, so every row is learnt from."""
-        steps_left = self.steps_per_epoch - step % self.steps_per_epoch
-        warmup = (step + 1) / (self.warmup_steps + 1)
-        decay = steps_left / max(self.decay_fraction * self.steps_per_epoch, 1)
-        return min(warmup, 1.0) * min(decay, 1.0)
 
 
 @dataclass(frozen=True)
@@ -203,7 +142,7 @@ class Trainer:
             self.progress.averaged_from = self.progress.epoch
         return None if self.progress.averaged_from is None else self.averaging
 
-    def evaluate(self, loader: Loader, down_sampled: bool) -> TaskMetrics:
+    def evaluate(self, loader: Loader, down_sampled: bool) -> ModelMetrics:
         step = self.step
         return evaluate(
             step.model, loader, step.device, world=step.world, stop=self.stop, down_sampled=down_sampled
@@ -292,7 +231,7 @@ def _check_scores(scores: Scores, epoch: int, select_by: str | None) -> None:
     if math.isnan(scores.selection_score(select_by)):
         raise ConfigError(
             f"the validation rows give no {select_by or 'score of the first label'} to choose an epoch by "
-            f"({scores}); set trainer.select_by to another figure, or validate on more rows"
+            f"({scores}); set trainer.select_by to another metric, or validate on more rows"
         )
 
 
@@ -305,7 +244,7 @@ def evaluate(
     world: World = ALONE,
     stop: StopRequest | None = None,
     down_sampled: bool = False,
-) -> TaskMetrics:
+) -> ModelMetrics:
     """Score every row once. Autocast is off, so the figures are those that the saved model gives anywhere."""
     model.eval()
     metrics = model.tasks.metrics(

@@ -1,12 +1,13 @@
-"""The two optimizers of a run: a fused one for the tables and AdamW for the tower."""
+"""The two optimizers of a run, a fused one for the tables and AdamW for the tower, and their schedule."""
+
+from dataclasses import dataclass
 
 import torch
 
 from recsys.config.settings import OptimizerSettings
 from recsys.models import ClickModel
-from recsys.models.input_block import core_of
+from recsys.models.input_block import core_of, is_built_in
 from recsys.models.mlp import MLP, copies_for
-from recsys.models.towers import ARCHITECTURES
 from recsys.ops.dense.towers import can_fuse
 from recsys.ops.streams import SideStream
 from recsys.optim import RowWiseAdagrad, SparseAdagrad, SparseAdam, SparseSGD
@@ -18,6 +19,26 @@ TABLE_OPTIMIZERS = {
     "rowwise_adagrad": RowWiseAdagrad,
     "adam": SparseAdam,
 }
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A linear warm-up at the start of the run, and a linear decay at the end of every epoch.
+
+    Every epoch that is validated has thus settled, so any of them can be the one that is kept. And no step's
+    rate depends on the number of epochs, so a run that is lengthened equals one that was planned so.
+    """
+
+    steps_per_epoch: int
+    warmup_steps: int
+    decay_fraction: float
+
+    def factor(self, step: int) -> float:
+        """`step` counts from 0 over the whole run. The factor is never 0, so every row is learnt from."""
+        steps_left = self.steps_per_epoch - step % self.steps_per_epoch
+        warmup = (step + 1) / (self.warmup_steps + 1)
+        decay = steps_left / max(self.decay_fraction * self.steps_per_epoch, 1)
+        return min(warmup, 1.0) * min(decay, 1.0)
 
 
 class Optimizers:
@@ -33,7 +54,7 @@ class Optimizers:
         )
         self.tower: torch.optim.AdamW
         # A user's own tower might change its weights behind the copies' back, or hook into its layers.
-        if type(core_of(model.tower)) in ARCHITECTURES.values() and can_fuse(next(model.tower.parameters())):
+        if is_built_in(model.tower) and can_fuse(next(model.tower.parameters())):
             self.tower = RoundingAdamW(model.tower.parameters(), self._rates[1], config.dense_weight_decay)
         else:
             self.tower = torch.optim.AdamW(

@@ -66,9 +66,9 @@ class Progress:
         return None if self.best_epoch is None else self.history[self.best_epoch - 1]
 
     def latest_gain(self, select_by: str | None) -> float:
-        """The latest epoch's lead over all before it, as a share of its figure. 0 with nothing to compare."""
-        merits = [epoch.valid.selection_score(select_by) for epoch in self.history if epoch.valid is not None]
-        return (merits[-1] - max(merits[:-1])) / abs(merits[-1] or 1) if len(merits) > 1 else 0.0
+        """The latest epoch's gain over all before it, as a share of its score. 0 with nothing to compare."""
+        scores = [epoch.valid.selection_score(select_by) for epoch in self.history if epoch.valid is not None]
+        return (scores[-1] - max(scores[:-1])) / abs(scores[-1] or 1) if len(scores) > 1 else 0.0
 
     def add_loss_point(self, step: int, rows: int, lr_factor: float) -> None:
         """`current.loss_sum` is that of the epoch's first `rows` rows, which ended with `step`."""

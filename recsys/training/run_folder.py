@@ -16,9 +16,9 @@ from recsys.metrics import Scores
 from recsys.storage import (
     StorageError,
     atomic_path,
+    claim_free_name,
     conforming,
     inside,
-    numbered,
     remove_drafts,
     remove_folder,
 )
@@ -110,7 +110,8 @@ class RunFolder:
 def new_run(path: Path | None) -> Iterator[RunFolder]:
     """Hold `path`, which must be unused, or with None a new folder named after the time."""
     if path is None:
-        path = _make_dated_folder()
+        DEFAULT_PARENT.mkdir(exist_ok=True)
+        path = claim_free_name(DEFAULT_PARENT / f"{datetime.now():%Y-%m-%d_%H-%M-%S}", is_folder=True)
     check_unused(path)
     path.mkdir(parents=True, exist_ok=True)
     with held_run(path) as run:
@@ -144,12 +145,3 @@ def check_unused(path: Path) -> None:
             f"output_dir {str(path)!r} exists and is not an empty folder; a run never overwrites anything, "
             f"so name a new folder or leave output_dir out{resume}"
         )
-
-
-def _make_dated_folder() -> Path:
-    DEFAULT_PARENT.mkdir(exist_ok=True)
-    for path in numbered(DEFAULT_PARENT / f"{datetime.now():%Y-%m-%d_%H-%M-%S}"):
-        with suppress(FileExistsError):
-            path.mkdir()
-            break
-    return path

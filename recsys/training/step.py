@@ -19,9 +19,8 @@ from recsys.jagged import JaggedBatch
 from recsys.layers import Embeddings
 from recsys.models import ClickModel
 from recsys.models.dropout import keyed_dropout
-from recsys.models.input_block import WithInputBlock, core_of
+from recsys.models.input_block import WithInputBlock, core_of, is_built_in
 from recsys.models.mlp import fused
-from recsys.models.towers import ARCHITECTURES
 from recsys.ops import fault_flag
 from recsys.ops.dense.towers import hooked
 from recsys.ops.streams import SideStream, sorting_ahead
@@ -226,7 +225,7 @@ class TrainStep:
     def _looked_up(self, batch: Batch) -> Iterator[Tensor | Embeddings]:
         """The pooled vectors. While they or their gradients travel, a built-in tower runs its bottom MLP."""
         tables, tower, exact = self.model.tables, core_of(self.tower), self.model.tables.output_dtype
-        overlaps = is_sharded(tables) and type(tower) in ARCHITECTURES.values()
+        overlaps = is_sharded(tables) and is_built_in(tower)
         # The kernels round to bf16 as they store, which spares autocast a pass in each direction.
         tables.output_dtype = torch.bfloat16 if self.bfloat16 else exact
         try:

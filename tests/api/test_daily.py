@@ -16,8 +16,8 @@ from recsys.data import FeatureEncoder, Loader, prepare
 from recsys.data.encode.growth import _are_due
 from recsys.training.checkpoint.blocks import read_by_rows
 from recsys.training.checkpoint.stored import Checkpoint
-from recsys.training.loop import StoppedError
 from recsys.training.step import TrainStep
+from recsys.training.stopping import StoppedError
 from tests.cli.training_processes import (
     assert_equal_to_rounding,
     assert_identical,

@@ -23,7 +23,7 @@ from recsys.data import DataError, DataWarning, read_batches
 from recsys.data.encode.records import Column
 from recsys.data.encode.request import UnusualValueError
 from recsys.inference.folding import FoldedDLRM
-from recsys.inference.lookup import HostLookup
+from recsys.inference.host_lookup import HostLookup
 from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
 from recsys.models import DLRM
 from tests.api.test_ranking import feed

@@ -8,17 +8,11 @@ from recsys.config.settings import TrainerSettings
 from recsys.data import Loader, Split
 from recsys.data.encode.records import RecordLayout
 from recsys.training.callbacks import Callbacks
-from recsys.training.loop import (
-    LAG_STEPS,
-    DivergedError,
-    Readings,
-    Schedule,
-    StoppedError,
-    StopRequest,
-    Trainer,
-)
+from recsys.training.loop import LAG_STEPS, DivergedError, Readings, Trainer
+from recsys.training.optimizers import Schedule
 from recsys.training.progress import Progress
 from recsys.training.step import TrainStep
+from recsys.training.stopping import StoppedError, StopRequest
 from tests.training.test_step import make_step
 
 STEPS, BATCH_SIZE = 75, 4

@@ -1,6 +1,6 @@
 import pytest
 
-from recsys.training.loop import Schedule
+from recsys.training.optimizers import Schedule
 
 
 def test_it_warms_up_once_and_decays_in_every_epoch():

@@ -5,10 +5,9 @@ import re
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -16,8 +15,6 @@ import mlflow
 from mlflow.entities import Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 
-from recsys.config.composing import leaves
-from recsys.config.settings import TrainSettings
 from recsys.errors import ConfigError
 from recsys.storage import write_text
 from recsys.training.progress import Progress
@@ -35,13 +32,19 @@ def check_store() -> None:
 
 
 class MLflowLog(ScalarLog):
-    """Logs to MLflow's active run if the caller has one, and otherwise to a run of its own.
+    """Logs to MLflow's active run if the caller has one, and otherwise to a new one.
 
     A thread does the sending, so that no step waits for the server.
     """
 
     def __init__(
-        self, folder: RunFolder, progress: Progress, settings: TrainSettings, *, data_source: str, loss: str
+        self,
+        folder: RunFolder,
+        progress: Progress,
+        settings: Mapping[str, object],
+        *,
+        data_source: str,
+        loss: str,
     ) -> None:
         super().__init__(progress, loss)
         self._folder, self._settings, self._data_source = folder, settings, data_source
@@ -52,7 +55,7 @@ class MLflowLog(ScalarLog):
 
     @contextmanager
     def opened(self) -> Iterator["MLflowLog"]:
-        is_own, status = mlflow.active_run() is None, "FAILED"
+        starts_run, status = mlflow.active_run() is None, "FAILED"
         try:
             with _refusing():
                 self._describe(mlflow.active_run() or self._start_run())
@@ -63,7 +66,7 @@ class MLflowLog(ScalarLog):
             raise
         finally:
             self._sender.shutdown()
-            if is_own:
+            if starts_run:
                 with self._giving_up_on_failure():
                     mlflow.end_run(status)
 
@@ -89,7 +92,7 @@ class MLflowLog(ScalarLog):
     def _describe(self, run: mlflow.ActiveRun) -> None:
         self._run_id, logged = run.info.run_id, run.data.params
         write_text(self._folder.mlflow_id, self._run_id)
-        settings = {_key(".".join(key)): _text(value) for key, value in leaves(asdict(self._settings))}
+        settings = {_key(key): _text(value) for key, value in self._settings.items()}
         # MLflow lets no parameter change, so what a resume has changed is a tag.
         tags = {
             key: value for key, value in settings.items() if run.data.tags.get(key, logged.get(key)) != value

@@ -1,0 +1,82 @@
+"""The metrics of a model's tasks, accumulated batch by batch."""
+
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from recsys.config.dataset import NO_GROUP
+from recsys.metrics import RMSE, ClickMetrics, GroupRanking
+from recsys.metrics.pooled import Curves
+from recsys.metrics.scores import Scores, TaskScores
+from recsys.models.tasks import Task, Tasks
+
+
+class Labelled(Protocol):
+    """The parts of a `Batch` that outputs are scored against."""
+
+    @property
+    def labels(self) -> Tensor | None: ...
+    @property
+    def weights(self) -> Tensor | None: ...
+    @property
+    def groups(self) -> Tensor | None: ...
+
+
+class TaskMetrics:
+    """Those of one task: over all rows, and within groups if the rows have them."""
+
+    def __init__(self, task: Task, options: dict[str, Any]) -> None:
+        self.task, self._options = task, options
+        self.pooled: Any = (
+            RMSE(**options) if task.is_regression else ClickMetrics(soft=task.kind == "soft", **options)
+        )
+        self._grouped: GroupRanking | None = None
+
+    def update(self, outputs: Tensor, labels: Tensor, weights: Tensor | None, groups: Tensor | None) -> None:
+        estimates, targets = self.task.estimate(outputs), self.task.target(labels)
+        if self.pooled.device != outputs.device:
+            self.pooled.to(outputs.device)
+        self.pooled.update(estimates, targets, weights)
+        if groups is not None and not self.task.is_regression:
+            self._grouped = self._grouped or GroupRanking(**self._options)
+            counted = (groups != NO_GROUP) * (1.0 if weights is None else weights)
+            self._grouped.update(estimates, targets, groups, counted)
+
+    def compute(self) -> TaskScores:
+        self.pooled.cpu()  # The ranks exchange them over gloo.
+        error = "rmsle" if self.task.kind == "log_regression" else "rmse"
+        scores = self.pooled.scores(error) if self.task.is_regression else self.pooled.compute()
+        values = {name: value for name, value in vars(scores).items() if name != "tasks"}
+        return TaskScores(**values | (self._grouped.compute()._asdict() if self._grouped else {}))
+
+
+class ModelMetrics:
+    """Scores every task on the rows that have its label."""
+
+    def __init__(self, tasks: Tasks, down_sampled: bool, options: dict[str, Any]) -> None:
+        self._tasks, self._down_sampled = tasks, down_sampled
+        self._by_label = {str(task.label): TaskMetrics(task, options) for task in tasks.members}
+        self.rows = 0
+
+    def update(self, outputs: Tensor, batch: Labelled) -> None:
+        """Every rank must call this at least once, if only with no rows."""
+        assert batch.labels is not None
+        tasks, self.rows = self._tasks, self.rows + len(outputs)
+        weights = tasks.as_full_log(batch.labels, batch.weights) if self._down_sampled else batch.weights
+        columns = zip(tasks.columns(outputs), tasks.columns(batch.labels), strict=True)
+        for metrics, (output, label) in zip(self._by_label.values(), columns, strict=True):
+            kept = ~label.isnan() if tasks.named else slice(None)  # A mask makes the host wait for a GPU.
+            row_values = (None if part is None else part[kept] for part in (weights, batch.groups))
+            metrics.update(output[kept], label[kept], *row_values)
+
+    def compute(self) -> Scores:
+        scores = {label: metrics.compute() for label, metrics in self._by_label.items()}
+        return Scores(**vars(next(iter(scores.values()))), tasks=scores if self._tasks.named else {})
+
+    def curves(self) -> dict[str, Curves]:
+        """By label, for the tasks that have classes."""
+        return {
+            label: metrics.pooled.cpu().curves()
+            for label, metrics in self._by_label.items()
+            if not metrics.task.is_regression
+        }
