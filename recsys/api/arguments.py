@@ -39,7 +39,7 @@ def read_arguments(
     rows: Any, valid: Any, test: Any, label: Any, labels: Any, callbacks: Any, settings: dict[str, Any]
 ) -> tuple[TrainSettings, UserCode]:
     """Those of `fit`. Rows in memory are written to the cache."""
-    are_callbacks = isinstance(callbacks, Sequence) and all(isinstance(own, Callback) for own in callbacks)
+    are_callbacks = isinstance(callbacks, Sequence) and all(isinstance(item, Callback) for item in callbacks)
     require("callbacks", callbacks, are_callbacks, "a list of instances of recsys.Callback")
     groups = {key: _as_group(settings.get(key, {})) for key in PRESET_GROUPS}
     dataset, model = groups["dataset"], groups["model"]
@@ -90,32 +90,32 @@ def _cache_rows(
 
 def settings_of(request: Request) -> TrainSettings:
     """Checked, and with those of an earlier run underneath, if the request names one."""
-    if origin := EarlierRun.resumed(request.folder("resume"), request.folder("output_dir")):
-        latest = origin.latest()
+    if earlier_run := EarlierRun.resumed(request.folder("resume"), request.folder("output_dir")):
+        latest = earlier_run.latest()
         # The config file is the newer of the two: it has what the last resume changed.
-        if origin.run is not None and origin.run.config.is_file():
-            stored = read_config(origin.run.config)
+        if earlier_run.run is not None and earlier_run.run.config.is_file():
+            stored = read_config(earlier_run.run.config)
         else:
             assert latest is not None
             stored = latest.settings
-        return request.resuming(origin.path, stored, latest.settings if latest else stored)
+        return request.resuming(earlier_run.path, stored, latest.settings if latest else stored)
     if (init_from := request.folder("init_from")) is not None:
-        origin = EarlierRun.find("init_from", init_from)
-        trained = origin.trained()
-        origin_of_rows = trained.manifest.get("data_source"), trained.settings["dataset"]["name"]
-        if origin_of_rows == (SYNTHETIC, "criteo_small"):
+        earlier_run = EarlierRun.find("init_from", init_from)
+        trained = earlier_run.trained()
+        rows_source = trained.manifest.get("data_source"), trained.settings["dataset"]["name"]
+        if rows_source == (SYNTHETIC, "criteo_small"):
             raise ConfigError(
-                f"init_from: {origin.path} was trained on generated rows, which stood in for a failed "
+                f"init_from: {earlier_run.path} was trained on generated rows, which stood in for a failed "
                 "download, so its model knows nothing of real ones; leave init_from out"
             )
-        return request.starting_from(origin.path, trained.settings)
+        return request.starting_from(earlier_run.path, trained.settings)
     return request.from_scratch()
 
 
 def _unread_columns(settings: TrainSettings, names: Sequence[str], also: Sequence[str] = ()) -> set[str]:
     """Those that the settings leave out, and that neither they nor an earlier model need."""
-    config, origin = settings.dataset, EarlierRun.resumed(settings.resume, settings.output_dir)
-    earlier = origin.latest() if origin else None
+    config, earlier_run = settings.dataset, EarlierRun.resumed(settings.resume, settings.output_dir)
+    earlier = earlier_run.latest() if earlier_run else None
     if earlier is None and settings.init_from is not None:
         earlier = EarlierRun.find("init_from", settings.init_from).trained()
     needed = named_columns(config)

@@ -102,7 +102,7 @@ def _plan_tables(
     """Refuses a model that does not fit, before any of it is allocated. All ranks get the same plan."""
     shardings = {spec.name: settings.tables.sharding for spec in model.tables}
     shardings |= {name: table.sharding for name, table in settings.tables.per_table.items() if table.sharding}
-    memory, host_memory = (_least_memory(own, world) for own in (device, HOST))
+    memory, host_memory = (_least_memory(place, world) for place in (device, HOST))
     if memory is not None and model.target is None:
         memory -= _tower_bytes(model, memory)
     spills = device.type == "cuda" and memory is not None and host_memory is not None

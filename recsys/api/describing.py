@@ -24,15 +24,15 @@ def check_custom_tower(model: ModelSettings, *, has_labels: bool) -> None:
         tower = import_tower(model._target_)
     except ValueError as error:
         raise ConfigError(f"model._target_: {error}") from error
-    given = ["features"] if issubclass(tower, NamedTower) else ["num_dense", "num_sparse", "embedding_dim"]
-    given += ["num_labels"] * (has_labels and not issubclass(tower, NamedTower))
-    if repeated := sorted({*given, "embedding_dim"} & model.args.keys()):
+    required = ["features"] if issubclass(tower, NamedTower) else ["num_dense", "num_sparse", "embedding_dim"]
+    required += ["num_labels"] * (has_labels and not issubclass(tower, NamedTower))
+    if repeated := sorted({*required, "embedding_dim"} & model.args.keys()):
         raise ConfigError(f"model.args.{repeated[0]} must be left out: every tower is given it")
     try:
-        inspect.signature(tower).bind(**dict.fromkeys(given), **model.args)
+        inspect.signature(tower).bind(**dict.fromkeys(required), **model.args)
     except TypeError as error:
         raise ConfigError(
-            f"{model._target_} must take {', '.join(given)} and the keys of model.args: {error}"
+            f"{model._target_} must take {', '.join(required)} and the keys of model.args: {error}"
         ) from error
 
 
@@ -52,22 +52,22 @@ def _describe_tables(
     settings: TrainSettings, encoder: FeatureEncoder, attended: Sequence[Attended]
 ) -> Iterator[TableSpec]:
     tables, usual_dim = settings.tables, settings.model.embedding_dim
-    dims = {name: own.embedding_dim for name, own in tables.per_table.items()}
+    dims = {name: table.embedding_dim for name, table in tables.per_table.items()}
     owners = {feature: table.name for table in encoder.tables for feature in table.features}
-    followed = {owners[extra]: owners[own.name] for own in attended for extra in own.extras}
-    unpooled = {name for own in attended for name in (own.name, *own.extras)}
+    followed = {owners[extra]: owners[history.name] for history in attended for extra in history.extras}
+    unpooled = {name for history in attended for name in (history.name, *history.extras)}
     # Lists repeat the clicked ids, which would be admitted first. Having a row would then tell the label.
-    repeated = {owners[own.name] for own in encoder.sequences}
+    repeated = {owners[history.name] for history in encoder.sequences}
     for table in encoder.tables:
-        own, is_raw = tables.per_table.get(table.name, tables), table.kind == "raw"
+        options, is_raw = tables.per_table.get(table.name, tables), table.kind == "raw"
         yield TableSpec(
             table.name,
             num_embeddings=table.num_embeddings,
             embedding_dim=dims.get(table.name) or dims.get(followed.get(table.name, "")) or usual_dim,
             features=table.features,
-            mode=own.mode,
-            padding_idx=None if is_raw else own.padding_idx,  # It names a row, which no raw id keeps.
-            scale_grad_by_freq=own.scale_grad_by_freq,
+            mode=options.mode,
+            padding_idx=None if is_raw else options.padding_idx,  # It names a row, which no raw id keeps.
+            scale_grad_by_freq=options.scale_grad_by_freq,
             unpooled=[name for name in table.features if name in unpooled],
             raw_ids=is_raw,
             admit_after=tables.admit_after if is_raw and table.name not in repeated else 1,

@@ -157,9 +157,9 @@ class _Job:
     def trainer_settings(self) -> TrainerSettings:
         """With the label in `select_by` spelled as in the files, and so in the scores."""
         trainer, labels = self.settings.trainer, self.settings.dataset.labels
-        label, _, figure = (trainer.select_by or "").rpartition(".")
+        label, _, metric = (trainer.select_by or "").rpartition(".")
         spelled = dict(zip(labels, self.data.encoder.schema.labels, strict=True)).get(label)
-        return trainer if spelled is None else replace(trainer, select_by=f"{spelled}.{figure}")
+        return trainer if spelled is None else replace(trainer, select_by=f"{spelled}.{metric}")
 
     def open_logs(self, held: ExitStack) -> list[Callback]:
         """Those of the first rank. They are open until `held` closes."""

@@ -22,13 +22,15 @@ def name_loss(loss: Loss) -> str:
     return f"<{name.rpartition('.')[2].strip('<>')}>"
 
 
-def find_losses(settings: TrainSettings, given: Mapping[str, Loss], device: torch.device) -> dict[str, Loss]:
-    """By label, imported unless `given`. One that breaks the contract is refused before the rows are read."""
+def find_losses(
+    settings: TrainSettings, objects: Mapping[str, Loss], device: torch.device
+) -> dict[str, Loss]:
+    """By label: one of `objects`, or else imported. Each is checked before the rows are read."""
     losses = {}
     for label, task in settings.tasks.items():
         if task.loss is not None:
             try:
-                losses[label] = _checked(given[label] if label in given else _imported(task.loss), device)
+                losses[label] = _checked(objects[label] if label in objects else _imported(task.loss), device)
             except Exception as error:  # The user's code can raise any.
                 raise ConfigError(f"tasks.{label}.loss: {error}") from error
     return losses

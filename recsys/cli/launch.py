@@ -109,10 +109,10 @@ def _explain(error: BaseException) -> str:
 
 def sibling_command(script: str) -> str:
     """How to call `scripts/SCRIPT.py`, in the way that this process was called."""
-    own = Path(sys.argv[0])
-    if own.suffix != ".py":
+    program = Path(sys.argv[0])
+    if program.suffix != ".py":
         return "recsys-" + script.replace("_", "-")
-    return f"python {shlex.quote(str(own.with_name(script + '.py')))}"
+    return f"python {shlex.quote(str(program.with_name(script + '.py')))}"
 
 
 def override(key: str, path: Path) -> str:

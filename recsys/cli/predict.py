@@ -24,7 +24,9 @@ def _predict(values: Values) -> None:
     predictor = load(named_or_latest(settings.run, "Model"), device=device)
     output, rows, scores = write_predictions(predictor, settings.input, named, settings.form, settings.keep)
     if predictor.encoder.schema.lagged:
-        metrics = f"none, as no label is read; {sibling_command('evaluate')} replays the log"
+        metrics = (
+            f"none, as no label is read; {sibling_command('evaluate')} joins each row to the events before it"
+        )
     elif scores and (scores.tasks or scores.rows == rows):
         metrics = scores.in_full() if scores.tasks else str(scores)
     else:

@@ -30,8 +30,15 @@ def _print_report(report: dict[str, Any]) -> None:
     from recsys.devices import format_bytes as size
 
     rows = [
-        [name, own["bits"], own["rows"], own["kept_rows"], size(own["bytes_after"]), own["relative_error"]]
-        for name, own in report["tables"].items()
+        [
+            name,
+            table["bits"],
+            table["rows"],
+            table["kept_rows"],
+            size(table["bytes_after"]),
+            table["relative_error"],
+        ]
+        for name, table in report["tables"].items()
     ]
     headers, sides = ["Table", "Bits", "Rows", "Kept", "Size", "Error"], ["left"] + ["right"] * 5
     print(f"\n{tabulate(rows, headers, 'plain', '.2%', ',', disable_numparse=[0], colalign=sides)}\n")
@@ -54,7 +61,7 @@ def _change(before: dict[str, Any], after: dict[str, Any]) -> str:
 
     if "tasks" in before:
         return "\n".join(
-            f"{label}: {_change(own, after['tasks'][label])}" for label, own in before["tasks"].items()
+            f"{label}: {_change(scores, after['tasks'][label])}" for label, scores in before["tasks"].items()
         )
     parts = (
         [f"AUC undefined ({cause})"] if (cause := before["auc_undefined"] or after["auc_undefined"]) else []

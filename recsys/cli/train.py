@@ -25,7 +25,7 @@ def _train(values: Values) -> None:
     from recsys.data import DataWarning
     from recsys.training.stopping import StoppedError
 
-    # Doubts about the columns belong with the table of them.
+    # Warnings about the columns belong with the table of them.
     usual = warnings.showwarning
     warnings.showwarning = lambda text, kind, *rest: (
         show(Warning=text) if kind is DataWarning else usual(text, kind, *rest)
@@ -51,8 +51,8 @@ def _request(values: Values) -> Request:
     state: Any = OmegaConf.to_container(HydraConfig.get())
     named: Values = {}
     presets = {}
-    for given in OverridesParser.create().parse_overrides(state["overrides"]["task"]):
-        key, value = given.key_or_group, given.value()
+    for parsed in OverridesParser.create().parse_overrides(state["overrides"]["task"]):
+        key, value = parsed.key_or_group, parsed.value()
         if key in PRESET_GROUPS and isinstance(value, str):
             presets[key] = value
         elif key in PRESET_GROUPS or key not in state["runtime"]["choices"]:

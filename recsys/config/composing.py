@@ -172,9 +172,9 @@ def _typed(schema: Any, values: Any, group: str) -> Any:
             # An entry's keys that have no default follow the group's own.
             shared = {name: values[name] for name, default in defaults_of(entry).items() if default == "???"}
             checked[key] = {
-                str(name): _typed(entry, merged(shared, own), f"{group}{key}.{name}.")
-                for name, own in value.items()
-                if own is not None  # Null drops an entry of a preset or of an earlier run.
+                str(name): _typed(entry, merged(shared, entry_values), f"{group}{key}.{name}.")
+                for name, entry_values in value.items()
+                if entry_values is not None  # Null drops an entry of a preset or of an earlier run.
             }
             continue
         try:
@@ -245,8 +245,8 @@ class Request:
 
     def starting_from(self, path: Path, stored: dict[str, Any]) -> TrainSettings:
         # The earlier run's rows are never reused. A config file that gives init_from gives the new ones too.
-        given = {} if "init_from" in self.named else self.fresh["dataset"]
-        paths = {key: given.get(key) for key in stored["dataset"] if key.endswith("path")}
+        new_dataset = {} if "init_from" in self.named else self.fresh["dataset"]
+        paths = {key: new_dataset.get(key) for key in stored["dataset"] if key.endswith("path")}
         values = self._over(
             stored, {"dataset": paths} | self._fresh_values("resume", "init_from", "output_dir")
         )

@@ -100,8 +100,10 @@ class ModelSettings:
 
     def tower_options(self) -> dict[str, Any]:
         """The tower's arguments, apart from the features."""
-        own = self.args if self.name == CUSTOM else {key: getattr(self, key) for key in TOWER_KEYS[self.name]}
-        return {"embedding_dim": self.embedding_dim, **own}
+        options = (
+            self.args if self.name == CUSTOM else {key: getattr(self, key) for key in TOWER_KEYS[self.name]}
+        )
+        return {"embedding_dim": self.embedding_dim, **options}
 
 
 @dataclass(frozen=True)

@@ -57,16 +57,16 @@ class _Program(nn.Module):
             bounds = list(accumulate((len(spec.features) for spec in specs), initial=first))
             edges, spec, features = starts[bounds], specs[0], range(first, bounds[-1])
             span = torch.arange((edges[-1] - edges[0]).item()) + edges[0]
-            own_ids = ids.index_select(0, span)
-            values = self._look_up(specs, inputs, edges, own_ids, weights.index_select(0, span))
+            group_ids = ids.index_select(0, span)
+            values = self._look_up(specs, inputs, edges, group_ids, weights.index_select(0, span))
             if kept := [at - first for at in features if at not in self.unpooled]:
-                own_bags = bags.index_select(0, span) - first * batch
-                sums = _pool(spec, values, own_ids, own_bags, len(features) * batch)
+                group_bags = bags.index_select(0, span) - first * batch
+                sums = _pool(spec, values, group_ids, group_bags, len(features) * batch)
                 sums = sums.view(len(features), batch, spec.embedding_dim)
                 pooled.append((sums if len(kept) == len(features) else sums[kept]).transpose(0, 1).flatten(1))
             for at in filter(self.unpooled.__contains__, features):
                 vectors = (
-                    values if spec.padding_idx is None else values * (own_ids != spec.padding_idx)[:, None]
+                    values if spec.padding_idx is None else values * (group_ids != spec.padding_idx)[:, None]
                 )
                 places = (room + starts[at] - edges[0] + 1) * (room < counts[at])
                 vectors = pad(vectors, (0, 0, 1, 0)).index_select(0, places)

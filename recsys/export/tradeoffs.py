@@ -105,7 +105,9 @@ class Candidates:
 
     def build(self, bits: Bits) -> QuantizedEmbeddingBagCollection:
         tables = QuantizedEmbeddingBagCollection(self.specs, bits=bits, device="meta")
-        state = {key: self._states[own][key] for name, own in bits.items() for key in tables._keys_of(name)}
+        state = {
+            key: self._states[width][key] for name, width in bits.items() for key in tables._keys_of(name)
+        }
         tables.load_state_dict(state, assign=True)
         return tables
 
@@ -256,9 +258,9 @@ class Scorer:
 
 def _why_no_auc(scores: Scores) -> str | None:
     """None if every task has an AUC or, for a regression, an error."""
-    for label, own in (scores.tasks or {"": scores}).items():
-        if own.auc_undefined or not own.error:
-            return f"{label and f'for {label} '}{own.auc_undefined or 'there are no rows'}"
+    for label, task in (scores.tasks or {"": scores}).items():
+        if task.auc_undefined or not task.error:
+            return f"{label and f'for {label} '}{task.auc_undefined or 'there are no rows'}"
     return None
 
 

@@ -1,8 +1,8 @@
 """DLRM for rows that share a context, with the context's part of the top MLP's first layer worked out once.
 
 That layer is linear in the vectors and in their dot products. The shared vectors, and the products of two of
-them, add a constant. The product of a shared vector and a row's own is linear in the latter, so it folds into
-that one's weights. Each row is left with its own vectors and the products among them.
+them, add a constant. The product of a shared vector and one that varies is linear in the latter, so it folds
+into that one's weights. Each row is left with the varying vectors and the products among them.
 
 The small steps are NumPy's, whose calls cost a fraction of torch's.
 """
@@ -25,11 +25,11 @@ class _Parts(NamedTuple):
     """The first layer's weights, sorted by whether what they multiply is shared."""
 
     shared: np.ndarray  # places among all vectors
-    own_features: np.ndarray  # places among the pooled ones
+    varying_features: np.ndarray  # places among the pooled ones
     of_shared: np.ndarray  # [shared * dim + shared * shared, hidden]
-    of_own: np.ndarray  # [own, dim, hidden]
-    of_mixed: np.ndarray  # [own, shared, hidden]
-    of_own_pairs: np.ndarray  # [pairs, hidden]
+    of_varying: np.ndarray  # [varying, dim, hidden]
+    of_mixed: np.ndarray  # [varying, shared, hidden]
+    of_varying_pairs: np.ndarray  # [pairs, hidden]
 
 
 class FoldedDLRM:
@@ -37,7 +37,7 @@ class FoldedDLRM:
 
     def __init__(self, tower: DLRM) -> None:
         first, _, _, *rest = tower.top  # Past its ReLU and its dropout.
-        weights, self._bias = (own.detach().numpy().T for own in first.parameters())
+        weights, self._bias = (weight.detach().numpy().T for weight in first.parameters())
         self._tower, self._rest = tower, nn.Sequential(*rest)
         count, dim, pairs = tower.num_sparse + 1, tower.embedding_dim, tower.pairs.numpy()
         of_vectors, of_pairs = (np.zeros((count * width, len(self._bias)), "f4") for width in (dim, count))
@@ -55,27 +55,33 @@ class FoldedDLRM:
             pooled.numpy().reshape(rows, tower.num_sparse, -1),
             self._parts_for((same_bottom, *is_shared)),
         )
-        own = vectors.take(parts.own_features, axis=1)
-        own = own if same_bottom else np.concatenate([bottom[:, None], own], 1)
+        varying = vectors.take(parts.varying_features, axis=1)
+        varying = varying if same_bottom else np.concatenate([bottom[:, None], varying], 1)
         shared = np.concatenate([bottom[:1], vectors[0]])[parts.shared]
         constant = (
             np.concatenate([shared.ravel(), (shared @ shared.T).ravel()]) @ parts.of_shared + self._bias
         )
-        folded = (parts.of_own + shared.T @ parts.of_mixed).reshape(-1, len(constant))
-        dots = [np.einsum("rod,rd->ro", own[:, :at], own[:, at]) for at in range(1, own.shape[1])]
+        folded = (parts.of_varying + shared.T @ parts.of_mixed).reshape(-1, len(constant))
+        dots = [np.einsum("rod,rd->ro", varying[:, :at], varying[:, at]) for at in range(1, varying.shape[1])]
         # The constant is the weight of one more input, which spares a pass over the hidden layer.
-        inputs = np.concatenate([own.reshape(rows, -1), *dots, np.ones((rows, 1), "f4")], 1)
-        weights = np.concatenate([folded, parts.of_own_pairs, constant[None]])
+        inputs = np.concatenate([varying.reshape(rows, -1), *dots, np.ones((rows, 1), "f4")], 1)
+        weights = np.concatenate([folded, parts.of_varying_pairs, constant[None]])
         hidden = torch.mm(torch.from_numpy(inputs), torch.from_numpy(weights)).relu_()
         return linear(self._rest(hidden), tower.head.weight, tower.head.bias)
 
 
 def _parts(of_vectors: np.ndarray, of_pairs: np.ndarray, is_shared: tuple[bool, ...]) -> _Parts:
     """The bottom's vector comes first. `of_pairs` is symmetric, with zeros on its diagonal."""
-    shared, own, hidden = np.flatnonzero(is_shared), np.flatnonzero(~np.array(is_shared)), of_pairs.shape[2]
-    later, earlier = (own[places] for places in np.tril_indices(len(own), -1))
+    shared, varying, hidden = (
+        np.flatnonzero(is_shared),
+        np.flatnonzero(~np.array(is_shared)),
+        of_pairs.shape[2],
+    )
+    later, earlier = (varying[places] for places in np.tril_indices(len(varying), -1))
     of_shared = np.concatenate(
         [part.reshape(-1, hidden) for part in (of_vectors[shared], of_pairs[np.ix_(shared, shared)] / 2)]
     )
-    of_mixed = of_pairs[np.ix_(own, shared)]
-    return _Parts(shared, own[own > 0] - 1, of_shared, of_vectors[own], of_mixed, of_pairs[later, earlier])
+    of_mixed = of_pairs[np.ix_(varying, shared)]
+    return _Parts(
+        shared, varying[varying > 0] - 1, of_shared, of_vectors[varying], of_mixed, of_pairs[later, earlier]
+    )

@@ -82,11 +82,11 @@ class HostLookup:
             vectors = _pool(kind, np.concatenate(gathered), offsets, joined_weights(gathered, weights))
             start = 0
             for source, counts in zip(sources, lengths, strict=True):
-                own = vectors[start : (start := start + len(counts))]
+                feature_vectors = vectors[start : (start := start + len(counts))]
                 if isinstance(source.columns, str):
-                    unpooled[source.columns] = _for_each_row(own, features[source.feature], rows)
+                    unpooled[source.columns] = _for_each_row(feature_vectors, features[source.feature], rows)
                 else:
-                    pooled[: rows if repeat else len(own), source.columns] = own
+                    pooled[: rows if repeat else len(feature_vectors), source.columns] = feature_vectors
         return Embeddings(torch.from_numpy(pooled), unpooled) if unpooled else torch.from_numpy(pooled)
 
 

@@ -35,8 +35,8 @@ def permutation_importance(
 
     def score(dense: Sequence[str] = (), sparse: Sequence[str] = ()) -> Scores:
         metrics = tasks.metrics(sync_on_compute=False)
-        for own in torch.arange(held.count).split(_BATCH_ROWS):
-            batch = held.take(own, others[own], dense, sparse)
+        for positions in torch.arange(held.count).split(_BATCH_ROWS):
+            batch = held.take(positions, others[positions], dense, sparse)
             metrics.update(predictor.run(batch), batch)
         return metrics.compute()
 
@@ -56,10 +56,14 @@ class _Rows:
         self._ids = _joined([batch.sparse for batch in batches], "values", "weights")
         lengths = [batch.sparse.lengths.long() for batch in batches]
         # Each bag's length and its start among the joined ids, `[features, rows]`.
-        ends = torch.cat([own.flatten() for own in lengths]).cumsum(0).split([own.numel() for own in lengths])
+        ends = (
+            torch.cat([part.flatten() for part in lengths])
+            .cumsum(0)
+            .split([part.numel() for part in lengths])
+        )
         self._lengths = torch.cat(lengths, dim=1)
         self._starts = torch.cat(
-            [end.view_as(own) - own for end, own in zip(ends, lengths, strict=True)], dim=1
+            [end.view_as(part) - part for end, part in zip(ends, lengths, strict=True)], dim=1
         )
 
     def take(self, rows: Tensor, others: Tensor, dense: Sequence[str], sparse: Sequence[str]) -> Batch:
@@ -74,8 +78,8 @@ class _Rows:
         lengths, starts = (part.gather(1, bags).flatten() for part in (self._lengths, self._starts))
         offsets = pad(lengths.cumsum(0), (1, 0))
         places = torch.arange(int(offsets[-1])) + (starts - offsets[:-1]).repeat_interleave(lengths)
-        ids: Any = {name: own[places] for name, own in self._ids.items()}
-        parts: Any = {name: own[rows] for name, own in self._parts.items()}
+        ids: Any = {name: part[places] for name, part in self._ids.items()}
+        parts: Any = {name: part[rows] for name, part in self._parts.items()}
         parts["dense"] = self._parts["dense"].gather(0, source_rows(first.dense_keys, dense).T)
         sparse_part = replace(first.sparse, offsets=offsets.to(ids["values"].dtype), **ids)
         return replace(first, sparse=sparse_part, groups=None, **parts)

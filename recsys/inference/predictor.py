@@ -67,7 +67,7 @@ class Predictor:
         Args:
             context: For rows in memory, the value of each column that they share and leave out.
         """
-        context = {name: _as_cell(own) for name, own in ({} if context is None else context).items()}
+        context = {name: _as_cell(value) for name, value in ({} if context is None else context).items()}
         if not context and (form or not _is_a_request(rows)):
             outputs = [outputs for outputs, _ in self.outputs(rows, form)]
             return self.model.tasks.predict(torch.cat(outputs)).numpy()
@@ -76,13 +76,13 @@ class Predictor:
         predictions, before, unknown = [], 0, np.zeros((len(self.encoder.layout.features), 2), np.int64)
         missing = self.encoder.missing_numbers()
         for names, columns, count in _pieces(rows):
-            own, shared = self.requests.match(names, tuple(context))
+            per_row, shared = self.requests.match(names, tuple(context))
             if count == 0:
                 continue
             try:
                 request = self.requests.encode(
-                    {name: columns[given] for name, given in own.items()},
-                    {name: context[given] for name, given in shared.items()},
+                    {name: columns[key] for name, key in per_row.items()},
+                    {name: context[key] for name, key in shared.items()},
                     count,
                 )
             except BadValueError as error:
@@ -113,15 +113,15 @@ class Predictor:
         An unknown id gets the vector that all such share, and a pruned or padding id zeros.
         """
         owners = {
-            own: table
+            name: table
             for table in self.encoder.tables
-            for own in table.columns
+            for name in table.columns
             if not isinstance(table, Buckets)
         }
         if column not in owners:
             raise DataError(f"{column!r} is no column of ids; the model has {listed(list(owners))}")
-        lookup, (given,) = owners[column], as_tables({column: ids})
-        rows = lookup.rows(hash_text(read_ids(plain(given[0]), column, self.encoder.schema.id_rules)))
+        lookup, (id_table,) = owners[column], as_tables({column: ids})
+        rows = lookup.rows(hash_text(read_ids(plain(id_table[0]), column, self.encoder.schema.id_rules)))
         vectors, stored = self.model.tables.vectors(lookup.name, torch.from_numpy(rows))
         found = stored.cpu().numpy()
         return vectors.float().cpu().numpy(), found & (rows > 0) if isinstance(lookup, Vocabulary) else found
@@ -178,20 +178,22 @@ def load(path: str | PathLike[str], *, device: Device = None) -> Predictor:
     return Predictor(copy_to(model, device), encoder, device, source)
 
 
-def _device_for(given: Device) -> torch.device:
+def _device_for(requested: Device) -> torch.device:
     """Any that torch has, or what the commands' setting means."""
-    if given is None:
-        given = "cuda" if torch.cuda.is_available() else "cpu"
+    if requested is None:
+        requested = "cuda" if torch.cuda.is_available() else "cpu"
     with suppress(RuntimeError):
-        device = torch.device(given)
+        device = torch.device(requested)
         if device.type != "cuda" or (device.index or 0) < torch.cuda.device_count():
             return device
-    return choose_device(str(given))
+    return choose_device(str(requested))
 
 
 def _is_a_request(rows: Any) -> bool:
     """A dict of columns of Python values or of NumPy's, all of one modest length."""
-    if type(rows) is not dict or not all(type(own) is list or _is_flat(own) for own in rows.values()):
+    if type(rows) is not dict or not all(
+        type(column) is list or _is_flat(column) for column in rows.values()
+    ):
         return False
     lengths = set(map(len, rows.values()))
     return len(lengths) == 1 and lengths.pop() <= _REQUEST_ROWS and set(map(type, rows)) == {str}
@@ -218,7 +220,7 @@ def _as_cell(value: Any) -> Any:
 def _pieces(rows: Any) -> Iterator[tuple[tuple[str, ...], Any, int]]:
     """The names, the columns and the number of rows. Where there are no rows, the names still come."""
     if _is_a_request(rows):
-        columns = {name: own if type(own) is list else own.tolist() for name, own in rows.items()}
+        columns = {name: column if type(column) is list else column.tolist() for name, column in rows.items()}
         yield tuple(rows), columns, len(next(iter(rows.values())))
         return
     for table in as_tables(rows):

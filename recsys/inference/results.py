@@ -41,7 +41,9 @@ def check_output(path: Path, columns: Sequence[str] = ()) -> None:
 
 def scores_in(result: Mapping[str, Any]) -> Scores:
     """Those of what `evaluate` returns, without the rest that it says."""
-    return conforming(Scores, {own.name: result[own.name] for own in fields(Scores) if own.name in result})
+    return conforming(
+        Scores, {field.name: result[field.name] for field in fields(Scores) if field.name in result}
+    )
 
 
 def write_predictions(
@@ -99,7 +101,8 @@ class _KeptColumns:
         self._held = next(self._pieces)
         # A column that is empty in the first piece has no type yet.
         self.schema = pa.schema(
-            (own.name, pa.string() if own.type == pa.null() else own.type) for own in self._held.schema
+            (field.name, pa.string() if field.type == pa.null() else field.type)
+            for field in self._held.schema
         )
 
     def take(self, count: int) -> list[pa.ChunkedArray]:
@@ -114,10 +117,10 @@ class _KeptColumns:
         return held.slice(0, count).columns
 
     def _typed(self, piece: pa.Table) -> pa.Table:
-        for own, wanted in zip(piece.schema, self.schema, strict=True):
-            if own.type not in (wanted.type, pa.null()) and wanted.type != pa.string():
+        for found, wanted in zip(piece.schema, self.schema, strict=True):
+            if found.type not in (wanted.type, pa.null()) and wanted.type != pa.string():
                 raise DataError(
-                    f"column {own.name!r} is both {wanted.type} and {own.type}; keep it in a .csv"
+                    f"column {found.name!r} is both {wanted.type} and {found.type}; keep it in a .csv"
                 )
         return piece.cast(self.schema)
 

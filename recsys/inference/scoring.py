@@ -53,13 +53,15 @@ class RequestScorer:
 
     def __call__(self, request: EncodedRequest) -> np.ndarray:
         with torch.inference_mode(), plain_modes():
-            return np.concatenate([self._score(own) for own in request.pieces(BATCH_SIZES[-1], _MOST_IDS)])
+            return np.concatenate(
+                [self._score(piece) for piece in request.pieces(BATCH_SIZES[-1], _MOST_IDS)]
+            )
 
 
 def _can_replay(model: ClickModel, device: torch.device) -> bool:
     """The PyTorch backend and a cached table wait for the device, and a user's own tower may."""
     tables = model.tables
-    is_cached = isinstance(tables, EmbeddingBagCollection) and any(own.cache_rows for own in tables.specs)
+    is_cached = isinstance(tables, EmbeddingBagCollection) and any(spec.cache_rows for spec in tables.specs)
     return (
         device.type == "cuda"
         and backend_name(device) == "triton"
@@ -73,7 +75,7 @@ def _on_the_host(
 ) -> np.ndarray:
     dense, rows = torch.from_numpy(request.dense), len(request)
     if folded and rows >= FEWEST_ROWS:
-        is_shared = [own.rows == 1 for own in request.features]
+        is_shared = [column.rows == 1 for column in request.features]
         if 2 * sum(is_shared) >= len(is_shared):
             pooled = cast(Tensor, lookup(request.features, rows, repeat=False))
             return _predict(model, folded(dense, pooled, is_shared)).numpy()

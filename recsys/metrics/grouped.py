@@ -49,7 +49,7 @@ SELECT weighted_avg(auc, weight), avg(ndcg), count(auc) FROM judged
 
 
 class GroupScores(NamedTuple):
-    """A figure is None if no group counts in it. `groups` is how many count in `gauc`."""
+    """A metric is None if no group counts in it. `groups` is how many count in `gauc`."""
 
     gauc: float | None
     ndcg: float | None

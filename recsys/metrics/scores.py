@@ -87,18 +87,18 @@ class Scores(TaskScores):
     def metric(self, select_by: str | None = None) -> tuple[str | None, float | None]:
         """The name and value of `METRIC` or `LABEL.METRIC`. By default AUC, or without one the error."""
         label, _, name = (select_by or "").rpartition(".")
-        own = self.tasks.get(label, self)
-        chosen = name or (own.error if own.auc is None else "auc")
-        return chosen, None if chosen is None else getattr(own, chosen)
+        task = self.tasks.get(label, self)
+        chosen = name or (task.error if task.auc is None else "auc")
+        return chosen, None if chosen is None else getattr(task, chosen)
 
     def selection_score(self, select_by: str | None = None) -> float:
         """Orders models scored on the same rows, the best highest. NaN if the metric is undefined."""
         if select_by == MEAN:
             # The error's logarithm, so that a share of it counts as that much AUC, as in `advantage_over`.
             values = [
-                -math.log(getattr(own, own.error) or 1e-30) if own.auc is None else own.auc
-                for own in self.per_task
-                if own.error
+                -math.log(getattr(task, task.error) or 1e-30) if task.auc is None else task.auc
+                for task in self.per_task
+                if task.error
             ]
             return sum(values) / len(values) if values else math.nan
         name, value = self.metric(select_by)
@@ -111,13 +111,13 @@ class Scores(TaskScores):
         return max(map(TaskScores.advantage_over, self.per_task, other.per_task))
 
     def as_dict(self) -> dict[str, Any]:
-        tasks = {label: own.as_dict() for label, own in self.tasks.items()}
+        tasks = {label: task.as_dict() for label, task in self.tasks.items()}
         return super().as_dict() | ({"tasks": tasks} if tasks else {})
 
     def in_full(self) -> str:
         """A line for each task, or for the only one a second line with what `str` leaves out."""
         if self.tasks:
-            return "\n".join(f"{label}: {own}" for label, own in self.tasks.items())
+            return "\n".join(f"{label}: {task}" for label, task in self.tasks.items())
         if self.pr_auc is None:
             return str(self)
         return (

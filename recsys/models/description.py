@@ -48,7 +48,7 @@ _TABLE_FIELDS = Fields(
     admit_after=1,
 )
 # Classes that were handed to this process. One from a notebook or a function cannot be imported.
-_GIVEN: dict[str, type] = {}
+_REGISTERED: dict[str, type] = {}
 
 
 @dataclass(frozen=True)
@@ -80,10 +80,10 @@ class ModelDescription:
                 raise ValueError(f"{key} must be one of {', '.join(known)}, got {getattr(self, key)!r}")
         if self.probe is not None and len(conforming(list[float], self.probe)) != 2 * len(self.tasks.members):
             raise ValueError("probe must be two numbers for each task")
-        listed = {name for own in self.attended for name in (own.name, *own.extras)}
+        listed = {name for history in self.attended for name in (history.name, *history.extras)}
         if listed != {name for table in self.tables for name in table.unpooled}:
             raise ValueError("the unpooled features must be the attended lists and their extras")
-        if not listed.isdisjoint(own.query for own in self.attended):
+        if not listed.isdisjoint(history.query for history in self.attended):
             raise ValueError("a list must be attended to by a pooled feature")
         if isinstance(self.target, str) != (self.architecture == CUSTOM):
             raise ValueError(f"target must name a class if architecture is {CUSTOM}, and otherwise be null")
@@ -118,7 +118,7 @@ class ModelDescription:
     def num_sparse(self) -> int:
         """The vectors that the tower is given."""
         return sum(len(table.features) for table in self.tables) - sum(
-            len(own.extras) for own in self.attended
+            len(history.extras) for history in self.attended
         )
 
     def build_tower(self) -> nn.Module:
@@ -141,7 +141,7 @@ class ModelDescription:
         """For two made-up rows, from a tower on the CPU."""
         is_named = self.features is not None
         width = (
-            sum(own.pooled_dim for own in self.tables)
+            sum(table.pooled_dim for table in self.tables)
             if is_named
             else self.num_sparse * self.options["embedding_dim"]
         )
@@ -175,13 +175,13 @@ def _near_zero(block: torch.Tensor, spec: TableSpec) -> None:
 def name_tower(tower: type) -> str:
     """The name under which `import_tower` finds this class from now on."""
     name = f"{tower.__module__}.{tower.__qualname__}"
-    _GIVEN[name] = tower
+    _REGISTERED[name] = tower
     return name
 
 
 def import_tower(target: str) -> type[nn.Module]:
     """Import `package.module.Class`. Anything but an `nn.Module` subclass is refused, and never called."""
-    found = _GIVEN.get(target) or import_named(target, "tower")
+    found = _REGISTERED.get(target) or import_named(target, "tower")
     if not (isinstance(found, type) and issubclass(found, nn.Module)):
         raise ValueError(f"the tower {target} must be a subclass of torch.nn.Module")
     return found

@@ -1,4 +1,4 @@
-"""What lies between the tables and a tower that takes vectors of one width: attention, and projections."""
+"""The input block of a tower that takes vectors of one width: attention over lists, and projections."""
 
 from collections.abc import Sequence
 
@@ -22,16 +22,16 @@ class WithInputBlock(nn.Module):
         self._widths = {feature: spec.embedding_dim for spec in specs for feature in spec.features}
         self._unpooled = {feature for spec in specs for feature in spec.unpooled}
         self._pooled = {name: width for name, width in self._widths.items() if name not in self._unpooled}
-        for own in lists:
-            for name in (own.query, *own.extras):
-                if self._widths[name] != self._widths[own.name]:
+        for history in lists:
+            for name in (history.query, *history.extras):
+                if self._widths[name] != self._widths[history.name]:
                     raise ValueError(
-                        f"{name} goes with the list {own.name}, so its embedding_dim must be "
-                        f"{self._widths[own.name]} too, not {self._widths[name]}"
+                        f"{name} goes with the list {history.name}, so its embedding_dim must be "
+                        f"{self._widths[history.name]} too, not {self._widths[name]}"
                     )
-        extras = {name for own in lists for name in own.extras}
-        self._given = [name for name in self._widths if name not in extras]
-        self.attention = nn.ModuleList(TargetAttention(self._widths[own.name]) for own in lists)
+        extras = {name for history in lists for name in history.extras}
+        self._core_inputs = [name for name in self._widths if name not in extras]
+        self.attention = nn.ModuleList(TargetAttention(self._widths[history.name]) for history in lists)
         # A table's features share its projection, so that their dot products still compare like with like.
         others = [spec for spec in specs if spec.embedding_dim != dim and {*spec.features} - extras]
         self._projected = [spec.features for spec in others]
@@ -40,20 +40,20 @@ class WithInputBlock(nn.Module):
     def forward(self, dense: Tensor, looked_up: Tensor | Embeddings) -> Tensor:
         pooled, unpooled = (looked_up, {}) if isinstance(looked_up, Tensor) else looked_up
         vectors = dict(zip(self._pooled, pooled.split(list(self._pooled.values()), 1), strict=True))
-        for own, attention in zip(self._lists, self.attention, strict=True):
-            keys, offsets = unpooled[own.name]
-            for name in own.extras:
+        for history, attention in zip(self._lists, self.attention, strict=True):
+            keys, offsets = unpooled[history.name]
+            for name in history.extras:
                 keys = keys + unpooled[name].values
-            vectors[own.name] = attention(vectors[own.query], keys, offsets)
+            vectors[history.name] = attention(vectors[history.query], keys, offsets)
         for names, projection in zip(self._projected, self.projections, strict=True):
             vectors |= {name: projection(vectors[name]) for name in names}
-        return self.core(dense, torch.cat([vectors[name] for name in self._given], dim=1))
+        return self.core(dense, torch.cat([vectors[name] for name in self._core_inputs], dim=1))
 
     def with_lists(self, pooled: Tensor) -> Embeddings:
         """A stand-in for a lookup, with one vector of zeros in every list."""
         offsets = torch.arange(len(pooled) + 1, device=pooled.device)
         zeros = {name: pooled.new_zeros(len(pooled), self._widths[name]) for name in self._unpooled}
-        return Embeddings(pooled, {name: JaggedVectors(own, offsets) for name, own in zeros.items()})
+        return Embeddings(pooled, {name: JaggedVectors(values, offsets) for name, values in zeros.items()})
 
 
 def core_of(tower: nn.Module) -> nn.Module:

@@ -35,7 +35,9 @@ def copies_for(tower: nn.Module, copy_of: Callable[[Tensor], Tensor]) -> dict[ML
     cross = list(getattr(tower, "cross", nn.Module()).parameters())
     return {
         block: [
-            copy_of(own) for own in (*(cross if name == "top" else ()), *block.parameters()) if own.dim() == 2
+            copy_of(weight)
+            for weight in (*(cross if name == "top" else ()), *block.parameters())
+            if weight.dim() == 2
         ]
         for name, block in blocks.items()
     }
@@ -44,8 +46,8 @@ def copies_for(tower: nn.Module, copy_of: Callable[[Tensor], Tensor]) -> dict[ML
 @contextmanager
 def fused(copies: Mapping[MLP, Sequence[Tensor]]) -> Iterator[None]:
     """Give MLPs their copies while the block runs. Evaluation and export never see them."""
-    for block, own in copies.items():
-        block.copies = own
+    for block, weights in copies.items():
+        block.copies = weights
     try:
         yield
     finally:

@@ -75,9 +75,9 @@ def map_model(folder: Path, kind: Format) -> tuple[ClickModel, ModelDescription]
     try:
         weights = safetensors.torch.load_file(path)
         for half, module in model.named_children():
-            own = {name.partition(".")[2]: weights[name] for name in weights if name.startswith(f"{half}.")}
+            state = {name.partition(".")[2]: weights[name] for name in weights if name.startswith(f"{half}.")}
             # The tower's are copied, which keeps weights that it shares between layers shared.
-            module.load_state_dict(own, assign=module is tables)
+            module.load_state_dict(state, assign=module is tables)
     except safetensors.SafetensorError as error:
         raise StorageError(f"{path} is damaged: {error}") from error
     except (RuntimeError, ValueError) as error:

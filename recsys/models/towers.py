@@ -237,10 +237,17 @@ class _Experts(nn.Module):
     """One level. It takes a stream for each label and a shared one, which the last does not pass on."""
 
     def __init__(
-        self, widths: Sequence[int], shared: int, own: int, labels: int, dropout: float, *, is_last: bool
+        self,
+        widths: Sequence[int],
+        shared: int,
+        per_label: int,
+        labels: int,
+        dropout: float,
+        *,
+        is_last: bool,
     ) -> None:
         super().__init__()
-        self._streams = [label for label in range(labels) for _ in range(own)] + [labels] * shared
+        self._streams = [label for label in range(labels) for _ in range(per_label)] + [labels] * shared
         self._mixed = [
             [at for at, stream in enumerate(self._streams) if gate in (stream, labels) or stream == labels]
             for gate in range(labels + (not is_last))

@@ -30,7 +30,7 @@ from recsys.serving.reloading import Models, Served
 Endpoint = Callable[[Request], Awaitable[Response]]
 Scoring = Callable[[Request, bytes], Awaitable[Response]]
 BODY_SECONDS = 30
-LARGEST_BODIES_IN_HAND = 8
+LARGEST_BODIES_IN_FLIGHT = 8
 
 
 class Service:
@@ -41,12 +41,14 @@ class Service:
         self._token = None if token is None else token.strip().encode()
         self._metrics = Metrics(models)
         self._batcher = Batcher(settings, self._metrics)
-        self._requests_in_hand = self._bytes_in_hand = 0
-        predict, infer = self._admitting(self._predict), self._admitting(self._infer)
+        self._requests_in_flight = self._bytes_in_flight = 0
+        predict, infer = self._within_limits(self._predict), self._within_limits(self._infer)
         self._operations = [
             Operation("/predict", predict, "Score rows", plain.PredictRequest, plain.PredictResponse),
-            Operation("/v2/health/live", _answering(live=True), "The server runs", needs_token=False),
-            Operation("/v2/health/ready", _answering(ready=True), "It has a model", needs_token=False),
+            Operation("/v2/health/live", _constant_endpoint(live=True), "The server runs", needs_token=False),
+            Operation(
+                "/v2/health/ready", _constant_endpoint(ready=True), "It has a model", needs_token=False
+            ),
             Operation("/v2", self._describe_server, "The server's name, version and extensions"),
             Operation("/metrics", self._show_metrics, "Prometheus metrics", media_type="text/plain"),
             Operation("/openapi.json", self._describe_routes, "This description"),
@@ -61,11 +63,11 @@ class Service:
     def application(self) -> Starlette:
         routes = [
             Route(
-                own.path,
-                self._guarded(own.endpoint) if own.needs_token else own.endpoint,
-                methods=[own.method],
+                operation.path,
+                self._guarded(operation.endpoint) if operation.needs_token else operation.endpoint,
+                methods=[operation.method],
             )
-            for own in self._operations
+            for operation in self._operations
         ]
         handlers: Any = {HTTPException: _refusal, Exception: _failure}
         return Starlette(routes=routes, exception_handlers=handlers, lifespan=self._lifespan)
@@ -96,8 +98,10 @@ class Service:
             return endpoint
 
         async def guarded(request: Request) -> Response:
-            scheme, _, given = request.headers.get("authorization", "").partition(" ")
-            if scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode("latin-1"), token):
+            scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
+            if scheme.lower() == "bearer" and hmac.compare_digest(
+                credentials.strip().encode("latin-1"), token
+            ):
                 return await endpoint(request)
             self._metrics.count_request(401, 0)
             raise HTTPException(
@@ -106,24 +110,24 @@ class Service:
 
         return guarded
 
-    def _admitting(self, score: Scoring) -> Endpoint:
+    def _within_limits(self, score: Scoring) -> Endpoint:
         """`score` of a request's body, if that is within the limits and there is room for it."""
 
-        async def admit(request: Request) -> Response:
+        async def endpoint(request: Request) -> Response:
             started, status, body = time.perf_counter(), 500, bytearray()
-            self._requests_in_hand += 1
+            self._requests_in_flight += 1
             try:
                 await self._receive(request, body)
                 response, status = await _as_refusals(score(request, bytes(body))), 200
             except HTTPException as refusal:
                 response, status = _refusal(request, refusal), refusal.status_code
             finally:
-                self._requests_in_hand -= 1
-                self._bytes_in_hand -= len(body)
+                self._requests_in_flight -= 1
+                self._bytes_in_flight -= len(body)
                 self._metrics.count_request(status, time.perf_counter() - started)
             return response
 
-        return admit
+        return endpoint
 
     async def _receive(self, request: Request, body: bytearray) -> None:
         self._check_room(int(request.headers.get("content-length", 0)))
@@ -133,7 +137,7 @@ class Service:
             async with asyncio.timeout(BODY_SECONDS):
                 async for chunk in request.stream():
                     body += chunk
-                    self._bytes_in_hand += len(chunk)
+                    self._bytes_in_flight += len(chunk)
                     self._check_room(len(body))
         except (TimeoutError, ClientDisconnect):
             raise HTTPException(408, f"the whole body did not arrive within {BODY_SECONDS} s") from None
@@ -143,8 +147,8 @@ class Service:
         if body_bytes > most:
             raise HTTPException(413, f"the body has more than {most:,} bytes (max_body_bytes)")
         if (
-            self._requests_in_hand > self._settings.max_queue
-            or self._bytes_in_hand > LARGEST_BODIES_IN_HAND * most
+            self._requests_in_flight > self._settings.max_queue
+            or self._bytes_in_flight > LARGEST_BODIES_IN_FLIGHT * most
         ):
             raise HTTPException(503, "the queue is full; try again", {"Retry-After": "1"})
 
@@ -154,8 +158,8 @@ class Service:
 
     async def _infer(self, request: Request, body: bytes) -> Response:
         model, length = self._model_for(request), request.headers.get(JSON_LENGTH_HEADER)
-        job, asked = open_inference.read_request(body, length, model, self._settings.max_rows)
-        text, binary = open_inference.write_response(asked, model, await self._score(job))
+        job, decoded = open_inference.read_request(body, length, model, self._settings.max_rows)
+        text, binary = open_inference.write_response(decoded, model, await self._score(job))
         if not binary:
             return _json(text)
         return Response(text + binary, 200, {JSON_LENGTH_HEADER: str(len(text))}, "application/octet-stream")
@@ -208,7 +212,7 @@ def _json(content: Any, status: int = 200, headers: Any = None) -> Response:
     return Response(body, status, headers, "application/json")
 
 
-def _answering(**content: bool) -> Endpoint:
+def _constant_endpoint(**content: bool) -> Endpoint:
     async def answer(_: Request) -> Response:
         return _json(content)
 

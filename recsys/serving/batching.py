@@ -78,7 +78,7 @@ class Batcher:
         except Exception as error:
             if len(jobs) == 1:
                 jobs[0].answer.set_exception(error)
-            else:  # The halves without the culprit stay batched.
+            else:  # The halves without the bad request stay batched.
                 self._answer(jobs[: len(jobs) // 2])
                 self._answer(jobs[len(jobs) // 2 :])
             return
@@ -93,6 +93,8 @@ class Batcher:
         encoder = first.model.predictor.requests
         if len(jobs) == 1:
             return encoder.encode(first.columns, first.context, first.rows, longest_list=longest)
-        filled = [job.columns | {name: [own] * job.rows for name, own in job.context.items()} for job in jobs]
-        columns = {name: list(chain.from_iterable([own[name] for own in filled])) for name in filled[0]}
+        filled = [
+            job.columns | {name: [value] * job.rows for name, value in job.context.items()} for job in jobs
+        ]
+        columns = {name: list(chain.from_iterable([cells[name] for cells in filled])) for name in filled[0]}
         return encoder.encode(columns, {}, sum(job.rows for job in jobs), longest_list=longest, joined=True)

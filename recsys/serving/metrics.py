@@ -29,20 +29,20 @@ class Metrics:
     def __init__(self, models: Models) -> None:
         self._models, self._registry = models, CollectorRegistry()
         self._shared_folder, self._restarts = os.environ.get(SHARED_FOLDER_VARIABLE), 0
-        own = self._registry if self._shared_folder is None else None
-        if own is None:
+        registry = self._registry if self._shared_folder is None else None
+        if registry is None:
             values.ValueClass = values.MultiProcessValue(self._file_id)
             MultiProcessCollector(self._registry)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"recsys_{name}", meaning, labels, registry=own)
+            return Counter(f"recsys_{name}", meaning, labels, registry=registry)
 
         self._requests = counter("requests", "Requests for scores.", "status")
         self._seconds = Histogram(
             "recsys_request_seconds",
             "From a request's headers to its answer.",
             buckets=_SECONDS,
-            registry=own,
+            registry=registry,
         )
         self._batches, self._rows = counter("batches", "Calls of the model."), counter("rows", "Rows scored.")
         self._ids = counter("ids", "Ids looked up.", "column")
@@ -105,7 +105,11 @@ class Metrics:
         families = {family.name: family for family in self._registry.collect()}
         yield from families.values()
         ids, unknown = (
-            {own.labels["column"]: own.value for own in families[name].samples if own.name.endswith("_total")}
+            {
+                sample.labels["column"]: sample.value
+                for sample in families[name].samples
+                if sample.name.endswith("_total")
+            }
             if name in families
             else {}
             for name in ("recsys_ids", "recsys_unknown_ids")
@@ -130,8 +134,8 @@ def _count_missing(cells: list[Any], is_numeric: bool) -> int:
                 return empty
         elif not any(map(str.isspace, present)):
             return empty
-    if is_numeric and (text := [own for own in present if type(own) is str]):
-        present = [own for own in present if type(own) is not str]
+    if is_numeric and (text := [cell for cell in present if type(cell) is str]):
+        present = [cell for cell in present if type(cell) is not str]
         empty += tidy_numbers(pa.array(text, pa.string())).null_count
     return empty + sum(map(_is_missing, present))
 

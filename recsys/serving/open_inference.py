@@ -94,7 +94,9 @@ def read_request(
         raise DataError(f"{JSON_LENGTH_HEADER} must be a number of bytes")
     end = len(body) if json_length is None else int(json_length)
     request, encoder = _REQUEST.decode(body[:end]), model.predictor.requests
-    if unknown := [own.name[:60] for own in request.outputs if own.name not in model.predictor.names]:
+    if unknown := [
+        output.name[:60] for output in request.outputs if output.name not in model.predictor.names
+    ]:
         raise DataError(
             f"there is no output {unknown[0]!r}; the outputs are {', '.join(model.predictor.names)}"
         )
@@ -111,16 +113,16 @@ def read_request(
     rows = max(tensor.shape[0] for tensor in request.inputs)
     check_rows(rows, max_rows)
     columns, context = {}, {}
-    for name, given in found.items():
+    for name, key in found.items():
         values = _read_column(
-            *tensors[given], is_listed=name in encoder.listed, has_ids=name not in encoder.numeric
+            *tensors[key], is_listed=name in encoder.listed, has_ids=name not in encoder.numeric
         )
         if len(values) == rows:
             columns[name] = values
         elif len(values) == 1:
             context[name] = values[0]
         else:
-            raise DataError(f"input {given!r} has {len(values)} rows; it must have {rows}, or one for all")
+            raise DataError(f"input {key!r} has {len(values)} rows; it must have {rows}, or one for all")
     return Job(model, columns, context, rows, len(body)), request
 
 
@@ -129,7 +131,9 @@ def write_response(
 ) -> tuple[bytes, bytes]:
     """The JSON, and the binary tensors that follow it."""
     outputs, binary = [], b""
-    for name, wanted in {own.name: own for own in request.outputs or map(WantedOutput, predictions)}.items():
+    for name, wanted in {
+        output.name: output for output in request.outputs or map(WantedOutput, predictions)
+    }.items():
         values, is_binary = predictions[name], wanted.parameters.binary_data
         outputs.append(tensor := Tensor(name, [len(values)], "FP32"))
         if request.parameters.binary_data_output if is_binary is None else is_binary:

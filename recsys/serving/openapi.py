@@ -30,7 +30,8 @@ class Operation:
 
 def describe_routes(operations: Sequence[Operation], *, has_token: bool) -> dict[str, Any]:
     types = list(
-        {Error: None} | {kind: None for own in operations for kind in (own.request, own.response) if kind}
+        {Error: None}
+        | {kind: None for operation in operations for kind in (operation.request, operation.response) if kind}
     )
     references, schemas = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
 
@@ -38,23 +39,23 @@ def describe_routes(operations: Sequence[Operation], *, has_token: bool) -> dict
         return {"content": {media_type: {"schema": references[types.index(kind)]} if kind else {}}}
 
     paths = {}
-    for own in operations:
+    for operation in operations:
         described: dict[str, Any] = {
-            "summary": own.summary,
+            "summary": operation.summary,
             "responses": {
-                "200": {"description": "The answer", **content(own.response, own.media_type)},
+                "200": {"description": "The answer", **content(operation.response, operation.media_type)},
                 "default": {"description": "A refusal", **content(Error)},
             },
         }
-        if own.request is not None:
-            described["requestBody"] = {"required": True, **content(own.request)}
-        if "{version}" in own.path:
+        if operation.request is not None:
+            described["requestBody"] = {"required": True, **content(operation.request)}
+        if "{version}" in operation.path:
             described["parameters"] = [
                 {"name": "version", "in": "path", "required": True, "schema": {"type": "string"}}
             ]
-        if has_token and own.needs_token:
+        if has_token and operation.needs_token:
             described["security"] = [{"token": []}]
-        paths[own.path] = {own.method.lower(): described}
+        paths[operation.path] = {operation.method.lower(): described}
     return {
         "openapi": "3.1.0",
         "info": {"title": "recsys", "version": "1"},  # Of the routes, not of the package.

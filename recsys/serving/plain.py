@@ -48,15 +48,15 @@ def read_request(body: bytes, model: Served, max_rows: int) -> Job:
         raise DataError(_name_the_value(body, str(error))) from None
     rows, context = request.rows, request.context
     check_rows(len(rows), max_rows)
-    own, shared = model.predictor.requests.match(
+    per_row, shared = model.predictor.requests.match(
         tuple(dict.fromkeys(chain.from_iterable(rows))), tuple(context)
     )
     try:
-        columns = {name: [row[given] for row in rows] for name, given in own.items()}
+        columns = {name: [row[key] for row in rows] for name, key in per_row.items()}
     except KeyError as error:
         at = next(at for at, row in enumerate(rows) if error.args[0] not in row)
         raise DataError(f"row {at + 1}: column {error} is missing; send null for no value") from None
-    return Job(model, columns, {name: context[given] for name, given in shared.items()}, len(rows), len(body))
+    return Job(model, columns, {name: context[key] for name, key in shared.items()}, len(rows), len(body))
 
 
 def write_response(model: Served, predictions: dict[str, np.ndarray]) -> bytes:

@@ -192,13 +192,13 @@ class Models:
 
     def _state(self) -> str:
         """It changes when any file of the model does."""
-        stamps = []
+        files = []
         with suppress(UserError, OSError):
             source, _ = find_model(self._folder)
             for path in sorted([*source.iterdir(), *(source / ENCODER_FOLDER).glob("*")]):
                 status = path.stat()
-                stamps.append((path.name, status.st_ino, status.st_size, status.st_ctime_ns))
-        return ascii(stamps)
+                files.append((path.name, status.st_ino, status.st_size, status.st_ctime_ns))
+        return ascii(files)
 
 
 def _digests(folder: Path, kind: Format) -> dict[str, str]:

@@ -31,7 +31,7 @@ TOKEN_VARIABLE = "RECSYS_SERVE_TOKEN"
 
 
 def serve(folder: Path, settings: ServeSettings) -> None:
-    """Until SIGINT or SIGTERM, after which the requests in hand are finished."""
+    """Until SIGINT or SIGTERM, after which the requests in flight are finished."""
     token = os.environ.get(TOKEN_VARIABLE)
     if token is not None and not token.strip():
         raise ConfigError(f"{TOKEN_VARIABLE} is empty; give it the token, or unset it to serve without one")

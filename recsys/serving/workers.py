@@ -20,7 +20,7 @@ import uvicorn
 
 from recsys.errors import UserError
 
-GRACE_SECONDS = 30  # For the requests in hand, once a worker is told to stop.
+GRACE_SECONDS = 30  # For the requests in flight, once a worker is told to stop.
 _HUNG_SECONDS = 120
 _log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ def supervise(config: uvicorn.Config, listener: socket.socket, clean_up: Callabl
         while True:
             while len(workers) < config.workers:
                 workers.append(_Worker(config, listener, clean_up))
-            wait([own.process.sentinel for own in workers], timeout=0.5)
+            wait([worker.process.sentinel for worker in workers], timeout=0.5)
             for worker in list(workers):
                 was_starting, status = worker.last_heard is None, worker.process.exitcode
                 worker.listen()

@@ -70,10 +70,11 @@ class Averaging:
 
     def _note_starts(self) -> None:
         self.starts = {
-            name: own._replace(values=own.values.detach().clone()) for name, own in self._weights().items()
+            name: block._replace(values=block.values.detach().clone())
+            for name, block in self._weights().items()
         }
 
     def _weights(self) -> dict[str, Block]:
-        self._step.optimizers.create_table_state()  # It brings cached rows home.
+        self._step.optimizers.create_table_state()  # It writes cached rows back to the host.
         blocks = weight_blocks(self._step.model).items()
         return {_PREFIX + name: block for name, block in blocks if block.values.is_floating_point()}

@@ -245,7 +245,7 @@ def evaluate(
     stop: StopRequest | None = None,
     down_sampled: bool = False,
 ) -> ModelMetrics:
-    """Score every row once. Autocast is off, so the figures are those that the saved model gives anywhere."""
+    """Score every row once. Autocast is off, so the scores are those that the saved model gives anywhere."""
     model.eval()
     metrics = model.tasks.metrics(
         down_sampled=down_sampled, process_group=world.group, sync_on_compute=world.size > 1

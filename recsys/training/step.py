@@ -59,7 +59,7 @@ def _with_ids_counted(batch: Batch) -> Batch:
 
 @dataclass(eq=False)
 class _Prefetched:
-    given: Batch
+    on_host: Batch
     moved: Batch
     bags: JaggedBatch
 
@@ -131,8 +131,8 @@ class TrainStep:
         """Start to exchange the first ids of the step after the coming one, unless steps are replayed."""
         tables: Any = self.model.tables
         if self._graphed is None and is_sharded(tables):
-            moved = self._moved(given := batches[0][0])
-            self._ahead.append(_Prefetched(given, moved, self.model.bags(moved.sparse)))
+            moved = self._moved(on_host := batches[0][0])
+            self._ahead.append(_Prefetched(on_host, moved, self.model.bags(moved.sparse)))
             tables.prefetch(self._ahead[-1].bags)
 
     def speed_up(self, usual_rows: float, *, compiled: bool, replayed: bool) -> None:
@@ -172,7 +172,7 @@ class TrainStep:
         return refused
 
     def _on_device(self, batches: Batches) -> Batches:
-        moved = {ahead.given: ahead.moved for ahead in self._ahead}
+        moved = {ahead.on_host: ahead.moved for ahead in self._ahead}
         return [(moved[batch] if batch in moved else self._moved(batch), first) for batch, first in batches]
 
     def _moved(self, batch: Batch) -> Batch:
@@ -203,8 +203,8 @@ class TrainStep:
             if averages:
                 # Beside the tables' update, on the stream that then updates the tower. Clipping cannot wait.
                 rest = [weight for weight in self.tower.parameters() if weight not in averaged]
-                own = [weight.grad for weight in rest]
-                with beside.branch(own) if self.max_grad_norm is None else nullcontext():
+                gradients = [weight.grad for weight in rest]
+                with beside.branch(gradients) if self.max_grad_norm is None else nullcontext():
                     average_gradients(rest)
             # Fewer kernels than `isfinite`. NaN fails the comparison, and neither is negative.
             self.diverged |= ~(loss < math.inf)

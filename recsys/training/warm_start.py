@@ -86,10 +86,10 @@ def choose_start(
 ) -> Start:
     """A run that goes on in place is held until `locks` closes. Nothing is written."""
     run, latest = None, None
-    if origin := EarlierRun.resumed(resume, output_dir):
-        if origin.run is not None and (output_dir is None or _is_same_folder(str(origin.path), output_dir)):
-            run = locks.enter_context(held_run(origin.path))
-        latest = origin.latest()
+    if earlier := EarlierRun.resumed(resume, output_dir):
+        if earlier.run is not None and (output_dir is None or _is_same_folder(str(earlier.path), output_dir)):
+            run = locks.enter_context(held_run(earlier.path))
+        latest = earlier.latest()
     if run is None and output_dir is not None:
         check_unused(Path(output_dir).expanduser())
     if latest is None:

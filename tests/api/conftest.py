@@ -21,7 +21,7 @@ def rows():
 
 @pytest.fixture
 def fit(tmp_path, monkeypatch, device):
-    """A small `fit`, in an empty folder. The picture takes longer than a tiny run."""
+    """A small `fit`, in an empty folder. The plot takes longer than a tiny run."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("recsys.api.fitting.write_summary_plot", Mock())
     return partial(recsys.fit, **SMALL, device=device, verbose=False)

@@ -112,7 +112,8 @@ def test_what_is_no_list_of_callbacks_is_refused(fit, rows, callbacks):
 def test_the_progress_bar_counts_every_row_of_each_epoch(fit, rows, monkeypatch):
     bars = []
     monkeypatch.setattr(
-        "recsys.training.reporting.console.progress_bar", lambda **own: bars.append(tqdm(**own)) or bars[-1]
+        "recsys.training.reporting.console.progress_bar",
+        lambda **options: bars.append(tqdm(**options)) or bars[-1],
     )
     fit(rows, trainer={"epochs": 2, "batch_size": 64}, verbose=True)
     assert [(bar.desc, bar.n, bar.disable) for bar in bars] == [

@@ -30,13 +30,16 @@ def squared(outputs, labels):
     return (outputs.sigmoid() - labels) ** 2
 
 
-def own(loss):
+def with_loss(loss):
     return {"tasks": {"clicked": {"loss": loss}}}
 
 
-def test_the_log_loss_as_ones_own_trains_as_the_built_in_one(fit, rows):
+def test_the_log_loss_as_a_custom_loss_trains_as_the_built_in_one(fit, rows):
     assert_equal_to_rounding(
-        *(fit(rows, device="cpu", **more).path for more in (own(nn.BCEWithLogitsLoss(reduction="none")), {}))
+        *(
+            fit(rows, device="cpu", **more).path
+            for more in (with_loss(nn.BCEWithLogitsLoss(reduction="none")), {})
+        )
     )
 
 
@@ -104,7 +107,7 @@ def test_a_down_sampled_log_has_the_loss_of_the_full_one(named):
 )
 def test_a_bad_loss_is_refused_before_there_is_a_run(fit, rows, loss, message):
     with pytest.raises(recsys.ConfigError, match=f"tasks.clicked.loss: .*{message}"):
-        fit(rows, **own(loss))
+        fit(rows, **with_loss(loss))
     assert not list(Path().iterdir())
 
 
@@ -112,27 +115,27 @@ def test_only_training_needs_the_loss(fit, rows, monkeypatch):
     Path("my_losses.py").write_text(MODULE)
     with monkeypatch.context() as patch:
         patch.syspath_prepend(Path.cwd())
-        run = fit(rows, **own("my_losses.squared"))
+        run = fit(rows, **with_loss("my_losses.squared"))
         recsys.fit(resume=run, trainer={"epochs": 2}, verbose=False)
         del sys.modules["my_losses"]
-    assert_identical(run.path, fit(rows, trainer={"epochs": 2, "batch_size": 64}, **own(squared)).path)
+    assert_identical(run.path, fit(rows, trainer={"epochs": 2, "batch_size": 64}, **with_loss(squared)).path)
 
     assert recsys.load(run.path).predict(rows).shape == (len(rows),)
     with pytest.raises(recsys.ConfigError, match="cannot import the loss my_losses"):
         recsys.fit(rows, init_from=run)
-    plain = recsys.fit(rows, init_from=run, verbose=False, **own(None))
+    plain = recsys.fit(rows, init_from=run, verbose=False, **with_loss(None))
     assert read_config(plain.path / "config.yaml")["tasks"]["clicked"]["loss"] is None
 
 
 def test_a_loss_with_no_name_is_given_again_and_no_other_resumes(fit, rows):
-    run, longer = fit(rows, **own(LOG_LOSS)), {"trainer": {"epochs": 2}, "verbose": False}
+    run, longer = fit(rows, **with_loss(LOG_LOSS)), {"trainer": {"epochs": 2}, "verbose": False}
     with pytest.raises(
         recsys.ConfigError, match=r"<partial>, which cannot be imported; give it to fit again"
     ):
         recsys.fit(resume=run, **longer)
     with pytest.raises(recsys.ConfigError, match=r"tasks\.clicked\.loss was '<partial>'"):
-        recsys.fit(resume=run, **longer, **own(squared))
-    assert len(recsys.fit(resume=run, **longer, **own(LOG_LOSS)).metrics["epochs"]) == 2
+        recsys.fit(resume=run, **longer, **with_loss(squared))
+    assert len(recsys.fit(resume=run, **longer, **with_loss(LOG_LOSS)).metrics["epochs"]) == 2
 
 
 def test_the_command_takes_a_loss_on_any_number_of_ranks(fit, monkeypatch):
@@ -151,19 +154,19 @@ def test_the_command_takes_a_loss_on_any_number_of_ranks(fit, monkeypatch):
     assert not weights("one")["tables.user"].equal(weights("plain")["tables.user"])
 
 
-def test_a_step_with_an_own_loss_is_replayed_only_on_request(fit, rows, monkeypatch):
+def test_a_step_with_a_custom_loss_is_replayed_only_on_request(fit, rows, monkeypatch):
     chosen = []
     monkeypatch.setattr("recsys.api.building._can_replay", lambda *_: True)
     monkeypatch.setattr("recsys.api.building.STEPS_FOR_A_GRAPH", 1)
     monkeypatch.setattr("recsys.api.building.STEPS_FOR_COMPILING", 1)
     monkeypatch.setattr(TrainStep, "speed_up", lambda step, rows, **how: chosen.append(tuple(how.values())))
     fit(rows)
-    fit(rows, **own(squared))
-    fit(rows, trainer={"epochs": 1, "compile": True}, **own(squared))
+    fit(rows, **with_loss(squared))
+    fit(rows, trainer={"epochs": 1, "compile": True}, **with_loss(squared))
     assert chosen == [(True, True), (False, False), (True, False)]
 
 
-def test_an_own_loss_is_traced_in_one_graph():
+def test_a_custom_loss_is_traced_in_one_graph():
     tasks = Tasks([Task("a", negative_rate=0.5, custom_loss=squared), Task("b")], named=True)
-    given = torch.randn(3, 2), torch.tensor([[1, 0], [math.nan, 1], [0, 0]])
-    assert torch.compile(tasks.loss, backend="eager", fullgraph=True)(*given) == tasks.loss(*given)
+    inputs = torch.randn(3, 2), torch.tensor([[1, 0], [math.nan, 1], [0, 0]])
+    assert torch.compile(tasks.loss, backend="eager", fullgraph=True)(*inputs) == tasks.loss(*inputs)

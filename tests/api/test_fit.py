@@ -40,8 +40,8 @@ def test_rows_of_any_kind_give_the_weights_of_the_command_on_the_file(fit, rows)
     pyarrow.parquet.write_table(rows, "rows.parquet")
     assert run_command("train", ".", *ARGUMENTS, "dataset.path=rows.parquet", "output_dir=run").status == 0
     streamed = datasets.Dataset(rows).to_iterable_dataset()
-    for given in (Path("rows.parquet"), rows, rows.to_pandas(), polars.from_arrow(rows), streamed):
-        assert_same_model(fit(given).path, "run")
+    for form in (Path("rows.parquet"), rows, rows.to_pandas(), polars.from_arrow(rows), streamed):
+        assert_same_model(fit(form).path, "run")
 
 
 def test_movielens_from_a_frame_is_as_from_the_file(fit):
@@ -190,7 +190,7 @@ def test_ctrl_c_during_the_last_save_lets_it_finish_and_then_interrupts(fit, row
 
 @pytest.mark.filterwarnings("ignore::recsys.data.DataWarning")
 def test_pruning_keeps_the_ids_that_a_later_run_learnt(fit, monkeypatch):
-    monkeypatch.setattr("recsys.export.artifact.save_program", lambda *given: given[-1].touch())
+    monkeypatch.setattr("recsys.export.artifact.save_program", lambda *arguments: arguments[-1].touch())
 
     def day(name):
         return {"clicked": [n % 2 for n in range(400)], "item": [f"{name}{n % 8}" for n in range(400)]}
@@ -270,7 +270,7 @@ def test_the_tower_trains_in_the_precision_that_is_asked_for(fit, rows, precisio
     assert seen == {(True, getattr(torch, precision)), (False, torch.float32)}
 
 
-def test_the_config_of_a_run_replays(fit, rows):
+def test_the_config_of_a_run_reruns_it(fit, rows):
     first = fit(rows, output_dir="first")
     second = recsys.fit(shop_rows(600, seed=1), init_from=first, output_dir="second")
     recsys.fit(resume=first)

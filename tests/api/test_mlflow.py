@@ -50,7 +50,9 @@ def test_a_resumed_run_continues_its_mlflow_run(mlflow, fit, rows, monkeypatch):
     assert (logged.data.params["trainer.epochs"], logged.data.tags["trainer.epochs"]) == ("2", "3")
     assert "seed" in logged.data.params.keys() - logged.data.tags.keys()
     assert [step for step, _ in curve(mlflow, "train/logloss")] == [10, 15, 25, 30, 40, 45]
-    assert curve(mlflow, "valid/auc") == [(own["step"], own["valid"]["auc"]) for own in metrics["epochs"]]
+    assert curve(mlflow, "valid/auc") == [
+        (epoch["step"], epoch["valid"]["auc"]) for epoch in metrics["epochs"]
+    ]
     assert logged.data.metrics["test/auc"] == metrics["test"]["auc"]
     files = mlflow.MlflowClient().list_artifacts(logged.info.run_id)
     assert sorted(file.path for file in files) == ["config.yaml", "metrics.json", "summary.png"]

@@ -82,8 +82,8 @@ def test_one_model_learns_every_label_and_predicts_each_in_its_own_unit(name, de
     assert predicted.shape == (400, 4)
     errors = np.log1p(predicted[:, 3]) - np.log1p(test["ms"])
     assert math.sqrt(np.average(errors**2, weights=test["importance"])) == pytest.approx(ms["rmsle"], 1e-4)
-    for label, own in run.evaluate(test)["tasks"].items():
-        assert own == pytest.approx(scores["tasks"][label], abs=1e-4)
+    for label, task_scores in run.evaluate(test)["tasks"].items():
+        assert task_scores == pytest.approx(scores["tasks"][label], abs=1e-4)
 
 
 def test_the_commands_and_the_files_cover_every_task(tmp_path, monkeypatch):
@@ -177,17 +177,17 @@ def test_ranks_train_and_score_as_one_process():
         "tables.sharding=row",
     )
     torch.testing.assert_close(weights("two"), weights("one"), rtol=0, atol=2e-4)
-    for label, own in recsys.Run("two").metrics["test"]["tasks"].items():
-        assert own == pytest.approx(recsys.Run("one").metrics["test"]["tasks"][label], abs=1e-4)
+    for label, task_scores in recsys.Run("two").metrics["test"]["tasks"].items():
+        assert task_scores == pytest.approx(recsys.Run("one").metrics["test"]["tasks"][label], abs=1e-4)
 
 
 @pytest.mark.parametrize(("select_by", "sign"), [("like.gauc", 1), ("ms.rmsle", -1)])
 def test_labels_train_until_the_chosen_figure_stops_improving(select_by, sign):
     trainer = {"batch_size": 256, "select_by": select_by}
     metrics = recsys.fit(feed(500), **settings(trainer=trainer), device="cpu").metrics
-    label, figure = select_by.split(".")
-    merits = [sign * epoch["valid"]["tasks"][label][figure] for epoch in metrics["epochs"]]
-    assert metrics["best_epoch"] == merits.index(max(merits)) + 1 <= len(merits) - 2
+    label, metric = select_by.split(".")
+    values = [sign * epoch["valid"]["tasks"][label][metric] for epoch in metrics["epochs"]]
+    assert metrics["best_epoch"] == values.index(max(values)) + 1 <= len(values) - 2
 
 
 def test_a_label_to_select_by_may_be_spelled_as_in_the_settings():
@@ -324,7 +324,7 @@ class Linear(nn.Module):
         return self.layer(pooled)
 
 
-def test_a_tower_of_ones_own_is_told_the_number_of_labels():
+def test_a_custom_tower_is_told_the_number_of_labels():
     run = recsys.fit(feed(300), **settings() | {"model": Linear}, device="cpu")
     assert run.predict(feed(5)).shape == (5, 4)
 

@@ -23,7 +23,9 @@ def run(fit, rows):
 @pytest.fixture
 def no_program(monkeypatch):
     """Tracing it is most of a small export's time."""
-    monkeypatch.setattr("recsys.export.artifact.save_program", lambda *given: given[-1].write_text("program"))
+    monkeypatch.setattr(
+        "recsys.export.artifact.save_program", lambda *arguments: arguments[-1].write_text("program")
+    )
 
 
 def test_a_flipped_byte_is_refused_by_name_or_changes_no_prediction(run, rows, no_program):

@@ -16,13 +16,11 @@ class Outcome(NamedTuple):
 
 @pytest.fixture
 def command(tmp_path, monkeypatch, capsys):
-    """Runs `recsys-train` in this process, in an empty folder. The picture takes longer than a tiny run."""
+    """Runs `recsys-train` in this process, in an empty folder. The plot takes longer than a tiny run."""
     monkeypatch.chdir(tmp_path)
 
-    def run(*arguments, picture=False):
-        monkeypatch.setattr(
-            "recsys.api.fitting.write_summary_plot", write_summary_plot if picture else Mock()
-        )
+    def run(*arguments, plot=False):
+        monkeypatch.setattr("recsys.api.fitting.write_summary_plot", write_summary_plot if plot else Mock())
         monkeypatch.setattr(sys, "argv", ["recsys-train", *arguments])
         try:
             main()

@@ -12,7 +12,7 @@ from recsys.models.description import ARCHITECTURES
 from tests.cli.training_processes import assert_identical, metrics
 
 JOB = ("dataset=custom", "dataset.path=rows.csv", "dataset.label=clicked", "trainer.batch_size=16")
-OWN = ("model=custom", "model._target_=tests.cli.custom_towers.Wide")
+CUSTOM = ("model=custom", "model._target_=tests.cli.custom_towers.Wide")
 ROWS = {"price": [1.5, 1.5], "user": ["u0", "u1"]}
 
 
@@ -51,12 +51,12 @@ def test_the_published_shapes(name, matrices):
     assert [f"{w.shape[1]}x{w.shape[0]}" for w in tower.parameters() if w.dim() == 2] == matrices.split()
 
 
-def test_an_own_tower_is_trained_resumed_exported_and_served(train, command, monkeypatch, device):
-    assert train(*OWN, "+model.args.width=3", "trainer.epochs=2", "output_dir=whole").status == 0
-    assert train(*OWN, "+model.args.width=3", "trainer.epochs=1", "output_dir=run").status == 0
+def test_a_custom_tower_is_trained_resumed_exported_and_served(train, command, monkeypatch, device):
+    assert train(*CUSTOM, "+model.args.width=3", "trainer.epochs=2", "output_dir=whole").status == 0
+    assert train(*CUSTOM, "+model.args.width=3", "trainer.epochs=1", "output_dir=run").status == 0
     assert command("resume=run", "trainer.epochs=2").status == 0
     assert_identical("run", "whole")
-    assert "model.args.width was 3" in command("resume=run", *OWN, "+model.args.width=5").err
+    assert "model.args.width was 3" in command("resume=run", *CUSTOM, "+model.args.width=5").err
 
     monkeypatch.setattr(sys, "argv", ["recsys-quantize-export", "run=run", "output_dir=artifact"])
     quantize_export.main()
@@ -88,8 +88,8 @@ def test_an_own_tower_is_trained_resumed_exported_and_served(train, command, mon
         ("model.dropout=0.5", "model.dropout is a setting of model=dlrm or"),
     ],
 )
-def test_a_wrong_own_tower_is_named_and_leaves_no_run(train, argument, message):
-    outcome = train(*OWN, argument, "output_dir=run")
+def test_a_wrong_custom_tower_is_named_and_leaves_no_run(train, argument, message):
+    outcome = train(*CUSTOM, argument, "output_dir=run")
     assert (outcome.status, outcome.err.count("\n")) == (1, 1)
     assert message in outcome.err
     assert not Path("run").exists()

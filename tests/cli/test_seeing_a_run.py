@@ -49,13 +49,13 @@ def test_a_run_outlives_its_scalars(command, monkeypatch):
 
 @pytest.mark.filterwarnings("error::UserWarning:recsys", "ignore::recsys.data.DataWarning")
 @pytest.mark.parametrize("last_label", [0, 1], ids=["both classes", "one class"])
-def test_the_picture_takes_any_source_as_text(command, last_label):
+def test_the_plot_takes_any_source_as_text(command, last_label):
     name = "点击 $a^_$.csv"
     lines = [f"{n % 2 if n < 80 else max(n % 2, last_label)},u{n % 6}\n" for n in range(100)]
     Path(name).write_text("clicked,user\n" + "".join(lines))
     job = ("dataset=custom", f"dataset.path='{name}'", "dataset.label=clicked", "dataset.split=ordered")
-    outcome = command(*job, "trainer.epochs=1", "output_dir=run", picture=True)
+    outcome = command(*job, "trainer.epochs=1", "output_dir=run", plot=True)
     assert outcome.status == 0, outcome.err
     assert (metrics("run")["test"]["auc"] is None) == bool(last_label)
-    with Image.open("run/summary.png") as picture:
-        assert picture.text["data_source"].endswith(name)
+    with Image.open("run/summary.png") as plot:
+        assert plot.text["data_source"].endswith(name)

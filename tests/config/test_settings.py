@@ -15,9 +15,9 @@ def test_the_choices_that_are_spelled_out_are_those_of_the_code():
     assert {settings.AUTO, *SHARDINGS} == set(settings.SHARDINGS)
     assert tuple(TABLE_OPTIMIZERS) == settings.OPTIMIZERS
     for name, tower in ARCHITECTURES.items():
-        given = {"num_dense", "num_labels", "num_sparse", "embedding_dim"}
+        derived = {"num_dense", "num_labels", "num_sparse", "embedding_dim"}
         unused = {"task_experts", "levels"} if name == "mmoe" else set()
-        assert set(inspect.signature(tower).parameters) - unused == {*given, *settings.TOWER_KEYS[name]}
+        assert set(inspect.signature(tower).parameters) - unused == {*derived, *settings.TOWER_KEYS[name]}
 
 
 @pytest.mark.parametrize("module", [settings, commands])

@@ -32,7 +32,7 @@ def report_of(export, tmp_path):
 
 
 @pytest.fixture
-def own_run(run, tmp_path):
+def copied_run(run, tmp_path):
     """A copy of the run, whose data is looked for in `tmp_path`."""
     copy = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("export*"))
     metrics = json.loads((copy / "metrics.json").read_text())
@@ -91,7 +91,7 @@ def test_auto_bits_stay_within_the_budget(report_of, run):
         assert searched["tables"][name]["relative_error"] < table["relative_error"]
 
 
-def test_a_budget_that_is_given_holds_for_any_bits(export, report_of, run, own_run, tmp_path):
+def test_a_budget_that_is_given_holds_for_any_bits(export, report_of, run, copied_run, tmp_path):
     drop = auc_drop(report_of(run, "unlimited", "bits=2"), "valid")
     assert drop > 0.001
     assert (
@@ -107,9 +107,9 @@ def test_a_budget_that_is_given_holds_for_any_bits(export, report_of, run, own_r
         )
     assert "max_auc_drop needs the run's validation rows" in export("run=run", "max_auc_drop=0.5").err
     shutil.copy(run.parents[1] / "shop.parquet", tmp_path)
-    metrics = json.loads((own_run / "metrics.json").read_text())
+    metrics = json.loads((copied_run / "metrics.json").read_text())
     for absent, message in ((["valid"], "of a test score"), (["valid", "test"], "the run had none")):
-        (own_run / "metrics.json").write_text(json.dumps(metrics | dict.fromkeys(absent)))
+        (copied_run / "metrics.json").write_text(json.dumps(metrics | dict.fromkeys(absent)))
         assert message in export("run=run", "output_dir=no", "prune_below=1000000", "max_auc_drop=0.01").err
     assert not (tmp_path / "no").exists()
 
@@ -130,17 +130,17 @@ def test_a_large_split_is_sampled(report_of, run):
 @pytest.mark.parametrize(
     ("rows", "cause"), [(None, "shop.parquet"), (500, "has changed"), (3000, "has changed")]
 )
-def test_without_the_runs_data_accuracy_is_not_reported(export, report_of, own_run, tmp_path, rows, cause):
+def test_without_the_runs_data_accuracy_is_not_reported(export, report_of, copied_run, tmp_path, rows, cause):
     if rows:
         pyarrow.parquet.write_table(shop_rows(rows, seed=1), tmp_path / "shop.parquet")
-    report = report_of(own_run, "out")
+    report = report_of(copied_run, "out")
     assert report["valid"] is None
     assert cause in report["not_scored"]
     assert "bits=auto needs the run's validation rows" in export("run=run", "bits=auto").err
 
 
-def test_a_row_that_cannot_be_quantized_is_named(export, own_run):
-    path = own_run / "model" / "weights.safetensors"
+def test_a_row_that_cannot_be_quantized_is_named(export, copied_run):
+    path = copied_run / "model" / "weights.safetensors"
     weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
     weights["tables.user"][5, 0] = torch.nan
     save_file(weights, path)

@@ -95,7 +95,10 @@ def exported_forms(model, num_dense, folder):
     )
 
     def in_onnx(*inputs):
-        named = {own.name: tensor.numpy() for own, tensor in zip(session.get_inputs(), inputs, strict=True)}
+        named = {
+            declared.name: tensor.numpy()
+            for declared, tensor in zip(session.get_inputs(), inputs, strict=True)
+        }
         return torch.tensor(session.run(None, named)[0])
 
     return lambda *inputs: program(*inputs, list(tables.values())), in_onnx
@@ -171,7 +174,7 @@ def test_every_exported_form_refuses_bad_ids_and_pools_weighted_and_empty_bags(t
         inputs = torch.zeros(2, 0), torch.tensor(ids), torch.tensor([lengths]), torch.ones(len(ids))
         for form in (
             *(forms if rows == 4 else ()),
-            lambda *own, rows=rows: compiled(*own, [tables.table("a")[:rows]]),
+            lambda *tensors, rows=rows: compiled(*tensors, [tables.table("a")[:rows]]),
         ):
             with pytest.raises(Exception, match=r"out of|API call failed") as raised:
                 form(*inputs)

@@ -12,7 +12,7 @@ HARM = {"large": {8: 0, 4: 2, 2: 6}, "touchy": {8: 1, 4: 20, 2: 80}, "small": {8
 
 
 def harm(bits):
-    return sum(HARM[name][own] for name, own in bits.items())
+    return sum(HARM[name][width] for name, width in bits.items())
 
 
 @pytest.mark.parametrize(

@@ -57,13 +57,15 @@ class Reader:
         stored = json.loads((folder / "encoder.json").read_text())
         assert (stored["format_version"], stored["schema"]["id_rules"]) == (2, 2)
         self.schema, self.tables = stored["schema"], stored["tables"]
-        self.arrays = {name: own.tolist() for name, own in load_file(folder / "encoder.safetensors").items()}
+        self.arrays = {
+            name: array.tolist() for name, array in load_file(folder / "encoder.safetensors").items()
+        }
 
     def encode(self, rows):
         dense, bags = zip(*map(self.encode_row, rows), strict=True)
         features = list(zip(*bags, strict=True))
         ids, weights = (
-            [own[part] for feature in features for bag in feature for own in bag] for part in (0, 1)
+            [entry[part] for feature in features for bag in feature for entry in bag] for part in (0, 1)
         )
         return list(dense), ids, [list(map(len, feature)) for feature in features], weights
 
@@ -85,7 +87,10 @@ class Reader:
                 values = row[column] if isinstance(row[column], list) else [row[column]]
                 weights = row.get(f" {column} weights", [1] * len(values))
                 bags.append(
-                    [(self.look_up(table, own), weight) for own, weight in zip(values, weights, strict=True)]
+                    [
+                        (self.look_up(table, value), weight)
+                        for value, weight in zip(values, weights, strict=True)
+                    ]
                 )
         return dense, bags
 
@@ -118,7 +123,7 @@ class Reader:
     def join(self, row):
         for index, table in enumerate(self.field("side_tables")):
             at = position(self.arrays[f"side/{index}/keys"], row[table["key"]])
-            for name in {*table["columns"], *(f" {own} weights" for own in table["columns"])} - {*row}:
+            for name in {*table["columns"], *(f" {column} weights" for column in table["columns"])} - {*row}:
                 values, lengths = (
                     self.arrays.get(f"side/{index}/{part}.{name}") for part in ("values", "lengths")
                 )
@@ -138,17 +143,17 @@ class Reader:
             for column, label in enumerate(history["outcomes"]):
                 row[f"{name}_{label}"] = [line["values"][at][column] for at in events]
         lists = [name for name, _ in self.field("sequences")] + [
-            own["name"] for own in self.field("histories")
+            history["name"] for history in self.field("histories")
         ]
         dense = {f"{name}_length": len(row[name]) for name in lists}
         rated = list(dict.fromkeys(label for rate in self.field("rates") for label in rate["of"]))
         kinds = dict(zip(self.field("labels"), self.field("label_kinds"), strict=True))
         for rate in self.field("rates"):
-            own, overall = self.totals(row, **rate), self.totals(row, **rate | {"name": "", "by": []})
+            keyed, overall = self.totals(row, **rate), self.totals(row, **rate | {"name": "", "by": []})
             unit = 2**20 if self.schema["weighted_rates"] else 1
-            dense[f"{rate['name']}_count"] = float32(own[0] / unit)
+            dense[f"{rate['name']}_count"] = float32(keyed[0] / unit)
             for at, label in enumerate(rate["of"], 1):
-                n, s, place = own[at] / unit, own[at + len(rate["of"])] / 2**20, 1 + rated.index(label)
+                n, s, place = keyed[at] / unit, keyed[at + len(rate["of"])] / 2**20, 1 + rated.index(label)
                 e = n * overall[place + len(rated)] / 2**20 / (overall[place] / unit or 1)
                 is_amount = kinds.get(label, "binary").endswith("regression")
                 above = (
@@ -161,7 +166,7 @@ class Reader:
         return dense
 
     def events(self, row, name, by, lag_seconds, **_):
-        names = [own["name"] for own in self.field("histories") + self.field("rates")]
+        names = [entry["name"] for entry in self.field("histories") + self.field("rates")]
         index = sorted(names + [""] * bool(self.field("rates"))).index(name)
         line = {
             part: self.arrays[f"past/{index}.{part}"]

@@ -15,7 +15,7 @@ def ranked_rows(count, seed=0):
 
 def export_ranker(folder):
     items = {"item": [f"i{n}" for n in range(9)], "parity": ["even", "odd", "odd"] * 3}
-    items["like_it"] = [[f"i{own}" for own in range(n % 3)] for n in range(9)]
+    items["like_it"] = [[f"i{item}" for item in range(n % 3)] for n in range(9)]
     dataset = {
         "vectors": ["image"],
         "hashed": ["tags"],

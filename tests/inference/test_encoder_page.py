@@ -48,5 +48,5 @@ def test_rows_are_encoded_as_the_page_says(model, draw, request):
     rows += [rows[0] | {"user": "new", "item": None, "price": -1.5, "tags": ["", "tag1"], "image": None}]
     found = encoder_reader.Reader(folder / "encoder").encode(rows)
     expected = recsys.load(folder).encode(pa.Table.from_pylist(rows))
-    for own, wanted in zip(found, expected, strict=True):
-        np.testing.assert_allclose(own, wanted, rtol=1e-6)
+    for actual, wanted in zip(found, expected, strict=True):
+        np.testing.assert_allclose(actual, wanted, rtol=1e-6)

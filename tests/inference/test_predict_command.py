@@ -93,10 +93,10 @@ def test_kept_columns_come_first_as_they_were_written(predict, artifact, tmp_pat
     rows = shop_rows(9000, seed=5)
     notes = pyarrow.array(["007", 'a, "b"', "9007199254740993"] * 3000)
     (tmp_path / "parts").mkdir()
-    for part, own in enumerate(
+    for part, table in enumerate(
         (rows[:10].append_column("Note", pyarrow.nulls(10)), rows.append_column("Note", notes)[10:])
     ):
-        pyarrow.parquet.write_table(own, tmp_path / "parts" / f"{part}.parquet")
+        pyarrow.parquet.write_table(table, tmp_path / "parts" / f"{part}.parquet")
     for _ in range(2):
         assert predict("input=parts", f"output={output}", "keep=[note,tags,clicked]").status == 0
     path, is_csv = tmp_path / output, output.endswith("csv")
@@ -120,7 +120,7 @@ def test_a_kept_formula_is_text_in_a_csv_and_ids_are_unchanged(predict, tmp_path
     )
     for output in ("out.csv", "out.parquet"):
         assert predict("input=in.parquet", f"output={output}", "keep=[note]").status == 0
-    assert list(pd.read_csv(tmp_path / "out.csv")["note"]) == [f"'{own}" for own in formulas] + ids
+    assert list(pd.read_csv(tmp_path / "out.csv")["note"]) == [f"'{formula}" for formula in formulas] + ids
     assert list(pd.read_parquet(tmp_path / "out.parquet")["note"]) == formulas + ids
 
 

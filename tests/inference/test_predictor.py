@@ -31,7 +31,7 @@ def test_an_artifact_is_close_to_its_run_on_each_backend(on, run, artifact):
 def test_every_kind_of_rows_gives_the_same(predictor):
     rows = shop_rows(50, seed=1)
     expected, frame = predictor(rows), rows.to_pandas()
-    for given in (
+    for form in (
         rows.to_pydict(),
         rows.to_batches()[0],
         frame,
@@ -41,7 +41,7 @@ def test_every_kind_of_rows_gives_the_same(predictor):
         rows.to_pydict() | {"item": [str(item) if item % 2 else item for item in frame["item"]]},
     ):
         # On a GPU, requests and files take paths that round differently.
-        np.testing.assert_allclose(predictor(given), expected, rtol=1e-5 * (predictor.device.type == "cuda"))
+        np.testing.assert_allclose(predictor(form), expected, rtol=1e-5 * (predictor.device.type == "cuda"))
     assert predictor(rows.slice(0, 0)).shape == predictor({name: [] for name in ROW}).shape == (0,)
 
 

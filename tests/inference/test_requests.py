@@ -55,7 +55,7 @@ def draw_request(draw, requests):
     schema, rows = requests.schema, draw.choice([1, 2, 5])
     names = [
         *schema.inputs,
-        *(own for own in ("parity", "seen") if own in schema.optional and draw.random() < 0.3),
+        *(name for name in ("parity", "seen") if name in schema.optional and draw.random() < 0.3),
     ]
     weights = {weights: name for name, weights in schema.list_weights.items()}
     shared = {name for name in names if name not in weights and draw.random() < 0.4}
@@ -94,18 +94,18 @@ def filled(columns, context, rows):
 def test_requests_are_encoded_and_refused_as_in_training(model, request):
     predictor, draw, accepted = request.getfixturevalue(model), random.Random(0), []
     for _ in range(100):
-        columns, context, rows = given = draw_request(draw, predictor.requests)
+        columns, context, rows = drawn = draw_request(draw, predictor.requests)
         try:
-            (batch,) = read_batches(filled(*given), predictor.encoder, labels=False)
+            (batch,) = read_batches(filled(*drawn), predictor.encoder, labels=False)
         except DataError as error:
             with pytest.raises(DataError, match=f"^{re.escape(str(error))}$"):
-                predictor(filled(*given))
+                predictor(filled(*drawn))
             with pytest.raises(DataError):
-                predictor.requests.encode(*given)
+                predictor.requests.encode(*drawn)
             continue
         encoded = predictor.requests.encode(columns, context, rows)
         ids, lengths, weights = encoded.repeated()
-        assert encoded.dense.tolist() == batch.dense.tolist(), given
+        assert encoded.dense.tolist() == batch.dense.tolist(), drawn
         assert (ids.tolist(), lengths.tolist()) == (
             batch.sparse.values.tolist(),
             batch.sparse.lengths.tolist(),
@@ -113,7 +113,7 @@ def test_requests_are_encoded_and_refused_as_in_training(model, request):
         assert weights is batch.sparse.weights or weights.tolist() == batch.sparse.weights.tolist()
         expected = predictor.model.tasks.predict(predictor.run(batch))
         np.testing.assert_allclose(predictor.score(encoded), expected, rtol=1e-5, atol=1e-6)
-        accepted.append((filled(*given), rows, batch.dense.tolist(), batch.sparse.values.tolist()))
+        accepted.append((filled(*drawn), rows, batch.dense.tolist(), batch.sparse.values.tolist()))
     assert 50 < len(accepted) < 100
 
     joined = 0
@@ -121,10 +121,12 @@ def test_requests_are_encoded_and_refused_as_in_training(model, request):
         if first.keys() == second.keys():
             both = {name: first[name] + second[name] for name in first}
             try:
-                own = next(predictor.requests.encode(both, {}, rows + more, joined=True).pieces(rows, 10**6))
+                leading = next(
+                    predictor.requests.encode(both, {}, rows + more, joined=True).pieces(rows, 10**6)
+                )
             except UnusualValueError:
                 continue
-            assert (own.dense.tolist(), own.repeated()[0].tolist()) == (dense, ids)
+            assert (leading.dense.tolist(), leading.repeated()[0].tolist()) == (dense, ids)
             joined += 1
     assert joined > 3
 
@@ -135,31 +137,36 @@ def test_a_context_is_encoded_once_and_goes_with_any_rows_in_memory(ranker, tmp_
     whole = pa.table(filled(rows.to_pydict(), context, len(rows)))
     expected = ranker(whole)
     np.testing.assert_allclose(ranker(rows, context=context), expected, rtol=1e-5)
-    for few in (rows[:70].to_pandas(), {name: np.array(own) for name, own in rows[:70].to_pydict().items()}):
+    for few in (
+        rows[:70].to_pandas(),
+        {name: np.array(column) for name, column in rows[:70].to_pydict().items()},
+    ):
         np.testing.assert_allclose(ranker(few, context=context), expected[:70], rtol=1e-5)
     assert ranker(rows[:0], context=context).shape == (0, 4)
     encoded = ranker.requests.encode(
         rows[:70].to_pydict(), context | {"image": None, "at": 1_700_020_000}, 70
     )
-    sizes = dict(zip(ranker.encoder.layout.features, (own.rows for own in encoded.features), strict=True))
+    sizes = dict(
+        zip(ranker.encoder.layout.features, (column.rows for column in encoded.features), strict=True)
+    )
     assert [sizes[name] for name in ("user", "seen", "seen_age", "item", "viewers")] == [1, 1, 1, 70, 70]
-    for given, message in (
+    for bad_rows, message in (
         (rows.to_pydict() | {"price": [1] * 8999 + ["cheap"]}, "row 9000: column 'price'"),
         (whole, "appears more than once"),
         ({}, "the rows have no column"),
         (tmp_path, "a context goes with rows in memory"),
     ):
         with pytest.raises(DataError, match=message):
-            ranker(given, context=context)
+            ranker(bad_rows, context=context)
 
 
 def test_a_row_of_a_frame_and_numpy_scalars_mean_the_same_in_a_context(ranker):
     rows = ranked_rows(1, seed=3).to_pydict()
-    items, context = {"item": rows.pop("item")}, {name: own[0] for name, own in rows.items()}
+    items, context = {"item": rows.pop("item")}, {name: column[0] for name, column in rows.items()}
     expected = ranker(items | rows)
     instant = np.datetime64(context["at"], "s").astype("datetime64[ns]")
-    for given in (pd.Series(context), context | {"at": instant, "price": np.float32(context["price"])}):
-        np.testing.assert_allclose(ranker(items, context=given), expected, rtol=1e-5)
+    for shared in (pd.Series(context), context | {"at": instant, "price": np.float32(context["price"])}):
+        np.testing.assert_allclose(ranker(items, context=shared), expected, rtol=1e-5)
     with pytest.raises(DataError, match=r"context: column 'user' .* not an exact id"):
         ranker(items, context=context | {"user": np.float32(2**24 + 1)})
 
@@ -168,10 +175,10 @@ def test_requests_of_any_size_follow_each_other_on_any_thread(shop):
     """On a GPU they share graphs, and the long lists need more room than those have."""
     tables = [shop_rows(size, seed=size) for size in (500, 3, 500, 1, 65, 5000)]
     tables.insert(2, pa.table(shop_rows(3).to_pydict() | {"tags": [["tag1"] * 900, [], ["tag2"]]}))
-    expected = [shop(own) for own in tables]
+    expected = [shop(table) for table in tables]
     with ThreadPoolExecutor(3) as pool:
         for found, wanted in zip(
-            pool.map(shop, [own.to_pydict() for own in tables] * 2), expected * 2, strict=True
+            pool.map(shop, [table.to_pydict() for table in tables] * 2), expected * 2, strict=True
         ):
             np.testing.assert_allclose(found, wanted, atol=1e-6)
     np.testing.assert_allclose(
@@ -252,8 +259,8 @@ def test_a_folded_dlrm_gives_the_towers_outputs(concat_vectors, num_labels):
     tower = DLRM(**sizes, dropout=0.5, concat_vectors=concat_vectors, num_labels=num_labels).eval()
     for is_shared in product([False, True], repeat=4):
         dense, *vectors = (
-            torch.randn(1 if own else 7, width).expand(7, -1)
-            for own, width in zip(is_shared, (2, 4, 4, 4), strict=True)
+            torch.randn(1 if once else 7, width).expand(7, -1)
+            for once, width in zip(is_shared, (2, 4, 4, 4), strict=True)
         )
         pooled = torch.cat(vectors, 1)
         torch.testing.assert_close(

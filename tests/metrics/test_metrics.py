@@ -217,7 +217,7 @@ def test_group_figures_match_their_definitions(labels, monkeypatch):
             )
         if y.any():
             discounts = (torch.arange(len(s)) < 10) / torch.arange(2, len(s) + 2).double().log2()
-            shared = torch.stack([y[s == own].mean() for own in s.sort(descending=True).values])
+            shared = torch.stack([y[s == value].mean() for value in s.sort(descending=True).values])
             ndcgs.append(float(shared @ discounts / (y.sort(descending=True).values @ discounts)))
     gauc = sum(auc * weight for auc, weight in aucs) / sum(weight for _, weight in aucs)
     assert rank(rows) == pytest.approx((gauc, sum(ndcgs) / len(ndcgs), len(aucs)))

@@ -13,8 +13,10 @@ from recsys.ops.backends import backend_name
 def list_by_list(module, query, keys, offsets):
     layer = torch.cat([module.from_query.weight, *module.from_key_and_product], dim=1)
     rows = []
-    for own, listed in zip(query, keys[offsets[0] : offsets[-1]].split(offsets.diff().tolist()), strict=True):
-        inputs = torch.cat([own.expand_as(listed), listed, own * listed], dim=1)
+    for candidate, listed in zip(
+        query, keys[offsets[0] : offsets[-1]].split(offsets.diff().tolist()), strict=True
+    ):
+        inputs = torch.cat([candidate.expand_as(listed), listed, candidate * listed], dim=1)
         scores = (inputs @ layer.T + module.from_query.bias).relu() @ module.head
         rows.append(scores.softmax(0) @ listed)
     return torch.stack(rows)
@@ -44,9 +46,9 @@ def exact_results(module, query, keys, offsets):
 
 
 def assert_near(found, expected, tolerance):
-    for own, exact in zip(found, expected, strict=True):
-        assert own.shape == exact.shape
-        assert (own.cpu() - exact.cpu()).norm() <= tolerance * (exact.norm() + 0.01)
+    for actual, exact in zip(found, expected, strict=True):
+        assert actual.shape == exact.shape
+        assert (actual.cpu() - exact.cpu()).norm() <= tolerance * (exact.norm() + 0.01)
 
 
 def test_equal_scores_give_the_mean_and_an_empty_list_zeros(on):
@@ -156,7 +158,7 @@ def test_a_compiled_pass_is_replayed_on_other_lists(gpu):
         both_passes()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
         found = both_passes()
-    for own, other in zip(inputs, draw([5, 30, 20], 16, after=29)[1:], strict=True):
-        own.copy_(other)
+    for buffer, other in zip(inputs, draw([5, 30, 20], 16, after=29)[1:], strict=True):
+        buffer.copy_(other)
     graph.replay()
     assert_near(found, exact_results(module, *inputs), 0.1)

@@ -52,9 +52,9 @@ def results(tower, batch, call=None):
 
 
 def assert_near(found, expected, tolerance):
-    for own, exact in zip(found, expected, strict=True):
-        assert own.shape == exact.shape
-        assert (own - exact).norm() <= tolerance * exact.norm()
+    for actual, exact in zip(found, expected, strict=True):
+        assert actual.shape == exact.shape
+        assert (actual - exact).norm() <= tolerance * exact.norm()
 
 
 @pytest.mark.parametrize("name", TOWERS)

@@ -55,7 +55,7 @@ def test_down_sampled_negatives_are_corrected_in_every_task():
     torch.testing.assert_close(best.grad, torch.zeros(2))
     torch.testing.assert_close(tasks.predict(best[None]), torch.full((1, 2), 1 / 11))
     scores = score(tasks, [best.tolist()] * 3, labels, down_sampled=True)
-    assert [own.calibration for own in scores.tasks.values()] == pytest.approx([1, 1])
+    assert [task.calibration for task in scores.tasks.values()] == pytest.approx([1, 1])
 
 
 OPTIONS = {

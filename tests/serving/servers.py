@@ -51,11 +51,11 @@ class Client:
 
     def metric(self, name, **labels):
         samples = (
-            own
+            sample
             for family in text_string_to_metric_families(self.call("/metrics")[1])
-            for own in family.samples
+            for sample in family.samples
         )
-        return sum(own.value for own in samples if own.name == name and own.labels == labels)
+        return sum(sample.value for sample in samples if sample.name == name and sample.labels == labels)
 
 
 def read(connection):
@@ -77,7 +77,7 @@ def with_bias(artifact, folder, bias, name="tower.head.bias"):
 
 def score_of(folder):
     """Its last digit depends on which requests happen to share a batch."""
-    return pytest.approx(load(folder)({name: [own] for name, own in ROW.items()}).item(), abs=1e-6)
+    return pytest.approx(load(folder)({name: [value] for name, value in ROW.items()}).item(), abs=1e-6)
 
 
 def wait_for(condition, seconds=60):

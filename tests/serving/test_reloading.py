@@ -96,7 +96,7 @@ def deploy(artifact, tmp_path):
 
 
 def answer_of(worker):
-    return worker.current.predictor({name: [own] for name, own in ROW.items()}).item()
+    return worker.current.predictor({name: [value] for name, value in ROW.items()}).item()
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="forks a worker")
@@ -115,7 +115,7 @@ def test_the_copy_of_a_killed_worker_is_never_used(models, deploy, tmp_path, dur
     assert os.waitpid(child, 0)[1] == signal.SIGKILL
     assert answer_of(models()) == old
     assert (worker.refresh(), answer_of(worker)) == (("switched", new) if bias == 1 else ("refused", old))
-    assert [own.name for own in (tmp_path / "scratch/models").iterdir()] == [worker.current.id]
+    assert [copy.name for copy in (tmp_path / "scratch/models").iterdir()] == [worker.current.id]
 
 
 @pytest.mark.parametrize(
@@ -163,7 +163,7 @@ def test_cleaning_the_temporary_folder_stops_neither_a_start_nor_a_reload(models
     assert (second.refresh(), answer_of(second)) == (None, answer_of(first))
     clean()
     new = deploy(1)
-    assert [(own.refresh(), answer_of(own)) for own in (first, second)] == [("switched", new)] * 2
+    assert [(each.refresh(), answer_of(each)) for each in (first, second)] == [("switched", new)] * 2
     assert (tmp_path / "scratch").stat().st_mode & 0o077 == 0
 
 

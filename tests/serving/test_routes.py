@@ -49,8 +49,10 @@ def test_tritons_client_gets_them_too(client, predictor, binary):
     }
     rows = {"item": [3, 4, 5], "price": [2.5, 1, 0], "tags": ["tag1|tag2", "tag3", None]}
     inputs = [
-        triton.InferInput(name, own.shape, np_to_triton_dtype(own.dtype)).set_data_from_numpy(own, binary)
-        for name, own in columns.items()
+        triton.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)).set_data_from_numpy(
+            array, binary
+        )
+        for name, array in columns.items()
     ]
     with triton.InferenceServerClient(f"127.0.0.1:{client.port}") as theirs:
         assert theirs.is_server_live()
@@ -58,8 +60,10 @@ def test_tritons_client_gets_them_too(client, predictor, binary):
         assert theirs.get_server_metadata()["extensions"] == ["binary_tensor_data"]
         described = theirs.get_model_metadata("recsys")
         (version,) = described["versions"]
-        assert {own["name"] for own in described["inputs"]} == set(columns)
-        assert [theirs.is_model_ready(*own) for own in (["recsys", version], ["recsys", "1"], ["other"])] == [
+        assert {tensor["name"] for tensor in described["inputs"]} == set(columns)
+        assert [
+            theirs.is_model_ready(*model) for model in (["recsys", version], ["recsys", "1"], ["other"])
+        ] == [
             True,
             False,
             False,
@@ -81,10 +85,10 @@ def test_ids_in_narrow_floats_count_while_they_are_exact(client, predictor, data
 
     def infer(item):
         columns = {
-            name: triton.InferInput(name, [1, *np.shape(own)], "BYTES").set_data_from_numpy(
-                np.array([own], object)
+            name: triton.InferInput(name, [1, *np.shape(value)], "BYTES").set_data_from_numpy(
+                np.array([value], object)
             )
-            for name, own in ROW.items()
+            for name, value in ROW.items()
         }
         columns["item"] = triton.InferInput("item", [1], datatype).set_data_from_numpy(
             np.array([item], dtype)
@@ -104,10 +108,10 @@ def test_ids_in_narrow_floats_count_while_they_are_exact(client, predictor, data
 @pytest.mark.parametrize("bad", [2**24, 2**24 + 1, 2.0**24, -(2.0**30), 1e300, 10**400])
 def test_ids_in_a_json_tensor_of_narrow_floats_do_too(client, bad):
     def infer(datatype, item, history):
-        own = {"item": {"shape": [1], "data": [item]}, "history": {"shape": [1, 2], "data": [history]}}
-        own["price"] = {"shape": [1], "data": [2.0**30]}
+        changes = {"item": {"shape": [1], "data": [item]}, "history": {"shape": [1, 2], "data": [history]}}
+        changes["price"] = {"shape": [1], "data": [2.0**30]}
         return client.call(
-            INFER, tensors(**{name: one | {"datatype": datatype} for name, one in own.items()})
+            INFER, tensors(**{name: one | {"datatype": datatype} for name, one in changes.items()})
         )
 
     assert infer("FP32", 3.0, [1, 2.0]) == (200, infer("FP64", 3, [1, 2])[1])
@@ -120,8 +124,12 @@ def test_ids_in_a_json_tensor_of_narrow_floats_do_too(client, bad):
 
 
 def tensors(**changes):
-    plain = {name: {"shape": [1, *np.shape(own)], "data": [own]} for name, own in ROW.items()}
-    return {"inputs": [{"name": name, "datatype": "BYTES", **own} for name, own in (plain | changes).items()]}
+    plain = {name: {"shape": [1, *np.shape(value)], "data": [value]} for name, value in ROW.items()}
+    return {
+        "inputs": [
+            {"name": name, "datatype": "BYTES", **tensor} for name, tensor in (plain | changes).items()
+        ]
+    }
 
 
 @pytest.mark.parametrize(
@@ -220,8 +228,8 @@ def test_unknown_ids_are_counted_and_draw_no_warning(artifact, recwarn):
         client.call("/predict", b"")
         assert client.metric("recsys_unknown_share", column="item") == 0.25
         assert client.metric("recsys_ids_total", column="history") == 8
-        assert [client.metric("recsys_requests_total", status=own) for own in ("200", "400")] == [2, 1]
-    assert not [own for own in recwarn if "unknown" in str(own.message)]
+        assert [client.metric("recsys_requests_total", status=status) for status in ("200", "400")] == [2, 1]
+    assert not [warning for warning in recwarn if "unknown" in str(warning.message)]
 
 
 def test_missing_values_are_counted_by_column_and_row(artifact):

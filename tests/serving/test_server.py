@@ -52,7 +52,7 @@ def mapped(server):
     for pid in Path(f"/proc/{server.pid}/task/{server.pid}/children").read_text().split():
         with suppress(OSError):
             found[int(pid)] = re.search(r"\S+weights.safetensors", Path(f"/proc/{pid}/maps").read_text())
-    return {pid: own[0] for pid, own in found.items() if own}
+    return {pid: paths[0] for pid, paths in found.items() if paths}
 
 
 def is_running(pid):
@@ -70,13 +70,13 @@ def test_workers_share_one_copy_and_finish_their_requests_on_sigterm(artifact, t
         assert client.metric("recsys_requests_total", status="200") == 20
         assert Client(client.port).call("/predict", {"rows": [ROW]})[0] == 401
         body = json.dumps({"rows": [ROW]}).encode()
-        in_hand, idle = client.begin(body, 5), client.connect()
+        in_flight, idle = client.begin(body, 5), client.connect()
         idle.request("GET", "/v2/health/live")
         read(idle)
         server.send_signal(signal.SIGTERM)
         assert idle.sock.recv(1) == b""  # The workers have begun to stop.
-        in_hand.send(body[5:])
-        assert read(in_hand)[0] == 200
+        in_flight.send(body[5:])
+        assert read(in_flight)[0] == 200
         assert server.wait(60) == 0
     assert not list(tmp_path.glob("recsys-serve-*"))
 
@@ -137,7 +137,7 @@ def test_beyond_loopback_it_needs_a_token_or_auth_none(artifact, tmp_path, monke
     ],
 )
 def test_a_mistake_gets_one_line(client, artifact, tmp_path, arguments, message):
-    given = (own.format(taken=client.port) for own in arguments)
-    outcome = run_command("serve", tmp_path, f"run={artifact}", "port=0", *given)
+    filled = (argument.format(taken=client.port) for argument in arguments)
+    outcome = run_command("serve", tmp_path, f"run={artifact}", "port=0", *filled)
     assert (outcome.status, outcome.err.count("\n")) == (1, 1)
     assert message in outcome.err

@@ -63,11 +63,11 @@ def save_blocks(blocks: Mapping[str, Block], folder: Path, world: World) -> tupl
         written = error
     index: Index = {}
     digests: dict[str, str] = {}
-    for own_listed, own_written in world.gather((listed, written)):
-        if isinstance(own_written, Exception):
-            raise own_written
-        digests |= own_written
-        for name, tensor, block in own_listed:
+    for rank_listed, rank_written in world.gather((listed, written)):
+        if isinstance(rank_written, Exception):
+            raise rank_written
+        digests |= rank_written
+        for name, tensor, block in rank_listed:
             index.setdefault(name, tensor)["blocks"].append(block)
     return index, digests
 

@@ -25,7 +25,7 @@ class GrownCheckpoint(Checkpoint):
     @classmethod
     def of(cls, stored: Checkpoint, encoder: FeatureEncoder) -> "GrownCheckpoint":
         rows = encoder.rows_in(stored.load_encoder())
-        by_weight = {f"tables.{name}": torch.from_numpy(own) for name, own in rows.items()}
+        by_weight = {f"tables.{name}": torch.from_numpy(old_rows) for name, old_rows in rows.items()}
         sources, tensors = {}, dict(stored.tensors)
         for name, tensor in stored.tensors.items():
             weight = name.removeprefix("optimizer.").rpartition(".")[0] if _is_state(name) else name
@@ -60,8 +60,8 @@ class GrownCheckpoint(Checkpoint):
         places = sources.nonzero()[:, 0]
         sources, at_once = sources[places].long(), max(FILE_BYTES // cold.nbytes, 1)
         counts = (sources // at_once).unique_consecutive(return_counts=True)[1].tolist()
-        for own, wanted in zip(places.split(counts), sources.split(counts), strict=True):
-            values[own] = read(int(wanted[0]), int(wanted[-1]) + 1)[wanted - wanted[0]]
+        for targets, wanted in zip(places.split(counts), sources.split(counts), strict=True):
+            values[targets] = read(int(wanted[0]), int(wanted[-1]) + 1)[wanted - wanted[0]]
 
 
 def _is_state(name: str) -> bool:

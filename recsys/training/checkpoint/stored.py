@@ -225,7 +225,7 @@ def _restore_optimizers(step: TrainStep, checkpoint: Checkpoint) -> None:
             )
             optimizer.state[parameter][key] = values
             blocks[stored_name] = _beside(weights[name], values)
-    if any(0 < len(own) < 3 for own in step.optimizers.tower.state.values()):
+    if any(0 < len(state) < 3 for state in step.optimizers.tower.state.values()):
         raise ValueError("a weight of the tower has only part of AdamW's state")
     checkpoint.load(blocks)
 

@@ -1,1 +1,1 @@
-"""What a run shows: lines, scalars in TensorBoard and MLflow, and a picture."""
+"""What a run shows: lines, scalars in TensorBoard and MLflow, and plots."""

@@ -89,7 +89,7 @@ class Console(Callback):
         if result.valid is not None:
             summary = "" if result.valid.tasks else f" {result.valid}"
             line += f"; validation{summary}{' (best)' if result is progress.best else ''}"
-            line += "".join(f"\n  {label}: {own}" for label, own in result.valid.tasks.items())
+            line += "".join(f"\n  {label}: {task}" for label, task in result.valid.tasks.items())
         print(line, flush=True)
 
     def on_end(self, run: "Run") -> None:

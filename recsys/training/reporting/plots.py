@@ -1,4 +1,4 @@
-"""Pictures: a finished run's learning curves, ROC curves and calibration, and the features' importance."""
+"""Plots of a finished run's learning curves, ROC curves and calibration, and the features' importance."""
 
 import textwrap
 import warnings
@@ -72,12 +72,12 @@ def write_summary_plot(
                 _draw_validation(figure.add_subplot(cells[0]), progress, label)
             if test is None:
                 continue
-            own, roc = test.tasks.get(label or "", test), figure.add_subplot(cells[1])
+            scores, roc = test.tasks.get(label or "", test), figure.add_subplot(cells[1])
             if drawn := curves.get(label or next(iter(curves))):
-                _draw_roc(roc, own, drawn)
-                _draw_calibration(figure.add_subplot(cells[2]), own, drawn)
+                _draw_roc(roc, scores, drawn)
+                _draw_calibration(figure.add_subplot(cells[2]), scores, drawn)
             else:
-                _say(roc, f"test: {own}")
+                _say(roc, f"test: {scores}")
 
 
 def check_chart(path: Path) -> None:
@@ -112,7 +112,7 @@ def write_importance(
 
 
 def _draw_loss(axes: "Axes", progress: Progress, *, alone: bool) -> None:
-    """`alone` leaves validation out, as no one figure of it is the tasks' summed loss, or a user's own."""
+    """`alone` leaves validation out, as none of its metrics is the tasks' summed loss, or a user's own."""
     axes.plot([p.step for p in progress.losses], [p.loss for p in progress.losses], _TRAIN, label="training")
     if points := [(e.step, e.valid.logloss) for e in progress.history if e.valid and not alone]:
         axes.plot(*zip(*points, strict=True), "o-", color=_VALID, label="validation")
@@ -132,7 +132,7 @@ def _draw_validation(axes: "Axes", progress: Progress, label: str | None) -> Non
         _say(axes, f"undefined: {last.auc_undefined or 'there are no rows'}")
         return
     for name, color in zip(names, (_VALID, "tab:red", "tab:purple"), strict=False):
-        values = [getattr(own, name) for own in history.values()]
+        values = [getattr(scores, name) for scores in history.values()]
         axes.plot(list(history), values, "o-", color=color, label=METRICS[name][0])
     if len(names) > 1:
         axes.legend()

@@ -51,9 +51,11 @@ class ScalarLog(Callback):
     def _add_scores(self, prefix: str, scores: dict[str, Any] | None, step: int) -> None:
         if scores is None:
             return
-        self.add({f"{prefix}/{name}": own for name, own in scores.items() if isinstance(own, float)}, step)
-        for label, own in scores.get("tasks", {}).items():
-            self._add_scores(f"{prefix}/{label}", own, step)
+        self.add(
+            {f"{prefix}/{name}": value for name, value in scores.items() if isinstance(value, float)}, step
+        )
+        for label, task_scores in scores.get("tasks", {}).items():
+            self._add_scores(f"{prefix}/{label}", task_scores, step)
 
 
 class TensorBoardLog(ScalarLog):
