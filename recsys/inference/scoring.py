@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from recsys.data import Batch
 from recsys.data.encode.records import RecordLayout
 from recsys.data.encode.request import EncodedRequest
-from recsys.data import Batch
 from recsys.devices import plain_modes
 from recsys.inference.folding import FEWEST_ROWS, FoldedDLRM
 from recsys.inference.host_lookup import HostLookup

@@ -310,3 +310,9 @@ def test_ranks_fit_twice_and_as_the_command_does(fit, rows):
     )
     assert_same_model("first", "run")
     assert_same_model("second", "run")
+
+
+def test_a_model_of_one_label_does_not_go_on_as_one_of_several(fit, rows):
+    run = fit(rows)
+    with pytest.raises(recsys.UserError, match=r"dataset\.labels"):
+        recsys.fit(rows, labels=["clicked"], dataset={"label": None}, init_from=run, verbose=False)

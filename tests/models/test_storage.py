@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from recsys import JaggedBatch, TableSpec
 from recsys.config.settings import TABLE_DTYPES
-from recsys.models import load_model, stored
+from recsys.models import Task, Tasks, load_model, stored
 from recsys.models.description import ModelDescription
 from recsys.storage import atomic_path
 
@@ -109,3 +109,19 @@ def test_a_description_that_does_not_fit_is_refused(tmp_path, edit, message):
     path.write_text(json.dumps(manifest))
     with pytest.raises(ValueError, match=message):
         load_model(path.parent)
+
+
+@pytest.mark.parametrize(
+    "tasks",
+    [Tasks(), Tasks((Task("y"),)), Tasks((Task("y"),), named=True), Tasks((Task("y"), Task("z")), True)],
+)
+def test_a_stored_description_keeps_its_tasks_and_their_shape(tasks):
+    assert ModelDescription.from_stored(replace(DESCRIPTION, tasks=tasks).as_stored()).tasks == tasks
+
+
+def test_a_stored_label_is_one_binary_task_and_allows_no_other():
+    without_tasks = DESCRIPTION.as_stored() | {"label": "y", "tasks": []}
+    assert ModelDescription.from_stored(without_tasks).tasks == Tasks((Task("y"),))
+    other = replace(DESCRIPTION, tasks=Tasks((Task("z"),))).as_stored() | {"label": "y"}
+    with pytest.raises(ValueError, match="the one task must be that of the label 'y'"):
+        ModelDescription.from_stored(other)
