@@ -81,7 +81,7 @@ class ThreadRanks(Ranks):
     def gather_numbers(self, numbers: Sequence[int], device: torch.device) -> list[list[int]]:
         return [list(numbers)] * self.size if self.alone else self._share(list(numbers))
 
-    def exchange(
+    def all_to_all(
         self, message: Tensor, sent: Sequence[int], received: Sequence[int], into: Tensor | None = None
     ) -> Tensor:
         assert into is None, "only a prefetch gives one"
@@ -123,9 +123,10 @@ def share_of_a_step(
     batches = [workload.batches(device, seed=ranks.rank, count=BATCHES) for ranks in team]
 
     def send_ids(layer: Any, own_batches: list[JaggedBatch]) -> list[Tensor]:
-        orders = [layer._order(*layer._reading(batch))[0]._replace(device=device) for batch in own_batches]
+        tables, weights = layer._tables, layer._weights()
+        inputs = [tables.input_of(layer, weights, (batch,))._replace(device=device) for batch in own_batches]
         # The first round settles the capacities.
-        return [layer._courier.deliver(order).received.words for order in orders * 2][BATCHES:]
+        return [tables.router.route(input).received.words for input in inputs * 2][BATCHES:]
 
     with ThreadPoolExecutor(len(team)) as pool:
         arriving = list(pool.map(ThreadRanks.run, team, [send_ids] * len(team), layers, batches))[busiest]

@@ -96,3 +96,16 @@ def reroute(function: Any, wrapper: Callable[[Any], Callable[..., Any]]) -> None
     """Wrap one of torch's clipping functions from within, so that names imported earlier follow too."""
     (cell,) = function.__closure__  # That of the decorator which runs it under `no_grad()`.
     cell.cell_contents = wrapper(cell.cell_contents)
+
+
+def check_backward_inputs(check: Callable[[Sequence[Any]], None]) -> None:
+    """From now on, call `check` with the `inputs` of each `backward()` that names any."""
+    run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+
+    def checked(*arguments: Any, **options: Any) -> Any:
+        # `autograd.grad` comes through here too, and accumulates nothing.
+        if arguments[4:] and arguments[4] and options.get("accumulate_grad"):
+            check(arguments[4])
+        return run(*arguments, **options)
+
+    torch.autograd._engine_run_backward = checked  # type: ignore[attr-defined]

@@ -1,6 +1,7 @@
 import gc
 import os
 from dataclasses import replace
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from unittest import mock
@@ -123,3 +124,20 @@ def deterministic():
     """A switch for deterministic algorithms, under which new tensors also start as NaN."""
     yield torch.use_deterministic_algorithms
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(scope="session")
+def worlds(tmp_path_factory):
+    """`worlds(size)` gives the same processes to every test."""
+    from tests.worlds import World
+
+    started = []
+
+    @cache
+    def world(*arguments):
+        started.append(World(tmp_path_factory, *arguments))
+        return started[-1]
+
+    yield world
+    for each in started:
+        each.stop()

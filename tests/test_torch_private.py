@@ -135,3 +135,14 @@ def test_a_clipping_function_is_rerouted_under_every_name():
         assert clip() == "rerouted"
     finally:
         torch_private.reroute(clip, lambda _: originals[0])
+
+
+def test_the_inputs_of_a_backward_pass_are_seen(monkeypatch):
+    monkeypatch.setattr(torch.autograd, "_engine_run_backward", torch.autograd._engine_run_backward)
+    seen, values = [], torch.ones(1, requires_grad=True)
+    torch_private.check_backward_inputs(seen.extend)
+    (2 * values).backward()
+    torch.autograd.grad(2 * values, values)
+    (2 * values).backward(inputs=values)
+    assert list(map(id, seen)) == [id(values)]
+    assert values.grad.item() == 4

@@ -1,4 +1,4 @@
-"""Where tables live when there are several ranks, and how ids and pooled vectors travel between them."""
+"""Where tables live when there are several ranks, and the collectives between those."""
 
 from recsys.distributed.ddp import data_parallel
 from recsys.distributed.planner import Plan, plan_sharding

@@ -16,11 +16,7 @@ class Shard(NamedTuple):
     first_column: int
     dim: int
     replicated: bool = False
-
-    @property
-    def row_step(self) -> int:
-        """How far apart its rows lie in the whole table."""
-        return 1
+    row_step: int = 1  # how far apart its rows lie in the whole table
 
     @property
     def region(self) -> tuple[slice, slice]:
@@ -30,10 +26,6 @@ class Shard(NamedTuple):
             slice(self.first_row, self.first_row + self.rows * step, step if step > 1 else None),
             slice(self.first_column, self.first_column + self.dim),
         )
-
-
-class InterleavedShard(Shard):
-    row_step = 1  # not a field, so that every shard unpacks into the same five
 
 
 @dataclass(frozen=True)
@@ -63,9 +55,8 @@ class Placement:
         if self.sharding == "row":
             return Shard(*_cut(rows, self.world_size, rank), 0, dim)
         if self.sharding == "interleaved":
-            shard = InterleavedShard(min(rank, rows), len(range(rank, rows, self.world_size)), 0, dim)
-            shard.row_step = self.world_size
-            return shard
+            step = self.world_size
+            return Shard(min(rank, rows), len(range(rank, rows, step)), 0, dim, row_step=step)
         if self.sharding == "column":
             return Shard(0, rows, *_cut(dim, self.world_size, rank))
         if self.sharding == "table":

@@ -39,10 +39,10 @@ class Plan:
     def specs(self) -> tuple[TableSpec, ...]:
         """The tables to build: those that were given, with any `cache_rows` that the planner has chosen."""
         placed = [placement.spec for placement in self._placements]
-        given = [self._workload.raw.get(spec.name, spec) for spec in placed]
+        declared = [self._workload.raw.get(spec.name, spec) for spec in placed]
         return tuple(
-            own if own.cache_rows else replace(own, cache_rows=spec.cache_rows)
-            for own, spec in zip(given, placed, strict=True)
+            spec if spec.cache_rows else replace(spec, cache_rows=chosen.cache_rows)
+            for spec, chosen in zip(declared, placed, strict=True)
         )
 
     @property
@@ -149,7 +149,7 @@ def plan_sharding(
             raise ValueError(f"{name} must be an integer of at least 1, got {value!r}")
     if optimizer not in costs.OPTIMIZER_STATE:
         raise ValueError(f"optimizer must be one of {tuple(costs.OPTIMIZER_STATE)}, got {optimizer!r}")
-    capacity, on_host = (math.inf if given is None else given for given in (memory_per_device, host_memory))
+    capacity, on_host = (math.inf if size is None else size for size in (memory_per_device, host_memory))
     for name, limit in (("memory_per_device", capacity), ("host_memory", on_host)):
         if not isinstance(limit, int | float) or not limit > 0:
             raise ValueError(f"{name} must be a positive number of bytes, got {limit!r}")
@@ -213,9 +213,9 @@ def check_fit(plan: Plan, memory_per_device: float | None, host_memory: float | 
     check_host_memory(max(plan.host_memory), host_memory, f"the cached tables {cached}{state}")
 
 
-def _bag_sizes(specs: Sequence[TableSpec], given: float | Mapping[str, float]) -> dict[str, float]:
+def _bag_sizes(specs: Sequence[TableSpec], bag_sizes: float | Mapping[str, float]) -> dict[str, float]:
     features = [feature for spec in specs for feature in spec.features]
-    sizes = given if isinstance(given, Mapping) else dict.fromkeys(features, given)
+    sizes = bag_sizes if isinstance(bag_sizes, Mapping) else dict.fromkeys(features, bag_sizes)
     _check_names("bag_sizes", sizes, "features", features)
     for feature, size in sizes.items():
         if not 0 <= size < math.inf:
@@ -223,18 +223,18 @@ def _bag_sizes(specs: Sequence[TableSpec], given: float | Mapping[str, float]) -
     return {feature: float(sizes.get(feature, 1)) for feature in features}
 
 
-def _overrides(specs: Sequence[TableSpec], given: str | Mapping[str, str] | None) -> Mapping[str, str]:
+def _overrides(specs: Sequence[TableSpec], overrides: str | Mapping[str, str] | None) -> Mapping[str, str]:
     names = [spec.name for spec in specs]
-    if given is None or isinstance(given, str):
-        return {} if given is None else dict.fromkeys(names, given)
-    if not isinstance(given, Mapping):
-        raise TypeError(f"expected a sharding, or a mapping of table names to shardings, got {given!r}")
-    _check_names("the plan", given, "tables", names)
-    return given
+    if overrides is None or isinstance(overrides, str):
+        return {} if overrides is None else dict.fromkeys(names, overrides)
+    if not isinstance(overrides, Mapping):
+        raise TypeError(f"expected a sharding, or a mapping of table names to shardings, got {overrides!r}")
+    _check_names("the plan", overrides, "tables", names)
+    return overrides
 
 
-def _check_names(argument: str, given: Iterable[str], kind: str, known: Collection[str]) -> None:
-    if unknown := sorted(set(given) - set(known)):
+def _check_names(argument: str, names: Iterable[str], kind: str, known: Collection[str]) -> None:
+    if unknown := sorted(set(names) - set(known)):
         raise ValueError(f"{argument} names {unknown}, but the {kind} are {list(known)}")
 
 

@@ -36,31 +36,35 @@ class Ranks:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a layer that is sharded over ranks cannot be pickled; save its full_weight()")
 
-    def _carrier(self, device: torch.device) -> torch.device:
+    def _transport(self, device: torch.device) -> torch.device:
         """The device through which a tensor on `device` travels."""
         # Gloo takes CUDA tensors in some collectives only, and then copies them to the host as well.
         if self._backends.get(device.type, "gloo") != "gloo":
             return device
         return torch.device("cpu" if "cpu" in self._backends else next(iter(self._backends)))
 
-    def exchange(
+    def all_to_all(
         self, message: Tensor, sent: Sequence[int], received: Sequence[int], into: Tensor | None = None
     ) -> Tensor:
-        """All-to-all: cut the 1-D `message` into the sizes `sent`, and join the pieces that arrive."""
+        """Cut the 1-D `message` into the sizes `sent`, and join the pieces that arrive."""
         device = message.device
-        if (carrier := self._carrier(device)) != device:
-            incoming = self.exchange(message.to(carrier), sent, received)
+        if (transport := self._transport(device)) != device:
+            incoming = self.all_to_all(message.to(transport), sent, received)
             return incoming.to(device) if into is None else into.copy_(incoming)
         incoming = message.new_empty(sum(received)) if into is None else into
         dist.all_to_all_single(incoming, message.contiguous(), list(received), list(sent), group=self.group)
         return incoming
 
+    def all_gather(self, tensor: Tensor, sizes: Sequence[int]) -> Tensor:
+        """Every rank's 1-D `tensor`, joined. `sizes` are their lengths."""
+        return self.all_to_all(tensor.repeat(self.size), [len(tensor)] * self.size, sizes)
+
     def _in_place(self, collective: Callable[..., object], tensor: Tensor, **options: Any) -> Tensor:
         if tensor.numel():
-            carried = tensor.to(self._carrier(tensor.device)).contiguous()
-            collective(carried, group=self.group, **options)
-            if carried is not tensor:
-                tensor.copy_(carried)
+            moved = tensor.to(self._transport(tensor.device)).contiguous()
+            collective(moved, group=self.group, **options)
+            if moved is not tensor:
+                tensor.copy_(moved)
         return tensor
 
     def sum_(self, tensor: Tensor) -> Tensor:
@@ -71,7 +75,7 @@ class Ranks:
 
     def gather_numbers(self, numbers: Sequence[int], device: torch.device) -> list[list[int]]:
         """Every rank's `numbers`. `device` is that of the tables."""
-        table = torch.zeros((self.size, len(numbers)), dtype=torch.int64, device=self._carrier(device))
+        table = torch.zeros((self.size, len(numbers)), dtype=torch.int64, device=self._transport(device))
         table[self.rank] = table.new_tensor(numbers)
         return self.sum_(table).tolist()
 
@@ -84,8 +88,8 @@ class Ranks:
     ) -> NoReturn:
         """Raise, on every rank, the `error` that rank `source` has: of `INPUT_ERRORS`, or `as_type`."""
         text = str(error).encode()
-        own_kind = next((at for at, kind in enumerate(INPUT_ERRORS) if isinstance(error, kind)), 0)
-        kind, length = self.gather_numbers([own_kind, len(text)], device)[source]
+        local_kind = next((at for at, kind in enumerate(INPUT_ERRORS) if isinstance(error, kind)), 0)
+        kind, length = self.gather_numbers([local_kind, len(text)], device)[source]
         letters = torch.tensor(list(text.ljust(length)[:length]), dtype=torch.uint8, device=device)
         message = bytes(self.broadcast_(letters, source).tolist()).decode()
         raise (as_type or INPUT_ERRORS[kind])(f"rank {source}: {message}") from error

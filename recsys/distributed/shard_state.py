@@ -102,7 +102,7 @@ class ShardTensor(Tensor):
         blocks = {0: values} if len(values) else {}
         if len(values) < shape[0]:
             blocks[len(values)] = values.new_zeros(1, *values.shape[1:])
-        return {torch.Size((first, rank, *rest)): own[:, None] for first, own in blocks.items()}
+        return {torch.Size((first, rank, *rest)): rows[:, None] for first, rows in blocks.items()}
 
     def __create_chunk_list__(self) -> list[Any]:
         from torch.distributed.checkpoint import ChunkStorageMetadata
@@ -139,30 +139,30 @@ def as_shard(tensor: Tensor, placement: Placement, rank: int) -> Tensor:
         )
 
 
-def may_be_whole(given: Tensor) -> bool:
+def may_be_whole(tensor: Tensor) -> bool:
     """False for a shard that is known to lack some of its table's rows."""
-    saved = getattr(given, "shard_part", None)
-    return saved is None or len(given) == Part(*saved).shape[0]
+    saved = getattr(tensor, "shard_part", None)
+    return saved is None or len(tensor) == Part(*saved).shape[0]
 
 
-def own_part(what: str, given: Tensor, placement: Placement, ranks: Ranks, device: torch.device) -> Tensor:
+def local_part(what: str, tensor: Tensor, placement: Placement, ranks: Ranks, device: torch.device) -> Tensor:
     """Cut this rank's part from a whole tensor, or check that a shard is that part."""
-    part, dims = Part.of(placement, ranks.rank), given.dim()
-    saved = Part(*given.shard_part) if hasattr(given, "shard_part") else None
+    part, dims = Part.of(placement, ranks.rank), tensor.dim()
+    saved = Part(*tensor.shard_part) if hasattr(tensor, "shard_part") else None
     with as_plain_tensors():
-        given = given.detach()
-    if given.shape == part.shape[:dims] and (saved is None or all(saved.sizes)):
-        return given if given.shape == part.sizes[:dims] else given[part.region(dims)]
+        tensor = tensor.detach()
+    if tensor.shape == part.shape[:dims] and (saved is None or all(saved.sizes)):
+        return tensor if tensor.shape == part.sizes[:dims] else tensor[part.region(dims)]
     if saved is not None:
         if saved != part and (all(part.sizes) or all(saved.sizes)):
             raise _refusal(what, f"it holds {saved}, but rank {ranks.rank} needs {part}")
     # Where the last rank's shard is empty, another's shows by its shape.
     elif all(Part.of(placement, ranks.size - 1).sizes) and placement.sharding not in ("table", "replicated"):
         # Some formats, such as safetensors, keep only values. A shard then shows by being on several ranks.
-        sums = [own for (own,) in ranks.gather_numbers([_checksum(given)], device)]
-        if same := [rank for rank, own in enumerate(sums) if own and sums.count(own) > 1]:
+        sums = [value for (value,) in ranks.gather_numbers([_checksum(tensor)], device)]
+        if same := [rank for rank, value in enumerate(sums) if value and sums.count(value) > 1]:
             raise _refusal(what, f"the ranks {same} were given the same shard")
-    return given
+    return tensor
 
 
 def _checksum(shard: Tensor) -> int:

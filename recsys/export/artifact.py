@@ -14,7 +14,8 @@ from recsys.devices import choose_device, plain_modes
 from recsys.errors import ConfigError, needing_extra
 from recsys.export.program import describe_program, save_program
 from recsys.export.tradeoffs import Scorer, frequent_rows, relative_error, worth_pruning
-from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
+from recsys.layers import QuantizedEmbeddingBagCollection
+from recsys.layers.collection import TrainableCollection
 from recsys.models import ClickModel
 from recsys.models.description import ModelDescription
 from recsys.models.stored import ARTIFACT, PROGRAM_FILE, WEIGHTS_FILE, write_model
@@ -116,7 +117,7 @@ def _bytes(tables: torch.nn.Module) -> int:
 
 
 def _report_table(
-    before: EmbeddingBagCollection, after: QuantizedEmbeddingBagCollection, name: str
+    before: TrainableCollection, after: QuantizedEmbeddingBagCollection, name: str
 ) -> dict[str, Any]:
     weight, packed, index_map = before.table(name), after.table(name), after.index_map(name)
     return {

@@ -17,7 +17,8 @@ from recsys.devices import choose_device
 from recsys.display import progress_bar
 from recsys.errors import ConfigError
 from recsys.jagged import JaggedBatch
-from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
+from recsys.layers import QuantizedEmbeddingBagCollection
+from recsys.layers.collection import TrainableCollection
 from recsys.metrics.scores import METRICS, Scores
 from recsys.models import ClickModel
 from recsys.ops.embedding import packing
@@ -80,7 +81,7 @@ class Candidates:
 
     def __init__(
         self,
-        tables: EmbeddingBagCollection,
+        tables: TrainableCollection,
         batches: Sequence[JaggedBatch],
         masks: Mapping[str, Tensor],
         *,

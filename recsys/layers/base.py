@@ -1,158 +1,135 @@
-"""What all trainable layers share: the lookup, and the link to fused optimizers."""
+"""What all trainable layers share: their sets of tables, and what fused optimizers know of them."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, NamedTuple, Self
-from weakref import WeakSet, finalize
+from typing import Any, Self
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
-from recsys.distributed.ddp import refuse_unaveraged_tables
 from recsys.distributed.placement import Placement
 from recsys.distributed.ranks import Ranks
-from recsys.kernels.common.arguments import Bags, compute_dtype
-from recsys.ops.embedding import autograd, custom_ops, passes
-from recsys.ops.embedding.pending import PendingGradients, Record
+from recsys.ops.embedding.pending import PendingGradients
 from recsys.ops.faults import raise_before_reading, raise_reported
 from recsys.ops.id_map.cache import Cache
-from recsys.ops.id_map.rows import Found, TensorGroup
+from recsys.ops.id_map.rows import TensorGroup
 from recsys.ops.layout import Layout
-from recsys.torch_private import as_plain_tensors, outside_the_graph
+from recsys.torch_private import as_plain_tensors
 
 STAND_IN = "_pending_gradients"
 
-_layers: WeakSet["TableLayer"] = WeakSet()
-# How often living optimizers have fused each parameter, by its id: that is unique while one of them holds it.
-_fusions: Counter[int] = Counter()
-_optimizers: WeakSet[Any] = WeakSet()
+live_layers: WeakSet["TableLayer"] = WeakSet()
+live_optimizers: WeakSet[Any] = WeakSet()
+# How many live optimizers have fused each parameter, by its id: that is unique while one of them holds it.
+fusions: Counter[int] = Counter()
 
 
-class Planes:
-    """Some weights, and the state that living optimizers keep for their rows."""
+def is_fused(weight: Tensor) -> bool:
+    return id(weight) in fusions
+
+
+class RowTensors:
+    """Finds the tensors with a row for each row of some tables: their weights and their optimizers' state."""
 
     def __init__(self) -> None:
-        self._marks: list[object] = []
-        self._planes: list[TensorGroup] = []
+        self._seen: list[object] = []
+        self._groups: list[TensorGroup] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Planes, ()
+        return RowTensors, ()
 
     def of(self, weights: Sequence[Tensor], tables: Sequence[int], owner: object = None) -> list[TensorGroup]:
-        """The same list for as long as they, and the `owner`, stay the same."""
-        if self._marks != [owner, *self._whereabouts(weights)]:
+        """The same list for as long as the tensors, and the `owner`, stay the same."""
+        if self._seen != [owner, *self._identities(weights)]:
             indices = {id(weights[index]): index for index in tables}
-            states = (plane for optimizer in _optimizers for plane in optimizer._planes(indices))
-            self._planes = [TensorGroup({index: weights[index] for index in tables}), *states]
-            self._marks = [owner, *self._whereabouts(weights)]
-        return self._planes
+            states = (group for optimizer in live_optimizers for group in optimizer._moments_of(indices))
+            self._groups = [TensorGroup({index: weights[index] for index in tables}), *states]
+            self._seen = [owner, *self._identities(weights)]
+        return self._groups
 
-    def _whereabouts(self, weights: Sequence[Tensor]) -> list[int]:
-        states = [state for optimizer in _optimizers for state in optimizer.state.values()]
-        addresses = [tensor.data_ptr() for plane in self._planes for tensor in plane.tensors.values()]
+    def _identities(self, weights: Sequence[Tensor]) -> list[int]:
+        states = [state for optimizer in live_optimizers for state in optimizer.state.values()]
+        addresses = [tensor.data_ptr() for group in self._groups for tensor in group.tensors.values()]
         return [*map(id, weights), *[id(value) for state in states for value in state.values()], *addresses]
 
 
 @dataclass(eq=False)
 class TableSet:
-    """Tables, or this rank's shards of them, that are looked up in one launch."""
+    """Plain tables, or this rank's shards of some, that are looked up and updated in one launch."""
 
     layout: Layout
-    pending: PendingGradients = field(default_factory=PendingGradients)
+    members: Sequence[int]  # as ascending indices into the layer's tables
     ranks: Ranks | None = None  # that hold the other shards or replicas
-    by_column: bool = False
-    replicated: bool = False
+    placements: Sequence[Placement] = ()  # with `ranks`, of each member
+    pending: PendingGradients = field(default_factory=PendingGradients)
+    # The rest is the `IdMapper`'s.
+    raw_tables: Sequence[int] = ()  # those in the layout that have raw ids
+    raw_tensors: RowTensors = field(default_factory=RowTensors)
     cache: Cache | None = None
-    cached: Planes = field(default_factory=Planes)
-    raw: Planes = field(default_factory=Planes)
+    cached_tensors: RowTensors = field(default_factory=RowTensors)
+
+    @property
+    def sharding(self) -> str | None:
+        """That of the first member. Column shards, and replicas, are each in a set of their own."""
+        return self.placements[0].sharding if self.placements else None
+
+    def select(self, weights: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The members' among all the layer's `weights`."""
+        return weights if len(weights) == len(self.members) else [weights[table] for table in self.members]
 
     def resident(self, weights: Sequence[Tensor], *, loaded: bool = False) -> Sequence[Tensor]:
-        """What kernels take in place of all the set's `weights`. `loaded` excuses a write to them."""
+        """What kernels take in place of the members' `weights`. `loaded` excuses a write to them."""
         if self.cache is None:
             return weights
         with as_plain_tensors():
-            self.cache.follow(self.cached.of(weights, self.cache.tables), loaded=loaded)
+            self.cache.follow(self.cached_tensors.of(weights, self.cache.tables), loaded=loaded)
         return list(map(self.cache.resident, weights))
 
-    def write_back(self, weights: Sequence[Tensor], homes: Iterable[Tensor] | None = None) -> None:
-        """Bring `homes` on the host up to date; by default the `weights` and all their optimizers' state."""
+    def write_back(self, weights: Sequence[Tensor], hosts: Iterable[Tensor] | None = None) -> None:
+        """Bring `hosts` up to date from the cache; by default the `weights` and all optimizers' state."""
         if self.cache is not None and self.cache.device.type != "meta":
             self.resident(weights)
-            self.cache.write_back(homes)
-
-    def held(self) -> list[Found]:
-        """The earlier calls whose rows must stay in the cache."""
-        assert self.cache is not None
-        return self.cache.claims.keep(self.cache.claims.open(bool(self.pending)))
+            self.cache.write_back(hosts)
 
 
 class TableLayer(nn.Module):
-    """A module that holds embedding tables."""
+    """A module that holds embedding tables as parameters, and has its `_tables` look them up."""
 
     sparse: bool
-    _staged: frozenset[int] = (
-        frozenset()
-    )  # the tables with raw ids or a cache, which only a fused optimizer trains
+    _names: tuple[str, ...]  # of the parameters
+    _tables: Any  # `LocalTables` or `ShardedTables`
+    _bags: Callable[..., Any]  # turns the arguments of a call into `Bags`
+    # The tables with raw ids or a cache, which only a fused optimizer can train.
+    _mapped: frozenset[int] = frozenset()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Here rather than in __init__, so that copies and unpickled layers are known too.
         layer = super().__new__(cls)
-        _layers.add(layer)
+        live_layers.add(layer)
         return layer
+
+    def _weights(self) -> list[Tensor]:
+        return [self._parameters[name] for name in self._names]  # type: ignore[misc]
 
     def _table_sets(self) -> list[tuple[TableSet, Sequence[Tensor]]]:
         """Each set of tables with its weights, in the order of its layout."""
-        raise NotImplementedError
+        weights = self._weights()
+        return [(tables, tables.select(weights)) for tables in self._tables.sets]
 
     @property
     def _device(self) -> torch.device:
         """Where lookups run."""
         return next(self.parameters()).device
 
-    def _follow_state(self) -> None:
+    def _on_new_state(self) -> None:
         """An optimizer has made or moved its state. The next call may be captured, and could not prepare."""
 
     def check_ids(self) -> None:
         """Wait for the device, and raise now if a lookup on it has met a bad id or offset."""
         raise_reported(self._device, wait=True)
-
-    def _lookup(
-        self, tables: TableSet, weights: Sequence[Tensor], bags: Bags, output_dtype: torch.dtype
-    ) -> Tensor:
-        if not torch.compiler.is_compiling():
-            return self._lookup_eagerly(tables, weights, bags, output_dtype)
-        if torch.is_grad_enabled() and (self.sparse or STAND_IN in self._parameters):
-            # A compiled backward would reuse the memory of a recorded gradient before step() reads it.
-            return outside_the_graph(self._lookup_eagerly, tables, weights, bags, output_dtype)
-        return custom_ops.lookup(tables.layout, weights, bags, output_dtype)
-
-    def _lookup_eagerly(
-        self,
-        tables: TableSet,
-        weights: Sequence[Tensor],
-        bags: Bags,
-        output_dtype: torch.dtype,
-        slots: Tensor | None = None,
-    ) -> Tensor:
-        fused: list[int] = []
-        returned: list[int] = []
-        for index, weight in enumerate(weights if torch.is_grad_enabled() else ()):
-            if weight.requires_grad:
-                (fused if id(weight) in _fusions or index in self._staged else returned).append(index)
-        if tables.cache is not None:
-            weights = list(map(tables.cache.resident, weights))
-        weighs = bags.per_sample_weights is not None and bags.per_sample_weights.requires_grad
-        if not (fused or returned or (weighs and torch.is_grad_enabled())):
-            return passes.pool(tables.layout, weights, bags, output_dtype, traced=False, slots=slots).output
-        if fused:
-            refuse_unaveraged_tables()
-        tables.pending.drop_lapsed()
-        record = partial(tables.pending.add, tables=fused, stand_in=self._stand_in()) if fused else None
-        plan = autograd.GradientPlan(returned, self.sparse, record)
-        return autograd.lookup(tables.layout, weights, bags, output_dtype, plan, slots)
 
     def _stand_in(self) -> Tensor:
         """The empty parameter through which `zero_grad()` reaches recorded gradients; added on first use."""
@@ -186,110 +163,3 @@ class TableLayer(nn.Module):
         if STAND_IN in self._parameters:
             state_dict = {**state_dict, prefix + STAND_IN: self._parameters[STAND_IN]}
         super()._load_from_state_dict(state_dict, prefix, *args)
-
-
-class Holding(NamedTuple):
-    """Some of the tables of one set."""
-
-    layer: TableLayer
-    tables: TableSet
-    weights: dict[int, Tensor]  # by index in the set's layout
-    members: Sequence[Tensor]  # all the set's weights
-
-    @property
-    def first(self) -> Tensor:
-        """One of the weights, which all share a type."""
-        return next(iter(self.weights.values()))
-
-    @property
-    def device(self) -> torch.device:
-        return self.first.device if self.tables.cache is None else self.tables.cache.device
-
-    @property
-    def hosted(self) -> list[Tensor]:
-        return [
-            weight for index, weight in self.weights.items() if self.tables.layout.tables[index].cache_rows
-        ]
-
-    @property
-    def raw(self) -> list[Tensor]:
-        """The weights that have a row for every row of a raw-id table."""
-        raw, shards = getattr(self.layer, "_raw", None), self.tables.layout.tables
-        sizes = (
-            {spec.name: spec.as_rows().num_embeddings for spec in raw.specs if spec.raw_ids} if raw else {}
-        )
-        return [
-            weight for index, weight in self.weights.items() if sizes.get(shards[index].name) == len(weight)
-        ]
-
-    def placement(self, index: int) -> tuple[Placement, Ranks] | None:
-        """Of a table that is sharded over ranks."""
-        if (ranks := self.tables.ranks) is None:
-            return None
-        plan: Any = self.layer.plan
-        name = self.tables.layout.tables[index].name
-        return next(own for own in plan._placements if own.spec.name == name), ranks
-
-    def resident(self, indices: Iterable[int]) -> dict[int, Tensor]:
-        resident = self.tables.resident(self.members)
-        return {index: resident[index] for index in indices}
-
-
-def find_holdings(parameters: Iterable[Tensor]) -> list[Holding]:
-    """The layers that hold `parameters` as tables, in the parameters' order. Others are passed over."""
-    keys = list(map(id, parameters))
-    wanted, holdings = set(keys), []
-    for layer in list(_layers):
-        # A layer whose constructor raised lingers until it is collected.
-        for tables, weights in layer._table_sets() if "_tables" in layer.__dict__ else ():
-            held = {index: weight for index, weight in enumerate(weights) if id(weight) in wanted}
-            if held:
-                holdings.append(Holding(layer, tables, held, weights))
-    if len(holdings) > 1:
-        ranks = {key: rank for rank, key in enumerate(keys)}
-        holdings.sort(key=lambda holding: ranks[id(holding.first)])
-    return holdings
-
-
-def pending_records(holdings: list[Holding]) -> list[tuple[Holding, Record]]:
-    """What backward has recorded for these tables, each table in just one record."""
-    found = [
-        (holding, record)
-        for holding in holdings
-        for record in holding.tables.pending.collect(holding.weights, compute_dtype(holding.first.dtype))
-    ]
-    if len(found) > 1:
-        uses = Counter(id(holding.weights[index]) for holding, record in found for index in record.tables)
-        if max(uses.values()) > 1:
-            raise RuntimeError(
-                "two layers share one table's parameter, and a fused optimizer cannot join their gradients; "
-                "call one layer twice, or give one TableSpec several features"
-            )
-    return found
-
-
-def is_stand_in(parameter: Tensor) -> bool:
-    return parameter.numel() == 0 and any(
-        layer.__dict__.get("_parameters", {}).get(STAND_IN) is parameter for layer in _layers
-    )
-
-
-def is_fused(weight: Tensor) -> bool:
-    return id(weight) in _fusions
-
-
-def fuse(parameters: Sequence[Tensor], optimizer: torch.optim.Optimizer) -> None:
-    """While `optimizer` lives, have backward record these tables' gradients instead of forming them."""
-    for holding in find_holdings(parameters):
-        holding.layer._stand_in()
-    keys = list(map(id, parameters))
-    _fusions.update(keys)
-    _optimizers.add(optimizer)
-    finalize(optimizer, _unfuse, keys)
-
-
-def _unfuse(keys: list[int]) -> None:
-    for key in keys:
-        _fusions[key] -= 1
-        if not _fusions[key]:
-            del _fusions[key]

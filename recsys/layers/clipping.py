@@ -7,7 +7,7 @@ from torch import Tensor
 
 from recsys.distributed.ranks import Ranks
 from recsys.kernels.common.arguments import compute_dtype
-from recsys.layers.base import Holding, find_holdings, pending_records
+from recsys.layers.fusion import TableSubset, find_tables, pending_records
 from recsys.ops.backends import backend_for
 from recsys.ops.embedding.pending import Record
 from recsys.torch_private import as_plain_tensors, multiply_each_, outside_the_graph
@@ -42,15 +42,15 @@ def _clip(parameters: list[Tensor], max_norm: float, error_if_nonfinite: bool) -
 
 
 def _clip_eagerly(parameters: list[Tensor], max_norm: float, error_if_nonfinite: bool) -> Tensor:
-    holdings = find_holdings(parameters)
-    records = pending_records(holdings)
+    subsets = find_tables(parameters)
+    records = pending_records(subsets)
     # Gradients by the ranks that they are split over. Under None are those that each rank has in full.
-    parts: dict[Ranks | None, list[Tensor]] = {None: [], **{_split_over(holding): [] for holding in holdings}}
+    parts: dict[Ranks | None, list[Tensor]] = {None: [], **{_split_over(subset): [] for subset in subsets}}
     splits = {
         id(weight): ranks
-        for holding in holdings
-        if (ranks := _split_over(holding))
-        for weight in holding.weights.values()
+        for subset in subsets
+        if (ranks := _split_over(subset))
+        for weight in subset.weights.values()
     }
     for parameter in parameters:
         if parameter.grad is not None and parameter.grad.is_sparse:
@@ -66,8 +66,8 @@ def _clip_eagerly(parameters: list[Tensor], max_norm: float, error_if_nonfinite:
         if ranks is None:
             norms += local
         else:
-            holding = next(holding for holding in holdings if _split_over(holding) is ranks)
-            zero = torch.zeros((), dtype=compute_dtype(holding.first.dtype), device=holding.device)
+            subset = next(subset for subset in subsets if _split_over(subset) is ranks)
+            zero = torch.zeros((), dtype=compute_dtype(subset.first.dtype), device=subset.device)
             norms.append(ranks.sum_(torch.stack([zero, *local]).square().sum()).sqrt())
     if not norms:
         return torch.zeros((), device=parameters[0].device if parameters else None)
@@ -80,25 +80,25 @@ def _clip_eagerly(parameters: list[Tensor], max_norm: float, error_if_nonfinite:
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
     for device in {gradient.device for gradient in gradients}:
         multiply_each_([gradient for gradient in gradients if gradient.device == device], factor.to(device))
-    for holding, record in records:
-        own = factor.to(holding.device)
-        record.factor = own if record.factor is None else record.factor * own
+    for subset, record in records:
+        moved = factor.to(subset.device)
+        record.factor = moved if record.factor is None else record.factor * moved
     return total
 
 
-def _split_over(holding: Holding) -> Ranks | None:
-    return None if holding.tables.replicated else holding.tables.ranks
+def _split_over(subset: TableSubset) -> Ranks | None:
+    return None if subset.tables.sharding == "replicated" else subset.tables.ranks
 
 
-def _norms(gradients: list[Tensor], records: list[tuple[Holding, Record]]) -> list[Tensor]:
+def _norms(gradients: list[Tensor], records: list[tuple[TableSubset, Record]]) -> list[Tensor]:
     """Scalars whose norm is that of all these gradients."""
     # In 16 bits a norm would be coarse, and could overflow.
     norms = [gradient.norm(dtype=torch.float32) for gradient in gradients if gradient.element_size() == 2]
     wide = [gradient for gradient in gradients if gradient.element_size() != 2]
     if wide:
         norms.append(torch.nn.utils.get_total_norm(wide))
-    for holding, record in records:
-        weights = holding.resident(sorted(record.tables))
-        squares = backend_for(holding.device).row_squares(record.gradient, weights, record.factor)
+    for subset, record in records:
+        weights = subset.resident(sorted(record.tables))
+        squares = backend_for(subset.device).row_squares(record.gradient, weights, record.factor)
         norms.append(squares.sum().sqrt())
     return norms

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from recsys.distributed.ranks import Ranks
 from recsys.kernels.common.arguments import compute_dtype
 from recsys.ops.id_map.raw_ids import FIRST_VALUES
 from recsys.ops.layout import Table
@@ -19,18 +20,15 @@ def uniform_by_rows(block: Tensor, spec: TableSpec) -> None:
     block.uniform_(-bound, bound)
 
 
-def draw_seed() -> int:
-    return int(torch.randint(2**62, (), device="cpu"))
+def draw_seed(ranks: Ranks | None, device: torch.device) -> int:
+    """All `ranks` get that of the first."""
+    seed = int(torch.randint(2**62, (), device="cpu"))
+    return seed if ranks is None else ranks.gather_numbers([seed], device)[0][0]
 
 
 @torch.no_grad()
 def initialize(
-    weight: Tensor,
-    part: Table,
-    spec: TableSpec,
-    init: Initializer,
-    seed: int,
-    device: torch.device | None = None,
+    weight: Tensor, part: Table, spec: TableSpec, init: Initializer, seed: int, device: torch.device
 ) -> None:
     """Fill `weight`, which holds `part` of a table. `init` fills blocks of rows, each under its own seed.
 
@@ -38,7 +36,7 @@ def initialize(
     """
     if weight.is_meta or weight.numel() == 0:
         return
-    device, block_rows = device or weight.device, max(VALUES_PER_BLOCK // spec.embedding_dim, 1)
+    block_rows = max(VALUES_PER_BLOCK // spec.embedding_dim, 1)
     step = part.row_step
     first, last = part.first_row, part.first_row + (part.rows - 1) * step + 1
     # Other devices have no generator that can be seeded alone, so their blocks are drawn on the CPU.
@@ -54,8 +52,8 @@ def initialize(
                 block[spec.padding_idx - start] = 0
             earlier = len(range(first, start, step))
             columns = slice(part.first_column, part.first_column + part.dim)
-            own = block[first + earlier * step - start : last - start : step, columns]
-            weight[earlier : earlier + len(own)] = own
+            values = block[first + earlier * step - start : last - start : step, columns]
+            weight[earlier : earlier + len(values)] = values
 
 
 @torch.no_grad()

@@ -10,15 +10,26 @@ from recsys.jagged import check_indices
 from recsys.kernels.common.arguments import Bags
 from recsys.layers.base import TableLayer, TableSet
 from recsys.layers.inputs import bags_from_arguments
+from recsys.layers.local_tables import LocalTables
 from recsys.ops.embedding import custom_ops
 from recsys.ops.embedding.passes import check_dtype
 from recsys.ops.layout import Table, layout_of
 from recsys.tables import TableSpec
 
 
-def single_table_name(num_embeddings: int, embedding_dim: int) -> str:
-    """What errors call the table of a layer that has just one."""
-    return f"weight[{num_embeddings} x {embedding_dim}]"
+def single_table_spec(
+    rows: int, dim: int, mode: str, padding_idx: int | None, by_frequency: bool
+) -> TableSpec:
+    """That of a layer with just one table, under the name that errors call it by."""
+    options: Any = {"mode": mode, "padding_idx": padding_idx, "scale_grad_by_freq": by_frequency}
+    return TableSpec(f"weight[{rows} x {dim}]", num_embeddings=rows, embedding_dim=dim, **options)
+
+
+def renormalize(layer: Any, weight: Tensor, ids: Tensor) -> None:
+    """Apply any `max_norm` of the layer to the rows `ids`."""
+    if layer.max_norm is not None and ids.device == weight.device:
+        with torch.no_grad():
+            custom_ops.renormalize(weight, ids, layer.max_norm, layer.norm_type)
 
 
 class _SingleTable(TableLayer):
@@ -47,21 +58,14 @@ class _SingleTable(TableLayer):
             self._describe_table()
 
     def _describe_table(self) -> None:
-        rows, dim = self.weight.shape
-        spec = TableSpec(
-            single_table_name(rows, dim),
-            num_embeddings=rows,
-            embedding_dim=dim,
-            mode=getattr(self, "mode", "sum"),
-            padding_idx=self.padding_idx,
-            scale_grad_by_freq=self.scale_grad_by_freq,
-        )
+        (rows, dim), mode = self.weight.shape, getattr(self, "mode", "sum")
+        spec = single_table_spec(rows, dim, mode, self.padding_idx, self.scale_grad_by_freq)
         layout = layout_of([Table.from_spec(spec)], out_of_range=self.out_of_range, **self._layout_options)
         self._name = spec.name
         if "_tables" in self.__dict__ and self._tables.layout.shapes == layout.shapes:
             self._tables.layout = layout  # what is pending stays so
         else:
-            self._tables: TableSet = TableSet(layout)
+            self._tables = LocalTables(layout)
 
     @classmethod
     def from_pretrained(
@@ -74,10 +78,8 @@ class _SingleTable(TableLayer):
 
     def _pool(self, bags: Bags) -> Tensor:
         weight = self.weight
-        if self.max_norm is not None and bags.ids.device == weight.device:
-            with torch.no_grad():
-                custom_ops.renormalize(weight, bags.ids, self.max_norm, self.norm_type)
-        return self._lookup(self._tables, [weight], bags, weight.dtype)
+        renormalize(self, weight, bags.ids)
+        return self._tables.pool(self, [weight], bags, weight.dtype)
 
     def _table_sets(self) -> list[tuple[TableSet, Sequence[Tensor]]]:
         # A parametrized weight is computed, so no optimizer holds it.

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from recsys.jagged import JaggedBatch
 from recsys.kernels.common.arguments import Bags
-from recsys.layers.inputs import bags_from_batch
 from recsys.ops.faults import UNFIT_OFFSET
 from recsys.tables import SLOTS, TableSpec
 
@@ -34,12 +33,12 @@ class Embeddings(NamedTuple):
 
     def to(self, device: torch.device | str) -> "Embeddings":
         moved = {
-            name: JaggedVectors(*(part.to(device) for part in own)) for name, own in self.unpooled.items()
+            name: JaggedVectors(*(part.to(device) for part in parts)) for name, parts in self.unpooled.items()
         }
         return Embeddings(self.pooled.to(device), moved)
 
 
-class _Unpooling:
+class Unpooling:
     """Turns a batch into the engine's bags, and the engine's output into `Embeddings`."""
 
     def __init__(self, specs: Sequence[TableSpec]) -> None:
@@ -59,10 +58,10 @@ class _Unpooling:
     def bags(self, batch: JaggedBatch) -> Bags:
         size, offsets, bounds = batch.batch_size, batch.offsets, self._bounds(batch)
         starts, counts = bounds[:, :1], bounds[:, -1:] - bounds[:, :1]
-        room = self._room(batch)
-        if room is None:
-            room = max(self._exact_counts(batch, counts))
-        examples = -(-room // SLOTS)
+        capacity = self._capacity(batch)
+        if capacity is None:
+            capacity = max(self._exact_counts(batch, counts))
+        examples = -(-capacity // SLOTS)
         if not (batch.padded or torch.compiler.is_compiling()):
             # Few distinct batch sizes, because sharded tables agree on their messages anew for each.
             examples += -examples % (1 << max(examples.bit_length() - 4, 0))
@@ -71,7 +70,7 @@ class _Unpooling:
             counts
         )
         # The engine does not see these features' own offsets, so it is given a bad one in their place.
-        unfit = (bounds[:, :-1] > bounds[:, 1:]).any(1) | (counts[:, 0] > room)
+        unfit = (bounds[:, :-1] > bounds[:, 1:]).any(1) | (counts[:, 0] > capacity)
         slots[:, 1].masked_fill_(unfit, UNFIT_OFFSET)
         pooled = offsets[:-1].view(-1, size)
         if examples > size:
@@ -83,9 +82,9 @@ class _Unpooling:
         return Bags(batch.values, torch.cat([*parts, offsets[-1:]]), batch.weights, examples, batch.padded)
 
     def embeddings(self, batch: JaggedBatch, output: Tensor) -> Embeddings:
-        bounds, room = self._bounds(batch), self._room(batch)
+        bounds, capacity = self._bounds(batch), self._capacity(batch)
         offsets = bounds - bounds[:, :1]
-        rows = self._exact_counts(batch, offsets[:, -1:]) if room is None else [room] * len(offsets)
+        rows = self._exact_counts(batch, offsets[:, -1:]) if capacity is None else [capacity] * len(offsets)
         pooled, unpooled = [], {}
         for (name, _, _), part in zip(self._runs, output.split(self._widths, 1), strict=True):
             if name is None:
@@ -103,7 +102,7 @@ class _Unpooling:
         return torch.stack([batch.offsets[at * size : (at + 1) * size + 1] for at in self._places])
 
     @staticmethod
-    def _room(batch: JaggedBatch) -> int | None:
+    def _capacity(batch: JaggedBatch) -> int | None:
         """The vectors that each feature gets if the host is not to wait for their numbers."""
         if batch.feature_capacity is not None:
             return batch.feature_capacity
@@ -112,33 +111,3 @@ class _Unpooling:
     @staticmethod
     def _exact_counts(batch: JaggedBatch, counts: Tensor) -> list[int]:
         return [min(max(count, 0), batch.values.shape[0]) for (count,) in counts.tolist()]
-
-
-class ReadsBatches:
-    """What every collection does before and after its lookup."""
-
-    specs: tuple[TableSpec, ...]
-    _unpooling: _Unpooling | None = None
-
-    def by_feature(self, pooled: Tensor) -> dict[str, Tensor]:
-        """Each pooled feature's columns of a call's output, as views."""
-        dims = {
-            name: spec.embedding_dim
-            for spec in self.specs
-            for name in spec.features
-            if name not in spec.unpooled
-        }
-        return dict(zip(dims, pooled.split(list(dims.values()), 1) if dims else (), strict=True))
-
-    def _name_features(self, specs: Sequence[TableSpec]) -> None:
-        self.features = tuple(feature for spec in specs for feature in spec.features)
-        self.output_dim = sum(spec.pooled_dim for spec in specs)
-        if any(spec.unpooled for spec in specs):
-            self._unpooling = _Unpooling(specs)
-
-    def _bags(self, batch: JaggedBatch) -> Bags:
-        bags = bags_from_batch(batch, self.features)
-        return bags if self._unpooling is None or bags.batch_size == 0 else self._unpooling.bags(batch)
-
-    def _results(self, batch: JaggedBatch, output: Tensor) -> Tensor | Embeddings:
-        return output if self._unpooling is None else self._unpooling.embeddings(batch, output)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from recsys.jagged import JaggedBatch
-from recsys.layers import EmbeddingBagCollection
+from recsys.layers.collection import TrainableCollection
 from recsys.models.tasks import Tasks
 from recsys.tables import TableSpec
 
@@ -119,7 +119,7 @@ class ClickModel(nn.Module):
             exported or wrapped in DDP by itself.
     """
 
-    def __init__(self, tables: EmbeddingBagCollection, tower: nn.Module, tasks: Tasks | None = None) -> None:
+    def __init__(self, tables: TrainableCollection, tower: nn.Module, tasks: Tasks | None = None) -> None:
         super().__init__()
         self.tables = tables
         self.tower = tower

@@ -1,11 +1,7 @@
-"""The fused optimizers. In their rules, `g` is a row's summed gradient plus `weight_decay * w`.
-
-Only rows that were looked up change. `lr` may be a scalar tensor on the tables' device, for CUDA graphs.
-`seed` keys the stochastic rounding of 16-bit tables, and is `torch.initial_seed()` by default.
-"""
+"""What the fused optimizers share: a step over recorded gradients, and the state that it keeps."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import partialmethod, wraps
+from functools import wraps
 from typing import Any, ClassVar
 
 import torch
@@ -15,10 +11,10 @@ from torch.optim.optimizer import ParamsT
 from recsys.devices import HOST, check_host_memory, device_memory
 from recsys.distributed.placement import Placement
 from recsys.distributed.ranks import Ranks
-from recsys.distributed.shard_state import as_shard, may_be_whole, own_part
+from recsys.distributed.shard_state import as_shard, local_part, may_be_whole
 from recsys.kernels.common.arguments import Settings, compute_dtype
-from recsys.layers.base import Holding, find_holdings, fuse, is_stand_in, pending_records
-from recsys.layers.interop import adapt_torch
+from recsys.layers.fusion import TableSubset, find_tables, fuse, is_stand_in, pending_records
+from recsys.layers.torch_patches import patch_torch
 from recsys.ops.backends import backend_for
 from recsys.ops.embedding.gradient import TableState, by_rows
 from recsys.ops.embedding.passes import check_weights
@@ -60,8 +56,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         for key in {"params", "param_names"} & group.keys():
             group[key] = [group[key][index] for index in kept]
         _check_settings(group)
-        holdings = find_holdings(group["params"])
-        tables = {id(weight) for holding in holdings for weight in holding.weights.values()}
+        subsets = find_tables(group["params"])
+        tables = {id(weight) for subset in subsets for weight in subset.weights.values()}
         for parameter in group["params"]:
             if id(parameter) not in tables:
                 raise ValueError(
@@ -69,26 +65,26 @@ class FusedOptimizer(torch.optim.Optimizer):
                     f"{tuple(parameter.shape)} is not one; give it to an optimizer from torch.optim"
                 )
         # Replicas stay equal, and shards match one process, only if all ranks round with the same seed.
-        for ranks, device in {holding.tables.ranks: holding.device for holding in holdings}.items():
+        for ranks, device in {subset.tables.ranks: subset.device for subset in subsets}.items():
             if ranks is not None:
                 (group["seed"],) = ranks.gather_numbers([group["seed"] % 2**63], device)[0]
-        hosted = [weight for holding in holdings for weight in holding.hosted]
+        on_host = [weight for subset in subsets for weight in subset.on_host]
         moments = sum(
-            self._moment_shape(weight).numel() * compute_dtype(weight.dtype).itemsize for weight in hosted
+            self._moment_shape(weight).numel() * compute_dtype(weight.dtype).itemsize for weight in on_host
         )
-        if hosted:
-            need = sum(weight.nbytes for weight in hosted) + len(self._moments) * moments
+        if on_host:
+            need = sum(weight.nbytes for weight in on_host) + len(self._moments) * moments
             check_host_memory(
                 need, device_memory(HOST), f"the cached tables and the state of {type(self).__name__}"
             )
         self.param_groups.append(group)
-        adapt_torch()
+        patch_torch()
         fuse(group["params"], self)
 
     def __getstate__(self) -> dict[str, Any]:
         # The weights too: they are copied with the groups, which may come before their layer.
-        for holding in self._holdings():
-            holding.tables.write_back(holding.members)
+        for subset in self._subsets():
+            subset.tables.write_back(subset.all_weights)
         return super().__getstate__()
 
     def state_dict(self) -> dict[str, Any]:
@@ -97,8 +93,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._create_state(trained_only=True)
         self._write_back()
         saved = super().state_dict()
-        weights = [weight for group in self.param_groups for weight in group["params"]]
-        for number, weight in enumerate(weights):
+        for number, weight in enumerate(self._parameters()):
             if id(weight) in shards and number in saved["state"]:
                 placement, ranks, _ = shards[id(weight)]
                 saved["state"][number] = {
@@ -110,51 +105,49 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _shards(self) -> dict[int, tuple[Placement, Ranks, torch.device]]:
         """By the id of each weight that is sharded over ranks."""
         return {
-            id(weight): (*placed, holding.device)
-            for holding in self._holdings()
-            for index, weight in holding.weights.items()
-            if (placed := holding.placement(index))
+            id(weight): (subset.tables.placements[index], ranks, subset.device)
+            for subset in self._subsets()
+            if (ranks := subset.tables.ranks) is not None
+            for index, weight in subset.weights.items()
         }
 
-    def _holdings(self) -> list[Holding]:
-        return find_holdings(parameter for group in self.param_groups for parameter in group["params"])
+    def _parameters(self) -> list[Tensor]:
+        return [weight for group in self.param_groups for weight in group["params"]]
+
+    def _subsets(self) -> list[TableSubset]:
+        return find_tables(self._parameters())
 
     def _write_back(self) -> None:
-        for holding in self._holdings():
-            raise_before_reading(holding.device)
-            states = (self.state.get(weight, {}) for weight in holding.hosted)
-            holding.tables.write_back(
-                holding.members, [moment for state in states for moment in state.values()]
+        for subset in self._subsets():
+            raise_before_reading(subset.device)
+            states = (self.state.get(weight, {}) for weight in subset.on_host)
+            subset.tables.write_back(
+                subset.all_weights, [moment for state in states for moment in state.values()]
             )
 
-    def _planes(self, tables: Mapping[int, int]) -> Iterator[TensorGroup]:
+    def _moments_of(self, tables: Mapping[int, int]) -> Iterator[TensorGroup]:
         """The moments that there are of some weights. `tables` gives each one's index, by its id."""
         for group in self.param_groups if self._moments else ():
-            planes = {
+            moments = {
                 name: TensorGroup({}, group.get("initial_accumulator_value", 0.0)) for name in self._moments
             }
             for weight in group["params"]:
                 if (index := tables.get(id(weight))) is not None and (state := self.state.get(weight)):
-                    for name, plane in planes.items():
-                        plane.tensors[index] = self._moment(state, name, weight)
-            yield from (plane for plane in planes.values() if plane.tensors)
+                    for name, moment in moments.items():
+                        moment.tensors[index] = self._moment(state, name, weight)
+            yield from (moment for moment in moments.values() if moment.tensors)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.__dict__.pop("_prepared", None)
-        adapt_torch()
-        fuse([parameter for group in self.param_groups for parameter in group["params"]], self)
+        patch_torch()
+        fuse(self._parameters(), self)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for group in self.param_groups:
-            for holding in find_holdings(group["params"]):
-                holding.tables.pending.drop(holding.weights)
-        if self._any_grad():
+        for subset in find_tables(weights := self._parameters()):
+            subset.tables.pending.drop(subset.weights)
+        if _any_grad(weights):
             super().zero_grad()
-
-    def _any_grad(self) -> bool:
-        with as_plain_tensors():
-            return any(weight.grad is not None for group in self.param_groups for weight in group["params"])
 
     def step(self, closure: Callable[[], Any] | None = None, *, skip: Tensor | bool | None = None) -> Any:  # type: ignore[override]
         """Update the rows that were looked up since the last step, and drop their recorded gradients.
@@ -183,16 +176,16 @@ class FusedOptimizer(torch.optim.Optimizer):
             work = self._take_work()
             for _, _, record in work:
                 raise_reported(record.gradient.output_gradient.device)
-            for group, holding, record in work:
-                self._update(group, holding, record, skip)
+            for group, subset, record in work:
+                self._update(group, subset, record, skip)
 
-    def _take_work(self) -> list[tuple[dict[str, Any], Holding, Record]]:
+    def _take_work(self) -> list[tuple[dict[str, Any], TableSubset, Record]]:
         work = []
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None:
                     # This is how `torch.distributed.checkpoint` has an optimizer make its state.
-                    if not any(own["lr"] for own in self.param_groups) and not parameter.grad.any():
+                    if not any(other["lr"] for other in self.param_groups) and not parameter.grad.any():
                         self._create_state(trained_only=True)
                         return []
                     raise RuntimeError(
@@ -200,26 +193,26 @@ class FusedOptimizer(torch.optim.Optimizer):
                         f"{type(self).__name__} cannot apply: it was used outside its layer (for a penalty, "
                         "pass weight_decay), or backward ran before the optimizer was made (call zero_grad())"
                     )
-            holdings = find_holdings(group["params"])
-            for holding in holdings:
-                holding.tables.pending.check()
-            work += [(group, *pair) for pair in pending_records(holdings)]
-        for _, holding, record in work:
-            holding.tables.pending.drop(record.tables)
+            subsets = find_tables(group["params"])
+            for subset in subsets:
+                subset.tables.pending.check()
+            work += [(group, *pair) for pair in pending_records(subsets)]
+        for _, subset, record in work:
+            subset.tables.pending.drop(record.tables)
         return work
 
     def _update(
-        self, group: dict[str, Any], holding: Holding, record: Record, skip: Tensor | bool | None
+        self, group: dict[str, Any], subset: TableSubset, record: Record, skip: Tensor | bool | None
     ) -> None:
-        layout, gradient, weights = holding.tables.layout, record.gradient, holding.weights
+        layout, gradient, weights = subset.tables.layout, record.gradient, subset.weights
         if len(record.tables) < len(weights):
             weights = {index: weights[index] for index in sorted(record.tables)}
-        device, cache = gradient.output_gradient.device, holding.tables.cache
-        tensors = list((weights if cache is None else holding.resident(weights)).values())
+        device, cache = gradient.output_gradient.device, subset.tables.cache
+        tensors = list((weights if cache is None else subset.resident(weights)).values())
         check_weights(layout, tuple(weights), tensors, device)
         if layout.cells and self._action == "rowwise_adagrad":
-            gradient = by_rows(layout, gradient, compute_dtype(holding.first.dtype))
-        update, steps = self._prepare(gradient.layout, holding, weights, group)
+            gradient = by_rows(layout, gradient, compute_dtype(subset.first.dtype))
+        update, steps = self._prepare(gradient.layout, subset, weights, group)
         hold = fault_flag(device)
         if skip is not None:
             hold = hold | (skip.to(device, torch.bool).reshape(()) if isinstance(skip, Tensor) else skip)
@@ -234,8 +227,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             tuple(map(float, group.get("betas", (0.0, 0.0)))),  # type: ignore[arg-type]
             group["seed"] % 2**31,
         )
-        ranks, squares = holding.tables.ranks, None
-        if ranks is not None and holding.tables.by_column and self._action == "rowwise_adagrad":
+        ranks, squares = subset.tables.ranks, None
+        if ranks is not None and self._action == "rowwise_adagrad" and subset.tables.sharding == "column":
+            # All ranks see the same ids, so their rows' sums line up.
             resident = dict(zip(weights, tensors, strict=True))
             local = backend_for(device).row_squares(gradient, resident, record.factor, settings.weight_decay)
             squares = ranks.sum_(local)
@@ -248,39 +242,39 @@ class FusedOptimizer(torch.optim.Optimizer):
         return weight.shape
 
     def _prepare(
-        self, layout: Layout, holding: Holding, weights: dict[int, Tensor], group: dict[str, Any]
+        self, layout: Layout, subset: TableSubset, weights: dict[int, Tensor], group: dict[str, Any]
     ) -> tuple[Callable[..., None], list[Tensor]]:
         """The tables' updater and step counts, made anew only when a weight or its state has moved."""
         first, known = next(iter(weights.values())), self.__dict__.setdefault("_prepared", {})
 
-        def whereabouts() -> list[object]:
+        def identities() -> list[object]:
             # Looking a tensor up in `state` runs Python, so for most of the tables it is faster to take all.
             most = 2 * len(weights) > len(self.state)
             states = self.state.values() if most else [self.state[weight] for weight in weights.values()]
             held = [value for state in states for value in state.values() if isinstance(value, Tensor)]
             addresses = map(Tensor.data_ptr, [*weights.values(), *held])
-            return [layout, holding.tables.cache, first.dtype, first.device, *weights, *addresses]
+            return [layout, subset.tables.cache, first.dtype, first.device, *weights, *addresses]
 
         last_seen, prepared, _ = known.get(id(first), (None, None, None))
-        if last_seen is None or last_seen != whereabouts():
-            states = {index: self._state_of(holding, index, group) for index in weights}
-            resident = holding.resident(weights)
-            holding.layer._follow_state()
-            if (cache := holding.tables.cache) is not None:
+        if last_seen is None or last_seen != identities():
+            states = {index: self._state_of(subset, index, group) for index in weights}
+            resident = subset.resident(weights)
+            subset.layer._on_new_state()
+            if (cache := subset.tables.cache) is not None:
                 states = {index: TableState(*map(cache.resident, state)) for index, state in states.items()}  # type: ignore[arg-type]
             steps = [state.step for state in states.values() if state.step is not None]
-            prepared = backend_for(holding.device).updater(layout, resident, states), steps
+            prepared = backend_for(subset.device).updater(layout, resident, states), steps
             # The states are kept so that no other tensor can come to lie at one of their addresses.
-            known[id(first)] = whereabouts(), prepared, (states, resident)
+            known[id(first)] = identities(), prepared, (states, resident)
         return prepared
 
     def _create_state(self, *, trained_only: bool = False) -> None:
         """Now, and not at each table's first update."""
         for group in self.param_groups:
-            for holding in find_holdings(group["params"]):
-                for index, weight in holding.weights.items():
+            for subset in find_tables(group["params"]):
+                for index, weight in subset.weights.items():
                     if weight.requires_grad or not trained_only:
-                        self._state_of(holding, index, group)
+                        self._state_of(subset, index, group)
 
     def _moment(self, state: dict[str, Tensor], name: str, weight: Tensor) -> Tensor:
         """In the form that kernels take, and beside its weight."""
@@ -291,9 +285,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             moment = state[name] = moment.to(weight.device, dtype).contiguous()
         return moment
 
-    def _state_of(self, holding: Holding, index: int, group: dict[str, Any]) -> TableState:
+    def _state_of(self, subset: TableSubset, index: int, group: dict[str, Any]) -> TableState:
         """The state of a table, made on first use."""
-        weight, device = holding.weights[index], holding.device
+        weight, device = subset.weights[index], subset.device
         state, dtype, shape = self.state[weight], compute_dtype(weight.dtype), self._moment_shape(weight)
         for name in self._moments:
             if name not in state:
@@ -313,38 +307,49 @@ class FusedOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Unlike torch's, this keeps the state of 16-bit tables in fp32, and checks its shapes first."""
         numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
-        weights = [weight for group in self.param_groups for weight in group["params"]]
-        raw, shards = {id(weight) for holding in self._holdings() for weight in holding.raw}, self._shards()
+        shards = self._shards()
+        raw = {
+            id(subset.all_weights[index]) for subset in self._subsets() for index in subset.tables.raw_tables
+        }
 
         def fitted(weight: Tensor, name: str, value: Any) -> Any:
             if name == "step":
                 return int(value) if hasattr(value, "shard_part") else value
-            if id(weight) in raw and may_be_whole(value):
-                value = with_rows(value, len(weight))  # The table may have been given another room since.
-            if (shard := shards.get(id(weight))) is None:
+            shard = shards.get(id(weight))
+            has_all_rows = shard is None or len(weight) == shard[0].spec.num_embeddings
+            if id(weight) in raw and has_all_rows and may_be_whole(value):
+                value = with_rows(value, len(weight))  # The table may have had another `num_embeddings`.
+            if shard is None:
                 return value
-            return own_part(f"the state {name!r} of table {shard[0].spec.name!r}", value, *shard)
+            return local_part(f"the state {name!r} of table {shard[0].spec.name!r}", value, *shard)
 
         states = (state_dict["state"].get(number, {}) for number in numbers)
         saved = [
             (weight, {name: fitted(weight, name, value) for name, value in state.items()})
-            for weight, state in zip(weights, states, strict=False)
+            for weight, state in zip(self._parameters(), states, strict=False)
         ]
         for weight, state in saved:
             expected = dict.fromkeys(self._moments, tuple(self._moment_shape(weight)))
             found = {name: tuple(value.shape) for name, value in state.items() if name != "step"}
             if state and found != expected:
                 raise ValueError(f"{type(self).__name__} needs the state {expected}, but was given {found}")
-        own_groups = self.param_groups
+        earlier_groups = self.param_groups
         super().load_state_dict({**state_dict, "state": {}})
         # The state of another optimizer, such as torch's Adagrad, lacks some of our settings.
-        for group, own in zip(self.param_groups, own_groups, strict=True):
-            group.update({name: own[name] for name in self.defaults if name in own and name not in group})
+        for group, earlier in zip(self.param_groups, earlier_groups, strict=True):
+            group.update(
+                {name: earlier[name] for name in self.defaults if name in earlier and name not in group}
+            )
         for weight, state in saved:
             if state:
                 self.state[weight] = {
                     name: torch.as_tensor(value).to(weight.device, copy=True) for name, value in state.items()
                 }
+
+
+def _any_grad(weights: list[Tensor]) -> bool:
+    with as_plain_tensors():
+        return any(weight.grad is not None for weight in weights)
 
 
 def _check_settings(group: dict[str, Any]) -> None:
@@ -353,77 +358,3 @@ def _check_settings(group: dict[str, Any]) -> None:
             raise ValueError(f"{name} must be at least 0, got {group[name]}")
     if "betas" in group and (len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"])):
         raise ValueError(f"betas must be two numbers in [0, 1), got {group['betas']}")
-
-
-class SparseSGD(FusedOptimizer):
-    """`w -= lr * g`."""
-
-    _action = "sgd"
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-2,
-        *,
-        weight_decay: float = 0.0,
-        seed: int | None = None,
-    ) -> None:
-        super().__init__(params, seed, lr=lr, weight_decay=weight_decay)
-
-
-class _Adagrad(FusedOptimizer):
-    _moments = ("sum",)
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-2,
-        *,
-        eps: float = 1e-10,
-        weight_decay: float = 0.0,
-        initial_accumulator_value: float = 0.0,
-        seed: int | None = None,
-    ) -> None:
-        super().__init__(
-            params,
-            seed,
-            lr=lr,
-            eps=eps,
-            weight_decay=weight_decay,
-            initial_accumulator_value=initial_accumulator_value,
-        )
-
-
-class SparseAdagrad(_Adagrad):
-    """`sum += g²; w -= lr * g / (sqrt(sum) + eps)`, as `torch.optim.Adagrad`."""
-
-    _action = "adagrad"
-
-
-class RowWiseAdagrad(_Adagrad):
-    """Adagrad with one number per row: `sum += mean(g²); w -= lr * g / (sqrt(sum) + eps)`."""
-
-    _action = "rowwise_adagrad"
-    __init__ = partialmethod(_Adagrad.__init__, eps=1e-8)  # type: ignore[assignment]
-
-    def _moment_shape(self, weight: Tensor) -> torch.Size:
-        return weight.shape[:1]
-
-
-class SparseAdam(FusedOptimizer):
-    """Lazy Adam, as `torch.optim.SparseAdam`: a row's moments move only when it is looked up."""
-
-    _action = "adam"
-    _moments = ("exp_avg", "exp_avg_sq")
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        *,
-        weight_decay: float = 0.0,
-        seed: int | None = None,
-    ) -> None:
-        super().__init__(params, seed, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)

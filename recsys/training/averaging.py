@@ -66,7 +66,7 @@ class Averaging:
         for name, block in self._weights().items():
             start = self.starts[name].values
             block.values.copy_(start.lerp_(block.values, share))
-        self._step.model.tables._read_again()
+        self._step.model.tables._refresh_caches()
 
     def _note_starts(self) -> None:
         self.starts = {

@@ -19,8 +19,8 @@ from recsys.training.heartbeat import heartbeat, peer_timeout
 Value = TypeVar("Value")
 
 # Ranks wait while one of them encodes a dataset or writes the model. The heartbeat notices a silent one.
-PATIENCE = timedelta(days=1)
-_meetings = count()
+COLLECTIVE_TIMEOUT = timedelta(days=1)
+_group_numbers = count()
 
 
 class PeerError(UserError, RuntimeError):
@@ -93,14 +93,14 @@ def joined_world(device: torch.device) -> Iterator[World]:
     if not dist.is_available() or not (dist.is_initialized() or {"RANK", "WORLD_SIZE"} <= os.environ.keys()):
         yield ALONE
         return
-    is_own, timeout = not dist.is_initialized(), peer_timeout()
-    if is_own:
+    owns_group, timeout = not dist.is_initialized(), peer_timeout()
+    if owns_group:
         _init_process_group(device)
-    groups: list[Any] = [dist.new_group(backend="gloo", timeout=PATIENCE) for _ in range(2)]
+    groups: list[Any] = [dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT) for _ in range(2)]
     world = World(dist.get_rank(), dist.get_world_size(), groups[0])
 
     def close() -> None:
-        for group in [None] if is_own else groups:
+        for group in [None] if owns_group else groups:
             dist.destroy_process_group(group)
 
     try:
@@ -108,7 +108,7 @@ def joined_world(device: torch.device) -> Iterator[World]:
             yield world
     except BaseException:
         # Closing NCCL would wait for ranks that may never come.
-        if not is_own or dist.get_backend() == "gloo":
+        if not owns_group or dist.get_backend() == "gloo":
             close()
         raise
     close()
@@ -118,7 +118,7 @@ def _init_process_group(device: torch.device) -> None:
     shared, rank, size = _rendezvous()
     # The launcher's store outlives a run, and a restarted process.
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT")
-    store = dist.PrefixStore(f"recsys/{restarts}/{next(_meetings)}", shared)
+    store = dist.PrefixStore(f"recsys/{restarts}/{next(_group_numbers)}", shared)
     store.set(f"device/{rank}", identify(device))
     # NCCL refuses two ranks on one GPU.
     is_apart = len({store.get(f"device/{other}") for other in range(size)}) == size

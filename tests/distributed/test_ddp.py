@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from recsys.distributed import data_parallel
 from recsys.layers import EmbeddingBag, ShardedEmbeddingBag
 from recsys.optim import RowWiseAdagrad, clip_grad_norm_
-from tests.distributed.equivalence import SHARDINGS
+from tests.layers.sharded.equivalence import SHARDINGS
 from tests.reference import assert_close, exact
 
 

@@ -1,4 +1,3 @@
-import pickle
 import random
 
 import pytest
@@ -61,13 +60,6 @@ def test_a_plan_covers_each_table_once_and_fits_a_tight_limit(seed):
         assert sum(shard.rows * shard.dim for shard in shards) == spec.num_embeddings * spec.embedding_dim
 
 
-def test_a_plan_pickled_under_its_first_module_loads():
-    plan = plan_sharding(tables(10**6, 10), world_size=2)
-    stored = pickle.dumps(plan, 0).replace(b"distributed.planner\n", b"distributed.plan\n")
-    assert b"distributed.plan\n" in stored
-    assert pickle.loads(stored) == plan
-
-
 def test_it_prints_as_a_table():
     plan = plan_sharding(
         tables(10**6, 10), world_size=2, batch_size=1000, overrides={"t0": "table", "t1": "replicated"}
@@ -110,3 +102,37 @@ def test_a_shortfall_says_how_much_and_what_would_help():
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         plan_sharding(tables(10), **{"world_size": 2, **options})
+
+
+def test_the_planner_sends_to_the_host_what_would_not_fit():
+    specs = [
+        TableSpec("small", num_embeddings=10**4, embedding_dim=64),
+        TableSpec("one", num_embeddings=10**8, embedding_dim=64),
+        TableSpec("ten", num_embeddings=10**7, embedding_dim=64, raw_ids=True),
+    ]
+
+    def plan(**options):
+        return plan_sharding(
+            specs, **{"world_size": 1, "bag_sizes": {"ten": 10}, "optimizer": "adagrad"} | options
+        )
+
+    assert plan(memory_per_device=60e9, host_memory=1e9).specs == tuple(specs)
+    with pytest.raises(ValueError, match=r"do not fit: .*cache_rows"):
+        plan(memory_per_device=4e9)
+    chosen = plan(memory_per_device=4e9, host_memory=60e9)
+    small, one, ten = chosen.specs
+    assert (small, ten.raw_ids, ten.cache_rows) == (
+        specs[0],
+        True,
+        pytest.approx(10 * one.cache_rows, abs=10),
+    )
+    assert 2.9e9 < chosen.memory[0] <= 3e9
+    assert chosen.host_memory == [(11 * 10**7 + 1) * 512]
+    assert f"one is on the host, behind a cache of {one.cache_rows:,} rows" in repr(chosen)
+    assert plan(cache_fraction=0.1).memory[0] == pytest.approx(5.63e9 + 24e7, rel=0.02)
+    assert plan(cache_fraction=1e-9, cached_examples=1000).specs[2].cache_rows == 12_500
+    assert max(plan(world_size=2, memory_per_device=4e9, host_memory=30e9).host_memory) < 30e9
+    with pytest.raises(
+        ValueError, match=r"\['one', 'ten'\] and their optimizer state do not fit on the host"
+    ):
+        plan(memory_per_device=4e9, host_memory=50e9)

@@ -12,7 +12,6 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from recsys import JaggedBatch, TableSpec, optim
-from recsys.distributed.capacities import Capacities
 from recsys.distributed.ranks import Ranks
 from recsys.kernels.common.sort import radix_sort
 from recsys.layers import (
@@ -22,6 +21,7 @@ from recsys.layers import (
     QuantizedEmbeddingBagCollection,
     ShardedEmbeddingBagCollection,
 )
+from recsys.layers.sharded.capacities import Capacities
 from recsys.models.attention import TargetAttention
 from recsys.models.mlp import fused
 from recsys.optim.dense import RoundingAdamW
@@ -105,20 +105,20 @@ def map_everything():
 def route_everything():
     """As rank 0 of two, in a CUDA graph. No kernel runs to write the headers, so the room is given."""
     ranks = mock.Mock(rank=0, size=2, gather_numbers=lambda numbers, device: [numbers] * 2)
-    ranks.exchange = lambda message, sent, received: message.new_zeros(sum(received))
+    ranks.all_to_all = lambda message, sent, received: message.new_zeros(sum(received))
     specs = [
         TableSpec(name, num_embeddings=9, embedding_dim=dim, mode=mode)
         for name, dim, mode in (("row", 3, "max"), ("interleaved", 6, "mean"), ("column", 4, "sum"))
     ]
     with mock.patch.object(Ranks, "of", return_value=ranks):
         tables = ShardedEmbeddingBagCollection(specs, plan={spec.name: spec.name for spec in specs})
-    courier = tables._courier
-    courier._capacities = Capacities(courier.routes, [50, 50], [[600] * 6] * 2, weighted=1)
-    courier.deliver = lambda order: courier._send(courier._pack(order.read(), 3, fixed=True))
+    router = tables._tables.router
+    router._capacities = Capacities(router.routes, [50, 50], [[600] * 6] * 2, weighted=1)
+    router.route = lambda input: router._send(router._pack(input.read(), 3, is_captured=True))
     batch = JaggedBatch.from_lengths(torch.zeros(600).int(), torch.full((3, 50), 4), torch.ones(600))
     tables.table("column").requires_grad_(False)
     train(tables, batch, optim.SparseSGD(tables.parameters()))
-    courier._pack(tables._bags(batch)._replace(per_sample_weights=None), 3)
+    router._pack(tables._bags(batch)._replace(per_sample_weights=None), 3)
 
 
 if __name__ == "__main__":

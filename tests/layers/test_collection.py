@@ -202,7 +202,7 @@ def test_a_part_of_a_table_starts_as_the_whole_does(device, monkeypatch):
         (whole, Table.from_spec(spec)),
         (part, Table("t", 20, 2, first_row=13, first_column=3)),
     ):
-        initialization.initialize(weight, table, spec, initialization.uniform_by_rows, seed=5)
+        initialization.initialize(weight, table, spec, initialization.uniform_by_rows, 5, weight.device)
     assert torch.equal(part, whole[13:33, 3:5])
     assert not torch.equal(whole[:10], whole[10:20])
 

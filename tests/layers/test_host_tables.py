@@ -13,7 +13,7 @@ from recsys import JaggedBatch, TableSpec, optim
 from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
 from recsys.ops.backends import backend_name
 from recsys.ops.id_map import host_memory
-from tests.staged import OPTIMIZERS, ROWS, assert_same, bag, most_ids, small_batch, step
+from tests.layers.id_mapping import OPTIMIZERS, ROWS, assert_same, bag, most_ids, small_batch, step
 
 
 def cached(device, rows=2, **options):

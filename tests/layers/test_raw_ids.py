@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from recsys import JaggedBatch, TableSpec, optim
 from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
 from recsys.ops.backends import backend_name
-from tests.staged import OPTIMIZERS, ROWS, assert_same, bag, small_batch, step
+from tests.layers.id_mapping import OPTIMIZERS, ROWS, assert_same, bag, small_batch, step
 
 
 def raw(device, room, dim=1, rule=optim.SparseSGD, init=lambda block, spec: block.zero_(), **options):
@@ -148,7 +148,7 @@ def test_a_frozen_table_stays_as_it_is_beside_one_that_trains(on):
 )
 def test_a_call_with_bad_input_evicts_no_id(on, others, offsets, message, monkeypatch):
     if backend_name(on) == "triton":  # As on a GPU, where the host checks no offset.
-        monkeypatch.setattr("recsys.layers.staged.checked_offsets", lambda *_: None)
+        monkeypatch.setattr("recsys.layers.local_tables.checked_offsets", lambda *_: None)
     tables, optimizer = beside(on)
     before, ids = state_of_t(tables), torch.tensor([7, 7, 8, 8, *others])
     with pytest.raises((IndexError, ValueError), match=message):  # noqa: PT012

@@ -11,7 +11,7 @@ from recsys.training import world
 def test_ranks_use_nccl_unless_they_share_a_gpu(monkeypatch, other, backend):
     store = dist.HashStore()
     monkeypatch.delenv("TORCHELASTIC_RESTART_COUNT", raising=False)
-    monkeypatch.setattr(world, "_meetings", iter([0]))
+    monkeypatch.setattr(world, "_group_numbers", iter([0]))
     dist.PrefixStore("recsys/None/0", store).set("device/0", other)
     monkeypatch.setattr(world, "_rendezvous", lambda: (store, 1, 2))
     monkeypatch.setattr(world, "identify", lambda device: "GPU-a")

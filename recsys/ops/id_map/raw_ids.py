@@ -86,7 +86,7 @@ class RawIds:
         self._where: object = None
 
     def __getstate__(self) -> dict[str, object]:
-        return {**self.__dict__, "_spans": {}, "_gated": {}, "_where": None}
+        return {**self.__dict__, "_plans": {}, "_screened": {}, "_where": None}
 
     def follow(self, device: torch.device, dtype: torch.dtype | None = None) -> None:
         """Move to where the tables are, and take their type."""

@@ -1,9 +1,4 @@
-"""The one stage from id to row, and what its three cases share.
-
-In a plain table an id is its own row, which the lookup checks as it reads it. A raw id is turned into a row
-first (`raw_ids.py`). A cached row also gets a slot (`cache.py`), which says only where its values lie: sums
-are ordered, and rounding is keyed, by the row, so a cache changes no bit.
-"""
+"""What raw-id tables and caches share: moving rows, and keeping those that are in use where they are."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass

@@ -122,7 +122,7 @@ def _regrouped(block: Block, world: World) -> Block:
         [(end - start) * width for start, end in pairwise(ahead)],
         list(map(Tensor.numel, targets)),
     )
-    arrived = Ranks(world.group).exchange(block.values.detach().cpu().flatten(), sent, received)
+    arrived = Ranks(world.group).all_to_all(block.values.detach().cpu().flatten(), sent, received)
     for target, part in zip(targets, arrived.split(received), strict=True):
         target.copy_(part.view_as(target))
     return Block(values, (first, *[0] * len(rest)), block.shape)

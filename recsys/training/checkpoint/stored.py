@@ -203,7 +203,7 @@ def restore_weights(model: ClickModel, checkpoint: Checkpoint) -> None:
             )
     checkpoint.load(weights)
     model.tables._load_maps({name.removeprefix("tables."): block.values for name, block in weights.items()})
-    model.tables._read_again()
+    model.tables._refresh_caches()
 
 
 def _restore_optimizers(step: TrainStep, checkpoint: Checkpoint) -> None:

@@ -18,7 +18,7 @@ from recsys.layers import (
     ShardedEmbeddingBagCollection,
 )
 from recsys.optim import SparseSGD
-from tests.distributed.equivalence import SHARDINGS
+from tests.layers.sharded.equivalence import SHARDINGS
 from tests.reference import SMALL_TABLE, assert_close
 
 SPECS = [TableSpec(name, num_embeddings=10, embedding_dim=4, padding_idx=7) for name in SHARDINGS]

@@ -13,9 +13,9 @@ from recsys.distributed.ranks import Ranks
 from recsys.kernels.common.arguments import Bags
 from recsys.kernels.sharding.messages import REQUESTS
 from recsys.layers import ShardedEmbeddingBag, ShardedEmbeddingBagCollection
-from recsys.layers.recordings import Recording
+from recsys.layers.sharded.prefetch_graphs import GraphedRouting
 from recsys.optim import RowWiseAdagrad
-from tests.distributed.equivalence import SHARDINGS
+from tests.layers.sharded.equivalence import SHARDINGS
 from tests.reference import assert_close
 
 SPECS = [TableSpec(name, num_embeddings=300, embedding_dim=8) for name in SHARDINGS]
@@ -49,7 +49,7 @@ def stepper(tables):
 
 
 def counting_exchanges():
-    return mock.patch.object(Ranks, "exchange", autospec=True, side_effect=Ranks.exchange)
+    return mock.patch.object(Ranks, "all_to_all", autospec=True, side_effect=Ranks.all_to_all)
 
 
 def check_prefetching_changes_nothing(device="cpu"):
@@ -76,6 +76,14 @@ def check_a_prefetched_batch_is_sent_once_unless_it_changes():
         with counting_exchanges() as exchange:
             assert torch.equal(bag(ids), expected[changed])
         assert exchange.call_count == 1 + changed
+
+
+def check_a_batch_that_changes_under_inference_mode_gets_its_new_rows():
+    bag = ShardedEmbeddingBag.from_pretrained(torch.arange(4.0)[:, None])
+    with torch.inference_mode():
+        bag(ids := torch.tensor([[1]]))
+        bag.prefetch(ids)
+        assert bag(ids.add_(2)).item() == 3
 
 
 def check_a_bad_prefetched_batch_is_raised_in_its_call(device="cpu"):
@@ -163,7 +171,7 @@ class Mirror(Ranks):
     def __init__(self):
         self.rank, self.size = 0, 2
 
-    def exchange(self, message, sent, received, into=None):
+    def all_to_all(self, message, sent, received, into=None):
         assert sent == received
         return message.clone() if into is None else into.copy_(message)
 
@@ -184,12 +192,12 @@ def mirrored_tables(device, specs=SPECS):
         (lambda at: [2 * at, 2 * at + 100], 16),
     ],
 )
-def test_row_shards_are_asked_for_rows_or_sums_whichever_are_fewer(on, bag, requests):
-    courier = mirrored_tables(on, SPECS[:2])._courier
+def test_row_shards_send_rows_or_sums_whichever_are_fewer(on, bag, requests):
+    router = mirrored_tables(on, SPECS[:2])._tables.router
     batch = JaggedBatch.from_lists([[[0]] * 16, [bag(at) for at in range(16)]]).to(on)
     for ids in (batch, batch.with_capacity(500)):
-        parcel = courier._pack(Bags(ids.values, ids.offsets, None, 16, ids.padded), 0)
-        assert parcel.sent.headers[:, REQUESTS].sum() == 1 + requests
+        routed = router._pack(Bags(ids.values, ids.offsets, None, 16, ids.padded), 0)
+        assert routed.sent.headers[:, REQUESTS].sum() == 1 + requests
 
 
 def prefetch_by_graphs(mirrored):
@@ -199,7 +207,9 @@ def prefetch_by_graphs(mirrored):
     optimizers = [RowWiseAdagrad(layer.parameters(), lr=0.1) for layer in layers]
     batches = [draw(2 if at < 45 else 9, 64, "cuda").with_capacity(2000) for at in range(70)]
     batches[-3].values[0] = 300 * (dist.get_rank() == 0 and not mirrored)
-    with mock.patch.object(Recording, "replay", autospec=True, side_effect=Recording.replay) as replay:
+    with mock.patch.object(
+        GraphedRouting, "replay", autospec=True, side_effect=GraphedRouting.replay
+    ) as replay:
         for at, (batch, upcoming) in enumerate(pairwise(batches)):
             tables.prefetch(upcoming)
             if batch is batches[-3] and not mirrored:

@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 
 from recsys import JaggedBatch, TableSpec, optim
-from recsys.distributed import data_parallel, plan_sharding
+from recsys.distributed import data_parallel
 from recsys.layers import (
     EmbeddingBagCollection,
     QuantizedEmbeddingBagCollection,
     ShardedEmbeddingBagCollection,
 )
-from tests.staged import OPTIMIZERS, ROWS, assert_same, bag, step
+from tests.layers.id_mapping import OPTIMIZERS, ROWS, assert_same, bag, step
 
 SHARDINGS = ("row", "interleaved", "column", "table", "replicated")
 
@@ -155,7 +155,8 @@ def load_anywhere(device):
     saved(bag([10, 11, 12, 13] * (dist.get_rank() == 1), device))
     state = saved.full_state_dict()
     state["t"][1:] = torch.tensor(ROWS)
-    for sharding, room in zip(SHARDINGS, (4, 8, 8, 4, 8), strict=True):
+    # With room for 14 ids, a shard has as many rows as the whole saved table.
+    for sharding, room in [*zip(SHARDINGS, (4, 8, 8, 4, 8), strict=True), ("row", 14)]:
         tables = ShardedEmbeddingBagCollection(
             [replace(spec, num_embeddings=room)], device=device, plan=sharding
         )
@@ -217,37 +218,3 @@ def keep_trained_ids(device):
 
 def test_a_call_that_fails_or_trains_nothing_evicts_no_id(worlds, device):
     worlds(2).run(keep_trained_ids, device)
-
-
-def test_the_planner_sends_to_the_host_what_would_not_fit():
-    specs = [
-        TableSpec("small", num_embeddings=10**4, embedding_dim=64),
-        TableSpec("one", num_embeddings=10**8, embedding_dim=64),
-        TableSpec("ten", num_embeddings=10**7, embedding_dim=64, raw_ids=True),
-    ]
-
-    def plan(**options):
-        return plan_sharding(
-            specs, **{"world_size": 1, "bag_sizes": {"ten": 10}, "optimizer": "adagrad"} | options
-        )
-
-    assert plan(memory_per_device=60e9, host_memory=1e9).specs == tuple(specs)
-    with pytest.raises(ValueError, match=r"do not fit: .*cache_rows"):
-        plan(memory_per_device=4e9)
-    chosen = plan(memory_per_device=4e9, host_memory=60e9)
-    small, one, ten = chosen.specs
-    assert (small, ten.raw_ids, ten.cache_rows) == (
-        specs[0],
-        True,
-        pytest.approx(10 * one.cache_rows, abs=10),
-    )
-    assert 2.9e9 < chosen.memory[0] <= 3e9
-    assert chosen.host_memory == [(11 * 10**7 + 1) * 512]
-    assert f"one is on the host, behind a cache of {one.cache_rows:,} rows" in repr(chosen)
-    assert plan(cache_fraction=0.1).memory[0] == pytest.approx(5.63e9 + 24e7, rel=0.02)
-    assert plan(cache_fraction=1e-9, cached_examples=1000).specs[2].cache_rows == 12_500
-    assert max(plan(world_size=2, memory_per_device=4e9, host_memory=30e9).host_memory) < 30e9
-    with pytest.raises(
-        ValueError, match=r"\['one', 'ten'\] and their optimizer state do not fit on the host"
-    ):
-        plan(memory_per_device=4e9, host_memory=50e9)

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from recsys import TableSpec
-from recsys.layers.courier import Courier
+from recsys.layers.sharded.router import IdRouter
 from recsys.ops.backends import backend_name
 from tests.conftest import HAS_GPU, HAS_TRITON
-from tests.distributed.equivalence import OPTIMIZERS, SHARDINGS, Case, compare
+from tests.layers.sharded.equivalence import OPTIMIZERS, SHARDINGS, Case, compare
 from tests.reference import draw_specs
 
 EVERY_MODE = [
@@ -101,12 +101,12 @@ def test_on_a_gpu(worlds, gpu, size, backend):
 
 def compare_with_the_sizes_of_a_graph(case):
     """Gloo cannot be captured, and one NCCL rank has no other ranks' room to get wrong."""
-    deliver = Courier.deliver
+    route = IdRouter.route
 
-    def send_again(courier, order):
-        return courier._send(courier._pack(deliver(courier, order).bags, order.trained, fixed=True))
+    def send_again(router, input):
+        return router._send(router._pack(route(router, input).bags, len(input.trained), is_captured=True))
 
-    with mock.patch.object(Courier, "deliver", send_again):
+    with mock.patch.object(IdRouter, "route", send_again):
         compare(case)
 
 

@@ -104,13 +104,13 @@ class Routes:
 
     def _block_maps(self, kind: int, device: torch.device) -> BlockMaps:
         by_rank = [self._slots(kind, rank) for rank in range(self.ranks)]
-        sizes = (size for own in by_rank for _, column, dim in own if dim for size in (column, dim))
+        sizes = (size for served in by_rank for _, column, dim in served if dim for size in (column, dim))
         align, before = math.gcd(WIDEST_ALIGNMENT, self.output_dim, *sizes), 0
         slots: list[tuple[int, ...]] = []
         groups: list[tuple[int, ...]] = []
-        for rank, (own, width) in enumerate(zip(by_rank, self.widths[kind], strict=True)):
-            slots += [(feature, rank, len(slots), len(slots) + len(own) - 1) for feature, _, _ in own]
-            columns = (at for _, column, dim in own for at in range(column, column + dim, align))
+        for rank, (served, width) in enumerate(zip(by_rank, self.widths[kind], strict=True)):
+            slots += [(feature, rank, len(slots), len(slots) + len(served) - 1) for feature, _, _ in served]
+            columns = (at for _, column, dim in served for at in range(column, column + dim, align))
             groups += [(before, width, index * align, column) for index, column in enumerate(columns)]
             before += width
         slot_matrix, group_matrix = (

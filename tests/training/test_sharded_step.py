@@ -10,7 +10,7 @@ from recsys import TableSpec
 from recsys.config.settings import OptimizerSettings
 from recsys.distributed.ddp import average_
 from recsys.layers import ShardedEmbeddingBagCollection
-from recsys.layers.courier import Courier
+from recsys.layers.sharded.router import IdRouter
 from recsys.models import DLRM, ClickModel
 from recsys.training.optimizers import Optimizers
 from recsys.training.step import TrainStep, replicate_tower
@@ -78,15 +78,15 @@ def test_large_gradients_are_averaged_during_backward(worlds, gpu):
 
 
 def prefetch(device):
-    found, claim = [], Courier._claim
+    found, claim = [], IdRouter._take_prefetched
 
-    def noted(courier, order):
-        found.append(claim(courier, order))
+    def noted(router, input):
+        found.append(claim(router, input))
         return found[-1]
 
-    with mock.patch.object(Courier, "_claim", noted):
+    with mock.patch.object(IdRouter, "_take_prefetched", noted):
         torch.testing.assert_close(train(device, 2, prefetch=True), train(device, 2), rtol=0, atol=0)
-    assert sum(shipment is not None for shipment in found) == 13
+    assert sum(transfer is not None for transfer in found) == 13
 
 
 def test_prefetching_changes_no_step(worlds, device):

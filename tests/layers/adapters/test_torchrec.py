@@ -85,7 +85,7 @@ def test_what_does_not_fit_is_named():
 
 
 def test_the_port_in_the_docs_runs():
-    page, names = (Path(__file__).parents[2] / "docs/torchrec.md").read_text(), {}
+    page, names = (Path(__file__).parents[3] / "docs/torchrec.md").read_text(), {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     assert names["vectors"]["seen"].shape == names["seen"].shape == (2, 8)
     assert not torch.equal(names["vectors"]["seen"], names["seen"])

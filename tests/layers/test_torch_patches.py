@@ -21,8 +21,8 @@ class Model(nn.Module):
         self.bias = nn.Parameter(torch.zeros(1, device=device))
         self.optimizer = SparseSGD(self.bag.parameters(), lr=1)
 
-    def backward(self):
-        (4 * self.bag(torch.tensor([[0]], device=self.bias.device)) + 3 * self.bias).sum().backward()
+    def backward(self, **options):
+        (4 * self.bag(torch.tensor([[0]], device=self.bias.device)) + 3 * self.bias).sum().backward(**options)
 
 
 @pytest.mark.parametrize(
@@ -96,3 +96,12 @@ def test_another_optimizers_zero_grad_leaves_the_tables_gradients(device, set_to
         assert not model.bias.grad
     model.optimizer.step()
     assert model.bag.weight.item() == -8
+
+
+def test_a_backward_pass_that_lists_a_fused_table_is_refused():
+    model = Model()
+    with pytest.raises(RuntimeError, match=r"backward\(inputs=...\) cannot reach a table"):
+        model.backward(inputs=[model.bias, model.bag.weight])
+    model.backward(inputs=[model.bias])
+    model.optimizer.step()
+    assert (model.bag.weight.item(), model.bias.grad.item()) == (0, 3)

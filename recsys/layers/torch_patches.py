@@ -1,4 +1,4 @@
-"""Making torch's own clipping and `zero_grad` right for our tables, and refusing what cannot be.
+"""Making torch's clipping, `zero_grad` and `backward` right for our tables, and refusing what cannot be.
 
 They go by `.grad`, which a fused table lacks and which a shard has only in part, and they offer no hook.
 Frameworks call them on the user's behalf. So they are wrapped, once the process has such a table.
@@ -13,21 +13,23 @@ from torch import Tensor, nn
 from torch.nn import utils
 from torch.optim.swa_utils import AveragedModel
 
-from recsys.layers.base import find_holdings, is_fused
+from recsys.layers.base import is_fused
+from recsys.layers.base_collection import BaseCollection
 from recsys.layers.clipping import clip_grad_norm_
-from recsys.layers.staged import StagedTables
+from recsys.layers.fusion import find_tables
 from recsys.ops.embedding.pending import sparing_records
-from recsys.torch_private import constant_when_compiled, never_compiled, reroute
+from recsys.torch_private import check_backward_inputs, constant_when_compiled, never_compiled, reroute
 
 Parameters = Tensor | Iterable[Tensor]
 
 
 @cache
-def adapt_torch() -> None:
+def patch_torch() -> None:
     """Calls that involve no such table behave as before."""
     reroute(utils.clip_grad_norm_, _clipping_tables_too)
     reroute(utils.clip_grad_value_, _refusing_fused_tables)
     reroute(utils.clip_grads_with_norm_, _refusing_fused_tables)
+    check_backward_inputs(_refuse_fused_inputs)
     zero_grad = torch.optim.Optimizer.zero_grad
 
     # An optimizer that was given `model.parameters()` holds the stand-in, but not the tables' gradients.
@@ -47,8 +49,10 @@ def refuse_averaging_raw_ids() -> None:
 def _on_adoption(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if isinstance(parent, AveragedModel) and child is not None:
         for layer in child.modules():
-            raw = layer._raw if isinstance(layer, StagedTables) else None
-            if raw and any(layer._parameters[name].requires_grad for name in raw.tables):  # type: ignore[union-attr]
+            if isinstance(layer, BaseCollection) and any(
+                spec.raw_ids and weight.requires_grad
+                for spec, weight in zip(layer.specs, layer._weights(), strict=True)
+            ):
                 raise ValueError(
                     "AveragedModel cannot follow a table with raw ids, whose rows pass from id to id; "
                     "average the rest of the model, or freeze the table first"
@@ -86,6 +90,14 @@ def _refusing_fused_tables(original: Callable[..., None]) -> Callable[..., None]
     return clip
 
 
+def _refuse_fused_inputs(inputs: Iterable[Any]) -> None:
+    if any(map(is_fused, inputs)):
+        raise RuntimeError(
+            "backward(inputs=...) cannot reach a table under an optimizer from recsys.optim, which would not "
+            "be trained; call backward() with no inputs, and freeze what is to get no gradient"
+        )
+
+
 def _listed(parameters: Parameters) -> list[Tensor]:
     return [parameters] if isinstance(parameters, Tensor) else list(parameters)
 
@@ -97,4 +109,4 @@ def _has_fused(*parameters: Tensor) -> bool:
 
 @constant_when_compiled
 def _has_shards(*parameters: Tensor) -> bool:
-    return any(holding.tables.ranks is not None for holding in find_holdings(parameters))
+    return any(subset.tables.ranks is not None for subset in find_tables(parameters))

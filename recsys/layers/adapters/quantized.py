@@ -10,16 +10,15 @@ from torch import Tensor, nn
 from recsys.devices import Device
 from recsys.jagged import JaggedBatch, kind_of
 from recsys.kernels.common.arguments import Bags, Packing
+from recsys.layers.base_collection import BaseCollection
+from recsys.layers.id_mapper import IdMapper
 from recsys.layers.inputs import bags_from_arguments
-from recsys.layers.raw import KnowsIds
-from recsys.layers.single import single_table_name
-from recsys.layers.unpooled import ReadsBatches
+from recsys.layers.single import single_table_spec
 from recsys.ops.embedding import custom_ops, packing, passes
 from recsys.ops.faults import raise_before_reading, raise_reported
 from recsys.ops.id_map.host_memory import up_to_date
-from recsys.ops.id_map.raw_ids import RawIds
 from recsys.ops.layout import Table, layout_of
-from recsys.tables import TableSpec, check_specs
+from recsys.tables import TableSpec
 
 
 class _PackedTables(nn.Module):
@@ -35,11 +34,11 @@ class _PackedTables(nn.Module):
     ) -> None:
         super().__init__()
         self._layout = layout_of(map(Table.from_spec, specs), out_of_range=out_of_range)
-        self._bits, self._keys = tuple(bits), tuple(keys)
+        self._bits = tuple(bits)
         self._table_keys, self._map_keys = zip(*keys, strict=True)
-        for spec, own_bits, (key, map_key) in zip(specs, bits, keys, strict=True):
-            packing.check_bits(spec.name, own_bits)
-            shape = (spec.num_embeddings, packing.row_bytes(spec.embedding_dim, own_bits))
+        for spec, table_bits, (key, map_key) in zip(specs, bits, keys, strict=True):
+            packing.check_bits(spec.name, table_bits)
+            shape = (spec.num_embeddings, packing.row_bytes(spec.embedding_dim, table_bits))
             # Not register_buffer, which refuses a name such as "type" because modules have that method.
             self._buffers[key] = torch.zeros(shape, dtype=torch.uint8, device=device)
             self._buffers[map_key] = None
@@ -49,7 +48,7 @@ class _PackedTables(nn.Module):
         raise_reported(next(self.buffers()).device, wait=True)
 
     def _quantize(self, index: int, weight: Tensor, search_range: bool, keep: Tensor | None) -> None:
-        table, (key, map_key) = self._layout.tables[index], self._keys[index]
+        table, key, map_key = self._layout.tables[index], self._table_keys[index], self._map_keys[index]
         raise_before_reading(weight.device)
         if keep is not None:
             if not isinstance(keep, Tensor) or keep.dtype != torch.bool or keep.shape != (table.rows,):
@@ -64,10 +63,13 @@ class _PackedTables(nn.Module):
             table.name, weight, self._bits[index], search_range=search_range, keep=keep
         )
 
+    def _weights(self) -> list[Tensor]:
+        return list(map(self._buffers.get, self._table_keys))  # type: ignore[arg-type]
+
     def _pool(self, bags: Bags) -> Tensor:
         buffer: Any = self._buffers.get
-        tables = list(map(buffer, self._table_keys))
-        maps = {index: own for index, own in enumerate(map(buffer, self._map_keys)) if own is not None}
+        tables = self._weights()
+        maps = {index: rows for index, rows in enumerate(map(buffer, self._map_keys)) if rows is not None}
         if bags.per_sample_weights is not None:
             bags = bags._replace(per_sample_weights=bags.per_sample_weights.detach())
         if torch.compiler.is_compiling():
@@ -83,18 +85,18 @@ class _PackedTables(nn.Module):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         # Whether a table is pruned, and to how many rows, is for the loaded state to say.
-        for table, (key, map_key) in zip(self._layout.tables, self._keys, strict=True):
+        for table, key, map_key in zip(self._layout.tables, self._table_keys, self._map_keys, strict=True):
             packed, index_map = state_dict.get(prefix + key), state_dict.get(prefix + map_key)
             if packed is None:
                 continue
-            own = self._buffers[key]
-            assert own is not None
+            current = self._buffers[key]
+            assert current is not None
             rows = table.rows if index_map is None else len(packed)
-            _check_loaded(table.name, packed, (rows, own.shape[1]), index_map, table.rows)
-            if rows != len(own):
-                self._buffers[key] = own.new_empty(packed.shape)
+            _check_loaded(table.name, packed, (rows, current.shape[1]), index_map, table.rows)
+            if rows != len(current):
+                self._buffers[key] = current.new_empty(packed.shape)
             if (index_map is None) != (self._buffers[map_key] is None):
-                blank = None if index_map is None else own.new_empty(table.rows, dtype=torch.int32)
+                blank = None if index_map is None else current.new_empty(table.rows, dtype=torch.int32)
                 self._buffers[map_key] = blank
         super()._load_from_state_dict(state_dict, prefix, *args)
 
@@ -140,13 +142,7 @@ class QuantizedEmbeddingBag(_PackedTables):
         device: Device = None,
         out_of_range: str = "error",
     ) -> None:
-        spec = TableSpec(
-            single_table_name(num_embeddings, embedding_dim),
-            num_embeddings=num_embeddings,
-            embedding_dim=embedding_dim,
-            mode=mode,
-            padding_idx=padding_idx,
-        )
+        spec = single_table_spec(num_embeddings, embedding_dim, mode, padding_idx, False)
         super().__init__([spec], [bits], [("weight", "index_map")], device, out_of_range)
         self._spec = spec
         self.include_last_offset = include_last_offset
@@ -197,7 +193,7 @@ class QuantizedEmbeddingBag(_PackedTables):
         return f"{self.num_embeddings}, {self.embedding_dim}, bits={self.bits}, mode={self.mode!r}"
 
 
-class QuantizedEmbeddingBagCollection(KnowsIds, _PackedTables, ReadsBatches):
+class QuantizedEmbeddingBagCollection(BaseCollection, _PackedTables):
     """Packed tables, called like `EmbeddingBagCollection` and looked up in one launch.
 
     `bits` is 8, 4 or 2, or a mapping that gives one of them for each table's name. In the `state_dict`, a
@@ -213,18 +209,12 @@ class QuantizedEmbeddingBagCollection(KnowsIds, _PackedTables, ReadsBatches):
         device: Device = None,
         out_of_range: str = "error",
     ) -> None:
-        specs = tuple(specs)
-        check_specs(specs)
-        names = [spec.name for spec in specs]
-        by_name = bits if isinstance(bits, Mapping) else dict.fromkeys(names, bits)
-        keys = [(name, f"_index_map_{name}") for name in names]
-        # Ahead of the buffers, since a table may have one of these names.
-        self.specs = specs
-        self._name_features(specs)
-        rows = [replace(spec.as_rows(), cache_rows=None) for spec in specs]
-        super().__init__(rows, _in_order("bits", by_name, names), keys, device, out_of_range)
-        if any(spec.raw_ids for spec in specs):
-            self._raw = RawIds(specs, self._layout, self._device, trains=False)
+        self._set_specs(specs)
+        by_name = bits if isinstance(bits, Mapping) else dict.fromkeys(self._names, bits)
+        keys = [(name, f"_index_map_{name}") for name in self._names]
+        rows = [replace(spec.as_rows(), cache_rows=None) for spec in self.specs]
+        super().__init__(rows, _in_order("bits", by_name, self._names), keys, device, out_of_range)
+        self._mapper = IdMapper(self.specs, self._layout, (), self._weights()[0].device)
 
     @classmethod
     def from_float(
@@ -241,9 +231,9 @@ class QuantizedEmbeddingBagCollection(KnowsIds, _PackedTables, ReadsBatches):
         """
         if not hasattr(tables, "specs") or isinstance(tables, _PackedTables):
             raise TypeError(f"from_float takes a float EmbeddingBagCollection, got {type(tables).__name__}")
-        layer = cls(tables.specs, bits=bits, device="meta", out_of_range=_policy_of(tables))
-        names = list(layer.bits)
-        weight_of = tables.full_weight if hasattr(tables, "full_weight") else tables.table
+        layer = cls(tables.specs, bits=bits, device="meta", out_of_range=tables._tables.layout.out_of_range)
+        names = layer._names
+        weight_of = getattr(tables, "full_weight", tables.table)
         for index, mask in enumerate(_in_order("keep", keep or {}, names)):
             layer._quantize(index, up_to_date(weight_of(names[index])), search_range, mask)
         layer.to(tables._device)  # A cached table has been packed on the host.
@@ -264,12 +254,8 @@ class QuantizedEmbeddingBagCollection(KnowsIds, _PackedTables, ReadsBatches):
 
     def forward(self, batch: JaggedBatch) -> Any:
         return self._results(
-            batch, self._pool(self._bags(batch if self._raw is None else self.rows_of(batch)))
+            batch, self._pool(self._bags(batch if self._mapper.raw is None else self.rows_of(batch)))
         )
-
-    @property
-    def _device(self) -> torch.device:
-        return self._buffers[self._table_keys[0]].device  # type: ignore[union-attr]
 
     def _read_rows(self, index: int, rows: Tensor) -> tuple[Tensor, Tensor | bool]:
         spec = self.specs[index]
@@ -286,14 +272,8 @@ class QuantizedEmbeddingBagCollection(KnowsIds, _PackedTables, ReadsBatches):
         )
 
     def _keys_of(self, name: str) -> tuple[str, str]:
-        for keys in self._keys:
-            if keys[0] == name:
-                return keys
-        raise KeyError(f"there is no table {name!r}; the tables are {tuple(self.bits)}")
-
-
-def _policy_of(tables: Any) -> str:
-    return tables.out_of_range if hasattr(tables, "out_of_range") else tables._tables.layout.out_of_range
+        index = self._index_of(name)
+        return self._table_keys[index], self._map_keys[index]
 
 
 def _in_order(argument: str, by_name: Mapping[str, Any], names: Sequence[str]) -> list[Any]:

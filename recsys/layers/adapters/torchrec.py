@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from recsys.jagged import JaggedBatch
-from recsys.layers.collection import EmbeddingBagCollection
+from recsys.layers.collection import EmbeddingBagCollection, TrainableCollection
 from recsys.tables import TableSpec
 
 _DTYPES = {"FP32": torch.float32, "FP16": torch.float16, "BF16": torch.bfloat16}
@@ -34,7 +34,7 @@ class TorchRecCollection(nn.Module):
         is_weighted: bool = False,
         device: torch.device | str | int | None = None,
         *,
-        layer: type[EmbeddingBagCollection] = EmbeddingBagCollection,
+        layer: type[TrainableCollection] = EmbeddingBagCollection,
         **options: Any,
     ) -> None:
         super().__init__()
@@ -58,10 +58,10 @@ class TorchRecCollection(nn.Module):
         """`features` is copied unless its keys are just those of the tables, in their order."""
         from torchrec import KeyedTensor
 
-        if (given := features.keys()) != self._keys:
-            if missing := [key for key in self._keys if key not in given]:
-                raise ValueError(f"the batch lacks the features {missing}; it has {given}")
-            features = features.permute([given.index(key) for key in self._keys])
+        if (keys := features.keys()) != self._keys:
+            if missing := [key for key in self._keys if key not in keys]:
+                raise ValueError(f"the batch lacks the features {missing}; it has {keys}")
+            features = features.permute([keys.index(key) for key in self._keys])
         batch, names = JaggedBatch.from_keyed_jagged_tensor(features), self.tables.features
         if self._is_weighted and batch.weights is None:
             raise ValueError("is_weighted is set, but the batch has no weights")

@@ -4,30 +4,22 @@ Threads stand in for the ranks, so that there can be 64 of them.
 """
 
 from concurrent.futures import ThreadPoolExecutor
-from importlib import import_module
-from pathlib import Path
 
 import pytest
 import torch
 
+from benchmarks.sharding import lookup_step
+from benchmarks.simulation import ThreadRanks, layer_on
+from benchmarks.workloads import Workload
 from recsys.distributed import plan_sharding
-from tests.distributed.equivalence import SHARDINGS
+from tests.layers.sharded.equivalence import SHARDINGS
 
 CPU, HEADER_BYTES = torch.device("cpu"), 48
 
 
-@pytest.fixture
-def bench(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
-    import_module("bench.simulation")
-    return import_module("bench")
-
-
-def count_a_step(bench, shardings, size, rows=4096, dim=64, bag_size=1, batch_size=64):
+def count_a_step(shardings, size, rows=4096, dim=64, bag_size=1, batch_size=64):
     """The plan, the mean bytes that a rank sends in a step, and its collectives."""
-    workload = bench.workloads.Workload(
-        (rows,) * len(shardings), dim, (bag_size,) * len(shardings), batch_size, 0
-    )
+    workload = Workload((rows,) * len(shardings), dim, (bag_size,) * len(shardings), batch_size, 0)
     plan = plan_sharding(
         workload.specs(),
         world_size=size,
@@ -36,11 +28,11 @@ def count_a_step(bench, shardings, size, rows=4096, dim=64, bag_size=1, batch_si
         optimizer=workload.optimizer,
         overrides={f"t{at}": sharding for at, sharding in enumerate(shardings)},
     )
-    team = bench.simulation.ThreadRanks.team(size)
+    team = ThreadRanks.team(size)
     steps = [
-        bench.sharding.lookup_step(
+        lookup_step(
             workload,
-            bench.simulation.layer_on(ranks, workload, plan, CPU, init=lambda block, spec: block.zero_()),
+            layer_on(ranks, workload, plan, CPU, init=lambda block, spec: block.zero_()),
             workload.batches(CPU, seed=ranks.rank, count=1),
             workload.output_gradient(CPU),
             prefetch=False,
@@ -58,20 +50,18 @@ def count_a_step(bench, shardings, size, rows=4096, dim=64, bag_size=1, batch_si
     ("sharding", "bag_size", "rows"),
     [*((sharding, 3, 512) for sharding in SHARDINGS), ("row", 20, 512), ("row", 3, 8)],
 )
-def test_bytes_per_step_equal_a_count(bench, sharding, bag_size, rows):
-    plan, sent, _ = count_a_step(bench, [sharding], 8, rows=rows, bag_size=bag_size)
+def test_bytes_per_step_equal_a_count(sharding, bag_size, rows):
+    plan, sent, _ = count_a_step([sharding], 8, rows=rows, bag_size=bag_size)
     # The count also has the spare room for ids, and the formula for rows is an expectation.
     assert sent - 7 * HEADER_BYTES == pytest.approx(plan.bytes_per_step, rel=0.06)
 
 
 @pytest.mark.parametrize("size", [8, 64])
-def test_one_id_bags_cost_row_shards_about_what_they_cost_a_whole_table(bench, size):
-    whole, by_row = (
-        count_a_step(bench, [kind], size, rows=2**15, batch_size=256)[1] for kind in ("table", "row")
-    )
+def test_one_id_bags_cost_row_shards_about_what_they_cost_a_whole_table(size):
+    whole, by_row = (count_a_step([kind], size, rows=2**15, batch_size=256)[1] for kind in ("table", "row"))
     assert by_row < 1.3 * whole
 
 
 @pytest.mark.parametrize("copies", [1, 3])
-def test_collectives_do_not_grow_with_the_tables(bench, copies):
-    assert count_a_step(bench, SHARDINGS * copies, 3, rows=16, batch_size=2)[2] == 9
+def test_collectives_do_not_grow_with_the_tables(copies):
+    assert count_a_step(SHARDINGS * copies, 3, rows=16, batch_size=2)[2] == 9

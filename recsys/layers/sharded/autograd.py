@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from recsys.layers.courier import Courier
-from recsys.layers.lanes import Lane, Parcel, Types
-from recsys.layers.replicas import average_over_ranks
+from recsys.layers.sharded.exchanges import Dtypes, Exchange, RoutedIds
+from recsys.layers.sharded.replicas import average_over_ranks
+from recsys.layers.sharded.router import IdRouter
 from recsys.ops.backends import backend_for
 from recsys.ops.embedding.autograd import dense_gradients, sparse_gradients
 from recsys.ops.embedding.gradient import Gradient
@@ -22,10 +22,10 @@ _ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
 
 
 class Call(NamedTuple):
-    courier: Courier
-    parcel: Parcel
+    router: IdRouter
+    routed: RoutedIds
     weights: Sequence[Tensor]
-    types: Types
+    dtypes: Dtypes
     fused: set[int]  # tables whose gradient is recorded
     returned: Sequence[int]  # tables whose gradient goes to autograd
     sparse: bool
@@ -33,7 +33,7 @@ class Call(NamedTuple):
 
     @property
     def weights_need_gradient(self) -> bool:
-        return self.parcel.weighted == 2
+        return self.routed.weighted == 2
 
 
 def lookup(call: Call, per_sample_weights: Tensor | None) -> Tensor:
@@ -46,24 +46,24 @@ def lookup(call: Call, per_sample_weights: Tensor | None) -> Tensor:
 
 
 def _forward(call: Call, per_sample_weights: Tensor | None, *, traced: bool) -> tuple[Tensor, list[Any]]:
-    parcel, routes, lanes = call.parcel, call.courier.routes, call.courier.lanes
+    routed, routes, exchanges = call.routed, call.router.routes, call.router.exchanges
     scales = output = None
-    if parcel.weighted:
+    if routed.weighted:
         # Each weight travels in the place that its id had in the message.
         if per_sample_weights is None:
-            scales = torch.ones_like(parcel.sent.words, dtype=call.types.sums)
+            scales = torch.ones_like(routed.sent.words, dtype=call.dtypes.sums)
         else:
-            scales = F.pad(per_sample_weights.to(call.types.sums), (0, 1))[parcel.sent.origins]
-        scales = call.courier.ranks.exchange(scales, *parcel.capacities.sizes)
-    if not routes.is_output(lanes[0].kind):
-        output = parcel.sources.new_empty(
-            (parcel.bags.batch_size, routes.output_dim), dtype=call.types.output
+            scales = F.pad(per_sample_weights.to(call.dtypes.sums), (0, 1))[routed.sent.origins]
+        scales = call.router.ranks.all_to_all(scales, *routed.capacities.sizes)
+    if not routes.is_output(exchanges[0].kind):
+        output = routed.sources.new_empty(
+            (routed.bags.batch_size, routes.output_dim), dtype=call.dtypes.output
         )
     saved = []
-    for lane in lanes:
-        weights = [call.weights[table] for table in lane.members]
-        output, own = lane.forward(parcel, weights, scales, call.types, output, traced)
-        saved.append(own)
+    for exchange in exchanges:
+        weights = [call.weights[table] for table in exchange.members]
+        output, for_backward = exchange.forward(routed, weights, scales, call.dtypes, output, traced)
+        saved.append(for_backward)
     assert output is not None
     return output, saved
 
@@ -84,22 +84,22 @@ class _ShardedLookup(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, output_gradient: Tensor) -> tuple[Tensor | None, ...]:
         call: Call = ctx.call
-        parcel, all_weights, output_gradient = call.parcel, ctx.saved_tensors, output_gradient.contiguous()
+        routed, all_weights, output_gradient = call.routed, ctx.saved_tensors, output_gradient.contiguous()
         # `autograd.grad` of some other input also comes through here, and must not touch the tables.
         fused = call.fused if will_reach(ctx.next_functions[0][0]) else set()
         per_word = None
         if call.weights_need_gradient:
-            per_word = torch.zeros_like(parcel.received.words, dtype=call.types.sums)
+            per_word = torch.zeros_like(routed.received.words, dtype=call.dtypes.sums)
         returned: dict[int, Tensor] = {}
-        for lane, saved in zip(call.courier.lanes, ctx.saved, strict=True):
-            if (served := lane.backward(parcel, saved, output_gradient, call.types)) is None:
+        for exchange, saved in zip(call.router.exchanges, ctx.saved, strict=True):
+            if (served := exchange.backward(routed, saved, output_gradient, call.dtypes)) is None:
                 continue
             gradient, counts = served
             if per_word is not None:
-                weights = [all_weights[table] for table in lane.members]
+                weights = [all_weights[table] for table in exchange.members]
                 per_id = backend_for(per_word.device).per_sample_gradient(gradient, weights, counts)
-                per_word[parcel.origins[lane.kind][: len(per_id)]] = per_id
-            returned |= _hand_over(call, lane, gradient, fused)
+                per_word[routed.origins[exchange.kind][: len(per_id)]] = per_id
+            returned |= _record_or_form(call, exchange, gradient, fused)
         per_sample = None if per_word is None else _return_to_weights(call, per_word)
         for table in set(call.returned) - returned.keys():
             absent = torch.zeros_like(call.weights[table])
@@ -116,40 +116,40 @@ class _RecordedLookup(_ShardedLookup):
         if output_gradient.requires_grad:
             output_gradient = output_gradient.detach()
         output_gradient, is_wanted = output_gradient.contiguous(), will_reach(ctx.next_functions[0][0])
-        for lane, saved in zip(call.courier.lanes, ctx.saved, strict=True):
-            served = lane.backward(call.parcel, saved, output_gradient, call.types)
+        for exchange, saved in zip(call.router.exchanges, ctx.saved, strict=True):
+            served = exchange.backward(call.routed, saved, output_gradient, call.dtypes)
             if served is not None and is_wanted:
-                _hand_over(call, lane, served[0], call.fused)
+                _record_or_form(call, exchange, served[0], call.fused)
         return None, None, None
 
 
 def _return_to_weights(call: Call, per_word: Tensor) -> Tensor | None:
     """A number for each word that arrived, summed into one for each of this rank's per-sample weights."""
-    (sent, received), origins = call.parcel.capacities.sizes, call.parcel.sent.origins
-    per_word = call.courier.ranks.exchange(per_word, received, sent)
+    (sent, received), origins = call.routed.capacities.sizes, call.routed.sent.origins
+    per_word = call.router.ranks.all_to_all(per_word, received, sent)
     if origins is None:
         return None
-    assert call.parcel.bags.per_sample_weights is not None
-    sums = per_word.new_zeros(len(call.parcel.bags.per_sample_weights) + 1)
+    assert call.routed.bags.per_sample_weights is not None
+    sums = per_word.new_zeros(len(call.routed.bags.per_sample_weights) + 1)
     # Rank by rank, so that the column shards of an id are added in a fixed order.
     for positions, part in zip(origins.split(sent), per_word.split(sent), strict=True):
         sums.index_add_(0, positions, part)
     return sums[:-1]
 
 
-def _hand_over(call: Call, lane: Lane, gradient: Gradient, fused: set[int]) -> dict[int, Tensor]:
-    """Average a lane's gradient over ranks, record it for fused tables, and form it for the others."""
+def _record_or_form(call: Call, exchange: Exchange, gradient: Gradient, fused: set[int]) -> dict[int, Tensor]:
+    """Average an exchange's gradient over ranks, record it for fused tables, and form it for the others."""
     recorded, formed = (
-        [index for index, table in enumerate(lane.members) if table in wanted] if wanted else []
+        [index for index, table in enumerate(exchange.members) if table in wanted] if wanted else []
         for wanted in (fused, set(call.returned))
     )
     if not (recorded or formed):
         return {}
-    ranks, tables, share = lane.ranks, lane.tables, None
-    if tables.replicated:
+    ranks, tables, share = exchange.ranks, exchange.tables, None
+    if tables.sharding == "replicated":
         gradient = average_over_ranks(ranks, gradient, tables.layout)
     elif ranks.size > 1:
-        share = gradient.output_gradient.new_full((), 1 / ranks.size, dtype=call.types.sums)
+        share = gradient.output_gradient.new_full((), 1 / ranks.size, dtype=call.dtypes.sums)
     if recorded:
         assert call.stand_in is not None
         tables.pending.add(gradient, recorded, call.stand_in, share)
@@ -161,4 +161,4 @@ def _hand_over(call: Call, lane: Lane, gradient: Gradient, fused: set[int]) -> d
         gradient = replace(gradient, trace=gradient.trace._replace(scales=scales))
     form = sparse_gradients if call.sparse else dense_gradients
     results = form(tables.layout, gradient, formed, call.weights[0].dtype)
-    return {lane.members[index]: result for index, result in zip(formed, results, strict=True)}
+    return {exchange.members[index]: result for index, result in zip(formed, results, strict=True)}

@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from recsys import JaggedBatch, TableSpec, optim
 from recsys.distributed import data_parallel
 from recsys.layers import EmbeddingBagCollection, ShardedEmbeddingBag, ShardedEmbeddingBagCollection
-from tests.staged import assert_same
+from tests.layers.id_mapping import assert_same
 
 PLAN = {name: name for name in ("row", "column", "table", "replicated")}
 PLAN |= {"second": "table", "tiny": "row", "narrow": "column", "raw": "row", "host": "row"}

@@ -1,0 +1,1 @@
+"""Layers made from the float collections for other uses: quantized inference, and TorchRec models."""

@@ -1,0 +1,1 @@
+"""The sharded path: layers whose tables are spread over the ranks of a process group."""
