@@ -25,7 +25,7 @@ import pyarrow.parquet
 
 from benchmarks import runner
 from benchmarks.runner import Options, Result, Row
-from recsys.config.dataset import HistorySettings, RateSettings
+from recsys.config.columns import HistorySettings, RateSettings
 from recsys.data import DatasetConfig, Loader, prepare
 from recsys.data.schema import CRITEO
 from recsys.data.sources import synthetic

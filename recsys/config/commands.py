@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, ClassVar
 
-from recsys.config.dataset import FORM_SETTINGS
+from recsys.config.columns import FORM_SETTINGS
 from recsys.config.settings import AUTO, require_folders
 from recsys.errors import ConfigError, require, require_choice, require_positive
 

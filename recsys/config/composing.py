@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import re
-from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from copy import copy
 from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
@@ -17,7 +16,6 @@ from typing import Any, Self, TypeVar, get_args, get_origin
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from recsys.config.dataset import ENCODING_SETTINGS
 from recsys.config.settings import AUTO, PRESET_GROUPS, TaskSettings, TrainSettings
 from recsys.errors import ConfigError, describe_differences
 
@@ -50,7 +48,8 @@ FREE_ON_RESUME = (
 )
 FIXED_BY_INIT = (
     *("model.*", "tables.*", "optimizer.name", "tasks.*.kind", "dataset.hash_sizes.*", "dataset.raw"),
-    *(f"dataset.{key}" for key in ENCODING_SETTINGS),
+    "dataset.shared_tables",
+    *(f"dataset.{key}" for key in ("encoding", "min_count", "hashed", "hash_rows", "dense_buckets")),
 )
 FREE_ON_INIT = ("model.dropout", "tables.*sharding", "tables.cache_fraction", "tables.*scale_grad_by_freq")
 _UNVALIDATED_EPOCHS = 2
@@ -218,11 +217,12 @@ class Request:
         for group in PRESET_GROUPS:
             if isinstance(named.get(group), dict) and "name" in named[group]:
                 presets[group] = named[group].pop("name")
-        usual = ChainMap(*(entry for entry in read_conf("train")["defaults"] if isinstance(entry, dict)))
-        chosen = {**usual, **(implied or {}), **presets}
+        chosen = _defaults_list(read_conf("train")) | dict(implied or {}) | presets
+        chosen |= _defaults_list(_preset("dataset", chosen["dataset"])) | presets
         # A data set's preset comes last, as it may also give settings of the other groups.
         found = (_preset(group, chosen[group]) for group in reversed(PRESET_GROUPS))
         base = reduce(merged, found, defaults_of(TrainSettings))
+        base.pop("defaults", None)
         return cls(merged(base, named), named, presets)
 
     def folder(self, key: str) -> str | None:
@@ -291,6 +291,12 @@ def read_conf(name: str) -> Any:
     return OmegaConf.to_container(
         OmegaConf.create((files("recsys.conf") / f"{name}.yaml").read_text("utf-8"))
     )
+
+
+def _defaults_list(config: Values) -> dict[str, str]:
+    """The preset of each group that a config chooses in Hydra's way."""
+    entries = (entry for entry in config.get("defaults", ()) if isinstance(entry, dict))
+    return {group.removeprefix("override /"): name for entry in entries for group, name in entry.items()}
 
 
 def _preset(group: str, name: object) -> Values:

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from recsys.config.dataset import MAX_BAG_IDS, TIME_UNITS, FileForm, SideTableSettings
+from recsys.config.columns import MAX_BAG_IDS, TIME_UNITS, FileForm, SideTableSettings
 from recsys.data.errors import DataError
 
 BINARY = "binary"

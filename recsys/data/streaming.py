@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from recsys.config.dataset import FORM_SETTINGS
+from recsys.config.columns import FORM_SETTINGS
 from recsys.data.arrays import plain
 from recsys.data.batch import Batch
 from recsys.data.derive.event_log import EventLog

@@ -167,7 +167,8 @@ def test_a_link_that_leads_back_repeats_no_file(tmp_path):
 
 def files_by_part(folder, names, pattern="", **settings):
     write(folder, dict.fromkeys(names, "clicked,item\n1,a\n"))
-    found = find_source(custom(folder / pattern, **settings)).files
+    config = custom(folder / pattern, **settings)
+    found = find_source(config, config.side_tables).files
     return {part: [str(path.relative_to(folder)) for path in paths] for part, paths in found.items()}
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from recsys.config.dataset import DatasetSettings
+from recsys.config.dataset import SplitSettings
 from recsys.data.arrays import find_hashes, mix, permutation
 from recsys.data.cache.copies import copy_keys, has_copies
 from recsys.data.derive.seen_rows import Overlap, SeenRows
@@ -60,7 +60,7 @@ class Partition:
         self,
         parts: Mapping[str, pa.Table],
         schema: Schema,
-        config: DatasetSettings,
+        config: SplitSettings,
         seen: SeenRows,
         folder: Path,
     ) -> None:
@@ -219,7 +219,7 @@ def _cuts_between_keys(ordered: np.ndarray, shares: Shares) -> list[int] | None:
 
 
 def partition_new_rows(
-    parts: Mapping[str, pa.Table], schema: Schema, config: DatasetSettings, earlier: SeenRows, folder: Path
+    parts: Mapping[str, pa.Table], schema: Schema, config: SplitSettings, earlier: SeenRows, folder: Path
 ) -> tuple[Partition, SeenRows, list[str]]:
     """Also these rows' fingerprints, which hold what it takes to deal them alike again, and warnings."""
     seen = SeenRows(has_copies=has_copies(parts["train"], schema))

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from recsys.config.dataset import (
-    COLUMN_SETTINGS,
-    ENCODING_SETTINGS,
-    FORM_SETTINGS,
-    RANKING_SETTINGS,
-    SPLIT_SETTINGS,
-    DatasetSettings,
-)
+from recsys.config.dataset import DatasetSettings, SourceSettings
 from recsys.config.settings import TASK_KINDS
 from recsys.data.arrays import sample_rows
 from recsys.data.cache.partition import SPLITS, TRAIN, Chunk, Partition, partition_new_rows
@@ -49,10 +42,9 @@ from recsys.storage import temporary_folder
 
 # Raise it when the same source and settings would be read, split, encoded or stored differently.
 CACHE_VERSION = 10
-_KEY_SETTINGS = (
-    *(*SPLIT_SETTINGS, *ENCODING_SETTINGS, *COLUMN_SETTINGS, *FORM_SETTINGS, *RANKING_SETTINGS),
-    *("test_first", "hash_sizes", "raw", "grow", "forget_after", "time_unit", "negative_rate"),
-)
+_KEY_SETTINGS = [
+    key.name for key in fields(DatasetSettings) if key.name not in SourceSettings.__annotations__
+]
 
 
 @dataclass(frozen=True)
@@ -103,7 +95,7 @@ def prepare(
             regression or log_regression.
     """
     kinds = _checked_kinds(kinds or {}, config, encoder)
-    source = find_source(config)
+    source = find_source(config, config.side_tables)
     # Through JSON, so that a fingerprint equals its stored copy.
     settings = json.loads(
         json.dumps({f"dataset.{key}": getattr(config, key) for key in _KEY_SETTINGS}, default=asdict)
@@ -114,7 +106,7 @@ def prepare(
     trains = encoder is None or add_counts
     # Otherwise the encoder's own rows are joined, and the files only help to find the entry that has them.
     with suppress(*(() if trains else [DataError])):
-        source = replace(source, side_files=find_side_files(config))
+        source = replace(source, side_files=find_side_files(config.side_tables, config.cache_dir))
     key = [CACHE_VERSION, source.signatures(), settings]
     entry = cache_root(config.cache_dir) / "encoded" / entry_name(key)
     digest = None if encoder is None else encoder.digest()
@@ -187,7 +179,9 @@ def build_entry(
         check_unchanged()
         if stored is None and schema.rates and schema.weight is not None:
             schema = replace(schema, weight_unit=weight_unit(parts["train"][WEIGHT]))
-        warnings += check_leakage(parts["train"], schema, config, is_new=stored is None)
+        warnings += check_leakage(
+            parts["train"], schema, config, may_refuse=stored is None and config.is_custom
+        )
         # Beside the fitting, which leaves cores idle at times. An error in that does not wait for it.
         hashing = (hasher := ThreadPoolExecutor(1)).submit(source.digests)
         hasher.shutdown(wait=False)

@@ -20,6 +20,7 @@ from recsys.data.derive.side_tables import (
 from recsys.data.encode.encoder import FeatureEncoder
 from recsys.data.encode.fitting import group_columns
 from recsys.data.entries import stage
+from recsys.data.errors import DataError
 from recsys.data.infer.roles import Roles, find_roles, unread_columns
 from recsys.data.infer.samples import RolesChangedError, naming_side_table
 from recsys.data.parse.fingerprints import with_fingerprints
@@ -27,7 +28,7 @@ from recsys.data.parse.rows import parse_rows, without_timelines
 from recsys.data.prefetch import map_ahead
 from recsys.data.readers.reading import read_files
 from recsys.data.readers.row_file import Findings
-from recsys.data.schema import listed
+from recsys.data.schema import CRITEO, listed
 from recsys.data.sources import synthetic
 from recsys.data.sources.files import Source
 from recsys.display import progress_bar
@@ -51,11 +52,12 @@ def read_parts(
 ) -> Staged:
     """The columns' roles come from their first rows or, if later ones contradict those, from a search."""
 
+    schema = stored_encoder.schema if stored_encoder else None if config.is_custom else CRITEO
+    if config.split == "time" and schema is not None and schema.time is None:
+        raise DataError("dataset.split=time needs a model that was trained with dataset.time")
+
     def read(*, first_rows: bool) -> Staged:
-        paths, schema = (
-            source.files.get("train", []),
-            None if stored_encoder is None else stored_encoder.schema,
-        )
+        paths = source.files.get("train", [])
         roles = find_roles(paths, source.side_files, config, kinds, schema, first_rows=first_rows)
         return _read(source, config, roles, stored_encoder, folder / f"first-rows-{first_rows}")
 

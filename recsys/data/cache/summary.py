@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from tabulate import tabulate
 
-from recsys.config.dataset import TIME_UNITS
+from recsys.config.columns import TIME_UNITS
 from recsys.data.arrays import MISSING_HASH, bag_lengths, bag_values, mix, plain, vector_values
 from recsys.data.encode.encoder import FeatureEncoder
 from recsys.data.parse.rows import TIME

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from recsys.config.dataset import DatasetSettings
+from recsys.config.dataset import EncodingSettings
 from recsys.data.arrays import bag_values, permutation, plain, vector_values
 from recsys.data.derive.columns import derived_columns
 from recsys.data.encode.encoder import FeatureEncoder, dense_columns
@@ -30,7 +30,7 @@ Moments = tuple[int, float, float]  # A count, a mean and a variance.
 
 
 def fit_encoder(
-    chunks: Iterable[Share], rows: int, schema: Schema, config: DatasetSettings
+    chunks: Iterable[Share], rows: int, schema: Schema, config: EncodingSettings
 ) -> FeatureEncoder:
     """Fit on parsed tables, each with the numbers of its training rows, `rows` in all. No row is counted."""
     groups, raw = group_columns(schema, config), _named_columns(schema, config, "raw")
@@ -70,7 +70,7 @@ def fit_encoder(
 
 
 def refit_encoder(
-    encoder: FeatureEncoder, chunks: Iterable[Share], rows: int, config: DatasetSettings
+    encoder: FeatureEncoder, chunks: Iterable[Share], rows: int, config: EncodingSettings
 ) -> FeatureEncoder:
     """For a model that goes on to train on these rows: with their range of numbers, and any new ids."""
     growing = [table for table in encoder.tables if config.grow and isinstance(table, Vocabulary)]
@@ -90,7 +90,7 @@ def _summarize(
     chunks: Iterable[Share],
     rows: int,
     schema: Schema,
-    config: DatasetSettings,
+    config: EncodingSettings,
     counters: dict[tuple[str, ...], "IdCounter"],
 ) -> tuple[list[dict[str, np.ndarray]], list[list[Moments]]]:
     """Fill `counters`, and return each chunk's sample of numbers and its labels' moments."""
@@ -120,7 +120,7 @@ def _summarize(
     return samples, label_parts
 
 
-def _grown(earlier: Vocabulary, counter: "IdCounter", config: DatasetSettings) -> Vocabulary:
+def _grown(earlier: Vocabulary, counter: "IdCounter", config: EncodingSettings) -> Vocabulary:
     hashes, counts = counter.merged()
     rows = earlier.rows(hashes)
     idle = np.ones(len(earlier.keys), np.int32) + (0 if earlier.growth is None else earlier.growth.idle)
@@ -156,9 +156,11 @@ def _fit_scaling(samples: list[dict[str, np.ndarray]], schema: Schema) -> Scalin
     return Scaling.of([fit for column in dense_columns(schema) for fit in fits[column]])
 
 
-def group_columns(schema: Schema, config: DatasetSettings) -> dict[tuple[str, ...], int | None]:
+def group_columns(schema: Schema, config: EncodingSettings) -> dict[tuple[str, ...], int | None]:
     """The id columns behind each table, and its rows if it is hashed or raw."""
     columns = schema.id_columns
+    if not (columns or schema.time_features or config.dense_buckets):
+        raise DataError("the rows have only numbers, so dataset.dense_buckets must not be 0")
     shared: dict[str, tuple[str, ...]] = {}
     for names in config.shared_tables:
         group = tuple(find_column(name, columns, "shared_tables") for name in names)
@@ -191,7 +193,7 @@ def group_columns(schema: Schema, config: DatasetSettings) -> dict[tuple[str, ..
     return tables
 
 
-def _named_columns(schema: Schema, config: DatasetSettings, key: str) -> set[str]:
+def _named_columns(schema: Schema, config: EncodingSettings, key: str) -> set[str]:
     return {find_column(name, schema.id_columns, key) for name in getattr(config, key)}
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from recsys.config.dataset import MAX_BAG_IDS
+from recsys.config.columns import MAX_BAG_IDS
 from recsys.data.arrays import (
     MISSING_HASH,
     Columns,

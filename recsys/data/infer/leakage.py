@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from recsys.config.dataset import DatasetSettings
+from recsys.config.columns import ColumnSettings
 from recsys.data.arrays import MISSING_HASH, bag_lengths, bag_values, is_placeholder, plain, sample_rows
 from recsys.data.errors import DataError
 from recsys.data.infer.guessing import names_ids
@@ -20,7 +20,7 @@ _MOST_FLAG_VALUES = 8
 _FLAG_SHARE, _AMOUNT_SHARE, _STRAY_SHARE = 0.6, 0.9, 0.01
 
 
-def check_leakage(log: pa.Table, schema: Schema, config: DatasetSettings, *, is_new: bool) -> list[str]:
+def check_leakage(log: pa.Table, schema: Schema, config: ColumnSettings, *, may_refuse: bool) -> list[str]:
     """Refuse those that a new model would take unasked. Return a warning for each other that is perfect."""
     named = named_columns(config)
     refused: dict[str, str] = {}
@@ -35,7 +35,7 @@ def check_leakage(log: pa.Table, schema: Schema, config: DatasetSettings, *, is_
         rows = pa.concat_tables(samples)
         classes = np.arange(len(rows)) < len(samples[0])
         for name in (*schema.dense, *schema.categorical, *schema.lists):
-            can_refuse = is_new and config.is_custom and name_key(name) not in named
+            can_refuse = may_refuse and name_key(name) not in named
             for clue, found in _clues(rows, name, schema):
                 # That each item has a rate of its own is no leak. That it has an id only after a click is.
                 is_named_id = names_ids(name) and not name_key(name).endswith("code")

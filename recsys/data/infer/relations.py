@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
-from recsys.config.dataset import DatasetSettings
+from recsys.config.columns import ColumnSettings
 from recsys.data.derive.columns import derived_columns
 from recsys.data.errors import DataError
 from recsys.data.schema import BINARY, History, Rate, Schema, SideTable, listed, name_key
@@ -13,7 +13,7 @@ from recsys.data.schema import BINARY, History, Rate, Schema, SideTable, listed,
 Find = Callable[[str, str], str]
 
 
-def key_columns(config: DatasetSettings) -> Iterator[tuple[str, str]]:
+def key_columns(config: ColumnSettings) -> Iterator[tuple[str, str]]:
     """Each setting that needs a column of single ids, be it a feature or not, and that column."""
     if config.group is not None:
         yield "group", config.group
@@ -25,14 +25,14 @@ def key_columns(config: DatasetSettings) -> Iterator[tuple[str, str]]:
         yield from ((f"rates.{name}.by", by) for by in rate.by)
 
 
-def other_columns(config: DatasetSettings) -> Iterator[tuple[str, str]]:
+def other_columns(config: ColumnSettings) -> Iterator[tuple[str, str]]:
     """Likewise those that are a feature only if a setting says so, as they may follow from the labels."""
     named = {"weight": config.weight, "time": config.time}
     named |= {f"histories.{name}.where": history.where for name, history in config.histories.items()}
     return ((setting, name) for setting, name in named.items() if name is not None)
 
 
-def table_columns(config: DatasetSettings) -> list[str]:
+def table_columns(config: ColumnSettings) -> list[str]:
     """Those whose tables a setting tells of, which makes them features."""
     histories = set(map(name_key, config.histories))
     return [
@@ -42,7 +42,7 @@ def table_columns(config: DatasetSettings) -> list[str]:
     ]
 
 
-def named_columns(config: DatasetSettings) -> set[str]:
+def named_columns(config: ColumnSettings) -> set[str]:
     """The `name_key` of each column that a setting asks for."""
     roles = (config.label_names, config.dense, config.categorical, config.lists, config.vectors)
     needed = [name for _, name in (*key_columns(config), *other_columns(config))]
@@ -52,7 +52,7 @@ def named_columns(config: DatasetSettings) -> set[str]:
     )
 
 
-def related(schema: Schema, config: DatasetSettings, find: Find) -> Schema:
+def related(schema: Schema, config: ColumnSettings, find: Find) -> Schema:
     """`schema`, which has its labels, with all that `config` builds on its columns but for side tables."""
 
     def optional(name: str | None, setting: str) -> str | None:
@@ -162,7 +162,7 @@ def check_relations(schema: Schema, read: Iterable[str], passed_over: Iterable[s
         taken.add(name_key(name))
 
 
-def overruled_relations(schema: Schema, config: DatasetSettings) -> dict[str, list[str]]:
+def overruled_relations(schema: Schema, config: ColumnSettings) -> dict[str, list[str]]:
     """By setting, what `config` asks for and a trained model's `schema` does otherwise."""
     known = {name_key(name): name for name in schema.columns}
     wanted = related(schema, config, lambda name, _: known.get(name_key(name), name))

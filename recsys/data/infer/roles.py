@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from recsys.config.dataset import DatasetSettings
+from recsys.config.columns import ColumnSettings
 from recsys.data.arrays import is_coded_text, plain, text_bytes
 from recsys.data.errors import DataError
 from recsys.data.infer.guessing import (
@@ -44,7 +44,6 @@ from recsys.data.parse.values import label_words, positive_words, refuse
 from recsys.data.readers.row_file import INDEX_NAME, folder_values
 from recsys.data.schema import (
     BINARY,
-    CRITEO,
     Schema,
     find_column,
     listed,
@@ -96,32 +95,32 @@ class Roles:
         return rows
 
 
-def unread_columns(names: Iterable[str], schema: Schema, config: DatasetSettings) -> list[str]:
+def unread_columns(names: Iterable[str], schema: Schema, config: ColumnSettings) -> list[str]:
     """Those of a user's files that have no role, and are not meant to be left out."""
     known = set(map(schema.key, (*schema.columns, *config.ignore)))
     others = [name for name in list(names) if schema.key(name) not in known]
-    reads_all = config.is_custom and not config.ignore_others
+    reads_all = not (schema.criteo or config.ignore_others)
     return [name for name in others if reads_all and not INDEX_NAME.fullmatch(name.strip())]
 
 
 def find_roles(
     paths: Sequence[Path],
     side_files: Mapping[str, Sequence[Path]],
-    config: DatasetSettings,
+    config: ColumnSettings,
     kinds: Mapping[str, str],
     earlier: Schema | None,
     *,
     first_rows: bool,
 ) -> Roles:
-    """Those of an `earlier` model, if there is one.
+    """Those of `earlier`, which a model or a preset has fixed, if it is there.
 
     Args:
         kinds: Of those of `dataset.labels` that are not binary.
         first_rows: Go by the first rows. Otherwise look at every file, and search for each column's values.
     """
-    if earlier is None and config.is_custom:
+    if earlier is None:
         return _infer_roles(paths, side_files, config, kinds, first_rows)
-    schema = earlier or CRITEO
+    schema = earlier
     if config.label is not None and (schema.labels or name_key(config.label) != name_key(schema.label)):
         raise DataError(f"dataset.label is {config.label!r}, but the model's {_labels_of(schema)}")
     if config.labels and [*map(name_key, config.labels)] != [*map(name_key, schema.labels)]:
@@ -131,8 +130,6 @@ def find_roles(
             raise DataError(f"tasks.{name}.kind is {kind}, but the model has {stored}")
     if (threshold := config.label_threshold) not in (None, schema.label_threshold):
         raise DataError(f"dataset.label_threshold is {threshold}, but the model has {schema.label_threshold}")
-    if config.split == "time" and schema.time is None:
-        raise DataError("dataset.split=time needs a model that was trained with dataset.time")
     if config.is_set("time_unit") and schema.time is not None:
         schema = replace(schema, time_unit=config.time_unit)
     return Roles(as_saved(schema, config), tuple(_overruled_settings(schema, config)))
@@ -142,7 +139,7 @@ def _labels_of(schema: Schema) -> str:
     return f"labels are {listed(schema.labels)}" if schema.labels else f"label is {schema.label!r}"
 
 
-def _overruled_settings(schema: Schema, config: DatasetSettings) -> Iterator[str]:
+def _overruled_settings(schema: Schema, config: ColumnSettings) -> Iterator[str]:
     """A model reads its columns as it was trained to."""
 
     def keys(*names: str) -> tuple[str, ...]:
@@ -159,7 +156,7 @@ def _overruled_settings(schema: Schema, config: DatasetSettings) -> Iterator[str
     overruled |= overruled_relations(schema, config)
     if not config.is_set("time_features"):
         overruled["time_features"] = []
-    if config.list_separator not in (schema.list_separator, DatasetSettings.list_separator):
+    if config.list_separator not in (schema.list_separator, ColumnSettings.list_separator):
         overruled["list_separator"] = list(schema.lists)
     for setting, names in overruled.items():
         if names:
@@ -172,7 +169,7 @@ def _overruled_settings(schema: Schema, config: DatasetSettings) -> Iterator[str
 def _infer_roles(
     paths: Sequence[Path],
     side_files: Mapping[str, Sequence[Path]],
-    config: DatasetSettings,
+    config: ColumnSettings,
     kinds: Mapping[str, str],
     first_rows: bool,
 ) -> Roles:
@@ -230,8 +227,6 @@ def _infer_roles(
     has_ids = schema.categorical or schema.lists or schema.time_features
     if not (has_ids or schema.dense or schema.rates):
         raise DataError(f"{paths[0]} has only vectors, and a model needs a column of ids or of numbers too")
-    if not (has_ids or config.dense_buckets):
-        raise DataError(f"{paths[0]} has only numbers, so dataset.dense_buckets must not be 0")
     fillers = {name: find_padding(samples[name].values, name, schema) for name in schema.lists}
     schema = replace(schema, padding={name: filler for name, filler in fillers.items() if filler})
     if config.positive is not None:
@@ -261,7 +256,7 @@ def _infer_roles(
 
 
 def _guess_roles(
-    samples: Mapping[str, Sample], set_roles: Mapping[str, str], config: DatasetSettings
+    samples: Mapping[str, Sample], set_roles: Mapping[str, str], config: ColumnSettings
 ) -> tuple[dict[str, Guess], str]:
     """For the columns that no setting gives a role, and the one separator of all lists in text."""
     separator, tabled = config.list_separator, set(map(name_key, table_columns(config)))
@@ -300,7 +295,7 @@ def _guess_roles(
     return guesses, separator
 
 
-def _with_time(schema: Schema, samples: Mapping[str, Sample], config: DatasetSettings) -> Schema:
+def _with_time(schema: Schema, samples: Mapping[str, Sample], config: ColumnSettings) -> Schema:
     if schema.time is None:
         return schema
     times = samples[schema.time].values
@@ -319,7 +314,7 @@ def _vector_width(sample: Sample, name: str, schema: Schema, first_rows: bool) -
     return Counter(lengths[lengths > 0].tolist()).most_common(1)[0][0]
 
 
-def _notes(paths: Sequence[Path], config: DatasetSettings, schema: Schema, whole: list[str]) -> Iterator[str]:
+def _notes(paths: Sequence[Path], config: ColumnSettings, schema: Schema, whole: list[str]) -> Iterator[str]:
     if amounts := [name for name in whole if name in schema.dense]:
         yield f"whole numbers are read as amounts in {listed(amounts)}; name any ids in dataset.categorical"
     if ids := [name for name in whole if name not in schema.dense]:
@@ -333,7 +328,7 @@ def _notes(paths: Sequence[Path], config: DatasetSettings, schema: Schema, whole
         yield f"the folders' names give {listed(unread)}; to read one, name it in dataset.categorical"
 
 
-def _roles_by_setting(names: Sequence[str], config: DatasetSettings) -> dict[str, str]:
+def _roles_by_setting(names: Sequence[str], config: ColumnSettings) -> dict[str, str]:
     settings = [
         ("label", "label", [] if config.labels else config.label_names),
         ("labels", "labels", config.labels),

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from recsys.config.dataset import FORM_SETTINGS, TEXT_SETTINGS, DatasetSettings
+from recsys.config.columns import FORM_SETTINGS, TEXT_SETTINGS, ColumnSettings
 from recsys.data.arrays import is_blank, plain
 from recsys.data.errors import DataError
 from recsys.data.infer.guessing import fraction_count
@@ -55,7 +55,7 @@ class Sampler:
         declared: The roles that a RecBole header gives.
     """
 
-    config: DatasetSettings
+    config: ColumnSettings
     named: Collection[str]
     samples: dict[str, Sample] = field(default_factory=dict)
     seen: list[str] = field(default_factory=list)
@@ -124,7 +124,7 @@ class Sampler:
 
 
 def sample_tables(
-    paths: Sequence[Path], side_files: Mapping[str, Sequence[Path]], config: DatasetSettings, first_rows: bool
+    paths: Sequence[Path], side_files: Mapping[str, Sequence[Path]], config: ColumnSettings, first_rows: bool
 ) -> tuple[Sampler, list[str], list[SideTable]]:
     """The samples, the log's own columns, and the side tables with all of theirs."""
     sampler, label = Sampler(config, named_columns(config)), config.label_names[0]
@@ -153,7 +153,7 @@ def sample_tables(
     return sampler, log_columns, tables
 
 
-def as_saved(schema: Schema, config: DatasetSettings) -> Schema:
+def as_saved(schema: Schema, config: ColumnSettings) -> Schema:
     """`schema` for files of the configured form, and with no header if there are `dataset.columns`."""
     schema = schema.with_form({key: getattr(config, key) for key in FORM_SETTINGS})
     if not config.columns:
@@ -210,7 +210,7 @@ def _outweighs(sample: Sample, first: Sample) -> bool:
     return sample.evidence > first.evidence and (first.evidence == 0 or (sample.typed and first.typed))
 
 
-def is_ignored(name: str, names: Sequence[str], config: DatasetSettings) -> bool:
+def is_ignored(name: str, names: Sequence[str], config: ColumnSettings) -> bool:
     """Where two columns differ only in their spelling, a setting means the one that it spells."""
     ignored = (
         setting == name if setting in names else name_key(setting) == name_key(name)

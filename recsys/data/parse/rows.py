@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.config.dataset import MAX_BAG_IDS
+from recsys.config.columns import MAX_BAG_IDS
 from recsys.data.arrays import (
     MISSING_HASH,
     bag_lengths,
@@ -28,7 +28,6 @@ from recsys.data.parse.values import (
     read_ids,
     read_labels,
     read_numbers,
-    read_task_labels,
     read_weights,
     refuse,
 )
@@ -53,12 +52,9 @@ def parse_rows(rows: pa.Table, schema: Schema) -> pa.Table:
     columns = dict(zip(rows.column_names, rows.columns, strict=True))
     ids = (*schema.categorical, *schema.keys)
     raw = {name: plain(columns[name]) for name in columns.keys() - ids}
-    parsed = {}
+    parsed: dict[str, np.ndarray | pa.Array] = {}
     if schema.label in raw:
-        for name, kind in schema.targets.items():
-            parsed[name] = (
-                read_task_labels(raw[name], name, kind) if schema.labels else read_labels(raw[name], schema)
-            )
+        parsed |= {name: read_labels(raw[name], name, schema) for name in schema.targets}
         if schema.weight is not None:
             parsed[WEIGHT] = read_weights(plain(columns[schema.weight]), schema.weight)
         for name in (

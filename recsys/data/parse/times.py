@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.config.dataset import TIME_UNITS
+from recsys.config.columns import TIME_UNITS
 from recsys.data.arrays import null_where
 from recsys.data.errors import BadValueError, DataError
 from recsys.data.parse.values import first_failure, read_ids, refuse

@@ -44,26 +44,35 @@ def read_numbers(column: pa.Array, name: str, *, whole: bool = False) -> np.ndar
     return values.clip(-_LARGEST, _LARGEST).astype(np.float32)
 
 
-def read_labels(column: pa.Array, schema: Schema) -> np.ndarray:
-    """float32, 0 or 1."""
-    name, threshold = schema.label, schema.label_threshold
-    if schema.form.positives and (labels := _named_labels(column, schema)) is not None:
+def read_labels(column: pa.Array, name: str, schema: Schema) -> np.ndarray:
+    """float32, in the range of the label's kind. One of `dataset.labels` may be empty, which gives NaN."""
+    if schema.form.positives and not schema.labels and (labels := _named_labels(column, schema)) is not None:
         return labels
-    other_values = "for a label of other values, name those that count as 1 in dataset.positive"
-    try:
+    remedy = f"for other numbers, set tasks.{name}.kind"
+    soft = f"for rates from 0 to 1, set tasks.{name}.kind=soft"
+    if schema.labels:
         labels = read_numbers(column, name)
-    except BadValueError as error:
-        raise BadValueError(error.row, f"{error.cause}; {other_values}") from None
-    refuse(np.isnan(labels), column, name, "a label")
-    if threshold is not None:
-        return (labels >= np.float32(threshold)).astype(np.float32)
-    if _are_rates(labels):
-        remedy = f"for rates from 0 to 1, train with dataset.labels=[{name}] and +tasks.{name}.kind=soft"
     else:
+        other_values = "for a label of other values, name those that count as 1 in dataset.positive"
         remedy = (
             f"for a rating, train with dataset.label_threshold, the least that counts as 1; {other_values}"
         )
-    refuse((labels != 0) & (labels != 1), column, name, f"0 or 1; {remedy}")
+        soft = f"for rates from 0 to 1, train with dataset.labels=[{name}] and +tasks.{name}.kind=soft"
+        try:
+            labels = read_numbers(column, name)
+        except BadValueError as error:
+            raise BadValueError(error.row, f"{error.cause}; {other_values}") from None
+        refuse(np.isnan(labels), column, name, "a label")
+    if schema.label_threshold is not None:
+        return (labels >= np.float32(schema.label_threshold)).astype(np.float32)
+    kind, is_no_rate = schema.targets[name], (labels < 0) | (labels > 1)
+    if kind == BINARY:
+        is_other = is_no_rate | ((labels > 0) & (labels < 1))
+        refuse(is_other, column, name, f"0 or 1; {remedy if is_no_rate.any() else soft}")
+    elif kind == "soft":
+        refuse(is_no_rate, column, name, f"from 0 to 1; {remedy}")
+    elif kind == "log_regression":
+        refuse(labels < 0, column, name, f"at least 0; {remedy}")
     return labels
 
 
@@ -87,24 +96,6 @@ def _named_labels(column: pa.Array, schema: Schema) -> np.ndarray | None:
             f"dataset.positive is {listed(positives)}, but {name!r} holds {listed(sorted(found))}"
         )
     return np.asarray(pc.is_in(words, pa.array(positives))).astype(np.float32)
-
-
-def read_task_labels(column: pa.Array, name: str, kind: str) -> np.ndarray:
-    """float32, with NaN for an empty label."""
-    labels = read_numbers(column, name)
-    other_kind = f"for other numbers, set tasks.{name}.kind"
-    if kind == BINARY:
-        remedy = f"for rates from 0 to 1, set tasks.{name}.kind=soft" if _are_rates(labels) else other_kind
-        refuse((labels != 0) & (labels != 1) & ~np.isnan(labels), column, name, f"0 or 1; {remedy}")
-    elif kind == "soft":
-        refuse((labels < 0) | (labels > 1), column, name, f"from 0 to 1; {other_kind}")
-    elif kind == "log_regression":
-        refuse(labels < 0, column, name, f"at least 0; {other_kind}")
-    return labels
-
-
-def _are_rates(labels: np.ndarray) -> bool:
-    return not ((labels < 0) | (labels > 1)).any()
 
 
 def read_weights(column: pa.Array, name: str) -> np.ndarray:

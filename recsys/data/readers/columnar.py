@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from recsys.config.dataset import MAX_BAG_IDS
+from recsys.config.columns import MAX_BAG_IDS
 from recsys.data.arrays import is_coded_text, is_list, plain, text_bytes, text_offsets
 from recsys.data.errors import DataError
 from recsys.data.readers.row_file import Findings, RowFile

@@ -6,13 +6,14 @@ import json
 import os
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
 
-from recsys.config.dataset import DatasetSettings
+from recsys.config.columns import SideTableSettings
+from recsys.config.dataset import SourceSettings
 from recsys.data.entries import cache_root
 from recsys.data.errors import DataError
 from recsys.data.prefetch import map_ahead
@@ -20,6 +21,8 @@ from recsys.data.schema import listed, natural_order
 from recsys.data.sources import hub, synthetic
 from recsys.data.sources.hub import HubUnavailableError
 from recsys.storage import file_digest
+
+SideTables = Mapping[str, SideTableSettings]
 
 _PUBLISHED = {
     "criteo_kaggle": f"{hub.PREFIX}Recommenders/criteo/dac.tar.gz",
@@ -66,32 +69,32 @@ class Source:
         return {part: f"sha256:{_digest(paths)}" for part, paths in self.files.items()}
 
 
-def find_source(config: DatasetSettings) -> Source:
+def find_source(config: SourceSettings, side_tables: SideTables) -> Source:
     if config.name == "synthetic":
         return _generated(config)
     if config.path is not None:
-        return _files(config, str(config.path))
+        return _files(config, str(config.path), side_tables)
     if config.name in _PUBLISHED:
         print(
             f"Using {_PUBLISHED[config.name]}: Criteo's data, for non-commercial use only, on the terms that "
             "come with it. To use a copy, give dataset.path.",
             file=sys.stderr,
         )
-        return _files(config, _PUBLISHED[config.name])
+        return _files(config, _PUBLISHED[config.name], side_tables)
     return _sample(config)
 
 
-def find_side_files(config: DatasetSettings) -> dict[str, list[Path]]:
+def find_side_files(side_tables: SideTables, cache_dir: str | None) -> dict[str, list[Path]]:
     files = {}
-    for name, table in config.side_tables.items():
+    for name, table in side_tables.items():
         try:
-            files[name] = find_files(str(table.path), config.cache_dir)
+            files[name] = find_files(str(table.path), cache_dir)
         except DataError as error:
             raise DataError(f"dataset.side_tables.{name}.path: {error}") from error
     return files
 
 
-def _files(config: DatasetSettings, location: str) -> Source:
+def _files(config: SourceSettings, location: str, side_tables: SideTables) -> Source:
     with _naming_setting("train"):
         splits = find_splits(location, config.cache_dir)
         files = _by_part(splits)
@@ -107,7 +110,7 @@ def _files(config: DatasetSettings, location: str) -> Source:
     # A folder or glob often takes in the held-out files and the side tables too.
     others = [paths for part, paths in files.items() if part != "train"]
     with suppress(DataError):  # A trained model does without its side tables' files.
-        others += find_side_files(config).values()
+        others += find_side_files(side_tables, config.cache_dir).values()
     taken = {path.resolve() for paths in others for path in paths}
     files["train"] = [path for path in files["train"] if path.resolve() not in taken] or files["train"]
     if splits.keys() == {"train"}:
@@ -177,7 +180,7 @@ def _by_part(splits: dict[str, list[Path]]) -> dict[str, list[Path]]:
     return {"train": everything} | files
 
 
-def _sample(config: DatasetSettings) -> Source:
+def _sample(config: SourceSettings) -> Source:
     try:
         sample = hub.fetch_sample(cache_root(config.cache_dir))
     except HubUnavailableError as error:
@@ -194,7 +197,7 @@ def _sample(config: DatasetSettings) -> Source:
     return Source(f"{hub.PREFIX}{hub.SAMPLE_REPOSITORY}/{hub.SAMPLE_ARCHIVE}", {"train": [sample]})
 
 
-def _generated(config: DatasetSettings, notice: str | None = None) -> Source:
+def _generated(config: SourceSettings, notice: str | None = None) -> Source:
     return Source("synthetic", {}, (config.synthetic_rows, config.seed), notice)
 
 
