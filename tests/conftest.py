@@ -41,6 +41,35 @@ def _speed_up_the_interpreter():
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
 
+def _cache_the_interpreters_types():
+    """It derives the same few types and shapes anew for every operation."""
+    from triton.language import block_type, tensor
+    from triton.runtime import interpreter
+
+    init_block, init_tensor, numpy_type = block_type.__init__, tensor.__init__, interpreter._get_np_dtype
+    blocks, tensors, numpy_types = {}, {}, {}
+
+    def cached_block(self, element_ty, shape):
+        if (key := (element_ty.name, *shape)) not in blocks:
+            init_block(self, element_ty, shape)
+            blocks[key] = dict(vars(self))
+        vars(self).update(blocks[key])
+
+    def cached_tensor(self, handle, type):
+        if type.name not in tensors:
+            init_tensor(self, None, type)
+            tensors[type.name] = dict(vars(self))
+        vars(self).update(tensors[type.name], handle=handle)
+
+    def cached_numpy_type(kind):
+        if kind.name not in numpy_types:
+            numpy_types[kind.name] = numpy_type(kind)
+        return numpy_types[kind.name]
+
+    block_type.__init__, tensor.__init__ = cached_block, cached_tensor
+    interpreter._get_np_dtype = cached_numpy_type
+
+
 def _mend_the_interpreter():
     """It spreads a scalar comparison out in its operands' type, which Triton 3.9 then refuses as a mask."""
     from triton.language import int1
@@ -64,6 +93,7 @@ if HAS_TRITON and not HAS_GPU:
         import_module("recsys.ops.sharding.triton")
         import_module("recsys.ops.id_map.triton")
     _speed_up_the_interpreter()
+    _cache_the_interpreters_types()
     _mend_the_interpreter()
 
 
