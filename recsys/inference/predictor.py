@@ -166,7 +166,9 @@ class Predictor:
             yield self.run(batch), batch
 
     def run(self, batch: Batch) -> Tensor:
-        return run_batch(self.model, batch, self.device)
+        outputs = run_batch(self.model, batch, self.device)
+        self.model.tables.check_ids()
+        return outputs
 
 
 def load(path: str | PathLike[str], *, device: Device = None) -> Predictor:

@@ -31,11 +31,9 @@ _MOST_IDS = 2**18  # In one call of the model. A short request may repeat a long
 @torch.no_grad()
 @plain_modes()
 def run_batch(model: ClickModel, batch: Batch, device: torch.device) -> Tensor:
-    """The tower's outputs, on the CPU."""
+    """The tower's outputs, on the CPU. It waits for its stream alone, as another thread may be capturing."""
     batch = batch.to(device)
-    outputs = model(batch.dense, batch.sparse).float().cpu().reshape(model.tasks.shape(len(batch)))
-    model.tables.check_ids()
-    return outputs
+    return model(batch.dense, batch.sparse).float().cpu().reshape(model.tasks.shape(len(batch)))
 
 
 class RequestScorer:

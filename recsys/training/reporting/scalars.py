@@ -2,8 +2,8 @@
 
 import html
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,11 +19,13 @@ class ScalarLog(Callback):
 
     Args:
         loss: What the training loss is called.
+        warning: What the user is told, before the cause, if the log fails.
     """
 
-    def __init__(self, progress: Progress, loss: str) -> None:
+    def __init__(self, progress: Progress, loss: str, warning: str) -> None:
         self._progress, self._loss_tag = progress, f"train/{loss}"
         self._losses = self._epochs = 0
+        self._warning, self._has_failed = warning, False
 
     def add(self, scalars: dict[str, float], step: int) -> None:
         raise NotImplementedError
@@ -38,6 +40,15 @@ class ScalarLog(Callback):
         self._catch_up()
         assert self._progress.best is not None
         self._add_scores("test", run.metrics["test"], self._progress.best.step)
+
+    def _attempt(self, write: Callable[[], object]) -> None:
+        """A log that fails must not end the training. It is given up, with one warning."""
+        try:
+            if not self._has_failed:
+                write()
+        except Exception as error:  # Each kind of store has its own errors.
+            self._has_failed = True
+            warnings.warn(f"{self._warning}: {error}", stacklevel=1)
 
     def _catch_up(self) -> None:
         progress = self._progress
@@ -60,33 +71,21 @@ class ScalarLog(Callback):
 
 class TensorBoardLog(ScalarLog):
     def __init__(self, folder: Path, progress: Progress, *, data_source: str, loss: str = "logloss") -> None:
-        super().__init__(progress, loss)
-        self._folder: Path | None = folder
-        self._data_source = data_source
+        super().__init__(progress, loss, f"no more scalars go to {folder}")
+        self._folder, self._data_source = folder, data_source
         self._writer: Any = None
 
     def close(self) -> None:
-        if self._writer is not None and self._folder is not None:
-            with self._giving_up_on_failure():
-                self._writer.close()
+        if self._writer is not None:
+            self._attempt(self._writer.close)
 
     def add(self, scalars: dict[str, float], step: int) -> None:
-        if self._folder is None:
-            return
-        with self._giving_up_on_failure():
-            if self._writer is None:
-                self._writer = self._open(self._folder)
-            for tag, value in scalars.items():
-                self._writer.add_scalar(tag, value, step)
+        self._attempt(partial(self._write, scalars, step))
 
-    @contextmanager
-    def _giving_up_on_failure(self) -> Iterator[None]:
-        """The curves are not worth the steps since the last checkpoint."""
-        try:
-            yield
-        except OSError as error:
-            warnings.warn(f"no more scalars go to {self._folder}: {error}", stacklevel=1)
-            self._folder = None
+    def _write(self, scalars: dict[str, float], step: int) -> None:
+        self._writer = self._writer or self._open(self._folder)
+        for tag, value in scalars.items():
+            self._writer.add_scalar(tag, value, step)
 
     def _open(self, folder: Path) -> Any:
         from torch.utils.tensorboard import SummaryWriter

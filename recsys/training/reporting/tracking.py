@@ -3,9 +3,8 @@
 import posixpath
 import re
 import time
-import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -46,12 +45,12 @@ class MLflowLog(ScalarLog):
         data_source: str,
         loss: str,
     ) -> None:
-        super().__init__(progress, loss)
+        super().__init__(progress, loss, "nothing more goes to MLflow, until the run is resumed")
         self._folder, self._settings, self._data_source = folder, settings, data_source
         self._client, self._sender = mlflow.MlflowClient(), ThreadPoolExecutor(1)
         self._unsent: deque[Metric] = deque()
         self._earlier: set[tuple[str, int, float]] = set()
-        self._run_id, self._has_failed = "", False
+        self._run_id = ""
 
     @contextmanager
     def opened(self) -> Iterator["MLflowLog"]:
@@ -67,20 +66,20 @@ class MLflowLog(ScalarLog):
         finally:
             self._sender.shutdown()
             if starts_run:
-                with self._giving_up_on_failure():
-                    mlflow.end_run(status)
+                self._has_failed = False  # MLflow would otherwise take the run for still active.
+                self._attempt(partial(mlflow.end_run, status))
 
     def add(self, scalars: dict[str, float], step: int) -> None:
         now = int(time.time() * 1000)
         for tag, value in scalars.items():
             if not self._has_failed and (_key(tag), step, value) not in self._earlier:
                 self._unsent.append(Metric(_key(tag), value, now, step))
-        self._in_background(self._send_metrics)
+        self._sender.submit(self._attempt, self._send_metrics)
 
     def on_end(self, run: "Run") -> None:
         super().on_end(run)
         for path in (self._folder.config, self._folder.metrics, self._folder.summary_plot):
-            self._in_background(partial(self._client.log_artifact, self._run_id, str(path)))
+            self._sender.submit(self._attempt, partial(self._client.log_artifact, self._run_id, str(path)))
 
     def _start_run(self) -> mlflow.ActiveRun:
         if self._folder.mlflow_id.is_file():
@@ -107,23 +106,6 @@ class MLflowLog(ScalarLog):
     def _send_metrics(self) -> None:
         if metrics := [self._unsent.popleft() for _ in range(len(self._unsent))]:
             self._client.log_batch(self._run_id, metrics)
-
-    def _in_background(self, send: Callable[[], object]) -> None:
-        def attempt() -> None:
-            if not self._has_failed:
-                with self._giving_up_on_failure():
-                    send()
-
-        self._sender.submit(attempt)
-
-    @contextmanager
-    def _giving_up_on_failure(self) -> Iterator[None]:
-        """An outage of the server must not end the training."""
-        try:
-            yield
-        except Exception as error:  # Each kind of store has errors of its own.
-            self._has_failed = True
-            warnings.warn(f"nothing more goes to MLflow, until the run is resumed: {error}", stacklevel=1)
 
 
 @contextmanager
