@@ -5,11 +5,10 @@ LOWEST := .venv-lowest
 UV := VIRTUAL_ENV=$(LOWEST) $(LOWEST)/bin/uv
 PYTEST := pytest --numprocesses 2 --dist worksteal
 # The tests that need another framework, then those that lean most on a library's behaviour.
-LOWEST_TESTS := tests/layers/test_torchrec.py tests/optim/test_frameworks.py tests/test_jagged.py \
-	tests/test_benchmarks.py::test_fbgemm_and_torchrec_give_our_results tests/metrics \
-	tests/data tests/export tests/inference tests/serving tests/released tests/api/test_stored_files.py \
-	tests/api/test_mlflow.py tests/cli/test_seeing_a_run.py tests/models/test_storage.py \
-	tests/test_engine.py tests/test_storage.py tests/test_torch_private.py
+LOWEST_TESTS := $(shell grep -rlE --include='*.py' 'importorskip."(accelerate|lightning|torchrec)"' tests) \
+	tests/data tests/export tests/inference tests/metrics tests/released tests/serving \
+	tests/api/test_mlflow.py tests/api/test_stored_files.py tests/cli/test_seeing_a_run.py \
+	tests/models/test_storage.py tests/test_engine.py tests/test_storage.py tests/test_torch_private.py
 
 # Otherwise every process that a test starts would compile the sources that it imports.
 unexport PYTHONDONTWRITEBYTECODE
