@@ -44,7 +44,7 @@ def nodes_in_forward() -> list[Any]:
     return [first for first in firsts if isinstance(first, BackwardCFunction) and first.next_functions]  # type: ignore[attr-defined]
 
 
-def asked_by_checkpoint_loader() -> bool:
+def called_by_checkpoint_loader() -> bool:
     """Whether the caller's caller is the check that a tensor's `size()` is that of the stored whole."""
     return sys._getframe(2).f_code.co_name == "create_default_local_load_plan"
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from recsys.distributed.placement import Placement
 from recsys.distributed.ranks import Ranks
-from recsys.torch_private import as_plain_tensors, asked_by_checkpoint_loader
+from recsys.torch_private import as_plain_tensors, called_by_checkpoint_loader
 
 _COPIES = {"to", "cpu", "cuda", "clone", "detach", "contiguous", "pin_memory", "empty_like"}
 _COPIES |= {"float", "double", "half", "bfloat16"}
@@ -78,7 +78,7 @@ class ShardTensor(Tensor):
         return self.clone()
 
     def size(self, dim: Any = None) -> Any:
-        if dim is None and asked_by_checkpoint_loader():
+        if dim is None and called_by_checkpoint_loader():
             return self._stored_shape()
         return self.shape if dim is None else self.shape[dim]
 

@@ -337,9 +337,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().load_state_dict({**state_dict, "state": {}})
         # The state of another optimizer, such as torch's Adagrad, lacks some of our settings.
         for group, earlier in zip(self.param_groups, earlier_groups, strict=True):
-            group.update(
-                {name: earlier[name] for name in self.defaults if name in earlier and name not in group}
-            )
+            lacking = [name for name in self.defaults if name in earlier and name not in group]
+            group.update({name: earlier[name] for name in lacking})
         for weight, state in saved:
             if state:
                 self.state[weight] = {

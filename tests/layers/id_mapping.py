@@ -32,8 +32,8 @@ def small_batch(draw, specs, device, *, weighted=False):
     tables = [spec for spec in specs for _ in spec.features]
     ids = [
         min(draw.randrange(30), draw.randrange(30)) % spec.num_embeddings
-        for spec, own in zip(tables, lengths, strict=True)
-        for _ in range(own.sum())
+        for spec, sizes in zip(tables, lengths, strict=True)
+        for _ in range(sizes.sum())
     ]
     weights = torch.tensor([draw.uniform(-1, 1) for _ in ids]) if weighted else None
     return JaggedBatch.from_lengths(torch.tensor(ids, dtype=torch.int64), lengths, weights).to(device)

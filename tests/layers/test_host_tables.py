@@ -200,9 +200,9 @@ def test_copies_and_moves_keep_every_update(device):
     tables, optimizer = cached(device)
     moves = [
         copy.deepcopy,
-        lambda own: pickle.loads(pickle.dumps(own)),
-        lambda own: own.cpu(),
-        lambda own: own.to(device, torch.float64),
+        lambda layer: pickle.loads(pickle.dumps(layer)),
+        lambda layer: layer.cpu(),
+        lambda layer: layer.to(device, torch.float64),
     ]
     for count, move in enumerate(moves, 1):
         step(tables, optimizer, bag([1], tables._device))
@@ -242,9 +242,12 @@ def test_what_cannot_work_is_refused_by_name(monkeypatch):
 
 
 def pair_of(specs, rows, device, dtype, make_optimizer):
-    for own in (specs, [replace(spec, cache_rows=count) for spec, count in zip(specs, rows, strict=True)]):
+    for variant in (
+        specs,
+        [replace(spec, cache_rows=count) for spec, count in zip(specs, rows, strict=True)],
+    ):
         torch.manual_seed(0)
-        tables = EmbeddingBagCollection(own, device=device, dtype=dtype)
+        tables = EmbeddingBagCollection(variant, device=device, dtype=dtype)
         yield tables, make_optimizer(tables)
 
 
@@ -330,9 +333,9 @@ def test_hot_rows_are_summed_in_the_order_of_a_plain_table(device, monkeypatch):
     both = list(pair_of(specs, [count // 2] * 2, device, torch.float32, OPTIMIZERS[1]))
     lengths = torch.full((2, count // 10), 10)
     ids = [(rows ** torch.rand(2 * count) ** 1.5).long() * 7919 % rows for _ in range(16)]
-    batches = [JaggedBatch.from_lengths(own, lengths).to(device) for own in ids]
+    batches = [JaggedBatch.from_lengths(values, lengths).to(device) for values in ids]
     for at, batch in enumerate(batches[:-1]):
         ahead = batches[at + 1] if at % 4 else None
-        assert_same(*(train(*own, [batch], True, ahead) for own in both))
+        assert_same(*(train(*pair, [batch], True, ahead) for pair in both))
     assert_same(*([tables.state_dict(), optimizer.state_dict()["state"]] for tables, optimizer in both))
     assert both[1][0].counters("b")["write_backs"] > 0

@@ -23,7 +23,7 @@ def raw(device, room, dim=1, rule=optim.SparseSGD, init=lambda block, spec: bloc
 def values(tables, ids):
     """None for an id with no row."""
     vectors, found = tables.vectors("t", ids)
-    return [value if own else None for value, own in zip(vectors[:, 0].tolist(), found, strict=True)]
+    return [value if has_row else None for value, has_row in zip(vectors[:, 0].tolist(), found, strict=True)]
 
 
 def test_no_id_is_kept_back_as_a_marker(on):
@@ -125,7 +125,7 @@ def beside(device, **options):
 
 
 def state_of_t(tables):
-    return {key: own.clone() for key, own in tables.state_dict().items() if key.split("_")[-1] == "t"}
+    return {key: part.clone() for key, part in tables.state_dict().items() if key.split("_")[-1] == "t"}
 
 
 def test_a_frozen_table_stays_as_it_is_beside_one_that_trains(on):
@@ -324,10 +324,12 @@ class Dictionary:
                     moment[number + 1] = initial
 
     def __call__(self, batch):
-        own = [
+        has_row = [
             number in self.used or raw_id(number) == self.spec.padding_idx for number in batch.values.tolist()
         ]
-        return self.tables(replace(batch, values=(batch.values + 1) * torch.tensor(own, dtype=torch.bool)))
+        return self.tables(
+            replace(batch, values=(batch.values + 1) * torch.tensor(has_row, dtype=torch.bool))
+        )
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -348,9 +350,9 @@ def test_any_sequence_of_calls_gives_what_a_dictionary_gives(on, seed):
         admit_after=1 + seed % 3,
     )
 
-    def build(own, device, seed):
+    def build(table, device, seed):
         torch.manual_seed(seed)
-        tables = EmbeddingBagCollection([own], device=device, init=lambda block, spec: block.normal_())
+        tables = EmbeddingBagCollection([table], device=device, init=lambda block, spec: block.normal_())
         return tables, OPTIMIZERS[draw_rule](tables)
 
     # First values depend on neither the room, the device nor the order of arrival.
@@ -380,8 +382,8 @@ def test_any_sequence_of_calls_gives_what_a_dictionary_gives(on, seed):
             if action == "step":
                 (output.sin().sum().cpu() + expected.sin().sum()).backward()
             del output
-        for own, its in ((tables, optimizer), (reference.tables, reference.optimizer)):
-            optim.clip_grad_norm_(own.parameters(), 1.0)
+        for layer, its in ((tables, optimizer), (reference.tables, reference.optimizer)):
+            optim.clip_grad_norm_(layer.parameters(), 1.0)
             its.step()
         reference.pending.clear()
     vectors, found = tables.vectors("t", ids)

@@ -110,7 +110,7 @@ def test_vectors_and_dense_gradients(device, form, size, longest):
     torch.testing.assert_close(
         tables.by_feature(embeddings.pooled), {at: results[at] for at in ("v", "shown", "liked")}
     )
-    for name, expected in expected_of(lists, {name: exact(own) for name, own in weights.items()}).items():
+    for name, expected in expected_of(lists, {name: exact(part) for name, part in weights.items()}).items():
         assert_close(results[name], expected)
     loss_of(results).backward()
     for name, expected in gradients_of(lists, weights).items():
@@ -129,8 +129,8 @@ def take_a_step(tables, calls, weight_of, device, ranks=1):
             assert_close(results[name], expected)
         (loss_of(results) * ranks).backward()
         joined = {name: [bag for lists in by_rank for bag in lists[name]] for _, name in FEATURES}
-        total = {name: total[name] + own for name, own in gradients_of(joined, before).items()}
-    norm = torch.cat([own.flatten() for own in total.values()]).norm()
+        total = {name: total[name] + part for name, part in gradients_of(joined, before).items()}
+    norm = torch.cat([part.flatten() for part in total.values()]).norm()
     assert_close(optim.clip_grad_norm_(tables.parameters(), 1.0), norm)
     optimizer.step()
     for name, gradient in total.items():
@@ -180,7 +180,7 @@ def test_quantized(device):
     assert quantized.output_dim == tables.output_dim
     results = by_name(quantized(batch), lists)
     for name, expected in expected_of(
-        lists, {name: exact(own) for name, own in tables.named_parameters()}
+        lists, {name: exact(part) for name, part in tables.named_parameters()}
     ).items():
         torch.testing.assert_close(exact(results[name]), expected, rtol=0, atol=0.003)
 
@@ -226,7 +226,7 @@ def replay_steps(sharded):
 
     def step(which, batch):
         pooled, unpooled = layers[which](batch)
-        loss_of({"pooled": pooled, **{name: own.values for name, own in unpooled.items()}}).backward()
+        loss_of({"pooled": pooled, **{name: part.values for name, part in unpooled.items()}}).backward()
         optimizers[which].step()
 
     batches = [JaggedBatch.from_lists(draw_lists(6, 8, longest)).to("cuda") for longest in (90, 3, 40)]

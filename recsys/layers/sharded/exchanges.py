@@ -131,10 +131,8 @@ class BlockExchange(Exchange):
     def _sizes(self, routed: RoutedIds) -> tuple[list[int], list[int]]:
         """The numbers that this rank pools for each rank, and that each rank pools for it."""
         widths, size = self.routes.widths[self.kind], routed.bags.batch_size
-        local_width = widths[self.ranks.rank]
-        return [local_width * other for other in routed.capacities.batch_sizes], [
-            size * width for width in widths
-        ]
+        served = [widths[self.ranks.rank] * other for other in routed.capacities.batch_sizes]
+        return served, [size * width for width in widths]
 
     def _dtype(self, dtypes: Dtypes) -> torch.dtype:
         """Each number is one of the output, so more bits than it has would change nothing."""
@@ -215,10 +213,8 @@ class RowExchange(Exchange):
         routed.routing.write_requests(maps, bags, keys, routed.requests, routed.sent, routed.is_captured)
 
     def unpack(self, routed: RoutedIds) -> None:
-        frame, capacity = (
-            routed.received.frame,
-            self.ranks.size * routed.capacities.limits[self.ranks.rank][m.ROWS],
-        )
+        frame = routed.received.frame
+        capacity = self.ranks.size * routed.capacities.limits[self.ranks.rank][m.ROWS]
         keys = frame.new_empty(capacity, dtype=index_dtype(self.layout.num_keys))
         trace = routed.arrived[m.ROWS] = Trace(keys, frame.new_empty(capacity), None)
         origins = routed.note_origins(m.ROWS, capacity, always=self.tables.cache is not None)

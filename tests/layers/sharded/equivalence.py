@@ -39,9 +39,9 @@ def join(batches):
     for feature in range(batches[0].num_features):
         for rank, batch in enumerate(batches):
             offsets = batch.offsets[feature * batch.batch_size : (feature + 1) * batch.batch_size + 1].long()
-            own = slice(offsets[0], offsets[-1])
-            ids.append(batch.values[own].long())
-            weights.append(torch.ones(len(ids[-1])) if batch.weights is None else batch.weights[own])
+            span = slice(offsets[0], offsets[-1])
+            ids.append(batch.values[span].long())
+            weights.append(torch.ones(len(ids[-1])) if batch.weights is None else batch.weights[span])
             lengths.append(offsets.diff())
             owners.append(torch.full_like(ids[-1], rank))
     weighted = any(batch.weights is not None for batch in batches)
@@ -99,9 +99,9 @@ def _call(case, draw, sharded, plain):
     assert output.dtype == case.dtype
     assert_close(output, exact(expected).split([batch.batch_size for batch in batches])[rank], case.dtype)
     if batches[rank].weights is not None:
-        own = exact(expected_per_sample)[owners == rank] * size
-        assert_close(per_sample[: len(own)], own)
-        assert not per_sample[len(own) :].any()
+        local = exact(expected_per_sample)[owners == rank] * size
+        assert_close(per_sample[: len(local)], local)
+        assert not per_sample[len(local) :].any()
 
 
 def compare(case):

@@ -58,13 +58,13 @@ def agree_with_one_process(device, shardings):
     for seed, sharding in enumerate(shardings, size):
         draw, specs, layers = random.Random(seed), specs_for(sharding), []
         uncached = [replace(spec, cache_rows=None) for spec in specs]
-        for kind, own, options in (
+        for kind, variant, options in (
             (EmbeddingBagCollection, uncached, {}),
             (ShardedEmbeddingBagCollection, uncached, {"plan": sharding}),
             (ShardedEmbeddingBagCollection, specs, {"plan": sharding}),
         ):
             torch.manual_seed(0)
-            layers.append((tables := kind(own, device=device, **options), OPTIMIZERS[seed % 4](tables)))
+            layers.append((tables := kind(variant, device=device, **options), OPTIMIZERS[seed % 4](tables)))
         (whole, _), (plain, _), (cached, _) = layers
         for _ in range(6):
             results, shares = [], draw.choice([range(0, size * 2 + 1, 2), [0] * size + [3]])
@@ -79,8 +79,8 @@ def agree_with_one_process(device, shardings):
                 for _ in range(2)
             ]
             for tables, optimizer in layers:
-                own = slice(None) if tables is whole else slice(shares[rank], shares[rank + 1])
-                batches = [JaggedBatch.from_lists([bags[own] for bags in ids]).to(device) for ids in calls]
+                share = slice(None) if tables is whole else slice(shares[rank], shares[rank + 1])
+                batches = [JaggedBatch.from_lists([bags[share] for bags in ids]).to(device) for ids in calls]
                 tables.prefetch(batches[1])
                 outputs = torch.stack([tables(batch) for batch in batches])
                 (outputs.sin().sum() / (size if tables is whole else 1)).backward()
@@ -97,7 +97,7 @@ def agree_with_one_process(device, shardings):
             ids = torch.arange(-2, 50 + rank)
             assert_same(copy.deepcopy(cached).vectors(name, ids), whole.vectors(name, ids))
         assert_same(
-            *(QuantizedEmbeddingBagCollection.from_float(own).state_dict() for own in (cached, whole))
+            *(QuantizedEmbeddingBagCollection.from_float(layer).state_dict() for layer in (cached, whole))
         )
 
 

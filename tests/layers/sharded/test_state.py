@@ -100,7 +100,7 @@ def resume_in_place(folder):
     dcp.save({"model": model, "optimizer": optimizer}, checkpoint_id=folder)
     dcp.load({"model": other, "optimizer": its}, checkpoint_id=folder)
     assert_same(other.module[0].weight, model.module[0].weight)
-    assert_same(*(list(own.state.values()) for own in (its, optimizer)))
+    assert_same(*(list(each.state.values()) for each in (its, optimizer)))
     weights, moments = get_state_dict(model, optimizer)
     set_state_dict(other, its, model_state_dict=weights, optim_state_dict=moments)
 

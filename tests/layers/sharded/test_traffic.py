@@ -43,7 +43,7 @@ def count_a_step(shardings, size, rows=4096, dim=64, bag_size=1, batch_size=64):
         list(pool.map(lambda ranks, step: ranks.run(step, 0), team, steps))
     # A layer's first message has headers only, from which the ranks learn how much room they need.
     traffic = [ranks.traffic[1:] for ranks in team]
-    return plan, sum(sent for own in traffic for sent, _ in own) / size, len(traffic[0])
+    return plan, sum(sent for calls in traffic for sent, _ in calls) / size, len(traffic[0])
 
 
 @pytest.mark.parametrize(
