@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import wraps
+from itertools import chain
 from typing import Any, ClassVar
 
 import torch
@@ -112,7 +113,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         }
 
     def _parameters(self) -> list[Tensor]:
-        return [weight for group in self.param_groups for weight in group["params"]]
+        return list(chain.from_iterable([group["params"] for group in self.param_groups]))
 
     def _subsets(self) -> list[TableSubset]:
         return find_tables(self._parameters())
