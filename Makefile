@@ -13,7 +13,7 @@ LOWEST_TESTS := $(shell grep -rlE --include='*.py' 'importorskip."(accelerate|li
 # Otherwise every process that a test starts would compile the sources that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-lowest lint
+.PHONY: train test test-lowest lint docs
 
 train: $(INSTALLED)
 	$(BIN)/python scripts/train.py dataset=criteo_small $(ARGS)
@@ -29,6 +29,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(INSTALLED)
+	$(BIN)/python docs/generate_settings.py
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv

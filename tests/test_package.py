@@ -59,13 +59,3 @@ def test_only_ops_imports_the_kernels_and_they_import_nothing_of_ours():
     assert set(re.findall(r"recsys\.kernels[.\w]*", above)) == without_triton
     kernels = "".join(path.read_text() for path in (ROOT / "kernels").rglob("*.py"))
     assert not re.findall(r"^\s*(?:from|import) (?:recsys|\.\.\.)", kernels, re.MULTILINE)
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/layers.md", "docs/tables.md"])
-def test_the_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("clicks.csv").write_text("clicked,user\n" + "".join(f"{n % 2},u{n % 7}\n" for n in range(100)))
-    Path("today.csv").write_text("user\nu1\n")
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert examples
-    exec("\n".join(examples), {})

@@ -1,4 +1,4 @@
-# Criteo's 1TB Click Logs: over four billion rows in 24 days. docs/data.md lists every setting.
+# Criteo's 1TB Click Logs: over four billion rows in 24 days. See docs/data.md.
 name: criteo_1tb
 path: null # null: download every day, hundreds of gigabytes
 split: ordered # about the last day is held out, half for validation and half for testing

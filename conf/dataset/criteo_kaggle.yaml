@@ -1,4 +1,4 @@
-# Criteo's Display Advertising Challenge: 45,840,617 rows over seven days. docs/data.md lists every setting.
+# Criteo's Display Advertising Challenge: 45,840,617 rows over seven days. See docs/data.md.
 name: criteo_kaggle
 path: null # null: download dac.tar.gz, 4.6 GB
 split: ordered # about the last day is held out, half for validation and half for testing

@@ -1,2 +1,2 @@
-# Criteo's public 100,000-row sample, or any file in its format. docs/data.md lists every setting.
+# Criteo's public 100,000-row sample, or any file in its format. See docs/data.md.
 name: criteo_small

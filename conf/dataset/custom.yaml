@@ -1,2 +1,2 @@
-# Your own rows: give dataset.path and dataset.label. docs/data.md lists every setting.
+# Your own rows: give dataset.path and dataset.label. See docs/data.md.
 name: custom

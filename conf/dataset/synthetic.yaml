@@ -1,2 +1,2 @@
-# Generated rows with Criteo's columns. docs/data.md lists every setting.
+# Generated rows with Criteo's columns. See docs/data.md.
 name: synthetic

@@ -55,19 +55,19 @@ class _ScoringSettings:
     output: str | None = None
     #: `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one.
     device: str = AUTO
-    #: The input's `dataset.separator`, if it differs from that of the training rows.
+    #: As the `dataset` key of this name. With `null` it is as in training.
     separator: str | None = None
-    #: The input's `dataset.quote`, if it differs from that of the training rows.
+    #: As the `dataset` key of this name. With `null` it is as in training.
     quote: str | None = None
-    #: The input's `dataset.escape`, if it differs from that of the training rows.
+    #: As the `dataset` key of this name. With `null` it is as in training.
     escape: str | None = None
-    #: The input's `dataset.decimal`, if it differs from that of the training rows.
+    #: As the `dataset` key of this name. With `null` it is as in training.
     decimal: str | None = None
-    #: The input's `dataset.text_encoding`, if it differs from that of the training rows.
+    #: As the `dataset` key of this name. With `null` it is as in training.
     text_encoding: str | None = None
-    #: The input's `dataset.positive`, if it differs from that of the training rows.
+    #: As the `dataset` key of this name. With `null` it is as in training.
     positive: Any = None
-    #: The input's `dataset.time_format`, if it differs from that of the training rows.
+    #: As the `dataset` key of this name. With `null` it is as in training.
     time_format: str | None = None
     _suffixes: ClassVar[tuple[str, ...]] = (".json",)
 

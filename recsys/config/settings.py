@@ -52,7 +52,8 @@ class ModelSettings:
     top_mlp: list[int] = field(default_factory=list)
     #: The dropout rate after each hidden layer of the top MLP and of the experts.
     dropout: float = 0.0
-    #: `dlrm` only. Give the top MLP the pooled vectors as well as their dot products.
+    #: `dlrm` only. Give the top MLP the pooled vectors as well as their dot products. The
+    #: published DLRM does not.
     concat_vectors: bool = False
     #: `dcn_v2` only. The number of cross layers, at most 1,000.
     cross_layers: int = 0
@@ -254,7 +255,7 @@ class CheckpointSettings:
 class TrainSettings:
     #: The rows, and how they are split and encoded.
     dataset: DatasetSettings
-    #: The tower.
+    #: The tower, which is the dense network after the tables.
     model: ModelSettings
     #: The embedding tables.
     tables: TablesSettings

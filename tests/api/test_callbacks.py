@@ -1,4 +1,3 @@
-import re
 from functools import partial
 from pathlib import Path
 
@@ -137,14 +136,3 @@ def test_one_rank_ends_all(tmp_path, monkeypatch):
 
     finish_on_ranks(2, *job, setup=partial(watch_on_rank_one, {"ends": "epoch 1"}))
     assert len(recsys.Run("run").metrics["epochs"]) == 1
-
-
-@pytest.mark.filterwarnings("ignore::recsys.data.DataWarning")
-def test_the_manuals_example_runs(fit, capsys):
-    page = (Path(__file__).parents[2] / "docs/python.md").read_text().partition("## Callbacks")[2]
-    names = {
-        "frame": {"clicked": [n % 2 for n in range(10_000)], "user": [f"u{n % 6}" for n in range(10_000)]}
-    }
-    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], names)
-    assert "test AUC 1.0" in capsys.readouterr().out
-    assert len(names["run"].metrics["epochs"]) == 1

@@ -1,9 +1,7 @@
 import random
-import re
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 from types import SimpleNamespace
 
 import onnxruntime
@@ -20,10 +18,10 @@ from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollectio
 from recsys.models import DLRM, ClickModel, DCNv2, DeepFM
 from recsys.models.towers import PLE
 from recsys.ops.embedding.packing import row_bytes, unpack
+from tests.docs.pages import python_in
 from tests.inference.shop import shop_rows
 from tests.reference import draw_batch
 
-ROOT = Path(__file__).parents[2]
 QUICK_TO_COMPILE = {
     "aot_inductor.precompile_headers": False,
     "aot_inductor.compile_wrapper_opt_level": "O0",
@@ -45,8 +43,7 @@ torch.save(results, "results.pt")
 
 
 def test_the_documented_lines_run_without_recsys(artifact, tmp_path):
-    section = (ROOT / "docs" / "inference.md").read_text().partition("### Serving without recsys")[2]
-    lines = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]
+    (lines,) = python_in("inference", containing="manifest.json")
     predictor, rows = load(artifact), shop_rows(1000, seed=4)
     batches = [rows.slice(rows["tags"].to_pylist().index([]), 1), rows]
     inputs = [predictor.encode(batch) for batch in batches]

@@ -9,7 +9,6 @@ from contextlib import chdir
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise, product
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -27,6 +26,7 @@ from recsys.inference.host_lookup import HostLookup
 from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
 from recsys.models import DLRM
 from tests.api.test_ranking import feed
+from tests.docs.pages import python_in
 from tests.inference.ranker import ranked_rows
 from tests.inference.shop import shop_rows
 from tests.reference import draw_batch
@@ -293,8 +293,7 @@ def test_the_server_and_onnx_agree_with_a_model_of_several_labels_and_histories(
         predictions = client.predict(rows.to_pylist())["predictions"]
     assert list(predictions) == ["click", "like", "share", "ms"]
     np.testing.assert_allclose(np.transpose(list(predictions.values())), expected, rtol=1e-5)
-    section = (Path(__file__).parents[2] / "docs/inference.md").read_text().partition("### ONNX")[2]
-    lines = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]
+    (lines,) = python_in("inference", containing="onnxruntime")
     names = dict(
         zip(("dense", "ids", "lengths", "weights"), map(np.asarray, ranker.encode(rows)), strict=True)
     )

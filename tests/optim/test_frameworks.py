@@ -1,15 +1,11 @@
-import re
-from pathlib import Path
-
 import pytest
 import torch
 
 from recsys.layers import EmbeddingBag
 from recsys.optim import SparseSGD
+from tests.docs.pages import python_in
 
-SHARED, *RECIPES = re.findall(
-    r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/frameworks.md").read_text(), re.DOTALL
-)
+SHARED, *RECIPES = python_in("frameworks")
 
 
 def run(code):

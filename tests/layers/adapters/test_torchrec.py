@@ -1,14 +1,13 @@
 """Against TorchRec itself, where it is installed."""
 
 import copy
-import re
-from pathlib import Path
 
 import pytest
 import torch
 
 from recsys.layers import EmbeddingBagCollection, ShardedEmbeddingBagCollection, TorchRecCollection
 from recsys.optim import RowWiseAdagrad
+from tests.docs.pages import python_in
 
 torchrec = pytest.importorskip("torchrec")
 
@@ -85,7 +84,6 @@ def test_what_does_not_fit_is_named():
 
 
 def test_the_port_in_the_docs_runs():
-    page, names = (Path(__file__).parents[3] / "docs/torchrec.md").read_text(), {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    exec("\n".join(python_in("torchrec")), names := {})
     assert names["vectors"]["seen"].shape == names["seen"].shape == (2, 8)
     assert not torch.equal(names["vectors"]["seen"], names["seen"])
