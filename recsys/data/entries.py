@@ -54,13 +54,13 @@ def build_once(entry: Path, build: Callable[[Path], Manifest | None]) -> Manifes
         if manifest := read_entry(entry):  # The process that held the lock has built it.
             return manifest
         remove_drafts(entry.parent, entry.name)
-        if entry.exists():
-            remove_folder(entry)
         with atomic_path(entry) as draft:
             draft.mkdir(_OWNER_ONLY)
             _ENTRY.write(draft, build(draft) or {})
             for file in filter(Path.is_file, draft.iterdir()):
                 file.chmod(_OWNER_ONLY & ~0o111)
+            if entry.exists():  # Only now, since a download may not be had again.
+                remove_folder(entry)
         return _ENTRY.read(entry)
 
 

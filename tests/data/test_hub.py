@@ -121,11 +121,13 @@ def test_the_sample_is_downloaded_once(hub, capsys, tmp_path):
     assert (hub.requests, list(tmp_path.rglob("*.tar.gz"))) == ([], [])
 
 
-def test_a_download_of_the_first_release_still_serves(hub, tmp_path):
+def test_a_download_with_no_checksums_is_kept_until_a_new_one_replaces_it(hub, tmp_path):
     (entry := tmp_path / "cache/downloads/criteo_small").mkdir(parents=True)
-    (entry / "dac_sample.txt").write_bytes(ROWS)
-    (entry / "sizes.json").write_text(json.dumps({"dac_sample.txt": len(ROWS)}))
-    assert (len(prepare(CONFIG).train), hub.requests) == (40, [])
+    (entry / "dac_sample.txt").write_bytes(b"earlier")
+    hub.behaviour, usual = "forbidden", hub.behaviour
+    assert (prepare(CONFIG).source, (entry / "dac_sample.txt").read_bytes()) == ("synthetic", b"earlier")
+    hub.behaviour = usual
+    assert len(prepare(CONFIG).train) == 40
 
 
 @pytest.mark.parametrize(

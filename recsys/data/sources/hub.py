@@ -134,9 +134,7 @@ def fetch_sample(cache: Path) -> Path:
             file=sys.stderr,
         )
 
-    # The first release's downloads have no checksums, and must go on serving with no network.
-    if not ((entry / "sizes.json").exists() and is_published(entry)):
-        build_once(entry, build)
+    build_once(entry, build)
     return entry / _SAMPLE_ROWS
 
 
