@@ -1,5 +1,8 @@
 # @package _global_
 # KuaiRand-Pure, a video feed by Chongming Gao and others (CC BY-SA 4.0). See docs/ranking.md.
+defaults:
+  - override /model: deepfm
+
 dataset:
   name: kuairand
   path: null # the log to train on
@@ -26,14 +29,18 @@ dataset:
   rates:
     user: {by: user_id}
     video: {by: video_id}
+    video_tab: {by: [video_id, tab]}
     author: {by: author_id}
     tag: {by: tag}
     user_tab: {by: [user_id, tab]}
 
 tasks:
-  play_time_ms: {kind: log_regression}
+  is_click: {weight: 3}
+  play_time_ms: {kind: log_regression, weight: 0.3}
 optimizer:
-  lr: 0.02
+  lr: 0.05
+  weight_decay: 0.0003
+  dense_weight_decay: 0.3
 trainer:
   batch_size: 512
   select_by: mean
