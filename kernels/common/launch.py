@@ -1,6 +1,6 @@
 """Launching a kernel with less Python than `kernel[grid](...)` takes. An eager step is bound by the host.
 
-This is all that we use of Triton's private interfaces. tests/kernels/test_launch.py says when one has moved.
+This is all that we use of Triton's private interfaces. A test says when one has moved.
 """
 
 from collections.abc import Callable

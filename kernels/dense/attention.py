@@ -2,6 +2,7 @@
 
 All keys of a list share its query, so that is folded into the weights: one product scores a block of keys.
 A program holds one slice of the columns. Where vectors have several, each slice's program scores them anew.
+Backward scores the keys again, rather than storing a hidden layer for each.
 """
 
 from functools import cache
