@@ -11,6 +11,8 @@ dataset:
   group: user_id
   time: time_ms
   time_features: [hour] # a week or two of rows says little of weekdays
+  valid_fraction: 0.05
+  test_fraction: 0.05
   min_count: 30 # a rare user's own row would be memorised, and the rates tell more
 
   side_tables:
