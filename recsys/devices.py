@@ -1,5 +1,6 @@
-"""Which device a setting stands for, and how much memory it has."""
+"""Which device a setting stands for, and how much memory and how many cores there are."""
 
+import math
 import os
 import re
 import socket
@@ -16,6 +17,7 @@ HOST = torch.device("cpu")
 # Tables that would take more of a GPU than this go to the host, of which they may pin as much.
 USABLE_SHARE = 0.9
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def choose_device(setting: str) -> torch.device:
@@ -72,6 +74,29 @@ def device_memory(device: torch.device, sharers: int = 1) -> int | None:
             own = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
             limits += [limit for limit in own if limit != resource.RLIM_INFINITY]
     return min(limits, default=None)
+
+
+def available_cores(sharers: int | None = None) -> int:
+    """How many threads each of `sharers` processes can keep busy. By default they are this host's ranks."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    sharers = sharers or int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return max(math.ceil(min([cores, *_cpu_quotas()])) // sharers, 1)
+
+
+def _cpu_quotas() -> Iterator[float]:
+    """In cores, of this process's cgroup and those above it. A container may see its own as the root."""
+    lines = OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []
+    for _, controllers, group in (line.split(":", 2) for line in lines):
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        # Only version 1 of cgroups names its controllers.
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        own = Path(group.lstrip("/"))
+        for folder in (CGROUPS / controllers / level for level in (own, *own.parents)):
+            with suppress(OSError, ValueError):  # No limit is "max", or in version 1 it is -1.
+                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+                if quota > 0:
+                    yield quota / period
 
 
 def check_host_memory(need: int, memory: float | None, what: str) -> None:
