@@ -115,7 +115,9 @@ def copy_to(model: ClickModel, device: torch.device | str) -> ClickModel:
             return model.to(device)
     copies = {name: tensor.to(device, copy=True) for name, tensor in model.tables.state_dict().items()}
     model.tables.load_state_dict(copies, assign=True)
-    return model.to(device)
+    # Moving the tables would wait for the whole GPU, and end a capture that another thread has begun.
+    model.tower.to(device)
+    return model
 
 
 def load_model(folder: str | PathLike[str], *, device: torch.device | str = "cpu") -> ClickModel:

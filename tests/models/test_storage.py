@@ -47,6 +47,16 @@ def test_a_loaded_model_gives_the_same_logits(tmp_path, device, dtype):
     assert weights["tables.item"].dtype == getattr(torch, dtype)
 
 
+def test_loading_does_not_wait_for_the_device_on_which_another_thread_may_capture(tmp_path, monkeypatch):
+    save(tmp_path / "model")
+    awaited = []
+    monkeypatch.setattr("recsys.layers.base.raise_before_reading", awaited.append)
+    target = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("meta")
+    model = load_model(tmp_path / "model", device=target)
+    assert {weight.device for weight in model.parameters()} == {target}
+    assert awaited == [torch.device("cpu")]
+
+
 def test_whoever_may_read_the_description_may_read_the_weights(tmp_path):
     save(tmp_path / "model")
     description, weights = (tmp_path / "model" / name for name in ("model.json", "weights.safetensors"))
