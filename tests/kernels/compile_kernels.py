@@ -35,6 +35,7 @@ def compile_instead(kernel, *arguments, grid, warmup, launch=JITFunction.run, **
         assert launch(kernel, *arguments, grid=grid, warmup=True, **options).asm["cubin"]
     COMPILED.add(kernel.__name__)
     print(kernel.__name__)
+    return mock.Mock()  # `Launcher` checks the order of the arguments only for a kernel that was compiled.
 
 
 def train(layer, inputs, optimizer=None, clip=False):
