@@ -28,9 +28,9 @@ def draw(path: Path, rows: list[Row]) -> None:
     figure = Figure(figsize=(3.1 * max(len(cases), 1), 3.4), layout="constrained")
     legend: dict[str, Any] = {}
     for axes, case in zip(figure.subplots(1, max(len(cases), 1), squeeze=False)[0], cases, strict=False):
-        own = [row for row in rows if row["case"] == case]
-        workloads = list(dict.fromkeys(row["workload"] for row in own))
-        for row in own:
+        case_rows = [row for row in rows if row["case"] == case]
+        workloads = list(dict.fromkeys(row["workload"] for row in case_rows))
+        for row in case_rows:
             at = workloads.index(row["workload"])
             shift = -BAR / 2 if row["contender"] == "recsys" else BAR / 2
             # Our whole step's kernels overlap, so their sum exceeds the time that they take.

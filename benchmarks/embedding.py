@@ -275,7 +275,7 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error("--chart shows GPU times, so it needs --device cuda")
 
     torch.autograd.set_multithreading_enabled(not options.one_thread)
-    names = [name for given in options.workloads for name in (OTHERS if given == "others" else [given])]
+    names = [name for choice in options.workloads for name in (OTHERS if choice == "others" else [choice])]
     workloads, note = {name: known[name] for name in names}, ""
     if options.device.type == "cpu" and not options.full_size:
         workloads, note = scaled_down(workloads, 20_000, 128)

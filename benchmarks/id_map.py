@@ -152,7 +152,7 @@ CASES: dict[str, dict[str, Callable[[Job], Entry]]] = {
 def _rows_moved(tables: EmbeddingBagCollection | None) -> Tensor:
     """The rows that have been admitted or fetched so far, and those that have been evicted."""
     counters = [] if tables is None else [tables.counters(spec.name) for spec in tables.specs]
-    return torch.tensor([list(own.values())[1:] for own in counters if own] or [[0, 0]]).sum(0)
+    return torch.tensor([list(counts.values())[1:] for counts in counters if counts] or [[0, 0]]).sum(0)
 
 
 def _time(job: Job, contender: str, warm_up: int, profiled: bool) -> tuple[Row, Tensor | None]:
@@ -203,7 +203,7 @@ def main(arguments: list[str] | None = None) -> None:
     if options.device.type == "cpu":
         workloads, note = scaled_down(workloads, 20_000, 16)
         contenders -= {"fbgemm", "recsys-graph"}
-    wanted = [(case, own) for case in options.cases for own in CASES[case] if own in contenders]
+    wanted = [(case, name) for case in options.cases for name in CASES[case] if name in contenders]
     runner.report(measure(workloads, wanted, options.device, options.warm_up), options, note)
 
 

@@ -36,9 +36,9 @@ def draw_requests(predictor: Predictor, options: Options) -> dict[str, list[Requ
     rows = table.select(schema.inputs).slice(0, 4096).to_pylist()
     for row in rows:  # A text file's numbers.
         row |= {
-            name: float(own) if own else None
+            name: float(cell) if cell else None
             for name in schema.dense
-            if isinstance(own := row.get(name), str)
+            if isinstance(cell := row.get(name), str)
         }
     candidates = cycle([{name: row[name] for name in row if name not in options.context} for row in rows])
     many = [
@@ -112,10 +112,10 @@ def measure(options: Options, port: int | None) -> Iterator[Result]:
     predictor, repeats = load(options.artifact, device=options.device), -(-options.repeats // ROUNDS)
     timers: dict[tuple[str, str], Callable[[], Timing]] = {}
     for name, requests in draw_requests(predictor, options).items():
-        calls = cycle([as_call(predictor, *own) for own in requests])
+        calls = cycle([as_call(predictor, *request) for request in requests])
         timers[name, "call"] = partial(time_calls, calls, repeats)
         if port is not None:
-            messages = cycle([as_message(*own) for own in requests])
+            messages = cycle([as_message(*request) for request in requests])
             for clients in (1, CLIENTS) if name == "one row" else (1,):
                 timers[name, f"HTTP, clients: {clients}"] = partial(
                     time_requests, port, messages, clients, repeats
@@ -123,7 +123,7 @@ def measure(options: Options, port: int | None) -> Iterator[Result]:
     # In turns, so that a machine whose speed drifts treats all alike.
     rounds = [[timer() for timer in timers.values()] for _ in range(ROUNDS)]
     for (name, case), timings in zip(timers, zip(*rounds, strict=True), strict=True):
-        seconds = np.concatenate([own for own, _ in timings])
+        seconds = np.concatenate([each for each, _ in timings])
         median, high = 1000 * np.percentile(seconds, [50, 99])
         rate = len(seconds) / sum(elapsed for _, elapsed in timings)
         yield {"workload": name, "case": case}, {"p50_ms": median, "p99_ms": high, "calls_per_s": rate}

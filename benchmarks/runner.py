@@ -61,10 +61,10 @@ def _add_ratios(rows: list[Row]) -> None:
     ours = {(row["workload"], row["case"]): row for row in rows if row.get("contender") == "recsys"}
     for row in rows:
         if not row.get("contender", "recsys").startswith("recsys"):
-            own = ours.get((row["workload"], row["case"]), {})
+            our_row = ours.get((row["workload"], row["case"]), {})
             for clock in ("wall", "gpu"):
-                if (key := f"{clock}_us") in row and own.get(key):
-                    row[f"{clock}_ratio"] = row[key] / own[key]
+                if (key := f"{clock}_us") in row and our_row.get(key):
+                    row[f"{clock}_ratio"] = row[key] / our_row[key]
 
 
 def _environment(device: torch.device) -> Row:

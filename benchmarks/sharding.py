@@ -66,7 +66,9 @@ def whole_step(workload: Workload, tables: Any, batches: list[JaggedBatch]) -> C
 
 def _joined(batches: list[JaggedBatch]) -> JaggedBatch:
     def by_feature(tensors: list[Any]) -> Tensor:
-        runs = [own.split(batch.lengths.sum(1).tolist()) for own, batch in zip(tensors, batches, strict=True)]
+        runs = [
+            part.split(batch.lengths.sum(1).tolist()) for part, batch in zip(tensors, batches, strict=True)
+        ]
         return torch.cat([run for feature in zip(*runs, strict=True) for run in feature])
 
     return JaggedBatch.from_lengths(
@@ -83,15 +85,15 @@ def disagreement(workload: Workload, sharding: str, device: torch.device, **opti
     batches = [workload.batches(device, seed=other, count=3) for other in range(ranks)]
     gradients = replace(workload, batch_size=ranks * workload.batch_size).output_gradient(device)
     outputs = []
-    for kind, own, gradient in (
+    for kind, inputs, gradient in (
         (sharding, batches[rank], gradients.chunk(ranks)[rank] * ranks),
         (PLAIN, [_joined(list(parts)) for parts in zip(*batches, strict=True)], gradients),
     ):
         tables = tables_for(workload, kind, device, **options)
-        step = lookup_step(workload, tables, own, gradient, prefetch=kind != PLAIN)
+        step = lookup_step(workload, tables, inputs, gradient, prefetch=kind != PLAIN)
         step(0)
         step(1)
-        outputs.append(tables(own[2]).detach().double())
+        outputs.append(tables(inputs[2]).detach().double())
     expected = outputs[1].chunk(ranks)[rank]
     return float((outputs[0] - expected).norm() / expected.norm())
 

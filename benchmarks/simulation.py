@@ -116,15 +116,17 @@ def share_of_a_step(
     """The step of the rank that the planner takes for the busiest, and its traffic in an eager one."""
     work = sum(costs.work(placement, plan._workload) for placement in plan._placements)
     busiest, team = int(torch.as_tensor(work).argmax()), ThreadRanks.team(plan.world_size)
-    own = team[busiest]
+    timed = team[busiest]
     layers = [
-        layer_on(ranks, workload, plan, device if ranks is own else "meta", **options) for ranks in team
+        layer_on(ranks, workload, plan, device if ranks is timed else "meta", **options) for ranks in team
     ]
     batches = [workload.batches(device, seed=ranks.rank, count=BATCHES) for ranks in team]
 
-    def send_ids(layer: Any, own_batches: list[JaggedBatch]) -> list[Tensor]:
+    def send_ids(layer: Any, local_batches: list[JaggedBatch]) -> list[Tensor]:
         tables, weights = layer._tables, layer._weights()
-        inputs = [tables.input_of(layer, weights, (batch,))._replace(device=device) for batch in own_batches]
+        inputs = [
+            tables.input_of(layer, weights, (batch,))._replace(device=device) for batch in local_batches
+        ]
         # The first round settles the capacities.
         return [tables.router.route(input).received.words for input in inputs * 2][BATCHES:]
 
@@ -134,11 +136,11 @@ def share_of_a_step(
     lookup = sharding.lookup_step(workload, layers[busiest], batches[busiest], gradient, prefetch=False)
 
     def step(index: int) -> None:
-        own.prepared, own.traffic = arriving[index % BATCHES], []
+        timed.prepared, timed.traffic = arriving[index % BATCHES], []
         lookup(index)
 
     step(0)
-    return step, own.traffic
+    return step, timed.traffic
 
 
 def _project(workload: Workload, kind: str, ranks: int, options: Options) -> Row:

@@ -211,9 +211,11 @@ def write_rows(workload: Workload, rows: int, device: torch.device, folder: Path
     size = -(-rows // NUM_BATCHES)
     for part, batch in enumerate(replace(workload, batch_size=size).batches(device)):
         columns = batch.values.cpu().split([size * bag for bag in workload.bags])
-        whole = {name: own.view(size, -1).numpy() for name, own in zip(layout.features, columns, strict=True)}
+        whole = {
+            name: column.view(size, -1).numpy() for name, column in zip(layout.features, columns, strict=True)
+        }
         for start in range(0, size, PIECE_ROWS):
-            ids = {name: own[start : start + PIECE_ROWS] for name, own in whole.items()}
+            ids = {name: column[start : start + PIECE_ROWS] for name, column in whole.items()}
             records = np.empty(min(PIECE_ROWS, size - start), layout.dtype)
             records["label"] = random.integers(2, size=len(records))
             records["dense"] = random.random((len(records), NUM_DENSE), np.float32)
@@ -268,7 +270,9 @@ def measure(workload: Workload, options: Options) -> Iterator[Result]:
         trainer.run(train, valid, TrainerSettings(options.epochs))
 
     alone = step_rate(step, ready, len(train))
-    rates = {"step alone": alone} | {f"epoch {own.epoch}": own.samples_per_second for own in progress.history}
+    rates = {"step alone": alone} | {
+        f"epoch {result.epoch}": result.samples_per_second for result in progress.history
+    }
     for title, rate in rates.items():
         figures = {"samples_per_s": rate, "step_us": workload.batch_size / rate * 1e6, "share": rate / alone}
         yield {"workload": name, "rows": len(train.split), "case": title}, figures

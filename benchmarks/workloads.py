@@ -75,7 +75,7 @@ class Workload:
 
     def capped(self, rows: int, batch_size: int | None = None) -> Self:
         batch_size = min(self.batch_size, batch_size or self.batch_size)
-        return replace(self, rows=tuple(min(own, rows) for own in self.rows), batch_size=batch_size)
+        return replace(self, rows=tuple(min(size, rows) for size in self.rows), batch_size=batch_size)
 
     def batches(self, device: torch.device, seed: int = 0, count: int = NUM_BATCHES) -> list[JaggedBatch]:
         generator = torch.Generator(device).manual_seed(seed)

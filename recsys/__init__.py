@@ -24,7 +24,8 @@ __all__ = [
     "fit",
     "load",
 ]
-_HOMES = ("errors", "tables", "jagged", "training.callbacks", "api.run", "api.fitting")  # The lightest first.
+# Where the names are defined, the lightest first.
+_MODULES = ("errors", "tables", "jagged", "training.callbacks", "api.run", "api.fitting")
 
 
 def __getattr__(name: str) -> Any:
@@ -33,8 +34,8 @@ def __getattr__(name: str) -> Any:
         return import_module(f"recsys.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'recsys' has no attribute {name!r}")
-    homes = (import_module(f"recsys.{home}") for home in _HOMES)
-    return next(getattr(home, name) for home in homes if hasattr(home, name))
+    modules = (import_module(f"recsys.{path}") for path in _MODULES)
+    return next(getattr(module, name) for module in modules if hasattr(module, name))
 
 
 def __dir__() -> list[str]:

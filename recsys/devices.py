@@ -71,8 +71,8 @@ def device_memory(device: torch.device, sharers: int = 1) -> int | None:
         with suppress(ImportError):
             import resource  # Windows has none.
 
-            own = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
-            limits += [limit for limit in own if limit != resource.RLIM_INFINITY]
+            soft_limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+            limits += [limit for limit in soft_limits if limit != resource.RLIM_INFINITY]
     return min(limits, default=None)
 
 

@@ -105,12 +105,12 @@ class JaggedBatch:
         flat_ids = [value for bags in features.values() for bag in bags for value in bag]
         flat_weights = None
         if weights is not None:
-            given = _by_feature(weights)
-            for name, bags in given.items():
+            weights_of = _by_feature(weights)
+            for name, bags in weights_of.items():
                 if [len(bag) for bag in bags] != lengths.get(name):
                     raise ValueError(f"the weights of feature {name!r} do not match its ids bag for bag")
             per_feature = (
-                chain.from_iterable(given[name]) if name in given else [1.0] * sum(row)
+                chain.from_iterable(weights_of[name]) if name in weights_of else [1.0] * sum(row)
                 for name, row in lengths.items()
             )
             flat_weights = torch.tensor(list(chain.from_iterable(per_feature)), dtype=torch.float32)

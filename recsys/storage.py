@@ -48,7 +48,7 @@ def temporary_folder(parent: Path | None = None, prefix: str = ".temporary-") ->
     `remove_abandoned_drafts` finds it. So if `parent` is within a draft, the folder goes beside that.
     """
     if parent is not None:
-        parent = next((own for own in parent.parents if _is_a_writers(own)), parent)
+        parent = next((folder for folder in parent.parents if _is_a_writers(folder)), parent)
     folder = TemporaryDirectory(dir=parent, prefix=prefix, ignore_cleanup_errors=True)
     try:
         yield Path(folder.name)
@@ -297,10 +297,10 @@ def conforming(kind: Any, value: Any) -> Any:
     if value is not None and get_origin(kind) is UnionType and is_dataclass(get_args(kind)[0]):
         kind = get_args(kind)[0]
     if get_origin(kind) is dict:
-        return {key: conforming(get_args(kind)[1], own) for key, own in conforming(dict, value).items()}
+        return {key: conforming(get_args(kind)[1], item) for key, item in conforming(dict, value).items()}
     if is_dataclass(kind) and isinstance(kind, type):
         types = {field.name: field.type for field in fields(kind)}
-        return kind(**{name: conforming(types.get(name, object), own) for name, own in value.items()})
+        return kind(**{name: conforming(types.get(name, object), item) for name, item in value.items()})
     if get_origin(kind) is list:
         return [conforming(get_args(kind)[0], item) for item in conforming(list, value)]
     if get_origin(kind) is tuple:
@@ -308,7 +308,7 @@ def conforming(kind: Any, value: Any) -> Any:
         return (
             tuple(map(conforming, kinds[:1] * len(items), items))
             if ... in kinds
-            else tuple(conforming(*own) for own in zip(kinds, items, strict=True))
+            else tuple(conforming(*pair) for pair in zip(kinds, items, strict=True))
         )
     if not isinstance(value, kind | int if float in (kind, *get_args(kind)) else kind):
         raise TypeError(f"expected {getattr(kind, '__name__', kind)}, found {value!r:.60}")
@@ -317,7 +317,7 @@ def conforming(kind: Any, value: Any) -> Any:
 
 def _content_digest(manifest: Manifest) -> str:
     return hashlib.sha256(
-        json.dumps({key: own for key, own in manifest.items() if key != "sha256"}).encode()
+        json.dumps({key: item for key, item in manifest.items() if key != "sha256"}).encode()
     ).hexdigest()
 
 

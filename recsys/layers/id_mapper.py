@@ -82,9 +82,8 @@ class IdMapper:
             layout, members, cache = tables.layout, tables.select(weights), tables.cache
             if indices := [index for index in tables.raw_tables if all(layout.shapes[index])]:
                 check_weights(layout, range(len(members)), tables.resident(members), raw.hash_map.device)
-                plans.append(
-                    (raw.spans(layout, tables.raw_tensors.of(members, indices, cache), cache), cache)
-                )
+                groups = tables.raw_tensors.of(members, indices, cache)
+                plans.append((raw.move_plans(layout, groups, cache), cache))
         return plans
 
     def prefetch(

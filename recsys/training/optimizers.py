@@ -98,8 +98,8 @@ class Optimizers:
 
     def step(self, *, skip: torch.Tensor) -> None:
         """Update, unless the 0-dim bool `skip` is set, then drop the gradients. No host sync."""
-        with SideStream(skip.device) as beside:
-            with beside.branch():
+        with SideStream(skip.device) as side_stream:
+            with side_stream.branch():
                 if isinstance(self.tower, RoundingAdamW):
                     self.tower.step(skip=skip)
                 else:

@@ -197,14 +197,14 @@ class TrainStep:
         # A rank with no rows would run no fused layer, and leave the others waiting.
         with hooked(self._large if averages and not early and rows >= 1 else (), average_) as averaged:
             loss = reduce(torch.add, [*losses, self._backward(*last, rows, loss_of)])
-        with SideStream(self.device) as beside:
+        with SideStream(self.device) as side_stream:
             if self.world.group is not None:
                 average_(loss)  # All ranks must hold back the same step.
             if averages:
                 # Beside the tables' update, on the stream that then updates the tower. Clipping cannot wait.
                 rest = [weight for weight in self.tower.parameters() if weight not in averaged]
                 gradients = [weight.grad for weight in rest]
-                with beside.branch(gradients) if self.max_grad_norm is None else nullcontext():
+                with side_stream.branch(gradients) if self.max_grad_norm is None else nullcontext():
                     average_gradients(rest)
             # Fewer kernels than `isfinite`. NaN fails the comparison, and neither is negative.
             self.diverged |= ~(loss < math.inf)
@@ -229,9 +229,9 @@ class TrainStep:
         # The kernels round to bf16 as they store, which spares autocast a pass in each direction.
         tables.output_dtype = torch.bfloat16 if self.bfloat16 else exact
         try:
-            with SideStream(self.device) as beside:
+            with SideStream(self.device) as side_stream:
                 if overlaps:
-                    with beside.branch(), self._autocast():
+                    with side_stream.branch(), self._autocast():
                         tower.ready_bottom = tower.get_submodule("bottom")(batch.dense)
                 pooled = tables(self._bags(batch))
             for vectors in pooled.unpooled.values() if self._has_lists else ():

@@ -35,15 +35,15 @@ def run(name: str, first: Tensor, *arguments: Any, **options: Any) -> Tensors:
 
 
 def _weight_gradient(
-    side_stream: tuple[SideStream, SideStream], hooks: Hooks, gradient: Tensor, input: Tensor, weight: Tensor
+    streams: tuple[SideStream, SideStream], hooks: Hooks, gradient: Tensor, input: Tensor, weight: Tensor
 ) -> Tensor:
-    with side_stream[0].branch(gradient):
+    with streams[0].branch(gradient):
         wider: dict[str, Any] = {} if weight.dtype == input.dtype else {"out_dtype": weight.dtype}
         product = torch.mm(gradient.T, input, **wider)
         if product.shape != weight.shape:
             product = torch.empty_like(weight).copy_(product[: weight.shape[0], : weight.shape[1]])
         if (hook := hooks.get(weight.data_ptr())) is not None:
-            with side_stream[1].branch():
+            with streams[1].branch():
                 hook(product)
         return product
 
@@ -87,12 +87,12 @@ def layers_backward(
     of_crossed: Tensors = []
     of_weights, later, scale = [], None, 1 / (1 - dropout)
     with SideStream(left.device) as products, SideStream(left.device, urgent=True) as hooked:
-        side_stream = (products, hooked)
+        streams = (products, hooked)
         for at in reversed(range(crossing * each, len(copies))):
             gradient = torch.empty_like(results[at])
             multiply(linear_backward_kernel, left, later, (gradient, results[at]), *parts.pop(), scale)
             input = results[at - 1] if at > crossing * each else crossed[-1]
-            of_weights.append(_weight_gradient(side_stream, hooks, gradient, input, weights[at]))
+            of_weights.append(_weight_gradient(streams, hooks, gradient, input, weights[at]))
             left, later = gradient, copies[at]
         for layer in reversed(range(crossing)):
             at, gradients = layer * each, (torch.empty_like(first), torch.empty_like(first))
@@ -101,9 +101,9 @@ def layers_backward(
             of_crossed.insert(0, gradients[0])
             left, later = gradients[1], copies[at]
             if each == 2:
-                of_weights.append(_weight_gradient(side_stream, hooks, left, results[at], weights[at + 1]))
+                of_weights.append(_weight_gradient(streams, hooks, left, results[at], weights[at + 1]))
                 left = left @ copies[at + 1]
-            of_weights.append(_weight_gradient(side_stream, hooks, left, crossed[layer], weights[at]))
+            of_weights.append(_weight_gradient(streams, hooks, left, crossed[layer], weights[at]))
         of_biases = sums.sum(0)
         if to_input and crossing:
             of_input, projections = torch.empty_like(first), tuple(results[each - 1 : crossing * each : each])

@@ -39,11 +39,11 @@ def _reaches_registered_memory(device: torch.device) -> bool:
     if not is_on_kernels(device):
         return True
     index = torch.cuda.current_device() if device.index is None else device.index
-    driver, handle, overflow = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int()
+    driver, handle, answer = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int()
     # If either call fails, the answer stays 0.
     if driver.cuInit(0) == 0 and driver.cuDeviceGet(ctypes.byref(handle), index) == 0:
-        driver.cuDeviceGetAttribute(ctypes.byref(overflow), _CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM, handle)
-    return bool(overflow.value)
+        driver.cuDeviceGetAttribute(ctypes.byref(answer), _CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM, handle)
+    return bool(answer.value)
 
 
 @torch.inference_mode(False)

@@ -170,7 +170,7 @@ class RawIds:
 
         return restore
 
-    def spans(self, layout: Layout, groups: Sequence[TensorGroup], cache: Cache | None) -> MovePlans:
+    def move_plans(self, layout: Layout, groups: Sequence[TensorGroup], cache: Cache | None) -> MovePlans:
         """`groups` are of the raw-id tables, or their shards, in `layout`."""
         plans = self._plans.get(layout) or self._plans.setdefault(layout, MovePlans())
         if plans.groups is not groups:
