@@ -1,5 +1,6 @@
 """All that we use of torch's private interfaces. tests/test_torch_private.py says when one has moved."""
 
+import inspect
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -52,6 +53,14 @@ def called_by_checkpoint_loader() -> bool:
 @never_compiled
 def outside_the_graph(function: Any, *arguments: Any) -> Any:
     return function(*arguments)
+
+
+def without_dynamo(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A method of torch's optimizers, less the wrappers that would import Dynamo only to keep it out.
+
+    That import takes about as long as torch's, and nothing can be compiling before it.
+    """
+    return method if "torch._dynamo" in sys.modules else inspect.unwrap(method)
 
 
 def constant_when_compiled(function: Any) -> Any:

@@ -1,5 +1,7 @@
 """What the commands share: running under Hydra, one line for a user's mistake, and hints of what is next."""
 
+import atexit
+import gc
 import re
 import shlex
 import sys
@@ -7,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import is_dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -47,11 +50,26 @@ def launch(name: str, schema: type, command: Callable[[Values], None]) -> None:
         with _exit_on(UserError, OSError), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _write(f"warning: {message}")
             values: Any = OmegaConf.to_container(composed)
+            _import_torch()
             command(values)
 
     # Hydra would otherwise print its own errors, over several lines.
     with _exit_on(HydraException, OSError), env_override({"HYDRA_FULL_ERROR": "1"}):
         job()
+
+
+def _import_torch() -> None:
+    """Unless a program that has it already calls the command: then the process is not ours to set up."""
+    if "torch" in sys.modules:
+        return
+    # Modules live until the end, so the collector need not search them: now, later or at exit.
+    gc.disable()
+    try:
+        import_module("recsys.api.run")
+    finally:
+        gc.freeze()
+        gc.enable()
+    atexit.register(gc.freeze)
 
 
 def _print_help(name: str, values: Values) -> None:

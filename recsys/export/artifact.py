@@ -96,10 +96,11 @@ def export_model(
         quantized, packed = ClickModel(tables, model.tower, model.tasks), tables.state_dict(prefix="tables.")
         program = save_program(quantized, description.num_dense, draft / PROGRAM_FILE)
 
-        def save_after_the_weights(encoder_folder: Path) -> None:
-            encoder.save(encoder_folder)
+        def save_after_the_weights(encoder_folder: Path) -> dict[str, str]:
+            digests = encoder.save(encoder_folder)
             if settings.onnx:
                 save_onnx(program, list(packed), draft / WEIGHTS_FILE)
+            return digests
 
         signature = describe_program(quantized, description.num_dense, list(packed))
         more = {"torch_version": torch.__version__, "bits": tables.bits, "program": signature}

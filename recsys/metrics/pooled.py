@@ -1,4 +1,4 @@
-"""Scores over all rows, as torchmetrics classes: `update(logits, labels, weights=None)`, `compute()`.
+"""Scores over all rows, as mixins for a class that holds their state: torchmetrics' `Metric`, or `States`.
 
 torchmetrics has no log loss, calibration or normalised entropy, and weighs no rows. Its AUROC and average
 precision pass logits through a sigmoid, which ties large ones, but only in batches where some lie outside
@@ -11,9 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, pad
-from torchmetrics import Metric
-from torchmetrics.utilities.compute import auc
-from torchmetrics.utilities.data import dim_zero_cat
 
 from recsys.metrics.scores import Scores
 
@@ -35,14 +32,23 @@ class Curves(NamedTuple):
     observed: list[float]
 
 
-class _Totals(Metric):
+class _Mixin:
+    full_state_update: bool | None = False
+    # The class that holds the state provides these.
+    add_state: Any
+    distributed_available_fn: Any
+    process_group: Any
+    sync_context: Any
+    sync_on_compute: bool
+
+
+class Totals(_Mixin):
     """Sums the rows, then by weight the rows, the clicks, the predicted clicks and the loss, then bad labels.
 
     Args:
         soft: Take labels from 0 to 1. A row is then that much of a positive, and the rest of a negative.
     """
 
-    full_state_update = False
     totals: Tensor
 
     def __init__(self, *, soft: bool = False, **options: Any) -> None:
@@ -65,6 +71,10 @@ class _Totals(Metric):
             raise ValueError(f"labels must be {'from 0 to' if self.soft else '0 or'} 1, and {bad:,} are not")
         return self.totals[1:5]
 
+    def _normalized_entropy(self) -> Tensor:
+        rows, clicks, _, loss = self._sums()
+        return -loss / (clicks * (clicks / rows).log() + (rows - clicks) * (-clicks / rows).log1p())
+
 
 def _checked(outputs: Tensor, labels: Tensor, weights: Tensor | None) -> list[Tensor]:
     parts = [outputs.detach(), labels, torch.ones_like(labels) if weights is None else weights]
@@ -74,10 +84,9 @@ def _checked(outputs: Tensor, labels: Tensor, weights: Tensor | None) -> list[Te
     return [part.double() for part in parts]
 
 
-class RMSE(Metric):
-    """The root of the mean squared error: `update(predictions, labels, weights=None)`."""
+class SquaredErrors(_Mixin):
+    """Sums the rows, their weights and their weighted squared errors."""
 
-    full_state_update = False
     totals: Tensor
 
     def __init__(self, **options: Any) -> None:
@@ -89,45 +98,12 @@ class RMSE(Metric):
         terms = [torch.ones_like(labels), weights, weights * (predictions - labels).square()]
         self.totals = self.totals + torch.stack(terms).sum(1)
 
-    def compute(self) -> Tensor:
-        return (self.totals[2] / self.totals[1]).sqrt()
 
-    def scores(self, name: str) -> Scores:
-        """With the error as the field `name`."""
-        with self.sync_context(should_sync=self.sync_on_compute):
-            rows, weight, squares = self.totals.tolist()
-        error: Any = {name: math.sqrt(squares / weight)} if weight else {}
-        return Scores(None, None, int(rows), **error)
-
-
-class LogLoss(_Totals):
-    """The mean binary cross-entropy, in nats."""
-
-    def compute(self) -> Tensor:
-        rows, _, _, loss = self._sums()
-        return loss / rows
-
-
-class Calibration(_Totals):
-    """Predicted clicks over actual clicks."""
-
-    def compute(self) -> Tensor:
-        _, clicks, predicted, _ = self._sums()
-        return predicted / clicks
-
-
-class NormalizedEntropy(_Totals):
-    """The log loss over that of always predicting the rows' own click rate."""
-
-    def compute(self) -> Tensor:
-        rows, clicks, _, loss = self._sums()
-        return -loss / (clicks * (clicks / rows).log() + (rows - clicks) * (-clicks / rows).log1p())
-
-
-class _Ranking(_Totals):
+class Ranking(Totals):
     """Also keeps logits, each with its numbers of negative and positive rows."""
 
-    full_state_update = True  # Otherwise `forward` would add rows without `update` ever seeing them all.
+    # Otherwise `forward` would add rows without `update` ever seeing them all.
+    full_state_update: bool | None = True
     logits: list[Tensor]
     negatives: list[Tensor]
     positives: list[Tensor]
@@ -157,14 +133,14 @@ class _Ranking(_Totals):
             torch.distributed.all_reduce(rows, group=options.get("process_group") or self.process_group)
             if rows > EXACT_ROWS and self.logits:
                 self._bin()
-        super().sync(*arguments, **options)
+        super().sync(*arguments, **options)  # type: ignore[misc]
 
     def _bin(self) -> None:
         self.logits, self.negatives, self.positives = ([part.float()] for part in self._groups(binned=True))
 
     def _groups(self, *, binned: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         """The distinct logits, the highest first, with their negatives and positives."""
-        logits, negatives, positives = map(dim_zero_cat, (self.logits, self.negatives, self.positives))
+        logits, negatives, positives = map(_joined, (self.logits, self.negatives, self.positives))
         if binned or self.totals[0] > EXACT_ROWS:
             width = 2 * _HISTOGRAM_REACH / HISTOGRAM_BINS
             bins = (logits.double().nan_to_num().asinh() / width).floor()
@@ -174,25 +150,13 @@ class _Ranking(_Totals):
         weighs = negatives + positives > 0
         return -distinct[weighs], negatives[weighs], positives[weighs]
 
+    def _auc(self) -> Tensor:
+        return _area(*self._groups()[1:]).masked_fill(self._sums()[2].isnan(), math.nan)
 
-class AUC(_Ranking):
-    """The area under the ROC curve. A tie counts half. NaN with one class, or a logit that is NaN."""
-
-    def compute(self) -> Tensor:
-        return auc(*_roc(*self._groups()[1:])).masked_fill(self._sums()[2].isnan(), math.nan)
-
-
-class PRAUC(_Ranking):
-    """Average precision."""
-
-    def compute(self) -> Tensor:
+    def _pr_auc(self) -> Tensor:
         return _average_precision(*self._groups()[1:]).masked_fill(self._sums()[2].isnan(), math.nan)
 
-
-class ClickMetrics(_Ranking):
-    """All of the above at once, as `Scores`."""
-
-    def compute(self) -> Scores:
+    def _scores(self) -> Scores:
         weight, clicks, predicted, loss = self._sums().tolist()
         rows = int(self.totals[0])
         if not weight:
@@ -203,10 +167,10 @@ class ClickMetrics(_Ranking):
             return Scores(None, logloss, rows, f"every label is {'positive' if clicks else 'negative'}")
         _, negatives, positives = self._groups()
         return Scores(
-            auc(*_roc(negatives, positives)).item(),
+            _area(negatives, positives).item(),
             logloss,
             rows,
-            normalized_entropy=NormalizedEntropy.compute(self).item(),  # type: ignore[arg-type]
+            normalized_entropy=self._normalized_entropy().item(),
             calibration=predicted / clicks,
             pr_auc=_average_precision(negatives, positives).item(),
         )
@@ -228,6 +192,20 @@ class ClickMetrics(_Ranking):
         sizes, predicted, observed = map(groups.bincount, (rows, rows * logits.sigmoid(), positives))
         means = ((sums / sizes)[sizes > 0].tolist() for sums in (predicted, observed))
         return Curves(false_rates[kept].tolist(), true_rates[kept].tolist(), *means)
+
+
+def _joined(parts: list[Tensor] | Tensor) -> Tensor:
+    """torchmetrics joins a list as the ranks exchange it."""
+    if isinstance(parts, Tensor):
+        return parts
+    if not parts:
+        raise ValueError("there are no rows to score; call update first")
+    return torch.cat(parts)
+
+
+def _area(negatives: Tensor, positives: Tensor) -> Tensor:
+    false_rates, true_rates = _roc(negatives, positives)
+    return torch.trapezoid(true_rates, false_rates)
 
 
 def _roc(negatives: Tensor, positives: Tensor) -> tuple[Tensor, Tensor]:

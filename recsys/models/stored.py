@@ -40,7 +40,7 @@ def write_model(
     kind: Format,
     weights: Mapping[str, Tensor | StreamedWeight],
     description: ModelDescription,
-    save_encoder: Callable[[Path], object],
+    save_encoder: Callable[[Path], Mapping[str, str] | None],
     data_source: str,
     **more: Any,
 ) -> None:
@@ -51,8 +51,9 @@ def write_model(
         for name, weight in weights.items()
     }
     _write_streamed(streamed, draft / WEIGHTS_FILE, {"data_source": data_source})
-    save_encoder(draft / ENCODER_FOLDER)
-    kind.write(draft, {"data_source": data_source, "model": description.as_stored(), **more})
+    digests = save_encoder(draft / ENCODER_FOLDER) or {}  # Those that it took need not be taken again.
+    known = {f"{ENCODER_FOLDER}/{name}": digest for name, digest in digests.items()}
+    kind.write(draft, {"data_source": data_source, "model": description.as_stored(), **more}, known)
 
 
 @plain_modes()

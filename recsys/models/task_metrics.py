@@ -5,9 +5,11 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from recsys.config.dataset import NO_GROUP
-from recsys.metrics import RMSE, ClickMetrics, GroupRanking
+from recsys.devices import HOST
+from recsys.metrics import GroupRanking
 from recsys.metrics.pooled import Curves
 from recsys.metrics.scores import Scores, TaskScores
+from recsys.metrics.states import ClickStates, RegressionStates
 from recsys.models.tasks import Task, Tasks
 
 
@@ -28,7 +30,9 @@ class TaskMetrics:
     def __init__(self, task: Task, options: dict[str, Any]) -> None:
         self.task, self._options = task, options
         self.pooled: Any = (
-            RMSE(**options) if task.is_regression else ClickMetrics(soft=task.kind == "soft", **options)
+            RegressionStates(**options)
+            if task.is_regression
+            else ClickStates(soft=task.kind == "soft", **options)
         )
         self._grouped: GroupRanking | None = None
 
@@ -43,9 +47,9 @@ class TaskMetrics:
             self._grouped.update(estimates, targets, groups, counted)
 
     def compute(self) -> TaskScores:
-        self.pooled.cpu()  # The ranks exchange them over gloo.
+        self.pooled.to(HOST)  # The ranks exchange them over gloo.
         error = "rmsle" if self.task.kind == "log_regression" else "rmse"
-        scores = self.pooled.scores(error) if self.task.is_regression else self.pooled.compute()
+        scores = self.pooled.scores(error) if self.task.is_regression else self.pooled.scores()
         values = {name: value for name, value in vars(scores).items() if name != "tasks"}
         return TaskScores(**values | (self._grouped.compute()._asdict() if self._grouped else {}))
 
@@ -76,7 +80,7 @@ class ModelMetrics:
     def curves(self) -> dict[str, Curves]:
         """By label, for the tasks that have classes."""
         return {
-            label: metrics.pooled.cpu().curves()
+            label: metrics.pooled.to(HOST).curves()
             for label, metrics in self._by_label.items()
             if not metrics.task.is_regression
         }

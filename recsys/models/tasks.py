@@ -157,8 +157,8 @@ class Tasks:
         return torch.stack([task.predict(outputs[:, at]) for at, task in enumerate(self.members)], dim=1)
 
     def metrics(self, *, down_sampled: bool = False, **options: Any) -> "ModelMetrics":
-        """`down_sampled` says that the rows come from the training log. `options` are torchmetrics'."""
-        from recsys.models.task_metrics import ModelMetrics  # torchmetrics is slow to import.
+        """`down_sampled` says that the rows come from the training log. `options` are those of `States`."""
+        from recsys.models.task_metrics import ModelMetrics  # It imports this module.
 
         return ModelMetrics(self, down_sampled, options)
 

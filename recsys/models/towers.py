@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -81,8 +82,9 @@ class DLRM(Tower):
     ) -> None:
         super().__init__(num_dense, num_sparse, embedding_dim, bottom_mlp)
         vectors = num_sparse + 1
-        rows, columns = torch.tril_indices(vectors, vectors, offset=-1)
-        self.register_buffer("pairs", rows * vectors + columns, persistent=False)
+        # In NumPy, because on the meta device torch would import Dynamo for it.
+        rows, columns = np.tril_indices(vectors, -1)
+        self.register_buffer("pairs", torch.tensor(rows * vectors + columns), persistent=False)
         self.concat_vectors = concat_vectors
         widths = [embedding_dim * (vectors if concat_vectors else 1) + len(rows), *top_mlp]
         self.top = mlp(widths, dropout=dropout)

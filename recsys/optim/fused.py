@@ -25,7 +25,13 @@ from recsys.ops.id_map.host_memory import host_zeros
 from recsys.ops.id_map.raw_ids import with_rows
 from recsys.ops.id_map.rows import TensorGroup
 from recsys.ops.layout import Layout
-from recsys.torch_private import add_each_, as_plain_tensors, outside_the_graph, step_is_observed
+from recsys.torch_private import (
+    add_each_,
+    as_plain_tensors,
+    outside_the_graph,
+    step_is_observed,
+    without_dynamo,
+)
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -51,7 +57,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return wrapper
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)
+        without_dynamo(torch.optim.Optimizer.add_param_group)(self, param_group)
         group = self.param_groups.pop()
         kept = [index for index, parameter in enumerate(group["params"]) if not is_stand_in(parameter)]
         for key in {"params", "param_names"} & group.keys():

@@ -264,10 +264,10 @@ class FeatureEncoder:
             digest.update(array.ravel().data)
         return digest.hexdigest()
 
-    def save(self, directory: str | os.PathLike[str]) -> None:
-        """Write `encoder.json` and `encoder.safetensors` into `directory`."""
+    def save(self, directory: str | os.PathLike[str]) -> dict[str, str]:
+        """Write `encoder.json` and `encoder.safetensors` into `directory`. Returns the SHA-256s it took."""
         counts = {f"{name}.counts": counts for name, counts in self._row_counts.items()}
-        stored.write(Path(directory), self._description(), self._fitted_arrays() | counts)
+        return stored.write(Path(directory), self._description(), self._fitted_arrays() | counts)
 
     @classmethod
     def load(cls, directory: str | os.PathLike[str]) -> Self:

@@ -82,13 +82,15 @@ def _arrays_to_version_2(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]
 _FORMAT = Format("feature encoder", "encoder.json", upgrades=(_to_version_2,))
 
 
-def write(folder: Path, description: Manifest, arrays: dict[str, np.ndarray]) -> None:
+def write(folder: Path, description: Manifest, arrays: dict[str, np.ndarray]) -> dict[str, str]:
+    """Returns the SHA-256 of the large file, by its name."""
     content = safetensors.numpy.save(arrays)
     sealed = _FORMAT.sealed({"arrays_sha256": hashlib.sha256(content).hexdigest(), **description})
     # File by file, as the folder may be the user's own. The checksum ties the two together.
     with atomic_path(folder / _ARRAYS_FILE) as draft:
         draft.write_bytes(content)
     write_text(folder / _FORMAT.manifest, json.dumps(sealed))
+    return {_ARRAYS_FILE: sealed["arrays_sha256"]}
 
 
 @contextmanager

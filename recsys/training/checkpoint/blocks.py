@@ -100,7 +100,8 @@ def read_by_rows(name: str, folder: Path, index: Index) -> Iterator[Tensor]:
     """A whole stored tensor, on the CPU, in consecutive runs of rows of bounded size."""
     outline = torch.empty(index[name]["shape"], dtype=stored_dtype(index, name), device="meta")
     for piece in _cut(Block.whole(outline)):
-        values = torch.empty_like(piece.values, device="cpu")
+        # Of a meta tensor, `empty_like` would import SymPy.
+        values = torch.empty(piece.values.shape, dtype=outline.dtype, device="cpu")
         load_blocks({name: piece._replace(values=values)}, folder, index)
         yield values
 
