@@ -2,12 +2,10 @@
 
 import argparse
 import json
-import multiprocessing
 import os
 import platform
 import sys
-from collections.abc import Callable, Iterable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -40,11 +38,6 @@ class Parser(argparse.ArgumentParser):
 def passes(device: torch.device) -> tuple[bool, ...]:
     """Whether each pass is profiled. Wall times come first, because a profiler slows every later launch."""
     return (False, True) if device.type == "cuda" else (False,)
-
-
-def in_new_process(work: Callable[..., Row], *arguments: object) -> Row:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(work, *arguments).result()
 
 
 def _cells(row: Row) -> dict[str, str]:

@@ -1,6 +1,7 @@
 import json
 from argparse import Namespace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -12,11 +13,11 @@ import recsys
 from benchmarks import (
     chart,
     daily,
-    data,
     dense,
     embedding,
     id_map,
     inference,
+    job,
     runner,
     sharding,
     simulation,
@@ -24,6 +25,7 @@ from benchmarks import (
     training,
 )
 from benchmarks.workloads import DROP_IN, MAIN, Workload
+from tests.inference.shop import run_command
 
 CPU = torch.device("cpu")
 TINY = {name: workload.capped(50, 4) for name, workload in (MAIN | DROP_IN).items()}
@@ -146,10 +148,19 @@ def test_the_trainer_is_timed_on_the_tower_of_the_step_benchmark(name, tmp_path)
     assert [(row["case"], row["rows"]) for row in rows] == [("step alone", 32), ("epoch 1", 32)]
 
 
-@pytest.mark.parametrize(("flags", "groups"), [([], data.GROUPS), (["--histories"], data.HISTORY_GROUPS)])
-def test_every_kind_of_cache_is_built(run, monkeypatch, flags, groups):
-    monkeypatch.setattr(runner, "in_new_process", lambda work, *arguments: work(*arguments))
-    assert {row["case"] for row in run(data, "--rows=500", *flags)} == set().union(*groups)
+def test_the_whole_job_runs_beside_duckdb(run, tmp_path, monkeypatch):
+    def in_this_process(arguments, folder, time_process=job.time_process):
+        if arguments[0] == "-c":
+            return time_process(arguments, folder)
+        outcome = run_command(Path(arguments[0]).stem, folder, *arguments[1:])
+        assert outcome.status == 0, outcome.err
+        return {"wall_s": 1.0}
+
+    monkeypatch.setattr(job, "time_process", in_this_process)
+    rows = {row["case"]: row for row in run(job, "--rows=2000", "--device=cpu", f"--scratch={tmp_path}")}
+    assert [*rows] == [*job.cases("cpu")]
+    assert rows["duckdb"]["times_duckdb"] == 1
+    assert min(rows[name]["cache_gb"] for name in ("duckdb", "ingest")) > 0
 
 
 def test_each_way_of_retraining_is_scored_on_the_next_day(run, tmp_path, monkeypatch):

@@ -24,6 +24,7 @@ from recsys.data.entries import stage
 from recsys.data.errors import DataError, warn
 from recsys.data.parse.fingerprints import with_fingerprints
 from recsys.data.parse.rows import parse_rows, without_timelines, without_unused_label
+from recsys.data.prefetch import map_ahead
 from recsys.data.readers.reading import Convert, read_files, read_tables
 from recsys.data.readers.row_file import Findings
 from recsys.data.schema import Schema
@@ -78,7 +79,9 @@ def read_batches(
             event_log = encoder.event_log
             if labels and schema.lagged:
                 pieces, event_log = _with_their_events(iter(pieces), encoder, held)
-            for index, (encoded, labelled) in enumerate(_encoded(pieces, encoder, event_log, max_rows)):
+            for index, (encoded, labelled) in enumerate(
+                _encoded(pieces, encoder, event_log, max_rows, is_path(rows))
+            ):
                 missing.add(encoded.records["dense"])
                 if index == 0 or len(encoded) >= _FEWEST_LATER_ROWS:
                     _warn_of_unknown_ids(rows, encoder, encoded, warned)
@@ -92,11 +95,15 @@ def read_batches(
 
 
 def _encoded(
-    pieces: Iterable[pa.Table], encoder: FeatureEncoder, event_log: EventLog, least_rows: int = 1
+    pieces: Iterable[pa.Table], encoder: FeatureEncoder, event_log: EventLog, least_rows: int, is_file: bool
 ) -> Iterator[tuple[EncodedRows, bool]]:
-    """From parsed rows, and with whether they have labels."""
-    for joined in join_in_pieces(pieces, encoder.schema, encoder.side_rows, least_rows):
-        yield encoder.encode_parsed(joined, event_log), encoder.schema.label in joined.column_names
+    """From parsed rows, and with whether they have labels. A frame may be too small to repay threads."""
+
+    def encode(joined: pa.Table) -> tuple[EncodedRows, bool]:
+        return encoder.encode_parsed(joined, event_log), encoder.schema.label in joined.column_names
+
+    pieces = join_in_pieces(pieces, encoder.schema, encoder.side_rows, least_rows)
+    return map_ahead(encode, pieces) if is_file else map(encode, pieces)
 
 
 def _with_their_events(

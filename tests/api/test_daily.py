@@ -13,7 +13,7 @@ import torch
 import recsys
 from recsys.config.dataset import DatasetSettings
 from recsys.data import FeatureEncoder, Loader, prepare
-from recsys.data.encode.growth import _are_due
+from recsys.data.encode.growth import _due_places
 from recsys.training.checkpoint.blocks import read_by_rows
 from recsys.training.checkpoint.stored import Checkpoint
 from recsys.training.step import TrainStep
@@ -42,7 +42,7 @@ def fit(fit):
     def unwarned(*arguments, **settings):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("recsys.data.cache.preparation.misleading_columns", lambda *_: [])
-            patch.setattr("recsys.data.cache.preparation.check_giveaways", lambda *_, is_new: [])
+            patch.setattr("recsys.data.cache.preparation.check_leakage", lambda *_, may_refuse: [])
             return fit(*arguments, **settings)
 
     return partial(unwarned, dataset=GROW, trainer={"epochs": 1, "batch_size": 16})
@@ -144,8 +144,8 @@ def test_an_occurrence_is_found_however_the_rows_are_cut():
     ids, waits = np.array([1, 2, 1, 0, 3, 1, 2, 2, 3]), np.array([-1, 2, 0, -1])
     for cut in range(len(ids)):
         left = waits.copy()
-        due = np.concatenate([_are_due(part, left) for part in np.split(ids, [cut])])
-        assert np.flatnonzero(due).tolist() == [1, 5]
+        due = [*_due_places(ids[:cut], left), *(cut + _due_places(ids[cut:], left))]
+        assert sorted(due) == [1, 5]
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ from recsys.display import progress_bar
 Rows = TypeVar("Rows", bound=Sized)
 
 
-class Staged(NamedTuple):
+class ParsedRows(NamedTuple):
     roles: Roles
     side_rows: dict[str, SideRows]
     parts: dict[str, pa.Table]  # "train", and the held-out splits that have files of their own
@@ -49,14 +49,14 @@ def read_parts(
     kinds: Mapping[str, str],
     stored_encoder: FeatureEncoder | None,
     folder: Path,
-) -> Staged:
+) -> ParsedRows:
     """The columns' roles come from their first rows or, if later ones contradict those, from a search."""
 
     schema = stored_encoder.schema if stored_encoder else None if config.is_custom else CRITEO
     if config.split == "time" and schema is not None and schema.time is None:
         raise DataError("dataset.split=time needs a model that was trained with dataset.time")
 
-    def read(*, first_rows: bool) -> Staged:
+    def read(*, first_rows: bool) -> ParsedRows:
         paths = source.files.get("train", [])
         roles = find_roles(paths, source.side_files, config, kinds, schema, first_rows=first_rows)
         return _read(source, config, roles, stored_encoder, folder / f"first-rows-{first_rows}")
@@ -69,7 +69,7 @@ def read_parts(
 
 def _read(
     source: Source, config: DatasetSettings, roles: Roles, stored_encoder: FeatureEncoder | None, prefix: Path
-) -> Staged:
+) -> ParsedRows:
     schema, findings = roles.schema, Findings()
     if stored_encoder is None:
         group_columns(schema, config)  # A mistyped name is refused before the long read.
@@ -124,7 +124,7 @@ def _read(
         warnings.append(
             f"the model has no feature for {listed(unread)}; train anew, or name it in dataset.ignore"
         )
-    return Staged(roles, side_rows, parts, warnings)
+    return ParsedRows(roles, side_rows, parts, warnings)
 
 
 def with_progress(chunks: Iterable[Rows], title: str, rows: int | None = None) -> Iterator[Rows]:

@@ -63,7 +63,7 @@ class SeenRows:
 
     @cached_property
     def chance(self) -> float:
-        """That a new row equals a training row, by Good and Turing: the share of those with a twin."""
+        """That a new row equals a training row, by Good and Turing: the share of those that recur."""
         trained = self.counts[:, 1]
         return 0.0 if self.has_copies else float(trained[trained > 1].sum() / max(trained.sum(), 1))
 
@@ -94,11 +94,12 @@ def _merged(
     parts: list[tuple[np.ndarray, np.ndarray, np.ndarray]], combine: np.ufunc
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     keys, counts, labels = map(np.concatenate, zip(*parts, strict=True))
-    order = np.concatenate([np.flatnonzero(counts[:, 1]), np.flatnonzero(counts[:, 1] == 0)])
-    order = order[keys[order].argsort(kind="stable")]
-    keys = keys[order]
+    order = keys.argsort()
+    keys, counts = keys[order], counts.take(order, axis=0)
     starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1])[: len(keys)])
-    return keys[starts], combine.reduceat(counts[order], starts).astype(np.uint32), labels[order[starts]]
+    # A key's label is that of its first training row, or else of its first row.
+    firsts = np.minimum.reduceat(order + len(keys) * (counts[:, 1] == 0), starts) % max(len(keys), 1)
+    return keys[starts], combine.reduceat(counts, starts).astype(np.uint32), labels[firsts]
 
 
 class Overlap:

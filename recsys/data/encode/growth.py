@@ -36,29 +36,30 @@ class ColdStarts:
         }
         # By row: the occurrences that are still to pass before that one. Negative if there is none to come.
         self._waits = {
-            name: np.pad(growth.cold, (1, 0), constant_values=-1) for name, growth in encoder.growths.items()
+            name: np.append(-1, growth.cold).astype(np.int64) for name, growth in encoder.growths.items()
         }
 
     def apply(self, rows: EncodedRows) -> EncodedRows:
-        """Give it all training rows, in order."""
-        rows = replace(rows, records=rows.records.copy())
+        """Give it all training rows, in order. It changes their records in place."""
         bags = dict(rows.bags)
         for feature, table, ids in self._encoder.looked_up(rows):
             if table.name in self._waits and feature.column in self._columns:
-                left = np.where(_are_due(ids, self._waits[table.name]), 0, ids)
+                due = _due_places(ids, self._waits[table.name])
                 if feature.name in bags:
-                    bags[feature.name] = make_bags(bag_lengths(bags[feature.name]), left)
+                    (ids := ids.copy())[due] = 0
+                    bags[feature.name] = make_bags(bag_lengths(bags[feature.name]), ids)
                 else:
-                    ids[:] = left
+                    ids[due] = 0
         return replace(rows, bags=bags)
 
 
-def _are_due(ids: np.ndarray, waits: np.ndarray) -> np.ndarray:
-    """Which of `ids` end their row's wait. The others count it down."""
-    places = np.flatnonzero(waits[ids] >= 0)
+def _due_places(ids: np.ndarray, waits: np.ndarray) -> np.ndarray:
+    """Those of `ids` that end their row's wait. All count it down."""
+    ids = ids.astype(np.intp)
+    before = waits.take(ids)
+    np.subtract.at(waits, ids, 1)
+    # Few waits end in one piece, so only their ids are sorted.
+    places = np.flatnonzero((before >= 0) & (waits.take(ids) < 0))
     places = places[ids[places].argsort(kind="stable")]
-    rows, starts, counts = np.unique(ids[places], return_index=True, return_counts=True)
-    due = np.zeros(len(ids), bool)
-    due[places[(starts + waits[rows])[waits[rows] < counts]]] = True
-    waits[rows] -= counts
-    return due
+    starts = np.flatnonzero(np.diff(ids[places], prepend=-1))
+    return places[starts + before[places[starts]]]

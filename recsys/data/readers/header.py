@@ -57,18 +57,18 @@ def find_names(
         raise DataError(f"{path} is in libsvm or libffm format; save it as a table with a column per field")
     keys = {schema.key(name) for name in schema.columns}
 
-    def merit(line: HeadLine) -> tuple[int, bool, int]:
+    def header_score(line: HeadLine) -> tuple[int, bool, int]:
         named = len(keys & {schema.key(field) for field in line.fields if len(field) < 1000})
         # Names may hold spaces, and a title may be the label's name.
         return named, line.separator != " " and line.filled > 1, line.filled
 
     # A title that is split at its spaces must not outdo the header.
     plausible = [mark for mark in marks if mark != " " or separator or _splits_evenly(readings[mark])]
-    header = max((line for mark in plausible for line in readings[mark]), key=merit)
+    header = max((line for mark in plausible for line in readings[mark]), key=header_score)
     # Where a header is optional, a few matches do not make one: "c1" is also a hex id.
     # And Spark's `_c1`, which it calls the second column, is not Criteo's C1.
     needed = len(schema.inputs) / (1 if header.is_numbered else 2) if schema.headerless_columns else 1
-    if merit(header)[0] >= max(needed, 1):
+    if header_score(header)[0] >= max(needed, 1):
         _check_header(path, header, readings[header.separator], keys)
         return header, True
     if schema.headerless_columns:

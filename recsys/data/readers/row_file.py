@@ -104,10 +104,10 @@ class RowFile(ABC, Generic[Piece]):
     def _refuse_renamed(self, lacking: str, schema: Schema, files: Iterable[Collection[str]]) -> None:
         """A column may have been added or dropped. One that is only there in place of another was renamed."""
         keys = ({*map(schema.key, names)} for names in files)
-        beside = {*map(schema.key, schema.outcomes)}.union(
+        accompanying = {*map(schema.key, schema.outcomes)}.union(
             *(key for key in keys if schema.key(lacking) in key)
         )
-        new = [name for name in self.names if schema.key(name) not in beside]
+        new = [name for name in self.names if schema.key(name) not in accompanying]
         if new := [name for name in new if not INDEX_NAME.fullmatch(name.strip())]:
             raise DataError(f"{self.names_place}: {renamed(lacking, new)}")
 
