@@ -5,6 +5,7 @@ import os
 import re
 import socket
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -78,9 +79,45 @@ def device_memory(device: torch.device, sharers: int = 1) -> int | None:
 
 def available_cores(sharers: int | None = None) -> int:
     """How many threads each of `sharers` processes can keep busy. By default they are this host's ranks."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     sharers = sharers or int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return max(math.ceil(min([cores, *_cpu_quotas()])) // sharers, 1)
+    return max(math.ceil(min([_affinity(), *_cpu_quotas()])) // sharers, 1)
+
+
+@contextmanager
+def threads_that_fit() -> Iterator[None]:
+    """Within the block torch has no more threads than there are cores, unless the user chose their number."""
+    threads, cores = torch.get_num_threads(), available_cores()
+    # torch does not say whether its number was set. Its own choice is the affinity or the physical cores.
+    is_chosen = threads not in (_affinity(), torch.get_num_interop_threads())
+    with ExitStack() as stack:
+        if threads > cores and not (is_chosen or os.environ.keys() & {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}):
+            stack.callback(torch.set_num_threads, threads)
+            torch.set_num_threads(cores)
+        yield
+
+
+@contextmanager
+def without_spinning() -> Iterator[None]:
+    """Within the block OpenMP's waiting threads soon sleep, unless the environment says how they wait.
+
+    By default they spin for milliseconds, on a core that the thread which they wait for may need. The policy
+    is fixed as torch is imported. But GNU's runtime spins only briefly while it has more threads than there
+    are cores, so this holds enough idle teams for that. See GOMP_SPINCOUNT in its manual.
+    """
+    workers, is_chosen = (
+        torch.get_num_threads() - 1,
+        os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"},
+    )
+    with ExitStack() as stack:
+        for _ in range(_affinity() // workers if workers and not is_chosen else 0):
+            # A thread gets a team at its first parallel op, and keeps it until it ends.
+            leader = stack.enter_context(ThreadPoolExecutor(1, thread_name_prefix="recsys-idle"))
+            leader.submit(lambda: torch.ones(1 << 17, device=HOST)).result()
+        yield
+
+
+def _affinity() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _cpu_quotas() -> Iterator[float]:

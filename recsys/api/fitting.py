@@ -18,7 +18,7 @@ from recsys.config.composing import leaves
 from recsys.config.settings import TrainerSettings, TrainSettings
 from recsys.data import DataWarning, Loader, PreparedData, Split
 from recsys.data.encode.growth import turnover
-from recsys.devices import choose_device, plain_modes
+from recsys.devices import choose_device, plain_modes, threads_that_fit, without_spinning
 from recsys.errors import needing_extra
 from recsys.models.description import ModelDescription
 from recsys.models.stored import MODEL, write_model
@@ -258,6 +258,8 @@ def _isolated_torch_state(device: torch.device) -> Iterator[None]:
         torch.random.fork_rng(gpus),
         torch.cuda.device(device) if gpus else nullcontext(),  # Triton launches on the current device.
         plain_modes(),
+        threads_that_fit(),
+        nullcontext() if gpus else without_spinning(),
         torch.inference_mode(False),
         torch.enable_grad(),
     ):

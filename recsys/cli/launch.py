@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import re
 import shlex
 import sys
@@ -37,6 +38,9 @@ from recsys.config.settings import PRESET_GROUPS
 from recsys.display import show
 from recsys.errors import ConfigError, UserError
 
+# The count is for GNU's runtime, where it takes precedence: some tens of microseconds.
+_BRIEF_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "1000"}
+
 
 def launch(name: str, schema: type, command: Callable[[Values], None]) -> None:
     """Call `command` with what `sys.argv` makes of conf/NAME.yaml, once for each job of a sweep."""
@@ -51,7 +55,10 @@ def launch(name: str, schema: type, command: Callable[[Values], None]) -> None:
             warnings.showwarning = lambda message, *_, **__: _write(f"warning: {message}")
             values: Any = OmegaConf.to_container(composed)
             _import_torch()
-            command(values)
+            from recsys.devices import threads_that_fit
+
+            with threads_that_fit():
+                command(values)
 
     # Hydra would otherwise print its own errors, over several lines.
     with _exit_on(HydraException, OSError), env_override({"HYDRA_FULL_ERROR": "1"}):
@@ -62,6 +69,9 @@ def _import_torch() -> None:
     """Unless a program that has it already calls the command: then the process is not ours to set up."""
     if "torch" in sys.modules:
         return
+    # OpenMP reads these once. Its threads would spin for milliseconds, on cores that others may be using.
+    if not os.environ.keys() & _BRIEF_SPINNING:
+        os.environ.update(_BRIEF_SPINNING)
     # Modules live until the end, so the collector need not search them: now, later or at exit.
     gc.disable()
     try:

@@ -1,6 +1,7 @@
-"""What a command costs before and after its work, as a process of its own."""
+"""How a command sets up a process of its own."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -38,3 +39,13 @@ def test_the_commands_import_only_what_they_use(folder):
         assert not slow_imports(folder, command, "run=run", "input=rows.csv", "device=cpu")
     # torch.export traces with these.
     assert slow_imports(folder, "quantize_export", "run=run") <= {"torch._dynamo", "sympy", "triton"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does torch use GNU's OpenMP")
+@pytest.mark.parametrize(("chosen", "spins"), [({}, 1000), ({"OMP_WAIT_POLICY": "PASSIVE"}, 0)])
+def test_threads_spin_briefly_unless_the_user_says_how_they_wait(tmp_path, chosen, spins):
+    usual = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    environment = usual | chosen | {"OMP_DISPLAY_ENV": "verbose"}
+    command = [sys.executable, "-c", REPORT, "predict", "input=rows.csv"]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert f"GOMP_SPINCOUNT = '{spins}'" in done.stderr
