@@ -206,8 +206,9 @@ def is_placeholder(hashes: np.ndarray) -> np.ndarray:
 
 @cache
 def _placeholders() -> np.ndarray:
-    words = r"NA N/A #N/A <NA> NaN Null (null) None Nil Undefined \N"
-    return hash_text(pa.array(["", *f"{words} {words.lower()} {words.upper()}".split()]))
+    words = r"NA N/A #N/A <NA> NaN Null (null) None (none) Nil Undefined Unknown Missing Anonymous Guest \N"
+    marks = ["", "-", "?", "-1", "(not set)", "00000000-0000-0000-0000-000000000000"]
+    return hash_text(pa.array([*marks, *f"{words} {words.lower()} {words.upper()}".split()]))
 
 
 def make_vectors(values: np.ndarray) -> pa.FixedSizeListArray:

@@ -97,6 +97,40 @@ def test_a_split_by_time_that_is_asked_for_never_parts_equal_times():
         prepared(plain_log(500).assign(at=["2024-03-01", "2024-03-02"] * 250), **RATES, split="time")
 
 
+def test_rows_that_repeat_by_chance_on_a_busy_date_are_held_out_and_its_trained_rows_are_not():
+    rows = plain_log(7000).assign(at=START + DAY * np.minimum(np.arange(7000) // 100, 10))
+    assert len(prepared(rows, time="at").test) == 700
+    assert len(prepared(rows, test=plain_log(1000, 1).assign(at=START + 10 * DAY), time="at").test) == 1000
+    with pytest.raises(DataError, match="test rows repeat training rows"):
+        prepared(rows, test=rows[-1000:], time="at", valid_fraction=0)
+
+
+@pytest.mark.parametrize("count", [100, 600])
+@pytest.mark.parametrize("time", [0, 946_684_800])
+def test_rows_from_a_clock_that_was_never_set_leave_the_others_their_rates(count, time):
+    rows = timed(plain_log(), days=10)
+    rows.loc[np.arange(count) * 5, "at"] = time
+    periods = prepared(rows, **RATES).encoder.event_log.periods
+    assert np.diff(periods[1:]) / 1e9 == pytest.approx(DAY, rel=0.1)
+
+
+def test_a_history_that_is_brought_keeps_its_newest_events_despite_padding_and_unknown_ages():
+    histories = {"seen": {"of": "item", "by": "user", "length": 2}}
+    encoder = prepared(timed(plain_log(500)), time="at", histories=histories).encoder
+
+    def kept(items, ages):
+        rows = {"user": [1], "item": [1], "at": [START + DAY], "seen": [items], "seen_age": [ages]}
+        return encoder.encode(pa.table(rows)).sparse.values.tolist()
+
+    expected = kept([0, 4], [20, 10])
+    assert kept([4, 0, 2, 1], [10, 20, 30, None]) == expected
+    assert kept([4, 0, 2, None], [10, 20, 30, None]) == expected
+    assert kept([1, 2, 0, 4], [None, 30, 20, 10]) == expected
+    assert kept([2, 0, 4, 0, 0], [30, 20, 10, 0, 0]) == expected
+    with pytest.raises(DataError, match=r"'seen_age' holds .* not an age"):
+        kept([0, 4], [START, START + 10])
+
+
 def test_copies_stay_together_where_a_cut_goes_through_a_date():
     rows = coin_flips(1000, a=500, b=500).assign(at=START, number=np.arange(1000) + 1.0)
     data = prepared(pd.concat([rows, rows]), time="at", weight="number")
@@ -222,7 +256,7 @@ def test_forgetting_bounds_histories_and_rates_too():
     assert sizes == [{60}, *[{120}] * 4]
 
 
-@pytest.mark.parametrize("word", ["NA", "null", "None", "\\N"])
+@pytest.mark.parametrize("word", ["NA", "null", "None", "\\N", "(not set)", "anonymous", "-1"])
 def test_visitors_with_a_word_for_no_id_are_not_one_user(word):
     rows = timed(plain_log(500)).assign(user=word)
     data = prepared(rows, time="at", group="user", histories={"seen": {"of": "item", "by": "user"}})
@@ -320,6 +354,13 @@ def test_an_outcome_of_a_rare_label_is_found():
     rows = coin_flips(100_000, user=60).assign(y=np.arange(100_000) % 2000 == 0)
     with pytest.raises(DataError, match="column 'revenue' gives"):
         prepared(rows.assign(revenue=rows["y"] * 9.99))
+
+
+def test_an_outcome_of_ratings_that_are_mostly_the_highest_is_found():
+    rows = plain_log().assign(y=np.minimum(np.arange(4000) % 12 + 1, 5))
+    config = DatasetConfig(name="custom", labels=["y"], **locate_rows(rows.assign(percent=rows["y"] * 20.0)))
+    with pytest.raises(DataError, match="column 'percent' gives"):
+        prepare(config, kinds={"y": "regression"})
 
 
 def test_an_id_or_a_price_that_predicts_well_gives_nothing_away():

@@ -6,6 +6,8 @@ import pytest
 
 import recsys
 from recsys.data import DataError, DatasetConfig, prepare
+from tests.data.click_log import whole
+from tests.data.test_honest_splits import prepared
 
 ROWS = 1000
 RANDOM = np.random.RandomState(0)
@@ -63,7 +65,7 @@ def test_ids_with_a_point_are_ids(tmp_path):
     assert schema_of(tmp_path, floats, "parquet").categorical == ("item", "user_id")
 
 
-@pytest.mark.parametrize("mark", [" ", "|", "^", ",", ", ", ";"])
+@pytest.mark.parametrize("mark", [" ", "  ", "\t", "|", "^", ",", ", ", ";"])
 @pytest.mark.parametrize("named", [[], ["seen"]])
 def test_lists_in_text_are_lists(tmp_path, mark, named):
     tags = [[WORDS[own % 8] for own in items] for items in HISTORIES]
@@ -84,6 +86,31 @@ def test_printed_lists_and_vectors(tmp_path):
     assert schema_of(tmp_path, {"image": VECTORS.tolist()}, "parquet").vectors == {"image": 3}
     with pytest.raises(DataError, match=r"'scores' holds lists of something other than ids"):
         schema_of(tmp_path, {"scores": [str([own / 7 for own in items]) for items in HISTORIES]})
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "{}|{}|{}",
+        "{}\t{}\t{}",
+        "{:6.2f} {:6.2f} {:6.2f}",
+        "({}, {}, {})",
+        "tensor([{}, {},\n  {}], dtype=torch.float64)",
+        "DenseVector([{}, {}, {}])",
+    ],
+)
+def test_vectors_are_read_however_they_are_printed(form):
+    printed, typed = (
+        prepared(pd.DataFrame({"y": LABELS, "item": NOISE % 40, "image": column}))
+        for column in ([form.format(*vector) for vector in VECTORS], VECTORS.tolist())
+    )
+    assert whole(printed.train).dense.equal(whole(typed.train).dense)
+
+
+@pytest.mark.parametrize("stray", ["1 204", "12k"])
+def test_a_stray_value_does_not_turn_whole_amounts_into_ids(tmp_path, stray):
+    with pytest.raises(DataError, match=f"line 9: column 'cents' holds '{stray}'"):
+        schema_of(tmp_path, {"cents": [*CENTS[:7], stray, *CENTS[8:]]})
 
 
 def test_text_with_marks_in_it_stays_one_id(tmp_path):
@@ -112,6 +139,12 @@ def test_padding_is_found_at_either_end(tmp_path, filler):
     assert schema_of(tmp_path, columns, "parquet").padding == expected
     text = {name: joined(lists, "|") for name, lists in columns.items()}
     assert schema_of(tmp_path, text, lists=["after"], sequences=[["before", "item"]]).padding == expected
+
+
+@pytest.mark.parametrize("filler", ["0", "00000", "-999", "PAD", "<unk>", "None"])
+def test_padding_is_found_however_it_is_written_and_beside_longer_lists(tmp_path, filler):
+    padded = joined([items + [filler] * (4 - len(items)) for items in HISTORIES], "|")
+    assert schema_of(tmp_path, {"seen": padded}).padding == {"seen": filler}
 
 
 def test_amounts_and_ids_of_a_public_log(public_data):

@@ -143,7 +143,10 @@ def test_a_small_counter_only_gives_the_order(tmp_path, settings, features):
 
 @pytest.mark.parametrize(
     "pattern",
-    ["%Y%m%d%H", "%Y%m%d", "%y%m%d%H", "%y%m%d", "%Y%m%d%H%M", "%Y%m%d%H%M%S", "%d%m%Y", "%y%m%d%H%M"],
+    [
+        *("%Y%m%d%H", "%Y%m%d", "%y%m%d%H", "%y%m%d", "%Y%m%d%H%M", "%Y%m%d%H%M%S"),
+        *("%d%m%Y", "%y%m%d%H%M", "%m%d%Y%H%M", "%d%m%Y%H%M"),
+    ],
 )
 def test_a_date_that_is_written_as_a_number_needs_its_format(tmp_path, pattern):
     numbers = [int(moment.strftime(pattern)) for moment in HOURS]

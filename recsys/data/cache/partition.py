@@ -253,7 +253,8 @@ def _repeats(
 ) -> tuple[np.ndarray | None, int] | None:
     """If more rows were trained on than by chance: their fingerprints, if known, and their number."""
     overlap = Overlap(trained, schema)
-    for rows in partition.columns_of(split, ROW, *schema.targets) if len(trained.keys) else ():
+    names = (ROW, *schema.targets, *([] if schema.time is None else [TIME]))
+    for rows in partition.columns_of(split, *names) if len(trained.keys) else ():
         overlap.add(rows)
     if not overlap.share:
         return None

@@ -41,7 +41,7 @@ from recsys.errors import require_choice
 from recsys.storage import temporary_folder
 
 # Raise it when the same source and settings would be read, split, encoded or stored differently.
-CACHE_VERSION = 10
+CACHE_VERSION = 11
 _KEY_SETTINGS = [
     key.name for key in fields(DatasetSettings) if key.name not in SourceSettings.__annotations__
 ]

@@ -24,7 +24,7 @@ class Span:
     Attributes:
         first: The first time of each era that has rows.
         last: Their last, but for strays far after all other rows.
-        start: A time before which there are few rows.
+        start: A time before which there are few rows, or only strays far before all others.
         stop: The very last time.
     """
 
@@ -39,7 +39,7 @@ class Span:
         sample = np.sort(
             np.concatenate([piece[permutation(len(piece), 0)[:_SAMPLE_ROWS]] for piece in pieces])
         )
-        start, stop, limit = int(sample[len(sample) // 100]), -NEVER, _limit(sample)
+        stop, limit = -NEVER, _limit(sample)
         first: dict[int, int] = {}
         last: dict[int, int] = {}
         for rows, eras in log():
@@ -49,6 +49,7 @@ class Span:
                 first[era] = min(first.get(era, NEVER), int(times.min()))
                 last[era] = int(times.max(initial=last.get(era, -NEVER), where=times <= limit))
         last = {era: first[era] if time == -NEVER else time for era, time in last.items()}
+        start = max(int(sample[len(sample) // 100]), _first_regular(sample[sample <= last[1]]))
         return cls(first, last, start, stop)
 
     def after(self, bounds: np.ndarray) -> np.ndarray:
@@ -70,6 +71,14 @@ class Span:
         step = max(min(step, length // _FEWEST_PERIODS), length // _MOST_PERIODS, 1)
         ends += [*range(trained - step, self.start - 1, -step), *bounds[-1:].tolist(), self.stop]
         return np.unique([-NEVER, *(end + 1 for end in ends)])
+
+
+def _first_regular(sample: np.ndarray) -> int:
+    """Up to a quarter of the rows are strays if a gap follows that dwarfs the rest, as after a time of 0."""
+    early = sample[: len(sample) // 4 + 1].astype(np.float64)
+    remaining = sample[-1:] - early[1:]
+    gaps = np.flatnonzero((np.diff(early) > 3 * remaining) & (remaining > 0))
+    return int(sample[gaps[-1] + 1]) if len(gaps) else -NEVER
 
 
 def _limit(sample: np.ndarray) -> int:

@@ -15,11 +15,13 @@ import pyarrow as pa
 from recsys.data.arrays import find_hashes
 from recsys.data.errors import DataError, warn
 from recsys.data.parse.fingerprints import ROW, label_codes, unlike_share
+from recsys.data.parse.rows import TIME
 from recsys.data.schema import Schema
 
 MOST_ROWS = 2**21  # Of more rows than this, a sample is kept: those with the smallest fingerprints.
 _ALL = 2**64 - 1
 NOTABLE_SHARE = 0.01  # Fewer repeats than this hardly move a score.
+_ROWS_PER_DATE = 10  # Times that so many rows share on average do not tell one event from another.
 
 
 def sample_bound(rows: int) -> int:
@@ -108,13 +110,14 @@ class Overlap:
     def __init__(self, seen: SeenRows, schema: Schema) -> None:
         self._seen, self._schema = seen, schema
         self._codes = np.zeros(256, np.int64)
-        self._rows = self._matched = self._compared = self._unlike = 0
+        self._rows = self._times = self._matched = self._compared = self._unlike = 0
 
     def add(self, rows: pa.Table) -> None:
         seen, keys = self._seen, rows[ROW].to_numpy()
         kept = keys <= np.uint64(seen.bound)
         found, codes = find_hashes(seen.keys, keys[kept]), label_codes(rows, self._schema)[kept]
         self._rows += len(rows)
+        self._times += 0 if self._schema.time is None else len(rows[TIME].unique())
         self._codes += np.bincount(codes, minlength=256)
         matched = np.flatnonzero(found < len(seen.keys))
         matched = matched[seen.counts[found[matched], 1] > 0]
@@ -131,8 +134,9 @@ class Overlap:
         excess = self._matched - chance * rows
         if excess < max(NOTABLE_SHARE * rows, 10 + 5 * (rows * chance * (1 - chance)) ** 0.5):
             return 0.0
-        # With no time, the same user and item may come every day. Their labels then differ.
-        if self._schema.time is None and self._unlike > 0.3 * self._compared * unlike_share(self._codes):
+        # With no time, or only a date, the same user and item may come again. Their labels then differ.
+        is_coarse = self._times * _ROWS_PER_DATE <= self._rows
+        if is_coarse and self._unlike > 0.3 * self._compared * unlike_share(self._codes):
             return 0.0
         return min(excess / (rows * (1 - chance)), 1.0)
 

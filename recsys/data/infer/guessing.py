@@ -26,10 +26,13 @@ _DRESSED_NUMBER = (
 _GROUPED_NUMBER = rf"{_DRESSED_NUMBER}|^\D?\d{{1,3}}( \d{{3}})*([.,]\d+)?$"
 # Two numbers joined by a point, with more digits than a float is printed with.
 _DOTTED_ID = r"^\d{7,}\.\d{10,}$"
-_PRINTED_LIST = r"(?s)^(\[.*\]|\{[^:]*\}|(array|c|list|arrayseq|arraybuffer|wrappedarray)\(.*\)|array\[.*\])$"
+_PRINTED_LIST = (
+    r"(?s)^(\[.*\]|\{[^:]*\}|array\[.*\]|\(-?\d+\.\d[-+e\d]*(,\s*[-+.e\d]+)+\)"
+    r"|(array|tensor|c|list|(dense)?vector|arrayseq|arraybuffer|wrappedarray)\(.*\))$"
+)
 # The first two seldom occur in one id. The others do, so their items must look like ids too.
-_LIST_MARKS, _COMMON_MARKS = ("|", "^"), (";", ",", " ")
-_FILLERS = ("0", "-1", "<pad>", "<PAD>", "[PAD]")
+_LIST_MARKS, _COMMON_MARKS = ("|", "^"), (";", ",", " ", "\t")
+_FILLER = re.compile(r"0+|-1|-9+|9{4,}|[\W_]*(pad|padding|unk|na|nan|none|null)[\W_]*", re.IGNORECASE)
 
 # What the last word of a column's name says of its numbers.
 _ID_WORD = re.compile(r"(u|uu|gu|user|item|client|visitor|session)?id|key|sku|(zip|post)?code|zip")
@@ -94,8 +97,7 @@ def guess_role(column: pa.Array, name: str, typed: bool, separator: str, labels:
         return Guess("dense")
     if fractions := int(has_fraction(text).sum()):
         return Guess("dense", _warning_of_fractions(fractions, text, name))
-    is_plain = plain_share == 1 and _share(text, r"^0\d") == 0
-    if is_plain and _are_amounts(_plain_numbers(text), name, labels):
+    if plain_share > 0.9 and _share(text, r"^0\d") == 0 and _are_amounts(_plain_numbers(text), name, labels):
         return Guess("dense", is_whole=True)
     return Guess("categorical", is_whole=b"." in text_bytes(text))
 
@@ -190,7 +192,7 @@ def find_separator(column: pa.StringArray, separator: str, *, is_named: bool = F
     for mark in dict.fromkeys((separator, *_LIST_MARKS, *_COMMON_MARKS)):
         if mark.encode() not in content or _share(text, rf"\Q{mark}\E") <= 0.05:
             continue
-        lists = pc.split_pattern(text, mark)
+        lists = pc.split_pattern_regex(text, " +") if mark == " " else pc.split_pattern(text, mark)
         lengths, items = pc.list_value_length(lists).to_numpy(), pc.utf8_trim_whitespace(lists.flatten())
         varies, longest = lengths.min() < lengths.max(), lengths.max()
         if is_named and mark != " ":
@@ -200,6 +202,8 @@ def find_separator(column: pa.StringArray, separator: str, *, is_named: bool = F
             distinct = pc.split_pattern(text.unique(), mark).flatten()
             if (varies or longest > 3) and len(distinct.unique()) < 0.9 * len(distinct):
                 return mark
+            if not varies and _share(items, _PLAIN_NUMBER) > 0.95 and has_fraction(items).mean() > 0.5:
+                return mark  # Vectors.
         elif not is_named and longest < 5 and _are_grouped_numbers(text):
             continue
         elif _share(items, rf"^[a-z_]*\d\w*(:[\d.]+)?$|{_PLAIN_NUMBER}") > 0.95:
@@ -238,18 +242,19 @@ def _role_of_lists(column: pa.Array, name: str, separator: str) -> str:
 
 
 def find_padding(column: pa.Array, name: str, schema: Schema) -> str | None:
-    """The id that fills lists up to one length, at their start or their end."""
+    """The id that fills short lists up to one length, at their start or their end."""
     with suppress(DataError):  # Reading the file refuses it, with its line.
         lengths, items = split_items(column, name, schema)
-        if len(widths := np.unique(lengths[lengths > 0])) != 1 or widths[0] < 2:
+        if not lengths.any() or (width := lengths[lengths > 0].min()) < 2:
             return None
         ids = read_ids(items, name).fill_null("")
-        for filler in _FILLERS:
-            is_filler = np.asarray(pc.equal(ids, filler)).reshape(-1, widths[0])
-            for cells in (is_filler, is_filler[:, ::-1]):
+        for filler in filter(_FILLER.fullmatch, ids.unique().to_pylist()):
+            is_filler = np.asarray(pc.equal(ids, filler))
+            shortest = is_filler[np.repeat(lengths == width, lengths)].reshape(-1, width)
+            for cells in (shortest, shortest[:, ::-1]):
                 runs = np.logical_and.accumulate(cells, axis=1).sum(axis=1)
                 # A real id is as often in the middle as at one end.
-                if runs.sum() > max(0.9 * cells.sum(), 2) and (runs.max() > 1 or (runs == 0).any()):
+                if runs.sum() > max(0.9 * is_filler.sum(), 2) and (runs.max() > 1 or (runs == 0).any()):
                     return filler
     return None
 

@@ -28,8 +28,10 @@ def check_leakage(log: pa.Table, schema: Schema, config: ColumnSettings, *, may_
     for label, kind in schema.targets.items():
         values = log[label].to_numpy()
         middle = 0.5 if kind in FRACTIONS or np.isnan(values).all() else np.nanmedian(values)
+        # Most ratings may be the highest one.
+        is_high = values > middle if (values > middle).sum() >= _FEWEST_OF_A_CLASS else values >= middle
         # Class by class, since one may be rare.
-        samples = [sample_rows(log, among) for among in (values > middle, values <= middle)]
+        samples = [sample_rows(log, among) for among in (is_high, ~is_high & ~np.isnan(values))]
         if min(map(len, samples)) < _FEWEST_OF_A_CLASS:
             continue
         rows = pa.concat_tables(samples)

@@ -36,9 +36,11 @@ from recsys.data.schema import History, Rate, Schema, listed
 # Parsed columns that no raw one can be named like, as those names are trimmed.
 WEIGHT, TIME = " weight", " time"
 _LONG_ID_BYTES = 256
+_OLDEST_AGE = 1e9  # In seconds. Larger numbers are times since 1970.
 _PRINTED_LISTS = {
-    r"^\s*(?:array\(\[(.*)\](?:, dtype=[^()]*)?\)|ARRAY\[(.*)\]|\{(.*)\}|set\(\))\s*$": r"[\1\2\3]",
-    r"^\s*(?:c|List|ArraySeq|ArrayBuffer|WrappedArray)\((.*)\)\s*$": r"[\1]",
+    r"(?s)^\s*(?:array|tensor|DenseVector)\(\[(.*)\](?:,\s+\w+=[^()]*)?\)\s*$": r"[\1]",
+    r"^\s*(?:ARRAY\[(.*)\]|\{(.*)\}|set\(\))\s*$": r"[\1\2]",
+    r"^\s*(?:c|List|Vector|ArraySeq|ArrayBuffer|WrappedArray)\((.*)\)\s*$": r"[\1]",
     r"^\s*\((?:([^()]*),|([^()]*,[^()]*))?\)\s*$": r"[\1\2]",  # Not "(no genres listed)".
     r"np\.\w+\(([^()]*)\)": r"\1",
 }
@@ -227,8 +229,16 @@ def _read_history(raw: Mapping[str, pa.Array], history: History, schema: Schema)
         )
     if history.ages:
         owners, ages = np.arange(len(lengths)).repeat(lengths), parts[history.extras[0]]
-        is_dated = kept_lengths(np.isnan(ages), lengths) == 0
-        oldest_first = np.lexsort((np.where(is_dated[owners], -ages, 0), owners))
+        with _rows_of_items(lengths):
+            expected = "an age; give the seconds from each event to its row"
+            refuse(ages >= _OLDEST_AGE, pa.array(ages), history.extras[0], expected)
+        # An event comes before its row, so these are padding.
+        is_filler = np.isin(parts[name], hash_text(pa.array(["0", "-1"]))) & (ages <= 0)
+        parts[name] = np.where(is_filler, MISSING_HASH, parts[name])
+        # An event of unknown age stays beside the one before it.
+        starts = (lengths.cumsum() - lengths)[owners]
+        dated = np.maximum.accumulate(np.where(np.isnan(ages), starts, np.arange(len(ages))))
+        oldest_first = np.lexsort((-np.fmin(ages[dated], np.inf), owners))
         parts = {part: values[oldest_first] for part, values in parts.items()}
     kept = parts[name] != MISSING_HASH
     newer = np.repeat(kept_lengths(kept, lengths).cumsum(), lengths) - kept.cumsum()
@@ -257,6 +267,8 @@ def split_items(column: pa.Array, name: str, schema: Schema) -> tuple[np.ndarray
             text = _in_square_brackets(text, name)
         if b"[" in text_bytes(text):
             text = _join_printed_lists(text, separator)
+        if schema.id_rules > 1 and separator == " ":  # Numbers are often aligned by several spaces.
+            text = pc.replace_substring_regex(pc.utf8_trim(text, " "), "  +", " ")
         column = pc.split_pattern(null_where(pc.equal(text, ""), text), separator)
     lengths = bag_lengths(column)
     if lengths.max(initial=0) > MAX_BAG_IDS:

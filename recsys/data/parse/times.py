@@ -48,11 +48,11 @@ _SPELLINGS = {
 _AMBIGUOUS_DATE = re.compile(r"\d\d?([-/.])\d\d?\1(\d{4}|\d\d)(?!\d)")
 # Dates that are written as one number, by how many digits they have.
 _DIGIT_FORMATS = {
-    6: ("%Y%m", "%y%m%d"),
+    6: ("%Y%m", "%y%m%d", "%m%d%y", "%d%m%y"),
     8: ("%Y%m%d", "%y%m%d%H", "%m%d%Y", "%d%m%Y"),
     10: ("%Y%m%d%H", "%y%m%d%H%M"),
-    12: ("%Y%m%d%H%M", "%y%m%d%H%M%S"),
-    14: ("%Y%m%d%H%M%S",),
+    12: ("%Y%m%d%H%M", "%y%m%d%H%M%S", "%m%d%Y%H%M", "%d%m%Y%H%M"),
+    14: ("%Y%m%d%H%M%S", "%m%d%Y%H%M%S", "%d%m%Y%H%M%S"),
     17: ("%Y%m%d%H%M%S%f",),
 }
 _SPREADSHEET_DAYS = (30_000, 55_000)  # From 1982 to 2050.
@@ -223,7 +223,7 @@ def _refuse_dates_as_numbers(column: pa.Array, schema: Schema, fewest: int) -> N
         return
     if not (first := re.fullmatch(r"\s*(\d{6,17})(\.0*)?\s*", str(column[0].as_py()))):
         return
-    digits = first[1].zfill(len(first[1]) + (len(first[1]) == 7))
+    digits = first[1].zfill(len(first[1]) + (len(first[1]) in (7, 11)))
     # Seconds up to 2030 are what they seem, though their first digits may be a year's.
     if len(digits) == 10 and digits < "19":
         return
