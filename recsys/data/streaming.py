@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from recsys.data.errors import DataError, warn
 from recsys.data.parse.fingerprints import with_fingerprints
 from recsys.data.parse.rows import parse_rows, without_timelines, without_unused_label
 from recsys.data.prefetch import map_ahead
-from recsys.data.readers.reading import Convert, read_files, read_tables
+from recsys.data.readers.reading import Convert, read_files, read_tables, unchanged
 from recsys.data.readers.row_file import Findings
 from recsys.data.schema import Schema
 from recsys.data.sources.files import find_files
@@ -70,17 +71,20 @@ def read_batches(
             overlap.add(parsed)
         return parsed
 
-    pieces: Iterable[pa.Table] = (
-        _read(rows, schema, parse) if is_path(rows) else read_tables(as_tables(rows), schema, parse, max_rows)
-    )
-    pieces, warned, missing = map(counted, pieces), set[str](), encoder.missing_numbers()
+    warned, missing = set[str](), encoder.missing_numbers()
     try:
-        with ExitStack() as held:
+        paths = find_files(os.fspath(rows)) if is_path(rows) else []
+        parsed = (
+            _read(paths, schema, parse) if paths else read_tables(as_tables(rows), schema, parse, max_rows)
+        )
+        pieces: Iterable[pa.Table] = map(counted, parsed)
+        # Reading runs ahead, and the caller may read other columns of the same files meanwhile.
+        with unchanged(paths), ExitStack() as held:
             event_log = encoder.event_log
             if labels and schema.lagged:
                 pieces, event_log = _with_their_events(iter(pieces), encoder, held)
             for index, (encoded, labelled) in enumerate(
-                _encoded(pieces, encoder, event_log, max_rows, is_path(rows))
+                _encoded(pieces, encoder, event_log, max_rows, bool(paths))
             ):
                 missing.add(encoded.records["dense"])
                 if index == 0 or len(encoded) >= _FEWEST_LATER_ROWS:
@@ -154,8 +158,8 @@ def read_columns(location: str, schema: Schema, names: Sequence[str]) -> Iterato
         raise DataError(_as_prediction_keys(str(error))) from None
 
 
-def _read(location: str | os.PathLike[str], schema: Schema, convert: Convert) -> Iterator[pa.Table]:
-    paths, findings, told = find_files(os.fspath(location)), Findings(), 0
+def _read(paths: Sequence[Path], schema: Schema, convert: Convert) -> Iterator[pa.Table]:
+    findings, told = Findings(), 0
     for rows in chain(read_files(paths, schema, convert, findings, require_label=False), [None]):
         for warning in list(findings.warnings.values())[told:]:
             warn(_as_prediction_keys(warning))

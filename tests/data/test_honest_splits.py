@@ -127,8 +127,9 @@ def test_a_history_that_is_brought_keeps_its_newest_events_despite_padding_and_u
     assert kept([4, 0, 2, None], [10, 20, 30, None]) == expected
     assert kept([1, 2, 0, 4], [None, 30, 20, 10]) == expected
     assert kept([2, 0, 4, 0, 0], [30, 20, 10, 0, 0]) == expected
-    with pytest.raises(DataError, match=r"'seen_age' holds .* not an age"):
-        kept([0, 4], [START, START + 10])
+    for ages in ([START, START + 10], [-2000, -1000]):
+        with pytest.raises(DataError, match=r"'seen_age' holds .* not an age"):
+            kept([0, 4], ages)
 
 
 def test_copies_stay_together_where_a_cut_goes_through_a_date():

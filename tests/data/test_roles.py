@@ -65,12 +65,12 @@ def test_ids_with_a_point_are_ids(tmp_path):
     assert schema_of(tmp_path, floats, "parquet").categorical == ("item", "user_id")
 
 
-@pytest.mark.parametrize("mark", [" ", "  ", "\t", "|", "^", ",", ", ", ";"])
+@pytest.mark.parametrize("mark", [" ", "  ", "\t", "|", "^", ",", ", ", ";", "::", ">", "#"])
 @pytest.mark.parametrize("named", [[], ["seen"]])
 def test_lists_in_text_are_lists(tmp_path, mark, named):
     tags = [[WORDS[own % 8] for own in items] for items in HISTORIES]
     schema = schema_of(tmp_path, {"seen": joined(HISTORIES, mark), "tags": joined(tags, mark)}, lists=named)
-    assert (schema.lists, schema.list_separator) == (("seen", "tags"), mark[0])
+    assert (schema.lists, schema.list_separator) == (("seen", "tags"), mark.strip(" ") or " ")
 
 
 def test_a_few_long_lists_show_that_commas_are_not_decimal(tmp_path):

@@ -5,7 +5,7 @@ import random
 import pandas as pd
 import pytest
 
-from recsys.data import DataError, DatasetConfig, prepare, read_batches, streaming
+from recsys.data import DataError, DatasetConfig, prepare, read_batches
 from recsys.data.cache import staging
 from tests.data.shop_log import ROWS, as_csv, edited, prepared, saved, with_warnings
 
@@ -133,12 +133,14 @@ def test_training_on_counts_the_new_rows_too(tmp_path):
 
 def test_an_input_that_changes_while_it_is_read(tmp_path, monkeypatch):
     path = tmp_path / "a.csv"
-    encoder, parse_rows = prepared(path, as_csv()).encoder, staging.parse_rows
-    for module in (staging, streaming):
-        monkeypatch.setattr(module, "parse_rows", lambda *given: (path.touch(), parse_rows(*given))[1])
-    with pytest.raises(DataError, match=r"a\.csv changed while it was read"):
-        list(read_batches(path, encoder, labels=True))
+    batches = read_batches(path, prepared(path, as_csv()).encoder, labels=True)
+    next(batches)
     saved(path, as_csv(ROWS[:50]))
+    with pytest.raises(DataError, match=r"a\.csv changed while it was read"):
+        list(batches)
+
+    parse_rows = staging.parse_rows
+    monkeypatch.setattr(staging, "parse_rows", lambda *given: (path.touch(), parse_rows(*given))[1])
     with pytest.raises(DataError, match=r"a\.csv changed while it was read"):
         prepared(path)
 

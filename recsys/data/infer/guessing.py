@@ -31,7 +31,7 @@ _PRINTED_LIST = (
     r"|(array|tensor|c|list|(dense)?vector|arrayseq|arraybuffer|wrappedarray)\(.*\))$"
 )
 # The first two seldom occur in one id. The others do, so their items must look like ids too.
-_LIST_MARKS, _COMMON_MARKS = ("|", "^"), (";", ",", " ", "\t")
+_LIST_MARKS, _COMMON_MARKS = ("|", "^"), (";", ",", " ", "\t", "::", ">", "#")
 _FILLER = re.compile(r"0+|-1|-9+|9{4,}|[\W_]*(pad|padding|unk|na|nan|none|null)[\W_]*", re.IGNORECASE)
 
 # What the last word of a column's name says of its numbers.

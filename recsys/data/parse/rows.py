@@ -37,6 +37,7 @@ from recsys.data.schema import History, Rate, Schema, listed
 WEIGHT, TIME = " weight", " time"
 _LONG_ID_BYTES = 256
 _OLDEST_AGE = 1e9  # In seconds. Larger numbers are times since 1970.
+_MOST_CLOCK_SKEW = 60  # An event may seem so many seconds later than its row.
 _PRINTED_LISTS = {
     r"(?s)^\s*(?:array|tensor|DenseVector)\(\[(.*)\](?:,\s+\w+=[^()]*)?\)\s*$": r"[\1]",
     r"^\s*(?:ARRAY\[(.*)\]|\{(.*)\}|set\(\))\s*$": r"[\1\2]",
@@ -229,11 +230,12 @@ def _read_history(raw: Mapping[str, pa.Array], history: History, schema: Schema)
         )
     if history.ages:
         owners, ages = np.arange(len(lengths)).repeat(lengths), parts[history.extras[0]]
-        with _rows_of_items(lengths):
-            expected = "an age; give the seconds from each event to its row"
-            refuse(ages >= _OLDEST_AGE, pa.array(ages), history.extras[0], expected)
         # An event comes before its row, so these are padding.
         is_filler = np.isin(parts[name], hash_text(pa.array(["0", "-1"]))) & (ages <= 0)
+        with _rows_of_items(lengths):
+            is_no_age = (ages >= _OLDEST_AGE) | ((ages < -_MOST_CLOCK_SKEW) & ~is_filler)
+            expected = "an age; give the seconds from each event to its row"
+            refuse(is_no_age, pa.array(ages), history.extras[0], expected)
         parts[name] = np.where(is_filler, MISSING_HASH, parts[name])
         # An event of unknown age stays beside the one before it.
         starts = (lengths.cumsum() - lengths)[owners]

@@ -1,7 +1,7 @@
 """Stream the rows of files of any format, parsing several pieces at once."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -50,13 +50,19 @@ def read_files(
         except DataError as error:
             raise DataError(f"{file.path}: {error}") from None
 
+    with unchanged(paths):
+        tables = filter(len, map_ahead(read, _pieces(paths, schema, findings, require_label=require_label)))
+        if (first := next(tables, None)) is None:
+            raise no_rows(paths)
+        yield first
+        yield from tables
+
+
+@contextmanager
+def unchanged(paths: Sequence[Path]) -> Iterator[None]:
+    """Refuse files that change before the block ends."""
     before = signatures(paths)
-    tables = filter(len, map_ahead(read, _pieces(paths, schema, findings, require_label=require_label)))
-    first = next(tables, None)
-    if first is None:
-        raise no_rows(paths)
-    yield first
-    yield from tables
+    yield
     for path, earlier, now in zip(paths, before, signatures(paths), strict=True):
         if earlier != now:
             raise DataError(f"{path} changed while it was read; run again when it is complete, or on a copy")
