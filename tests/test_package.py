@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
             "recsys.layers",
             "Embedding MultiEmbedding EmbeddingBag EmbeddingBagCollection ShardedEmbeddingBag "
             "ShardedEmbeddingBagCollection QuantizedEmbeddingBag QuantizedEmbeddingBagCollection "
-            "Embeddings JaggedVectors TorchRecCollection",
+            "Embeddings JaggedVectors TorchRecCollection softmax_loss top_k",
         ),
         ("recsys.optim", "SparseSGD SparseAdagrad RowWiseAdagrad SparseAdam clip_grad_norm_"),
         ("recsys.distributed", "Plan data_parallel plan_sharding"),

@@ -86,6 +86,11 @@ def id_map_for(device: torch.device) -> Any:
     return _load("id_map", _name_for(device))
 
 
+def retrieval_for(queries: torch.Tensor) -> Any:
+    """The module `retrieval.torch`."""
+    return _load("retrieval", "torch")
+
+
 def dense_kernels() -> Any:
     """The module `dense.triton`, for callers that have found the kernels to serve their device."""
     return _load("dense", "triton")

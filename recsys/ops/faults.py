@@ -58,6 +58,12 @@ def bad_id(table: Table, value: int) -> IndexError:
     )
 
 
+def bad_target(query: int, value: int, num_items: int) -> IndexError:
+    return IndexError(
+        f"softmax_loss: target {value} of query {query} is outside the valid range [0, {num_items})"
+    )
+
+
 def bad_offsets(table: Table, bag: int, start: int, end: int, num_ids: int) -> OffsetsError:
     if UNFIT_OFFSET in (start, end):
         return OffsetsError(
