@@ -249,7 +249,7 @@ def step_rate(step: TrainStep, batches: list[Batch], steps: int) -> float:
 
 def measure(workload: Workload, options: Options) -> Iterator[Result]:
     name, rows, device = options.workload, options.rows, choose_device(str(options.device))
-    config = Request.of({"model": MODELS[name]}).from_scratch()
+    config = Request.of({"model": MODELS[name]}).from_scratch().for_rows(rows)
     entry = options.folder / f"{name}-{entry_name([CACHE_VERSION, repr(workload), rows])}"
     build_once(entry, partial(write_rows, workload, rows, device))
     loader = partial(Loader, batch_size=workload.batch_size, pin_memory=device.type == "cuda")

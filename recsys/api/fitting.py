@@ -101,6 +101,7 @@ def train(settings: TrainSettings, code: UserCode, *, verbose: bool) -> Trained:
         # They are given once, by rank 0, and under the lines that begin the run.
         with warnings.catch_warnings(record=True) as data_warnings:
             data = prepare_data(settings, start, world)
+        settings = settings.for_rows(len(data.train))
         step, description = build_step(settings, data, device, world, losses)
         held.callback(step.drop_graphs)
         with world.together():

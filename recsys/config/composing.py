@@ -53,6 +53,7 @@ FIXED_BY_INIT = (
 )
 FREE_ON_INIT = ("model.dropout", "tables.*sharding", "tables.cache_fraction", "tables.*scale_grad_by_freq")
 _UNVALIDATED_EPOCHS = 2
+_SETTLED_BY_THE_ROWS = (("trainer", "batch_size"), ("optimizer", "dense_lr"), ("optimizer", "weight_decay"))
 # What runs did before these keys existed, where that is not today's default.
 _BEFORE_THE_KEY: Values = {"trainer": {"patience": None, "decay_fraction": 0.0}, "dataset": {"grow": False}}
 
@@ -236,7 +237,12 @@ class Request:
 
     def resuming(self, path: Path, stored: dict[str, Any], trained_with: dict[str, Any]) -> TrainSettings:
         """`stored` has what the last resume changed, and `trained_with` is the checkpoint's."""
-        settings = instantiate(TrainSettings, self._over(stored, self._fresh_values("resume", "output_dir")))
+        values = self._over(stored, self._fresh_values("resume", "output_dir"))
+        # The command that began the run may be given again, and the run has settled what it left open.
+        for group, key in _SETTLED_BY_THE_ROWS:
+            if dict(leaves(self.named)).get((group, key)) == AUTO:
+                values[group][key] = stored[group].get(key, AUTO)
+        settings = instantiate(TrainSettings, values)
         if changes := _changes(trained_with, settings, fixed=("*",), free=FREE_ON_RESUME):
             raise ConfigError(
                 f"cannot resume {path} with other settings: {changes}; leave them out, or begin a new run"

@@ -6,8 +6,9 @@ conf/. The values that a key may take are spelled out, since the modules that kn
 
 import json
 import math
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Self
 
 from recsys.config.dataset import DatasetSettings
 from recsys.errors import ConfigError, require, require_choice, require_positive
@@ -36,6 +37,9 @@ _SELECTABLE = dict.fromkeys(("binary", "soft"), ("auc", "gauc", "ndcg", "pr_auc"
 MEAN = "mean"
 MOST_AUTO_EPOCHS = 100
 OPTIMIZERS = ("sgd", "adagrad", "rowwise_adagrad", "adam")
+# The defaults were chosen on logs of up to so many rows, in batches of this size.
+_SMALL_LOG_ROWS, _SMALL_BATCH_SIZE = 250_000, 256
+_MOST_DOUBLINGS = 7
 
 
 @dataclass(frozen=True)
@@ -177,18 +181,18 @@ class OptimizerSettings:
     name: str
     #: The tables' learning rate.
     lr: float
-    #: Weight decay on the table rows that a step touches.
-    weight_decay: float = 0.0001
-    #: The tower's learning rate.
-    dense_lr: float = 0.0015
+    #: Weight decay on the table rows that a step touches. `auto` is 0.0001, or less for a large `auto` batch.
+    weight_decay: Any = AUTO
+    #: The tower's learning rate. `auto` is 0.0015, or more for a large `auto` batch.
+    dense_lr: Any = AUTO
     #: The tower's weight decay.
     dense_weight_decay: float = 0.0
 
     def __post_init__(self) -> None:
         require_choice("optimizer.name", self.name, OPTIMIZERS)
         for key in ("lr", "weight_decay", "dense_lr", "dense_weight_decay"):
-            value = getattr(self, key)
-            require(f"optimizer.{key}", value, 0 <= value < 1e38, "finite in float32 and at least 0")
+            if (value := _number_or_auto(self, "optimizer", key, float)) != AUTO:
+                require(f"optimizer.{key}", value, 0 <= value < 1e38, "finite in float32 and at least 0")
 
 
 @dataclass(frozen=True)
@@ -201,8 +205,8 @@ class TrainerSettings:
     warmup_steps: int = 0
     #: The last share of every epoch, over which the learning rates fall linearly to zero.
     decay_fraction: float = 0.25
-    #: Rows in each forward and backward pass, over all ranks.
-    batch_size: int = 256
+    #: Rows in each forward and backward pass, over all ranks. `auto` grows with the training rows.
+    batch_size: Any = AUTO
     #: Batches in each update.
     accumulation_steps: int = 1
     #: Clip the joint norm of the tables' and the tower's gradients to this.
@@ -223,12 +227,10 @@ class TrainerSettings:
     def __post_init__(self) -> None:
         if self.epochs == AUTO:
             require("trainer.patience", self.patience, self.patience is not None, "a number with epochs=auto")
-        else:
-            is_whole = str(self.epochs).removeprefix("-").isdecimal()
-            require("trainer.epochs", self.epochs, is_whole, "a whole number, or auto")
-            object.__setattr__(self, "epochs", int(self.epochs))
-            require_positive("trainer.epochs", self.epochs)
-        for key in ("patience", "batch_size", "accumulation_steps", "max_grad_norm"):
+        for key in ("epochs", "batch_size"):
+            if (value := _number_or_auto(self, "trainer", key, int)) != AUTO:
+                require_positive(f"trainer.{key}", value)
+        for key in ("patience", "accumulation_steps", "max_grad_norm"):
             require_positive(f"trainer.{key}", getattr(self, key))
         require("trainer.warmup_steps", self.warmup_steps, self.warmup_steps >= 0, "at least 0")
         require("trainer.decay_fraction", self.decay_fraction, 0 <= self.decay_fraction <= 1, "from 0 to 1")
@@ -317,6 +319,21 @@ class TrainSettings:
         """Whether the training loss is one label's log loss, and so can be held against validation's."""
         return not (self.dataset.labels or self.task(self.labels[0]).loss is not None)
 
+    def for_rows(self, rows: int) -> Self:
+        """With numbers for the batch size and the rates that are `auto`, for so many training rows.
+
+        The batch grows more slowly than the log, so an epoch has more steps too: interactions take a
+        thousand or so to show. Adagrad needs no other rate, as it divides by the gradients' size.
+        """
+        trainer, optimizer, growth = self.trainer, self.optimizer, 1
+        if trainer.batch_size == AUTO:
+            growth = 2 ** min(int(0.75 * math.log2(max(rows / _SMALL_LOG_ROWS, 1))), _MOST_DOUBLINGS)
+            trainer = replace(trainer, batch_size=_SMALL_BATCH_SIZE * growth)
+        # A rare id's gradient shrinks with the batch's mean, and its decay must not come to outweigh it.
+        suited = {"weight_decay": 0.0001 / growth, "dense_lr": round(0.0015 * growth ** (1 / 3), 4)}
+        chosen: Any = {key: value for key, value in suited.items() if getattr(optimizer, key) == AUTO}
+        return replace(self, trainer=trainer, optimizer=replace(optimizer, **chosen))
+
     def task(self, label: str) -> TaskSettings:
         return self.tasks.get(label, TaskSettings())
 
@@ -343,6 +360,16 @@ class TrainSettings:
         require_choice("trainer.select_by", metric, _SELECTABLE[self.task(label or self.labels[0]).kind])
         if metric in ("gauc", "ndcg") and self.dataset.group is None:
             raise ConfigError(f"trainer.select_by={select_by} needs dataset.group, such as the user's column")
+
+
+def _number_or_auto(settings: object, group: str, key: str, kind: type) -> Any:
+    """Check such a setting, and leave a number as a `kind`."""
+    if (value := getattr(settings, key)) == AUTO:
+        return value
+    with suppress(ValueError):
+        object.__setattr__(settings, key, number := kind(str(value)))
+        return number
+    raise ConfigError(f"{group}.{key} must be a {'whole ' * (kind is int)}number, or auto, got {value!r}")
 
 
 def require_folders(settings: object, *keys: str) -> None:

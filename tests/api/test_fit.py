@@ -16,6 +16,7 @@ import pytest
 import torch
 
 import recsys
+from recsys.config.composing import read_config
 from recsys.data import DataError, DataWarning
 from recsys.training.step import TrainStep
 from tests.api.conftest import SMALL
@@ -89,6 +90,21 @@ def test_a_run_is_resumed_and_continued_from_python(fit, rows):
         recsys.fit(resume=half.path, seed=1)
     later = recsys.fit(shop_rows(600, seed=1), init_from=whole.path)
     assert later.metrics["epochs"][0]["train_loss"] < whole.metrics["epochs"][0]["train_loss"]
+
+
+def test_a_run_keeps_the_batch_size_and_rates_that_its_rows_gave_it(fit, rows, monkeypatch):
+    def settled(run):
+        config = read_config(run.path / "config.yaml")
+        return config["trainer"]["batch_size"], *map(config["optimizer"].get, ("dense_lr", "weight_decay"))
+
+    monkeypatch.setattr("recsys.config.settings._SMALL_LOG_ROWS", 150)
+    left_open = {"trainer": {"epochs": 1, "batch_size": "auto"}, "optimizer": {"dense_lr": "auto"}}
+    run = fit(rows, **left_open)
+    assert (settled(run), run.metrics["epochs"][0]["step"]) == ((512, 0.0019, 0.00005), 1)
+    monkeypatch.setattr("recsys.config.settings._SMALL_LOG_ROWS", 1000)
+    assert settled(recsys.fit(resume=run.path, **left_open)) == (512, 0.0019, 0.00005)
+    assert settled(recsys.fit(shop_rows(200, seed=1), init_from=run.path)) == (512, 0.0019, 0.00005)
+    assert settled(recsys.fit(shop_rows(200, seed=1), init_from=run.path, **left_open))[:2] == (256, 0.0015)
 
 
 @pytest.mark.parametrize(

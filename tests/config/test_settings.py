@@ -56,3 +56,28 @@ def test_text_in_a_stored_config_stays_text(tmp_path, text):
 def test_text_that_looks_like_an_interpolation_stands_for_no_list_or_group(group, key, value):
     with pytest.raises(ConfigError, match=key):
         Request.of({group: {key: value}}).from_scratch()
+
+
+def suited(rows, **groups):
+    chosen = Request.of(groups).from_scratch().for_rows(rows)
+    return (
+        chosen.trainer.batch_size,
+        chosen.optimizer.lr,
+        chosen.optimizer.dense_lr,
+        chosen.optimizer.weight_decay,
+    )
+
+
+def test_the_batch_size_and_its_rates_follow_from_the_rows():
+    assert {suited(rows) for rows in (0, 1, 250_000, 600_000)} == {(256, 0.07, 0.0015, 0.0001)}
+    assert suited(39_300_000) == (8192, 0.07, 0.0048, 0.0001 / 32)
+    assert suited(4 * 10**9)[0] == 32_768
+
+
+def test_what_the_user_gives_is_used_as_given():
+    rates = {"lr": 0.5, "dense_lr": 0.0015, "weight_decay": 0}
+    assert suited(39_300_000, optimizer=rates) == (8192, 0.5, 0.0015, 0.0)
+    assert suited(39_300_000, trainer={"batch_size": 4096}) == (4096, 0.07, 0.0015, 0.0001)
+    for group, key, value in [("trainer", "batch_size", 2.5), ("optimizer", "dense_lr", True)]:
+        with pytest.raises(ConfigError, match=f"{group}.{key} must be a .*number, or auto"):
+            Request.of({group: {key: value}}).from_scratch()

@@ -44,6 +44,7 @@ class Console(Callback):
         show(
             Data=data.source,
             Rows=f"{len(data.train):,} train, {len(data.valid):,} validation, {len(data.test):,} test",
+            Batch=f"{self.settings.batch_size:,} rows",
             Weights=f"{in_tables:,} in {len(tables.specs)} tables, {in_tower:,} in the tower",
             Device=f"{step.device}, {backend_name(step.device)} backend{ranks}",
             Run=self.run.path,
