@@ -29,10 +29,9 @@ from recsys.config.composing import Request
 from recsys.config.settings import OptimizerSettings, TrainerSettings, TrainSettings
 from recsys.data import Batch, Loader, Split
 from recsys.data.arrays import make_bags
-from recsys.data.cache.preparation import CACHE_VERSION
 from recsys.data.cache.split import SplitWriter
 from recsys.data.encode.records import EncodedRows, RecordLayout
-from recsys.data.entries import build_once, entry_name
+from recsys.data.entries import CACHE_VERSION, build_once, entry_name
 from recsys.devices import choose_device
 from recsys.models import DLRM, ClickModel, DCNv2
 from recsys.models.description import ModelDescription

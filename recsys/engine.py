@@ -6,23 +6,27 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
+from recsys.devices import HOST, available_cores, device_memory
+
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-MEMORY_LIMIT = "1GB"
-_MOST_THREADS = 8  # DuckDB needs 125 MB of that limit for each.
+_MEMORY_SHARE, _LEAST_BYTES = 0.125, 256 << 20
+_THREAD_BYTES = 128 << 20  # DuckDB needs so much of its limit for each.
 
 
 @contextmanager
 def connect(folder: Path | None = None) -> Iterator["DuckDBPyConnection"]:
-    """What does not fit in `MEMORY_LIMIT` goes into `folder`, by default the system's temporary one."""
+    """What does not fit in its share of memory goes into `folder`, by default the system's temporary one."""
     import duckdb
 
+    limit = max(int((device_memory(HOST) or 8 << 30) * _MEMORY_SHARE), _LEAST_BYTES)
     with (
         TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as spill,
         duckdb.connect(
             config={
-                "memory_limit": MEMORY_LIMIT,
+                "memory_limit": f"{limit}B",
+                "threads": min(available_cores(1), limit // _THREAD_BYTES),
                 "temp_directory": spill,
                 "autoinstall_known_extensions": False,
                 "autoload_known_extensions": False,
@@ -30,8 +34,5 @@ def connect(folder: Path | None = None) -> Iterator["DuckDBPyConnection"]:
             }
         ) as connection,
     ):
-        # Its own choice follows the cores that the process may use.
-        ((threads,),) = connection.execute("SELECT current_setting('threads')").fetchall()
-        connection.execute(f"SET threads = {min(threads, _MOST_THREADS)}")
         connection.execute("SET enable_progress_bar = false")
         yield connection

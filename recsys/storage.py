@@ -4,9 +4,11 @@ import errno
 import glob
 import hashlib
 import json
+import mmap
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, is_dataclass
 from itertools import count
@@ -23,6 +25,7 @@ from recsys.errors import UserError
 Manifest = dict[str, Any]
 
 _CHECKSUMS: dict[str, Any] = {"sha256": hashlib.sha256, "xxh128": xxhash.xxh128}
+_BLOCK_BYTES = 1 << 26
 _WRITER_LOCK, _DISCARDED = ".writer", ".discarded"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -65,15 +68,17 @@ def discard(folder: Path) -> None:
 
 
 @contextmanager
-def atomic_path(target: Path, *, update: bool = False) -> Iterator[Path]:
+def atomic_path(target: Path, *, update: bool = False, durable: bool = True) -> Iterator[Path]:
     """Yield a path to create, as a file or a folder. If the block succeeds, it becomes `target`.
 
     An existing file is replaced. An existing folder with anything in it is an `OSError`, unless `update` is
-    set: then the new files replace those of the same names, and the others stay.
+    set: then the new files replace those of the same names, and the others stay. Unless it is `durable`, a
+    power cut may damage it.
     """
-    with _draft_of(target) as draft:
+    with _draft_of(target, durable) as draft:
         yield draft
-        _sync_tree(draft)
+        if durable:
+            _sync_tree(draft)
         if update and target.is_dir():
             for name in list_files(draft):
                 inside(target, name).parent.mkdir(exist_ok=True)
@@ -108,13 +113,14 @@ def claim_free_name(path: Path, *, is_folder: bool) -> Path:
 
 
 @contextmanager
-def _draft_of(target: Path) -> Iterator[Path]:
+def _draft_of(target: Path, durable: bool = True) -> Iterator[Path]:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         remove_abandoned_drafts(target.parent, f"{target.name}-")
         with temporary_folder(target.parent, f".{target.name}-") as scratch, FileLock(scratch / _WRITER_LOCK):
             yield scratch / target.name
-            _sync(target.parent)
+            if durable:
+                _sync(target.parent)
     except OSError as error:
         if error.errno in _NO_ROOM:
             raise NoRoomError(error.errno, error.strerror, str(target)) from error
@@ -175,7 +181,19 @@ def inside(folder: Path, name: str) -> Path:
 
 def file_digest(path: Path, checksum: str = "sha256") -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, _CHECKSUMS[checksum]).hexdigest()
+        if checksum != "xxh128-blocks":
+            return hashlib.file_digest(file, _CHECKSUMS[checksum]).hexdigest()
+        size = os.fstat(file.fileno()).st_size
+
+        def digest(start: int) -> bytes:
+            with mmap.mmap(
+                file.fileno(), min(_BLOCK_BYTES, size - start), access=mmap.ACCESS_READ, offset=start
+            ) as block:
+                (state := xxhash.xxh128()).update(block)  # Only `update` releases the GIL.
+            return state.digest()
+
+        with ThreadPoolExecutor() as threads:
+            return xxhash.xxh128(b"".join(threads.map(digest, range(0, size, _BLOCK_BYTES)))).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -186,7 +204,8 @@ class Format:
         kind: What errors call such a folder.
         upgrades: One for each earlier version, from 1: each takes a manifest to the next version.
         lists_sizes: Whether a file's entry is `{"bytes", "sha256"}`, or the checksum alone.
-        checksum: Of the files. "xxh128" finds damage as well, and is many times faster.
+        checksum: Of the files. "xxh128" finds damage as well, and is many times faster. "xxh128-blocks" is
+            that of the checksums of a file's blocks, which all cores can work on.
         remedy: What else than restoring it the user can do about a damaged file.
     """
 

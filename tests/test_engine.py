@@ -1,13 +1,17 @@
-import duckdb
 import pytest
 
-from recsys.engine import connect
+from recsys import engine
 
 
-@pytest.mark.parametrize(("cores", "expected"), [(2, 2), (64, 8)])
-def test_every_thread_has_the_memory_that_duckdb_needs_for_one(monkeypatch, cores, expected):
-    plain = duckdb.connect
-    monkeypatch.setattr(duckdb, "connect", lambda config: plain(config={"threads": cores} | config))
-    with connect() as engine:
-        found = engine.sql("SELECT current_setting('threads'), current_setting('memory_limit')").fetchall()
-    assert found == [(expected, "953.6 MiB")]
+@pytest.mark.parametrize(
+    ("cores", "gibibytes", "expected"),
+    [(2, 8, (2, "1.0 GiB")), (64, 8, (8, "1.0 GiB")), (16, 128, (16, "16.0 GiB")), (4, 1, (2, "256.0 MiB"))],
+)
+def test_every_thread_has_the_memory_that_duckdb_needs_for_one(monkeypatch, cores, gibibytes, expected):
+    monkeypatch.setattr(engine, "available_cores", lambda sharers: cores)
+    monkeypatch.setattr(engine, "device_memory", lambda device: gibibytes << 30)
+    with engine.connect() as connection:
+        found = connection.sql(
+            "SELECT current_setting('threads'), current_setting('memory_limit')"
+        ).fetchall()
+    assert found == [expected]

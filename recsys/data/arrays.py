@@ -184,6 +184,18 @@ def bag_values(bags: pa.Array) -> np.ndarray:
     return bags.flatten().to_numpy()
 
 
+def spread_ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Every position of each range, end to end."""
+    return np.arange(lengths.sum()) + np.repeat(starts + lengths - lengths.cumsum(), lengths)
+
+
+def count_distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted values and their counts. `np.unique` may hash them first, which is far slower."""
+    ordered = np.sort(values)
+    starts = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1]])[: len(ordered)])
+    return ordered[starts], np.diff(starts, append=len(ordered))
+
+
 def kept_lengths(kept: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """How many items of each bag the mask `kept` marks."""
     return np.diff(np.concatenate([[0], kept.cumsum()])[lengths.cumsum()], prepend=0)
@@ -201,14 +213,19 @@ def choose_rows(takes_first: np.ndarray, first: pa.Array, second: pa.Array) -> p
 
 def is_placeholder(hashes: np.ndarray) -> np.ndarray:
     """Which ids are empty, or say that there is none."""
-    return np.isin(hashes, _placeholders())
+    placeholders, has_top_bits = _placeholders()
+    found = has_top_bits.take((hashes >> np.uint64(48)).view(np.int64))
+    found[found] = np.isin(hashes[found], placeholders)
+    return found
 
 
 @cache
-def _placeholders() -> np.ndarray:
+def _placeholders() -> tuple[np.ndarray, np.ndarray]:
+    """Their hashes, and which values their first 16 bits have, which rules out nearly all other ids."""
     words = r"NA N/A #N/A <NA> NaN Null (null) None (none) Nil Undefined Unknown Missing Anonymous Guest \N"
     marks = ["", "-", "?", "-1", "(not set)", "00000000-0000-0000-0000-000000000000"]
-    return hash_text(pa.array([*marks, *f"{words} {words.lower()} {words.upper()}".split()]))
+    hashes = hash_text(pa.array([*marks, *f"{words} {words.lower()} {words.upper()}".split()]))
+    return hashes, np.bincount((hashes >> np.uint64(48)).view(np.int64), minlength=1 << 16) > 0
 
 
 def make_vectors(values: np.ndarray) -> pa.FixedSizeListArray:

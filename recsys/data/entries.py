@@ -3,9 +3,9 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -22,7 +22,10 @@ from recsys.storage import (
     remove_folder,
 )
 
+# Raise it when the same source and settings would be read, split, encoded or stored differently.
+CACHE_VERSION = 12
 _ENTRY = Format("cache entry", "entry.json", checksum="xxh128")
+_REBUILDABLE = replace(_ENTRY, checksum="xxh128-blocks")
 _OWNER_ONLY = 0o700  # The cache holds users' rows.
 
 
@@ -35,33 +38,40 @@ def entry_name(key: object) -> str:
     return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:24]
 
 
-def read_entry(entry: Path) -> Manifest | None:
+def read_entry(entry: Path, *, rebuildable: bool = False) -> Manifest | None:
     """What its builder returned, if every byte of `entry` is as it was built."""
+    stored = _REBUILDABLE if rebuildable else _ENTRY
     try:
-        manifest = _ENTRY.read(entry)
-        _ENTRY.verify(entry, manifest)
+        manifest = stored.read(entry)
+        stored.verify(entry, manifest)
     except (OSError, StorageError):
         return None
     return manifest
 
 
-def build_once(entry: Path, build: Callable[[Path], Manifest | None]) -> Manifest:
-    """Unless `entry` is sound, have `build` fill an empty folder that then becomes `entry`."""
-    if manifest := read_entry(entry):
+def build_once(
+    entry: Path, build: Callable[[Path], Manifest | None], *, rebuildable: bool = False
+) -> Manifest:
+    """Unless `entry` is sound, have `build` fill an empty folder that then becomes `entry`.
+
+    If it is `rebuildable` from other files, nothing waits for the disk, since checksums find any damage.
+    """
+    stored = _REBUILDABLE if rebuildable else _ENTRY
+    if manifest := read_entry(entry, rebuildable=rebuildable):
         return manifest
     remove_abandoned_drafts(entry.parent)  # The entry that a killed process began may never be wanted again.
     with writing_in(entry.parent), FileLock(entry.with_name(f"{entry.name}.lock")):
-        if manifest := read_entry(entry):  # The process that held the lock has built it.
+        if manifest := read_entry(entry, rebuildable=rebuildable):  # The lock's last holder built it.
             return manifest
         remove_drafts(entry.parent, entry.name)
-        with atomic_path(entry) as draft:
+        with atomic_path(entry, durable=not rebuildable) as draft:
             draft.mkdir(_OWNER_ONLY)
-            _ENTRY.write(draft, build(draft) or {})
+            stored.write(draft, build(draft) or {})
             for file in filter(Path.is_file, draft.iterdir()):
                 file.chmod(_OWNER_ONLY & ~0o111)
             if entry.exists():  # Only now, since a download may not be had again.
                 remove_folder(entry)
-        return _ENTRY.read(entry)
+        return stored.read(entry)
 
 
 @contextmanager
@@ -77,10 +87,20 @@ def writing_in(folder: Path) -> Iterator[None]:
         ) from error
 
 
-def stage(chunks: Iterator[pa.Table], path: Path) -> pa.Table:
-    """Write `chunks`, of which there is at least one, to `path` and map them, so that text is parsed once."""
-    first = next(chunks)
-    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, first.schema) as writer:
-        for chunk in chain([first], chunks):
-            writer.write_table(chunk)
-    return pa.ipc.open_stream(pa.memory_map(str(path))).read_all()
+def write_tables(tables: Iterable[pa.Table], path: Path) -> int:
+    """Returns the number of rows. With no tables there is no file."""
+    rows, writer = 0, None
+    with ExitStack() as stack:
+        for table in tables:
+            if writer is None:
+                file = stack.enter_context(pa.OSFile(str(path), "wb"))
+                writer = stack.enter_context(pa.ipc.new_stream(file, table.schema))
+            writer.write_table(table)
+            rows += len(table)
+    return rows
+
+
+def map_table(path: Path) -> pa.Table:
+    """What `write_tables` wrote. It takes no memory of the process's own, and keeps no file open."""
+    with pa.memory_map(str(path)) as file:
+        return pa.ipc.open_stream(file.read_buffer()).read_all()

@@ -21,7 +21,7 @@ from recsys.data.derive.seen_rows import Overlap
 from recsys.data.derive.side_tables import join_in_pieces
 from recsys.data.encode.encoder import FeatureEncoder
 from recsys.data.encode.records import EncodedRows
-from recsys.data.entries import stage
+from recsys.data.entries import map_table, write_tables
 from recsys.data.errors import DataError, warn
 from recsys.data.parse.fingerprints import with_fingerprints
 from recsys.data.parse.rows import parse_rows, without_timelines, without_unused_label
@@ -124,10 +124,9 @@ def _with_their_events(
         return rows
 
     folder = held.enter_context(temporary_folder())
-    log = stage(
-        join_in_pieces(map(labelled, chain([first], pieces)), schema, encoder.side_rows), folder / "log"
-    )
-    tables = [pa.table(batch) for batch in log.to_batches() if len(batch)]
+    joined = join_in_pieces(map(labelled, chain([first], pieces)), schema, encoder.side_rows)
+    write_tables(joined, folder / "log")
+    tables = [pa.table(batch) for batch in map_table(folder / "log").to_batches() if len(batch)]
 
     def in_one_era() -> Iterator[tuple[pa.Table, np.ndarray]]:
         return ((table, np.ones(len(table), np.uint8)) for table in tables)

@@ -11,7 +11,7 @@ import pytest
 
 from recsys import TableSpec
 from recsys.data import DataError, DatasetConfig, FeatureEncoder, Loader, prepare
-from recsys.data.cache import partition
+from recsys.data.cache import partition, scanning
 from recsys.data.cache import summary as summary_module
 from tests.data.click_log import LOG, as_csv, as_json_lines, changed, contents, custom, shown, whole
 
@@ -144,7 +144,7 @@ def test_warnings(tmp_path):
 
 def test_large_counts_of_distinct_ids_are_estimated(tmp_path, monkeypatch):
     monkeypatch.setattr(summary_module, "_KEPT_HASHES", 1024)
-    monkeypatch.setattr(partition, "CHUNK_ROWS", 3000)
+    monkeypatch.setattr(scanning, "_MOST_PART_ROWS", 3000)
     content = "clicked,item\n" + "".join(f"{row % 3 % 2},{row % 10_000}\n" for row in range(20_000))
     summary = prepare(custom(tmp_path / "a.csv", content, lists=[], encoding="hash")).table
     assert int(re.search(r"~([\d,]+)", summary)[1].replace(",", "")) == pytest.approx(10_000, rel=0.1)

@@ -10,18 +10,29 @@ import torch
 
 from recsys.data import DataError, DatasetConfig, FeatureEncoder
 from recsys.data.arrays import MISSING_HASH, hash_text, mix
-from recsys.data.encode.fitting import fit_encoder
+from recsys.data.encode.counting import count_ids, total_counts, write_counts
+from recsys.data.encode.fitting import fit_encoder, scan_numbers
 from recsys.data.parse.rows import parse_rows
 from recsys.data.schema import Schema
-from recsys.storage import Format
+from recsys.storage import Format, temporary_folder
 
 
 def fit(*, chunk_rows=1000, x=None, item=None, **settings):
     table = pa.table({name: values for name, values in (("x", x), ("item", item)) if values is not None})
     schema = Schema("y", () if x is None else ("x",), () if item is None else ("item",))
     pieces = [table.slice(start, chunk_rows) for start in range(0, len(table), chunk_rows)]
-    chunks = [(parse_rows(piece, schema), np.arange(len(piece))) for piece in pieces]
-    return fit_encoder(chunks, len(table), schema, DatasetConfig(**{"min_count": 1} | settings))
+    pieces = [parse_rows(piece, schema) for piece in pieces]
+    config, groups = DatasetConfig(**{"min_count": 1} | settings), [(name,) for name in schema.categorical]
+    numbers = [
+        scan_numbers(piece, np.arange(len(piece)), schema, len(table), 0, at)
+        for at, piece in enumerate(pieces)
+    ]
+    with temporary_folder() as folder:
+        paths = [folder / str(at) for at in range(len(pieces))]
+        for path, piece in zip(paths, pieces, strict=True):
+            ids = {name: count_ids(piece[name], np.ones(len(piece), bool)) for name in schema.categorical}
+            write_counts(path, ids, groups, schema)
+        return fit_encoder(numbers, total_counts(paths, groups, config.min_count, [], folder), schema, config)
 
 
 def rows_of(encoder, **columns):
@@ -189,7 +200,7 @@ def test_a_saved_encoder_encodes_alike(tmp_path, encoding):
     encoder = fit(x=[1, 2, 9], item=["a", "b", "c"], encoding=encoding)
     table = pa.table({"x": [2, None, 50], "item": ["c", "new", None]})
     parsed = parse_rows(table, encoder.schema)
-    encoder.count_training_rows(encoder.encode_parsed(parsed))
+    encoder.add_counts("x_bucket", np.array([0, 2, 3]), np.ones(3, int))
     encoder.save(tmp_path / "new")
     loaded = FeatureEncoder.load(tmp_path / "new")
     assert loaded.digest() == encoder.digest() != fit(x=[1, 2, 9], item=["a", "b", "d"]).digest()

@@ -1,10 +1,12 @@
 """Deal parsed rows into splits, so that no held-out row is one that the model trains on."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,29 +22,19 @@ from recsys.data.schema import Schema
 from recsys.engine import connect
 
 SPLITS = ("train", "valid", "test")
-TRAIN = 0
+TRAIN, LEFT_OUT = 0, -1
 Shares = tuple[int, int, int]
 CHUNK_ROWS = 65_536  # Random splits are drawn chunk by chunk, so changing this changes them.
-# Rows are worked on in smaller pieces, whose columns stay in the processor's cache.
-_PIECE_ROWS = 16_384
-_PIECE_BYTES = 1 << 28
 _LEAST_LEFT = 0.05  # The share of a held-out split that must be left once repeats are taken out.
 # To keep equal times together, `auto` lets the training split and a held-out one shrink to so much.
 _LEAST_TRAIN, _LEAST_HELD_OUT = 0.5, 0.25
 
 
-@dataclass(frozen=True)
-class Chunk:
+class Chunk(NamedTuple):
     """Parsed rows, and for each the position of its split in `SPLITS`."""
 
     table: pa.Table
     splits: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.table)
-
-    def rows_of(self, split: int) -> np.ndarray:
-        return np.flatnonzero(self.splits == split)
 
 
 class Partition:
@@ -50,9 +42,10 @@ class Partition:
 
     Args:
         seen: Says whether a random split keeps equal rows together, and which rows no held-out split takes.
-        folder: Where it may sort.
+        folder: Where it may sort, and keep a byte for each row.
 
     Attributes:
+        splits: For each row of each part, the position of its split in `SPLITS`, or `LEFT_OUT`.
         sizes: The number of rows in each split.
     """
 
@@ -90,50 +83,55 @@ class Partition:
             for cut, key in zip(cuts, self._last_keys.tolist(), strict=True):
                 if (ties := _ties_at(ordered, cut - 1)).stop > cut:
                     self._ties[key] = ties
-        sizes = [share or len(parts.get(name, ())) for name, share in zip(SPLITS, self._shares, strict=True)]
-        if len(seen.withheld) or (self._ties and seen.has_copies):
-            counts = [np.bincount(chunk.splits, minlength=len(SPLITS)) for chunk in self.all_chunks()]
-            sizes = np.sum(counts, axis=0).tolist()
-        self.sizes = dict(zip(SPLITS, sizes, strict=True))
+        self.splits, sizes = {}, np.zeros(len(SPLITS), np.int64)
+        for part, rows in parts.items():
+            with tempfile.TemporaryFile(dir=folder) as file:
+                for splits in self._deal(part):
+                    file.write(splits.astype(np.int8).data)
+                    sizes += [np.count_nonzero(splits == split) for split in range(len(SPLITS))]
+                file.flush()
+                self.splits[part] = np.asarray(np.memmap(file, np.int8, "r", shape=len(rows)))
+        self.sizes = dict(zip(SPLITS, sizes.tolist(), strict=True))
 
-    def chunks(self, part: str, max_rows: int = _PIECE_ROWS) -> Iterator[Chunk]:
-        """The rows of one of the parts, in their original order."""
+    def chunks(self, part: str, names: Sequence[str] | None = None) -> Iterator[Chunk]:
+        """The rows of one of the parts that are in a split, in their original order."""
+        rows = self._parts[part] if names is None else self._parts[part].select(names)
+        for start in range(0, len(rows), CHUNK_ROWS):
+            table, splits = rows[start : start + CHUNK_ROWS], self.splits[part][start : start + CHUNK_ROWS]
+            if not (is_kept := splits != LEFT_OUT).all():
+                table, splits = table.filter(is_kept), splits[is_kept]
+            if len(table):
+                yield Chunk(table, splits)
+
+    def _deal(self, part: str) -> Iterator[np.ndarray]:
         rows = self._parts[part]
         # What is still to be dealt to the first split, and to the first two.
         owed = np.cumsum(np.take(self._shares, self._order[:2]))
         dealt_ties = dict.fromkeys(self._ties, 0)
         for start in range(0, len(rows), CHUNK_ROWS):
-            table = rows[start : start + CHUNK_ROWS]
-            size = len(table)
+            chunk, size = slice(start, start + CHUNK_ROWS), min(CHUNK_ROWS, len(rows) - start)
             if part != "train":
                 splits = np.full(size, SPLITS.index(part))
             elif self._last_keys is not None:
-                splits = self._deal_sorted(table, self._last_keys, dealt_ties)
+                splits = self._deal_sorted(rows[chunk], self._last_keys, dealt_ties)
             elif self._kind == "ordered":
-                splits = self._order[owed.searchsorted(np.arange(start, start + size), side="right")]
+                splits = self._order.repeat(np.diff([0, *(owed - start).clip(0, size), size]))
             else:
                 dealt = owed * size // (len(rows) - start)
                 owed -= dealt
-                splits = dealt.searchsorted(permutation(size, self._seed, start, 1), side="right")
+                splits = _places_among(dealt - 1, permutation(size, self._seed, start, 1))
             if len(withheld := self._seen.withheld):
-                is_free = find_hashes(withheld, table[ROW].to_numpy()) == len(withheld)
-                if part == "train":
-                    splits[~is_free] = TRAIN
-                else:
-                    table, splits = table.filter(is_free), splits[is_free]
-            step = min(max_rows, _PIECE_ROWS, _PIECE_BYTES * size // max(table.nbytes, 1) + 1)
-            for first in range(0, len(table), step):
-                yield Chunk(table.slice(first, step), splits[first : first + step])
-
-    def all_chunks(self) -> Iterator[Chunk]:
-        return (chunk for part in self._parts for chunk in self.chunks(part))
+                is_withheld = find_hashes(withheld, rows[ROW][chunk].to_numpy()) < len(withheld)
+                splits[is_withheld] = TRAIN if part == "train" else LEFT_OUT
+            yield splits
 
     def columns_of(self, split: int, *names: str) -> Iterator[pa.Table]:
-        chunks = self.chunks(SPLITS[split] if SPLITS[split] in self._parts else "train")
-        return (chunk.table.select(names).filter(chunk.splits == split) for chunk in chunks)
+        chunks = self.chunks(SPLITS[split] if SPLITS[split] in self._parts else "train", names)
+        return filter(len, (chunk.table.filter(chunk.splits == split) for chunk in chunks))
 
     def fingerprints(self, schema: Schema) -> SeenRows:
-        pieces = ((chunk.table, chunk.splits == TRAIN) for chunk in self.all_chunks())
+        chunks = (chunk for part in self._parts for chunk in self.chunks(part, [ROW, *schema.targets]))
+        pieces = ((chunk.table, chunk.splits == TRAIN) for chunk in chunks)
         found = SeenRows.of(pieces, sum(self.sizes.values()), schema)
         return replace(found, has_copies=self._seen.has_copies, withheld=self._seen.withheld)
 
@@ -148,7 +146,7 @@ class Partition:
     def _deal_sorted(self, rows: pa.Table, last_keys: np.ndarray, dealt_ties: dict[int, int]) -> np.ndarray:
         """`dealt_ties` counts the rows so far of each key that a cut goes through."""
         keys = self._sort_keys(rows)
-        splits = last_keys.searchsorted(keys)
+        splits = _places_among(last_keys, keys)
         for key, ties in self._ties.items():
             tied = np.flatnonzero(keys == key)
             if self._copy_keys is not None:
@@ -161,6 +159,11 @@ class Partition:
             places = ties.start + (draws % np.uint64(len(ties))).astype(np.int64)
             splits[tied] = np.cumsum(self._shares[:2]).searchsorted(places, side="right")
         return splits
+
+
+def _places_among(cuts: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """`searchsorted` in two cuts, at a tenth of its cost."""
+    return np.add(keys > cuts[0], keys > cuts[1], dtype=np.int8)
 
 
 def _sorted(keys: pa.ChunkedArray, folder: Path) -> np.ndarray:

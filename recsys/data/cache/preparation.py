@@ -1,7 +1,7 @@
 """From a dataset's settings to encoded splits, by way of the cache."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
@@ -15,33 +15,33 @@ import pyarrow as pa
 from recsys.config.dataset import DatasetSettings, SourceSettings
 from recsys.config.settings import TASK_KINDS
 from recsys.data.arrays import sample_rows
-from recsys.data.cache.partition import SPLITS, TRAIN, Chunk, Partition, partition_new_rows
-from recsys.data.cache.split import Split, SplitWriter
-from recsys.data.cache.staging import read_parts, with_progress
-from recsys.data.cache.summary import Profile, misleading_columns, summarize
+from recsys.data.cache.partition import SPLITS, Partition, partition_new_rows
+from recsys.data.cache.scanning import scan_log
+from recsys.data.cache.split import Split
+from recsys.data.cache.staging import read_parts
+from recsys.data.cache.summary import misleading_columns, summarize
+from recsys.data.cache.writing import write_splits
 from recsys.data.derive.event_log import EventLog
 from recsys.data.derive.point_in_time import PointInTimeJoin, weight_unit
 from recsys.data.derive.seen_rows import Overlap, SeenRows
-from recsys.data.derive.side_tables import rows_at_once
+from recsys.data.encode.counting import total_counts
 from recsys.data.encode.encoder import FeatureEncoder
-from recsys.data.encode.fitting import fit_encoder, refit_encoder
-from recsys.data.encode.growth import ColdStarts, describe_growth
-from recsys.data.encode.records import EncodedRows
-from recsys.data.entries import build_once, cache_root, entry_name, read_entry
+from recsys.data.encode.fitting import fit_encoder, group_columns, refit_encoder
+from recsys.data.encode.growth import describe_growth
+from recsys.data.encode.lookups import Vocabulary
+from recsys.data.entries import CACHE_VERSION, build_once, cache_root, entry_name, read_entry
 from recsys.data.errors import DataError, warn
 from recsys.data.infer.leakage import check_leakage
 from recsys.data.parse.fingerprints import ROW
 from recsys.data.parse.rows import WEIGHT
-from recsys.data.prefetch import map_ahead
 from recsys.data.schema import BINARY, name_key
 from recsys.data.sources.files import Source, find_side_files, find_source
 from recsys.data.sources.memory import naming_spooled_rows
+from recsys.data.workers import Workers
 from recsys.engine import connect
 from recsys.errors import require_choice
 from recsys.storage import temporary_folder
 
-# Raise it when the same source and settings would be read, split, encoded or stored differently.
-CACHE_VERSION = 11
 _KEY_SETTINGS = [
     key.name for key in fields(DatasetSettings) if key.name not in SourceSettings.__annotations__
 ]
@@ -111,7 +111,7 @@ def prepare(
     entry = cache_root(config.cache_dir) / "encoded" / entry_name(key)
     digest = None if encoder is None else encoder.digest()
     # A resumed run brings the encoder that was fitted here, and so finds its rows already encoded.
-    built = None if trains else read_entry(entry)
+    built = None if trains else read_entry(entry, rebuildable=True)
     if built is None or built["content"]["encoder"] != digest:
         if source.side_files and not trains:
             source = replace(source, side_files={})
@@ -120,6 +120,7 @@ def prepare(
         built = build_once(
             entry,
             partial(build_entry, source=source, config=config, kinds=kinds, stored=encoder, trains=trains),
+            rebuildable=True,
         )
     if encoder is None:
         encoder = FeatureEncoder.load(entry)
@@ -159,7 +160,7 @@ def build_entry(
     stored: FeatureEncoder | None,
     trains: bool,
 ) -> dict[str, Any]:
-    """Parse the rows once, fit an encoder, then encode every split.
+    """Parse the rows once, scan them, merge what was found into an encoder, and encode every split.
 
     Args:
         trains: Whether a model is about to learn these rows. Otherwise they are dealt as in `stored`'s run.
@@ -170,11 +171,17 @@ def build_entry(
         if source.signatures() != signatures:
             raise DataError(f"the data at {source.description} changed while it was read; run again")
 
+    # Beside the rest, since it takes one core a long time. An error does not wait for it.
+    hashing = (hasher := ThreadPoolExecutor(1)).submit(source.digests)
+    hasher.shutdown(wait=False)
     with (
         temporary_folder(folder) as staging,
         naming_spooled_rows(source.files, source.side_files),
+        Workers(staging) as workers,
     ):
-        roles, side_rows, parts, warnings = read_parts(source, config, kinds, stored, staging)
+        roles, side_rows, staged, parts, warnings = read_parts(
+            source, config, kinds, stored, staging, workers
+        )
         schema, sample = roles.schema, sample_rows(parts["train"])
         check_unchanged()
         if stored is None and schema.rates and schema.weight is not None:
@@ -182,9 +189,6 @@ def build_entry(
         warnings += check_leakage(
             parts["train"], schema, config, may_refuse=stored is None and config.is_custom
         )
-        # Beside the fitting, which leaves cores idle at times. An error in that does not wait for it.
-        hashing = (hasher := ThreadPoolExecutor(1)).submit(source.digests)
-        hasher.shutdown(wait=False)
         earlier = SeenRows() if stored is None else stored.seen_rows
         if trains:
             partition, seen, repeats = partition_new_rows(parts, schema, config, earlier, staging)
@@ -192,12 +196,22 @@ def build_entry(
         else:
             partition, seen = Partition(parts, schema, config, earlier, staging), earlier
 
-        chunks = with_progress(partition.all_chunks(), "Fitting", sum(partition.sizes.values()))
-        shares = ((chunk.table, chunk.rows_of(TRAIN)) for chunk in chunks)
         if stored is None:
-            encoder = fit_encoder(shares, partition.sizes["train"], schema, config)
+            groups, known = (
+                [group for group, rows in group_columns(schema, config).items() if rows is None],
+                [],
+            )
+        else:
+            growing = [table for table in stored.tables if config.grow and isinstance(table, Vocabulary)]
+            groups, known = [table.columns for table in growing], [table.keys for table in growing]
+        scan = scan_log(staged, partition, schema, groups, config.seed, staging, workers)
+        if trains:
+            files = [part.counts for part in scan.parts]
+            counts = total_counts(files, groups, config.min_count, known, staging)
+        if stored is None:
+            encoder = fit_encoder(scan.numbers, counts, schema, config)
         elif trains:
-            encoder = refit_encoder(stored.uncounted(schema), shares, partition.sizes["train"], config)
+            encoder = refit_encoder(stored.uncounted(schema), scan.numbers, counts, config)
         else:
             encoder = stored.uncounted(schema)
         event_log, event_logs, is_repeated = _join_events(encoder, partition, parts, config, staging)
@@ -208,8 +222,7 @@ def build_entry(
         encoder = encoder.replaced(side_rows=side_rows, event_log=event_log, seen_rows=seen)
         # The model that must know the ids of these rows, unless it is about to learn them.
         trained = None if trains and config.grow else stored
-        profile = Profile(schema, len(parts["train"]))
-        warnings += _write_splits(folder, partition, parts, encoder, trained, event_logs, profile, config)
+        warnings += write_splits(folder, scan, encoder, trained, event_logs, workers, grow=config.grow)
     digests = hashing.result()
     check_unchanged()
     encoder.save(folder)
@@ -221,11 +234,11 @@ def build_entry(
         **{f"{name}_rows": size for name, size in partition.sizes.items()},
         "encoder": (stored or encoder).digest(),
     }
-    warnings += misleading_columns(profile, sample, roles.rounded)
+    warnings += misleading_columns(scan.profile, sample, roles.rounded)
     notes = [*roles.notes, *(describe_growth(encoder) if stored and trains else ())]
     if seen.has_copies:
         notes.append("rows repeat more often than by chance, so no held-out row has a copy in training")
-    return {"content": content, "table": summarize(profile, encoder, notes), "warnings": warnings}
+    return {"content": content, "table": summarize(scan.profile, encoder, notes), "warnings": warnings}
 
 
 def _join_events(
@@ -257,63 +270,3 @@ def _join_events(
             at: events.seen_by(eras[name]) for at, name in enumerate(SPLITS) if partition.sizes[name]
         }
         return events.ending(separate_eras, config.forget_after), event_logs, events.has_repeats
-
-
-def _write_splits(
-    folder: Path,
-    partition: Partition,
-    parts: Mapping[str, pa.Table],
-    encoder: FeatureEncoder,
-    trained: FeatureEncoder | None,
-    event_logs: Mapping[int, EventLog],
-    profile: Profile,
-    config: DatasetSettings,
-) -> list[str]:
-    """Encode them, count the training rows, and return a warning for each column of unknown ids."""
-    cold_starts, unknown = ColdStarts(encoder), dict[str, np.ndarray]()
-    missing = [encoder.missing_numbers() for _ in SPLITS]
-    writers = [SplitWriter(folder / f"{name}.records", encoder.layout) for name in SPLITS]
-    for name, rows in parts.items():
-        chunks = partition.chunks(name, rows_at_once(encoder.schema, encoder.side_rows))
-        counted = with_progress(chunks, f"Encoding {name}", len(rows))
-        for split, encoded in _encode(counted, encoder, event_logs, profile if name == "train" else None):
-            if split == TRAIN and config.grow:
-                encoded = cold_starts.apply(encoded)
-            writers[split].write(encoded)
-            if split == TRAIN:
-                encoder.count_training_rows(encoded)
-            if name != "train":
-                missing[split].add(encoded.records["dense"])
-            if trained is not None or split != TRAIN:
-                found = (trained or encoder).count_unknown(encoded, hashed=trained is not None)
-                unknown[SPLITS[split]] = found + unknown.get(SPLITS[split], 0)
-    unfamiliar: dict[str, str] = {}
-    for name, numbers in zip(SPLITS, missing, strict=True):
-        numbers.check(f"dataset.{name}_path: ")
-        warnings = (trained or encoder).unknown_ids.warnings(unknown[name]) if name in unknown else {}
-        unfamiliar = {column: f"{name} rows: {warning}" for column, warning in warnings.items()} | unfamiliar
-    return [*unfamiliar.values()]
-
-
-def _encode(
-    chunks: Iterable[Chunk],
-    encoder: FeatureEncoder,
-    event_logs: Mapping[int, EventLog],
-    profile: Profile | None,
-) -> Iterator[tuple[int, EncodedRows]]:
-    """Each chunk's rows, split by split."""
-
-    def encode(chunk: Chunk) -> list[tuple[int, EncodedRows]]:
-        parsed = chunk.table.combine_chunks()
-        if profile is not None:
-            profile.add(parsed)
-        shares = [(split, rows) for split in range(len(SPLITS)) if len(rows := chunk.rows_of(split))]
-        if encoder.schema.timelines:
-            return [
-                (split, encoder.encode_parsed(parsed.take(rows), event_logs[split])) for split, rows in shares
-            ]
-        encoded = encoder.encode_parsed(parsed)
-        return [(split, encoded.take(rows)) for split, rows in shares]
-
-    for shares in map_ahead(encode, chunks):
-        yield from shares

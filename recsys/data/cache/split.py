@@ -1,89 +1,180 @@
 """Keep each split's encoded rows in memory-mapped files.
 
-One file holds the records. Another holds the bags, row by row so that a shuffled row is one more read, and
-a third their offsets. Weights are stored like bags.
+One file holds the records. Another holds the lists, row by row so that a shuffled row is one more read, and
+a third their offsets. Weights are stored like lists. The events of a history are stored once for all splits,
+and a row has the range of those that it sees.
 """
 
-import json
 import mmap
+import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.arrays import PackedLists, bag_lengths, make_bags
+from recsys.data.arrays import PackedLists, make_bags, spread_ranges
 from recsys.data.batch import Batch
-from recsys.data.encode.records import EncodedRows, RecordLayout, take_records
+from recsys.data.derive.columns import ages_in_seconds
+from recsys.data.encode.records import Bags, EncodedRows, HistoryLayout, RecordLayout, take_records
+
+LENGTH_BITS = 17  # A range is `start << LENGTH_BITS | length`, and a bag has at most 2^16 ids.
+_MEASURED_ROWS = 65_536
 
 
 class Split:
     """Training, validation or test rows. The operating system decides how many stay in memory.
 
     Attributes:
-        bag_sizes: The mean number of ids in a row, by feature.
+        records: Of `layout.dtype`.
+        lists: Those of `layout.lists`, and `weights` those of `layout.weighted`. None if there are none.
+        ranges: `[rows, 1 + histories]` flattened, int64: a row's time, and its range of each history.
+        events: For each feature of a history, every event's table row. For its ages, every event's time.
+        bag_sizes: The mean number of ids in a row, by feature. In a large split, that of evenly spaced rows.
     """
 
     def __init__(self, path: Path, layout: RecordLayout) -> None:
-        self._layout = layout
-        self._records = _MappedArray(path, layout.dtype)
-        self._bags = self._weights = None
-        self.bag_sizes = dict.fromkeys(layout.features, 1.0)
-        if layout.bags:
-            self._bags = _MappedLists(path.with_suffix(".bags"), len(layout.bags), layout.id_dtype)
-            totals = json.loads(path.with_suffix(".totals").read_bytes())
-            self.bag_sizes |= {feature: total / max(len(self), 1) for feature, total in totals.items()}
+        self.layout, self.records = layout, MappedArray(path, layout.dtype)
+        self.lists = self.weights = self.ranges = None
+        if layout.lists:
+            self.lists = MappedLists(path.with_suffix(".bags"), layout.lists, layout.id_dtype)
         if layout.weighted:
-            self._weights = _MappedLists(path.with_suffix(".weights"), len(layout.weighted), "<f4")
+            self.weights = MappedLists(path.with_suffix(".weights"), layout.weighted, "<f4")
+        if layout.histories:
+            self.ranges = MappedArray(path.with_suffix(".ranges"), np.dtype("<i8"))
+        self.events = {
+            feature: MappedArray(*_events_file(path.parent, layout, history, feature)).array
+            for history in layout.histories
+            for feature in history.features
+        }
+        self.bag_sizes = self._bag_sizes(np.arange(0, len(self), len(self) // _MEASURED_ROWS + 1))
 
     def __len__(self) -> int:
-        return len(self._records.array)
+        return len(self.records.array)
 
     @property
     def row_bytes(self) -> float:
         """About what a row takes in a batch, on average."""
-        id_bytes = np.dtype(self._layout.id_dtype).itemsize + 4 * bool(self._layout.weighted)
-        return 4 * (1 + self._layout.num_dense) + id_bytes * sum(self.bag_sizes.values())
+        id_bytes = np.dtype(self.layout.id_dtype).itemsize + 4 * bool(self.layout.weighted)
+        return 4 * (1 + self.layout.num_dense) + id_bytes * sum(self.bag_sizes.values())
 
     def read(self, rows: np.ndarray, *, pin_memory: bool = False) -> list[Batch]:
         """The batches with the row numbers in `rows`, of shape `[batches, batch]`."""
-        bags, weights = (None if lists is None else lists.take(rows) for lists in (self._bags, self._weights))
-        return self._layout.batches(
-            take_records(self._records.array, rows), bags, weights, pin_memory=pin_memory
-        )
+        bags, weights = ({} if lists is None else lists.take(rows) for lists in (self.lists, self.weights))
+        records = take_records(self.records.array, rows)
+        return self.layout.batches(records, bags | self._histories(rows), weights, pin_memory=pin_memory)
 
     def read_ahead(self, start: int, stop: int) -> None:
         """Have rows `start` to `stop` fetched from disk in one piece, instead of page by page."""
-        for part in (self._records, self._bags, self._weights):
+        for part in (self.records, self.lists, self.weights):
             if part is not None:
                 part.read_ahead(start, stop)
+        if self.ranges is not None:
+            self.ranges.read_ahead(*(row * (1 + len(self.layout.histories)) for row in (start, stop)))
+
+    def _ranges_of(self, rows: np.ndarray) -> np.ndarray:
+        """`[1 + histories, rows]`."""
+        if self.ranges is None:
+            return np.empty((1, 0), np.int64)
+        return self.ranges.array.reshape(-1, 1 + len(self.layout.histories)).take(rows, axis=0).T
+
+    def _histories(self, rows: np.ndarray) -> dict[str, Bags]:
+        bags, (times, *ranges) = {}, self._ranges_of(rows.ravel())
+        for history, packed in zip(self.layout.histories, ranges, strict=True):
+            lengths = packed & (1 << LENGTH_BITS) - 1
+            events = spread_ranges(packed >> LENGTH_BITS, lengths)
+            cuts = lengths.reshape(rows.shape).sum(1).cumsum()[:-1]
+            for feature in history.features:
+                items = self.events[feature].take(events)
+                if history.ages is not None and history.is_age(feature):
+                    items = history.ages.rows(ages_in_seconds(times, lengths, items))
+                bags[feature] = Bags(lengths.reshape(rows.shape), np.split(items, cuts))
+        return bags
+
+    def _bag_sizes(self, rows: np.ndarray) -> dict[str, float]:
+        totals = {}
+        if self.lists is not None:
+            offsets, width = self.lists.offsets.array, len(self.layout.lists)
+            for at, feature in enumerate(self.layout.lists):
+                sizes = offsets.take(rows * width + at + 1) - offsets.take(rows * width + at)
+                totals[feature] = sizes.sum() // self.lists.items.array.itemsize
+        for history, packed in zip(self.layout.histories, self._ranges_of(rows)[1:], strict=True):
+            totals |= dict.fromkeys(history.features, (packed & (1 << LENGTH_BITS) - 1).sum())
+        means = {feature: int(total) / max(len(rows), 1) for feature, total in totals.items()}
+        return dict.fromkeys(self.layout.features, 1.0) | means
+
+
+class Position(NamedTuple):
+    """A place in a split: the rows before it, and the ids and weights of their lists."""
+
+    rows: int = 0
+    ids: int = 0
+    weights: int = 0
 
 
 class SplitWriter:
-    """Writes the files that `Split` reads."""
+    """Writes the files that `Split` reads. Several can write one split at once, each from its own `start`.
 
-    def __init__(self, path: Path, layout: RecordLayout) -> None:
-        self._path = path
-        self._layout = layout
-        self._totals = dict.fromkeys(layout.bags, 0)
+    Args:
+        first_events: For each history, where the events that these rows see begin among the stored ones.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        layout: RecordLayout,
+        start: Position = Position(),  # noqa: B008
+        first_events: Sequence[int] = (),
+    ) -> None:
+        self._path, self._layout, self._position, self._first_events = path, layout, start, first_events
         # A split may have no rows.
-        empty = make_bags(np.empty(0, np.int64), np.empty(0, np.int32))
-        bags = dict.fromkeys(layout.bags, empty)
-        self.write(EncodedRows(np.empty(0, layout.dtype), bags, bags))
+        empty = np.empty(0, np.int64)
+        bags = dict.fromkeys(layout.bags, make_bags(empty, empty.astype(layout.id_dtype)))
+        weights = dict.fromkeys(layout.weighted, make_bags(empty, empty.astype(np.float32)))
+        self.write(EncodedRows(np.empty(0, layout.dtype), bags, weights), empty, [empty] * len(first_events))
 
-    def write(self, rows: EncodedRows) -> None:
-        path, layout = self._path, self._layout
-        _append(path, rows.records)
-        if layout.bags:
-            _append_lists(path.with_suffix(".bags"), [rows.bags[feature] for feature in layout.bags])
-            for feature in layout.bags:
-                self._totals[feature] += int(bag_lengths(rows.bags[feature]).sum())
-            path.with_suffix(".totals").write_text(json.dumps(self._totals))
+    def write(
+        self, rows: EncodedRows, times: np.ndarray | None = None, starts: Sequence[np.ndarray] = ()
+    ) -> None:
+        """With histories it takes the rows' `times`, and for each history where their events start."""
+        path, layout, (row, ids, weights) = self._path, self._layout, self._position
+        _write_at(path, rows.records, row * layout.dtype.itemsize)
+        if layout.lists:
+            ids = _write_lists(
+                path.with_suffix(".bags"), [rows.bags[name] for name in layout.lists], row, ids
+            )
         if layout.weighted:
-            _append_lists(path.with_suffix(".weights"), [rows.weights[name] for name in layout.weighted])
+            columns = [rows.weights[name] for name in layout.weighted]
+            weights = _write_lists(path.with_suffix(".weights"), columns, row, weights)
+        if layout.histories:
+            assert times is not None
+            ranges = [
+                (start + first) << LENGTH_BITS | np.diff(rows.bags[history.features[0]].offsets)
+                for history, start, first in zip(layout.histories, starts, self._first_events, strict=True)
+            ]
+            _write_at(path.with_suffix(".ranges"), np.stack([times, *ranges], 1), row * 8 * (1 + len(ranges)))
+        self._position = Position(row + len(rows), ids, weights)
 
 
-class _MappedArray:
+def write_events(
+    folder: Path, layout: RecordLayout, at: int, values: Sequence[np.ndarray], first: int
+) -> None:
+    """Store events of the history `at`, from the position `first`. `values` has an array for each feature."""
+    history = layout.histories[at]
+    for feature, array in zip(history.features, values, strict=True):
+        path, dtype = _events_file(folder, layout, history, feature)
+        _write_at(path, np.ascontiguousarray(array, dtype), first * dtype.itemsize)
+
+
+def _events_file(
+    folder: Path, layout: RecordLayout, history: HistoryLayout, feature: str
+) -> tuple[Path, np.dtype]:
+    dtype = np.dtype("<i8" if history.is_age(feature) else layout.id_dtype)
+    return folder / f"{layout.features.index(feature)}.events", dtype
+
+
+class MappedArray:
     def __init__(self, path: Path, dtype: np.dtype) -> None:
         self._mapping = None
         if path.stat().st_size:  # An empty file cannot be mapped.
@@ -97,33 +188,42 @@ class _MappedArray:
             self._mapping.madvise(mmap.MADV_WILLNEED, first_byte, stop * self.array.itemsize - first_byte)
 
 
-class _MappedLists:
-    """Rows of `width` lists each."""
+class MappedLists:
+    """Rows with a list for each of `features`. `offsets` are `[rows * features + 1]`, in bytes of `items`."""
 
-    def __init__(self, path: Path, width: int, dtype: str) -> None:
-        self._width = width
-        self._offsets = _MappedArray(Path(f"{path}.offsets"), np.dtype("<i8"))
-        self._items = _MappedArray(path, np.dtype(dtype))
+    def __init__(self, path: Path, features: Sequence[str], dtype: str) -> None:
+        self.features = features
+        self.offsets = MappedArray(Path(f"{path}.offsets"), np.dtype("<i8"))
+        self.items = MappedArray(path, np.dtype(dtype))
 
-    def take(self, rows: np.ndarray) -> PackedLists:
-        """`rows` is `[batches, batch]`, and the lists come as `[batches, width, batch]`."""
-        lists = rows[:, None] * self._width + np.arange(self._width)[:, None]
-        return PackedLists(self._offsets.array, self._items.array).take(lists.ravel())
+    def take(self, rows: np.ndarray) -> dict[str, Bags]:
+        """`rows` is `[batches, batch]`."""
+        (count, size), width = rows.shape, len(self.features)
+        lists = rows[:, None] * width + np.arange(width)[:, None]
+        taken = PackedLists(self.offsets.array, self.items.array).take(lists.ravel())
+        lengths = (np.diff(taken.byte_offsets) // taken.items.itemsize).reshape(count, width, size)
+        items = taken.cut(size) if size else [taken.items] * (count * width)
+        return {feature: Bags(lengths[:, at], items[at::width]) for at, feature in enumerate(self.features)}
 
     def read_ahead(self, start: int, stop: int) -> None:
-        first, last, offsets = start * self._width, stop * self._width, self._offsets.array
-        self._offsets.read_ahead(first, last)
-        self._items.read_ahead(*(offsets.item(at) // self._items.array.itemsize for at in (first, last)))
+        first, last = start * len(self.features), stop * len(self.features)
+        self.offsets.read_ahead(first, last)
+        self.items.read_ahead(
+            *(self.offsets.array.item(at) // self.items.array.itemsize for at in (first, last))
+        )
 
 
-def _append_lists(path: Path, columns: Sequence[pa.LargeListArray]) -> None:
+def _write_lists(path: Path, columns: Sequence[pa.LargeListArray], row: int, item: int) -> int:
+    """After so many rows and items. Returns the items that there then are."""
     by_row = np.arange(len(columns) * len(columns[0])).reshape(len(columns), len(columns[0])).T
     lists = PackedLists.join(columns).take(by_row.ravel())
-    offsets = path.stat().st_size + lists.byte_offsets[1:] if path.exists() else lists.byte_offsets
-    _append(Path(f"{path}.offsets"), offsets)
-    _append(path, lists.items)
+    first_byte = item * lists.items.itemsize
+    _write_at(Path(f"{path}.offsets"), first_byte + lists.byte_offsets, 8 * row * len(columns))
+    _write_at(path, lists.items, first_byte)
+    return item + len(lists.items)
 
 
-def _append(path: Path, array: np.ndarray) -> None:
-    with path.open("ab") as file:
+def _write_at(path: Path, array: np.ndarray, byte: int) -> None:
+    with open(path, "wb", opener=lambda name, flags: os.open(name, flags & ~os.O_TRUNC, 0o600)) as file:
+        file.seek(byte)
         file.write(array.data)

@@ -1,13 +1,18 @@
-"""Parse a dataset's files once, join their side tables, and keep the rows in a mapped file."""
+"""Parse a dataset's files once, part by part, join their side tables, and keep the rows in mapped files."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sized
-from dataclasses import replace
-from itertools import chain
+import copy
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from tqdm import tqdm
 
 from recsys.config.dataset import DatasetSettings
 from recsys.data.derive.side_tables import (
@@ -19,27 +24,71 @@ from recsys.data.derive.side_tables import (
 )
 from recsys.data.encode.encoder import FeatureEncoder
 from recsys.data.encode.fitting import group_columns
-from recsys.data.entries import stage
+from recsys.data.entries import (
+    CACHE_VERSION,
+    build_once,
+    cache_root,
+    entry_name,
+    map_table,
+    write_tables,
+)
 from recsys.data.errors import DataError
 from recsys.data.infer.roles import Roles, find_roles, unread_columns
 from recsys.data.infer.samples import RolesChangedError, naming_side_table
 from recsys.data.parse.fingerprints import with_fingerprints
 from recsys.data.parse.rows import parse_rows, without_timelines
 from recsys.data.prefetch import map_ahead
-from recsys.data.readers.reading import read_files
-from recsys.data.readers.row_file import Findings
-from recsys.data.schema import CRITEO, listed
+from recsys.data.readers.reading import (
+    expected_bytes,
+    located_files,
+    no_rows,
+    read_files,
+    read_part,
+    unchanged,
+)
+from recsys.data.readers.row_file import Findings, Part, RowFile
+from recsys.data.schema import CRITEO, Schema, listed
 from recsys.data.sources import synthetic
-from recsys.data.sources.files import Source
+from recsys.data.sources.files import Source, signatures
+from recsys.data.workers import Workers
 from recsys.display import progress_bar
+from recsys.storage import Manifest, discard
 
-Rows = TypeVar("Rows", bound=Sized)
+_ROWS_FILE = "rows.arrow"
+
+
+@dataclass(frozen=True)
+class StagedRows:
+    """Parsed rows, as the files that hold them, so that another process can be given some of them.
+
+    Attributes:
+        bounds: Where each file's rows begin, and where the last one's end, counted from the first row here.
+    """
+
+    files: Sequence[Path]
+    bounds: Sequence[int]
+    rows: int
+
+    @classmethod
+    def of(cls, files: Iterable[tuple[Path, int]]) -> "StagedRows":
+        """From each file and its number of rows."""
+        paths, sizes = zip(*((path, rows) for path, rows in files if rows), strict=True)
+        return cls(paths, [0, *accumulate(sizes)], sum(sizes))
+
+    def cut(self, start: int, rows: int) -> "StagedRows":
+        rows = min(rows, self.rows - start)
+        first, last = bisect_right(self.bounds, start) - 1, bisect_left(self.bounds, start + rows)
+        return StagedRows(self.files[first:last], [at - start for at in self.bounds[first : last + 1]], rows)
+
+    def table(self) -> pa.Table:
+        return pa.concat_tables(map(map_table, self.files)).slice(-self.bounds[0], self.rows)
 
 
 class ParsedRows(NamedTuple):
     roles: Roles
     side_rows: dict[str, SideRows]
-    parts: dict[str, pa.Table]  # "train", and the held-out splits that have files of their own
+    staged: dict[str, StagedRows]  # "train", and the held-out splits that have files of their own
+    parts: dict[str, pa.Table]  # The same rows, mapped.
     warnings: list[str]
 
 
@@ -49,6 +98,7 @@ def read_parts(
     kinds: Mapping[str, str],
     stored_encoder: FeatureEncoder | None,
     folder: Path,
+    workers: Workers,
 ) -> ParsedRows:
     """The columns' roles come from their first rows or, if later ones contradict those, from a search."""
 
@@ -59,7 +109,8 @@ def read_parts(
     def read(*, first_rows: bool) -> ParsedRows:
         paths = source.files.get("train", [])
         roles = find_roles(paths, source.side_files, config, kinds, schema, first_rows=first_rows)
-        return _read(source, config, roles, stored_encoder, folder / f"first-rows-{first_rows}")
+        (attempt := folder / f"first-rows-{first_rows}").mkdir()
+        return _read(source, config, roles, stored_encoder, attempt, workers)
 
     try:
         return read(first_rows=True)
@@ -68,52 +119,41 @@ def read_parts(
 
 
 def _read(
-    source: Source, config: DatasetSettings, roles: Roles, stored_encoder: FeatureEncoder | None, prefix: Path
+    source: Source,
+    config: DatasetSettings,
+    roles: Roles,
+    stored_encoder: FeatureEncoder | None,
+    folder: Path,
+    workers: Workers,
 ) -> ParsedRows:
     schema, findings = roles.schema, Findings()
     if stored_encoder is None:
         group_columns(schema, config)  # A mistyped name is refused before the long read.
 
-    def parse(rows: pa.Table) -> pa.Table:
-        if roles.first_rows is not None and unread_columns(findings.names, schema, config):
+    def check_names(names: Iterable[str]) -> None:
+        if roles.first_rows is not None and unread_columns(names, schema, config):
             raise RolesChangedError
-        rows = without_timelines(roles.check_guesses(rows), schema.timelines)
-        return with_fingerprints(parse_rows(rows, schema), schema)
 
     # The other parts' columns do not matter.
     others = Findings(warnings=findings.warnings)
-    streams: dict[str, Iterator[pa.Table]] = {
-        name: read_files(paths, schema, parse, findings if name == "train" else others)
-        for name, paths in source.files.items()
-    }
+    stored = {} if stored_encoder is None else stored_encoder.side_rows
+    side_rows = _read_side_tables(source, config, roles, stored, others)
+    staged = {}
+    for name, paths in source.files.items():
+        parse = _Parse(roles, cache_root(config.cache_dir) / "parsed", folder / name)
+        found, check = (findings, check_names) if name == "train" else (others, lambda names: None)
+        with rows_bar(f"Reading {name}") as bar:
+            staged[name] = _parse_files(paths, parse, found, check, workers, bar)
     if source.generated:
-        streams["train"] = map_ahead(parse, map(schema.select, synthetic.generate(*source.generated)))
-    first = next(streams["train"])
-    streams["train"] = chain([first], streams["train"])
-    side_rows, keys = (
-        {} if stored_encoder is None else dict(stored_encoder.side_rows),
-        dict(zip(first.column_names, first.columns, strict=True)),
-    )
-    for table in schema.side_tables:
-        if paths := source.side_files.get(table.name):
-            table_schema, stored = (
-                schema.of_side_table(table, config.side_tables[table.name]),
-                side_rows.get(table.name),
-            )
-            wanted = np.concatenate([keys[table.key].to_numpy(), *([stored.keys] if stored else [])])
-            with naming_side_table(table.name):
-                side = read_side_table(
-                    paths, table, table_schema, replace(roles, first_rows=None).check_guesses, others, wanted
-                )
-            side_rows[table.name] = side.over(stored) if stored else side
-        keys = dict(side_rows[table.name].columns) | keys
-    parts = {
-        name: stage(
-            join_in_pieces(with_progress(chunks, f"Reading {name}"), schema, side_rows),
-            Path(f"{prefix}-{name}"),
+        generated = map_ahead(
+            partial(_parse_rows, roles), map(schema.select, synthetic.generate(*source.generated))
         )
-        for name, chunks in streams.items()
-    }
+        staged["train"] = StagedRows.of([(folder / _ROWS_FILE, write_tables(generated, folder / _ROWS_FILE))])
+    if schema.side_tables:
+        staged = {
+            name: _joined(rows, schema, side_rows, folder / name, workers) for name, rows in staged.items()
+        }
+    parts = {name: rows.table() for name, rows in staged.items()}
     for table in schema.side_tables:
         if table.name in source.side_files:
             check_keys(parts["train"], table, side_rows[table.name])
@@ -124,11 +164,118 @@ def _read(
         warnings.append(
             f"the model has no feature for {listed(unread)}; train anew, or name it in dataset.ignore"
         )
-    return ParsedRows(roles, side_rows, parts, warnings)
+    return ParsedRows(roles, side_rows, staged, parts, warnings)
 
 
-def with_progress(chunks: Iterable[Rows], title: str, rows: int | None = None) -> Iterator[Rows]:
-    with progress_bar(desc=title, total=rows, unit=" rows", unit_scale=True, delay=2) as bar:
-        for chunk in chunks:
-            yield chunk
-            bar.update(len(chunk))
+def _parse_rows(roles: Roles, rows: pa.Table) -> pa.Table:
+    rows = without_timelines(roles.check_guesses(rows), roles.schema.timelines)
+    return with_fingerprints(parse_rows(rows, roles.schema), roles.schema)
+
+
+@dataclass(frozen=True)
+class _Parse:
+    """Parses one part of a file, to a file of its own.
+
+    Attributes:
+        kept: Where parsed text stays for later runs. Parquet and Arrow are quick to read again.
+        advance: Is told of the rows as they are parsed.
+    """
+
+    roles: Roles
+    kept: Path
+    temporary: Path
+    advance: Callable[[int], object] | None = None
+
+    def __call__(self, task: tuple[int, RowFile, Part]) -> tuple[Path, Manifest]:
+        """The file, and its number of `rows` and the `names` of the columns that the part has."""
+        number, file, part = task
+        build = partial(self._build, file, part)
+        if file.typed:
+            (folder := self.temporary / str(number)).mkdir(parents=True)
+            return folder / _ROWS_FILE, build(folder)
+        key = [CACHE_VERSION, repr([file.schema, file.positions, file.constants]), self.roles.guesses, part]
+        folder = self.folder_of(file.path) / entry_name(key)
+        return folder / _ROWS_FILE, build_once(folder, build, rebuildable=True)
+
+    def folder_of(self, path: Path) -> Path:
+        ((name, *state),) = signatures([path])
+        return self.kept / entry_name(name) / entry_name(state)
+
+    def _build(self, file: RowFile, part: Part, folder: Path) -> Manifest:
+        (file := copy.copy(file)).findings = Findings()
+        rows = write_tables(
+            self._counted(read_part(file, part, partial(_parse_rows, self.roles))), folder / _ROWS_FILE
+        )
+        return {"rows": rows, "names": list(file.findings.names)}
+
+    def _counted(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+        for table in tables:
+            yield table
+            if self.advance is not None:
+                self.advance(len(table))
+
+
+def _parse_files(
+    paths: Sequence[Path],
+    parse: _Parse,
+    findings: Findings,
+    check_names: Callable[[Iterable[str]], None],
+    workers: Workers,
+    bar: tqdm,
+) -> StagedRows:
+    with unchanged(paths):
+        files = list(located_files(paths, parse.roles.schema, findings))
+        check_names(findings.names)
+        for current in (parse.folder_of(file.path) for file in files if not file.typed):
+            with suppress(OSError):  # As a rule there is no folder, since the file is new.
+                for outdated in {*current.parent.iterdir()} - {current}:
+                    discard(outdated)
+        tasks = [(file, part) for file in files for part in file.parts()]
+        if workers.takes_turns(len(tasks)):
+            parse = replace(parse, advance=bar.update)
+        numbered = ((number, *task) for number, task in enumerate(tasks))
+        staged, rows = [], 0
+        for path, found in workers.map(parse, numbered, parts=len(tasks), size=expected_bytes(files)):
+            staged.append((path, found["rows"]))
+            findings.names.update(dict.fromkeys(found["names"]))
+            check_names(found["names"])
+            bar.update((rows := rows + found["rows"]) - bar.n)
+    if not rows:
+        raise no_rows(paths)
+    return StagedRows.of(staged)
+
+
+def _read_side_tables(
+    source: Source, config: DatasetSettings, roles: Roles, stored: Mapping[str, SideRows], findings: Findings
+) -> dict[str, SideRows]:
+    schema, side_rows = roles.schema, dict(stored)
+    if not schema.side_tables:
+        return side_rows
+    first = next(read_files(source.files["train"], schema, partial(_parse_rows, roles), Findings()))
+    keys = dict(zip(first.column_names, first.columns, strict=True))
+    for table in schema.side_tables:
+        if paths := source.side_files.get(table.name):
+            table_schema = schema.of_side_table(table, config.side_tables[table.name])
+            earlier = stored.get(table.name)
+            wanted = np.concatenate([keys[table.key].to_numpy(), *([earlier.keys] if earlier else [])])
+            check = replace(roles, first_rows=None).check_guesses
+            with naming_side_table(table.name):
+                side = read_side_table(paths, table, table_schema, check, findings, wanted)
+            side_rows[table.name] = side.over(earlier) if earlier else side
+        keys = dict(side_rows[table.name].columns) | keys
+    return side_rows
+
+
+def _joined(
+    rows: StagedRows, schema: Schema, side_rows: Mapping[str, SideRows], prefix: Path, workers: Workers
+) -> StagedRows:
+    def join(number: int) -> tuple[Path, int]:
+        pieces, path = map(pa.table, map_table(rows.files[number]).to_batches()), Path(f"{prefix}-{number}")
+        return path, write_tables(join_in_pieces(pieces, schema, side_rows), path)
+
+    count, size = len(rows.files), sum(path.stat().st_size for path in rows.files)
+    return StagedRows.of(workers.map(join, range(count), parts=count, size=size))
+
+
+def rows_bar(title: str, rows: int | None = None) -> tqdm:
+    return progress_bar(desc=title, total=rows, unit=" rows", unit_scale=True, delay=2)

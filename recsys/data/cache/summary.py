@@ -1,15 +1,16 @@
 """What the columns hold, measured in bounded memory: as a table to print, and as warnings."""
 
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from tabulate import tabulate
 
 from recsys.config.columns import TIME_UNITS
-from recsys.data.arrays import MISSING_HASH, bag_lengths, bag_values, mix, plain, vector_values
+from recsys.data.arrays import MISSING_HASH, bag_lengths, count_distinct, mix, plain, vector_values
+from recsys.data.encode.counting import ColumnCounts
 from recsys.data.encode.encoder import FeatureEncoder
 from recsys.data.parse.rows import TIME
 from recsys.data.parse.times import NEAR_1970
@@ -43,74 +44,67 @@ class ColumnProfile:
             return len(self._smallest())
         return min((_KEPT_HASHES - 1) * 2**64 // int(self._smallest()[-1]), self.values)
 
-    def candidates(self, hashes: np.ndarray) -> np.ndarray:
-        """Those that may change the count."""
-        return _distinct(hashes if self._bound is None else hashes[hashes < self._bound])
-
-    def add(self, candidates: np.ndarray) -> None:
-        self._found.append(candidates)
-        if sum(map(len, self._found)) > 2 * _KEPT_HASHES or len(self._found) > _MOST_WAITING:
+    def merge(self, other: "ColumnProfile") -> None:
+        self.missing, self.values = self.missing + other.missing, self.values + other.values
+        self.longest = max(self.longest, other.longest)
+        hashes = other._smallest()
+        self._found.append(hashes if self._bound is None else hashes[hashes < self._bound])
+        if sum(map(len, self._found)) > 4 * _KEPT_HASHES or len(self._found) > _MOST_WAITING:
             self._smallest()
 
     def _smallest(self) -> np.ndarray:
         if len(self._found) > 1:
-            self._found = [_distinct(np.concatenate(self._found))[:_KEPT_HASHES].copy()]
+            self._found = [count_distinct(np.concatenate(self._found))[0][:_KEPT_HASHES].copy()]
             self._bound = self._found[0][-1] if len(self._found[0]) == _KEPT_HASHES else None
         return self._found[0]
 
 
-def _distinct(values: np.ndarray) -> np.ndarray:
-    """Sorted. `np.unique` hashes them first, which takes many times as long."""
-    ordered = np.sort(values)
-    return ordered.compress(np.concatenate([[True], ordered[1:] != ordered[:-1]])[: len(ordered)])
+def _profile_numbers(values: np.ndarray) -> ColumnProfile:
+    bits, counts = count_distinct(values.view(np.uint32))
+    is_nan = np.isnan(bits.view(np.float32))
+    missing = int(counts[is_nan].sum())
+    hashes = np.sort(mix(bits[~is_nan].astype(np.uint64)))[:_KEPT_HASHES]
+    return ColumnProfile(missing, len(values) - missing, 1, [hashes])
+
+
+def _profile_ids(column: pa.ChunkedArray, found: ColumnCounts) -> ColumnProfile:
+    smallest = [hashes[hashes != MISSING_HASH][:_KEPT_HASHES] for hashes, _ in found]
+    missing, longest = sum(int(counts[hashes == MISSING_HASH].sum()) for hashes, counts in found), 1
+    values = sum(int(counts.sum()) for _, counts in found) - missing
+    if pa.types.is_large_list(column.type):
+        lengths = np.concatenate(list(map(bag_lengths, column.chunks)))
+        missing, longest = int((lengths == 0).sum()), int(lengths.max(initial=1))
+    return ColumnProfile(missing, values, longest, smallest)
 
 
 class Profile:
-    """Any thread may add rows, in any order, `total` of them in all."""
+    """Of some parsed rows, whose `ids` have been counted. The profiles of several parts merge."""
 
-    def __init__(self, schema: Schema, total: int) -> None:
-        self.schema = schema
-        self.rows = total
-        self.labelled = dict.fromkeys(schema.targets, 0)
-        self.label_sums = dict.fromkeys(schema.targets, 0.0)
-        self.columns = {name: ColumnProfile() for name in (*schema.dense, *schema.categorical, *schema.lists)}
-        self.missing_vectors = dict.fromkeys(schema.vectors, 0)
-        self.times: list[int] = []  # The earliest and the latest of each table.
-        self._lock = threading.Lock()
+    def __init__(self, parsed: pa.Table, ids: Mapping[str, ColumnCounts], schema: Schema) -> None:
+        self.schema, self.rows = schema, len(parsed)
+        labels = {name: parsed[name].to_numpy() for name in schema.targets}
+        self.labelled = {name: int(np.count_nonzero(~np.isnan(y))) for name, y in labels.items()}
+        self.label_sums = {name: float(np.nansum(y, dtype=np.float64)) for name, y in labels.items()}
+        self.columns = {name: _profile_numbers(parsed[name].to_numpy()) for name in schema.dense}
+        self.columns |= {
+            name: _profile_ids(parsed[name], ids[name]) for name in (*schema.categorical, *schema.lists)
+        }
+        self.missing_vectors = {
+            name: int(np.isnan(vector_values(plain(parsed[name]))).all(1).sum()) for name in schema.vectors
+        }
+        # The earliest and the latest of each part.
+        self.times = [] if schema.time is None else list(pc.min_max(parsed[TIME]).as_py().values())
 
-    def add(self, parsed: pa.Table) -> None:
+    def merge(self, other: "Profile") -> None:
+        self.rows += other.rows
+        self.times += other.times
         for name, column in self.columns.items():
-            hashes, values, missing, longest = self._measure(name, plain(parsed[name]))
-            with self._lock:
-                column.add(hashes)
-                column.missing += missing
-                column.values += values
-                column.longest = max(column.longest, longest)
-        labels = {name: parsed[name].to_numpy() for name in self.labelled}
-        empty = {name: np.isnan(vector_values(plain(parsed[name]))).all(1) for name in self.missing_vectors}
-        with self._lock:
-            for name, rows in empty.items():
-                self.missing_vectors[name] += int(rows.sum())
-            if self.schema.time is not None:
-                self.times += [int(end(parsed[TIME].to_numpy())) for end in (np.min, np.max)]
-            for name, values in labels.items():
-                self.labelled[name] += int(np.count_nonzero(~np.isnan(values)))
-                self.label_sums[name] += float(np.nansum(values, dtype=np.float64))
-
-    def _measure(self, name: str, column: pa.Array) -> tuple[np.ndarray, int, int, int]:
-        """The hashes that count, the number of values, the rows with none, and the most in one row."""
-        candidates = self.columns[name].candidates
-        if name in self.schema.lists:
-            lengths, items = bag_lengths(column), bag_values(column)
-            return candidates(items), len(items), int((lengths == 0).sum()), int(lengths.max())
-        values = column.to_numpy()
-        if name in self.schema.dense:
-            missing, bits = int(np.count_nonzero(np.isnan(values))), _distinct(values.view(np.uint32))
-            hashes = candidates(mix(bits[~np.isnan(bits.view(np.float32))].astype(np.uint64)))
-        else:
-            missing, hashes = int(np.count_nonzero(values == MISSING_HASH)), candidates(values)
-            hashes = hashes[hashes != MISSING_HASH]
-        return hashes, len(values) - missing, missing, 1
+            column.merge(other.columns[name])
+        for name in self.labelled:
+            self.labelled[name] += other.labelled[name]
+            self.label_sums[name] += other.label_sums[name]
+        for name in self.missing_vectors:
+            self.missing_vectors[name] += other.missing_vectors[name]
 
 
 def summarize(profile: Profile, encoder: FeatureEncoder, notes: Sequence[str]) -> str:

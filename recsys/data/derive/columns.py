@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from recsys.data.arrays import Columns, bag_lengths, choose_rows, make_bags
+from recsys.data.arrays import Columns, bag_lengths, choose_rows, make_bags, spread_ranges
 from recsys.data.derive.event_log import LABEL_STEPS, EventLog, joint_key
 from recsys.data.errors import DataError
 from recsys.data.parse.rows import TIME, brought_column
@@ -81,7 +81,7 @@ def derive(columns: Columns, schema: Schema, event_log: EventLog) -> dict[str, A
         else:
             stored = _history(columns, history, event_log)
             derived |= {
-                name: choose_rows(is_brought > 0, columns[name], bags) for name, bags in stored.items()
+                name: choose_rows(is_brought > 0, columns[name], stored[name]) for name in history.columns
             }
     for name, _ in schema.attended:
         derived[f"{name}_length"] = bag_lengths(derived[name] if name in derived else columns[name]).astype(
@@ -125,14 +125,23 @@ def _history(columns: Columns, history: History, event_log: EventLog) -> dict[st
     timeline = event_log.timelines[history.name]
     starts, stops = _earlier(columns, history.name, history.by, history.lag, event_log)
     lengths = np.minimum(stops - starts, history.length)
-    events = np.arange(lengths.sum()) + np.repeat(stops - lengths.cumsum(), lengths)
+    events = spread_ranges(starts := stops - lengths, lengths)
     parts = [timeline.items.take(events)]
     if history.ages:
-        parts.append(
-            ((np.repeat(columns[TIME], lengths) - timeline.times.take(events)) / SECOND).astype("f4")
-        )
+        parts.append(ages_in_seconds(columns[TIME], lengths, timeline.times.take(events)))
     parts += list(np.ascontiguousarray(timeline.values.take(events, axis=0).T))
-    return {name: make_bags(lengths, items) for name, items in zip(history.columns, parts, strict=True)}
+    bags = {name: make_bags(lengths, items) for name, items in zip(history.columns, parts, strict=True)}
+    return bags | {starts_column(history.name): starts}
+
+
+def starts_column(history: str) -> str:
+    """Where `derive` says at which event of its timeline each row's history starts."""
+    return f" {history} starts"
+
+
+def ages_in_seconds(times: np.ndarray, lengths: np.ndarray, event_times: np.ndarray) -> np.ndarray:
+    """Of the events of rows that have these `times`, and histories of these `lengths`."""
+    return ((np.repeat(times, lengths) - event_times) / SECOND).astype(np.float32)
 
 
 def _totals(

@@ -20,7 +20,7 @@ from recsys.data.derive.columns import check_times
 from recsys.data.derive.event_log import ERAS, LABEL_STEPS, EventLog, Timeline, joint_key
 from recsys.data.derive.periods import NEVER, Log, Span
 from recsys.data.derive.seen_rows import SeenRows, find_repeated
-from recsys.data.entries import stage
+from recsys.data.entries import write_tables
 from recsys.data.errors import DataError
 from recsys.data.parse.fingerprints import ROW
 from recsys.data.parse.rows import TIME, WEIGHT, where_column
@@ -168,7 +168,7 @@ class PointInTimeJoin:
 
     def _stage(self, spec: History | Rate) -> Path:
         path = Path(tempfile.mkdtemp(dir=self._folder), "events")
-        stage(self._events_of(spec), path)
+        write_tables(self._events_of(spec), path)
         return path
 
     def _events_of(self, spec: History | Rate) -> Iterator[pa.Table]:

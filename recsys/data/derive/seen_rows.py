@@ -53,10 +53,9 @@ class SeenRows:
         """From `total` parsed rows. Each piece comes with a mask of its training rows."""
         bound, parts = sample_bound(total), []
         for rows, trained in pieces:
-            keys = rows[ROW].to_numpy()
-            kept = keys <= np.uint64(bound)
-            counts = np.stack([kept, trained], axis=1)[kept].astype(np.uint32)
-            parts.append((keys[kept], counts, label_codes(rows, schema)[kept]))
+            kept = np.flatnonzero(rows[ROW].to_numpy() <= np.uint64(bound))
+            counts = np.stack([np.ones(len(kept), np.uint32), trained[kept]], axis=1)
+            parts.append(((sample := rows.take(kept))[ROW].to_numpy(), counts, label_codes(sample, schema)))
         return cls(*_merged(parts, np.add), bound)
 
     @property

@@ -222,5 +222,9 @@ def rows_at_once(schema: Schema, side_rows: Mapping[str, SideRows]) -> int:
     joined = sum(
         column.nbytes // len(column) for side in side_rows.values() for column in side.columns.values()
     )
-    histories = sum(history.length * (8 + 4 * len(history.extras)) for history in schema.histories)
-    return _GROWN_BYTES // max(joined + histories, 1) + 1
+    return _GROWN_BYTES // max(joined + history_bytes(schema), 1) + 1
+
+
+def history_bytes(schema: Schema) -> int:
+    """The most that a row's histories take while it is encoded."""
+    return sum(history.length * (8 + 4 * len(history.extras)) for history in schema.histories)

@@ -84,6 +84,10 @@ class MissingNumbers:
         self._rows += len(dense)
         self._zeros += (dense == 0).sum(0)
 
+    def merge(self, other: "MissingNumbers") -> None:
+        self._rows += other._rows
+        self._zeros += other._zeros
+
     def check(self, place: str = "", but: Collection[str] = ()) -> None:
         if self._rows < _FEWEST_ROWS:
             return

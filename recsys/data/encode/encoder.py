@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Self
@@ -30,8 +30,8 @@ from recsys.data.derive.seen_rows import SeenRows
 from recsys.data.derive.side_tables import SideRows, join
 from recsys.data.encode import stored
 from recsys.data.encode.drift import MissingNumbers, UnknownIds
-from recsys.data.encode.lookups import Feature, Growth, RawIds, TableLookup, Vocabulary
-from recsys.data.encode.records import Column, EncodedRows, RecordLayout
+from recsys.data.encode.lookups import Growth, RawIds, TableLookup, Vocabulary
+from recsys.data.encode.records import Column, EncodedRows, HistoryLayout, RecordLayout
 from recsys.data.encode.scaling import Scaling
 from recsys.data.parse.rows import WEIGHT, parse_rows, weights_column, without_unused_label
 from recsys.data.schema import Schema
@@ -94,6 +94,7 @@ class FeatureEncoder:
             Attended(names[column], names[query], extras.get(column, ())) for column, query in schema.attended
         )
         self._lists = {*schema.lists, *schema.history_lists}
+        lookups = {feature.column: table for feature, table in self.features}
         self.layout = RecordLayout(
             self.num_dense,
             features=tuple(feature.name for feature in features),
@@ -105,6 +106,13 @@ class FeatureEncoder:
             has_weights=schema.weight is not None,
             has_groups=schema.group is not None,
             has_raw_ids=any(isinstance(table, RawIds) for table in tables),
+            histories=tuple(
+                HistoryLayout(
+                    tuple(names[column] for column in history.columns),
+                    lookups[history.extras[0]] if history.ages else None,
+                )
+                for history in schema.histories
+            ),
         )
         self._row_counts = row_counts or {
             table.name: np.zeros(table.num_embeddings, np.int64) for table in tables
@@ -155,11 +163,16 @@ class FeatureEncoder:
         )
 
     def encode_parsed(self, parsed: pa.Table, event_log: EventLog | None = None) -> EncodedRows:
-        """Parsed and joined rows, as the cache stores them. `event_log` is by default the stored one."""
-        columns, schema = as_columns(parsed), self.schema
-        columns |= derive(columns, schema, event_log or self.event_log)
+        """Parsed and joined rows. `event_log` is by default the stored one."""
+        columns = as_columns(parsed)
+        columns |= derive(columns, self.schema, event_log or self.event_log)
+        return self.pack(columns, *self.look_up(columns, len(parsed)))
+
+    def pack(self, columns: Columns, dense: np.ndarray, features: Sequence[Column]) -> EncodedRows:
+        """What `look_up` gave, with the labels, weights and groups of `columns`."""
+        schema = self.schema
         labels = [columns[name] for name in schema.targets if name in columns]
-        encoded = self.layout.pack(labels, *self.look_up(columns, len(parsed)))
+        encoded = self.layout.pack(labels, dense, features)
         if labels and self.layout.has_weights:
             encoded.records["weight"] = columns[WEIGHT]
         if labels and schema.group is not None:
@@ -189,18 +202,16 @@ class FeatureEncoder:
         """`[num_embeddings]`, int64: how often the training rows look up each row of a table."""
         return self._row_counts[table_name].copy()
 
-    def count_training_rows(self, rows: EncodedRows) -> None:
-        """Add to `row_counts`. This is the last part of fitting, done while the cache is written."""
-        for _, table, ids in self.looked_up(rows):
-            counts = self._row_counts[table.name]
-            if len(counts) < len(ids):
-                counts += np.bincount(table.counted(ids), minlength=len(counts))
-            else:
-                np.add.at(counts, table.counted(ids), 1)
+    def add_counts(self, table_name: str, rows: np.ndarray, counts: np.ndarray) -> None:
+        """Add to the `row_counts` of distinct `rows`. This is done while the cache is written."""
+        self._row_counts[table_name][rows] += counts
 
     def count_unknown(self, rows: EncodedRows, *, hashed: bool = True) -> np.ndarray:
         """`[features, 2]`: `unknown_ids.among` those of each feature."""
-        found = [self.unknown_ids.among(table, ids, hashed=hashed) for _, table, ids in self.looked_up(rows)]
+        singles, found = iter(rows.records["ids"].T), []
+        for feature, table in self.features:
+            ids = bag_values(rows.bags[feature.name]) if feature.name in rows.bags else next(singles)
+            found.append(self.unknown_ids.among(table, ids, hashed=hashed))
         return np.array(found, np.int64).reshape(-1, 2)
 
     def missing_numbers(self) -> MissingNumbers:
@@ -308,10 +319,3 @@ class FeatureEncoder:
         for at, table in enumerate(self.schema.side_tables):
             arrays |= with_prefix(f"side/{at}/", self.side_rows[table.name].arrays())
         return arrays | with_prefix("past/", self.event_log.arrays())
-
-    def looked_up(self, rows: EncodedRows) -> Iterator[tuple[Feature, TableLookup, np.ndarray]]:
-        """Each feature with its table, and the rows of it that `rows` read."""
-        singles = iter(rows.records["ids"].T)
-        for feature, table in self.features:
-            bags = rows.bags.get(feature.name)
-            yield feature, table, next(singles) if bags is None else bag_values(bags)

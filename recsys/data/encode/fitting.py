@@ -1,16 +1,18 @@
-"""Fit a feature encoder in one pass over the training rows."""
+"""Fit a feature encoder: scan each part of the training rows alone, and merge what was found."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import torch
 
 from recsys.config.dataset import EncodingSettings
-from recsys.data.arrays import bag_values, permutation, plain, vector_values
+from recsys.data.arrays import permutation, plain, vector_values
 from recsys.data.derive.columns import derived_columns
+from recsys.data.encode.counting import Group, HashCounts
 from recsys.data.encode.encoder import FeatureEncoder, dense_columns
 from recsys.data.encode.lookups import Buckets, Feature, Growth, HashedIds, RawIds, TableLookup, Vocabulary
 from recsys.data.encode.scaling import Fit, Scaling, fit_scaling
@@ -24,25 +26,38 @@ _SAMPLE_ROWS = 500_000  # Means and quantiles come from a sample, so that memory
 _SAMPLE_NUMBERS = 50_000_000
 _COUNT_BYTES = 24  # A row's count, and two copies of it while the encoder is saved.
 
-Share = tuple[pa.Table, np.ndarray]
-HashCounts = tuple[np.ndarray, np.ndarray]
 Moments = tuple[int, float, float]  # A count, a mean and a variance.
 
 
+class Numbers(NamedTuple):
+    """Of some training rows: a `[rows, width]` sample of each column of numbers, and each label's moments."""
+
+    samples: dict[str, np.ndarray]
+    labels: list[Moments]
+
+
+def scan_numbers(table: pa.Table, trained: np.ndarray, schema: Schema, rows: int, *key: int) -> Numbers:
+    """`trained` are the numbers of the table's training rows. The log has `rows`. `key` is a seed."""
+    most = min(_SAMPLE_ROWS, _SAMPLE_NUMBERS // max(len(schema.dense) + sum(schema.vectors.values()), 1))
+    sample = trained[permutation(len(trained), *key)[: -(-len(trained) * most // rows)]]
+    numbers = {column: table[column].to_numpy()[sample, None] for column in schema.dense}
+    numbers |= {column: vector_values(plain(table[column]))[sample] for column in schema.vectors}
+    labels = [_moments(table[name].to_numpy()[trained], schema.targets[name]) for name in schema.labels]
+    return Numbers(numbers, labels)
+
+
 def fit_encoder(
-    chunks: Iterable[Share], rows: int, schema: Schema, config: EncodingSettings
+    numbers: Sequence[Numbers], counts: Mapping[Group, HashCounts], schema: Schema, config: EncodingSettings
 ) -> FeatureEncoder:
-    """Fit on parsed tables, each with the numbers of its training rows, `rows` in all. No row is counted."""
+    """`counts` are those of each group of columns that gets a vocabulary. No row is counted."""
     groups, raw = group_columns(schema, config), _named_columns(schema, config, "raw")
-    counters = {group: IdCounter() for group, hash_rows in groups.items() if hash_rows is None}
-    samples, label_parts = _summarize(chunks, rows, schema, config, counters)
     names: set[str] = set()
     tables: list[TableLookup] = []
     for group, hash_rows in groups.items():
         features = tuple(Feature(_claim(column, names), column) for column in group)
         if hash_rows is None:
             empty = Vocabulary(features[0].name, 1, features, np.empty(0, np.uint64))
-            tables.append(_grown(empty, counters.pop(group), config))
+            tables.append(_grown(empty, counts[group], config))
         else:
             kind = HashedIds if raw.isdisjoint(group) else RawIds
             tables.append(kind(features[0].name, hash_rows, features, np.empty(0, np.uint64)))
@@ -51,11 +66,13 @@ def fit_encoder(
         name = _claim(name, names)
         tables.append(Buckets(name, len(edges) + 2, (Feature(name, column),), edges))
 
-    for column in schema.dense if config.dense_buckets else ():
-        sample = np.concatenate([numbers[column] for numbers in samples])
-        add_buckets(
-            f"{column}_bucket", column, _bucket_edges(sample[~np.isnan(sample)], config.dense_buckets)
-        )
+    def edges_of(column: str) -> np.ndarray:
+        sample = _sample_of(column, numbers)
+        return _bucket_edges(sample[~np.isnan(sample)], config.dense_buckets)
+
+    bucketed = schema.dense if config.dense_buckets else ()
+    for column, edges in zip(bucketed, map_ahead(edges_of, bucketed), strict=True):
+        add_buckets(f"{column}_bucket", column, edges)
     for derived in derived_columns(schema):
         if derived.scaling is None or config.dense_buckets:
             add_buckets(
@@ -64,64 +81,30 @@ def fit_encoder(
                 derived.edges.astype(np.float32),
             )
     moments = {
-        name: _merged(name, [part[at] for part in label_parts]) for at, name in enumerate(schema.labels)
+        name: _merged(name, [part.labels[at] for part in numbers]) for at, name in enumerate(schema.labels)
     }
-    return FeatureEncoder(schema, tables, _fit_scaling(samples, schema), label_moments=moments)
+    return FeatureEncoder(schema, tables, _fit_scaling(numbers, schema), label_moments=moments)
 
 
 def refit_encoder(
-    encoder: FeatureEncoder, chunks: Iterable[Share], rows: int, config: EncodingSettings
+    encoder: FeatureEncoder,
+    numbers: Sequence[Numbers],
+    counts: Mapping[Group, HashCounts],
+    config: EncodingSettings,
 ) -> FeatureEncoder:
     """For a model that goes on to train on these rows: with their range of numbers, and any new ids."""
-    growing = [table for table in encoder.tables if config.grow and isinstance(table, Vocabulary)]
-    counters = {table.columns: IdCounter() for table in growing}
-    samples = _summarize(chunks, rows, encoder.schema, config, counters)[0]
     tables = [
-        _grown(table, counters.pop(table.columns), config)
-        if isinstance(table, Vocabulary) and growing
+        _grown(table, counts[table.columns], config)
+        if config.grow and isinstance(table, Vocabulary)
         else table
         for table in encoder.tables
     ]
-    scaling = encoder.scaling.widened(_fit_scaling(samples, encoder.schema))
+    scaling = encoder.scaling.widened(_fit_scaling(numbers, encoder.schema))
     return encoder.replaced(tables=tables, scaling=scaling, row_counts=None)
 
 
-def _summarize(
-    chunks: Iterable[Share],
-    rows: int,
-    schema: Schema,
-    config: EncodingSettings,
-    counters: dict[tuple[str, ...], "IdCounter"],
-) -> tuple[list[dict[str, np.ndarray]], list[list[Moments]]]:
-    """Fill `counters`, and return each chunk's sample of numbers and its labels' moments."""
-    sample_rows = min(
-        _SAMPLE_ROWS, _SAMPLE_NUMBERS // max(len(schema.dense) + sum(schema.vectors.values()), 1)
-    )
-
-    def summarize(
-        numbered: tuple[int, Share],
-    ) -> tuple[dict[str, np.ndarray], list[HashCounts], list[Moments]]:
-        index, (table, trained) = numbered
-        sample = trained[
-            permutation(len(trained), config.seed, index)[: -(-len(trained) * sample_rows // rows)]
-        ]
-        numbers = {column: table[column].to_numpy()[sample, None] for column in schema.dense}
-        numbers |= {column: vector_values(plain(table[column]))[sample] for column in schema.vectors}
-        counts = [_count_ids((table, trained), group, schema) for group in counters]
-        labels = [_moments(table[name].to_numpy()[trained], schema.targets[name]) for name in schema.labels]
-        return numbers, counts, labels
-
-    samples, label_parts = [], []
-    for numbers, counts, labels in map_ahead(summarize, enumerate(chunks)):
-        samples.append(numbers)
-        label_parts.append(labels)
-        for counter, chunk_counts in zip(counters.values(), counts, strict=True):
-            counter.add(chunk_counts)
-    return samples, label_parts
-
-
-def _grown(earlier: Vocabulary, counter: "IdCounter", config: EncodingSettings) -> Vocabulary:
-    hashes, counts = counter.merged()
+def _grown(earlier: Vocabulary, found: HashCounts, config: EncodingSettings) -> Vocabulary:
+    hashes, counts = found
     rows = earlier.rows(hashes)
     idle = np.ones(len(earlier.keys), np.int32) + (0 if earlier.growth is None else earlier.growth.idle)
     idle[rows[rows > 0] - 1] = 0
@@ -143,20 +126,25 @@ def _grown(earlier: Vocabulary, counter: "IdCounter", config: EncodingSettings) 
     )
 
 
-def _fit_scaling(samples: list[dict[str, np.ndarray]], schema: Schema) -> Scaling:
+def _sample_of(column: str, numbers: Iterable[Numbers]) -> np.ndarray:
+    return np.concatenate([part.samples[column] for part in numbers])
+
+
+def _fit_scaling(numbers: Sequence[Numbers], schema: Schema) -> Scaling:
     fits: dict[str, list[Fit]] = {
         derived.name: [(*derived.scaling, -np.inf, np.inf, False)]
         for derived in derived_columns(schema)
         if derived.scaling
     }
-    for column in (*schema.dense, *schema.vectors):
-        found = map(fit_scaling, np.concatenate([numbers[column] for numbers in samples]).T)
+    columns = (*schema.dense, *schema.vectors)
+    fitted = map_ahead(lambda column: [*map(fit_scaling, _sample_of(column, numbers).T)], columns)
+    for column, found in zip(columns, fitted, strict=True):
         # A side table may lack the keys of any number of rows.
         fits[column] = [(*fit[:4], fit[4] and column in schema.inputs) for fit in found]
     return Scaling.of([fit for column in dense_columns(schema) for fit in fits[column]])
 
 
-def group_columns(schema: Schema, config: EncodingSettings) -> dict[tuple[str, ...], int | None]:
+def group_columns(schema: Schema, config: EncodingSettings) -> dict[Group, int | None]:
     """The id columns behind each table, and its rows if it is hashed or raw."""
     columns = schema.id_columns
     if not (columns or schema.time_features or config.dense_buckets):
@@ -221,38 +209,6 @@ def _merged(label: str, parts: list[Moments]) -> tuple[float, float]:
     return float(mean), float(np.average(variances + (means - mean) ** 2, weights=counts) ** 0.5)
 
 
-def counted_columns(columns: Sequence[str], schema: Schema) -> list[str]:
-    """Those of a table that give an id its row. An id must not earn one by being clicked.
-
-    That would give the label away, and a list beside single ids may be of earlier clicks, as a history is.
-    """
-    singles = [name for name in columns if name in schema.categorical]
-    return singles or [name for name in columns if name in schema.lists]
-
-
-def _count_ids(share: Share, columns: Sequence[str], schema: Schema) -> HashCounts:
-    """In a table with further lists the counts are `[ids, 3]`, with theirs and those of held-out rows."""
-    (table, rows), counted = share, counted_columns(columns, schema)
-    found = [np.concatenate([_id_hashes(table[name], rows) for name in counted])]
-    if not (lists := [name for name in columns if name in schema.lists and name not in counted]):
-        return np.unique(found[0], return_counts=True)
-    others = np.delete(np.arange(len(table)), rows)
-    found += [
-        np.concatenate([_id_hashes(table[name], among) for name in names])
-        for names, among in ((lists, rows), (counted, others))
-    ]
-    hashes = np.unique(np.concatenate(found))
-    return hashes, np.stack(
-        [np.bincount(hashes.searchsorted(ids), minlength=len(hashes)) for ids in found], 1
-    )
-
-
-def _id_hashes(column: pa.ChunkedArray, rows: np.ndarray) -> np.ndarray:
-    if pa.types.is_large_list(column.type):
-        return bag_values(plain(column).take(rows))
-    return column.to_numpy().take(rows)
-
-
 def _bucket_edges(sample: np.ndarray, buckets: int) -> np.ndarray:
     """Upper edges of about equally full buckets, none of which is empty in `sample`."""
     if len(sample) == 0:
@@ -260,34 +216,3 @@ def _bucket_edges(sample: np.ndarray, buckets: int) -> np.ndarray:
     buckets = min(buckets, len(sample))
     edges = np.unique(np.sort(sample)[np.arange(1, buckets) * len(sample) // buckets - 1])
     return edges[edges < sample.max()]
-
-
-class IdCounter:
-    """Exact counts of id hashes, held as sorted runs at 16 bytes per distinct id."""
-
-    def __init__(self) -> None:
-        self._runs: list[HashCounts] = []
-
-    def add(self, run: HashCounts) -> None:
-        self._runs.append(run)
-        # Merging only when the new runs outweigh the merged one keeps the total work near linear.
-        if sum(len(hashes) for hashes, _ in self._runs) > 2 * len(self._runs[0][0]):
-            self._merge()
-
-    def merged(self) -> HashCounts:
-        """Lists of earlier events count only for the ids that no other column has, in any split."""
-        hashes, counts = self._merge()
-        if counts.ndim == 1:
-            return hashes, counts
-        trained, listed, held_out = counts.T
-        return hashes[trained + listed > 0], np.where(trained + held_out > 0, trained, listed)[
-            trained + listed > 0
-        ]
-
-    def _merge(self) -> HashCounts:
-        hashes, counts = (np.concatenate(parts) for parts in zip(*self._runs, strict=True))
-        order = hashes.argsort(kind="stable")
-        hashes = hashes[order]
-        starts = np.flatnonzero(np.concatenate([[True], hashes[1:] != hashes[:-1]])[: len(hashes)])
-        self._runs = [(hashes[starts], np.add.reduceat(counts[order], starts))]
-        return self._runs[0]

@@ -1,10 +1,10 @@
 """Encoded rows as fixed-size records with their bags beside them, and the batches made of them."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import chain, repeat
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +12,9 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from recsys.data.arrays import PackedLists, kept_lengths, make_bags
+from recsys.data.arrays import bag_lengths, bag_values, kept_lengths, make_bags
 from recsys.data.batch import Batch
+from recsys.data.encode.lookups import TableLookup
 from recsys.jagged import JaggedBatch
 
 _empty = partial(torch.empty, device="cpu")
@@ -45,6 +46,23 @@ class Column(NamedTuple):
         items = slice(self.lengths[:start].sum(), self.lengths[:stop].sum())
         weights = None if self.weights is None else self.weights[items]
         return Column(self.values[items], self.lengths[start:stop], weights)
+
+
+class Bags(NamedTuple):
+    """A feature's lists in several batches: their `[batches, batch]` lengths, and each batch's items."""
+
+    lengths: np.ndarray
+    items: Sequence[np.ndarray]
+
+
+class HistoryLayout(NamedTuple):
+    """The features of a history, whose ids come first, and the table of its ages if it has them."""
+
+    features: tuple[str, ...]
+    ages: TableLookup | None
+
+    def is_age(self, feature: str) -> bool:
+        return self.ages is not None and feature in self.ages.features
 
 
 @dataclass(frozen=True)
@@ -79,6 +97,7 @@ class RecordLayout:
     Attributes:
         bags: Those of `features` that have any number of ids, which are not in the record.
         weighted: Those of `bags` that have weights. Both keep the order of `features`.
+        histories: Those of `bags` that come from earlier events.
         label_shape: Of one row's labels.
         has_raw_ids: Whether some ids take 64 bits. All then do.
     """
@@ -93,6 +112,7 @@ class RecordLayout:
     has_weights: bool = False
     has_groups: bool = False
     has_raw_ids: bool = False
+    histories: tuple[HistoryLayout, ...] = ()
 
     @property
     def id_dtype(self) -> str:
@@ -101,6 +121,12 @@ class RecordLayout:
     @cached_property
     def singles(self) -> tuple[str, ...]:
         return tuple(feature for feature in self.features if feature not in self.bags)
+
+    @cached_property
+    def lists(self) -> tuple[str, ...]:
+        """Those of `bags` that are no part of a history."""
+        derived = {feature for history in self.histories for feature in history.features}
+        return tuple(feature for feature in self.bags if feature not in derived)
 
     @cached_property
     def dtype(self) -> np.dtype:
@@ -133,23 +159,23 @@ class RecordLayout:
 
     def batch(self, rows: EncodedRows, *, labelled: bool) -> Batch:
         bags, weights = (
-            PackedLists.join([lists[feature] for feature in features]) if features else None
-            for lists, features in ((rows.bags, self.bags), (rows.weights, self.weighted))
+            {feature: Bags(bag_lengths(lists)[None], [bag_values(lists)]) for feature, lists in part.items()}
+            for part in (rows.bags, rows.weights)
         )
         return self.batches(rows.records[None], bags, weights, labelled=labelled)[0]
 
     def batches(
         self,
         records: np.ndarray,
-        bags: PackedLists | None,
-        weights: PackedLists | None,
+        bags: Mapping[str, Bags],
+        weights: Mapping[str, Bags],
         *,
         labelled: bool = True,
         pin_memory: bool = False,
     ) -> list[Batch]:
-        """`records` is `[batches, batch]`. The lists are in the order `[batches, features, batch]`."""
+        """`records` is `[batches, batch]`."""
         ids = records["ids"].transpose(0, 2, 1)
-        sparse = self._even(ids, pin_memory) if bags is None else self._ragged(ids, bags, weights, pin_memory)
+        sparse = self._ragged(ids, bags, weights, pin_memory) if bags else self._even(ids, pin_memory)
         dense = _tensor(records["dense"], torch.float32, pin_memory)
 
         def outcome(name: str, dtype: torch.dtype, is_there: bool = True) -> Iterable[Tensor | None]:
@@ -169,13 +195,13 @@ class RecordLayout:
         return [self._jagged(values, offsets) for values in _tensor(ids, dtype, pin_memory).flatten(1)]
 
     def _ragged(
-        self, single_ids: np.ndarray, bags: PackedLists, weights: PackedLists | None, pin_memory: bool
+        self, single_ids: np.ndarray, bags: Mapping[str, Bags], weights: Mapping[str, Bags], pin_memory: bool
     ) -> list[JaggedBatch]:
         count, _, size = single_ids.shape
         lengths = np.ones((count, len(self.features), size), np.int32)
-        is_bag = [feature in self.bags for feature in self.features]
-        bag_lengths = np.diff(bags.byte_offsets).astype(np.int32) // bags.items.itemsize
-        lengths[:, is_bag] = bag_lengths.reshape(count, len(self.bags), size)
+        for at, feature in enumerate(self.features):
+            if feature in bags:
+                lengths[:, at] = bags[feature].lengths
         totals = lengths.sum(2)
         id_counts = totals.sum(1).tolist()
         dtype = self._index_dtype(max(*id_counts, lengths[0].size))
@@ -185,22 +211,24 @@ class RecordLayout:
         np.cumsum(lengths.reshape(count, -1), axis=1, dtype=positions.dtype, out=positions[:, 1:])
 
         def joined(
-            lists: PackedLists, features: tuple[str, ...], others: Iterator[np.ndarray], dtype: torch.dtype
+            lists: Mapping[str, Bags], other: Callable[[int, int], np.ndarray], dtype: torch.dtype
         ) -> Sequence[Tensor]:
-            """Each batch's items: from `lists` for `features`, and from `others` for the rest."""
+            """Each batch's items. `other` gives those of a batch and a feature that `lists` lacks."""
             whole = _empty(sum(id_counts), dtype=dtype, pin_memory=pin_memory)
-            if size:
-                listed = iter(lists.cut(size))
-                sources = [listed if feature in features else others for feature in self.features]
-                np.concatenate([next(source) for source in sources * count], out=whole.numpy())
+            parts = [
+                lists[feature].items[batch] if feature in lists else other(batch, at)
+                for batch in range(count)
+                for at, feature in enumerate(self.features)
+            ]
+            np.concatenate(parts, out=whole.numpy())
             return whole.split_with_sizes(id_counts)
 
-        values = joined(bags, self.bags, chain.from_iterable(single_ids), dtype)
-        if weights is None:
+        singles = np.cumsum([feature not in bags for feature in self.features]) - 1
+        values = joined(bags, lambda batch, at: single_ids[batch, singles[at]], dtype)
+        if not weights:
             return [self._jagged(*parts) for parts in zip(values, offsets, strict=True)]
-        unweighted = totals[:, [feature not in self.weighted for feature in self.features]]
-        one = np.ones(unweighted.max(initial=0), np.float32)
-        factors = joined(weights, self.weighted, (one[:total] for total in unweighted.flat), torch.float32)
+        one = np.ones(totals.max(initial=0), np.float32)
+        factors = joined(weights, lambda batch, at: one[: totals[batch, at]], torch.float32)
         return [self._jagged(*parts) for parts in zip(values, offsets, factors, strict=True)]
 
     def _jagged(self, values: Tensor, offsets: Tensor, weights: Tensor | None = None) -> JaggedBatch:

@@ -70,6 +70,12 @@ class Roles:
     rounded: tuple[str, ...] = ()
     first_rows: Mapping[str, Sample] | None = None
 
+    @property
+    def guesses(self) -> str:
+        """Equal for roles of one schema whose `check_guesses` refuse the same rows of text."""
+        samples = [(name, first.evidence, first.typed) for name, first in (self.first_rows or {}).items()]
+        return repr((self.whole_so_far, self.first_rows is None, samples))
+
     def check_guesses(self, rows: pa.Table) -> pa.Table:
         """Refuse rows that would have given a column another role, had they come first."""
         names, schema = set(rows.column_names), self.schema

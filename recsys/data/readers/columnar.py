@@ -13,10 +13,11 @@ import pyarrow.parquet
 from recsys.config.columns import MAX_BAG_IDS
 from recsys.data.arrays import is_coded_text, is_list, plain, text_bytes, text_offsets
 from recsys.data.errors import DataError
-from recsys.data.readers.row_file import Findings, RowFile
+from recsys.data.readers.row_file import WHOLE, Findings, Part, RowFile
 
 _PIECE_ROWS = 32_768
 _PIECE_BYTES = 1 << 25
+_PART_ROWS, _MOST_PARTS = 1 << 18, 256
 # A file may expand to this many bytes, and this many more for each that it has.
 _FREE_BYTES, _MAX_EXPANSION = 1 << 27, 10_000
 
@@ -31,9 +32,21 @@ class ColumnarFile(RowFile[Piece]):
         with self._open() as file:
             super().__init__(path, (file.schema_arrow if is_parquet else file.schema).names, findings)
 
-    def pieces(self) -> Iterator[Piece]:
-        first_row, room = 1, _FREE_BYTES + _MAX_EXPANSION * self.path.stat().st_size
-        for batches, size in _in_pieces(self._batches([self.names[at] for at in self.positions.values()])):
+    def parts(self) -> Iterator[Part]:
+        start, first_row, rows = 0, 1, 0
+        if self._is_parquet:
+            with self._open() as file:
+                for index in range(file.num_row_groups):
+                    if rows >= max(_PART_ROWS, file.metadata.num_rows // _MOST_PARTS):
+                        yield Part(start, index, first_row)
+                        start, first_row, rows = index, first_row + rows, 0
+                    rows += file.metadata.row_group(index).num_rows
+        yield Part(start, None, first_row)
+
+    def pieces(self, part: Part = WHOLE) -> Iterator[Piece]:
+        first_row, room = part.first, _FREE_BYTES + _MAX_EXPANSION * self.path.stat().st_size
+        columns = [self.names[at] for at in self.positions.values()]
+        for batches, size in _in_pieces(self._batches(columns, part)):
             rows, room = sum(map(len, batches)), room - size
             if room < 0 or size > rows * _PIECE_BYTES:
                 raise self._too_large(first_row)
@@ -57,11 +70,11 @@ class ColumnarFile(RowFile[Piece]):
                 column.validate(full=is_coded or is_list(column.type) or not all(map(bytes.isascii, texts)))
         return columns
 
-    def _batches(self, columns: list[str]) -> Iterator[tuple[pa.RecordBatch, int]]:
+    def _batches(self, columns: list[str], part: Part) -> Iterator[tuple[pa.RecordBatch, int]]:
         """With their bytes at most, once decoded. Any piece's worth of rows from one is small enough."""
         with self._open() as file:
             if self._is_parquet:
-                batches = self._parquet_batches(file, columns)
+                batches = self._parquet_batches(file, columns, part)
             else:
                 is_stream = isinstance(file, pa.RecordBatchReader)
                 batches = file if is_stream else map(file.get_batch, range(file.num_record_batches))
@@ -71,12 +84,15 @@ class ColumnarFile(RowFile[Piece]):
                 if (rows := _rows_within(size, len(batch))) == _PIECE_ROWS:
                     yield batch, size  # Rows this short are left for other threads to decode.
                 else:
-                    for part in (_decoded(batch[at : at + rows]) for at in range(0, len(batch), rows)):
-                        yield part, sum(map(_decoded_bytes, part.columns))
+                    for cut in (_decoded(batch[at : at + rows]) for at in range(0, len(batch), rows)):
+                        yield cut, sum(map(_decoded_bytes, cut.columns))
 
-    def _parquet_batches(self, file: Any, columns: list[str]) -> Iterator[pa.RecordBatch]:
+    def _parquet_batches(self, file: Any, columns: list[str], part: Part) -> Iterator[pa.RecordBatch]:
         """The sizes in the footer leave out how often a dictionary's values, or a list's, are repeated."""
-        first_row, paths = 1, [file.schema.column(at).path for at in range(file.metadata.num_columns)]
+        first_row, paths = (
+            part.first,
+            [file.schema.column(at).path for at in range(file.metadata.num_columns)],
+        )
         wanted = set(columns)
         leaves = [at for at, path in enumerate(paths) if path in wanted or path.split(".")[0] in wanted]
         texts = {field.name for field in file.schema_arrow if field.type in (pa.string(), pa.large_string())}
@@ -84,7 +100,7 @@ class ColumnarFile(RowFile[Piece]):
         def can_stay_coded(chunk: Any) -> bool:
             return chunk.path_in_schema in texts and not any("DELTA" in name for name in chunk.encodings)
 
-        for index in range(file.num_row_groups):
+        for index in range(file.num_row_groups)[part.start : part.stop]:
             # Reading no rows raises for a damaged footer, where asking for its columns aborts the process.
             next(file.reader.iter_batches(0, [index], leaves, use_threads=False), None)
             group = file.metadata.row_group(index)

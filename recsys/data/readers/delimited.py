@@ -15,8 +15,8 @@ import pyarrow.csv
 from recsys.data.arrays import plain, text_bytes
 from recsys.data.errors import BadValueError, DataError
 from recsys.data.readers.header import find_names
-from recsys.data.readers.row_file import Findings, RowFile
-from recsys.data.readers.text import MAX_LINE_BYTES, Block, read_blocks
+from recsys.data.readers.row_file import WHOLE, Findings, Part, RowFile
+from recsys.data.readers.text import MAX_LINE_BYTES, Block, read_blocks, text_parts
 from recsys.data.schema import Schema
 
 # Both parsers split at one byte, so this takes the place of a longer separator.
@@ -48,9 +48,14 @@ class DelimitedFile(RowFile[Block]):
         self._skipped_lines = first.number if is_header else 0
         self._header = head[first.number - 1].encode() if is_header and first.filled > 1 else None
 
-    def pieces(self) -> Iterator[Block]:
+    def parts(self) -> Iterator[Part]:
+        return text_parts(self.path, self._form.text_encoding, self._may_end_in_quotes)
+
+    def pieces(self, part: Part = WHOLE) -> Iterator[Block]:
         encoding, skipped = self._form.text_encoding, self._skipped_lines
-        return read_blocks(self.path, encoding, skipped_lines=skipped, ends_in_quotes=self._may_end_in_quotes)
+        return read_blocks(
+            self.path, encoding, part, skipped_lines=skipped, ends_in_quotes=self._may_end_in_quotes
+        )
 
     def place(self, piece: Block, row: int) -> str:
         line, _ = next(islice(self._numbered_rows(self._for_parsers(piece)), row, None))
@@ -77,6 +82,8 @@ class DelimitedFile(RowFile[Block]):
 
     def _refuse_other_lines(self, block: Block) -> None:
         """Those of a joined file or of a spreadsheet, which could pass for rows."""
+        if not (self._header or block.is_last):
+            return
         data = b"\n" + block.data
         at, cause = data.find(b"\n" + self._header) if self._header else -1, "the header is repeated"
         if at < 0 and block.is_last and len(self.names) > 1:
@@ -95,7 +102,7 @@ class DelimitedFile(RowFile[Block]):
         if self._escape:
             lines = lines.replace("\\\\", "x").replace(f"\\{self._quote}", "x")
         head, quote, _ = lines.replace(self._quote * 2, "").rpartition(self._quote)
-        return not head or head.endswith(("\n", " ", self._separator)) if quote else before
+        return not head or head.endswith(("\n", "\r", " ", self._separator)) if quote else before
 
     def _for_parsers(self, block: Block) -> Block:
         data, mark, quote = block.data, re.escape(self._mark), re.escape(self._quote)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,8 @@ from recsys.data.errors import BadValueError, DataError
 from recsys.data.prefetch import map_ahead
 from recsys.data.readers.columnar import ColumnarFile
 from recsys.data.readers.delimited import DelimitedFile
-from recsys.data.readers.row_file import EmptyFileError, Findings, RowFile, folder_values
-from recsys.data.readers.text import JsonLinesFile, read_head
+from recsys.data.readers.row_file import EmptyFileError, Findings, Part, RowFile, folder_values
+from recsys.data.readers.text import PACKED, JsonLinesFile, numbered, read_head
 from recsys.data.schema import Schema
 from recsys.data.sources.files import signatures
 
@@ -39,23 +39,35 @@ def read_files(
     paths: Sequence[Path], schema: Schema, convert: Convert, findings: Findings, *, require_label: bool = True
 ) -> Iterator[pa.Table]:
     """`convert` of each piece's rows, which have the schema's column names. No table is empty."""
-
-    def read(placed: tuple[RowFile, Any]) -> pa.Table:
-        file, piece = placed
-        rows = file.table(piece)
-        try:
-            return convert(rows)
-        except BadValueError as error:
-            raise DataError(f"{file.place(piece, error.row)}: {error.cause}") from None
-        except DataError as error:
-            raise DataError(f"{file.path}: {error}") from None
-
     with unchanged(paths):
-        tables = filter(len, map_ahead(read, _pieces(paths, schema, findings, require_label=require_label)))
+        pieces = _pieces(paths, schema, findings, require_label=require_label)
+        tables = filter(len, map_ahead(lambda placed: _read_piece(convert, *placed), pieces))
         if (first := next(tables, None)) is None:
             raise no_rows(paths)
         yield first
         yield from tables
+
+
+def read_part(file: RowFile, part: Part, convert: Convert) -> Iterator[pa.Table]:
+    """As `read_files`, for one part of one of `located_files`."""
+    read = partial(_read_piece, convert, file)
+    try:
+        yield from filter(len, map_ahead(read, file.pieces(part)))
+    except DataError:
+        # Only an error needs the lines before the part counted. Reading it again then names the right one.
+        for piece in file.pieces(numbered(file.path, part)) if part.start and not file.typed else ():
+            read(piece)
+        raise
+
+
+def _read_piece(convert: Convert, file: RowFile, piece: Any) -> pa.Table:
+    rows = file.table(piece)
+    try:
+        return convert(rows)
+    except BadValueError as error:
+        raise DataError(f"{file.place(piece, error.row)}: {error.cause}") from None
+    except DataError as error:
+        raise DataError(f"{file.path}: {error}") from None
 
 
 @contextmanager
@@ -80,6 +92,15 @@ def find_row(paths: Sequence[Path], schema: Schema, row: int) -> tuple[str, dict
 def _pieces(
     paths: Sequence[Path], schema: Schema, findings: Findings, *, require_label: bool
 ) -> Iterator[tuple[RowFile, Any]]:
+    files = located_files(paths, schema, findings, require_label=require_label)
+    return ((file, piece) for file in files for piece in file.pieces())
+
+
+def located_files(
+    paths: Sequence[Path], schema: Schema, findings: Findings, *, require_label: bool = True
+) -> Iterator[RowFile]:
+    """Those that are not empty, each ready to give the schema's columns."""
+
     @cache
     def all_names() -> set[frozenset[str]]:
         names = set()
@@ -90,7 +111,13 @@ def _pieces(
 
     for file in open_files(paths, schema, findings):
         file.locate(schema, require_label=require_label, elsewhere=all_names)
-        yield from ((file, piece) for piece in file.pieces())
+        yield file
+
+
+def expected_bytes(files: Iterable[RowFile]) -> int:
+    """About what they would take as plain text."""
+    packed = {file.path: file.typed or file.path.name.lower().endswith(PACKED) for file in files}
+    return sum(path.stat().st_size * (4 if is_packed else 1) for path, is_packed in packed.items())
 
 
 def read_tables(

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -15,6 +15,21 @@ from recsys.data.schema import Schema, check_column_count, listed
 
 Piece = TypeVar("Piece")
 INDEX_NAME = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")
+
+
+class Part(NamedTuple):
+    """A stretch of a file that can be read without the rest: bytes of text, or row groups of Parquet.
+
+    Attributes:
+        first: The number of its first line or row. For text that takes a count, so only errors get it right.
+    """
+
+    start: int = 0
+    stop: int | None = None
+    first: int = 1
+
+
+WHOLE = Part()
 
 
 class EmptyFileError(DataError):
@@ -95,7 +110,7 @@ class RowFile(ABC, Generic[Piece]):
                 f"{self.names_place}: no {'label ' * (absent[0] in schema.targets)}column {absent[0]!r}, "
                 f"which training needs; the columns are {listed(self.names)}"
             )
-        self.schema, self._constants = schema, constants
+        self.schema, self.constants = schema, constants
         self.is_scored = bool(schema.targets) and not require_label
         self.positions = {name: at for name, at in found.items() if name not in constants}
         if schema.inputs and not self.positions:
@@ -116,7 +131,7 @@ class RowFile(ABC, Generic[Piece]):
         columns = dict(zip(self.positions, self._columns(piece), strict=True))
         size = len(next(iter(columns.values())))
         constants = {
-            name: pa.repeat(pa.scalar(value, pa.string()), size) for name, value in self._constants.items()
+            name: pa.repeat(pa.scalar(value, pa.string()), size) for name, value in self.constants.items()
         }
         return pa.table(columns | constants)
 
@@ -124,7 +139,11 @@ class RowFile(ABC, Generic[Piece]):
         """Complete `names`, in a format whose columns may first appear anywhere."""
 
     @abstractmethod
-    def pieces(self) -> Iterator[Piece]: ...
+    def parts(self) -> Iterator[Part]:
+        """They depend on the file alone. One that cannot be entered in the middle is a single part."""
+
+    @abstractmethod
+    def pieces(self, part: Part = WHOLE) -> Iterator[Piece]: ...
 
     @abstractmethod
     def place(self, piece: Piece, row: int) -> str:

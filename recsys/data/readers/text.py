@@ -18,15 +18,17 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.errors import BadValueError, DataError
-from recsys.data.readers.row_file import EmptyFileError, Findings, RowFile, renamed
+from recsys.data.readers.row_file import WHOLE, EmptyFileError, Findings, Part, RowFile, renamed
 from recsys.data.schema import check_column_count, name_key
 from recsys.data.sources.files import may_hold_rows
 
 MAX_LINE_BYTES = 1 << 22
 _BLOCK_CHARACTERS = 1 << 22
+_PART_BYTES, _MOST_PARTS = 1 << 25, 256
 HEAD_LINES = 50
 _CRITEO_MEMBERS = ("dac_sample.txt", "train.txt")
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
+PACKED = (*_CODECS, ".tar", ".tgz", ".tbz2", ".txz", ".xz", ".zip")
 # A zip archive that is encrypted, or packed by a method that Python lacks, is a `RuntimeError`.
 _READ_ERRORS = (
     OSError,
@@ -40,6 +42,9 @@ _READ_ERRORS = (
 _CONSTANTS = {"NaN": None, "Infinity": "inf", "-Infinity": "-inf"}
 # Numbers stay text. Arrow's reader rounds long ids, and refuses a column that has both 7 and "7".
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=_CONSTANTS.get)
+
+# Whether some lines may end in a quoted field, given whether those before them did.
+EndsInQuotes = Callable[[str, bool], bool]
 
 
 @dataclass(frozen=True)
@@ -64,32 +69,59 @@ def read_head(path: Path, encoding: str) -> list[str]:
     return _checked_block(path, encoding, 1, "".join(lines))[0].lines() if lines[0] else []
 
 
-def read_blocks(
-    path: Path,
-    encoding: str,
-    *,
-    skipped_lines: int = 0,
-    ends_in_quotes: Callable[[str, bool], bool] = lambda lines, before: False,
-) -> Iterator[Block]:
-    """A block does not end in a quoted field, which may hold line breaks.
+def _never(lines: str, before: bool) -> bool:
+    return False
 
-    Args:
-        ends_in_quotes: Whether some lines may, given whether those before them did.
-    """
-    with _open_text(path, encoding) as text:
+
+def text_parts(path: Path, encoding: str, ends_in_quotes: EndsInQuotes = _never) -> Iterator[Part]:
+    """Only plain UTF-8 is divided. A part ends where a block could."""
+    start, size = 0, path.stat().st_size
+    step = max(_PART_BYTES, size // _MOST_PARTS)
+    if codecs.lookup(encoding).name == "utf-8" and not path.name.lower().endswith(PACKED):
+        with _reading(path, encoding), path.open("rb") as file:
+            while start + 1.5 * step < size:
+                file.seek(max(start + step - _BLOCK_CHARACTERS, start))
+                before = file.read(start + step - file.tell()).decode(errors="replace")
+                rows = _to_end_of_row(
+                    before, lambda most: file.readline(most).decode(errors="replace"), ends_in_quotes
+                )
+                if not rows.endswith("\n") or file.tell() + step / 2 > size:
+                    break
+                yield Part(start, start := file.tell())
+    yield Part(start)
+
+
+def numbered(path: Path, part: Part) -> Part:
+    """A part of `text_parts`, with the number of its first line."""
+    with _open_text(path, "utf-8", Part(0, part.start)) as text:
+        lines = sum(block.count("\n") for block in iter(lambda: text.read(_BLOCK_CHARACTERS), ""))
+    return part._replace(first=lines + 1)
+
+
+def read_blocks(
+    path: Path, encoding: str, part: Part, *, skipped_lines: int = 0, ends_in_quotes: EndsInQuotes = _never
+) -> Iterator[Block]:
+    """A block does not end in a quoted field, which may hold line breaks. Only a file's start is skipped."""
+    skipped_lines *= part.start == 0
+    with _open_text(path, encoding, part) as text:
         for _ in range(skipped_lines):
             text.readline()
-        line, start = skipped_lines + 1, text.read(_BLOCK_CHARACTERS)
+        line, start = part.first + skipped_lines, text.read(_BLOCK_CHARACTERS)
         while start:
-            parts, room = [start + text.readline(MAX_LINE_BYTES + 1)], MAX_LINE_BYTES
-            in_quotes = ends_in_quotes(parts[0], False)
-            while in_quotes and room > 0 and (more := text.readline(MAX_LINE_BYTES + 1)):
-                parts.append(more)
-                in_quotes, room = ends_in_quotes(more, True), room - len(more)
-            block, lines = _checked_block(path, encoding, line, "".join(parts))
+            rows = _to_end_of_row(start, text.readline, ends_in_quotes)
+            block, lines = _checked_block(path, encoding, line, rows)
             start = text.read(_BLOCK_CHARACTERS)
-            yield replace(block, is_last=not start)
+            yield replace(block, is_last=not start and part.stop is None)
             line += lines
+
+
+def _to_end_of_row(start: str, readline: Callable[[int], str], ends_in_quotes: EndsInQuotes) -> str:
+    parts, room = [start + readline(MAX_LINE_BYTES + 1)], MAX_LINE_BYTES
+    in_quotes = ends_in_quotes(parts[0], False)
+    while in_quotes and room > 0 and (more := readline(MAX_LINE_BYTES + 1)):
+        parts.append(more)
+        in_quotes, room = ends_in_quotes(more, True), room - len(more)
+    return "".join(parts)
 
 
 def _checked_block(path: Path, encoding: str, first_line: int, text: str) -> tuple[Block, int]:
@@ -99,20 +131,27 @@ def _checked_block(path: Path, encoding: str, first_line: int, text: str) -> tup
     except UnicodeEncodeError as error:
         line = first_line + text.count("\n", 0, error.start)
         raise _not_text(f"{path}, line {line}", encoding) from None
-    sizes = np.diff(np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")), prepend=-1) - 1
-    if sizes.max() > MAX_LINE_BYTES:
-        line = first_line + int((sizes > MAX_LINE_BYTES).argmax())
-        raise DataError(f"{path}, line {line}: longer than {MAX_LINE_BYTES:,} bytes")
-    return Block(path, first_line, data), len(sizes)
+    start = 0
+    while len(data) - start > MAX_LINE_BYTES:
+        if (end := data.rfind(b"\n", start, start + MAX_LINE_BYTES + 1)) < 0:
+            line = first_line + data.count(b"\n", 0, start)
+            raise DataError(f"{path}, line {line}: longer than {MAX_LINE_BYTES:,} bytes")
+        start = end + 1
+    return Block(path, first_line, data), int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
 
 
 @contextmanager
-def _open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
+def _open_text(path: Path, encoding: str, part: Part = WHOLE) -> Iterator[IO[str]]:
+    with _reading(path, encoding), _open_bytes(path, part) as stream:
+        # Bad bytes are let through to where their line is known.
+        decoder = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" and not part.start else encoding
+        yield io.TextIOWrapper(stream, encoding=decoder, errors="surrogateescape")
+
+
+@contextmanager
+def _reading(path: Path, encoding: str) -> Iterator[None]:
     try:
-        with _open_bytes(path) as stream:
-            # Bad bytes are let through to where their line is known.
-            decoder = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-            yield io.TextIOWrapper(stream, encoding=decoder, errors="surrogateescape")
+        yield
     except UnicodeError:
         raise _not_text(str(path), encoding) from None
     except _READ_ERRORS as error:
@@ -127,9 +166,12 @@ def _not_text(place: str, encoding: str) -> DataError:
 
 
 @contextmanager
-def _open_bytes(path: Path) -> Iterator[IO[bytes]]:
+def _open_bytes(path: Path, part: Part) -> Iterator[IO[bytes]]:
     name = path.name.lower()
-    if name.endswith((".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")):
+    if part.start or part.stop:
+        with pa.OSFile(str(path)) as file:
+            yield file.get_stream(part.start, (part.stop or file.size()) - part.start)
+    elif name.endswith((".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")):
         with tarfile.open(path) as tar:
             # Listing a compressed archive unpacks it all, so Criteo's rows are taken on sight.
             member = next((member.name for member in tar if _is_criteo(member.name)), None)
@@ -173,8 +215,11 @@ class JsonLinesFile(RowFile[Block]):
         self.names = _keys(self.pieces())
         check_column_count(len(self.names), self.path)
 
-    def pieces(self) -> Iterator[Block]:
-        return read_blocks(self.path, self._encoding)
+    def parts(self) -> Iterator[Part]:
+        return text_parts(self.path, self._encoding)
+
+    def pieces(self, part: Part = WHOLE) -> Iterator[Block]:
+        return read_blocks(self.path, self._encoding, part)
 
     def _columns(self, piece: Block) -> list[pa.Array]:
         records = [record for _, record in _numbered_records(piece)]

@@ -1,0 +1,178 @@
+"""Encode each part of a scanned log alone, straight into its place in the splits' files."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from recsys.data.arrays import Columns, as_columns, count_distinct
+from recsys.data.cache.partition import SPLITS, TRAIN
+from recsys.data.cache.scanning import PIECE_ROWS, LogPart, Scan
+from recsys.data.cache.split import Position, SplitWriter, write_events
+from recsys.data.cache.staging import rows_bar
+from recsys.data.derive.columns import derive, starts_column
+from recsys.data.derive.event_log import EventLog
+from recsys.data.derive.seen_rows import SeenRows
+from recsys.data.derive.side_tables import rows_at_once
+from recsys.data.encode.counting import trained_counts
+from recsys.data.encode.drift import MissingNumbers
+from recsys.data.encode.encoder import FeatureEncoder
+from recsys.data.encode.growth import ColdStarts, Due, PartColdStarts
+from recsys.data.encode.records import Column
+from recsys.data.parse.rows import TIME
+from recsys.data.prefetch import map_ahead
+from recsys.data.workers import Workers
+
+_EVENTS_AT_ONCE = 1 << 18
+
+
+class _Tally(NamedTuple):
+    """What one split's rows of a part held."""
+
+    uses: dict[
+        str, tuple[np.ndarray, np.ndarray]
+    ]  # By table: the rows that training looks up, and how often.
+    missing: MissingNumbers
+    unknown: np.ndarray
+
+
+def write_splits(
+    folder: Path,
+    scan: Scan,
+    encoder: FeatureEncoder,
+    trained: FeatureEncoder | None,
+    event_logs: Mapping[int, EventLog],
+    workers: Workers,
+    *,
+    grow: bool,
+) -> list[str]:
+    """Encode them, count the training rows, and return a warning for each column of unknown ids.
+
+    Args:
+        trained: The encoder of a model that must know the ids of these rows.
+        event_logs: What each split that has rows sees, if the log has a time.
+    """
+    first_events = _write_events(folder, encoder, event_logs)
+    for split, name in enumerate(SPLITS):
+        SplitWriter(folder / f"{name}.records", encoder.layout, first_events=first_events[split])
+    # Workers are sent only what they read.
+    unread = {"side_rows": {}, "seen_rows": SeenRows(), "event_log": replace(encoder.event_log, timelines={})}
+    encode = _Encoder(
+        folder,
+        encoder.with_merged_counts().replaced(**unread),
+        trained and trained.replaced(**unread),
+        event_logs,
+        first_events,
+        min(rows_at_once(encoder.schema, encoder.side_rows), PIECE_ROWS),
+    )
+    cold_starts, starts = ColdStarts(encoder), scan.sizes.cumsum(0) - scan.sizes
+    tasks = (
+        (part, start, cold_starts.due(trained_counts(part.counts, scan.groups)) if grow else {})
+        for part, start in zip(scan.parts, starts.tolist(), strict=True)
+    )
+    missing = [encoder.missing_numbers() for _ in SPLITS]
+    unknown = np.zeros((len(SPLITS), len(encoder.features), 2), np.int64)
+    with rows_bar("Encoding", sum(part.rows.rows for part in scan.parts)) as bar:
+        results = workers.map(encode, tasks, parts=len(scan.parts), size=scan.size)
+        for part, tallies in zip(scan.parts, results, strict=True):
+            for split, tally in tallies.items():
+                for name, uses in tally.uses.items():
+                    encoder.add_counts(name, *uses)
+                missing[split].merge(tally.missing)
+                unknown[split] += tally.unknown
+            bar.update(part.rows.rows)
+    unfamiliar: dict[str, str] = {}
+    for name, numbers, found in zip(SPLITS, missing, unknown, strict=True):
+        numbers.check(f"dataset.{name}_path: ")
+        warnings = (trained or encoder).unknown_ids.warnings(found)
+        unfamiliar = {column: f"{name} rows: {warning}" for column, warning in warnings.items()} | unfamiliar
+    return [*unfamiliar.values()]
+
+
+def _write_events(
+    folder: Path, encoder: FeatureEncoder, event_logs: Mapping[int, EventLog]
+) -> list[list[int]]:
+    """Returns, for each split and history, where the events that it sees begin. Most splits share theirs."""
+    tables = {feature.column: table for feature, table in encoder.features}
+    first_events = [[0] * len(encoder.schema.histories) for _ in SPLITS]
+    for at, history in enumerate(encoder.schema.histories):
+        written, firsts = 0, {}
+        for split, event_log in event_logs.items():
+            if (timeline := event_log.timelines[history.name]) not in firsts:
+                firsts[timeline], written = written, written + len(timeline.times)
+                for start in range(0, max(len(timeline.times), 1), _EVENTS_AT_ONCE):
+                    events = slice(start, start + _EVENTS_AT_ONCE)
+                    outcomes = zip(history.extras[history.ages :], timeline.values[events].T, strict=True)
+                    values = [tables[history.name].rows(timeline.items[events])]
+                    values += [timeline.times[events]] * history.ages
+                    values += [tables[name].rows(np.ascontiguousarray(column)) for name, column in outcomes]
+                    write_events(folder, encoder.layout, at, values, firsts[timeline] + start)
+            first_events[split][at] = firsts[timeline]
+    return first_events
+
+
+@dataclass(frozen=True)
+class _Encoder:
+    folder: Path
+    encoder: FeatureEncoder
+    trained: FeatureEncoder | None
+    event_logs: Mapping[int, EventLog]
+    first_events: Sequence[Sequence[int]]
+    piece_rows: int
+
+    def __call__(self, task: tuple[LogPart, list[list[int]], Due]) -> dict[int, _Tally]:
+        part, starts, due = task
+        rows, tallies = part.rows.table(), {}
+        for split, start in enumerate(starts):
+            if (is_in_split := part.splits == split).any():
+                path = self.folder / f"{SPLITS[split]}.records"
+                writer = SplitWriter(path, self.encoder.layout, Position(*start), self.first_events[split])
+                own = rows if is_in_split.all() else rows.filter(is_in_split)
+                tallies[split] = self._encode(own, split, writer, due, has_own_files=part.name != "train")
+        return tallies
+
+    def _encode(
+        self, rows: pa.Table, split: int, writer: SplitWriter, due: Due, *, has_own_files: bool
+    ) -> _Tally:
+        encoder, used = self.encoder, defaultdict(list)
+        cold_starts = PartColdStarts(encoder, due if split == TRAIN else {})
+        missing, unknown = encoder.missing_numbers(), np.zeros((len(encoder.features), 2), np.int64)
+        for columns, dense, features in self._looked_up(rows, self.event_logs.get(split, encoder.event_log)):
+            cold_starts.apply_(features)
+            encoded = encoder.pack(columns, dense, features)
+            starts = [columns[starts_column(history.name)] for history in encoder.schema.histories]
+            writer.write(encoded, columns.get(TIME), starts)
+            if split == TRAIN:
+                for (_, table), feature in zip(encoder.features, features, strict=True):
+                    used[table].append(table.counted(feature.values))
+            if has_own_files:
+                missing.add(encoded.records["dense"])
+            if self.trained is not None or split != TRAIN:
+                unknown += (self.trained or encoder).count_unknown(encoded, hashed=self.trained is not None)
+        uses = {
+            table.name: _count_rows(np.concatenate(ids), table.num_embeddings) for table, ids in used.items()
+        }
+        return _Tally(uses, missing, unknown)
+
+    def _looked_up(
+        self, rows: pa.Table, event_log: EventLog
+    ) -> Iterator[tuple[Columns, np.ndarray, list[Column]]]:
+        def look_up(start: int) -> tuple[Columns, np.ndarray, list[Column]]:
+            columns = as_columns(piece := rows.slice(start, self.piece_rows))
+            columns |= derive(columns, self.encoder.schema, event_log)
+            return columns, *self.encoder.look_up(columns, len(piece))
+
+        return map_ahead(look_up, range(0, len(rows), self.piece_rows))
+
+
+def _count_rows(ids: np.ndarray, table_rows: int) -> tuple[np.ndarray, np.ndarray]:
+    if table_rows > 2 * len(ids):
+        rows, counts = count_distinct(ids)
+    else:
+        every = np.bincount(ids)
+        counts = every[rows := np.flatnonzero(every)]
+    return rows.astype(np.int32), counts.astype(np.uint32)

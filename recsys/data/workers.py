@@ -1,0 +1,106 @@
+"""Run a function on each part of a log, on all cores. The results do not depend on where it ran."""
+
+import multiprocessing
+import pickle
+import signal
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any, Self
+
+import pyarrow as pa
+
+from recsys.data.errors import DataError
+from recsys.data.prefetch import Item, Result, become_worker, map_in_order
+from recsys.devices import HOST, available_cores, device_memory
+
+# Threads wait for the GIL beyond a few cores. Processes take seconds to start, which only a large log repays.
+_FEWEST_PROCESSES, _LARGE_BYTES = 4, 1 << 29
+_WORKER_BYTES = 1 << 30
+_IDLE_SECONDS = 60  # After which a process ends, also if its parent was killed.
+_ALIGNMENT = 64
+
+
+class Workers:
+    """Threads, or processes for a large log. When the block ends, none of them is at work.
+
+    Args:
+        folder: One that only the user can write to.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        fitting = (device_memory(HOST) or 2**63) // _WORKER_BYTES
+        self._folder, self._count = folder, min(available_cores(1), max(fitting, 2))
+        self._threads = ThreadPoolExecutor(self._count, "recsys-data", initializer=become_worker)
+        self._processes: Any = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        if self._processes is not None:
+            self._processes.shutdown(kill_workers=True)
+
+    def takes_turns(self, parts: int) -> bool:
+        """Whether so few parts are done one by one by the caller, each of them with all threads."""
+        return parts < max(min(self._count, _FEWEST_PROCESSES), 2)
+
+    def map(
+        self, function: Callable[[Item], Result], items: Iterable[Item], *, parts: int, size: int
+    ) -> Iterator[Result]:
+        """In order. There are `parts` items, which stand for about `size` bytes of work in all."""
+        if self.takes_turns(parts):
+            return map(function, items)
+        may_start = self._count >= _FEWEST_PROCESSES and not multiprocessing.current_process().daemon
+        if self._processes is None and not (may_start and size >= _LARGE_BYTES):
+            return map_in_order(self._threads, function, items, 2 * self._count)
+        return self._in_processes(function, items)
+
+    def _in_processes(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+        # Unlike `multiprocessing`, it does not fork a threaded process, or run the user's script again.
+        from loky import ProcessPoolExecutor
+
+        self._processes = self._processes or ProcessPoolExecutor(
+            self._count, timeout=_IDLE_SECONDS, initializer=_start_process, env={"OMP_NUM_THREADS": "1"}
+        )
+        call = partial(_call, *_share(function, self._folder))
+        try:
+            yield from map_in_order(self._processes, call, items, 2 * self._count)
+        except BrokenExecutor as error:
+            raise DataError(
+                "a process that prepared the rows was killed, perhaps for lack of memory; run again, which "
+                "keeps the text that was parsed"
+            ) from error
+
+
+def _start_process() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C, and ends this process.
+    become_worker()
+
+
+def _share(function: object, folder: Path) -> tuple[str, tuple[tuple[int, int], ...]]:
+    """Write it to a file, from which all processes map one copy of its arrays. Also returns their places."""
+    import cloudpickle
+
+    buffers: list[pickle.PickleBuffer] = []
+    pickled = cloudpickle.dumps(function, protocol=5, buffer_callback=buffers.append)
+    places = []
+    with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+        for data in (pickled, *(buffer.raw() for buffer in buffers)):
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            places.append((file.tell(), file.write(data)))
+    return file.name, tuple(places)
+
+
+@lru_cache(1)
+def _shared(path: str, places: tuple[tuple[int, int], ...]) -> Any:
+    whole = pa.memory_map(path).read_buffer()
+    pickled, *buffers = (whole.slice(*place) for place in places)
+    return pickle.loads(pickled, buffers=buffers)
+
+
+def _call(path: str, places: tuple[tuple[int, int], ...], item: object) -> Any:
+    return _shared(path, places)(item)

@@ -1,0 +1,152 @@
+"""A log is parsed, scanned and encoded part by part."""
+
+import os
+import random
+import signal
+
+import numpy as np
+import pytest
+
+from recsys.data import DataError, workers
+from recsys.data.cache import scanning, staging
+from recsys.data.readers import columnar, text
+from tests.data.shop_log import ROWS, as_csv, as_parquet, edited, prepared, saved, seen_by_model
+
+_draw = random.Random(1)
+RICH = edited(
+    at=lambda at, row: 1_700_000_000 + 60 * _draw.randrange(5000),
+    tags=lambda at, row: "|".join(f"t{_draw.randrange(40)}" for _ in range(at % 4)),
+    scored=lambda at, row: "|".join(f"s{_draw.randrange(9)}:{_draw.randrange(5)}" for _ in range(at % 3)),
+    note=lambda at, row: _draw.choice(["plain", 'a "quoted"\nline break', "a, b", "é\n\nx"]),
+)
+SETTINGS = {
+    "time": "at",
+    "lists": ["tags", "scored"],
+    "list_weights": [["scored", "scored"]],
+    "categorical": ["note"],
+    "histories": {"seen": {"of": "item", "by": "user", "length": 5}},
+    "rates": {"popular": {"by": "item", "lag_seconds": 0}},
+}
+
+
+def in_small_parts(monkeypatch, cores):
+    monkeypatch.setattr(text, "_PART_BYTES", 1500)
+    monkeypatch.setattr(columnar, "_PART_ROWS", 100)
+    monkeypatch.setattr(scanning, "_MOST_PART_ROWS", 64)
+    monkeypatch.setattr(workers, "available_cores", lambda sharers: cores)
+
+
+def in_processes(monkeypatch):
+    monkeypatch.setattr(workers, "_FEWEST_PROCESSES", 2)
+    monkeypatch.setattr(workers, "_LARGE_BYTES", 0)
+
+
+def everything(data):
+    counts = [data.encoder.row_counts(table.name).tolist() for table in data.encoder.tables]
+    keys = [table.keys.tolist() for table in data.encoder.tables]
+    return seen_by_model(data), counts, keys, data.table, data.bag_sizes
+
+
+@pytest.mark.parametrize(
+    ("name", "split", "cores", "processes"),
+    [("a.csv", "time", 1, False), ("a.parquet", "random", 3, False), ("a.csv", "random", 2, True)],
+)
+def test_neither_parts_nor_workers_change_the_result(tmp_path, monkeypatch, name, split, cores, processes):
+    content = as_csv(RICH, lineterminator="\r\n") if name == "a.csv" else as_parquet(RICH, row_group_size=70)
+    items = saved(tmp_path / "items.csv", "item,brand\n" + "".join(f"{at},b{at % 3}\n" for at in range(18)))
+    settings = SETTINGS | {"split": split, "side_tables": {"items": {"path": str(items), "key": "item"}}}
+    whole = prepared(tmp_path / name, content, **settings)
+    assert any(table.cold_starts for table in whole.encoder.tables if table.kind == "vocabulary")
+    in_small_parts(monkeypatch, cores)
+    if processes:
+        in_processes(monkeypatch)
+    assert everything(prepared(tmp_path / name, cache_dir=str(tmp_path / "other"), **settings)) == everything(
+        whole
+    )
+    assert (len(list(tmp_path.glob("other/parsed/*/*/*/rows.arrow"))) > 10) == (name == "a.csv")
+
+
+@pytest.mark.parametrize(
+    ("name", "save", "place"),
+    [
+        ("a.csv", as_csv, "line 452"),
+        ("a.csv", lambda rows: "A title\n" + as_csv(rows, lineterminator="\r\n"), "line 453"),
+        ("a.csv", lambda rows: as_csv(rows, lineterminator="\r"), "line 452"),
+        ("a.parquet", lambda rows: as_parquet(rows, row_group_size=70), "row 451"),
+    ],
+)
+def test_the_first_bad_row_is_named_whichever_part_has_it(tmp_path, monkeypatch, name, save, place):
+    in_small_parts(monkeypatch, 3)
+    with pytest.raises(DataError, match=f"{name}, {place}: column 'y' holds '?7"):
+        prepared(tmp_path / name, save(edited(y=lambda at, row: 7 if at in (450, 590) else row["y"])))
+
+
+@pytest.fixture
+def parsed_rows(monkeypatch):
+    sizes, parse = [], staging.parse_rows
+    monkeypatch.setattr(
+        staging, "parse_rows", lambda rows, schema: (sizes.append(len(rows)), parse(rows, schema))[1]
+    )
+    return sizes
+
+
+def test_only_new_and_changed_files_are_parsed(tmp_path, parsed_rows):
+    days = {"day_1.csv": as_csv(ROWS[:300]), "day_2.csv": as_csv(ROWS[300:500])}
+    prepared(tmp_path / "log", days)
+    grown = prepared(tmp_path / "log", {"day_3.csv": as_csv(ROWS[500:])}, min_count=3)
+    assert sorted(parsed_rows) == [100, 200, 300]
+    assert seen_by_model(grown) == seen_by_model(
+        prepared(tmp_path / "log", cache_dir=str(tmp_path / "new"), min_count=3)
+    )
+
+    parsed_rows.clear()
+    changed = prepared(tmp_path / "log", {"day_3.csv": as_csv(ROWS[500:550])})
+    assert (parsed_rows, len(changed.train) + len(changed.valid) + len(changed.test)) == ([50], 550)
+    assert len(list(tmp_path.glob("cache/parsed/*/*/*/rows.arrow"))) == 3
+
+
+def test_an_ingest_that_fails_keeps_its_sound_parts(tmp_path, monkeypatch, parsed_rows):
+    in_small_parts(monkeypatch, 1)
+    expected, write = (
+        seen_by_model(prepared(tmp_path / "a.csv", as_csv(), cache_dir=str(tmp_path / "b"))),
+        staging.write_tables,
+    )
+    sizes = parsed_rows.copy()
+
+    def fill_the_disk(tables, path):
+        if len(parsed_rows) == 3:
+            raise OSError("No space left on device")
+        return write(tables, path)
+
+    parsed_rows.clear()
+    with monkeypatch.context() as full:
+        full.setattr(staging, "write_tables", fill_the_disk)
+        with pytest.raises(DataError, match="No space left"):
+            prepared(tmp_path / "a.csv")
+    damaged = next(tmp_path.glob("cache/parsed/*/*/*/rows.arrow"))
+    damaged.write_bytes(damaged.read_bytes()[::-1])
+    parsed_rows.clear()
+    assert seen_by_model(prepared(tmp_path / "a.csv")) == expected
+    assert parsed_rows[1:] == sizes[3:]
+
+
+def test_a_killed_worker_is_an_error_that_says_so(tmp_path, monkeypatch):
+    in_small_parts(monkeypatch, 2)
+    in_processes(monkeypatch)
+    with (
+        pytest.raises(DataError, match="killed, perhaps for lack of memory"),
+        workers.Workers(tmp_path) as pool,
+    ):
+        list(pool.map(lambda _: os.kill(os.getpid(), signal.SIGKILL), range(2), parts=2, size=1))
+
+
+def test_an_event_is_stored_once_however_many_rows_see_it(tmp_path):
+    rows = edited(at=lambda at, row: at, user=lambda at, row: f"u{at % 2}")
+    history = {"of": "item", "by": "user", "length": 200, "lag_seconds": 0}
+    data = prepared(tmp_path / "a.csv", as_csv(rows), time="at", time_unit="s", histories={"seen": history})
+    assert data.bag_sizes["seen"] > 100
+    assert {name: len(events) for name, events in data.test.events.items()} == dict.fromkeys(
+        ("seen", "seen_age", "seen_y"), 600
+    )
+    assert sum(path.stat().st_size for path in tmp_path.glob("cache/encoded/*/*.*s")) < 200 * len(rows)
+    assert np.array_equal(data.train.events["seen"], data.test.events["seen"])
