@@ -143,7 +143,7 @@ def test_the_cold_row_does_not_learn_the_order_of_the_file(tmp_path):
 def test_an_occurrence_is_found_however_the_rows_are_cut():
     ids, waits = np.array([1, 2, 1, 0, 3, 1, 2, 2, 3]), np.array([-1, 2, 0, -1])
     for cut in range(len(ids)):
-        left = waits.copy()
+        left = waits + 1
         due = [*_due_places(ids[:cut], left), *(cut + _due_places(ids[cut:], left))]
         assert sorted(due) == [1, 5]
 
