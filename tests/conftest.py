@@ -81,6 +81,22 @@ def _mend_the_interpreter():
     )
 
 
+def _give_the_interpreter_bfloat16_products():
+    """It would multiply their bits as integers."""
+    from triton.language import bfloat16, float32
+    from triton.runtime.interpreter import TensorHandle, interpreter_builder
+
+    def widened(at):
+        return (
+            TensorHandle((at.data.astype("uint32") << 16).view("float32"), float32)
+            if at.dtype == bfloat16
+            else at
+        )
+
+    dot = interpreter_builder.create_dot
+    interpreter_builder.create_dot = lambda left, right, *others: dot(widened(left), widened(right), *others)
+
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"  # For the commands that tests start.
@@ -92,9 +108,11 @@ if HAS_TRITON and not HAS_GPU:
         import_module("recsys.ops.dense.triton")
         import_module("recsys.ops.sharding.triton")
         import_module("recsys.ops.id_map.triton")
+        import_module("recsys.ops.retrieval.triton")
     _speed_up_the_interpreter()
     _cache_the_interpreters_types()
     _mend_the_interpreter()
+    _give_the_interpreter_bfloat16_products()
 
 
 def pytest_addoption(parser):

@@ -18,6 +18,7 @@ from benchmarks import (
     id_map,
     inference,
     job,
+    retrieval,
     runner,
     sharding,
     simulation,
@@ -191,3 +192,23 @@ def test_calls_and_requests_are_timed(run, tmp_path, monkeypatch):
         ("5 rows", "call"),
         ("5 rows", "HTTP, clients: 1"),
     ]
+
+
+def test_retrieval_agrees_with_its_peers(run, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, dynamic: function)
+    monkeypatch.setattr(retrieval, "product_rate", lambda device: 1.0)
+    rows = run(retrieval, "--device", "cpu", "--softmax", "9x70x8", "--top-k", "5x300x8", "--k", 4)
+    assert [row["contender"] for row in rows] == [
+        "recsys",
+        "torch.compile",
+        "recsys",
+        "pytorch",
+        "pytorch-bf16",
+        "recsys-int8",
+    ]
+    assert (rows[0]["floor_us"], rows[3]["same_items"]) == (3 * 2 * 9 * 70 * 8, 1)
+    monkeypatch.setattr(
+        retrieval, "top_k", lambda queries, items, k: recsys.layers.top_k(queries, items[1:], k)
+    )
+    with pytest.raises(SystemExit, match="of the items"):
+        run(retrieval, "--device", "cpu", "--softmax", "--top-k", "5x300x8", "--k", 4)

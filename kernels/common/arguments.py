@@ -10,7 +10,7 @@ from torch import Tensor
 EVERY_ID_WINS = -2
 # Positions and bag numbers are int32, and kernels look a little past the end.
 MOST_IDS = 2**31 - 2**16
-BAD_ID_REPORT, BAD_OFFSETS_REPORT, REFUSAL_REPORT, NO_ROOM_REPORT = 1, 2, 3, 4
+BAD_ID_REPORT, BAD_OFFSETS_REPORT, REFUSAL_REPORT, NO_ROOM_REPORT, BAD_TARGET_REPORT = 1, 2, 3, 4, 5
 
 
 class Bags(NamedTuple):

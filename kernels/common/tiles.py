@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 # Only the device knows where the hot runs are, so at most this many programs look for them.
 MOST_HOT_PROGRAMS = 4096
 MANY_IDS = 1 << 19
+MULTIPROCESSORS = 132
 
 Sizes = Literal["one", "fixed", "ragged"]  # of each feature's bags
 
@@ -118,7 +119,7 @@ def for_each_id(dim: int) -> tuple[int, int]:
 
 def keys_per_thread(num_keys: int) -> int:
     """For sorting: few, until every multiprocessor has a tile."""
-    return min(max(power_of_two(-(-num_keys // (132 * 512))), 2), 16)
+    return min(max(power_of_two(-(-num_keys // (MULTIPROCESSORS * 512))), 2), 16)
 
 
 def share_a_launch(widest: int, dim: int) -> bool:
@@ -153,3 +154,22 @@ def for_interaction(vectors: int, dim: int, backward: bool) -> tuple[int, int, i
     """The vectors and columns that a program holds, and its warps."""
     block, columns = min(max(power_of_two(vectors), 16), 64), min(max(power_of_two(dim), 16), 128)
     return block, columns, 4 if block == 64 else 2 if block * columns > 2048 and backward else 1
+
+
+# These two rules come from the compiler's reports of registers and shared memory, not from timings.
+def for_softmax(dim: int, value_bytes: int, backward: bool) -> tuple[Product, int]:
+    """And how many programs fit on a multiprocessor, where some multiply while others exponentiate."""
+    depth = min(max(power_of_two(dim), 128 // value_bytes), 512 // value_bytes)
+    if value_bytes == 4 or depth > 128:
+        return Product(64, 32, depth, 4, 2), 2
+    if depth == 64 and not backward:
+        return Product(64, 128, depth, 4, 3, 168), 3
+    return Product(128, 64, depth, 4, 3), 2
+
+
+def for_maxima(count: int, dim: int, value_bytes: int) -> Product:
+    """Two or three programs fit on a multiprocessor, and one within the 99 KiB of the smallest GPUs."""
+    if value_bytes == 4:
+        return Product(64, 128, 32, 4, 2)
+    rows = 128 if count > 64 else 64
+    return Product(rows, 128, 128, 4, 2) if 64 < dim <= 128 else Product(rows, 128, 64, 4, 3)

@@ -87,8 +87,8 @@ def id_map_for(device: torch.device) -> Any:
 
 
 def retrieval_for(queries: torch.Tensor) -> Any:
-    """The module `retrieval.torch`."""
-    return _load("retrieval", "torch")
+    """The module `retrieval.torch` or, short of fp64, `retrieval.triton`."""
+    return _load("retrieval", "torch" if queries.dtype == torch.float64 else _name_for(queries.device))
 
 
 def dense_kernels() -> Any:

@@ -17,7 +17,13 @@ from torch import Tensor
 
 from recsys.errors import UserError
 from recsys.jagged import OffsetsError
-from recsys.kernels.common.arguments import BAD_ID_REPORT, NO_ROOM_REPORT, REFUSAL_REPORT, FaultChannel
+from recsys.kernels.common.arguments import (
+    BAD_ID_REPORT,
+    BAD_TARGET_REPORT,
+    NO_ROOM_REPORT,
+    REFUSAL_REPORT,
+    FaultChannel,
+)
 from recsys.ops.layout import Layout, Table, layout_from_number
 
 # Stands for the offsets of an unpooled feature that fall, or that span more ids than there is room for.
@@ -112,6 +118,11 @@ def fault_channel(layout: Layout, device: torch.device) -> FaultChannel:
     return FaultChannel(mailbox.flag, mailbox.memory, layout.number, layout.out_of_range == "error")
 
 
+def report_channel(device: torch.device) -> tuple[Tensor, Tensor]:
+    """The flag and the mailbox, for a kernel whose report is about no table."""
+    return _mailbox(device).flag, _mailbox(device).memory
+
+
 def refuse(device: torch.device) -> None:
     """Report a refusal from the host. The next replay of a sharded lookup passes it on to all ranks."""
     _mailbox(device).flag.fill_(1)
@@ -179,6 +190,8 @@ def _raise_from(mailbox: _Mailbox) -> None:
     mailbox.flag.zero_()
     if kind == REFUSAL_REPORT:
         raise RefusedError
+    if kind == BAD_TARGET_REPORT:
+        raise bad_target(where, value, end)
     layout = layout_from_number(sender)
     if kind == NO_ROOM_REPORT:
         raise no_room("deleted" if layout is None else layout.tables[where].name, value, end, bool(num_ids))

@@ -20,10 +20,12 @@ from recsys.layers import (
     MultiEmbedding,
     QuantizedEmbeddingBagCollection,
     ShardedEmbeddingBagCollection,
+    softmax_loss,
 )
 from recsys.layers.sharded.capacities import Capacities
 from recsys.models.attention import TargetAttention
 from recsys.models.mlp import fused
+from recsys.ops.backends import retrieval_for
 from recsys.optim.dense import RoundingAdamW
 from tests.models.test_fused_towers import build, results
 
@@ -92,6 +94,18 @@ def launch_everything():
     optimizer.step(skip=torch.tensor(False))
 
 
+def retrieve_everything():
+    for dim, dtype, biased in (
+        (64, torch.bfloat16, False),
+        (300, torch.float16, True),
+        (5, torch.float32, True),
+    ):
+        vectors, ids = torch.ones(70, dim, dtype=dtype, requires_grad=True), torch.zeros(71).long()
+        softmax_loss(vectors, vectors, ids[:70], vectors[:, 0] if biased else None).sum().backward()
+        items, bits = (torch.zeros(9, 6, dtype=torch.uint8), 2) if dim == 5 else (vectors, 0)
+        retrieval_for(vectors).top_k(vectors, items, bits, 3, (ids, ids) if biased else None)
+
+
 def map_everything():
     spec = TableSpec("t", num_embeddings=9, embedding_dim=8, raw_ids=True, admit_after=2, cache_rows=4)
     tables = EmbeddingBagCollection([spec])
@@ -130,5 +144,6 @@ if __name__ == "__main__":
         mock.patch("recsys.ops.backends.backend_name", return_value="triton"),
     ):
         launch_everything()
+        retrieve_everything()
         map_everything()
         route_everything()

@@ -119,7 +119,7 @@ class _SoftmaxLoss(torch.autograd.Function):
         to_bias: bool,
     ) -> Tensor:
         ctx.wanted, ctx.traced = (to_queries, to_items, to_bias), torch.compiler.is_compiling()
-        inputs = queries.to(operand), items.to(operand), targets, bias
+        inputs = queries.to(operand).contiguous(), items.to(operand).contiguous(), targets, bias
         run = _forward_op if ctx.traced else _forward
         losses, log_totals, of_queries, kept = run(*inputs, to_queries, to_items or to_bias)
         ctx.save_for_backward(*inputs, log_totals, kept, of_queries)

@@ -39,7 +39,7 @@ def _add_gradient(sums: Tensor, errors: Tensor, factors: Tensor, queries: Tensor
 def softmax_results(queries: Tensor, items: Tensor, to_queries: bool, to_items: bool) -> list[Tensor]:
     """Room for the losses, the logs of the denominators, and the gradients of the losses' sum."""
     count, dim = queries.shape
-    shapes = (count,), (count,), (count * to_queries, dim), (len(items) * to_items, dim + 1)
+    shapes = (count,), (count,), (count * to_queries, dim), (items.shape[0] * to_items, dim + 1)
     return [queries.new_empty(shape, dtype=compute_dtype(queries.dtype)) for shape in shapes]
 
 

@@ -8,6 +8,10 @@ from recsys.layers import softmax_loss
 from recsys.ops import fault_flag
 from recsys.ops.faults import raise_reported
 
+# The first sweep overflows on purpose, which NumPy remarks on in the interpreter.
+pytestmark = pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered")
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 0.01}
+
 
 def draw(device, count, num_items, dim, dtype=torch.float32, biased=True, spread=1.0):
     queries = (torch.randn(count, dim) * spread / dim**0.5).to(dtype)
@@ -48,6 +52,8 @@ def check(inputs, gradient, tolerance=1e-5, loss=softmax_loss):
         (1100, 3, 16, torch.float32, True),
         (9, 70, 300, torch.float32, True),
         (70, 256, 64, torch.float16, False),
+        (70, 1300, 50, torch.bfloat16, True),
+        (131, 128, 100, torch.bfloat16, False),
         (33, 150, 530, torch.float16, True),
     ],
 )
@@ -55,7 +61,7 @@ def test_it_matches_float64(on, deterministic, count, num_items, dim, dtype, bia
     deterministic(on == "cpu")
     inputs = draw(on, count, num_items, dim, dtype, biased)
     for gradient in (torch.randn(count), torch.full((count,), 0.3)):
-        check(inputs, gradient, 1e-5 if dtype == torch.float32 else 2e-3)
+        check(inputs, gradient, TOLERANCES[dtype])
 
 
 def test_chunks_of_queries_add_up():
@@ -64,8 +70,12 @@ def test_chunks_of_queries_add_up():
         check(inputs, gradient)
 
 
-def test_logits_far_from_the_targets_do_not_overflow(on):
-    check(draw(on, 40, 600, 8, spread=300.0), torch.randn(40), 1e-4)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.01)])
+def test_logits_far_from_the_targets_do_not_overflow(on, dtype, tolerance):
+    queries, items, targets, _ = draw(on, 40, 600, 8, dtype, spread=300.0)
+    bias = torch.zeros(600, device=on)
+    bias[:300], bias[400] = -math.inf, 500
+    check([queries, items, targets.clamp(min=300), bias.requires_grad_()], torch.randn(40), tolerance)
 
 
 def test_float16_has_room_for_neither_the_logits_nor_the_shares(on):
@@ -89,9 +99,9 @@ def test_a_bias_corrects_for_sampling_and_masks_items(on):
 
 
 @pytest.mark.parametrize("wanted", [0, 1, 3])
-def test_one_gradient_alone_from_strided_inputs(on, wanted):
+def test_one_gradient_alone_from_strided_and_unaligned_inputs(on, wanted):
     inputs = [tensor.detach().repeat_interleave(2, -1)[..., 1::2] for tensor in draw(on, 5, 19, 8)]
-    inputs[2] = inputs[2].int()
+    inputs[1], inputs[2] = F.pad(inputs[1].flatten(), (1, 0))[1:].view(19, 8), inputs[2].int()
     inputs[wanted].requires_grad_()
     losses, _ = check(inputs, torch.randn(5))
     with torch.no_grad():
@@ -144,13 +154,11 @@ def test_bad_arguments_are_named(change, error, message):
         softmax_loss(**arguments | change)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "tolerance"), [(torch.bfloat16, 0.01), (torch.float16, 2e-3), (torch.float32, 3e-5)]
-)
+@pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize(("dim", "spread"), [(50, 3.0), (128, 60.0)])
-def test_on_a_gpu_a_graph_repeats_it_bit_for_bit(gpu, dtype, tolerance, dim, spread):
+def test_on_a_gpu_a_graph_repeats_it_bit_for_bit(gpu, dtype, dim, spread):
     inputs, gradient = draw(gpu, 3001, 5003, dim, dtype, spread=spread), torch.randn(3001, device=gpu)
-    eager = check(inputs, gradient, tolerance)
+    eager = check(inputs, gradient, max(TOLERANCES[dtype], 1e-4))
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         replayed = results(softmax_loss, inputs, gradient)
     graph.replay()

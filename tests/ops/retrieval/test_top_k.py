@@ -34,10 +34,12 @@ def check(found, right):
         (0, 5, 4, 2, (torch.float32, torch.float32)),
         (2, 0, 4, 2, (torch.float32, torch.float32)),
         (3, 33, 5, 40, (torch.float32, torch.float16)),
-        (19, 300, 17, 2, (torch.float16, torch.float16)),
+        (5, 300, 17, 2, (torch.float16, torch.float16)),
+        (2, 2100, 100, 1, (torch.bfloat16, torch.bfloat16)),
         (2, 4500, 24, 33, (torch.float16, torch.float32)),
         (2, 200, 300, 3, (torch.float32, torch.float32)),
-        (2, 1500, 3, 1100, (torch.float32, torch.float64)),
+        (2, 1500, 3, 1100, (torch.float32, torch.float32)),
+        (2, 50, 3, 4, (torch.float32, torch.float64)),
     ],
 )
 def test_it_matches_float64(on, deterministic, count, num_items, dim, k, dtypes):
@@ -56,7 +58,10 @@ def test_it_matches_float64(on, deterministic, count, num_items, dim, k, dtypes)
 
 
 @pytest.mark.parametrize(("num_items", "k"), [(100, 7), (3000, 2), (34_000, 9)])
-def test_ties_go_to_the_lower_index(on, num_items, k):
+def test_ties_go_to_the_lower_index(on, monkeypatch, num_items, k):
+    """Also across runs of queries, and through a third level of maxima."""
+    monkeypatch.setattr("recsys.kernels.retrieval.top_k.MOST_MAXIMA", 4096 if num_items > 100 else 512)
+    monkeypatch.setattr("recsys.kernels.retrieval.top_k.WIDEST_TOP", 32)
     items = torch.randint(-2, 3, (num_items, 4), device=on).float()
     queries = torch.tensor([[1, 1, -1, 1], [0, 0, 0, 0], [0, -1, 0, 0]], device=on).float()
     items[-2] = 3
