@@ -12,7 +12,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from benchmarks import logs, runner
@@ -73,18 +72,30 @@ def cases(device: str) -> dict[str, list[str]]:
     }
 
 
+def _anonymous_kib(pid: str) -> int:
+    """Of a process and of those that it started."""
+    try:
+        own = int(re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
+        children = [
+            child
+            for task in Path(f"/proc/{pid}/task").iterdir()
+            for child in (task / "children").read_text().split()
+        ]
+    except (OSError, IndexError):  # It has ended meanwhile.
+        return 0
+    return own + sum(map(_anonymous_kib, children))
+
+
 def time_process(arguments: list[str], folder: Path) -> Row:
-    """CPU time is over all threads. Anonymous memory leaves out mapped files, which the system can drop."""
+    """Both CPU time and memory take in its workers. Anonymous memory leaves out mapped files, which the system can drop."""
     environment = os.environ | {"RECSYS_CACHE_DIR": str(folder / "cache")}
     start, before, peak = time.perf_counter(), os.times(), 0
     with subprocess.Popen(
         [sys.executable, *arguments], cwd=folder, env=environment, stdout=sys.__stderr__
     ) as job:
         while job.poll() is None:
-            with suppress(IndexError):  # It has ended meanwhile.
-                status = Path(f"/proc/{job.pid}/status").read_text()
-                peak = max(peak, int(re.findall(r"RssAnon:\s*(\d+)", status)[0]))
-            time.sleep(0.02)
+            peak = max(peak, _anonymous_kib(str(job.pid)))
+            time.sleep(0.05)
     if job.returncode:
         raise subprocess.CalledProcessError(job.returncode, job.args)
     wall, after = time.perf_counter() - start, os.times()
@@ -105,6 +116,7 @@ def measure(options: Options, folder: Path) -> Iterator[Result]:
             if name not in ("export", "predict"):
                 shutil.rmtree(folder / "cache", ignore_errors=True)
                 (folder / "cache").mkdir()
+            os.sync()  # No case waits for the disk to take another's files.
             figures = time_process(arguments, folder)
             peer = figures["wall_s"] if name == "duckdb" else peer
             yield {"case": name}, figures | ({"times_duckdb": figures["wall_s"] / peer} if peer else {})

@@ -35,4 +35,7 @@ def connect(folder: Path | None = None) -> Iterator["DuckDBPyConnection"]:
         ) as connection,
     ):
         connection.execute("SET enable_progress_bar = false")
-        yield connection
+        try:
+            yield connection
+        except duckdb.IOException as error:  # As a rule, the disk that it spills to is full.
+            raise OSError(str(error)) from error

@@ -6,12 +6,14 @@ Stored runs depend on the values of the hash and of the orders, which must never
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from recsys.data.prefetch import map_ahead
 
 Columns = dict[str, Any]  # Parsed columns: NumPy's arrays, and Arrow's for lists and vectors.
 
@@ -49,6 +51,11 @@ def hash_text(text: pa.StringArray) -> np.ndarray:
     lengths = np.subtract(offsets[1:], offsets[:-1], dtype=np.int64)
     if text.null_count:
         lengths *= np.asarray(text.is_valid())
+    if (
+        len(text) > _FEWEST_VECTORISED
+        and len(data) == lengths.sum() == lengths.max() * np.count_nonzero(lengths) > 0
+    ):
+        return _hash_one_width(words, lengths)
     first_words = words[starts] & _FIRST_BYTES.take(lengths, mode="clip")
     hashes = mix(lengths.view(np.uint64) * _LENGTH_FACTOR ^ first_words)
     longer, done = np.flatnonzero(lengths > 8), 8
@@ -61,6 +68,19 @@ def hash_text(text: pa.StringArray) -> np.ndarray:
         rest = data[starts[at] + done : starts[at] + lengths[at]]
         hashes[at] = _hash_on(int(hashes[at]), np.frombuffer(rest + bytes(-len(rest) % 8), "<u8").tolist())
     return hashes
+
+
+def _hash_one_width(words: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Hex ids and UUIDs are all as long, unless they are missing, so their words need no gather."""
+    width = int(lengths.max())
+    hashes = np.full(1, width, np.uint64) * _LENGTH_FACTOR
+    for done in range(0, width, 8):
+        hashes = mix(hashes ^ words[done:-1:width] & _FIRST_BYTES[min(width - done, 8)])
+    if len(hashes) == len(lengths):
+        return hashes
+    every = np.full(len(lengths), MISSING_HASH)
+    every[lengths > 0] = hashes
+    return every
 
 
 def _hash_on(state: int, words: list[int]) -> int:
@@ -102,12 +122,17 @@ def sample_rows(rows: pa.Table, among: np.ndarray | None = None) -> pa.Table:
     """From all over, or from the rows that a mask marks."""
     share = 1.0 if among is None else among.mean()
     step = int(share * max(len(rows) / _SAMPLE_ROWS, rows.nbytes / _SAMPLE_BYTES)) + 1
-    start, pieces = 0, []
-    for piece in rows.to_batches():  # `take` would first join the pieces of a mapped table.
-        places = np.arange(start, start := start + len(piece), dtype=np.uint64)
-        is_drawn = mix(places) <= np.uint64(_UINT64 // step)
-        pieces.append(piece.take(np.flatnonzero(is_drawn if among is None else is_drawn & among[places])))
-    return pa.Table.from_batches(pieces, rows.schema)
+    pieces = rows.to_batches()  # `take` would first join the pieces of a mapped table.
+
+    def drawn(placed: tuple[int, pa.RecordBatch]) -> pa.RecordBatch:
+        start, piece = placed
+        places = np.flatnonzero(
+            mix(np.arange(start, start + len(piece), dtype="u8")) <= np.uint64(_UINT64 // step)
+        )
+        return piece.take(places if among is None else places[among[start + places]])
+
+    placed = zip(accumulate(map(len, pieces), initial=0), pieces, strict=False)
+    return pa.Table.from_batches((map_ahead if pieces[1:] else map)(drawn, placed), rows.schema)
 
 
 def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:

@@ -275,3 +275,15 @@ def test_dictionaries_that_differ_from_chunk_to_chunk_give_the_same_ids(kind):
     parsed = parse_rows(pa.table({"item": coded}).slice(1), Schema("y", (), ("item",)))
     spelled = ["a", "", "b", "a"] * 3 + [""] * 3 + ["7", "", "a", "7"] * 3 + [""]
     assert parsed["item"].to_pylist() == hash_text(pa.array(spelled[1:])).tolist()
+
+
+@pytest.mark.parametrize("width", [1, 7, 8, 9, 16, 36])
+def test_ids_of_one_length_hash_as_they_do_among_others(width):
+    ids = [
+        None if at % 5 == 0 else "" if at % 7 == 0 else f"{at:x}".zfill(width)[-width:] for at in range(60)
+    ]
+    among_others = hash_text(pa.array([*ids, "x" * 40]))[:-1]
+    assert np.array_equal(hash_text(pa.array(ids)), among_others)
+    assert np.array_equal(hash_text(pa.array(ids)[21:]), among_others[21:])
+    full = list(filter(None, ids))
+    assert np.array_equal(hash_text(pa.array(full)), among_others[list(map(bool, ids))])

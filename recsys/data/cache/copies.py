@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.arrays import plain, sample_rows
+from recsys.data.arrays import plain
 from recsys.data.derive.seen_rows import NOTABLE_SHARE, sample_bound
 from recsys.data.parse.fingerprints import (
     ROW,
@@ -16,6 +16,7 @@ from recsys.data.parse.fingerprints import (
     label_codes,
     unlike_share,
 )
+from recsys.data.prefetch import map_ahead
 from recsys.data.schema import Schema
 
 # A log with fewer distinct rows, or with more of each, would be ruined by a split that keeps them apart.
@@ -24,10 +25,10 @@ _FEWEST_DISTINCT, _MOST_COPIES = 50, 20
 _MANY_DISTINCT, _FEW_COPIES = 200, 8
 
 
-def copy_keys(log: pa.Table, schema: Schema) -> Callable[[pa.Table | pa.RecordBatch], np.ndarray]:
-    """Gives keys that are equal for rows of `log` that a model cannot tell apart."""
-    columns = _repeating_columns(sample_rows(log), schema)
-    if len(columns) == len(compared_columns(log, schema)):
+def copy_keys(sample: pa.Table, schema: Schema) -> Callable[[pa.Table | pa.RecordBatch], np.ndarray]:
+    """Gives keys that are equal for rows that a model cannot tell apart. `sample` is of their log."""
+    columns = _repeating_columns(sample, schema)
+    if len(columns) == len(compared_columns(sample, schema)):
         return lambda rows: rows[ROW].to_numpy()
     return partial(fingerprints, columns=columns)
 
@@ -41,14 +42,16 @@ def _repeating_columns(sample: pa.Table, schema: Schema) -> list[str]:
     ]
 
 
-def has_copies(log: pa.Table, schema: Schema) -> bool:
-    sample = sample_rows(log)
-    columns = _repeating_columns(sample, schema)
-    keys = np.concatenate(list(map(copy_keys(log, schema), log.to_batches())))
-    kept = np.flatnonzero(keys <= np.uint64(sample_bound(len(log))))
-    kept = kept[keys[kept].argsort()]
-    is_first = np.append(True, np.diff(keys[kept]) != 0)
-    rows, distinct = len(kept), int(is_first.sum())
+def has_copies(log: pa.Table, sample: pa.Table, schema: Schema) -> bool:
+    columns, keys_of = _repeating_columns(sample, schema), copy_keys(sample, schema)
+
+    def smallest(piece: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
+        kept = np.flatnonzero((keys := keys_of(piece)) <= np.uint64(sample_bound(len(log))))
+        return keys[kept], label_codes(piece.select(list(schema.targets)).take(kept), schema)
+
+    keys, codes = map(np.concatenate, zip(*map_ahead(smallest, log.to_batches()), strict=True))
+    is_first = np.append(True, np.diff(np.sort(keys)) != 0)
+    rows, distinct = len(keys), int(is_first.sum())
     copies = rows - distinct
     if copies < max(NOTABLE_SHARE * rows, 10) or distinct < max(rows / _MOST_COPIES, _FEWEST_DISTINCT):
         return False
@@ -59,7 +62,7 @@ def has_copies(log: pa.Table, schema: Schema) -> bool:
     if not (is_regular or is_sparse):
         return False
     # Otherwise copies show by having one label, and by being far more than independent columns would give.
-    codes = label_codes(log.select(list(schema.targets)), schema)[kept]
+    codes = codes[keys.argsort()]
     unlike = np.count_nonzero((codes[1:] != codes[:-1]) & ~is_first[1:])
     if unlike + 1 > 0.2 * copies * unlike_share(np.bincount(codes)):
         return False

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.config.dataset import SplitSettings
-from recsys.data.arrays import find_hashes, mix, permutation
+from recsys.data.arrays import find_hashes, mix, permutation, sample_rows
 from recsys.data.cache.copies import copy_keys, has_copies
 from recsys.data.derive.seen_rows import Overlap, SeenRows
 from recsys.data.errors import DataError
@@ -72,7 +72,7 @@ class Partition:
         self._shares, self._kind = (total - valid - test, valid, test), config.split
         if self._kind == "auto":
             self._kind = "random" if schema.time is None else "time"
-        self._copy_keys = copy_keys(log, schema) if seen.has_copies else None
+        self._copy_keys = copy_keys(sample_rows(log), schema) if seen.has_copies else None
         # For a key that a cut goes through, where its rows lie in sorted order.
         self._last_keys, self._ties = None, dict[int, range]()
         if self._kind == "time" or (self._kind == "random" and seen.has_copies):
@@ -222,10 +222,15 @@ def _cuts_between_keys(ordered: np.ndarray, shares: Shares) -> list[int] | None:
 
 
 def partition_new_rows(
-    parts: Mapping[str, pa.Table], schema: Schema, config: SplitSettings, earlier: SeenRows, folder: Path
+    parts: Mapping[str, pa.Table],
+    sample: pa.Table,
+    schema: Schema,
+    config: SplitSettings,
+    earlier: SeenRows,
+    folder: Path,
 ) -> tuple[Partition, SeenRows, list[str]]:
     """Also these rows' fingerprints, which hold what it takes to deal them alike again, and warnings."""
-    seen = SeenRows(has_copies=has_copies(parts["train"], schema))
+    seen = SeenRows(has_copies=has_copies(parts["train"], sample, schema))
     partition = Partition(parts, schema, config, seen, folder)
     seen = partition.fingerprints(schema)
     withheld, warnings = [seen.withheld], []

@@ -191,7 +191,7 @@ def build_entry(
         )
         earlier = SeenRows() if stored is None else stored.seen_rows
         if trains:
-            partition, seen, repeats = partition_new_rows(parts, schema, config, earlier, staging)
+            partition, seen, repeats = partition_new_rows(parts, sample, schema, config, earlier, staging)
             warnings += repeats
         else:
             partition, seen = Partition(parts, schema, config, earlier, staging), earlier

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Self
 
 import numpy as np
@@ -36,15 +37,14 @@ class Span:
     @classmethod
     def of(cls, log: Log) -> Self:
         pieces = (rows[TIME].to_numpy() for rows, _ in log())
-        sample = np.sort(
-            np.concatenate([piece[permutation(len(piece), 0)[:_SAMPLE_ROWS]] for piece in pieces])
-        )
+        drawn = lru_cache(2)(lambda rows: permutation(rows, 0)[:_SAMPLE_ROWS])
+        sample = np.sort(np.concatenate([piece[drawn(len(piece))] for piece in pieces]))
         stop, limit = -NEVER, _limit(sample)
         first: dict[int, int] = {}
         last: dict[int, int] = {}
         for rows, eras in log():
             stop = int(rows[TIME].to_numpy().max(initial=stop))
-            for era in np.unique(eras).tolist():
+            for era in np.flatnonzero(np.bincount(eras)).tolist():
                 times = rows[TIME].to_numpy()[eras == era]
                 first[era] = min(first.get(era, NEVER), int(times.min()))
                 last[era] = int(times.max(initial=last.get(era, -NEVER), where=times <= limit))

@@ -5,7 +5,7 @@ row. A row sees no later era, so that no held-out row reaches a training row, ho
 """
 
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import fields, replace
 from pathlib import Path
@@ -24,6 +24,7 @@ from recsys.data.entries import write_tables
 from recsys.data.errors import DataError
 from recsys.data.parse.fingerprints import ROW
 from recsys.data.parse.rows import TIME, WEIGHT, where_column
+from recsys.data.prefetch import map_ahead
 from recsys.data.schema import ALL_ROWS, FRACTIONS, History, Rate, Schema
 
 if TYPE_CHECKING:
@@ -87,7 +88,8 @@ class PointInTimeJoin:
         self._is_served = lagged_only
         periods = stored.periods if lagged_only else self._span.periods(bounds)
         self._event_log = EventLog(stored.timelines, self._span.after(bounds), periods, marks)
-        self._events = {spec.name: self._stage(spec) for spec in self._timelines}
+        staged = map_ahead(self._stage, self._timelines)
+        self._events = {spec.name: path for spec, path in zip(self._timelines, staged, strict=True)}
         self._sorted: dict[int, EventLog] = {}
 
     @property
@@ -103,8 +105,9 @@ class PointInTimeJoin:
         if min(later, default=NEVER) >= self._span.last[era]:
             era = ERAS - 1  # Time alone hides the later eras, so one sort serves them all.
         if era not in self._sorted:
-            query = f"SELECT * FROM events WHERE era <= {era}"
-            timelines = {spec.name: self._timeline(spec, query) for spec in self._timelines}
+            timelines = {
+                spec.name: self._timeline(spec, self._visible(spec, era)) for spec in self._timelines
+            }
             self._sorted[era] = replace(self._event_log, timelines={**self._event_log.timelines, **timelines})
         return replace(self._sorted[era], periods=periods)
 
@@ -126,14 +129,21 @@ class PointInTimeJoin:
                 rank = f"row_number() OVER (PARTITION BY {group} ORDER BY {newest})"
                 query = f"SELECT * FROM {events} QUALIFY time >= {horizon} OR {rank} <= {spec.length}"
             else:
-                sums = ", ".join(f"sum({name})::BIGINT AS {name}" for name in values)
-                query = (
-                    f"SELECT key, max(time) AS time, max(era) AS era, {sums} FROM {events} GROUP BY {group}"
-                )
-                query = f"FROM ({query}) WHERE {' OR '.join(f'{name} <> 0' for name in values)}"
+                is_needed = " OR ".join(f"{name} <> 0" for name in values)
+                query = f"FROM ({_summed(spec, events, group)}) WHERE {is_needed}"
             mapped = self._timeline(spec, query)
             timelines[spec.name] = Timeline(**{name: array.copy() for name, array in vars(mapped).items()})
         return replace(self._event_log, timelines=timelines)
+
+    def _visible(self, spec: History | Rate, era: int) -> str:
+        """SQL for the events that an era's rows see. With no lag, a rate needs only each period's totals."""
+        events = f"(FROM events WHERE era <= {era})"
+        if isinstance(spec, History) or self._lags(spec) != {None}:
+            return f"FROM {events}"
+        return _summed(spec, events, f"key, {_period(self._event_log.periods.tolist()[1:])}")
+
+    def _lags(self, spec: History | Rate) -> set[int | None]:
+        return {rate.lag for rate in self._schema.rates} if spec.name == ALL_ROWS else {spec.lag}
 
     def _holds_stored_events(self) -> bool:
         """Whether most of those in the log's time recur in it. Version 1 has no fingerprints to go by."""
@@ -150,7 +160,7 @@ class PointInTimeJoin:
     def _horizon(self, spec: History | Rate, separate_eras: Collection[int]) -> str:
         """SQL for an event's horizon: the earliest cutoff of the rows that follow its part of the log."""
         first, last = self._span.first, self._span.last
-        lags = [rate.lag for rate in self._schema.rates] if spec.name == ALL_ROWS else [spec.lag]
+        lags = self._lags(spec)
 
         def horizon(end: int, *others: int) -> int:
             # With no lag, the next period begins just after the end.
@@ -233,6 +243,20 @@ def _value_names(spec: History | Rate) -> list[str]:
     ]
 
 
+def _summed(spec: Rate, events: str, group: str) -> str:
+    sums = ", ".join(f"sum({name})::BIGINT AS {name}" for name in _value_names(spec))
+    return f"SELECT key, max(time) AS time, max(era) AS era, {sums} FROM {events} GROUP BY {group}"
+
+
+def _period(starts: Sequence[int], first: int = 0) -> str:
+    """SQL for a binary search of an event's time among the starts of periods."""
+    if not starts:
+        return f"{first}::SMALLINT"
+    half = len(starts) // 2
+    earlier, later = _period(starts[:half], first), _period(starts[half + 1 :], first + half + 1)
+    return f"if(time < {starts[half]}, {earlier}, {later})"
+
+
 def _events(
     rows: pa.Table,
     eras: np.ndarray,
@@ -283,7 +307,7 @@ def _table(
     """The names are fixed, so that none of a user's enters a query."""
     columns = {"key": keys, "time": times, "era": eras, "repeated": repeated}
     columns |= {f"v{at}": column for at, column in enumerate(values)}
-    return pa.table({name: column[kept] for name, column in columns.items()})
+    return pa.table(columns if kept.all() else {name: column[kept] for name, column in columns.items()})
 
 
 def _write_timeline(ordered: pa.RecordBatchReader, spec: History | Rate, folder: Path) -> Timeline:

@@ -19,12 +19,14 @@ HashCounts = tuple[np.ndarray, np.ndarray]
 _TRAINED, _LISTED, _HELD_OUT = range(3)
 _SCHEMA = pa.schema({"table": pa.uint16(), "kind": pa.uint8(), "hash": pa.uint64(), "times": pa.uint32()})
 # Lists of earlier events count only for the ids that no other column has, in any split.
-_TOTALS = f"""
-SELECT "table", hash, if(trained + held_out > 0, trained, listed)::BIGINT AS total FROM (
-    SELECT "table", hash, sum(if(kind = {_TRAINED}, times, 0)) AS trained,
-        sum(if(kind = {_LISTED}, times, 0)) AS listed, sum(if(kind = {_HELD_OUT}, times, 0)) AS held_out
-    FROM counts GROUP BY ALL
-) WHERE trained + listed > 0 AND (total >= {{least}} OR hash IN (SELECT hash FROM known)) ORDER BY "table"
+_WITH_LISTS = f"""
+CASE WHEN bool_and(kind = {_LISTED}) THEN sum(times) ELSE sum(if(kind = {_TRAINED}, times, 0))
+    END::BIGINT AS total, bool_or(kind <> {_HELD_OUT}) AS is_trained
+"""
+_WITHOUT_LISTS = "sum(times)::BIGINT AS total, true AS is_trained"
+_TOTALS = """
+SELECT "table", hash, total FROM (SELECT "table", hash, {sums} FROM counts GROUP BY "table", hash)
+WHERE is_trained AND (total >= {least} OR hash IN (SELECT hash FROM known)) ORDER BY "table"
 """
 
 
@@ -92,10 +94,11 @@ def total_counts(
     if not groups:
         return {}
     batches = (batch for path in paths for batch in map_table(path).to_batches())
+    sums = _WITH_LISTS if any(group[1:] for group in groups) else _WITHOUT_LISTS
     with connect(folder) as engine:
         engine.register("counts", pa.RecordBatchReader.from_batches(_SCHEMA, batches))
         engine.register("known", pa.table({"hash": pa.chunked_array(known, pa.uint64())}).to_reader())
-        totals = engine.sql(_TOTALS.format(least=int(least))).to_arrow_table()
+        totals = engine.sql(_TOTALS.format(sums=sums, least=int(least))).to_arrow_table()
     tables, hashes, counts = (column.to_numpy() for column in totals.columns)
     cuts = tables.searchsorted(np.arange(1, len(groups)))
     return dict(zip(groups, zip(np.split(hashes, cuts), np.split(counts, cuts), strict=True), strict=True))

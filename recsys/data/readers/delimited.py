@@ -49,7 +49,7 @@ class DelimitedFile(RowFile[Block]):
         self._header = head[first.number - 1].encode() if is_header and first.filled > 1 else None
 
     def parts(self) -> Iterator[Part]:
-        return text_parts(self.path, self._form.text_encoding, self._may_end_in_quotes)
+        return text_parts(self.path, self._form.text_encoding, self._quote, self._may_end_in_quotes)
 
     def pieces(self, part: Part = WHOLE) -> Iterator[Block]:
         encoding, skipped = self._form.text_encoding, self._skipped_lines

@@ -73,7 +73,9 @@ def _never(lines: str, before: bool) -> bool:
     return False
 
 
-def text_parts(path: Path, encoding: str, ends_in_quotes: EndsInQuotes = _never) -> Iterator[Part]:
+def text_parts(
+    path: Path, encoding: str, quote: str = "", ends_in_quotes: EndsInQuotes = _never
+) -> Iterator[Part]:
     """Only plain UTF-8 is divided. A part ends where a block could."""
     start, size = 0, path.stat().st_size
     step = max(_PART_BYTES, size // _MOST_PARTS)
@@ -81,7 +83,8 @@ def text_parts(path: Path, encoding: str, ends_in_quotes: EndsInQuotes = _never)
         with _reading(path, encoding), path.open("rb") as file:
             while start + 1.5 * step < size:
                 file.seek(max(start + step - _BLOCK_CHARACTERS, start))
-                before = file.read(start + step - file.tell()).decode(errors="replace")
+                data = file.read(start + step - file.tell())
+                before = (data if quote and quote.encode() in data else data[-100:]).decode(errors="replace")
                 rows = _to_end_of_row(
                     before, lambda most: file.readline(most).decode(errors="replace"), ends_in_quotes
                 )
