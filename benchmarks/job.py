@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from benchmarks import logs, runner
@@ -72,18 +73,14 @@ def cases(device: str) -> dict[str, list[str]]:
     }
 
 
-def _anonymous_kib(pid: str) -> int:
+def _anonymous_bytes(pid: int) -> int:
     """Of a process and of those that it started."""
-    try:
-        own = int(re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
-        children = [
-            child
-            for task in Path(f"/proc/{pid}/task").iterdir()
-            for child in (task / "children").read_text().split()
-        ]
-    except (OSError, IndexError):  # It has ended meanwhile.
-        return 0
-    return own + sum(map(_anonymous_kib, children))
+    total = 0
+    for path in Path("/proc").glob("[0-9]*/status"):
+        with suppress(OSError, IndexError):  # It has ended meanwhile.
+            if re.search(rf"^P?Pid:\s*{pid}$", status := path.read_text(), re.MULTILINE):
+                total += 1024 * int(re.findall(r"RssAnon:\s*(\d+)", status)[0])
+    return total
 
 
 def time_process(arguments: list[str], folder: Path) -> Row:
@@ -94,14 +91,14 @@ def time_process(arguments: list[str], folder: Path) -> Row:
         [sys.executable, *arguments], cwd=folder, env=environment, stdout=sys.__stderr__
     ) as job:
         while job.poll() is None:
-            peak = max(peak, _anonymous_kib(str(job.pid)))
-            time.sleep(0.05)
+            peak = max(peak, _anonymous_bytes(job.pid))
+            time.sleep(0.1)
     if job.returncode:
         raise subprocess.CalledProcessError(job.returncode, job.args)
     wall, after = time.perf_counter() - start, os.times()
     cpu = after.children_user + after.children_system - before.children_user - before.children_system
     cache = sum(file.stat().st_size for file in (folder / "cache").rglob("*") if file.is_file())
-    return {"wall_s": wall, "cpu_s": cpu, "anonymous_gb": peak * 1024 / 1e9, "cache_gb": cache / 1e9}
+    return {"wall_s": wall, "cpu_s": cpu, "anonymous_gb": peak / 1e9, "cache_gb": cache / 1e9}
 
 
 def measure(options: Options, folder: Path) -> Iterator[Result]:
