@@ -84,7 +84,7 @@ def _anonymous_bytes(pid: int) -> int:
 
 
 def time_process(arguments: list[str], folder: Path) -> Row:
-    """Both CPU time and memory take in its workers. Anonymous memory leaves out mapped files, which the system can drop."""
+    """Its workers count too. Anonymous memory leaves out mapped files, which the system can drop."""
     environment = os.environ | {"RECSYS_CACHE_DIR": str(folder / "cache")}
     start, before, peak = time.perf_counter(), os.times(), 0
     with subprocess.Popen(
