@@ -3,6 +3,9 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 LOWEST := .venv-lowest
 UV := VIRTUAL_ENV=$(LOWEST) $(LOWEST)/bin/uv
+# MinIO and Valkey, for the tests. With `make test SERVERS=` they are not installed, and their tests skip.
+SERVERS ?= .servers/bin/minio
+CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 PYTEST := pytest --numprocesses 2 --dist worksteal
 # The tests that need another framework, then those that lean most on a library's behaviour.
 LOWEST_TESTS := $(shell grep -rlE --include='*.py' 'importorskip."(accelerate|lightning|torchrec)"' tests) \
@@ -18,7 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 train: $(INSTALLED)
 	$(BIN)/python scripts/train.py dataset=criteo_small $(ARGS)
 
-test: lint
+test: lint $(SERVERS)
 	$(BIN)/$(PYTEST) $(ARGS)
 
 test-lowest: $(LOWEST)/installed
@@ -37,6 +40,10 @@ $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable '.[dev]'
 	touch $@
+
+.servers/bin/minio:
+	$(if $(CONDA),,$(error Install micromamba, mamba or conda, or skip the servers' tests with SERVERS=))
+	$(CONDA) create --yes --prefix $(CURDIR)/.servers --override-channels --channel conda-forge minio-server valkey-server
 
 # Each declared dependency at its lowest version. TorchRec asks for FBGEMM's CUDA build, and gets the CPU's.
 $(LOWEST)/installed: pyproject.toml
