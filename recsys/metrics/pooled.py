@@ -145,10 +145,13 @@ class Ranking(Totals):
             width = 2 * _HISTOGRAM_REACH / HISTOGRAM_BINS
             bins = (logits.double().nan_to_num().asinh() / width).floor()
             logits = ((bins.clamp(-HISTOGRAM_BINS / 2, HISTOGRAM_BINS / 2 - 1) + 0.5) * width).sinh()
-        distinct, groups = (-logits).unique(return_inverse=True)
+        # As integers in falling order, which a CPU sorts many times faster.
+        bits = logits.float().view(torch.int32)
+        keys, groups = ((bits & 0x7FFFFFFF) * -bits.sign()).unique(return_inverse=True)
+        distinct = logits.new_empty(len(keys)).scatter_(0, groups, logits)
         negatives, positives = groups.bincount(negatives.double()), groups.bincount(positives.double())
         weighs = negatives + positives > 0
-        return -distinct[weighs], negatives[weighs], positives[weighs]
+        return distinct[weighs], negatives[weighs], positives[weighs]
 
     def _auc(self) -> Tensor:
         return _area(*self._groups()[1:]).masked_fill(self._sums()[2].isnan(), math.nan)
