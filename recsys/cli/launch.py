@@ -80,6 +80,7 @@ def _import_torch() -> None:
         gc.freeze()
         gc.enable()
     atexit.register(gc.freeze)
+    gc.set_threshold(20_000)  # Later imports, tracing and compiling would set it off all the time.
 
 
 def _print_help(name: str, values: Values) -> None:

@@ -2,8 +2,9 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice, pairwise
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from recsys.config.commands import ExportSettings
 from recsys.data import Batch, DataError, Loader, PreparedData, Split
+from recsys.data.prefetch import map_ahead
 from recsys.devices import choose_device
 from recsys.display import progress_bar
 from recsys.errors import ConfigError
@@ -26,9 +28,7 @@ from recsys.storage import conforming
 from recsys.tables import TableSpec
 
 Bits = dict[str, int]
-_BATCH_ROWS = 4096
-# Enough to order the steps of the search.
-_PROBE_BATCHES = 2
+_BATCH_ROWS = 8192
 
 
 def frequent_rows(
@@ -204,8 +204,9 @@ class Scorer:
 
     def scores(self, tables: nn.Module, split: str, *, grouped: bool = True) -> Scores:
         metrics = self._model.tasks.metrics(down_sampled=split in self._down_sampled, sync_on_compute=False)
-        for batch in self._batches[split]:
-            metrics.update(self._logits(tables, [batch]), batch if grouped else replace(batch, groups=None))
+        batches = progress_bar(self._batches[split], desc=f"Scoring {split}", delay=2)
+        for batch, logits in zip(batches, self._logits(tables, self._batches[split]), strict=True):
+            metrics.update(logits, batch if grouped else replace(batch, groups=None))
         return metrics.compute()
 
     def compare(self, tables: nn.Module, split: str) -> dict[str, Any] | None:
@@ -222,14 +223,14 @@ class Scorer:
             raise ConfigError(f"bits=auto needs a validation AUC, but {cause}; give bits=8")
         bags = [self._model.bags(batch.sparse) for batch in batches]
         candidates = Candidates(tables, bags, masks, search_range=self._settings.search_range)
-        probe = batches[:_PROBE_BATCHES]
-        exact = self._logits(tables, probe)
+        probe = batches[:1]  # Enough to order the steps of the search.
+        exact = torch.cat([*self._logits(tables, probe)])
 
         def auc_drop(bits: Bits) -> float:
             return before.largest_drop(self.scores(candidates.build(bits), "valid", grouped=False))
 
         def disturbance(bits: Bits) -> float:
-            return float((self._logits(candidates.build(bits), probe) - exact).square().mean())
+            return float((torch.cat([*self._logits(candidates.build(bits), probe)]) - exact).square().mean())
 
         assert self._settings.max_auc_drop is not None
         return choose_bits(candidates.sizes, auc_drop, disturbance, self._settings.max_auc_drop)
@@ -251,10 +252,15 @@ class Scorer:
             )
 
     @torch.no_grad()
-    def _logits(self, tables: nn.Module, batches: Sequence[Batch]) -> Tensor:
-        inputs = ((batch.dense, tables(self._model.bags(batch.sparse))) for batch in batches)
+    def _logits(self, tables: nn.Module, batches: Sequence[Batch]) -> Iterator[Tensor]:
+        def look_up(batch: Batch) -> tuple[Tensor, Any]:
+            return batch.dense, tables(self._model.bags(batch.sparse))
+
         device = self._device
-        return torch.cat([self._tower(dense.to(device), pooled.to(device)) for dense, pooled in inputs]).cpu()
+        # A tower on the CPU needs the cores itself.
+        ahead = map if device.type == "cpu" else partial(map_ahead, share_of_cores=0.25)
+        for dense, pooled in ahead(look_up, batches):  # type: ignore[operator]
+            yield self._tower(dense.to(device), pooled.to(device)).cpu()
 
 
 def _why_no_auc(scores: Scores) -> str | None:

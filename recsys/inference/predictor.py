@@ -21,9 +21,10 @@ from recsys.data.parse.values import read_ids
 from recsys.data.schema import listed
 from recsys.data.sources.memory import as_tables, is_path
 from recsys.devices import Device, choose_device
+from recsys.display import progress_bar
 from recsys.inference.loading import find_model, open_model
 from recsys.inference.request_graphs import BATCH_SIZES
-from recsys.inference.scoring import RequestScorer, run_batch
+from recsys.inference.scoring import RequestScorer, batch_rows, run_batch
 from recsys.models import ClickModel
 from recsys.models.stored import SYNTHETIC, SYNTHETIC_NOTICE, copy_to
 
@@ -162,8 +163,13 @@ class Predictor:
         self, rows: Any, form: Mapping[str, Any], overlap: Overlap | None = None
     ) -> Iterator[tuple[Tensor, Batch]]:
         """Batch by batch, the tower's outputs on the CPU. With an `overlap`, any labels are read too."""
-        for batch in read_batches(rows, self.encoder, labels=overlap is not None, form=form, overlap=overlap):
-            yield self.run(batch), batch
+        size, labels = batch_rows(self.model, self.device), overlap is not None
+        with progress_bar(desc="Scoring", unit=" rows", unit_scale=True, delay=2) as bar:
+            for batch in read_batches(
+                rows, self.encoder, labels=labels, max_rows=size, form=form, overlap=overlap
+            ):
+                yield self.run(batch), batch
+                bar.update(len(batch))
 
     def run(self, batch: Batch) -> Tensor:
         outputs = run_batch(self.model, batch, self.device)

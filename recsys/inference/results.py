@@ -4,6 +4,7 @@ import csv
 import io
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import fields
 from functools import partial
@@ -14,20 +15,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
+from torch import Tensor
 
-from recsys.data import DataError
+from recsys.data import Batch, DataError
 from recsys.data.arrays import bag_lengths, is_list, make_bags, plain
 from recsys.data.derive.seen_rows import Overlap
+from recsys.data.prefetch import map_in_order
 from recsys.data.schema import Schema, listed
 from recsys.data.sources.files import find_files
 from recsys.data.streaming import read_columns
-from recsys.display import progress_bar
 from recsys.errors import ConfigError, require
 from recsys.inference.predictor import Predictor
 from recsys.metrics import Scores
 from recsys.storage import conforming, write_output
 
 DEFAULT_OUTPUT = Path("predictions.csv")
+_WAITING_BATCHES = 4  # Scored, but not yet written.
 # What a spreadsheet would run, even in quotes. Ids such as -7, +4930 and @name call nothing, and stay.
 _FORMULA = r"(?s)^\s*(=|[-+@].*[(!])"
 
@@ -68,20 +71,20 @@ def write_predictions(
     predicted = ((name, pa.float32()) for name in predictor.names)
     schema = pa.schema([*kept.schema, *predicted], predictor.synthetic_mark or None)
 
+    def write_batch(writer: Any, scored: tuple[Tensor, Batch]) -> int:
+        outputs, batch = scored
+        columns = tasks.predict(outputs).view(len(outputs), len(predictor.names)).T.contiguous()
+        writer.write_table(pa.table([*kept.take(len(outputs)), *columns.numpy()], schema=schema))
+        if batch.labels is not None:
+            metrics.update(outputs, batch)
+        return len(outputs)
+
     def write(draft: Path) -> None:
         nonlocal count
-        with (
-            _open_writer(draft, schema, as_csv=as_csv) as writer,
-            progress_bar(desc="Predicting", unit=" rows", unit_scale=True, delay=2) as bar,
-        ):
-            # With a lag, labels would feed the histories and rates of later rows, which is for evaluation.
-            for outputs, batch in predictor.outputs(rows, form, None if encoder.schema.lagged else overlap):
-                columns = tasks.predict(outputs).view(len(outputs), len(predictor.names)).T.contiguous()
-                writer.write_table(pa.table([*kept.take(len(outputs)), *columns.numpy()], schema=schema))
-                if batch.labels is not None:
-                    metrics.update(outputs, batch)
-                count += len(outputs)
-                bar.update(len(outputs))
+        # With a lag, labels would feed the histories and rates of later rows, which is for evaluation.
+        scored = predictor.outputs(rows, form, None if encoder.schema.lagged else overlap)
+        with _open_writer(draft, schema, keep, as_csv=as_csv) as writer, ThreadPoolExecutor(1) as beside:
+            count = sum(map_in_order(beside, partial(write_batch, writer), scored, _WAITING_BATCHES))
 
     path = write_output(path, write, replace=output is not None)
     overlap.report()
@@ -139,13 +142,15 @@ def _as_text(rows: pa.Table, separator: str) -> pa.Table:
 
 
 @contextmanager
-def _open_writer(path: Path, schema: pa.Schema, *, as_csv: bool) -> Iterator[Any]:
+def _open_writer(path: Path, schema: pa.Schema, kept: Sequence[str], *, as_csv: bool) -> Iterator[Any]:
     with path.open("wb") as file:
         if as_csv:
             file.write(_header(schema.names))
             writer = pa.csv.CSVWriter(file, schema, write_options=pa.csv.WriteOptions(include_header=False))
         else:
-            writer = pa.parquet.ParquetWriter(file, schema)
+            writer = pa.parquet.ParquetWriter(
+                file, schema, use_dictionary=list(kept)
+            )  # Scores seldom repeat.
         with writer:
             yield writer
 
