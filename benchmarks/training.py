@@ -257,6 +257,7 @@ def measure(workload: Workload, options: Options) -> Iterator[Result]:
 
     step, ready = build_step(config, workload, device), list(itertools.islice(train.epoch(0), NUM_BATCHES))
     step_rate(step, ready, NUM_BATCHES)  # Compiles and captures.
+    rows_on = "device" if not options.from_host and step.feed_from_device(train) else "host"
     schedule = Schedule(len(train), config.trainer.warmup_steps, config.trainer.decay_fraction)
     progress = Progress()
     with (
@@ -274,7 +275,7 @@ def measure(workload: Workload, options: Options) -> Iterator[Result]:
     }
     for title, rate in rates.items():
         figures = {"samples_per_s": rate, "step_us": workload.batch_size / rate * 1e6, "share": rate / alone}
-        yield {"workload": name, "rows": len(train.split), "case": title}, figures
+        yield {"workload": name, "rows": len(train.split), "rows_on": rows_on, "case": title}, figures
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -284,12 +285,13 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--rows", type=int, help=f"in an epoch; by default {ROWS}")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--table-rows", type=int, help="cap each table, for a machine with less memory")
+    parser.add_argument("--from-host", action="store_true", help="as for rows that do not fit on the GPU")
     options = parser.parse_args(arguments)
 
     workload, options.rows = MAIN[options.workload], options.rows or ROWS[options.workload]
     if options.rows < NUM_BATCHES * workload.batch_size:
         parser.error(f"--rows must be at least {NUM_BATCHES * workload.batch_size}")
-    note = "Epoch 1 also maps the cache's pages, pins memory, opens the log and compiles for the short batch."
+    note = "Epoch 1 also opens the log, and from the host maps the cache's pages and pins memory."
     if options.table_rows:
         workload = workload.capped(options.table_rows)
         note += f" Tables have at most {options.table_rows:,} rows."

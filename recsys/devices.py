@@ -77,6 +77,12 @@ def device_memory(device: torch.device, sharers: int = 1) -> int | None:
     return min(limits, default=None)
 
 
+def free_memory(device: torch.device) -> int:
+    """The bytes of a GPU that nobody holds, and that this process may take."""
+    allowed = (device_memory(device) or 0) - torch.cuda.memory_reserved(device)
+    return min(torch.cuda.mem_get_info(device)[0], allowed)
+
+
 def available_cores(sharers: int | None = None) -> int:
     """How many threads each of `sharers` processes can keep busy. By default they are this host's ranks."""
     sharers = sharers or int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -4,7 +4,10 @@ This is all that we use of Triton's private interfaces. A test says when one has
 """
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar, copy_context
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +17,7 @@ from torch import Tensor
 Forms = tuple[object, ...]
 _ALREADY_THERE = nullcontext()
 _ONE_GPU = torch.cuda.device_count() == 1
+_instead_of_launching: ContextVar[Callable[..., None] | None] = ContextVar("dry_run", default=None)
 
 
 def on_device(device: torch.device) -> AbstractContextManager[object]:
@@ -25,6 +29,44 @@ def on_device(device: torch.device) -> AbstractContextManager[object]:
 def forms(*tensors: Tensor | None) -> Forms:
     """All that Triton specialises on in these tensors: their types, and whether they are aligned."""
     return tuple([None if at is None else (at.dtype,) if at.data_ptr() & 15 else at.dtype for at in tensors])
+
+
+def on_grid(kernel: Any, *grid: int) -> Callable[..., Any]:
+    """`kernel[grid]`, for a kernel that `dry_run` may meet."""
+    return kernel[grid] if (instead := _instead_of_launching.get()) is None else partial(instead, kernel)
+
+
+def dry_run(work: Callable[[], object], threads: int) -> None:
+    """Compile the kernels of `work` side by side, and launch none. It must not rely on what they write.
+
+    A kernel that does not compile fails at its real launch.
+    """
+
+    def compile_only(kernel: Any, *arguments: Any, **options: Any) -> None:
+        if hasattr(pending := kernel.warmup(*arguments, grid=(1,), **options), "result"):
+            pool.submit(build_launcher, pending)
+
+    def build_launcher(pending: Any) -> None:
+        # Up to Triton 3.6 that takes a C compiler, whose result goes to the cache on disk.
+        triton.runtime.driver.active.launcher_cls(pending.result().src, pending.result().metadata)
+
+    def run() -> None:
+        _instead_of_launching.set(compile_only)
+        # Backward must stay in this context. Other threads go on launching.
+        with (
+            triton.AsyncCompileMode(pool, ignore_errors=True),
+            torch.autograd.set_multithreading_enabled(False),
+        ):
+            work()
+
+    with ThreadPoolExecutor(threads, thread_name_prefix="recsys-compile") as pool:
+        copy_context().run(run)
+
+
+def start_triton() -> None:
+    """What a first launch would begin with: building the driver's module, and hashing the compiler."""
+    triton.runtime.driver.active.get_current_target()
+    triton.runtime.cache.triton_key()
 
 
 class Launcher:
@@ -45,7 +87,7 @@ class Launcher:
         # The interpreter compiles nothing and so always comes this way, which lets tests check the caches.
         assert self._forms in (None, forms(*tensors))
         self._forms, kernel = forms(*tensors), self._kernel
-        compiled = kernel[(programs,)](*tensors, *numbers, **self._constants, num_warps=self._warps)
+        compiled = on_grid(kernel, programs)(*tensors, *numbers, **self._constants, num_warps=self._warps)
         if compiled is not None:
             assert list(self._constants) == kernel.arg_names[len(tensors) + len(numbers) :]
             for parameter in kernel.params[len(tensors) : len(tensors) + len(numbers)]:
@@ -59,8 +101,9 @@ def _directly(compiled: Any, device_index: int, constants: tuple[Any, ...]) -> C
     run, fixed = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
 
     def launch(programs: int, tensors: tuple[Any, ...], *numbers: float) -> None:
-        addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-        run(programs, 1, 1, current_stream(device_index), *fixed, *addresses, *numbers, *constants)
+        if _instead_of_launching.get() is None:
+            addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+            run(programs, 1, 1, current_stream(device_index), *fixed, *addresses, *numbers, *constants)
 
     return launch
 

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..common.launch import on_grid
 from ..embedding.update import one_minus_exp
 
 BLOCK = tl.constexpr(1024)
@@ -82,8 +83,8 @@ def adamw(
         weights, *rest, steps, copies = zip(*tensors[first : first + MOST_TENSORS.value], strict=True)
         sizes = tuple(weight.numel() for weight in weights)
         starts = (0, *accumulate(-(-size // BLOCK.value) for size in sizes))
-        count_steps_kernel[(1,)](steps, skip, num_warps=1)
-        adamw_kernel[(starts[-1],)](
+        on_grid(count_steps_kernel, 1)(steps, skip, num_warps=1)
+        on_grid(adamw_kernel, starts[-1])(
             weights, *rest, steps, tuple(weights[0] if copy is None else copy for copy in copies),
             skip, lr, settings, starts, sizes,
             tuple(weight.shape[-1] if weight.dim() else 1 for weight in weights),

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..common import tiles
+from ..common.launch import on_grid
 
 
 class Shape(NamedTuple):
@@ -102,6 +103,6 @@ def interact(
     vectors = 1 + pooled.shape[1] // dim
     block, columns, warps = tiles.for_interaction(vectors, dim, backward=bool(gradients))
     shape = Shape(vectors, dim, kept, features.shape[1], block, columns)
-    kernel[(batch, -(-vectors // block))](
+    on_grid(kernel, batch, -(-vectors // block))(
         bottom, pooled, features, *gradients, shape, num_warps=warps, num_stages=1
     )

@@ -15,6 +15,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..common import tiles
+from ..common.launch import on_grid
 from ..common.rounding import mix
 
 
@@ -145,7 +146,7 @@ def multiply(kernel: Any, left: Tensor, weight: Tensor | None, matrices: Sequenc
         of_weight = [tile.columns, tile.depth] if kind in ("linear", "cross") else [tile.depth, tile.columns]
         factors = [describe(left, [tile.rows, tile.depth]), describe(weight, of_weight)]
     described = [None if matrix is None else describe(matrix, block) for matrix in matrices]
-    kernel[(-(-batch // tile.rows) * -(-width // tile.columns),)](
+    on_grid(kernel, -(-batch // tile.rows) * -(-width // tile.columns))(
         *factors, *described, *others, width, depth, tile,
         num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
     )  # fmt: skip

@@ -17,9 +17,10 @@ from recsys.training.optimizers import Optimizers
 from recsys.training.step import TrainStep, replicate_tower
 from recsys.training.world import World
 
-# The steps after which each has repaid its warm-up. docs/performance.md has the figures.
+# The steps after which each has repaid its warm-up. Compiling takes 20 s, and all that it can fuse are the
+# few dozen small kernels around ours, at a few microseconds each.
 STEPS_FOR_A_GRAPH = 200
-STEPS_FOR_COMPILING = 20_000
+STEPS_FOR_COMPILING = 200_000
 EXPECTED_AUTO_EPOCHS = 4
 # Small batches only help the optimizer; scoring is faster in large ones.
 MIN_EVALUATION_BATCH_SIZE = 4096

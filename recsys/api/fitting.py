@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +23,7 @@ from recsys.devices import choose_device, plain_modes, threads_that_fit, without
 from recsys.errors import needing_extra
 from recsys.models.description import ModelDescription
 from recsys.models.stored import MODEL, write_model
-from recsys.ops.backends import backend_name
+from recsys.ops.backends import backend_name, starting
 from recsys.storage import atomic_path, write_json
 from recsys.training.averaging import Averaging
 from recsys.training.callbacks import Callback, Callbacks
@@ -99,7 +100,7 @@ def train(settings: TrainSettings, code: UserCode, *, verbose: bool) -> Trained:
         for needed in start.checkpoints():
             needed.verify(world)
         # They are given once, by rank 0, and under the lines that begin the run.
-        with warnings.catch_warnings(record=True) as data_warnings:
+        with warnings.catch_warnings(record=True) as data_warnings, starting(device):
             data = prepare_data(settings, start, world)
         settings = settings.for_rows(len(data.train))
         step, description = build_step(settings, data, device, world, losses)
@@ -181,7 +182,9 @@ class _Job:
             path = self.run.checkpoints.path_for(progress)
             # It exists if a run that was stopped in validation is stopped there again.
             if not world.on_first(path.exists):
-                write_checkpoint(path, blocks, progress, asdict(self.settings), self.data, world)
+                write_checkpoint(
+                    path, blocks, progress, asdict(self.settings), self.data, self._save_encoder, world
+                )
                 world.on_first(lambda: self.run.checkpoints.prune(self.settings.checkpoint.keep))
 
         shuffled, valid = self._loader(self.data.train, shuffle=True), self._loader(self.data.valid)
@@ -193,6 +196,7 @@ class _Job:
                 averaging.restore(start.checkpoint)
         trainer = Trainer(self.step, progress, stop, save, every, accumulated, schedule, callbacks, averaging)
         if not is_finished(progress, settings):
+            self.step.feed_from_device(shuffled)
             trainer.run(shuffled, valid, settings, down_sampled="valid" in self.settings.down_sampled)
         return trainer
 
@@ -217,7 +221,7 @@ class _Job:
             run.metrics.unlink(missing_ok=True)
             # The folder is there if the run had finished before, and was resumed.
             with atomic_path(run.model, update=True) as draft:
-                write_model(draft, MODEL, checkpoint.weights(), description, self.data.encoder.save, source)
+                write_model(draft, MODEL, checkpoint.weights(), description, self._save_encoder, source)
             is_log_loss = self.settings.is_log_loss
             write_summary_plot(
                 run.summary_plot, progress, test, curves, data_source=source, is_log_loss=is_log_loss
@@ -237,6 +241,9 @@ class _Job:
             write_json(run.metrics, metrics)
 
         world.on_first(save)
+
+    def _save_encoder(self, folder: Path) -> dict[str, str]:
+        return self.run.checkpoints.save_encoder(self.data.encoder, folder)
 
     def _loader(self, split: Split, *, shuffle: bool = False) -> Loader:
         world, size = self.step.world, self.settings.trainer.batch_size

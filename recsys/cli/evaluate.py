@@ -19,6 +19,7 @@ def _evaluate(values: Values) -> None:
     from recsys.devices import choose_device
     from recsys.inference import load
     from recsys.inference.results import check_output, scores_in
+    from recsys.ops.backends import starting
     from recsys.storage import write_json
 
     settings = instantiate(EvaluateSettings, values)
@@ -26,7 +27,8 @@ def _evaluate(values: Values) -> None:
     output = None if settings.output is None else Path(settings.output).expanduser()
     if output is not None:
         check_output(output)
-    predictor, chart = load(named_or_latest(settings.run, "Model"), device=device), settings.chart
+    with starting(device):
+        predictor, chart = load(named_or_latest(settings.run, "Model"), device=device), settings.chart
     scores = evaluate(predictor, settings.input, importance=settings.importance, chart=chart, **settings.form)
     if output is not None:
         write_json(output.resolve(), scores)

@@ -17,11 +17,13 @@ def _predict(values: Values) -> None:
     from recsys.devices import choose_device
     from recsys.inference import load
     from recsys.inference.results import write_predictions
+    from recsys.ops.backends import starting
 
     settings = instantiate(PredictSettings, values)
     device = choose_device(settings.device)
     named = None if settings.output is None else Path(settings.output).expanduser()
-    predictor = load(named_or_latest(settings.run, "Model"), device=device)
+    with starting(device):
+        predictor = load(named_or_latest(settings.run, "Model"), device=device)
     output, rows, scores = write_predictions(predictor, settings.input, named, settings.form, settings.keep)
     if predictor.encoder.schema.lagged:
         metrics = (

@@ -214,7 +214,7 @@ class TrainerSettings:
     #: `bfloat16` trains the tower under autocast, and `float32` without. `auto` is the first on a GPU
     #: that computes in bf16. Validation and test run in fp32.
     precision: str = AUTO
-    #: Compile the tower. With `null`, a GPU does so for a run of 20,000 steps or more.
+    #: Compile the tower. With `null`, a GPU does so for a run of 200,000 steps or more.
     compile: bool | None = None
     #: Replay the step as a CUDA graph. With `null`, a GPU does so for a run of 200 steps or more.
     cuda_graph: bool | None = None

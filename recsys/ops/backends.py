@@ -2,13 +2,17 @@
 
 import os
 import warnings
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 import torch
+
+from recsys.devices import available_cores
 
 # The oldest that Triton supports, and that the kernels are compiled for in the tests.
 LEAST_CAPABILITY = (8, 0)
@@ -69,6 +73,28 @@ def _name_for(device: torch.device) -> str:
 
 def is_on_kernels(device: torch.device) -> bool:
     return _name_for(device) == "triton"
+
+
+@contextmanager
+def starting(device: torch.device) -> Iterator[None]:
+    """Beside the block, start a GPU and its libraries. What fails here will fail again when it is used."""
+
+    def start() -> None:
+        torch.cuda.set_device(device)
+        square = torch.ones(16, 16, device=device)
+        torch.addmm(square[0], square, square)
+        if is_on_kernels(device):
+            import_module("recsys.kernels.common.launch").start_triton()
+
+    with ThreadPoolExecutor(1, thread_name_prefix="recsys-start") as pool:
+        if device.type == "cuda":
+            pool.submit(start)
+        yield
+
+
+def dry_run(work: Callable[[], object]) -> None:
+    """Compile the kernels that `work` would launch, on all cores, and launch none."""
+    import_module("recsys.kernels.common.launch").dry_run(work, available_cores())
 
 
 def backend_for(device: torch.device) -> Any:

@@ -1,5 +1,6 @@
-"""AdamW for a tower, in two launches that also keep 16-bit copies of its weights up to date."""
+"""AdamW for a tower: torch's, or in two launches that also keep 16-bit copies of its weights up to date."""
 
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,10 +9,25 @@ from torch import Tensor
 
 from recsys.ops.backends import dense_kernels
 from recsys.ops.dense.towers import padded
-from recsys.torch_private import version_of
+from recsys.torch_private import version_of, without_dynamo
 
 
-class RoundingAdamW(torch.optim.AdamW):
+class EagerAdamW(torch.optim.AdamW):
+    """torch's own, for a run that may never need Dynamo."""
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        without_dynamo(torch.optim.AdamW.add_param_group)(self, param_group)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        without_dynamo(torch.optim.AdamW.zero_grad)(self, set_to_none)
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        # Always unwrapped: torch wraps this method to call the hooks, and may have wrapped that one too.
+        inspect.unwrap(torch.optim.AdamW.step)(self)
+
+
+class RoundingAdamW(EagerAdamW):
     """torch's rule and state, for contiguous fp32 weights on a device that Triton serves."""
 
     def __init__(self, weights: Iterable[Tensor], lr: Tensor, weight_decay: float) -> None:

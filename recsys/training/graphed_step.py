@@ -58,11 +58,10 @@ class GraphedStep:
         self._has_lists, self._prefetch = has_lists, prefetch
 
     def __call__(self, batches: Batches, rows: float) -> Tensor:
-        """`batches` are in pinned memory. The loss is overwritten by later calls."""
+        """`batches` are pinned, or lie ready on the device. The loss is overwritten by later calls."""
         most_ids = max(batch.sparse.values.shape[0] for batch, _ in batches)
-        in_a_feature = (
-            max(batch.sparse.most_ids_in_a_feature() for batch, _ in batches) if self._has_lists else 0
-        )
+        lists = [batch.sparse for batch, _ in batches if self._has_lists]
+        in_a_feature = max((ids.feature_capacity or ids.most_ids_in_a_feature() for ids in lists), default=0)
         fits = most_ids <= self._capacity and in_a_feature <= self._feature_capacity
         # The other ranks cannot know that this batch is too large, unless this rank replays too.
         if self._slots and (fits or self._was_refused is not None):

@@ -111,6 +111,13 @@ class Trainer:
             down_sampled: Whether the validation rows come from the training log.
         """
         self.step.count.fill_(self.progress.step)
+        if self.step.can_dry_run:
+            firsts = range(0, len(train), self.accumulation_steps)
+            # The last step is shorter, and so may have other tiles.
+            steps = (range(len(train))[first : first + firsts.step] for first in (firsts[0], firsts[-1]))
+            self.step.dry_run(
+                ([*map(train.sample, step)] for step in steps), map(valid.sample, range(len(valid))[:1])
+            )
         while self.progress.epoch <= settings.most_epochs:
             epoch, averaging = self.progress.epoch, self._averaging_if_begun(settings)
             self.callbacks.on_epoch_start(epoch)

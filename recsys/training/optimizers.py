@@ -1,8 +1,6 @@
 """The two optimizers of a run, a fused one for the tables and AdamW for the tower, and their schedule."""
 
-import inspect
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -13,8 +11,7 @@ from recsys.models.mlp import MLP, copies_for
 from recsys.ops.dense.towers import can_fuse
 from recsys.ops.streams import SideStream
 from recsys.optim import RowWiseAdagrad, SparseAdagrad, SparseAdam, SparseSGD
-from recsys.optim.dense import RoundingAdamW
-from recsys.torch_private import without_dynamo
+from recsys.optim.dense import EagerAdamW, RoundingAdamW
 
 TABLE_OPTIMIZERS = {
     "sgd": SparseSGD,
@@ -44,21 +41,6 @@ class Schedule:
         return min(warmup, 1.0) * min(decay, 1.0)
 
 
-class _EagerAdamW(torch.optim.AdamW):
-    """torch's own, for a run that may never need Dynamo."""
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        without_dynamo(torch.optim.AdamW.add_param_group)(self, param_group)
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        without_dynamo(torch.optim.AdamW.zero_grad)(self, set_to_none)
-
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        # Always unwrapped: torch wraps this method to call the hooks, and may have wrapped that one too.
-        inspect.unwrap(torch.optim.AdamW.step)(self)
-
-
 class Optimizers:
     """Steps tables and tower together, or neither."""
 
@@ -75,7 +57,7 @@ class Optimizers:
         if is_built_in(model.tower) and can_fuse(next(model.tower.parameters())):
             self.tower = RoundingAdamW(model.tower.parameters(), self._rates[1], config.dense_weight_decay)
         else:
-            self.tower = _EagerAdamW(
+            self.tower = EagerAdamW(
                 model.tower.parameters(),
                 lr=self._rates[1],
                 weight_decay=config.dense_weight_decay,

@@ -12,7 +12,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from recsys.data import FeatureEncoder
 from recsys.metrics import Scores
+from recsys.models.stored import ENCODER_FOLDER
 from recsys.storage import (
     StorageError,
     atomic_path,
@@ -29,6 +31,7 @@ _NAME = re.compile(r"step-([0-9]+)(?:-epoch-([0-9]+))?")
 DEFAULT_PARENT = Path("outputs")
 _LOCK_FILE = ".lock"
 _CONFIG_FILE = "config.yaml"
+_LINKED_BYTES = 16 * 2**20  # A smaller encoder is copied, so that damage to one file costs one checkpoint.
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,19 @@ class CheckpointFolder:
         for path in paths:
             if path not in kept:
                 remove_folder(path)
+
+    def save_encoder(self, encoder: FeatureEncoder, folder: Path) -> dict[str, str]:
+        """As `encoder.save`, but a large one is hard links to the newest checkpoint's, if that is sound."""
+        with suppress(IndexError, StorageError, OSError):  # Not every file system has links.
+            manifest = CHECKPOINT.read(newest := self.oldest_first()[-1])
+            files = [Path(name) for name in manifest["files"] if name.startswith(f"{ENCODER_FOLDER}/")]
+            if sum((newest / file).stat().st_size for file in files) >= _LINKED_BYTES:
+                CHECKPOINT.verify(newest, manifest, map(Path.as_posix, files))
+                folder.mkdir(parents=True)
+                for file in files:
+                    (folder / file.name).hardlink_to(newest / file)
+                return {file.name: manifest["files"][file.as_posix()]["sha256"] for file in files}
+        return encoder.save(folder)
 
     def adopt(self, checkpoint: Checkpoint) -> None:
         """Copy in a checkpoint of another run."""

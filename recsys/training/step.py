@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial, reduce
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from recsys.data import Batch
+from recsys.data import Batch, Loader
 from recsys.distributed import data_parallel
 from recsys.distributed.ddp import average_, average_gradients, is_sharded
 from recsys.jagged import JaggedBatch
@@ -22,6 +22,7 @@ from recsys.models.dropout import keyed_dropout
 from recsys.models.input_block import WithInputBlock, core_of, is_built_in
 from recsys.models.mlp import fused
 from recsys.ops import fault_flag
+from recsys.ops.backends import dry_run, is_on_kernels
 from recsys.ops.dense.towers import hooked
 from recsys.ops.streams import SideStream, sorting_ahead
 from recsys.optim import clip_grad_norm_
@@ -155,6 +156,48 @@ class TrainStep:
                 else None,
             )
 
+    def feed_from_device(self, loader: Loader) -> bool:
+        """Only a replayed step is faster than the host's loader. Cached tables need the memory themselves."""
+        if self._graphed is None or any(spec.cache_rows for spec in self.model.tables.specs):
+            return False
+        self.optimizers.create_table_state()  # It must not count as free memory.
+        return loader.keep_on(self.device)
+
+    @property
+    def can_dry_run(self) -> bool:
+        """A user's code, the id maps and other ranks would all read what no kernel has written."""
+        return (
+            is_on_kernels(self.device)
+            and is_built_in(self.model.tower)
+            and not any(task.custom_loss for task in self.model.tasks.members)
+            and not any(spec.raw_ids or spec.cache_rows for spec in self.model.tables.specs)
+            and self.world.group is None
+        )
+
+    def dry_run(self, steps: Iterable[Sequence[Batch]], scored: Iterable[Batch]) -> None:
+        """Compile the kernels for such steps, and for scoring such batches, all at once. Nothing changes."""
+
+        def as_in_a_graph(batch: Batch) -> Batch:
+            return batch.with_capacity(len(batch.sparse.values), batch.sparse.feature_capacity)
+
+        def work() -> None:
+            self.model.train()
+            for batches in steps:
+                rows, moved = sum(map(len, batches)), map(self._moved, batches)
+                if self._graphed is not None and rows == self._usual_rows:
+                    moved = map(as_in_a_graph, moved)
+                self._run([(batch, 0) for batch in moved], rows, self._loss)
+            self.model.eval()
+            with torch.no_grad():
+                for batch in map(self._moved, scored):
+                    self.model(batch.dense, batch.sparse)
+
+        count, diverged = self.count.clone(), self.diverged.clone()
+        self.diverged.fill_(True)  # It holds back what torch's own ops would update.
+        dry_run(work)
+        self.count.copy_(count)
+        self.diverged.copy_(diverged)
+
     def _prefetch_rows(self, batch: Batch) -> None:
         self.model.tables.prefetch(self.model.bags(batch.sparse))
 
@@ -176,12 +219,14 @@ class TrainStep:
         return [(moved[batch] if batch in moved else self._moved(batch), first) for batch, first in batches]
 
     def _moved(self, batch: Batch) -> Batch:
-        if self.device.type != "cpu":
-            # Counted here, so that the lookup need not wait for the device.
-            return (_with_ids_counted(batch) if self._has_lists else batch).to(self.device, non_blocking=True)
-        # A CPU matmul rounds according to its input's alignment, and where a batch lies in the loader's
-        # buffer depends on the step that the run was resumed at.
-        return replace(batch, dense=batch.dense.clone())
+        if batch.dense.device.type == self.device.type:
+            # A matmul rounds according to its input's alignment, and where a batch lies in the loader's
+            # buffer depends on the step that the run was resumed at.
+            batch = replace(batch, dense=batch.dense.clone())
+        if self.device.type == "cpu":
+            return batch
+        # Counted here, so that the lookup need not wait for the device.
+        return (_with_ids_counted(batch) if self._has_lists else batch).to(self.device, non_blocking=True)
 
     def _bags(self, batch: Batch) -> JaggedBatch:
         if (ahead := next((ahead for ahead in self._ahead if ahead.moved is batch), None)) is None:

@@ -92,6 +92,27 @@ def test_a_run_is_resumed_and_continued_from_python(fit, rows):
     assert later.metrics["epochs"][0]["train_loss"] < whole.metrics["epochs"][0]["train_loss"]
 
 
+def test_a_large_encoder_is_stored_once_and_each_checkpoint_opens_alone(fit, rows, monkeypatch):
+    def copies():
+        return len({path.stat().st_ino for path in run.path.rglob("encoder.safetensors")})
+
+    class Damaging(recsys.Callback):
+        def on_epoch(self, epoch, scores):
+            if epoch == 3:
+                max(run.path.glob("checkpoints/*/encoder/encoder.safetensors")).write_bytes(b"")
+
+    monkeypatch.setattr("recsys.training.run_folder._LINKED_BYTES", 1)
+    run = fit(rows, trainer={"epochs": 2, "batch_size": 256})
+    assert copies() == 1
+    shutil.copytree(max(run.path.glob("checkpoints/*")), "alone")
+    recsys.fit(resume="alone", trainer={"epochs": 3}, verbose=False)
+    # A damaged file is not passed on, nor does a file system need links.
+    recsys.fit(resume=run.path, trainer={"epochs": 4}, callbacks=[Damaging()], verbose=False)
+    assert copies() == 2
+    monkeypatch.setattr(Path, "hardlink_to", mock.Mock(side_effect=PermissionError))
+    assert recsys.fit(resume=run.path, trainer={"epochs": 5}, verbose=False).predict(rows).shape == (600,)
+
+
 def test_a_run_keeps_the_batch_size_and_rates_that_its_rows_gave_it(fit, rows, monkeypatch):
     def settled(run):
         config = read_config(run.path / "config.yaml")

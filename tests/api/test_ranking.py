@@ -4,6 +4,7 @@ import json
 import math
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,7 @@ from torch import nn
 import recsys
 from recsys.errors import ConfigError
 from recsys.training.reporting.plots import write_summary_plot
+from recsys.training.step import TrainStep
 from tests.api.conftest import SMALL
 from tests.cli.training_processes import assert_identical, finish_on_ranks, weights
 from tests.inference.shop import run_command
@@ -271,6 +273,22 @@ def test_a_replayed_and_a_compiled_step_attend_as_an_eager_one(gpu):
     assert_identical(train(cuda_graph=True).path, eager.path)
     compiled = train(cuda_graph=True, compile=True).metrics["test"]
     assert compiled["logloss"] == pytest.approx(eager.metrics["test"]["logloss"], abs=0.03)
+
+
+def test_a_dry_run_and_rows_on_the_device_leave_a_run_as_it_is(device, monkeypatch):
+    pytest.importorskip("triton")
+
+    def train(with_them):
+        monkeypatch.setattr(TrainStep, "can_dry_run", with_them)
+        monkeypatch.setattr("recsys.data.cache.loader.free_memory", lambda _: 10**9 * with_them)
+        trainer = {"epochs": 2, "batch_size": 32, "accumulation_steps": 2, "cuda_graph": device == "cuda"}
+        return recsys.fit(feed(600).sort_by("at"), **with_histories(trainer=trainer), device=device).path
+
+    if device == "cpu":
+        monkeypatch.setattr(TrainStep, "feed_from_device", lambda step, loader: loader.keep_on(step.device))
+    with mock.patch.object(TrainStep, "dry_run", autospec=True, side_effect=TrainStep.dry_run) as dry_run:
+        assert_identical(train(True), train(False))
+    dry_run.assert_called_once()
 
 
 def test_a_run_goes_on_under_auto_as_if_it_had_begun_so():

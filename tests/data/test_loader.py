@@ -1,13 +1,17 @@
+import random
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 
 from recsys import JaggedBatch
-from recsys.data import Loader, Split
+from recsys.data import Loader, Split, prepare
 from recsys.data.arrays import make_bags
 from recsys.data.cache import loader as loader_module
 from recsys.data.cache.split import SplitWriter
 from recsys.data.encode.records import EncodedRows, RecordLayout
+from tests.data.test_histories import KINDS, configure, random_log, random_settings
 
 ROWS = 203
 
@@ -41,6 +45,49 @@ def row_numbers(batches):
         assert batch.sparse.lengths.tolist() == [[1] * len(rows)] * 3
         steps.append(rows)
     return steps
+
+
+def assert_gathered_alike(split, device, batch_size, world_size=1):
+    """On the device and on the host, for every rank, from the second step."""
+
+    def parts(batch):
+        named = vars(batch) | {f"sparse.{name}": part for name, part in vars(batch.sparse).items()}
+        del named["sparse"], named["sparse.feature_capacity"]
+        tensors = {name: named.pop(name) for name in list(named) if torch.is_tensor(named[name])}
+        return named, tensors
+
+    for rank in range(world_size):
+        loader = Loader(split, batch_size, shuffle=True, rank=rank, world_size=world_size)
+        expected = list(loader.epoch(3, 1))
+        with mock.patch.object(loader_module, "free_memory", return_value=10**9):
+            assert loader.keep_on(torch.empty(0, device=device).device)
+        for found, batch in zip(loader.epoch(3, 1), expected, strict=True):
+            assert found.dense.device.type == device
+            assert found.sparse.feature_capacity in (None, batch.sparse.most_ids_in_a_feature())
+            (others, tensors), (their_others, their_tensors) = parts(found.to("cpu")), parts(batch)
+            assert others == their_others
+            torch.testing.assert_close(tensors, their_tensors, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("batch_size", "world_size"), [(20, 1), (2, 3)])
+def test_a_device_gathers_what_the_host_does(split, device, monkeypatch, batch_size, world_size):
+    monkeypatch.setattr("recsys.data.cache.device_split._PIECE_BYTES", 1000)
+    assert_gathered_alike(split, device, batch_size, world_size)
+
+
+@pytest.mark.parametrize("more", [{"group": "user"}, {"encoding": "vocabulary", "raw": ["item"]}])
+def test_a_device_gathers_histories_and_their_ages_as_the_host_does(tmp_path, device, more):
+    draw = random.Random(1)
+    settings = random_settings(draw, tmp_path) | more
+    settings["histories"] |= {"seen": {"of": "item", "by": "user", "length": 3, "ages": False}}
+    data = prepare(configure(tmp_path, random_log(draw, 90, 0, 10**5), **settings), kinds=KINDS)
+    assert [history.ages is None for history in data.train.layout.histories] == [False, True]
+    assert_gathered_alike(data.train, device, 11, 2)
+
+
+def test_rows_that_would_crowd_the_device_stay_on_the_host(split, monkeypatch):
+    monkeypatch.setattr(loader_module, "free_memory", lambda _: 2 * split.records.array.nbytes - 1)
+    assert not Loader(split, 20, shuffle=True).keep_on(torch.device("cpu"))
 
 
 @pytest.mark.parametrize("shuffled", [False, True])
@@ -90,18 +137,18 @@ def test_the_order_is_that_of_earlier_releases(split):
 @pytest.mark.parametrize("weighted", [(), ("d",), ("a", "c", "d")])
 @pytest.mark.parametrize(("batch_size", "world_size"), [(20, 1), (7, 3), (2, 3)])
 def test_bags_stay_with_their_rows(tmp_path, device, weighted, batch_size, world_size):
-    random = np.random.default_rng(0)
-    lengths = {"a": random.integers(4, size=ROWS), "c": np.full(ROWS, 3), "d": random.integers(30, size=ROWS)}
+    draw = np.random.default_rng(0)
+    lengths = {"a": draw.integers(4, size=ROWS), "c": np.full(ROWS, 3), "d": draw.integers(30, size=ROWS)}
     for own in lengths.values():
         own[:10] = 0  # The first write has no ids at all.
     layout = RecordLayout(1, tuple("abcde"), tuple(lengths), weighted)
     records = np.zeros(ROWS, layout.dtype)
-    records["dense"][:, 0], records["ids"] = np.arange(ROWS), random.integers(999, size=(ROWS, 2))
+    records["dense"][:, 0], records["ids"] = np.arange(ROWS), draw.integers(999, size=(ROWS, 2))
     bags = {
-        name: make_bags(own, random.integers(999, size=own.sum(), dtype=np.int32))
+        name: make_bags(own, draw.integers(999, size=own.sum(), dtype=np.int32))
         for name, own in lengths.items()
     }
-    weights = {name: make_bags(lengths[name], random.random(lengths[name].sum(), "f4")) for name in weighted}
+    weights = {name: make_bags(lengths[name], draw.random(lengths[name].sum(), "f4")) for name in weighted}
     writer = SplitWriter(tmp_path / "train.records", layout)
     for piece in np.split(np.arange(ROWS), [10, 11, 90]):
         writer.write(EncodedRows(records, bags, weights).take(piece))
@@ -124,6 +171,7 @@ def test_bags_stay_with_their_rows(tmp_path, device, weighted, batch_size, world
             torch.testing.assert_close(batch.sparse.weights, expected.weights, rtol=0, atol=0)
             seen += rows
     assert sorted(seen) == list(range(ROWS))
+    assert_gathered_alike(split, device, batch_size, world_size)
 
 
 def test_bad_arguments(split):

@@ -3,6 +3,7 @@ import torch
 
 from recsys import JaggedBatch
 from recsys.data import Batch
+from recsys.training.checkpoint.stored import collect_state
 from tests.training.test_step import make_step
 
 
@@ -51,3 +52,31 @@ def test_a_bad_id_under_replay_is_reported_and_changes_nothing(gpu):
     with pytest.raises(IndexError, match="'item': id 10"):
         step.model.tables.check_ids()
     torch.testing.assert_close(step.model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("on", ["triton"], indirect=True)
+def test_a_dry_run_compiles_the_kernels_launches_none_and_changes_nothing(on, monkeypatch):
+    from recsys.kernels.embedding.pool import pool_kernel
+
+    calls, run = [], type(pool_kernel).run
+
+    def noted(kernel, *arguments, warmup, **options):
+        calls.append((kernel.__name__, warmup))
+        return run(kernel, *arguments, warmup=warmup, **options)
+
+    def trained(*, dry):
+        step = make_step(on, optimizer="adam", lr=0.1, max_grad_norm=0.5)
+        step.speed_up(8, compiled=False, replayed=on == "cuda")
+        batch, short = draw_batch(8, 2), draw_batch(3, 2)
+        assert step.can_dry_run
+        if dry:
+            step.dry_run([[batch], [short]], [batch])
+            assert {warmup for _, warmup in calls} == {True}
+        step.model.train()
+        losses = [step([(rows, 0)], len(rows)).clone() for rows in (batch, short)]
+        return losses, {name: block.values for name, block in collect_state(step).items()}
+
+    monkeypatch.setattr(type(pool_kernel), "run", noted)
+    after_a_dry_run = trained(dry=True)
+    assert {name for name, _ in calls} == {name for name, warmup in calls if warmup}
+    torch.testing.assert_close(after_a_dry_run, trained(dry=False), rtol=0, atol=0)

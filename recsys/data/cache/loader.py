@@ -9,8 +9,10 @@ import torch
 
 from recsys.data.arrays import permutation
 from recsys.data.batch import Batch
+from recsys.data.cache.device_split import DeviceSplit, arrays_of
 from recsys.data.cache.split import Split
 from recsys.data.prefetch import map_ahead
+from recsys.devices import free_memory
 
 BLOCK_ROWS = 2048
 WINDOW_BLOCKS = 512
@@ -56,6 +58,15 @@ class Loader:
         self.pin_memory = pin_memory
         self._rows = len(split)
         self._steps = -(-self._rows // batch_size)
+        self._copy: DeviceSplit | None = None
+
+    def keep_on(self, device: torch.device) -> bool:
+        """From now on gather the batches there, if the split takes at most half of its free memory."""
+        if type(self) is not Loader:  # It makes its batches in its own way.
+            return False
+        if 2 * sum(array.nbytes for array in arrays_of(self.split).values()) <= free_memory(device):
+            self._copy = DeviceSplit(self.split, device)
+        return self._copy is not None
 
     def __len__(self) -> int:
         """Steps per epoch."""
@@ -71,13 +82,19 @@ class Loader:
         """The number of rows that lower ranks hold in `step`: where this rank's slice starts in the batch."""
         return self._slice(step).start
 
+    def sample(self, step: int) -> Batch:
+        """As many rows as all ranks have in `step`, from all over the split."""
+        rows = self.global_rows(step)
+        return self.split.read(np.arange(rows)[None] * (self._rows // rows))[0]
+
     def epoch(self, epoch: int, start_step: int = 0) -> Iterator[Batch]:
         """This rank's batches from `start_step` on. Skipped steps are not read."""
         if not 0 <= start_step <= len(self):
             raise ValueError(f"start_step {start_step} is outside an epoch of {len(self)} steps")
-        order = None
+        order, copy = None, self._copy
         if self.shuffle:
-            order = ShuffledOrder(self._rows, seed=self.seed, epoch=epoch, read_ahead=self.split.read_ahead)
+            read_ahead = self.split.read_ahead if copy is None else lambda start, stop: None
+            order = ShuffledOrder(self._rows, seed=self.seed, epoch=epoch, read_ahead=read_ahead)
         device = torch.cuda.current_device() if self.pin_memory else None
 
         def read(steps: range) -> list[Batch]:
@@ -88,9 +105,10 @@ class Loader:
             stop = start + len(steps) * self.global_rows(steps.start)
             rows = np.arange(start, stop) if order is None else order.rows(start, stop)
             rank_rows = rows.reshape(len(steps), -1)[:, self._slice(steps.start)]
-            return self.split.read(rank_rows, pin_memory=self.pin_memory)
+            return copy.read(rank_rows) if copy else self.split.read(rank_rows, pin_memory=self.pin_memory)
 
-        for batches in map_ahead(read, self._tasks(start_step), share_of_cores=0.5):
+        # One thread keeps up with a device, and more would only contend for the GIL.
+        for batches in map_ahead(read, self._tasks(start_step), share_of_cores=0 if copy else 0.5):
             yield from batches
 
     def _slice(self, step: int) -> slice:

@@ -59,7 +59,12 @@ def _op(allocate: Callable[..., list[Tensor]], **options: Any) -> Any:
 
     op = custom_op(f"recsys::{name}", run, mutates_args=(), schema=infer_schema(allocate, mutates_args=()))
     op.register_fake(allocate)
-    return op
+
+    def call(*arguments: Any) -> Any:
+        # An op's first call would import Dynamo.
+        return op(*arguments) if torch.compiler.is_compiling() else run(*arguments)
+
+    return call
 
 
 @_op

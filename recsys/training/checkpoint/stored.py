@@ -9,7 +9,7 @@ epoch_start.WEIGHT           within an epoch that is averaged, the weights that 
 random.RANK.DEVICE_TYPE      torch's generators, for layers that draw from them
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -122,14 +122,17 @@ def write_checkpoint(
     progress: Progress,
     settings: Mapping[str, Any],
     data: PreparedData,
+    save_encoder: Callable[[Path], Mapping[str, str]],
     world: World,
 ) -> None:
     """Create `path`, whole or not at all. Every rank calls this, with its own blocks."""
+    known: dict[str, str] = {}
     with ExitStack() as publishing:
 
         def begin() -> Path:
             draft = publishing.enter_context(atomic_path(path))
-            data.encoder.save(draft / ENCODER_FOLDER)
+            for name, digest in save_encoder(draft / ENCODER_FOLDER).items():
+                known[f"{ENCODER_FOLDER}/{name}"] = digest
             return draft
 
         def finish() -> None:
@@ -140,7 +143,7 @@ def write_checkpoint(
                 "progress": asdict(progress),
                 "tensors": tensors,
             }
-            CHECKPOINT.write(draft, manifest, known=digests)
+            CHECKPOINT.write(draft, manifest, known=known | digests)
             publishing.close()
 
         try:

@@ -7,6 +7,7 @@ import pytest
 
 triton = pytest.importorskip("triton")
 
+from triton.compiler import CompiledKernel  # noqa: E402
 from triton.runtime import JITFunction  # noqa: E402
 
 
@@ -27,3 +28,9 @@ def test_a_kernel_describes_its_parameters():
     assert compiled.arg_names == ["count", "rate"]
     assert [parameter.do_not_specialize for parameter in compiled.params] == [True, False]
     assert compiled.params[1].annotation_type == "fp64"
+
+
+def test_triton_has_what_a_dry_run_and_its_start_call():
+    assert "driver.active.launcher_cls(self.src, self.metadata)" in inspect.getsource(CompiledKernel)
+    assert "ignore_errors" in inspect.signature(triton.AsyncCompileMode).parameters
+    assert hasattr(triton.runtime.cache.triton_key, "cache_info")
