@@ -22,6 +22,7 @@ from benchmarks import (
     runner,
     sharding,
     simulation,
+    small_job,
     timing,
     training,
 )
@@ -144,7 +145,7 @@ def test_the_trainer_is_timed_on_the_tower_of_the_step_benchmark(name, tmp_path)
     assert ((*model.bottom_mlp, model.embedding_dim), tuple(model.top_mlp)) == (tower.bottom, tower.top)
     assert (model.cross_layers, model.cross_rank or 0) == (tower.cross_layers, tower.cross_rank)
 
-    options = Namespace(workload=name, rows=32, device=CPU, folder=tmp_path, epochs=1)
+    options = Namespace(workload=name, rows=32, device=CPU, folder=tmp_path, epochs=1, from_host=False)
     rows = report(training.measure(TINY[name], options))
     assert [(row["case"], row["rows"]) for row in rows] == [("step alone", 32), ("epoch 1", 32)]
 
@@ -162,6 +163,20 @@ def test_the_whole_job_runs_beside_duckdb(run, tmp_path, monkeypatch):
     assert [*rows] == [*job.cases("cpu")]
     assert rows["duckdb"]["times_duckdb"] == 1
     assert min(rows[name]["cache_gb"] for name in ("duckdb", "ingest")) > 0
+
+
+def test_a_small_job_is_set_against_the_import_and_its_idle_rate(run, monkeypatch):
+    def in_this_process(arguments, folder):
+        if arguments[0] != "-c":
+            assert run_command("train", folder, *arguments[1:]).status == 0
+        return {"wall_s": len(arguments), "cpu_s": 1.0}
+
+    monkeypatch.setattr(small_job, "time_process", in_this_process)
+    monkeypatch.setattr(small_job, "ROWS", 300)
+    monkeypatch.setattr("recsys.api.fitting.write_summary_plot", lambda *_, **__: None)
+    _, idle, shared = run(small_job, "--repeats=1")
+    assert idle["times_import"] == 2.5
+    assert shared["of_idle_rate"] == shared["samples_per_s"] / idle["samples_per_s"]
 
 
 def test_each_way_of_retraining_is_scored_on_the_next_day(run, tmp_path, monkeypatch):
