@@ -17,7 +17,7 @@ Device = torch.device | str | int | None
 HOST = torch.device("cpu")
 # Tables that would take more of a GPU than this go to the host, of which they may pin as much.
 USABLE_SHARE = 0.9
-CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -67,8 +67,9 @@ def device_memory(device: torch.device, sharers: int = 1) -> int | None:
     if device.type == "cpu":
         with suppress(AttributeError, OSError, ValueError):
             limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // sharers)
-        with suppress(OSError, ValueError):
-            limits.append(int(CONTAINER_LIMIT.read_text()) // sharers)
+        for limit_file in CONTAINER_LIMITS:
+            with suppress(OSError, ValueError):
+                limits.append(int(limit_file.read_text()) // sharers)
         with suppress(ImportError):
             import resource  # Windows has none.
 

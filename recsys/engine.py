@@ -39,3 +39,5 @@ def connect(folder: Path | None = None) -> Iterator["DuckDBPyConnection"]:
             yield connection
         except duckdb.IOException as error:  # As a rule, the disk that it spills to is full.
             raise OSError(str(error)) from error
+        except duckdb.OutOfMemoryException as error:
+            raise MemoryError(str(error).splitlines()[0]) from error
