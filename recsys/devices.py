@@ -70,11 +70,7 @@ def device_memory(device: torch.device, sharers: int = 1) -> int | None:
         for limit_file in CONTAINER_LIMITS:
             with suppress(OSError, ValueError):
                 limits.append(int(limit_file.read_text()) // sharers)
-        with suppress(ImportError):
-            import resource  # Windows has none.
-
-            soft_limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
-            limits += [limit for limit in soft_limits if limit != resource.RLIM_INFINITY]
+        limits += address_limits()
     return min(limits, default=None)
 
 
@@ -82,6 +78,16 @@ def free_memory(device: torch.device) -> int:
     """The bytes of a GPU that nobody holds, and that this process may take."""
     allowed = (device_memory(device) or 0) - torch.cuda.memory_reserved(device)
     return min(torch.cuda.mem_get_info(device)[0], allowed)
+
+
+def address_limits() -> list[int]:
+    """Those of `ulimit`, which count what a process reserves, whether or not it uses it."""
+    with suppress(ImportError):
+        import resource  # Windows has none.
+
+        soft_limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+        return [limit for limit in soft_limits if limit != resource.RLIM_INFINITY]
+    return []
 
 
 def available_cores(sharers: int | None = None) -> int:

@@ -132,7 +132,9 @@ def sample_rows(rows: pa.Table, among: np.ndarray | None = None) -> pa.Table:
         return piece.take(places if among is None else places[among[start + places]])
 
     placed = zip(accumulate(map(len, pieces), initial=0), pieces, strict=False)
-    return pa.Table.from_batches((map_ahead if pieces[1:] else map)(drawn, placed), rows.schema)
+    return pa.Table.from_batches(
+        (map_ahead if pieces[1:] else map)(drawn, placed), rows.schema
+    ).combine_chunks()
 
 
 def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:

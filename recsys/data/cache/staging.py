@@ -55,6 +55,7 @@ from recsys.display import progress_bar
 from recsys.storage import Manifest, discard
 
 _ROWS_FILE = "rows.arrow"
+_BATCH_BYTES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -204,15 +205,22 @@ class _Parse:
     def _build(self, file: RowFile, part: Part, folder: Path) -> Manifest:
         (file := copy.copy(file)).findings = Findings()
         rows = write_tables(
-            self._counted(read_part(file, part, partial(_parse_rows, self.roles))), folder / _ROWS_FILE
+            self._batched(read_part(file, part, partial(_parse_rows, self.roles))), folder / _ROWS_FILE
         )
         return {"rows": rows, "names": list(file.findings.names)}
 
-    def _counted(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    def _batched(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+        """Into few batches, since each one that is mapped takes a kilobyte of memory for each column."""
+        waiting: list[pa.Table] = []
         for table in tables:
-            yield table
+            waiting.append(table)
             if self.advance is not None:
                 self.advance(len(table))
+            if sum(piece.nbytes for piece in waiting) >= _BATCH_BYTES:
+                yield pa.concat_tables(waiting).combine_chunks()
+                waiting.clear()
+        if waiting:
+            yield pa.concat_tables(waiting).combine_chunks()
 
 
 def _parse_files(
