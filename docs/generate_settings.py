@@ -9,7 +9,13 @@ from itertools import groupby
 from pathlib import Path
 from typing import get_args
 
-from recsys.config.commands import EvaluateSettings, ExportSettings, PredictSettings, ServeSettings
+from recsys.config.commands import (
+    EvaluateSettings,
+    ExportSettings,
+    PredictSettings,
+    RecommendSettings,
+    ServeSettings,
+)
 from recsys.config.composing import presets_of, read_conf
 from recsys.config.settings import ModelSettings, TableSettings, TrainSettings
 
@@ -37,6 +43,7 @@ def page() -> str:
     parts += ["## Predicting and evaluating", _table(shared)]
     parts += ["Only prediction takes:", _table(row for row in predicting if row not in shared)]
     parts += ["Only evaluation takes:", _table(row for row in evaluating if row not in shared)]
+    parts += ["## Recommending", _table(_rows(RecommendSettings))]
     parts += ["## Serving", _table(_rows(ServeSettings))]
     return "\n\n".join(parts) + "\n"
 

@@ -318,6 +318,9 @@ def conforming(kind: Any, value: Any) -> Any:
     if get_origin(kind) is dict:
         return {key: conforming(get_args(kind)[1], item) for key, item in conforming(dict, value).items()}
     if is_dataclass(kind) and isinstance(kind, type):
+        # A subclass is told by the fields that it adds.
+        kinds: Any = (kind, *kind.__subclasses__())
+        kind = next((one for one in kinds if value.keys() <= one.__dataclass_fields__.keys()), kind)
         types = {field.name: field.type for field in fields(kind)}
         return kind(**{name: conforming(types.get(name, object), item) for name, item in value.items()})
     if get_origin(kind) is list:

@@ -53,6 +53,8 @@ def read_arguments(
         _set_once(dataset, key, argument if _is_in_memory(value) else value, argument)
     _set_once(dataset, "label", label, "label")
     _set_once(dataset, "labels", labels, "labels")
+    for key in ("user", "item"):
+        _set_once(dataset, key, settings.pop(key, None), key)
     frames = _take_objects(dataset, "side_tables", "path", _is_in_memory, lambda name, _: name)
     losses = _take_objects(settings, "tasks", "loss", callable, lambda _, loss: name_loss(loss))
     if isinstance(model.get("name"), type):
@@ -62,7 +64,7 @@ def read_arguments(
     if isinstance(settings.get("device"), torch.device):
         settings["device"] = str(settings["device"])
 
-    is_custom = {"label", "labels"} & dataset.keys() or _is_in_memory(rows)
+    is_custom = {"label", "labels", "user", "item"} & dataset.keys() or _is_in_memory(rows)
     chosen = settings_of(Request.of(settings | groups, {"dataset": CUSTOM} if is_custom else {}))
     if frames or any(map(_is_in_memory, (rows, valid, test))):
         chosen = replace(chosen, dataset=_cache_rows(chosen, rows, valid, test, frames))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
-from recsys.api.describing import describe_model
+from recsys.api.describing import describe_model, describe_retriever
 from recsys.config.settings import AUTO, TablesSettings, TrainerSettings, TrainSettings
 from recsys.data import FeatureEncoder, PreparedData
 from recsys.devices import HOST, USABLE_SHARE, device_memory, format_bytes, identify
@@ -14,6 +14,7 @@ from recsys.models.description import ModelDescription
 from recsys.models.tasks import Loss
 from recsys.ops.backends import backend_name
 from recsys.training.optimizers import Optimizers
+from recsys.training.retrieval import RetrievalStep
 from recsys.training.step import TrainStep, replicate_tower
 from recsys.training.world import World
 
@@ -59,7 +60,10 @@ def build_step(
     world: World,
     losses: Mapping[str, Loss],
 ) -> tuple[TrainStep, ModelDescription]:
-    description = describe_model(settings, data.encoder, losses)
+    retrieves = settings.dataset.retrieves
+    description = (
+        describe_retriever(settings, data) if retrieves else describe_model(settings, data.encoder, losses)
+    )
     trainer, plan = settings.trainer, _plan_tables(settings, description, data, device, world)
     # Such a lookup waits for the device.
     waits = world.size > 1 and any(spec.raw_ids or spec.cache_rows for spec in plan.specs)
@@ -70,14 +74,14 @@ def build_step(
     if device.type == "cuda":
         torch.cuda.manual_seed(settings.seed)
     model = description.build(device, plan=plan)
-    step = TrainStep(
+    step = (RetrievalStep if retrieves else TrainStep)(
         model,
         Optimizers(model, settings.optimizer),
         device=device,
         seed=settings.seed,
         max_grad_norm=trainer.max_grad_norm,
         world=world,
-        tower=replicate_tower(model, description.num_dense, device),
+        tower=None if retrieves else replicate_tower(model, description.num_dense, device),
         bfloat16=None if trainer.precision == AUTO else trainer.precision == "bfloat16",
     )
     # The choice goes by the whole run's length, so that a resumed run makes the same one.

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
+from typing import Any
 
 import torch
 
@@ -12,6 +13,7 @@ from recsys.errors import ConfigError
 from recsys.models import Features, NamedTower, Task, Tasks
 from recsys.models.description import ModelDescription, import_tower
 from recsys.models.input_block import core_of
+from recsys.models.retrieval import RetrieverDescription
 from recsys.models.tasks import Loss
 from recsys.tables import Attended, TableSpec
 
@@ -52,6 +54,10 @@ def _describe_tables(
     settings: TrainSettings, encoder: FeatureEncoder, attended: Sequence[Attended]
 ) -> Iterator[TableSpec]:
     tables, usual_dim = settings.tables, settings.model.embedding_dim
+    names = [table.name for table in encoder.tables]
+    for name in tables.per_table:
+        if name not in names:
+            raise ConfigError(f"tables.per_table.{name} names no table; the tables are {', '.join(names)}")
     dims = {name: table.embedding_dim for name, table in tables.per_table.items()}
     owners = {feature: table.name for table in encoder.tables for feature in table.features}
     followed = {owners[extra]: owners[history.name] for history in attended for extra in history.extras}
@@ -74,14 +80,21 @@ def _describe_tables(
         )
 
 
+def describe_retriever(settings: TrainSettings, data: Any) -> ModelDescription:
+    """`data` are `PreparedEvents`."""
+    model, encoder = settings.model, data.encoder
+    options = model.tower_options() | {"is_ordered": encoder.events.is_ordered}
+    del options["negatives"]
+    specs, has_users = tuple(_describe_tables(settings, encoder, ())), data.entities.has_users
+    return RetrieverDescription(
+        model.name, options, encoder.num_dense, specs, settings.tables.dtype, has_users=has_users
+    )
+
+
 def describe_model(
     settings: TrainSettings, encoder: FeatureEncoder, losses: Mapping[str, Loss]
 ) -> ModelDescription:
     model, tables, labels = settings.model, settings.tables, encoder.schema.labels
-    names = [table.name for table in encoder.tables]
-    for name in tables.per_table:
-        if name not in names:
-            raise ConfigError(f"tables.per_table.{name} names no table; the tables are {', '.join(names)}")
     # Such a tower has its own way to ask for lists.
     is_named = model._target_ is not None and issubclass(import_tower(model._target_), NamedTower)
     attended = () if is_named else encoder.sequences

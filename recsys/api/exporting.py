@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from recsys.api.retrieval.exporting import export_retriever
 from recsys.config.commands import ExportSettings
 from recsys.config.composing import instantiate, read_config, upgraded
 from recsys.config.dataset import DatasetSettings
@@ -13,7 +14,7 @@ from recsys.config.settings import AUTO
 from recsys.data import DataError, DataWarning, FeatureEncoder, PreparedData, prepare
 from recsys.errors import ConfigError
 from recsys.export.artifact import export_model
-from recsys.inference.loading import open_model
+from recsys.inference.loading import find_retriever, open_model
 from recsys.models.stored import MODEL, SYNTHETIC
 from recsys.training.run_folder import RunFolder
 
@@ -21,6 +22,8 @@ from recsys.training.run_folder import RunFolder
 def export(run: RunFolder, settings: ExportSettings) -> tuple[Path, dict[str, Any]]:
     """The artifact's folder, and its report."""
     recorded, target = run.read_metrics(), _target(run, settings)
+    if find_retriever(run.model):
+        return export_retriever(run.model, target, settings, recorded)
     model, description, encoder, _ = open_model(run.model, MODEL)
     find_rows = partial(_find_rows, run, recorded["data_source"])
     return export_model(model, description, encoder, target, settings, recorded, find_rows)

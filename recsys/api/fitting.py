@@ -1,7 +1,7 @@
 """`fit`: from settings to a run's folder. All is checked before anything is written."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -50,17 +50,20 @@ def fit(
     test: Any = None,
     *,
     labels: Sequence[str] | None = None,
+    user: str | None = None,
+    item: str | None = None,
     callbacks: Sequence[Callback] | None = None,
     verbose: bool = True,
     **settings: Any,
 ) -> Run:
-    """Train a click model, validate it after each epoch, test the best one, and return its run.
+    """Train a ranker or a retriever, validate it after each epoch, test the best one, and return its run.
 
     Args:
         rows: A path, a pandas or Polars DataFrame, an Arrow table, a dict of columns or a data set.
             With None, the rows that `dataset`, or the run to `resume`, names.
         label: The column to predict. Without it or `labels`, a path is read as Criteo's format.
         labels: The columns to predict, if there are several or `tasks` gives them a kind.
+        user: With `item`, the columns of a log of events to train a retriever on. It needs no label.
         valid: Rows to validate on, and `test` rows to test on. By default each is a share of `rows`.
         callbacks: They are told of the run's progress, in this order, and can end it.
         verbose: Whether to show the columns, the progress and the scores.
@@ -69,7 +72,9 @@ def fit(
             A task's `loss` may be a function.
     """
     callbacks = () if callbacks is None else callbacks
-    chosen, code = read_arguments(rows, valid, test, label, labels, callbacks, settings)
+    chosen, code = read_arguments(
+        rows, valid, test, label, labels, callbacks, settings | {"user": user, "item": item}
+    )
     run, late_signal = train(chosen, code, verbose=verbose)
     if late_signal:
         raise KeyboardInterrupt(f"stopped as the run in {run.path} finished")
@@ -114,7 +119,7 @@ def train(settings: TrainSettings, code: UserCode, *, verbose: bool) -> Trained:
 
         stop = held.enter_context(StopRequest())
         folder = open_run(settings, start, data.source, world, held)
-        job = _Job(settings, data, step, folder, start.progress())
+        job = _job_for(settings)(settings, data, step, folder, start.progress())
         console = (
             Console(data, folder, job.trainer_settings, job.progress) if verbose and world.is_first else None
         )
@@ -147,8 +152,14 @@ def train(settings: TrainSettings, code: UserCode, *, verbose: bool) -> Trained:
     return Trained(run, stop.signal_number)
 
 
+def _job_for(settings: TrainSettings) -> Any:
+    from recsys.api.retrieval.fitting import RetrievalJob  # It imports this module.
+
+    return RetrievalJob if settings.dataset.retrieves else Job
+
+
 @dataclass(frozen=True)
-class _Job:
+class Job:
     settings: TrainSettings
     data: PreparedData
     step: TrainStep
@@ -194,7 +205,9 @@ class _Job:
         with world.together():
             if start.checkpoint is not None and start.resumes:
                 averaging.restore(start.checkpoint)
-        trainer = Trainer(self.step, progress, stop, save, every, accumulated, schedule, callbacks, averaging)
+        trainer = self._trainer(
+            self.step, progress, stop, save, every, accumulated, schedule, callbacks, averaging
+        )
         if not is_finished(progress, settings):
             self.step.feed_from_device(shuffled)
             trainer.run(shuffled, valid, settings, down_sampled="valid" in self.settings.down_sampled)
@@ -208,20 +221,14 @@ class _Job:
         checkpoint.verify(world)
         with world.together():
             restore_weights(self.step.model, checkpoint)
-        test, curves = None, {}
-        if len(self.data.test):
-            tested = trainer.evaluate(self._loader(self.data.test), "test" in self.settings.down_sampled)
-            test, curves = tested.compute(), tested.curves()
-        if description.target is not None:
-            tower = description.build_tower()
-            tower.load_state_dict(self.step.model.tower.state_dict())
-            description = replace(description, probe=description.outputs_of(tower).float().flatten().tolist())
+        test, curves = self._test(trainer) if len(self.data.test) else (None, {})
+        write = self._model_writer(checkpoint, description)
 
         def save() -> None:
             run.metrics.unlink(missing_ok=True)
             # The folder is there if the run had finished before, and was resumed.
             with atomic_path(run.model, update=True) as draft:
-                write_model(draft, MODEL, checkpoint.weights(), description, self._save_encoder, source)
+                write(draft)
             is_log_loss = self.settings.is_log_loss
             write_summary_plot(
                 run.summary_plot, progress, test, curves, data_source=source, is_log_loss=is_log_loss
@@ -244,6 +251,24 @@ class _Job:
 
     def _save_encoder(self, folder: Path) -> dict[str, str]:
         return self.run.checkpoints.save_encoder(self.data.encoder, folder)
+
+    def _trainer(self, *arguments: Any) -> Trainer:
+        return Trainer(*arguments)
+
+    def _test(self, trainer: Trainer) -> tuple[Any, Any]:
+        """The scores, and the curves to draw."""
+        tested = trainer.evaluate(self._loader(self.data.test), "test" in self.settings.down_sampled)
+        return tested.compute(), tested.curves()
+
+    def _model_writer(self, checkpoint: Checkpoint, description: ModelDescription) -> Callable[..., None]:
+        """Every rank calls this, and the first gives the result a folder to fill."""
+        if description.target is not None:
+            tower = description.build_tower()
+            tower.load_state_dict(self.step.model.tower.state_dict())
+            description = replace(description, probe=description.outputs_of(tower).float().flatten().tolist())
+        return lambda draft: write_model(
+            draft, MODEL, checkpoint.weights(), description, self._save_encoder, self.data.source
+        )
 
     def _loader(self, split: Split, *, shuffle: bool = False) -> Loader:
         world, size = self.step.world, self.settings.trainer.batch_size

@@ -62,6 +62,22 @@ class Run:
         """The scores of labelled rows, like `metrics["test"]`. The options are `recsys.evaluate`'s."""
         return evaluate(self._predictor(), rows, **options)
 
+    def recommend(self, users: Any = None, k: int = 10, **options: Any) -> Any:
+        """A retriever's `k` best items for each user. The options are `Recommender.recommend`'s."""
+        return self._predictor().recommend(users, k, **options)
+
+    def similar(self, items: Any, k: int = 10, *, allowed: Any = None) -> Any:
+        """The `k` items whose vectors are nearest to each one's."""
+        return self._predictor().similar(items, k, allowed=allowed)
+
+    def item_vectors(self) -> tuple[np.ndarray, np.ndarray]:
+        """A retriever's item ids, and their vectors."""
+        return self._predictor().item_vectors()
+
+    def user_vectors(self, users: Any = None, *, histories: Any = None) -> np.ndarray:
+        """The queries to search those vectors with."""
+        return self._predictor().user_vectors(users, histories=histories)
+
     def export(self, **settings: Any) -> Path:
         """Write a quantized artifact and return its folder. The settings are the export command's."""
         require("run", settings.get("run"), "run" not in settings, "left out of a run's own export")
@@ -75,7 +91,7 @@ class Run:
             warnings.warn(f"accuracy was not measured: {report['not_scored']}", DataWarning, stacklevel=2)
         return path
 
-    def _predictor(self) -> Predictor:
+    def _predictor(self) -> Any:
         # Resuming the run replaces its model.
         finished = finished_run(self._folder.path).metrics.stat().st_mtime_ns
         if finished not in self._loaded:
@@ -109,7 +125,7 @@ def evaluate(
         check_chart(chart := Path(chart).expanduser())
     if isinstance(model, Run):
         model = model._predictor()
-    predictor = model if isinstance(model, Predictor) else load(model, device=device)
+    predictor = model if not isinstance(model, str | PathLike) else load(model, device=device)
     scores = predictor.evaluate(rows, **form)
     if importance:
         scores["importance"] = permutation_importance(predictor, rows, form)

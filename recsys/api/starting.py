@@ -2,11 +2,14 @@
 
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from recsys.config.composing import config_text
 from recsys.config.settings import TrainSettings
 from recsys.data import PreparedData, prepare
+from recsys.data.events.preparation import prepare_events
 from recsys.errors import ConfigError, describe_differences
+from recsys.models.stored import ENCODER_FOLDER
 from recsys.storage import write_text
 from recsys.training.run_folder import RunFolder, new_run
 from recsys.training.stopping import is_finished
@@ -16,11 +19,15 @@ from recsys.training.world import World
 
 def prepare_data(settings: TrainSettings, start: Start, world: World) -> PreparedData:
     """Rank 0 goes first, so that the others find the download and the encoded rows in the cache."""
+    checkpoint, retrieves = start.checkpoint, settings.dataset.retrieves
     with world.together():
-        encoder = None if start.checkpoint is None else start.checkpoint.load_encoder()
+        encoder = None if checkpoint is None or retrieves else checkpoint.load_encoder()
     for turn in (world.is_first, not world.is_first):
         with world.together():
-            if turn:
+            if turn and retrieves:
+                stored = None if checkpoint is None else checkpoint.path / ENCODER_FOLDER
+                data: Any = prepare_events(settings, stored, resumes=start.resumes)
+            elif turn:
                 adds = encoder is not None and not start.resumes
                 data = prepare(settings.dataset, encoder=encoder, add_counts=adds, kinds=settings.kinds)
     found = world.gather((data.source, data.fingerprint))

@@ -15,13 +15,15 @@ def main() -> None:
 def _export(values: Values) -> None:
     from recsys.api.exporting import export
     from recsys.api.run import finished_run
+    from recsys.inference.loading import find_retriever
 
     settings = instantiate(ExportSettings, values)
     path, report = export(finished_run(named_or_latest(settings.run, "Run")), settings)
     _print_report(report)
-    show(
-        Artifact=path, Next=f"{sibling_command('predict')} {override('run', path)} input=FILE output=FILE.csv"
+    command, keys = (
+        ("recommend", "k=10") if find_retriever(path) else ("predict", "input=FILE output=FILE.csv")
     )
+    show(Artifact=path, Next=f"{sibling_command(command)} {override('run', path)} {keys}")
 
 
 def _print_report(report: dict[str, Any]) -> None:
@@ -46,7 +48,7 @@ def _print_report(report: dict[str, Any]) -> None:
     show(
         Data=source + (source == "synthetic") * ", so the scores say nothing about real clicks",
         Tables=f"{size(before)} -> {size(after)} ({after / before:.0%})",
-        Size=f"{size(report['artifact_bytes'])}, with the tower, the encoder and the program",
+        Size=f"{size(report['artifact_bytes'])}, in all",
     )
     if report["not_scored"] is None:
         for title, split in (("Validation", "valid"), ("Test", "test")):
@@ -59,6 +61,12 @@ def _print_report(report: dict[str, Any]) -> None:
 def _change(before: dict[str, Any], after: dict[str, Any]) -> str:
     from recsys.metrics.scores import METRICS
 
+    if "recall" in before:
+        return ", ".join(
+            f"{name} {before[name]:.5f} -> {after[name]:.5f}"
+            for name in ("recall", "ndcg")
+            if before["users"]
+        )
     if "tasks" in before:
         return "\n".join(
             f"{label}: {_change(scores, after['tasks'][label])}" for label, scores in before["tasks"].items()

@@ -23,6 +23,7 @@ def _train(values: Values) -> None:
     from recsys.api.arguments import UserCode, settings_of
     from recsys.api.fitting import train
     from recsys.data import DataWarning
+    from recsys.inference.loading import find_retriever
     from recsys.training.stopping import StoppedError
 
     # Warnings about the columns belong with the table of them.
@@ -41,8 +42,9 @@ def _train(values: Values) -> None:
             )
         sys.exit(stopped.exit_status)
     if is_first:
+        command = "recommend" if find_retriever(path) else "quantize_export"
         show(
-            Next=f"{sibling_command('quantize_export')} {override('run', path)}",
+            Next=f"{sibling_command(command)} {override('run', path)}",
             Or=f"{sibling_command('train')} --help   # the settings to try",
         )
 

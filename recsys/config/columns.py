@@ -219,6 +219,12 @@ class ColumnSettings(TableColumns, FileForm):
     label_threshold: float | None = None
     #: The columns to predict, in place of `label`. Each may be empty in a row, and has a kind in `tasks`.
     labels: list[str] = field(default_factory=list)
+    #: With `item`, this trains a retriever. Every row is then an event, or with `label` every positive one.
+    user: str | None = None
+    #: The column of the items that a retriever recommends.
+    item: str | None = None
+    #: Whether users come back to items, so that seen ones may be recommended. With `null`, the log shows it.
+    repeats: bool | None = None
     #: Columns of numbers.
     dense: list[str] = field(default_factory=list)
     #: Columns with one id in each row.
@@ -272,6 +278,10 @@ class ColumnSettings(TableColumns, FileForm):
     def label_names(self) -> list[str]:
         return [*self.labels] if self.label is None else [self.label]
 
+    @property
+    def retrieves(self) -> bool:
+        return self.user is not None or self.item is not None
+
     def _check_roles(self) -> None:
         self._require_names("labels", "vectors", "dense", "categorical", "lists", "ignore", "columns")
         are_pairs = all(_are_names(pair) and len(pair) == 2 for pair in self.list_weights)
@@ -279,7 +289,7 @@ class ColumnSettings(TableColumns, FileForm):
         weighted = [ids for ids, _ in self.list_weights]
         self._require("list_weights", len(set(weighted)) == len(weighted), "one pair for each list")
         self._require("list_separator", self.list_separator != "", "at least one character")
-        for key in ("label", "weight", "group", "time"):
+        for key in ("label", "weight", "group", "time", "user", "item"):
             self._require(key, str(getattr(self, key)).strip() != "", "a column's name")
         for key in ("label", "label_threshold", "positive") if self.labels else ():
             self._require(key, getattr(self, key) is None, "left out with dataset.labels")

@@ -99,6 +99,34 @@ class PredictSettings(_ScoringSettings):
 
 
 @dataclass(frozen=True)
+class RecommendSettings:
+    #: The folder of a retriever's artifact or run. With `null` it is the latest finished run in `outputs/`.
+    run: str | None = None
+    #: A file, folder or glob with the log's user column. With `null`, every known user.
+    users: str | None = None
+    #: The same with its item column: the items to choose from. With `null`, all.
+    allowed: str | None = None
+    #: The most items for each user.
+    k: int = 10
+    #: With `null`, seen items are left out unless `dataset.repeats` was true.
+    exclude_seen: bool | None = None
+    #: The `.parquet` file to write. With `null` it is `recommendations.parquet`, numbered if that is taken.
+    output: str | None = None
+    #: `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one.
+    device: str = AUTO
+    #: As the `dataset` key of this name.
+    separator: str | None = None
+    #: As the `dataset` key of this name.
+    text_encoding: str = "utf-8"
+
+    def __post_init__(self) -> None:
+        require_folders(self, "run", "users", "allowed")
+        require("k", self.k, self.k >= 1, "at least 1")
+        if self.output is not None and PurePath(self.output).suffix.lower() != ".parquet":
+            raise ConfigError(f"output must end in .parquet, got {self.output!r}")
+
+
+@dataclass(frozen=True)
 class ServeSettings:
     #: The folder of an artifact or a run, or a link to one. With `null` it is the latest finished run in
     #: `outputs/`.

@@ -16,7 +16,7 @@ from typing import Any, Self, TypeVar, get_args, get_origin
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from recsys.config.settings import AUTO, PRESET_GROUPS, TaskSettings, TrainSettings
+from recsys.config.settings import AUTO, PRESET_GROUPS, TaskSettings, TrainerSettings, TrainSettings
 from recsys.errors import ConfigError, describe_differences
 
 Settings = TypeVar("Settings")
@@ -48,11 +48,12 @@ FREE_ON_RESUME = (
 )
 FIXED_BY_INIT = (
     *("model.*", "tables.*", "optimizer.name", "tasks.*.kind", "dataset.hash_sizes.*", "dataset.raw"),
-    "dataset.shared_tables",
+    *("dataset.shared_tables", "dataset.user", "dataset.item"),
     *(f"dataset.{key}" for key in ("encoding", "min_count", "hashed", "hash_rows", "dense_buckets")),
 )
 FREE_ON_INIT = ("model.dropout", "tables.*sharding", "tables.cache_fraction", "tables.*scale_grad_by_freq")
 _UNVALIDATED_EPOCHS = 2
+_RETRIEVER_PATIENCE = 3
 _SETTLED_BY_THE_ROWS = (("trainer", "batch_size"), ("optimizer", "dense_lr"), ("optimizer", "weight_decay"))
 # What runs did before these keys existed, where that is not today's default.
 _BEFORE_THE_KEY: Values = {"trainer": {"patience": None, "decay_fraction": 0.0}, "dataset": {"grow": False}}
@@ -233,7 +234,22 @@ class Request:
         return None if found in (None, "") else str(found)
 
     def from_scratch(self) -> TrainSettings:
-        return instantiate(TrainSettings, self._with_an_end(self.fresh))
+        return instantiate(TrainSettings, self._with_an_end(self._with_a_retriever()))
+
+    def _with_a_retriever(self) -> Values:
+        """`fresh`, where `dataset.user` and `item` have changed the defaults."""
+        found, named = dict(leaves(self.fresh)), dict(leaves(self.named))
+        if found.get(("dataset", "user")) is None and found.get(("dataset", "item")) is None:
+            return self.fresh
+        values, usual = dict(self.fresh), _defaults_list(read_conf("train"))["model"]
+        if found.get(("model", "name")) == usual and "model" not in self.presets:
+            name = "two_tower" if found.get(("dataset", "time")) is None else "sasrec"
+            values["model"] = merged(_preset("model", name)["model"], self.named.get("model", {}))
+        if ("trainer", "patience") not in named and found.get(
+            ("trainer", "patience")
+        ) == TrainerSettings.patience:
+            values = merged(values, {"trainer": {"patience": _RETRIEVER_PATIENCE}})
+        return values
 
     def resuming(self, path: Path, stored: dict[str, Any], trained_with: dict[str, Any]) -> TrainSettings:
         """`stored` has what the last resume changed, and `trained_with` is the checkpoint's."""

@@ -9,6 +9,10 @@ from recsys.config.columns import MAX_TABLE_ROWS, ColumnSettings, SettingsPart, 
 from recsys.errors import ConfigError, require
 
 NO_GROUP = -(2**63)  # In a batch, the group of a row whose `dataset.group` is empty.
+_ONLY_FOR_RANKERS = (
+    *("labels", "weight", "group", "histories", "rates", "sequences", "raw"),
+    *("lag_seconds", "negative_rate", "forget_after", "test_first"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +70,8 @@ class SourceSettings(_Seeded):
 
 @dataclass(frozen=True, kw_only=True)
 class SplitSettings(_Seeded):
-    #: `time`, `random` or `ordered`. `auto` follows `time` where there is one, and is otherwise `random`.
+    #: `time`, `random`, `ordered`, or for a retriever `last`. `auto` follows `time` where there is one,
+    #: and is otherwise `random`.
     split: str = "auto"
     #: The share of `path` to validate on. 0 holds out none.
     valid_fraction: float = 0.1
@@ -77,7 +82,7 @@ class SplitSettings(_Seeded):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require_choice("split", "auto", "random", "ordered", "time")
+        self._require_choice("split", "auto", "random", "ordered", "time", "last")
         for key in ("valid_fraction", "test_fraction"):
             self._require(key, 0 <= getattr(self, key) < 1, "at least 0 and below 1")
         self._require(
@@ -126,6 +131,7 @@ class DatasetSettings(EncodingSettings, SplitSettings, ColumnSettings, SourceSet
             self._require(key, is_unset, f"left out with dataset={self.name}; it is for dataset=custom")
         super().__post_init__()
         self._require("negative_rate", 0 < self.negative_rate <= 1, "above 0 and at most 1")
+        self._check_retrieval()
         if self.time is None:
             self._require("split", self.split != "time", "random or ordered, unless dataset.time is given")
         if (
@@ -137,6 +143,19 @@ class DatasetSettings(EncodingSettings, SplitSettings, ColumnSettings, SourceSet
                 "dataset.valid_fraction and dataset.test_fraction must add up to less than 1, "
                 f"got {self.valid_fraction} and {self.test_fraction}"
             )
+
+    def _check_retrieval(self) -> None:
+        if not self.retrieves:
+            self._require("split", self.split != "last", "another, unless dataset.user and item are given")
+            self._require("repeats", self.repeats is None, "null, unless dataset.user and item are given")
+            return
+        for key in ("user", "item"):
+            self._require(key, getattr(self, key) is not None, "a column's name, as a retriever needs both")
+        self._require("item", self.item != self.user, "another column than dataset.user")
+        for key in _ONLY_FOR_RANKERS:
+            self._require(key, not self.is_set(key), "left out for a retriever")
+        for key in ("positive", "label_threshold") if self.label is None else ():
+            self._require(key, not self.is_set(key), "left out, unless dataset.label is given")
 
     def _require(self, key: str, holds: bool, expected: str) -> None:
         require(f"dataset.{key}", getattr(self, key), holds, expected)

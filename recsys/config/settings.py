@@ -8,6 +8,7 @@ import json
 import math
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from itertools import product
 from typing import Any, Self
 
 from recsys.config.dataset import DatasetSettings
@@ -18,12 +19,15 @@ AUTO = "auto"
 CUSTOM = "custom"
 PRESET_GROUPS = ("dataset", "model", "optimizer")
 _MLP_KEYS = ("bottom_mlp", "top_mlp", "dropout")
+_RETRIEVER_KEYS = ("dropout", "layers", "history", "temperature", "negatives")
+RETRIEVERS = {"two_tower": _RETRIEVER_KEYS, "sasrec": (*_RETRIEVER_KEYS, "heads")}
 TOWER_KEYS = {
     "dlrm": (*_MLP_KEYS, "concat_vectors"),
     "dcn_v2": (*_MLP_KEYS, "cross_layers", "cross_rank"),
     "deepfm": _MLP_KEYS,
     "mmoe": (*_MLP_KEYS, "expert_mlp", "experts"),
     "ple": (*_MLP_KEYS, "expert_mlp", "experts", "task_experts", "levels"),
+    **RETRIEVERS,
     CUSTOM: ("_target_", "args"),
 }
 TABLE_DTYPES = ("float32", "float16", "bfloat16", "float64")
@@ -75,6 +79,16 @@ class ModelSettings:
     task_experts: int = 0
     #: `ple` only. The number of levels of experts, at most 100.
     levels: int = 0
+    #: Retrievers only. The layers of the query tower, at most 100.
+    layers: int = 0
+    #: `sasrec` only. The attention heads in each layer.
+    heads: int = 0
+    #: Retrievers only. The most events of a user that the query tower reads.
+    history: int = 0
+    #: Retrievers only. A logit is a cosine divided by this.
+    temperature: float = 0.0
+    #: Retrievers only. The items that a step draws beside its batch's own. A smaller catalogue is used whole.
+    negatives: int = 0
 
     def __post_init__(self) -> None:
         require_choice("model.name", self.name, TOWER_KEYS)
@@ -92,9 +106,14 @@ class ModelSettings:
             require(f"model.{key}", widths, valid, "a list of positive widths")
         if self.name in ("mmoe", "ple"):
             require("model.expert_mlp", self.expert_mlp, len(self.expert_mlp) > 0, "at least one width")
-        for key, least in (("experts", 1), ("task_experts", 0), ("levels", 1)):
+        for key, least in (("experts", 1), ("task_experts", 0), ("levels", 1), ("layers", 0)):
             holds = key not in TOWER_KEYS[self.name] or least <= getattr(self, key) <= 100
             require(f"model.{key}", getattr(self, key), holds, f"from {least} to 100")
+        for key in {"heads", "history", "temperature", "negatives"} & {*TOWER_KEYS[self.name]}:
+            require_positive(f"model.{key}", getattr(self, key))
+        require(
+            "model.heads", self.heads, not self.embedding_dim % (self.heads or 1), "a factor of embedding_dim"
+        )
         require("model.dropout", self.dropout, 0 <= self.dropout < 1, "at least 0 and below 1")
         require("model.cross_layers", self.cross_layers, 0 <= self.cross_layers <= 1000, "from 0 to 1000")
         require_positive("model.cross_rank", self.cross_rank)
@@ -223,6 +242,8 @@ class TrainerSettings:
     select_by: str | None = None
     #: Log the run to MLflow too. It needs the extra `mlflow`.
     mlflow: bool = False
+    #: The length of the lists that a retriever is scored on.
+    k: int = 10
 
     def __post_init__(self) -> None:
         if self.epochs == AUTO:
@@ -230,7 +251,7 @@ class TrainerSettings:
         for key in ("epochs", "batch_size"):
             if (value := _number_or_auto(self, "trainer", key, int)) != AUTO:
                 require_positive(f"trainer.{key}", value)
-        for key in ("patience", "accumulation_steps", "max_grad_norm"):
+        for key in ("patience", "accumulation_steps", "max_grad_norm", "k"):
             require_positive(f"trainer.{key}", getattr(self, key))
         require("trainer.warmup_steps", self.warmup_steps, self.warmup_steps >= 0, "at least 0")
         require("trainer.decay_fraction", self.decay_fraction, 0 <= self.decay_fraction <= 1, "from 0 to 1")
@@ -292,7 +313,8 @@ class TrainSettings:
                         f"trainer.{key}={value} needs validation rows, but valid_fraction is 0; "
                         f"set trainer.{key} to {other}"
                     )
-        if self.trainer.select_by not in (None, MEAN):
+        self._check_retrieval()
+        if self.trainer.select_by not in (None, MEAN) and not self.dataset.retrieves:
             self._check_selection(str(self.trainer.select_by))
 
     @property
@@ -317,7 +339,9 @@ class TrainSettings:
     @property
     def is_log_loss(self) -> bool:
         """Whether the training loss is one label's log loss, and so can be held against validation's."""
-        return not (self.dataset.labels or self.task(self.labels[0]).loss is not None)
+        return not (
+            self.dataset.labels or self.dataset.retrieves or self.task(self.labels[0]).loss is not None
+        )
 
     def for_rows(self, rows: int) -> Self:
         """With numbers for the batch size and the rates that are `auto`, for so many training rows.
@@ -326,11 +350,14 @@ class TrainSettings:
         thousand or so to show. Adagrad needs no other rate, as it divides by the gradients' size.
         """
         trainer, optimizer, growth = self.trainer, self.optimizer, 1
+        if trainer.batch_size == AUTO and self.dataset.retrieves:  # A softmax has a high cost for each step.
+            trainer = replace(trainer, batch_size=2 ** min(max(int(0.8 * math.log2(rows) - 3.5), 6), 15))
         if trainer.batch_size == AUTO:
             growth = 2 ** min(int(0.75 * math.log2(max(rows / _SMALL_LOG_ROWS, 1))), _MOST_DOUBLINGS)
             trainer = replace(trainer, batch_size=_SMALL_BATCH_SIZE * growth)
         # A rare id's gradient shrinks with the batch's mean, and its decay must not come to outweigh it.
         suited = {"weight_decay": 0.0001 / growth, "dense_lr": round(0.0015 * growth ** (1 / 3), 4)}
+        suited |= {"weight_decay": 0.0} if self.dataset.retrieves else {}
         chosen: Any = {key: value for key, value in suited.items() if getattr(optimizer, key) == AUTO}
         return replace(self, trainer=trainer, optimizer=replace(optimizer, **chosen))
 
@@ -353,6 +380,21 @@ class TrainSettings:
             raise ConfigError(
                 f"dataset.negative_rate is that of the first label, so {labels[0]} must be binary"
             )
+
+    def _check_retrieval(self) -> None:
+        name, retrieves, tables = self.model.name, self.dataset.retrieves, self.tables
+        if name in RETRIEVERS and not retrieves:
+            raise ConfigError(f"model={name} is a retriever, which needs dataset.user and dataset.item")
+        if retrieves:
+            require(
+                "model", name, name in RETRIEVERS, f"{' or '.join(RETRIEVERS)} with dataset.user and item"
+            )
+            require("tasks", list(self.tasks), not self.tasks, "left out for a retriever")
+            require_choice("trainer.select_by", self.trainer.select_by or "ndcg", ("ndcg", "recall", "mrr"))
+            fixed = {"mode": "sum", "padding_idx": None, "scale_grad_by_freq": False, "embedding_dim": None}
+            for table, (key, usual) in product((tables, *tables.per_table.values()), fixed.items()):
+                value = getattr(table, key, usual)
+                require(f"a table's {key}", value, value == usual, "left out for a retriever")
 
     def _check_selection(self, select_by: str) -> None:
         label, _, metric = select_by.rpartition(".")

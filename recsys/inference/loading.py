@@ -8,10 +8,19 @@ import numpy as np
 import torch
 
 from recsys.data import FeatureEncoder
+from recsys.errors import ConfigError
 from recsys.layers import EmbeddingBagCollection
 from recsys.models import ClickModel, NamedTower
 from recsys.models.description import ModelDescription
-from recsys.models.stored import ARTIFACT, ENCODER_FOLDER, MODEL, PROGRAM_FILE, map_model
+from recsys.models.stored import (
+    ARTIFACT,
+    ENCODER_FOLDER,
+    MODEL,
+    NOT_A_RANKER,
+    PROGRAM_FILE,
+    RETRIEVER,
+    map_model,
+)
 from recsys.storage import Format, MissingFileError, StorageError, inside
 
 
@@ -22,7 +31,13 @@ class StoredModel(NamedTuple):
     data_source: str | None
 
 
+def find_retriever(folder: Path) -> Path | None:
+    return next((at for at in (inside(folder, "model"), folder) if (at / RETRIEVER.manifest).exists()), None)
+
+
 def find_model(folder: Path) -> tuple[Path, Format]:
+    if find_retriever(folder):
+        raise ConfigError(NOT_A_RANKER)
     if (folder / ARTIFACT.manifest).exists() or (folder / PROGRAM_FILE).exists():
         return folder, ARTIFACT
     for candidate in (inside(folder, "model"), folder):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -22,11 +22,12 @@ from recsys.data.schema import listed
 from recsys.data.sources.memory import as_tables, is_path
 from recsys.devices import Device, choose_device
 from recsys.display import progress_bar
-from recsys.inference.loading import find_model, open_model
+from recsys.errors import ConfigError
+from recsys.inference.loading import find_model, find_retriever, open_model
 from recsys.inference.request_graphs import BATCH_SIZES
 from recsys.inference.scoring import RequestScorer, batch_rows, run_batch
 from recsys.models import ClickModel
-from recsys.models.stored import SYNTHETIC, SYNTHETIC_NOTICE, copy_to
+from recsys.models.stored import NOT_A_RETRIEVER, SYNTHETIC, SYNTHETIC_NOTICE, copy_to
 
 _REQUEST_ROWS = 8192
 
@@ -97,6 +98,11 @@ class Predictor:
         return np.concatenate(predictions or [np.empty(self.model.tasks.shape(0), "f4")])
 
     __call__ = predict
+
+    def recommend(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise ConfigError(NOT_A_RETRIEVER)
+
+    similar = item_vectors = user_vectors = recommend
 
     def warm_up(self, most_rows: int) -> np.ndarray:
         """Index the vocabularies and capture graphs, as first calls would. Returns an empty row's scores."""
@@ -177,9 +183,13 @@ class Predictor:
         return outputs
 
 
-def load(path: str | PathLike[str], *, device: Device = None) -> Predictor:
-    """Open an exported artifact, or a run's folder. The device is by default a GPU, if there is one."""
+def load(path: str | PathLike[str], *, device: Device = None) -> Any:
+    """Open an artifact or a run's folder, as a `Predictor` or a `Recommender`, by default on a GPU."""
     device = _device_for(device)
+    if retriever := find_retriever(Path(path).expanduser()):
+        from recsys.inference.retrieval.recommender import Recommender  # It imports this module.
+
+        return Recommender(retriever, device)
     model, _, encoder, source = open_model(*find_model(Path(path).expanduser()))
     if source == SYNTHETIC:
         warn(SYNTHETIC_NOTICE)

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from recsys.metrics.grouped import GroupRanking
+from recsys.metrics.retrieval import RetrievalScores
 from recsys.metrics.scores import Scores
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ __all__ = [
     "GroupRanking",
     "LogLoss",
     "NormalizedEntropy",
+    "RetrievalScores",
     "Scores",
 ]
 

@@ -161,15 +161,15 @@ class ModelDescription:
             device=device,
             dtype=self.dtype,
             output_dtype=torch.float32,
-            init=_near_zero,
+            init=self.initialize,
         )
         return ClickModel(tables, tower, self.tasks)
 
-
-def _near_zero(block: torch.Tensor, spec: TableSpec) -> None:
-    # A small table's ±1/sqrt(rows) is noise that a short run never unlearns.
-    bound = min(INITIAL_BOUND, spec.num_embeddings**-0.5)
-    block.uniform_(-bound, bound)
+    @staticmethod
+    def initialize(block: torch.Tensor, spec: TableSpec) -> None:
+        # A small table's ±1/sqrt(rows) is noise that a short run never unlearns.
+        bound = min(INITIAL_BOUND, spec.num_embeddings**-0.5)
+        block.uniform_(-bound, bound)
 
 
 def name_tower(tower: type) -> str:

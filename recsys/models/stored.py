@@ -20,6 +20,9 @@ from recsys.storage import Format, MissingFileError, StorageError
 
 MODEL = Format("model", "model.json")
 ARTIFACT = Format("artifact", "manifest.json", remedy="export it again")
+RETRIEVER = Format("retriever", "retriever.json")
+NOT_A_RANKER = "this model is a retriever, which scores no given rows; use recommend or similar"
+NOT_A_RETRIEVER = "this model is a ranker; for recommendations, train one with dataset.user and dataset.item"
 WEIGHTS_FILE = "weights.safetensors"
 ENCODER_FOLDER = "encoder"
 PROGRAM_FILE = "program.pt2"
@@ -123,6 +126,8 @@ def copy_to(model: ClickModel, device: torch.device | str) -> ClickModel:
 
 def load_model(folder: str | PathLike[str], *, device: torch.device | str = "cpu") -> ClickModel:
     """Open the `model` folder of a run, in evaluation mode. A custom tower's class is imported by name."""
+    if Path(folder, RETRIEVER.manifest).is_file():
+        raise StorageError(f"{folder} holds a retriever; open it with recsys.load")
     if not (path := Path(folder, MODEL.manifest)).is_file():
         raise MissingFileError(f"{path} does not exist: give the 'model' folder inside a run's folder")
     return copy_to(map_model(path.parent, MODEL)[0], device)

@@ -38,6 +38,7 @@ class Averaging:
             and not progress.current.batches
             and (progress.best_epoch or 0) >= _LEAST_BEST_EPOCH
             and progress.latest_gain(select_by) < _STALLED_GAIN
+            and progress.best_network_epoch(select_by) < len(progress.history)
             # Others can diverge at the larger rate. A raw table's row may pass to another id.
             and self._optimizer.name in ("adagrad", "rowwise_adagrad")
             and not any(spec.raw_ids for spec in specs)

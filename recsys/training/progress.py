@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from recsys.metrics import Scores
+from recsys.metrics import RetrievalScores, Scores
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,15 @@ class Progress:
         """The latest epoch's gain over all before it, as a share of its score. 0 with nothing to compare."""
         scores = [epoch.valid.selection_score(select_by) for epoch in self.history if epoch.valid is not None]
         return (scores[-1] - max(scores[:-1])) / abs(scores[-1] or 1) if len(scores) > 1 else 0.0
+
+    def best_network_epoch(self, select_by: str | None) -> int:
+        """For a retriever, whose network may improve for long before that shows in its lists. Otherwise 0."""
+        scores = {
+            result.epoch: result.valid.network_score(select_by)
+            for result in self.history
+            if isinstance(result.valid, RetrievalScores)
+        }
+        return max(scores, key=scores.__getitem__, default=0)
 
     def add_loss_point(self, step: int, rows: int, lr_factor: float) -> None:
         """`current.loss_sum` is that of the epoch's first `rows` rows, which ended with `step`."""

@@ -38,7 +38,8 @@ class EarlyStopping(Callback):
         is_early = done < _PLATEAU_EPOCHS and progress.step < _PLATEAU_STEPS
         if self.settings.epochs == AUTO and is_at_chance and is_early:
             return False
-        return done - max(progress.best_epoch, (progress.averaged_from or 0) - 1) >= patience
+        improved = max(progress.best_epoch, progress.best_network_epoch(self.settings.select_by))
+        return done - max(improved, (progress.averaged_from or 0) - 1) >= patience
 
 
 def is_finished(progress: Progress, settings: TrainerSettings) -> bool:

@@ -16,6 +16,7 @@ NEEDS = {
     "onnx": "tests/inference/test_requests.py",
     "compiler": "tests/export/test_program.py",
     "gpu": "tests/layers/sharded/test_router.py",
+    "faiss": "tests/retrieval/test_recommending.py",
     "download": None,
 }
 pytestmark = pytest.mark.filterwarnings("ignore::recsys.data.DataWarning")

@@ -77,7 +77,9 @@ class Partition:
         self._last_keys, self._ties = None, dict[int, range]()
         if self._kind == "time" or (self._kind == "random" and seen.has_copies):
             ordered = _sorted(pa.chunked_array([self._sort_keys(rows) for rows in log.to_batches()]), folder)
-            cuts = _cuts(ordered, self._shares, may_part_ties=config.split == "auto" and self._kind == "time")
+            cuts = cut_sorted(
+                ordered, self._shares, may_part_ties=config.split == "auto" and self._kind == "time"
+            )
             self._last_keys = np.array(ordered[[cut - 1 for cut in cuts]])
             self._shares = (cuts[0], cuts[1] - cuts[0], total - cuts[1])
             for cut, key in zip(cuts, self._last_keys.tolist(), strict=True):
@@ -178,7 +180,7 @@ def _ties_at(ordered: np.ndarray, at: int) -> range:
     return range(int(ordered.searchsorted(ordered[at])), int(ordered.searchsorted(ordered[at], side="right")))
 
 
-def _cuts(ordered: np.ndarray, shares: Shares, *, may_part_ties: bool) -> list[int]:
+def cut_sorted(ordered: np.ndarray, shares: Shares, *, may_part_ties: bool) -> list[int]:
     """Where the first two splits end. Equal keys stay together, unless that leaves a split far too small."""
     total, held_out = len(ordered), shares[1] + shares[2]
     cuts = _cuts_between_keys(ordered, shares)

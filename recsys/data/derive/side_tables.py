@@ -39,7 +39,7 @@ _FEW_SHARE = 0.05
 _SAMPLE_KEYS = 100_000
 _RAW_KEY = " key"
 # Spreadsheets and databases drop or add leading zeros, and change letter case.
-_SPELLINGS: tuple[Callable[[pa.Array], pa.Array], ...] = (
+SPELLINGS: tuple[Callable[[pa.Array], pa.Array], ...] = (
     lambda keys: pc.replace_substring_regex(keys, r"^0+(\d+)$", r"\1"),
     pc.utf8_lower,
     pc.utf8_upper,
@@ -139,7 +139,7 @@ def _as_spelled_in(wanted: np.ndarray, hashes: np.ndarray, keys: pa.StringArray)
         return hashes
     step = len(keys) // _SAMPLE_KEYS + 1
     sample, best, most = keys[::step], None, is_found[::step].sum()
-    for spell in _SPELLINGS:
+    for spell in SPELLINGS:
         if (count := np.isin(hash_text(spell(sample)), wanted).sum()) > most:
             best, most = spell, count
     spelled = hashes if best is None else hash_text(best(keys))

@@ -15,8 +15,9 @@ Find = Callable[[str, str], str]
 
 def key_columns(config: ColumnSettings) -> Iterator[tuple[str, str]]:
     """Each setting that needs a column of single ids, be it a feature or not, and that column."""
-    if config.group is not None:
-        yield "group", config.group
+    for setting in ("group", "user", "item"):
+        if (column := getattr(config, setting)) is not None:
+            yield setting, column
     for name, table in config.side_tables.items():
         yield f"side_tables.{name}.key", table.key
     for name, history in config.histories.items():

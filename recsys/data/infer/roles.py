@@ -179,8 +179,11 @@ def _infer_roles(
     kinds: Mapping[str, str],
     first_rows: bool,
 ) -> Roles:
-    if not config.label_names:
-        raise DataError("dataset=custom needs dataset.label, the name of the column to predict")
+    if not (config.label_names or config.retrieves):
+        raise DataError(
+            "dataset=custom needs dataset.label, the name of the column to predict, or for a retriever "
+            "dataset.user and dataset.item"
+        )
     sampler, log_columns, tables = sample_tables(paths, side_files, config, first_rows)
     samples, names = sampler.samples, list(sampler.samples)
     set_roles = {
@@ -199,7 +202,7 @@ def _infer_roles(
     if len(set(labels)) < len(labels):
         raise DataError(f"dataset.labels names a column more than once: {listed(config.labels)}")
     schema = Schema(
-        (labels or columns("label"))[0],
+        (*labels, *columns("label"), "")[0],
         columns("dense"),
         columns("categorical"),
         columns("lists"),
@@ -367,6 +370,8 @@ def _roles_by_setting(names: Sequence[str], config: ColumnSettings) -> dict[str,
     for setting, name in key_columns(config):
         column = find_column(name, names, setting)
         is_feature = name_key(name) in features or not is_ignored(column, names, config)
+        if config.retrieves:  # A user is known by their events and features, and an item by its id too.
+            is_feature = name_key(name) != name_key(str(config.user)) and (is_feature or setting == "item")
         if roles.setdefault(column, "categorical" if is_feature else "key") not in ("categorical", "key"):
             raise DataError(
                 f"dataset.{setting} needs single ids, but {column!r} is in dataset.{roles[column]}"

@@ -69,6 +69,7 @@ class Sampler:
         *,
         first_rows: bool,
         ignore: Sequence[str] = (),
+        only_named: bool = False,
     ) -> list[str]:
         """Sample one table, and return those of its columns that are not ignored.
 
@@ -77,6 +78,7 @@ class Sampler:
             needed: A column that every file must have, and the setting that says so.
             hasty: Go by the first rows. Otherwise look at every file, and search for each column's values.
             ignore: Columns to leave out of this table alone.
+            only_named: Leave out every column that no setting asks for.
         """
         samples, label_keys = self.samples, set(map(name_key, self.config.label_names))
         found: dict[str, None] = {}
@@ -96,7 +98,9 @@ class Sampler:
             for name in (name for name in (*spelled, *folders) if name_key(name) not in dropped):
                 bare = RECBOLE_TYPE.sub("", name)
                 self.seen.append(column := bare if bare in samples else earlier.get(name_key(name), bare))
-                is_wanted = name_key(name) in self.named or not is_ignored(name, spelled, self.config)
+                is_wanted = name_key(name) in self.named or not (
+                    only_named or is_ignored(name, spelled, self.config)
+                )
                 if is_wanted and not INDEX_NAME.fullmatch(name):
                     names.append(column)
                     if not file.typed and (role := _RECBOLE_ROLES.get(name.removeprefix(bare))):
@@ -127,13 +131,16 @@ def sample_tables(
     paths: Sequence[Path], side_files: Mapping[str, Sequence[Path]], config: ColumnSettings, first_rows: bool
 ) -> tuple[Sampler, list[str], list[SideTable]]:
     """The samples, the log's own columns, and the side tables with all of theirs."""
-    sampler, label = Sampler(config, named_columns(config)), config.label_names[0]
+    sampler, label = (
+        Sampler(config, named_columns(config)),
+        config.label_names[0] if config.label_names else "",
+    )
+    others = config.columns or filter(None, (config.user, config.item))
     known = as_saved(
-        Schema(label, (), tuple(name for name in config.columns if name_key(name) != name_key(label))), config
+        Schema(label, (), tuple(name for name in others if name_key(name) != name_key(label))), config
     )
-    log_columns = sampler.add(
-        paths, known, (label, "labels" if config.labels else "label"), first_rows=first_rows
-    )
+    needed = (label, "labels" if config.labels else "label") if label else (str(config.user), "user")
+    log_columns = sampler.add(paths, known, needed, first_rows=first_rows, only_named=config.retrieves)
     tables = []
     for name, table in sorted(config.side_tables.items()):
         setting = f"side_tables.{name}.key"

@@ -73,11 +73,11 @@ def write_summary_plot(
             if test is None:
                 continue
             scores, roc = test.tasks.get(label or "", test), figure.add_subplot(cells[1])
-            if drawn := curves.get(label or next(iter(curves))):
+            if drawn := curves.get(label or next(iter(curves), "")):
                 _draw_roc(roc, scores, drawn)
                 _draw_calibration(figure.add_subplot(cells[2]), scores, drawn)
             else:
-                _say(roc, f"test: {scores}")
+                _say(roc, textwrap.fill(f"test: {scores}", _TITLE_COLUMNS // 2))
 
 
 def check_chart(path: Path) -> None:

@@ -1,0 +1,1 @@
+"""Where fitting and exporting a retriever differ from a ranker's."""

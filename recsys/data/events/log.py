@@ -1,0 +1,176 @@
+"""A log of events as arrays: the users' own ids, and each user's items in order."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import safetensors.numpy
+
+from recsys.data.arrays import find_hashes, hash_text, kept_lengths, with_prefix, without_prefix
+from recsys.data.parse.times import SECOND
+from recsys.data.parse.values import read_ids
+
+TRAIN, VALID, TEST = range(3)
+EVENTS_FILE = "events.safetensors"
+
+
+def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The ranges that have these starts and lengths, end to end."""
+    return np.arange(lengths.sum()) + np.repeat(starts - (lengths.cumsum() - lengths), lengths)
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    return np.append(0, lengths.cumsum(dtype=np.int64))
+
+
+def as_integers(text: pa.Array) -> pa.Array:
+    """Unless that would change how one of them is spelled."""
+    for kind in (pa.int64(), pa.uint64()):
+        with suppress(pa.ArrowInvalid):
+            if (numbers := text.cast(kind)).cast(text.type).equals(text):
+                return numbers
+    return text
+
+
+@dataclass(frozen=True, eq=False)
+class Ids:
+    """The users or the items. Each is known by its position among the sorted `hashes`.
+
+    Attributes:
+        text: Each id as it was first given.
+        is_text: Whether their column's type was text. Otherwise they come back as integers if they all are.
+    """
+
+    hashes: np.ndarray
+    text: pa.LargeStringArray
+    is_text: bool = False
+
+    @classmethod
+    def of(cls, hashes: np.ndarray, text: pa.Array, is_text: bool = False) -> Self:
+        distinct, first = np.unique(hashes, return_index=True)
+        return cls(distinct, text.take(first).cast(pa.large_string()), is_text)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Ids"]) -> Self:
+        hashes, text = np.concatenate([ids.hashes for ids in parts]), [ids.text for ids in parts]
+        return cls.of(hashes, pa.concat_arrays(text), parts[0].is_text)
+
+    def __len__(self) -> int:
+        return len(self.hashes)
+
+    @cached_property
+    def values(self) -> pa.Array:
+        return self.text if self.is_text else as_integers(self.text)
+
+    def find(self, ids: pa.Array, name: str) -> np.ndarray:
+        """The position of each raw id, or -1."""
+        found = find_hashes(self.hashes, hash_text(read_ids(ids, name)))
+        return np.where(found < len(self), found, -1)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        offsets = offsets_of(pc.binary_length(self.text).to_numpy())
+        text = np.frombuffer(self.text.buffers()[2], np.uint8, offsets[-1])
+        return {"hashes": self.hashes, "offsets": offsets, "text": text, "is_text": np.array(self.is_text)}
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        buffers = pa.py_buffer(arrays["offsets"]), pa.py_buffer(arrays["text"])
+        (text := pa.LargeStringArray.from_buffers(len(arrays["hashes"]), *buffers)).validate(full=True)
+        return cls(arrays["hashes"], text, bool(arrays["is_text"]))
+
+
+@dataclass(frozen=True, eq=False)
+class Histories:
+    """List `i` is `items[offsets[i]:offsets[i + 1]]`, oldest first.
+
+    Attributes:
+        gaps: For each event, 1 + log2 of the seconds since the one before it, or 0 where that is unknown.
+    """
+
+    offsets: np.ndarray
+    items: np.ndarray
+    gaps: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    @property
+    def owners(self) -> np.ndarray:
+        """The list of each event."""
+        return np.arange(len(self), dtype=np.int32).repeat(self.lengths)
+
+    def take(self, lists: np.ndarray, newest: int = 2**31) -> Self:
+        """-1 gives an empty list."""
+        lengths = np.where(lists < 0, 0, self.lengths[lists]).clip(None, newest)
+        events = spans(self.offsets[lists + 1] - lengths, lengths)
+        return type(self)(offsets_of(lengths), self.items[events], self.gaps[events])
+
+
+@dataclass(frozen=True, eq=False)
+class Events:
+    """All of a run's, user by user. Without a time each user's are in a random order.
+
+    Attributes:
+        times: In nanoseconds. It is empty without a time.
+        splits: `TRAIN`, `VALID` or `TEST` for each event.
+        listed: Which items are in a side table, and so are known before their first event.
+        has_clock: Whether the times are real ones. Others, such as positions, give only the order.
+        repeats: Whether users come back to items.
+    """
+
+    user_ids: Ids
+    item_ids: Ids
+    offsets: np.ndarray
+    items: np.ndarray
+    times: np.ndarray
+    splits: np.ndarray
+    listed: np.ndarray
+    has_clock: bool
+    repeats: bool
+
+    @property
+    def is_ordered(self) -> bool:
+        return len(self.times) > 0
+
+    def histories(self, last: int, first: int = TRAIN) -> Histories:
+        """Each user's events in these splits."""
+        kept = (self.splits >= first) & (self.splits <= last)
+        offsets, items = offsets_of(kept_lengths(kept, np.diff(self.offsets))), self.items[kept]
+        gaps = np.zeros(len(items) + 1, np.uint8)
+        if self.has_clock:
+            gaps[1:-1] = 1 + np.frexp((np.diff(self.times[kept]) // SECOND).astype(np.float32))[1].clip(0, 30)
+            gaps[offsets] = 0
+        return Histories(offsets, items, gaps[:-1])
+
+    def save(self, folder: Path) -> None:
+        arrays: dict[str, np.ndarray] = {}
+        for name, value in vars(self).items():
+            is_ids = isinstance(value, Ids)
+            arrays |= with_prefix(f"{name}/", value.arrays()) if is_ids else {name: np.asarray(value)}
+        save_arrays(arrays, folder / EVENTS_FILE)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        arrays = safetensors.numpy.load_file(folder / EVENTS_FILE)
+
+        def read(name: str, kind: Any) -> Any:
+            if kind is Ids:
+                return Ids.from_arrays(without_prefix(f"{name}/", arrays))
+            return bool(arrays[name]) if kind is bool else arrays[name]
+
+        return cls(*(read(field.name, field.type) for field in fields(cls)))
+
+
+def save_arrays(arrays: Mapping[str, np.ndarray], path: Path) -> None:
+    """The library's own writer would give the file another mode, and hide why a write failed."""
+    path.write_bytes(safetensors.numpy.save(dict(arrays)))

@@ -1,0 +1,137 @@
+"""Read a log's users, items and times, and its side tables, with the readers of all other rows."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recsys.config.dataset import DatasetSettings
+from recsys.data.arrays import MISSING_HASH, hash_text, plain
+from recsys.data.derive.side_tables import SPELLINGS, SideRows, check_keys, read_side_table
+from recsys.data.errors import DataError
+from recsys.data.events.log import Ids
+from recsys.data.infer.roles import Roles
+from recsys.data.infer.samples import naming_side_table
+from recsys.data.parse.rows import TIME, parse_rows
+from recsys.data.parse.values import read_ids, refuse
+from recsys.data.readers.reading import open_files, read_files
+from recsys.data.readers.row_file import Findings
+from recsys.data.schema import Schema, find_column
+from recsys.display import progress_bar
+
+_TEXT = " text"  # After a column's name, its ids as they were given.
+
+
+class Log(NamedTuple):
+    """The rows that are events, in the files' order. Users and items are hashes."""
+
+    users: np.ndarray
+    items: np.ndarray
+    times: np.ndarray
+    user_ids: Ids
+    item_ids: Ids
+
+
+def id_columns(schema: Schema, config: DatasetSettings) -> tuple[str, str]:
+    """The user's and the item's, as the schema spells them."""
+    names = (*schema.keys, *schema.categorical)
+    user, item = (find_column(getattr(config, key), names, key) for key in ("user", "item"))
+    return user, item
+
+
+def schema_of_ids(names: Sequence[str], like: Schema) -> Schema:
+    return Schema("", (), tuple(names), headerless_columns=like.headerless_columns, form=like.form)
+
+
+def read_log(
+    paths: Sequence[Path], schema: Schema, names: tuple[str, str], findings: Findings, title: str
+) -> Log:
+    kept = ("label", "label_threshold", "negatives", "time", "time_unit")
+    schema = replace(schema_of_ids(names, schema), **{key: getattr(schema, key) for key in kept})
+    columns: dict[str, list[np.ndarray]] = {name: [] for name in (*names, TIME)}
+    found: dict[str, list[Ids]] = {name: [] for name in names}
+    with progress_bar(desc=title, unit=" rows", unit_scale=True, delay=2) as bar:
+        for rows in read_id_columns(paths, schema, findings):
+            bar.update(len(rows))
+            rows = rows.filter(pc.equal(rows[schema.label], 1)) if schema.label else rows
+            for name, parts in found.items():
+                parts.append(_distinct(rows, name))
+                # Merging only when the new parts outweigh the merged one keeps the work near linear.
+                if sum(map(len, parts)) > 2 * len(parts[0]):
+                    parts[:] = [Ids.joined(parts)]
+            for name, pieces in columns.items():
+                pieces.append(rows[name].to_numpy() if name in rows.column_names else np.empty(0, np.int64))
+    users, items, times = (np.concatenate(columns.pop(name)) for name in (*names, TIME))
+    if not len(users):
+        raise DataError(
+            f"{paths[0]} has no event: the label {schema.label!r} is positive in none of its rows"
+        )
+    return Log(users, items, times, Ids.joined(found[names[0]]), Ids.joined(found[names[1]]))
+
+
+def read_id_columns(paths: Sequence[Path], schema: Schema, findings: Findings) -> Iterator[pa.Table]:
+    """Parsed rows, and after their columns the ids as they were given."""
+    is_typed = next((file.typed for file in open_files(paths, schema, Findings())), False)
+    return read_files(paths, schema, partial(_with_spellings, schema=schema, is_typed=is_typed), findings)
+
+
+def _with_spellings(rows: pa.Table, schema: Schema, is_typed: bool) -> pa.Table:
+    parsed = parse_rows(rows, schema)
+    for name in schema.categorical:
+        raw = plain(rows[name])
+        refuse(parsed[name].to_numpy() == MISSING_HASH, raw, name, "an id")
+        is_text = raw.type == pa.string()
+        if not is_text:
+            raw = read_ids(raw, name)
+        elif not is_typed:
+            raw = pc.replace_substring_regex(pc.utf8_trim_whitespace(raw), r"^(-?\d+)\.0+$", r"\1")
+        kind = {"is_text": "true"} if is_text and is_typed else None
+        parsed = parsed.append_column(pa.field(name + _TEXT, pa.string(), metadata=kind), raw)
+    return parsed
+
+
+def _distinct(rows: pa.Table, name: str) -> Ids:
+    is_text = bool(rows.schema.field(name + _TEXT).metadata)
+    return Ids.of(rows[name].to_numpy(), plain(rows[name + _TEXT]), is_text)
+
+
+def read_side_tables(
+    files: Mapping[str, Sequence[Path]],
+    roles: Roles,
+    config: DatasetSettings,
+    ids: Mapping[str, Ids],
+    stored: Mapping[str, SideRows],
+    findings: Findings,
+) -> tuple[dict[str, SideRows], dict[str, Ids]]:
+    """Their rows over the `stored` ones, and `ids`, the users and items by column, with those they add."""
+    schema, side_rows, ids = roles.schema, dict(stored), dict(ids)
+    keys = {name: known.hashes for name, known in ids.items()}
+    for table in schema.side_tables:
+        if paths := files.get(table.name):
+            of_table = schema.of_side_table(table, config.side_tables[table.name])
+            with naming_side_table(table.name):
+                side = read_side_table(paths, table, of_table, roles.check_guesses, findings, keys[table.key])
+            if table.key in ids:
+                added = _keys_of(side, paths, schema_of_ids([table.key], of_table))
+                ids[table.key] = Ids.joined([ids[table.key], added])
+            side_rows[table.name] = side.over(stored[table.name]) if table.name in stored else side
+            check_keys(pa.table({table.key: keys[table.key]}), table, side_rows[table.name])
+        columns = side_rows[table.name].columns.items()
+        keys |= {name: column.to_numpy() for name, column in columns if column.type == pa.uint64()}
+    return side_rows, ids
+
+
+def _keys_of(side: SideRows, paths: Sequence[Path], schema: Schema) -> Ids:
+    """In the spelling that the table's keys were brought into."""
+    (name,) = schema.categorical
+    keys = Ids.joined([_distinct(rows, name) for rows in read_id_columns(paths, schema, Findings())])
+    if np.array_equal(keys.hashes, side.keys):
+        return keys
+    spellings = (spell(read_ids(plain(keys.text), name)) for spell in SPELLINGS)
+    respelled = (Ids.of(hash_text(text), text) for text in spellings)
+    return next(ids for ids in respelled if np.array_equal(ids.hashes, side.keys))

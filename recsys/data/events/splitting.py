@@ -1,0 +1,133 @@
+"""From the rows of a log to each user's events in order, each in its split."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from recsys.config.dataset import DatasetSettings
+from recsys.data.arrays import find_hashes, mix, permutation
+from recsys.data.cache.partition import SPLITS, cut_sorted
+from recsys.data.errors import DataError
+from recsys.data.events.log import TEST, TRAIN, VALID, Events, Ids, offsets_of
+from recsys.data.events.reading import Log
+
+_FREE = 3  # An event that has no split yet.
+# Users come back to items if so many of their events are returns.
+_LEAST_REPEATS = 0.05
+
+
+def split_events(
+    logs: Mapping[str, Log],
+    earlier: Events | None,
+    user_ids: Ids,
+    item_ids: Ids,
+    listed: np.ndarray,
+    config: DatasetSettings,
+    *,
+    has_clock: bool,
+) -> Events:
+    """`logs` are by split. The events of an `earlier` run stay, and none that it trained on is held out."""
+    parts = []
+    for name, log in logs.items():
+        split = _FREE if name == "train" else SPLITS.index(name)
+        users, items = _positions(user_ids, log.users), _positions(item_ids, log.items)
+        parts.append((users, items, log.times, np.full(len(users), split, np.uint8)))
+    users, items, times, splits = map(np.concatenate, zip(*parts, strict=True))
+    del parts
+    if earlier is not None:
+        old_users = _positions(user_ids, earlier.user_ids.hashes).repeat(np.diff(earlier.offsets))
+        old_items = _positions(item_ids, earlier.item_ids.hashes)[earlier.items]
+        old, new = _keys(old_users, old_items, earlier.times), _keys(users, items, times)
+        splits[_is_among(new, old[earlier.splits == TRAIN])] = TRAIN
+        kept = ~_is_among(old, new)
+        users, items = np.append(old_users[kept], users), np.append(old_items[kept], items)
+        times = np.append(earlier.times[kept], times) if len(times) else times
+        splits = np.pad(splits, (int(kept.sum()), 0), constant_values=TRAIN)
+
+    # Events at one time, or with none, are taken to have happened in the order of the rows.
+    by_time = times.argsort(kind="stable") if len(times) else np.arange(len(users))
+    wanted = [split for split in (TEST, VALID) if _fraction(config, split) and SPLITS[split] not in logs]
+    if config.split != "last":
+        _deal(splits, times, by_time, wanted, config)
+    order = _by_user(users, by_time)
+    lengths = np.bincount(users, minlength=len(user_ids))
+    offsets = offsets_of(lengths)
+    for back, split in enumerate(wanted if config.split == "last" else (), 1):
+        last = order[offsets[1:][lengths > back] - back]
+        splits[last[splits[last] == _FREE]] = split
+    splits[splits == _FREE] = TRAIN
+    _check_sizes(splits, [*wanted, *(SPLITS.index(name) for name in logs)], config)
+
+    if not len(times):
+        order = _by_user(users, permutation(len(users), config.seed, 2))
+    users, items, splits = users[order], items[order], splits[order]
+    times = times[order] if len(times) else times
+    repeats = _has_repeats(users, items, times, splits < TEST) if config.repeats is None else config.repeats
+    return Events(user_ids, item_ids, offsets, items, times, splits, listed, has_clock, repeats)
+
+
+def _positions(ids: Ids, hashes: np.ndarray) -> np.ndarray:
+    pieces = np.array_split(hashes, len(hashes) // 2**22 + 1)
+    return np.concatenate([find_hashes(ids.hashes, piece).astype(np.int32) for piece in pieces])
+
+
+def _keys(users: np.ndarray, items: np.ndarray, times: np.ndarray) -> np.ndarray:
+    pairs = users.astype(np.uint64) << np.uint64(32) | items.astype(np.uint64)
+    return mix(pairs) + times.view(np.uint64) if len(times) else pairs
+
+
+def _is_among(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
+    return find_hashes(np.sort(others), keys) < len(others)
+
+
+def _by_user(users: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """`order`, with each user's events together. A plain sort is many times faster than a stable one."""
+    keys = users[order].astype(np.int64) << 32
+    keys |= np.arange(len(users))
+    keys.sort()
+    keys &= 2**32 - 1
+    return order[keys]
+
+
+def _fraction(config: DatasetSettings, split: int) -> float:
+    return config.test_fraction if split == TEST else config.valid_fraction
+
+
+def _deal(
+    splits: np.ndarray, times: np.ndarray, by_time: np.ndarray, wanted: list[int], config: DatasetSettings
+) -> None:
+    """Hold out shares of the free events."""
+    free = by_time[splits[by_time] == _FREE]
+    valid, test = (max(round(len(free) * _fraction(config, at)), 1) * (at in wanted) for at in (VALID, TEST))
+    shares = len(free) - valid - test, valid, test
+    if shares[0] < 1:
+        return
+    cuts = [shares[0], shares[0] + valid]
+    if config.split == "ordered":
+        free.sort()
+    elif config.split == "random" or not len(times):
+        free = free[permutation(len(free), config.seed, 1)]
+    else:
+        cuts = cut_sorted(times[free], shares, may_part_ties=config.split == "auto")
+    splits[free[cuts[0] : cuts[1]]], splits[free[cuts[1] :]] = VALID, TEST
+
+
+def _check_sizes(splits: np.ndarray, wanted: list[int], config: DatasetSettings) -> None:
+    sizes = np.bincount(splits, minlength=len(SPLITS))
+    for name in (SPLITS[split] for split in wanted if not sizes[split]):
+        cause = "no user has enough new events" if config.split == "last" else "there are too few new events"
+        raise DataError(
+            f"{cause} to hold out any as the {name} split; give a longer log, or set "
+            f"dataset.{name}_fraction=0 and no dataset.{name}_path"
+        )
+
+
+def _has_repeats(users: np.ndarray, items: np.ndarray, times: np.ndarray, counted: np.ndarray) -> bool:
+    """A row that was logged twice, at one time, is no return."""
+
+    def distinct(times: np.ndarray) -> int:
+        (keys := _keys(users, items, times)[counted]).sort()
+        return int(np.count_nonzero(keys[1:] != keys[:-1])) + 1
+
+    events = distinct(times) if len(times) else int(counted.sum())
+    return events - distinct(times[:0]) >= _LEAST_REPEATS * events

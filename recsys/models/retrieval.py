@@ -1,0 +1,155 @@
+"""Retrievers: an item's vector is the sum of its features', and a query tower gives a history's."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from recsys.layers import softmax_loss
+from recsys.models.description import ModelDescription
+from recsys.models.dropout import KeyedDropout
+from recsys.tables import TableSpec
+
+_GAPS = 32
+_MASKED = -1e4
+_INITIAL_BOUND = 0.1
+# Not cuDNN's, which plans anew for every shape.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def unit(vectors: Tensor) -> Tensor:
+    """Zeros stay zeros."""
+    return F.normalize(vectors.float(), dim=-1, eps=1e-6)
+
+
+class _FeedForward(nn.Sequential):
+    def __init__(self, dim: int, dropout: float) -> None:
+        layers = nn.Linear(dim, dim), nn.GELU(), nn.Linear(dim, dim)
+        super().__init__(nn.LayerNorm(dim), *layers, KeyedDropout(dropout))
+
+
+class _SelfAttention(nn.Module):
+    def __init__(self, dim: int, dropout: float) -> None:
+        super().__init__()
+        self.inputs = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 3 * dim))
+        self.outputs = nn.Sequential(nn.Linear(dim, dim), KeyedDropout(dropout))
+
+    def forward(self, states: Tensor, bias: Tensor) -> Tensor:
+        rows, heads, length, _ = bias.shape
+        queries, keys, values = self.inputs(states).view(rows, length, 3, heads, -1).permute(2, 0, 3, 1, 4)
+        with sdpa_kernel(_ATTENTION):
+            attended = F.scaled_dot_product_attention(queries, keys, values, bias.to(queries.dtype))
+        return self.outputs(attended.transpose(1, 2).reshape(states.shape))
+
+
+class QueryTower(nn.Module):
+    """For each place of a history, the vector whose products with the items are the next event's logits.
+
+    A row may hold several users. A place sees the earlier ones of its own user, and knows their positions
+    only by a penalty on distance, which is steep in the first head and slight in the last (ALiBi).
+
+    Args:
+        name: `sasrec` has self-attention in each layer. `two_tower` takes one weighted mean of the items.
+        history: The most places that a query is made from.
+        is_ordered: Without an order, distance means nothing.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        embedding_dim: int,
+        layers: int,
+        history: int,
+        temperature: float,
+        dropout: float,
+        is_ordered: bool,
+        heads: int = 4,
+    ) -> None:
+        super().__init__()
+        dim, attends = embedding_dim, name == "sasrec"
+        self.history, self.temperature = history, temperature
+        self.start = nn.Parameter(torch.randn(dim))
+        self.gaps = nn.Parameter(torch.zeros(_GAPS, dim))
+        self.dropout = KeyedDropout(dropout)
+        self.mixture = None if attends else nn.Parameter(torch.zeros(heads))
+        self.attention = nn.ModuleList(_SelfAttention(dim, dropout) for _ in range(layers * attends))
+        self.feed_forward = nn.ModuleList(_FeedForward(dim, dropout) for _ in range(layers))
+        self.norm = nn.LayerNorm(dim)
+        self._slopes: Tensor
+        slopes = 2 ** -torch.linspace(1, 7, heads) * is_ordered
+        self.register_buffer("_slopes", slopes, persistent=False)
+
+    def forward(self, items: Tensor, sequences: Tensor, users: Tensor | None = None) -> Tensor:
+        """`[rows * length, dim]`.
+
+        Args:
+            items: Unit vectors, which `sequences` refers to as that of an `EventBatch` does.
+            users: The vector of each place's user's features.
+        """
+        (inputs, _, gaps), owners, scale = sequences.flatten(1), sequences[1], math.sqrt(items.shape[1])
+        states = torch.where(inputs[:, None] < 0, self.start, F.embedding(inputs.clamp(min=0), items) * scale)
+        states = states + F.embedding(gaps.clamp(min=0), self.gaps)
+        states = self.dropout(states if users is None else states + users)
+        places = torch.arange(owners.shape[1], device=owners.device)
+        distances = places[:, None] - places
+        is_seen = (owners[:, None, :, None] == owners[:, None, None, :]) & (distances >= 0)
+        bias = torch.where(is_seen, -self._slopes[:, None, None] * distances, _MASKED)
+        if self.mixture is not None:
+            shares = (bias.softmax(3) * self.mixture.softmax(0)[:, None, None]).sum(1)
+            states = (shares @ states.view(*owners.shape, -1)).flatten(0, 1).float()
+        for at, feed_forward in enumerate(self.feed_forward):
+            if self.mixture is None:
+                states = states + self.attention[at](states, bias)
+            states = states + feed_forward(states)
+        return unit(self.norm(states)) / self.temperature
+
+
+class TwoTowers(nn.Module):
+    """Called as a ranker's tower is, it gives the vector of each item's or user's features."""
+
+    def __init__(self, query: QueryTower, num_dense: int, *, has_users: bool) -> None:
+        super().__init__()
+        self.query, self.has_users, self._dim = query, has_users, len(query.start)
+        self.dense = nn.Parameter(torch.zeros(num_dense, self._dim)) if num_dense else None
+
+    def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
+        vectors = pooled.unflatten(1, (-1, self._dim)).sum(1, dtype=torch.float32)
+        return vectors if self.dense is None else vectors + dense @ self.dense
+
+
+def retrieval_losses(queries: Tensor, items: Tensor, targets: Tensor, draws: Tensor | None) -> Tensor:
+    """Each query's cross-entropy over all items, or with `draws` its estimate from a sample.
+
+    Args:
+        draws: `[2, items]`: how often each was drawn, and the log of its chance, which corrects its logit.
+    """
+    if draws is None:
+        return softmax_loss(queries, items, targets)
+    times, log_chances = draws
+    losses = softmax_loss(queries, items, targets, times.log() - log_chances)
+    # The target's other draws are taken out of the denominator, as an item is not its own negative.
+    return losses + torch.log1p((1 - times[targets]) * torch.expm1(-losses.clamp(min=0)))
+
+
+@dataclass(frozen=True)
+class RetrieverDescription(ModelDescription):
+    """`options` are those of `QueryTower`, and `has_users` says whether users have features."""
+
+    has_users: bool = False
+
+    def __post_init__(self) -> None:
+        pass  # The settings have been checked, and it is not read from a file.
+
+    def build_tower(self) -> TwoTowers:
+        return TwoTowers(
+            QueryTower(self.architecture, **self.options), self.num_dense, has_users=self.has_users
+        )
+
+    @staticmethod
+    def initialize(block: Tensor, spec: TableSpec) -> None:
+        # Only directions count, so the length just sets how far a step turns a vector.
+        block.uniform_(-_INITIAL_BOUND, _INITIAL_BOUND)

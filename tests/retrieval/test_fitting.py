@@ -1,0 +1,242 @@
+"""From a log to a run: splits, ids, side tables, resuming, new items and several ranks."""
+
+import math
+from collections import Counter
+from unittest import mock
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import recsys
+from recsys.api.arguments import read_arguments
+from recsys.data.events.loader import EventLoader
+from recsys.data.events.preparation import prepare_events
+from tests.retrieval import logs
+from tests.retrieval.logs import PER_GROUP, events, lists, side_tables
+
+TIMED = {"time": "at"}
+
+
+def frame(text):
+    """A word for each event in turn: the user's letter, and the item's."""
+    return pd.DataFrame([(*word, at) for at, word in enumerate(text.split())], columns=["user", "item", "at"])
+
+
+def prepared(rows, **dataset):
+    settings = {"user": "user", "item": "item", "dataset": dataset}
+    return prepare_events(read_arguments(rows, None, None, None, None, (), settings)[0], None, resumes=False)
+
+
+def vectors_of(run):
+    return dict(zip(*run.item_vectors(), strict=True))
+
+
+@pytest.mark.parametrize(("dataset", "negatives"), [(TIMED, 1000), ({}, 8)])
+def test_the_network_learns_and_beats_popularity(fit, dataset, negatives):
+    model, trainer = {"embedding_dim": 16, "negatives": negatives}, {"epochs": 3, "batch_size": 32, "k": 5}
+    scores = fit(events(), dataset=dataset, model=model, trainer=trainer).metrics
+    assert scores["test"]["network"]["recall"] > 0.6 > 2 * scores["test"]["baselines"]["popular"]["recall"]
+    assert scores["valid"]["ndcg"] >= max(scores["valid"]["network"]["ndcg"], 0.4)
+
+
+@pytest.mark.parametrize("dataset", [TIMED, {}])
+def test_an_epoch_has_every_training_event_once_after_its_users_last(dataset):
+    data = prepared(events(), **dataset)
+    histories, taken, pairs = data.train.histories, Counter(), set()
+    for batch in EventLoader(data.train, data.entities, 100, 16, 8, shuffle=True).epoch(3):
+        (inputs, users, _), targets = batch.sequences.flatten(1)[:, : len(batch.targets)], batch.targets
+        taken.update(zip(users.tolist(), targets.tolist(), strict=True))
+        follows = users[1:] == users[:-1]
+        assert inputs[1:].tolist() == targets[:-1].where(follows, -1).tolist()
+        pairs |= {*zip(users.tolist(), inputs.tolist(), targets.tolist(), strict=True)}
+    owners, items = histories.owners.tolist(), histories.items.tolist()
+    assert taken == Counter(zip(owners, items, strict=True))
+    in_order = {
+        (user, *pair)
+        for user, other, *pair in zip(owners, owners[1:], items, items[1:], strict=False)
+        if user == other
+    }
+    assert (in_order <= pairs) == bool(dataset)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "expected"),
+    [
+        ({"split": "last"}, {"u": "0012", "v": "0", "w": "02", "x": "012"}),
+        ({"split": "last", "test_fraction": 0}, {"u": "0001", "v": "0", "w": "01", "x": "001"}),
+        ({"valid_fraction": 0.2}, {"u": "0001", "v": "0", "w": "00", "x": "012"}),
+    ],
+)
+def test_the_splits(dataset, expected):
+    log = prepared(frame("ua va wa ub xa wb uc xb ud xc")[::-1], **TIMED, **dataset).encoder.events
+    splits = ("".join(map(str, part)) for part in np.split(log.splits, log.offsets[1:-1]))
+    assert dict(zip(log.user_ids.text.to_pylist(), splits, strict=True)) == expected
+
+
+def test_a_user_with_one_event_is_counted_and_an_unseen_item_is_a_miss(fit):
+    run = fit(frame("ua ub uc vb xb xc xn"), dataset=TIMED | {"split": "last"}, trainer={"k": 50})
+    test = run.metrics["test"]
+    assert (test["users"], test["unscored_users"], test["recall"]) == (2, 1, 0.5)
+    assert {*lists(run.recommend(["v"]))["v"]} == {"a", "c", "n"}
+
+
+@pytest.mark.parametrize(("repeats", "recall", "left_out"), [(False, 1, 1), (True, 0.5, 0)])
+def test_a_seen_target_is_left_out_unless_users_come_back(fit, repeats, recall, left_out):
+    log = frame(
+        "ua "
+        + " ".join(
+            f"{user}{item}"
+            for item, users in {"a": "vwxy", "b": "vwx", "c": "vw", "d": "v"}.items()
+            for user in users
+        )
+    )
+    run = fit(
+        log, test=frame("ua uc uc"), dataset={"repeats": repeats, "valid_fraction": 0}, trainer={"k": 2}
+    )
+    popular = run.metrics["test"]["baselines"]["popular"]
+    assert (popular["recall"], run.metrics["test"]["left_out"]) == (recall, left_out)
+    assert repeats or popular["ndcg"] == pytest.approx(1 / math.log2(3))
+    assert ("a" in lists(run.recommend(["u"]))["u"]) == repeats
+
+
+def test_the_log_shows_whether_users_come_back():
+    rows = events()
+    assert not prepared(pd.concat([rows, rows]), **TIMED).encoder.events.repeats
+    assert prepared(pd.concat([rows, rows.assign(at=rows["at"] + 1)]), **TIMED).encoder.events.repeats
+
+
+def test_the_reported_scores_are_those_of_a_model_whose_log_ended_there(fit):
+    rows = events().sort_values("at")
+    earlier, later, whole = rows[:400], rows[400:], {"valid_fraction": 0, "test_fraction": 0}
+    reported = fit(earlier, test=later, dataset=TIMED | whole, trainer={"k": 5}).metrics["test"]
+    hits = fit(earlier, "deployed", dataset=TIMED | whole).recommend(later["user"].unique(), k=5).merge(later)
+    recalls = (hits.groupby("user").size() / later.groupby("user").size()).fillna(0)
+    assert (reported["users"], reported["recall"]) == (len(recalls), pytest.approx(recalls.mean()))
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        ["007", "7", "café", "a b"],
+        ["1", "2", "3", "4"],
+        [2**63 - 1, 2**63 - 2, -1, 0],
+        np.arange(4, dtype="u8") + 2**63,
+    ],
+)
+def test_ids_come_back_as_they_were_given(fit, ids):
+    rows = pd.DataFrame({"user": ids, "item": ids})
+    found = fit(rows, dataset={"valid_fraction": 0, "test_fraction": 0}).recommend(ids[:1])
+    assert found["user"].tolist() == [ids[0]] * 3
+    assert sorted(found["item"]) == sorted(ids[1:])
+    assert found["score"].notna().all()
+
+
+@pytest.mark.parametrize(
+    ("values", "key"), [(["buy", "view"], {"positive": "buy"}), ([5, 2], {"label_threshold": 4})]
+)
+def test_a_label_picks_the_events(values, key):
+    rows = events().assign(kind=lambda rows: np.where(rows["item"] % 2, *values))
+    log = prepared(rows, label="kind", **key).encoder.events
+    assert sorted(log.item_ids.values.take(log.items).to_pylist()) == sorted(
+        rows["item"][rows["item"] % 2 == 1]
+    )
+
+
+def test_features_give_new_items_and_users_useful_vectors(fit):
+    dataset, trainer = {"side_tables": side_tables()}, {"epochs": 4, "batch_size": 32}
+    run = fit(events(taken=PER_GROUP - 1), dataset=dataset, model={"embedding_dim": 16}, trainer=trainer)
+    new_items = [PER_GROUP * group - 1 for group in range(1, 5)]
+    for users in (["u0", "u1", "u2", "u3"], ["u80", "u81", "u82", "u83"]):
+        found = run.recommend(users, k=1, allowed=new_items)
+        assert found["item"].tolist() == new_items
+        assert found["score"].notna().all()
+
+
+def test_a_side_tables_keys_may_have_lost_their_zeros():
+    rows = events().assign(item=lambda rows: rows["item"].map("{:03}".format))
+    log = prepared(rows[rows["item"] != "005"], side_tables={"items": side_tables()["items"]}).encoder.events
+    assert sorted(log.item_ids.values.to_pylist()) == [f"{item:03}" for item in range(48)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings", "message"),
+    [
+        (events(), {"user": "customer"}, "dataset.user names 'customer'"),
+        (events(), {"item": "thing"}, "dataset.item names 'thing'"),
+        (events(), {"item": None}, "a retriever needs both"),
+        (events(), {"model": {"name": "dlrm"}}, "model.layers is a setting of"),
+        (events(), {"dataset": {"weight": "at"}}, "dataset.weight must be left out for a retriever"),
+        (events(), {"dataset": {"dense": ["at"]}}, "must be in side tables"),
+        (events(), {"trainer": {"k": 0}}, "trainer.k must be a positive"),
+        (events().assign(y=0), {"label": "y"}, "has no event"),
+        (pd.DataFrame({"user": ["u", None], "item": [1, 2]}), {}, "row 2.*not an id"),
+        (frame("ua ub va"), {"dataset": {"split": "last"}}, "dataset.valid_fraction=0"),
+    ],
+)
+def test_a_bad_log_or_setting_names_its_cause(fit, rows, settings, message):
+    with pytest.raises(recsys.UserError, match=message):
+        fit(rows, **settings)
+
+
+def test_a_resumed_run_equals_a_whole_one(fit, tmp_path):
+    settings = {
+        "dataset": TIMED,
+        "model": {"negatives": 4},
+        "trainer": {"epochs": 2, "batch_size": 32},
+        "device": "cpu",
+    }
+    whole = logs.fit(events(), tmp_path / "whole", checkpoint={"every_steps": 17}, **settings)
+    resumed = recsys.fit(
+        resume=whole.path / "checkpoints/step-00000017", output_dir=tmp_path / "resumed", verbose=False
+    )
+    assert resumed.metrics["test"] == whole.metrics["test"]
+    pd.testing.assert_frame_equal(resumed.recommend(), whole.recommend(), check_exact=True)
+    with pytest.raises(recsys.UserError, match="on other rows"):
+        recsys.fit(events(seed=1), resume=whole.path, verbose=False)
+
+
+def test_init_from_keeps_the_vectors_and_events_and_adds_items(fit, tmp_path):
+    monday, tuesday = events(taken=PER_GROUP - 1), events(200, users=90, seed=1)
+    first = fit(monday, dataset=TIMED)
+    rates = {"lr": 0, "dense_lr": 0}
+    second = recsys.fit(
+        tuesday, init_from=first.path, optimizer=rates, output_dir=tmp_path / "next", verbose=False
+    )
+    assert second.metrics["ids"]["item"] == {"new": 4, "kept": 44, "forgotten": 0}
+    before, after = vectors_of(first), vectors_of(second)
+    assert all(np.allclose(vector, after[item], atol=1e-6) for item, vector in before.items())
+    found, both = second.recommend(k=48, exclude_seen=True), pd.concat([monday, tuesday])[["user", "item"]]
+    assert len(found) == both["user"].nunique() * 48 - len(both.drop_duplicates())
+
+    # The same rows again: none that was trained on is held out.
+    split = {"valid_fraction": 0.3}
+    again = recsys.fit(
+        monday, init_from=first.path, dataset=split, output_dir=tmp_path / "again", verbose=False
+    )
+    assert again.metrics["valid"]["users"] < first.metrics["valid"]["users"]
+
+
+def fit_on_ranks(folder, sharding, negatives):
+    settings = {"dataset": TIMED | {"side_tables": side_tables(), "cache_dir": str(folder.parent / "cache")}}
+    settings |= {
+        "model": {"negatives": negatives},
+        "trainer": {"batch_size": 40},
+        "tables": {"sharding": sharding},
+    }
+    with (
+        mock.patch("recsys.api.fitting.write_summary_plot"),
+        mock.patch("recsys.inference.retrieval.search._BATCH_USERS", 8),
+    ):
+        return logs.fit(events(), folder, optimizer={"name": "sgd", "lr": 0.05, "dense_lr": 1e-4}, **settings)
+
+
+@pytest.mark.parametrize(("sharding", "negatives"), [("row", 100), ("column", 4)])
+def test_two_ranks_give_what_one_process_gives(worlds, tmp_path, sharding, negatives):
+    alone = fit_on_ranks(tmp_path / "alone", sharding, negatives)
+    worlds(2).run(fit_on_ranks, tmp_path / "two", sharding, negatives)
+    together = recsys.Run(tmp_path / "two", device="cpu")
+    torch.testing.assert_close(together.item_vectors()[1], alone.item_vectors()[1], atol=1e-4, rtol=0)
+    assert together.metrics["test"]["baselines"] == alone.metrics["test"]["baselines"]
+    assert together.metrics["test"]["ndcg"] == pytest.approx(alone.metrics["test"]["ndcg"], abs=1e-3)

@@ -1,0 +1,146 @@
+"""The metrics, the losses, the neighbour counts and the search, against values worked out in full."""
+
+import math
+from collections import Counter
+from itertools import permutations
+
+import numpy as np
+import pytest
+import torch
+
+from recsys.data.events import neighbours as counting
+from recsys.data.events.log import Histories, offsets_of
+from recsys.inference.retrieval.search import Search, Weights, best_places
+from recsys.metrics.retrieval import list_metrics
+from recsys.models.retrieval import QueryTower, retrieval_losses, unit
+
+W = 1 / math.log2(3)
+
+
+def histories_of(lists):
+    items = np.array([item for row in lists for item in row], np.int32)
+    return Histories(offsets_of(np.array([*map(len, lists)])), items, np.zeros(len(items), np.uint8))
+
+
+def tower_of(name, **options):
+    options = {"layers": 2, "history": 8, "temperature": 0.1, "dropout": 0, "is_ordered": True} | options
+    return QueryTower(name, embedding_dim=8, **options).eval()
+
+
+def test_recall_counts_all_targets_and_the_ideal_list_has_k():
+    is_target = torch.tensor([[1, 0, 1, 1, 0], [0, 1, 0, 0, 0]]).bool()
+    found = list_metrics(torch.tensor([[5.0, 4, 3, 2, 1]] * 2), is_target, is_target.sum(1), 2)
+    assert found.mean(0).tolist() == pytest.approx([(1 / 3 + 1) / 2, (1 / (1 + W) + W) / 2, 0.75])
+
+
+def test_ties_are_averaged_and_nan_is_an_error():
+    is_target, one = torch.tensor([[False, False, True, False, False]]), torch.tensor([1])
+    assert list_metrics(torch.ones(1, 5), is_target, one, 2)[0, :2].tolist() == pytest.approx(
+        [0.4, 0.3262], 1e-3
+    )
+    with pytest.raises(ValueError, match="NaN"):
+        list_metrics(torch.full((1, 5), math.nan), is_target, one, 2)
+
+
+@pytest.mark.parametrize("k", [1, 3, 7])
+def test_the_metrics_are_the_means_over_all_orders_of_ties(k):
+    scores, is_target = torch.randint(3, (20, 5)).float(), torch.rand(20, 5) < 0.4
+    scores[::3, 4], is_target[::3, 4] = -math.inf, False
+    targets, expected = is_target.sum(1) + 1, []
+    for row, marks, count in zip(scores.tolist(), is_target.tolist(), targets.tolist(), strict=True):
+        ideal, orders = sum(1 / math.log2(rank + 2) for rank in range(min(count, k))), []
+        for order in permutations(range(5)):
+            hits = [rank for rank, at in enumerate(sorted(order, key=lambda at: -row[at])[:k]) if marks[at]]
+            gain = sum(1 / math.log2(rank + 2) for rank in hits)
+            orders.append([len(hits) / count, gain / ideal, 1 / (hits[0] + 1) if hits else 0])
+        expected.append(np.mean(orders, 0))
+    np.testing.assert_allclose(list_metrics(scores, is_target, targets, k), expected, atol=1e-12)
+
+
+def losses_at_zero(targets, times, chances):
+    draws = torch.stack([torch.tensor(times), torch.tensor(chances).log()])
+    return retrieval_losses(
+        torch.zeros(len(targets), 4), torch.ones(len(times), 4), torch.tensor(targets), draws
+    ).tolist()
+
+
+def test_an_item_is_not_its_own_negative():
+    assert losses_at_zero([0, 0, 1], [2.0, 1, 0], [0.3] * 3) == pytest.approx(np.log([2, 2, 3]))
+
+
+def test_a_sampled_logit_is_corrected_by_its_chance():
+    assert losses_at_zero([0, 1], [1.0, 1], [0.75, 0.25]) == pytest.approx([math.log(4), 0.2877], 1e-3)
+
+
+def test_16_bit_vectors_give_a_finite_loss():
+    query, items = torch.tensor([[200, 200]]).half(), torch.tensor([[200, 200], [200, 199]]).half()
+    draws = torch.tensor([[1.0, 1], [0, 0]])
+    assert retrieval_losses(query, items, torch.tensor([1]), draws).item() == pytest.approx(200)
+
+
+@pytest.mark.parametrize("name", ["sasrec", "two_tower"])
+def test_a_state_depends_on_no_later_event_and_no_other_user(name):
+    tower, items = tower_of(name), unit(torch.randn(9, 8))
+
+    def states(inputs, owners):
+        return tower(items, torch.tensor([[inputs], [owners], [[0] * len(inputs)]]))
+
+    alone = states([-1, 0], [5, 5])
+    packed = states([-1, 6, 7, 8, -1, 0, 1, 2], [4, 4, 4, 4, 5, 5, 5, 5])
+    torch.testing.assert_close(packed[4:6], alone)
+    assert not torch.allclose(states([-1, 3], [5, 5])[1], alone[1], atol=0.1)
+
+
+def test_the_neighbours_are_the_damped_counts_in_pieces_of_any_size(monkeypatch):
+    draw = np.random.default_rng(0)
+    lists = [draw.integers(30, size=size).tolist() for size in draw.integers(0, 25, size=40)]
+    counts, pairs = Counter(item for row in lists for item in row), Counter()
+    for row in lists:
+        for (at, item), (other_at, other) in permutations(enumerate(row), 2):
+            if abs(at - other_at) <= 10:
+                weight = (1 if other_at > at else counting._BACKWARD) / abs(at - other_at) ** 0.5
+                pairs[item, other] += weight / counts[item] ** 0.5 / counts[other] ** counting._DAMPING
+    monkeypatch.setattr(counting, "_PIECE_PAIRS", 500)
+    monkeypatch.setattr(counting, "_MOST_NEIGHBOURS", 20)
+    found = counting.count_neighbours(histories_of(lists), 32, is_ordered=True)
+    scale = found.weights[0] / pairs[0, found.items[0]]
+    for item in range(32):
+        own = slice(*found.offsets[item : item + 2])
+        strongest = sorted((weight for (first, _), weight in pairs.items() if first == item), reverse=True)[
+            :20
+        ]
+        assert found.weights[own] / scale == pytest.approx(strongest, 1e-3)
+        assert found.weights[own] / scale == pytest.approx(
+            [pairs[item, other] for other in found.items[own]], 1e-5
+        )
+
+
+@pytest.mark.parametrize("weights", [Weights(0, 0), Weights(1, 1), Weights(1024, 4), Weights(0, 1024)])
+def test_the_search_finds_what_scoring_every_item_finds(weights):
+    draw, size = np.random.default_rng(0), 400
+    log = histories_of([(draw.random(6) ** 2 * size).astype(int) for _ in range(200)])
+    neighbours, counts = (
+        counting.count_neighbours(log, size, is_ordered=True),
+        np.bincount(log.items, minlength=size),
+    )
+    search = Search(
+        tower_of("sasrec"),
+        unit(torch.randn(size, 8)),
+        None,
+        neighbours,
+        counts,
+        draw.random(size) < 0.8,
+        True,
+    )
+    users = np.arange(20)
+    few, every = (search.candidates(log.take(users), users, k, exclude_seen=True) for k in (5, size))
+    assert few.items.shape[1] < every.items.shape[1] * 0.7
+    for user, items in enumerate(every.items.tolist()):
+        assert {*items} - {size} == {*np.flatnonzero(search.allowed)} - {*log.items[6 * user : 6 * user + 6]}
+    found, expected = (one.items.gather(1, best_places(one.scores(weights), 5)) for one in (few, every))
+    assert found.tolist() == expected.tolist()
+
+
+def test_of_equal_scores_the_first_is_chosen():
+    scores = torch.tensor([[-1.0, 2, -math.inf, 2, -1, -3, 0]])
+    assert best_places(scores, 9).tolist() == [[1, 3, 6, 0, 4, 5, 2]]
