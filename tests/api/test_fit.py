@@ -329,7 +329,7 @@ def test_neither_the_package_nor_help_imports_torch():
         [sys.executable, "-c", program], cwd=Path(__file__).parents[2], capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
-    assert all(key in result.stdout for key in ("batch_size: 256", "dlrm_kaggle", "bits:", "input: null"))
+    assert all(key in result.stdout for key in ("batch_size: auto", "dlrm_kaggle", "bits:", "input: null"))
 
 
 def fit_twice(rank):
