@@ -1,6 +1,7 @@
 """Exporting a finished run: its model, the artifact's folder, and the rows that measure the cost."""
 
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,6 +25,8 @@ def export(run: RunFolder, settings: ExportSettings) -> tuple[Path, dict[str, An
     recorded, target = run.read_metrics(), _target(run, settings)
     if find_retriever(run.model):
         return export_retriever(run.model, target, settings, recorded)
+    with suppress(ConfigError, KeyError):  # An export can do without the config.
+        recorded["select_by"] = read_config(run.config)["trainer"].get("select_by")
     model, description, encoder, _ = open_model(run.model, MODEL)
     find_rows = partial(_find_rows, run, recorded["data_source"])
     return export_model(model, description, encoder, target, settings, recorded, find_rows)

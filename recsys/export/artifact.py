@@ -39,7 +39,7 @@ def export_model(
 
     Args:
         target: Its folder, which is numbered if it is taken and the settings have no `output_dir`.
-        recorded: The run's metrics.
+        recorded: The run's metrics, and its `select_by` if that is known.
         find_rows: `prepare` of the run's rows, with an encoder and `add_counts`. It may raise `DataError`.
     """
     choose_device(settings.device)  # A bad one is refused even if there are no rows to score.
@@ -104,6 +104,7 @@ def export_model(
 
         signature = describe_program(quantized, description.num_dense, list(packed))
         more = {"torch_version": torch.__version__, "bits": tables.bits, "program": signature}
+        more |= {key: recorded[key] for key in recorded.keys() & {"select_by"}}
         write_model(
             draft, ARTIFACT, quantized.state_dict(), description, save_after_the_weights, source, **more
         )

@@ -42,6 +42,7 @@ class Predictor:
     Attributes:
         names: Those of its outputs, in order.
         data_source: "synthetic", or where its training rows came from.
+        folder: The one that it was loaded from.
         requests: Encodes a few rows, which `score` turns into predictions. Neither warns of anything.
     """
 
@@ -49,12 +50,13 @@ class Predictor:
         self, model: ClickModel, encoder: FeatureEncoder, device: torch.device, data_source: str | None = None
     ) -> None:
         self.model, self.encoder, self.device, self.data_source = model, encoder, device, data_source
+        self.folder: Path | None = None
         self.names = model.tasks.output_names
         self.requests, self.score = RequestEncoder(encoder), RequestScorer(model, encoder.layout, device)
 
     def __reduce__(self) -> tuple[object, ...]:
         # Without the caches and graphs.
-        return type(self), (self.model, self.encoder, self.device, self.data_source)
+        return type(self), (self.model, self.encoder, self.device, self.data_source), {"folder": self.folder}
 
     @property
     def synthetic_mark(self) -> dict[str, str]:
@@ -190,10 +192,13 @@ def load(path: str | PathLike[str], *, device: Device = None) -> Any:
         from recsys.inference.retrieval.recommender import Recommender  # It imports this module.
 
         return Recommender(retriever, device)
-    model, _, encoder, source = open_model(*find_model(Path(path).expanduser()))
+    folder, kind = find_model(Path(path).expanduser())
+    model, _, encoder, source = open_model(folder, kind)
     if source == SYNTHETIC:
         warn(SYNTHETIC_NOTICE)
-    return Predictor(copy_to(model, device), encoder, device, source)
+    predictor = Predictor(copy_to(model, device), encoder, device, source)
+    predictor.folder = folder.resolve()
+    return predictor
 
 
 def _device_for(requested: Device) -> torch.device:
