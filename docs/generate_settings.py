@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import get_args
 
 from recsys.config.commands import (
+    CompareSettings,
     EvaluateSettings,
     ExportSettings,
     PredictSettings,
@@ -43,6 +44,8 @@ def page() -> str:
     parts += ["## Predicting and evaluating", _table(shared)]
     parts += ["Only prediction takes:", _table(row for row in predicting if row not in shared)]
     parts += ["Only evaluation takes:", _table(row for row in evaluating if row not in shared)]
+    comparing = (row for row in _rows(CompareSettings) if row not in shared)
+    parts += ["Comparing takes the shared keys but `run`, and:", _table(comparing)]
     parts += ["## Recommending", _table(_rows(RecommendSettings))]
     parts += ["## Serving", _table(_rows(ServeSettings))]
     return "\n\n".join(parts) + "\n"

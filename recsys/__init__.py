@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from recsys.api.comparing import compare
     from recsys.api.fitting import fit
     from recsys.api.run import Run, evaluate
     from recsys.errors import ConfigError, UserError
@@ -20,12 +21,13 @@ __all__ = [
     "Run",
     "TableSpec",
     "UserError",
+    "compare",
     "evaluate",
     "fit",
     "load",
 ]
 # Where the names are defined, the lightest first.
-_MODULES = ("errors", "tables", "jagged", "training.callbacks", "api.run", "api.fitting")
+_MODULES = ("errors", "tables", "jagged", "training.callbacks", "api.run", "api.comparing", "api.fitting")
 
 
 def __getattr__(name: str) -> Any:

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 @pytest.mark.parametrize(
     ("module", "names"),
     [
-        ("recsys", "JaggedBatch TableSpec fit load evaluate Run Callback ConfigError UserError"),
+        ("recsys", "JaggedBatch TableSpec fit load evaluate compare Run Callback ConfigError UserError"),
         (
             "recsys.layers",
             "Embedding MultiEmbedding EmbeddingBag EmbeddingBagCollection ShardedEmbeddingBag "

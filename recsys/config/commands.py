@@ -45,9 +45,13 @@ class ExportSettings:
 
 
 @dataclass(frozen=True)
-class _ScoringSettings:
+class _ModelChoice:
     #: The folder of an artifact or a run. With `null` it is the latest finished run in `outputs/`.
     run: str | None = None
+
+
+@dataclass(frozen=True)
+class _ScoringSettings:
     #: The file, folder or glob of rows to score.
     input: str | None = None
     #: The file to write: `.csv` or `.parquet` for predictions, and `.json` for scores. With `null`,
@@ -74,7 +78,8 @@ class _ScoringSettings:
     def __post_init__(self) -> None:
         if not self.input:
             raise ConfigError("name the rows to score with input=FILE")
-        require_folders(self, "run")
+        if isinstance(self, _ModelChoice):
+            require_folders(self, "run")
         if self.output is not None and PurePath(self.output).suffix.lower() not in self._suffixes:
             raise ConfigError(f"output must end in {' or '.join(self._suffixes)}, got {self.output!r}")
 
@@ -84,7 +89,7 @@ class _ScoringSettings:
 
 
 @dataclass(frozen=True)
-class EvaluateSettings(_ScoringSettings):
+class EvaluateSettings(_ScoringSettings, _ModelChoice):
     #: Also measure what shuffling each feature costs.
     importance: bool = False
     #: The `.png` file to draw that in. With `null` it is beside `output`, or `importance.png`.
@@ -92,7 +97,26 @@ class EvaluateSettings(_ScoringSettings):
 
 
 @dataclass(frozen=True)
-class PredictSettings(_ScoringSettings):
+class CompareSettings(_ScoringSettings):
+    #: The folder of a run or an artifact.
+    new: str | None = None
+    #: The folder of a run or an artifact.
+    old: str | None = None
+    #: Columns of the input, whose values are also compared one by one.
+    slices: list[str] = field(default_factory=list)
+    #: The score that decides. With `null` it is the `trainer.select_by` of `new`.
+    select_by: str | None = None
+    #: The `.png` file to draw in. With `null` it is beside `output`, or `comparison.png`.
+    chart: str | None = None
+
+    def __post_init__(self) -> None:
+        if not (self.new and self.old):
+            raise ConfigError("name the two models with new=FOLDER and old=FOLDER")
+        super().__post_init__()
+
+
+@dataclass(frozen=True)
+class PredictSettings(_ScoringSettings, _ModelChoice):
     #: Columns of the input to copy in front of the predictions.
     keep: list[str] = field(default_factory=list)
     _suffixes = (".csv", ".parquet")

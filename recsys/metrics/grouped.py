@@ -40,11 +40,10 @@ WITH ties AS (
     )
     WHERE place <= {NDCG_DEPTH} GROUP BY key
 ), judged AS (
-    SELECT positive + negative AS weight, dcg / best AS ndcg,
+    SELECT key, positive + negative AS weight, dcg / best AS ndcg,
         CASE WHEN n > 1 AND positive > 0 AND negative > 0 THEN ordered_pairs / positive / negative END AS auc
     FROM found LEFT JOIN ideal USING (key)
 )
-SELECT weighted_avg(auc, weight), avg(ndcg), count(auc) FROM judged
 """
 
 
@@ -105,6 +104,11 @@ class GroupRanking:
         assert result[0] is not None
         return result[0]
 
+    def by_group(self) -> dict[str, np.ndarray]:
+        """Each group's `key`, `weight`, `auc` and `ndcg`, of this rank's rows. NaN is undefined."""
+        table = _query(self._pieces(), "FROM judged ORDER BY key")
+        return {name: table[name].to_numpy() for name in table.column_names}
+
     def _pieces(self) -> Iterator[bytes]:
         self._file.seek(0)
         yield from iter(lambda: self._file.read(_PIECE_ROWS * _ROW.itemsize), b"")
@@ -119,6 +123,11 @@ class GroupRanking:
 
 
 def _score(pieces: Iterator[bytes]) -> GroupScores:
+    means = _query(pieces, "SELECT weighted_avg(auc, weight), avg(ndcg), count(auc) FROM judged")
+    return GroupScores(*(column[0].as_py() for column in means.columns))
+
+
+def _query(pieces: Iterator[bytes], select: str) -> pa.Table:
     reach = np.cumsum([0, *1 / np.log2(np.arange(2, NDCG_DEPTH + 2))]).tolist()
     with connect() as engine:
         engine.execute("SET threads = 1")  # Sums in one order, so that a resumed run keeps the same epoch.
@@ -128,4 +137,4 @@ def _score(pieces: Iterator[bytes]) -> GroupScores:
             engine.from_arrow(pa.table([rows[name] for name in _SCHEMA.names], _SCHEMA.names)).insert_into(
                 "scored"
             )
-        return GroupScores(*engine.execute(_QUERY, {"reach": reach}).fetchall()[0])
+        return engine.sql(_QUERY + select, params={"reach": reach}).to_arrow_table()

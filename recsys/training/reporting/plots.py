@@ -28,7 +28,7 @@ _DRAWN = ("auc", "gauc", "ndcg", "rmse", "rmsle")
 
 
 @contextmanager
-def _drawing(
+def drawing(
     path: Path, size: tuple[float, float], metadata: dict[str, str] | None = None
 ) -> Iterator["Figure"]:
     """A figure that is saved once the block ends."""
@@ -59,7 +59,7 @@ def write_summary_plot(
     valid = progress.history[-1].valid
     labels = list((valid or test or Scores(None, None, 0)).tasks)[:_MOST_TASKS]
     width, height = (15, 3.6 * (len(labels) + 1) + 1.3) if labels else (11, 8.5)
-    with atomic_path(path) as draft, _drawing(draft, (width, height), {"data_source": source}) as figure:
+    with atomic_path(path) as draft, drawing(draft, (width, height), {"data_source": source}) as figure:
         edges = {"bottom": 0.6 / height, "top": 1 - 1.2 / height}
         figure.subplots_adjust(left=0.08, right=0.97, wspace=0.22, hspace=0.32, **edges)
         title = textwrap.fill(f"data_source: {source}", _TITLE_COLUMNS, max_lines=_TITLE_LINES)
@@ -80,12 +80,12 @@ def write_summary_plot(
                 _say(roc, textwrap.fill(f"test: {scores}", _TITLE_COLUMNS // 2))
 
 
-def check_chart(path: Path) -> None:
+def check_chart(path: Path, mark: str = _CHART_MARK) -> None:
     """A chart that the user names replaces an earlier one, and no other file."""
     require("chart", str(path), path.suffix.lower() == ".png", "a .png file")
     if path.exists():
         with path.open("rb") as file:
-            if _CHART_MARK.encode() not in file.read(1000):
+            if mark.encode() not in file.read(1000):
                 raise ConfigError(
                     f"chart {str(path)!r} exists and is not an earlier chart; name another file"
                 )
@@ -96,7 +96,7 @@ def write_importance(
 ) -> None:
     features = list(importance)[:_MOST_FEATURES][::-1]
     labels = list(importance[features[0]])[:_MOST_TASKS]
-    with _drawing(
+    with drawing(
         path, (2.5 + 3.2 * len(labels), 1.5 + 0.25 * len(features)), {"Title": _CHART_MARK}
     ) as figure:
         figure.set_layout_engine("constrained")
