@@ -162,7 +162,7 @@ def for_softmax(dim: int, value_bytes: int, backward: bool) -> tuple[Product, in
     depth = min(max(power_of_two(dim), 128 // value_bytes), 512 // value_bytes)
     if value_bytes == 4 or depth > 128:
         return Product(64, 32, depth, 4, 2), 2
-    if depth == 64 and not backward:
+    if depth == 64 and backward:
         return Product(64, 128, depth, 4, 3, 168), 3
     return Product(128, 64, depth, 4, 3), 2
 
