@@ -25,7 +25,7 @@ from recsys.display import progress_bar
 from recsys.errors import ConfigError
 from recsys.inference.loading import find_model, find_retriever, open_model
 from recsys.inference.request_graphs import BATCH_SIZES
-from recsys.inference.scoring import RequestScorer, batch_rows, run_batch
+from recsys.inference.scoring import RequestScorer, run_batch
 from recsys.models import ClickModel
 from recsys.models.stored import NOT_A_RETRIEVER, SYNTHETIC, SYNTHETIC_NOTICE, copy_to
 
@@ -171,11 +171,9 @@ class Predictor:
         self, rows: Any, form: Mapping[str, Any], overlap: Overlap | None = None
     ) -> Iterator[tuple[Tensor, Batch]]:
         """Batch by batch, the tower's outputs on the CPU. With an `overlap`, any labels are read too."""
-        size, labels = batch_rows(self.model, self.device), overlap is not None
+        labels = overlap is not None
         with progress_bar(desc="Scoring", unit=" rows", unit_scale=True, delay=2) as bar:
-            for batch in read_batches(
-                rows, self.encoder, labels=labels, max_rows=size, form=form, overlap=overlap
-            ):
+            for batch in read_batches(rows, self.encoder, labels=labels, form=form, overlap=overlap):
                 yield self.run(batch), batch
                 bar.update(len(batch))
 

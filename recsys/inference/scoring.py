@@ -36,11 +36,6 @@ def run_batch(model: ClickModel, batch: Batch, device: torch.device) -> Tensor:
     return model(batch.dense, batch.sparse).float().cpu().reshape(model.tasks.shape(len(batch)))
 
 
-def batch_rows(model: ClickModel, device: torch.device) -> int:
-    """The most for `run_batch`. A GPU waits for the host unless they are many; a cache may not hold them."""
-    return 32_768 if _can_replay(model, device) else 8192
-
-
 class RequestScorer:
     """No part refers back to it: in a cycle, a dropped model's tables would wait for the collector."""
 

@@ -97,6 +97,8 @@ class Reader(ExitStack):
         if module := re.match(r"# (\w+)\.py\n", source):
             Path(f"{module[1]}.py").write_text(source)
             self.callback(sys.modules.pop, module[1], None)
+        if "import tritonclient" in source:
+            pytest.importorskip("tritonclient.http")
         if not block.needs:
             exec(code, self.names)
 
