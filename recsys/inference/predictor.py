@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,8 +14,10 @@ from torch import Tensor
 
 from recsys.data import Batch, DataError, FeatureEncoder, read_batches
 from recsys.data.arrays import hash_text, plain
+from recsys.data.derive.live_state import LiveState
 from recsys.data.derive.seen_rows import Overlap
 from recsys.data.encode.lookups import Buckets, Vocabulary
+from recsys.data.encode.posted import PostedRows
 from recsys.data.encode.request import RequestEncoder
 from recsys.data.errors import BadValueError, warn
 from recsys.data.parse.values import read_ids
@@ -24,6 +27,7 @@ from recsys.devices import Device, choose_device
 from recsys.display import progress_bar
 from recsys.errors import ConfigError
 from recsys.inference.loading import find_model, find_retriever, open_model
+from recsys.inference.observing import observed, updated
 from recsys.inference.request_graphs import BATCH_SIZES
 from recsys.inference.scoring import RequestScorer, run_batch
 from recsys.models import ClickModel
@@ -44,6 +48,7 @@ class Predictor:
         data_source: "synthetic", or where its training rows came from.
         folder: The one that it was loaded from.
         requests: Encodes a few rows, which `score` turns into predictions. Neither warns of anything.
+        state: What `observe` and `update` have told it.
     """
 
     def __init__(
@@ -53,10 +58,13 @@ class Predictor:
         self.folder: Path | None = None
         self.names = model.tasks.output_names
         self.requests, self.score = RequestEncoder(encoder), RequestScorer(model, encoder.layout, device)
+        self.state = LiveState(encoder.schema, replace(encoder.event_log, posted=()), encoder.side_rows)
+        self._posted = PostedRows(encoder.schema, encoder.event_log)
 
     def __reduce__(self) -> tuple[object, ...]:
         # Without the caches and graphs.
-        return type(self), (self.model, self.encoder, self.device, self.data_source), {"folder": self.folder}
+        kept = {"folder": self.folder, "state": self.state}
+        return type(self), (self.model, self.encoder, self.device, self.data_source), kept
 
     @property
     def synthetic_mark(self) -> dict[str, str]:
@@ -105,6 +113,19 @@ class Predictor:
         raise ConfigError(NOT_A_RETRIEVER)
 
     similar = item_vectors = user_vectors = recommend
+
+    def observe(self, rows: Any) -> None:
+        """Add events, which are rows of the log, to the histories and rates that have a lag."""
+        self.follow(observed(self.state, self._posted, rows))
+
+    def update(self, side_table: str, rows: Any) -> None:
+        """Add or replace rows of a side table. Columns that are left out keep their values."""
+        self.follow(updated(self.state, self._posted, side_table, rows))
+
+    def follow(self, state: LiveState) -> None:
+        if state is not self.state:
+            self.state, self.encoder = state, self.encoder.with_state(state)
+            self.requests.encoder = self.encoder
 
     def warm_up(self, most_rows: int) -> np.ndarray:
         """Index the vocabularies and capture graphs, as first calls would. Returns an empty row's scores."""

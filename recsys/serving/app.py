@@ -20,15 +20,16 @@ from starlette.routing import Route
 
 from recsys.config.commands import ServeSettings
 from recsys.data import DataError
-from recsys.serving import open_inference, plain
+from recsys.serving import open_inference, plain, posting
 from recsys.serving.batching import Batcher, Job
 from recsys.serving.metrics import Metrics
 from recsys.serving.open_inference import JSON_LENGTH_HEADER, MODEL_NAME, InferRequest, InferResponse
 from recsys.serving.openapi import Operation, describe_routes
 from recsys.serving.reloading import Models, Served
+from recsys.serving.state.store import Store, StoreError
 
 Endpoint = Callable[[Request], Awaitable[Response]]
-Scoring = Callable[[Request, bytes], Awaitable[Response]]
+Answer = Callable[[Request, bytes], Awaitable[Response | msgspec.Struct]]
 BODY_SECONDS = 30
 LARGEST_BODIES_IN_FLIGHT = 8
 
@@ -36,15 +37,31 @@ LARGEST_BODIES_IN_FLIGHT = 8
 class Service:
     """One worker's application."""
 
-    def __init__(self, models: Models, settings: ServeSettings, token: str | None) -> None:
-        self._models, self._settings = models, settings
+    def __init__(
+        self, models: Models, settings: ServeSettings, token: str | None, store: Store | None
+    ) -> None:
+        self._models, self._settings, self._store = models, settings, store
         self._token = None if token is None else token.strip().encode()
-        self._metrics = Metrics(models)
+        self._metrics = Metrics(models, store)
+        self._posting = posting.Posting(store, [models], settings, self._metrics)
         self._batcher = Batcher(settings, self._metrics)
         self._requests_in_flight = self._bytes_in_flight = 0
         predict, infer = self._within_limits(self._predict), self._within_limits(self._infer)
+        post, erase = (
+            self._within_limits(route, scores=False) for route in (self._posting.post, self._posting.erase)
+        )
+        posts: Any = {
+            "request": posting.PostRequest,
+            "response": posting.PostResponse,
+            "headers": (posting.KEY_HEADER,),
+        }
         self._operations = [
             Operation("/predict", predict, "Score rows", plain.PredictRequest, plain.PredictResponse),
+            Operation("/events", post, "Add rows of the log to the histories and rates", **posts),
+            Operation("/side_tables/{name}", post, "Add or replace rows of a side table", **posts),
+            Operation(
+                "/erase", erase, "Remove a user's posted rows", posting.EraseRequest, posting.EraseResponse
+            ),
             Operation("/v2/health/live", _constant_endpoint(live=True), "The server runs", needs_token=False),
             Operation(
                 "/v2/health/ready", _constant_endpoint(ready=True), "It has a model", needs_token=False
@@ -76,9 +93,13 @@ class Service:
     async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
         gc.freeze()  # A full collection would otherwise walk all of torch, in the middle of some request.
         self._models.start()
-        watching = asyncio.create_task(self._watch())
+        watching = asyncio.gather(self._watch(), self._posting.watch())
         yield
         watching.cancel()
+        with suppress(asyncio.CancelledError):
+            await watching
+        if self._store is not None:
+            self._store.close()
 
     async def _watch(self) -> None:
         outcome = None
@@ -110,21 +131,22 @@ class Service:
 
         return guarded
 
-    def _within_limits(self, score: Scoring) -> Endpoint:
-        """`score` of a request's body, if that is within the limits and there is room for it."""
+    def _within_limits(self, answer: Answer, *, scores: bool = True) -> Endpoint:
+        """The `answer` to a request's body, if that is within the limits and there is room for it."""
 
         async def endpoint(request: Request) -> Response:
             started, status, body = time.perf_counter(), 500, bytearray()
             self._requests_in_flight += 1
             try:
                 await self._receive(request, body)
-                response, status = await _as_refusals(score(request, bytes(body))), 200
+                response, status = await _as_refusals(answer(request, bytes(body))), 200
             except HTTPException as refusal:
                 response, status = _refusal(request, refusal), refusal.status_code
             finally:
                 self._requests_in_flight -= 1
                 self._bytes_in_flight -= len(body)
-                self._metrics.count_request(status, time.perf_counter() - started)
+                if scores:
+                    self._metrics.count_request(status, time.perf_counter() - started)
             return response
 
         return endpoint
@@ -198,9 +220,11 @@ class Service:
         return Response(self._metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-async def _as_refusals(scoring: Awaitable[Response]) -> Response:
+async def _as_refusals(answering: Awaitable[Response | msgspec.Struct]) -> Response:
     try:
-        return await scoring
+        return answer if isinstance(answer := await answering, Response) else _json(answer)
+    except StoreError as error:
+        raise HTTPException(503, str(error), {"Retry-After": "1"}) from None
     except (DataError, UnicodeDecodeError, msgspec.DecodeError) as error:
         raise HTTPException(400, str(error)[:1000]) from None
     except RecursionError:

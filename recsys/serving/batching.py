@@ -73,8 +73,10 @@ class Batcher:
         if not jobs:
             return
         try:
-            predictor, request = jobs[0].model.predictor, self._encode(jobs)
-            predictions = predictor.score(request)
+            predictor, follower = jobs[0].model.predictor, jobs[0].model.follower
+            if follower is not None:
+                predictor.follow(follower.current())
+            predictions = predictor.score(request := self._encode(jobs))
         except Exception as error:
             if len(jobs) == 1:
                 jobs[0].answer.set_exception(error)

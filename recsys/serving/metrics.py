@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from collections import Counter as Tally
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -17,6 +18,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from recsys.data.encode.request import EncodedRequest
 from recsys.data.parse.values import tidy_numbers
 from recsys.serving.reloading import Models, Served
+from recsys.serving.state.store import Store, StoreError
 
 # The library's own. Workers that start with it keep their counts in files there, which any of them adds up.
 SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
@@ -26,8 +28,8 @@ _SECONDS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 5)
 class Metrics:
     """For the event loop's thread."""
 
-    def __init__(self, models: Models) -> None:
-        self._models, self._registry = models, CollectorRegistry()
+    def __init__(self, models: Models, store: Store | None) -> None:
+        self._models, self._store, self._registry = models, store, CollectorRegistry()
         self._shared_folder, self._restarts = os.environ.get(SHARED_FOLDER_VARIABLE), 0
         registry = self._registry if self._shared_folder is None else None
         if registry is None:
@@ -49,6 +51,8 @@ class Metrics:
         self._unknown = counter("unknown_ids", "Ids that the model has not learned.", "column")
         self._missing = counter("missing_values", "Rows that have no value in a column.", "column")
         self.reloads = counter("reloads", "Changes of the model's folder.", "outcome")
+        self.events = counter("events", "Events that were posted.", "outcome")
+        self.side_rows = counter("side_rows", "Rows of side tables that were posted.", "outcome")
         # Two counters for each column would cost a request more than its lookups, so these wait for `flush`.
         self._found: Tally[tuple[str, ...]] = Tally()
         self._absent: Tally[str] = Tally()
@@ -121,6 +125,20 @@ class Metrics:
         model = GaugeMetricFamily("recsys_model_info", "The model of the answering worker.", labels=["model"])
         model.add_metric([self._models.current.id], 1)
         yield model
+        if self._store is not None:
+            yield from _describe_state(self._store)
+
+
+def _describe_state(store: Store) -> Iterator[Metric]:
+    status = None
+    with suppress(StoreError):
+        status = store.status()
+    yield GaugeMetricFamily("recsys_state_up", "Whether the store answers.", status is not None)
+    if status is not None:
+        yield GaugeMetricFamily("recsys_state_bytes", "Of the rows in the store.", status.size)
+    if status is not None and status.last:
+        age = max(time.time() - status.last / 1e6, 0)
+        yield GaugeMetricFamily("recsys_state_age_seconds", "Since rows were last posted.", age)
 
 
 def _count_missing(cells: list[Any], is_numeric: bool) -> int:

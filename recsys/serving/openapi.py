@@ -1,5 +1,6 @@
 """The OpenAPI description of the routes, from the very types that their bodies are read with."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ class Operation:
     response: type | None = None
     media_type: str = "application/json"
     needs_token: bool = True
+    headers: tuple[str, ...] = ()
 
     @property
     def method(self) -> str:
@@ -49,9 +51,13 @@ def describe_routes(operations: Sequence[Operation], *, has_token: bool) -> dict
         }
         if operation.request is not None:
             described["requestBody"] = {"required": True, **content(operation.request)}
-        if "{version}" in operation.path:
+        places = dict.fromkeys(re.findall(r"{(\w+)", operation.path), "path") | dict.fromkeys(
+            operation.headers, "header"
+        )
+        if places:
             described["parameters"] = [
-                {"name": "version", "in": "path", "required": True, "schema": {"type": "string"}}
+                {"name": name, "in": place, "required": place == "path", "schema": {"type": "string"}}
+                for name, place in places.items()
             ]
         if has_token and operation.needs_token:
             described["security"] = [{"token": []}]

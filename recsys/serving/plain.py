@@ -2,17 +2,19 @@
 
 import re
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 
 from recsys.data import DataError
+from recsys.inference.observing import as_columns
 from recsys.serving.batching import Job
 from recsys.serving.reloading import Served
 
 Scalar = str | int | float | bool | None
 Value = Scalar | list[Scalar]
+Body = TypeVar("Body")
 
 
 class PredictRequest(msgspec.Struct, forbid_unknown_fields=True):
@@ -38,24 +40,21 @@ class _Unchecked(msgspec.Struct):
     context: dict[str, msgspec.Raw] = {}
 
 
-_REQUEST = msgspec.json.Decoder(PredictRequest)
+def decode(body: bytes, kind: type[Body]) -> Body:
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except msgspec.ValidationError as error:
+        raise DataError(_name_the_value(body, str(error))) from None
 
 
 def read_request(body: bytes, model: Served, max_rows: int) -> Job:
-    try:
-        request = _REQUEST.decode(body)
-    except msgspec.ValidationError as error:
-        raise DataError(_name_the_value(body, str(error))) from None
+    request = decode(body, PredictRequest)
     rows, context = request.rows, request.context
     check_rows(len(rows), max_rows)
     per_row, shared = model.predictor.requests.match(
         tuple(dict.fromkeys(chain.from_iterable(rows))), tuple(context)
     )
-    try:
-        columns = {name: [row[key] for row in rows] for name, key in per_row.items()}
-    except KeyError as error:
-        at = next(at for at, row in enumerate(rows) if error.args[0] not in row)
-        raise DataError(f"row {at + 1}: column {error} is missing; send null for no value") from None
+    columns = as_columns(rows, per_row)
     return Job(model, columns, {name: context[key] for name, key in shared.items()}, len(rows), len(body))
 
 

@@ -26,7 +26,10 @@ from recsys.devices import choose_device
 from recsys.errors import UserError
 from recsys.inference import Predictor
 from recsys.inference.loading import find_model, open_model
+from recsys.inference.observing import NO_LAG
 from recsys.models.stored import ENCODER_FOLDER, SYNTHETIC_NOTICE, WEIGHTS_FILE, copy_to
+from recsys.serving.state.following import Follower
+from recsys.serving.state.store import Store, StoreError
 from recsys.storage import (
     Format,
     StorageError,
@@ -50,6 +53,7 @@ class Served:
 
     id: str
     predictor: Predictor
+    follower: Follower | None = None
 
 
 class _Attempts(NamedTuple):
@@ -74,8 +78,15 @@ class Models:
 
     current: Served
 
-    def __init__(self, folder: Path, scratch: Path, device: str, settings: ServeSettings) -> None:
-        self._folder, self._device, self._settings = folder, choose_device(device), settings
+    def __init__(
+        self, folder: Path, scratch: Path, device: str, settings: ServeSettings, store: Store | None = None
+    ) -> None:
+        self._folder, self._device, self._settings, self._store = (
+            folder,
+            choose_device(device),
+            settings,
+            store,
+        )
         self._scratch, self._copies = scratch, scratch / "models"
         # They hold the id of the newest good copy, and all workers' attempts at the folder's present state.
         self._published, self._tried = scratch / "published", scratch / "tried"
@@ -107,6 +118,12 @@ class Models:
             self._refusal, is_expected = refusal, isinstance(error, UserError | OSError)
             _log.warning("keeping model %s: %s", self.current.id, error, exc_info=not is_expected)
             return "refused"
+
+    def maintain(self) -> None:
+        """See to the model's live state."""
+        if self.current.follower is not None:
+            self._make_scratch()
+            self.current.follower.maintain()
 
     def publish(self) -> None:
         """Make the folder's model the one to follow, or raise."""
@@ -153,6 +170,11 @@ class Models:
             return False
         try:
             predictor = self._open(self._copies / name, self._device.type)
+            follower = None
+            if self._store is not None:
+                follower = Follower(self._store, predictor.state, self._copies / name / "state")
+                with suppress(StoreError):  # Requests say so until it is back.
+                    follower.maintain()
         except Exception as error:  # As on a GPU that is full for now.
             is_damaged, poll = isinstance(error, StorageError), self._settings.poll_seconds
             self._loads = self._loads.failed(name, poll, math.inf if is_damaged else _MOST_POLLS)
@@ -161,8 +183,10 @@ class Models:
                 self._published.unlink(missing_ok=True)
                 self._tried.unlink(missing_ok=True)
             raise
-        self.current, self._followed = Served(name, predictor), name
+        self.current, self._followed = Served(name, predictor, follower), name
         _log.info("serving model %s%s", name, f": {SYNTHETIC_NOTICE}" if predictor.synthetic_mark else "")
+        if follower and not follower.empty.schema.lagged:
+            _log.warning(NO_LAG)
         return True
 
     def _open(self, copy: Path, device_type: str) -> Predictor:

@@ -6,7 +6,7 @@ import shutil
 import signal
 import socket
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from ipaddress import ip_address
 from pathlib import Path
@@ -23,6 +23,7 @@ from recsys.inference.loading import find_model
 from recsys.models.stored import SYNTHETIC, SYNTHETIC_NOTICE
 from recsys.serving.app import Service
 from recsys.serving.metrics import SHARED_FOLDER_VARIABLE
+from recsys.serving.posting import open_store
 from recsys.serving.reloading import Models
 from recsys.serving.workers import GRACE_SECONDS, supervise
 from recsys.storage import temporary_folder
@@ -41,8 +42,7 @@ def serve(folder: Path, settings: ServeSettings) -> None:
         held.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: sys.exit(0)))
         listener = held.enter_context(_bind(settings, has_token=token is not None))
         scratch = held.enter_context(temporary_folder(prefix="recsys-serve-"))
-        # Here, so that a model that cannot be served is one error, and not one from each worker.
-        Models(folder, scratch, "cpu", settings).publish()
+        prepare(folder, scratch, settings)
         source, kind = find_model(folder)
         if kind.read(source).get("data_source") == SYNTHETIC:
             show(Warning=SYNTHETIC_NOTICE)
@@ -54,6 +54,14 @@ def serve(folder: Path, settings: ServeSettings) -> None:
         else:
             os.environ[SHARED_FOLDER_VARIABLE] = str(scratch)
             supervise(config, listener, partial(shutil.rmtree, scratch, ignore_errors=True))
+
+
+def prepare(folder: Path, scratch: Path, settings: ServeSettings) -> None:
+    """Before the workers, so that what cannot be served is one error, and not one from each."""
+    Models(folder, scratch, "cpu", settings).publish()
+    if (store := open_store(settings)) is not None:
+        with closing(store):
+            store.prepare()
 
 
 def configure(folder: Path, scratch: Path, settings: ServeSettings, token: str | None) -> uvicorn.Config:
@@ -92,4 +100,7 @@ def _bind(settings: ServeSettings, *, has_token: bool) -> socket.socket:
 
 def _start_worker(folder: Path, scratch: Path, settings: ServeSettings, token: str | None) -> Starlette:
     torch.set_num_threads(settings.threads)
-    return Service(Models(folder, scratch, settings.device, settings), settings, token).application()
+    store = open_store(settings)
+    return Service(
+        Models(folder, scratch, settings.device, settings, store), settings, token, store
+    ).application()

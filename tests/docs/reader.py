@@ -136,4 +136,4 @@ class Reader(ExitStack):
         main()
 
     def _serve(self, folder, settings):
-        self._client = self.enter_context(serving(folder.absolute()))
+        self._client = self.enter_context(serving(folder.absolute(), state=settings.state))

@@ -18,8 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from recsys.config.commands import ServeSettings
 from recsys.inference import load
 from recsys.models.stored import ARTIFACT
-from recsys.serving.reloading import Models
-from recsys.serving.server import configure
+from recsys.serving.server import configure, prepare
 
 ROW = {"user": "u0", "item": 3, "price": 2.0, "tags": ["tag1"], "history": [1, 2], "recency": [0.5, 3]}
 
@@ -91,7 +90,7 @@ def wait_for(condition, seconds=60):
 def serving(folder, token=None, **keys):
     settings = ServeSettings(**keys)
     with TemporaryDirectory() as scratch, socket.create_server(("127.0.0.1", 0)) as listener:
-        Models(folder, Path(scratch), "cpu", settings).publish()
+        prepare(folder, Path(scratch), settings)
         server = uvicorn.Server(configure(folder, Path(scratch), settings, token))
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from recsys.data.arrays import Columns, bag_lengths, choose_rows, make_bags, spread_ranges
-from recsys.data.derive.event_log import LABEL_STEPS, EventLog, joint_key
+from recsys.data.derive.event_log import LABEL_STEPS, EventLog, Timeline, joint_key
 from recsys.data.errors import DataError
 from recsys.data.parse.rows import TIME, brought_column
 from recsys.data.parse.times import NEAR_1970, SECOND
@@ -99,14 +99,15 @@ def derive(columns: Columns, schema: Schema, event_log: EventLog) -> dict[str, A
     return derived
 
 
-def check_times(times: np.ndarray, schema: Schema, event_log: EventLog) -> None:
+def are_strays(times: np.ndarray, event_log: EventLog) -> np.ndarray:
     """Numbers in another unit than the model's put a time near 1970, or take it from there."""
     first, last = event_log.bounds.item(0), event_log.bounds.item(-1)
-    if first > NEAR_1970:
-        strays = times[times < NEAR_1970]
-    else:
-        strays = times[times > max(NEAR_1970, min(100 * last, 2**63 - 1))]
-    if len(strays):
+    return times < NEAR_1970 if first > NEAR_1970 else times > max(NEAR_1970, min(100 * last, 2**63 - 1))
+
+
+def check_times(times: np.ndarray, schema: Schema, event_log: EventLog) -> None:
+    if len(strays := times[are_strays(times, event_log)]):
+        last = event_log.bounds[-1]
         found, end = (np.datetime64(int(time), "ns").astype("M8[D]") for time in (strays[0], last))
         raise DataError(
             f"column {schema.time!r} holds a time of {found}, but the model's rows end on {end}; give each "
@@ -116,22 +117,39 @@ def check_times(times: np.ndarray, schema: Schema, event_log: EventLog) -> None:
 
 def _earlier(
     columns: Columns, name: str, by: tuple[str, ...], lag: int | None, event_log: EventLog
-) -> tuple[np.ndarray, np.ndarray]:
+) -> Iterator[tuple[Timeline, np.ndarray, np.ndarray]]:
+    """The stored timeline and each posted one, with the start and stop of the events that each row sees."""
     cutoffs = event_log.cutoffs(columns[TIME], lag)
-    return event_log.timelines[name].earlier(joint_key([columns[key] for key in by], len(cutoffs)), cutoffs)
+    keys = joint_key([columns[key] for key in by], len(cutoffs))
+    for layer in (event_log.timelines, *event_log.posted):
+        if name in layer:
+            yield layer[name], *layer[name].earlier(keys, cutoffs)
 
 
 def _history(columns: Columns, history: History, event_log: EventLog) -> dict[str, Any]:
-    timeline = event_log.timelines[history.name]
-    starts, stops = _earlier(columns, history.name, history.by, history.lag, event_log)
-    lengths = np.minimum(stops - starts, history.length)
-    events = spread_ranges(starts := stops - lengths, lengths)
-    parts = [timeline.items.take(events)]
-    if history.ages:
-        parts.append(ages_in_seconds(columns[TIME], lengths, timeline.times.take(events)))
-    parts += list(np.ascontiguousarray(timeline.values.take(events, axis=0).T))
+    found: list[tuple[np.ndarray, ...]] = []
+    for timeline, starts, stops in _earlier(columns, history.name, history.by, history.lag, event_log):
+        lengths = np.minimum(stops - starts, history.length)
+        if not found or lengths.any():
+            events = spread_ranges(starts := stops - lengths, lengths)
+            arrays = timeline.times, timeline.items, timeline.values
+            found.append((lengths, *(array.take(events, axis=0) for array in arrays)))
+    lengths, times, items, values = _newest(found, history.length) if found[1:] else found[0]
+    parts = [items, ages_in_seconds(columns[TIME], lengths, times)] if history.ages else [items]
+    parts += list(np.ascontiguousarray(values.T))
     bags = {name: make_bags(lengths, items) for name, items in zip(history.columns, parts, strict=True)}
-    return bags | {starts_column(history.name): starts}
+    return bags if event_log.posted else bags | {starts_column(history.name): starts}
+
+
+def _newest(found: list[tuple[np.ndarray, ...]], most: int) -> tuple[np.ndarray, ...]:
+    """Of each row's events in several timelines, in the order that one timeline would give them."""
+    lengths, *parts = zip(*found, strict=True)
+    times, items, values = map(np.concatenate, parts)
+    rows = np.concatenate([np.arange(len(each)).repeat(each) for each in lengths])
+    totals = np.sum(lengths, axis=0)
+    kept = np.minimum(totals, most)
+    events = np.lexsort([*values.T[::-1], items, times, rows])[spread_ranges(totals.cumsum() - kept, kept)]
+    return kept, times[events], items[events], values[events]
 
 
 def starts_column(history: str) -> str:
@@ -148,9 +166,11 @@ def _totals(
     columns: Columns, name: str, by: tuple[str, ...], lag: int | None, event_log: EventLog
 ) -> np.ndarray:
     """`[1 + 2 * labels, rows]`."""
-    starts, stops = _earlier(columns, name, by, lag, event_log)
-    running = event_log.timelines[name].values
-    return (running.take(stops, axis=0) - running.take(starts, axis=0)).T
+    totals, *posted = (
+        timeline.values.take(stops, axis=0) - timeline.values.take(starts, axis=0)
+        for timeline, starts, stops in _earlier(columns, name, by, lag, event_log)
+    )
+    return sum(posted, totals).T
 
 
 def _rates(totals: np.ndarray, overall: np.ndarray, rate: Rate, schema: Schema) -> dict[str, np.ndarray]:

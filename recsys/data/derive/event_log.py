@@ -54,6 +54,12 @@ class Timeline:
             stops[rows] = self._search(starts[rows], stops[rows] - 1, times[rows])
         return starts, stops
 
+    def holders(self, keys: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For events of a rate, the time of the total that each one went into, and whether there is one."""
+        holders = self.earlier(keys, times)[1]
+        is_held = holders < self.events_of(keys)[1]
+        return self.times.take(holders, mode="clip") if is_held.any() else times, is_held
+
     def _search(self, low: np.ndarray, high: np.ndarray, times: np.ndarray) -> np.ndarray:
         """`searchsorted` from each `low` to its `high`, all at once, so that the memory reads overlap."""
         shortfalls = low - high
@@ -64,21 +70,27 @@ class Timeline:
         return low
 
 
+Layer = Mapping[str, Timeline]  # By the name of a history or a rate.
+
+
 @dataclass(frozen=True, eq=False)
 class EventLog:
     """What histories and rates are read from. Times are int64 nanoseconds.
 
     Attributes:
-        timelines: By the name of a history or a rate.
         bounds: The first time of the first run, and then the last time of each run. Empty with no time.
         periods: The start of each period of the latest run, and last the time just after its end.
         marks: `[ERAS]`, uint64: the sum of the fingerprints of each of that run's splits, by its era.
+        event_ids: uint64, where there is a lag: a bound, and then the sorted ids of all events from it on.
+        posted: The events that have come since. They are not stored.
     """
 
-    timelines: Mapping[str, Timeline] = field(default_factory=dict)
+    timelines: Layer = field(default_factory=dict)
     bounds: np.ndarray = field(default_factory=partial(np.empty, 0, np.int64))
     periods: np.ndarray = field(default_factory=partial(np.empty, 0, np.int64))
     marks: np.ndarray = field(default_factory=partial(np.zeros, ERAS, np.uint64))
+    event_ids: np.ndarray = field(default_factory=partial(np.empty, 0, np.uint64))
+    posted: tuple[Layer, ...] = ()
 
     def cutoffs(self, times: np.ndarray, lag: int | None) -> np.ndarray:
         """A row sees the events before its cutoff. With no `lag`, that is the start of its period."""
@@ -88,6 +100,7 @@ class EventLog:
 
     def arrays(self) -> dict[str, np.ndarray]:
         arrays = {"bounds": self.bounds, "periods": self.periods, "marks": self.marks}
+        arrays |= {"event_ids": self.event_ids} if len(self.event_ids) else {}
         for index, name in enumerate(sorted(self.timelines)):
             arrays |= with_prefix(f"{index}.", vars(self.timelines[name]))
         return arrays
@@ -97,7 +110,8 @@ class EventLog:
         timelines = {
             name: Timeline(**without_prefix(f"{at}.", arrays)) for at, name in enumerate(sorted(names))
         }
-        return cls(timelines, arrays["bounds"], arrays["periods"], arrays["marks"])
+        event_ids = arrays.get("event_ids", np.empty(0, np.uint64))
+        return cls(timelines, arrays["bounds"], arrays["periods"], arrays["marks"], event_ids)
 
 
 def joint_key(hashes: Sequence[np.ndarray], rows: int) -> np.ndarray:

@@ -15,17 +15,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys.data.arrays import MISSING_HASH, is_placeholder, mix, signed_log
+from recsys.data.arrays import mix
 from recsys.data.derive.columns import check_times
-from recsys.data.derive.event_log import ERAS, LABEL_STEPS, EventLog, Timeline, joint_key
+from recsys.data.derive.event_log import ERAS, EventLog, Timeline, joint_key
+from recsys.data.derive.events import events_of, newest_ids, row_weights
 from recsys.data.derive.periods import NEVER, Log, Span
 from recsys.data.derive.seen_rows import SeenRows, find_repeated
 from recsys.data.entries import write_tables
 from recsys.data.errors import DataError
 from recsys.data.parse.fingerprints import ROW
-from recsys.data.parse.rows import TIME, WEIGHT, where_column
+from recsys.data.parse.rows import TIME
 from recsys.data.prefetch import map_ahead
-from recsys.data.schema import ALL_ROWS, FRACTIONS, History, Rate, Schema
+from recsys.data.schema import ALL_ROWS, History, Rate, Schema
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -133,7 +134,12 @@ class PointInTimeJoin:
                 query = f"FROM ({_summed(spec, events, group)}) WHERE {is_needed}"
             mapped = self._timeline(spec, query)
             timelines[spec.name] = Timeline(**{name: array.copy() for name, array in vars(mapped).items()})
-        return replace(self._event_log, timelines=timelines)
+        event_log = replace(self._event_log, timelines=timelines)
+        # In a down-sampled log, other rows stand for an event that it lacks.
+        if not self._schema.lagged or any(rate < 1 for rate in self._negative_rates.values()):
+            return event_log
+        ids = newest_ids((rows for rows, _ in self._log()), self._schema, self._stored)
+        return replace(event_log, event_ids=ids)
 
     def _visible(self, spec: History | Rate, era: int) -> str:
         """SQL for the events that an era's rows see. With no lag, a rate needs only each period's totals."""
@@ -193,7 +199,10 @@ class PointInTimeJoin:
                     f"dataset.weight adds up to over {_MOST_WEIGHT * self._schema.weight_unit:.0e}, far more "
                     "than in the model's first rows; scale it as it was then"
                 )
-            yield (events := _events(rows, eras, weights, repeated, spec, self._schema))
+            keys, values, kept = events_of(rows, weights, spec, self._schema)
+            yield (
+                events := _table(keys, rows[TIME].to_numpy(), eras.astype(np.uint8), repeated, values, kept)
+            )
             if isinstance(spec, Rate) and repeated.any():
                 yield _taken_back(events.filter(events["repeated"]), self._stored.timelines[spec.name])
 
@@ -202,11 +211,8 @@ class PointInTimeJoin:
         if not self._schema.weighted_rates:
             return np.ones(len(rows))
         rates = np.array([self._negative_rates.get(era, 1.0) for era in range(ERAS)])
-        weights = np.where(rows[self._schema.label].to_numpy() == 0, 1 / rates[eras], 1)
-        return (
-            weights
-            if self._schema.weight is None
-            else weights * rows[WEIGHT].to_numpy() / self._schema.weight_unit
+        return row_weights(rows, self._schema) * np.where(
+            np.asarray(rows[self._schema.label]) == 0, 1 / rates[eras], 1
         )
 
     def _inherited(self, spec: History | Rate) -> pa.Table:
@@ -257,42 +263,10 @@ def _period(starts: Sequence[int], first: int = 0) -> str:
     return f"if(time < {starts[half]}, {earlier}, {later})"
 
 
-def _events(
-    rows: pa.Table,
-    eras: np.ndarray,
-    weights: np.ndarray,
-    repeated: np.ndarray,
-    spec: History | Rate,
-    schema: Schema,
-) -> pa.Table:
-    """Rows that lack an id make no event: all users with no id are not one user."""
-    ids = [rows[name].to_numpy() for name in spec.by]
-    keys, kept = joint_key(ids, len(rows)), np.ones(len(rows), bool)
-    for hashes in ids:
-        kept &= ~is_placeholder(hashes)
-    if isinstance(spec, History):
-        values = [rows[name].to_numpy() for name in (spec.of, *spec.outcomes)]
-        kept &= values[0] != MISSING_HASH
-        if spec.where is not None:
-            kept &= (
-                rows[spec.where if spec.where in schema.targets else where_column(spec.where)].to_numpy() > 0
-            )
-    else:
-        labels = {label: rows[label].to_numpy() for label in spec.of}
-        counts = np.rint(weights * (LABEL_STEPS if schema.weighted_rates else 1)).astype(np.int64)
-        values = [counts, *(counts * ~np.isnan(y) for y in labels.values())]
-        for label, y in labels.items():
-            terms = y if schema.targets[label] in FRACTIONS else signed_log(y)
-            values.append(np.rint(np.nan_to_num(terms) * LABEL_STEPS * weights).astype(np.int64))
-    return _table(keys, rows[TIME].to_numpy(), eras.astype(np.uint8), repeated, values, kept)
-
-
 def _taken_back(events: pa.Table, stored: Timeline) -> pa.Table:
     """Events that cancel these in a rate's `stored` totals, each of which has the time of its last event."""
     keys, times, eras, repeated, *values = map(np.asarray, events.columns)
-    holders = stored.earlier(keys, times)[1]
-    is_held = holders < stored.events_of(keys)[1]
-    times = stored.times.take(holders, mode="clip") if is_held.any() else times
+    times, is_held = stored.holders(keys, times)
     return _table(keys, times, np.zeros_like(eras), repeated, [-terms for terms in values], is_held)
 
 

@@ -1,6 +1,6 @@
 """The parsed rows of side tables, which are stored with the encoder and joined to other rows by key."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -54,14 +54,25 @@ class SideRows:
     Attributes:
         keys: The sorted hashes of its keys.
         columns: As `parse_rows` gives them. They have a row for each key, and a last one of missing values.
+        posted: The rows that have come since, and take the place of these. They are not stored.
     """
 
     keys: np.ndarray
     columns: Mapping[str, pa.Array]
+    posted: "SideRows | None" = None
 
     def find(self, hashes: np.ndarray) -> np.ndarray:
         """The row of `columns` for each key."""
         return find_hashes(self.keys, hashes)
+
+    def take(self, hashes: np.ndarray, names: Iterable[str]) -> dict[str, pa.Array]:
+        """These columns' values for each key."""
+        rows = pa.array(self.find(hashes))
+        found = {name: self.columns[name].take(rows) for name in names}
+        if self.posted and (is_posted := self.posted.find(hashes) < len(self.posted.keys)).any():
+            newer = self.posted.take(hashes, found)
+            return {name: choose_rows(is_posted, newer[name], values) for name, values in found.items()}
+        return found
 
     def over(self, earlier: "SideRows") -> Self:
         """With the rows of `earlier` whose keys it lacks."""
@@ -153,14 +164,15 @@ def join(parsed: pa.Table, schema: Schema, side_rows: Mapping[str, SideRows]) ->
     return pa.table(dict(sorted(join_columns(as_columns(parsed), schema, side_rows).items())))
 
 
-def join_columns(columns: Columns, schema: Schema, side_rows: Mapping[str, SideRows]) -> Columns:
+def join_columns(
+    columns: Columns, schema: Schema, side_rows: Mapping[str, SideRows], only: Container[str] | None = None
+) -> Columns:
     """Cell by cell, so that a row's result does not depend on the columns that other rows bring."""
     columns = dict(columns)
     for table in schema.side_tables:
         side = side_rows[table.name]
-        rows = pa.array(side.find(columns[table.key]))
-        for name, stored in side.columns.items():
-            values = stored.take(rows)
+        names = [name for name in side.columns if only is None or name in only]
+        for name, values in side.take(columns[table.key], names).items() if names else ():
             if name in columns:
                 brought = columns[name] if isinstance(columns[name], pa.Array) else pa.array(columns[name])
                 values = choose_rows(~_is_missing(brought), brought, values)

@@ -5,6 +5,7 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Self
@@ -26,6 +27,7 @@ from recsys.data.arrays import (
 from recsys.data.batch import Batch
 from recsys.data.derive.columns import derive, derived_columns
 from recsys.data.derive.event_log import EventLog
+from recsys.data.derive.live_state import LiveState
 from recsys.data.derive.seen_rows import SeenRows
 from recsys.data.derive.side_tables import SideRows, join
 from recsys.data.encode import stored
@@ -259,6 +261,12 @@ class FeatureEncoder:
                 counts[table.name] += [-table.cold_starts, table.cold_starts]
         seen = replace(self.seen_rows.sampled(_EXPORTED_ROWS), withheld=SeenRows().withheld)
         return self.replaced(tables=tables, row_counts=counts, seen_rows=seen)
+
+    def with_state(self, state: LiveState) -> Self:
+        """This encoder with what has been posted since its log ended. It takes no time."""
+        encoder = copy(self)
+        encoder.event_log, encoder.side_rows = state.event_log, dict(state.side_rows)
+        return encoder
 
     def replaced(self, **changes: Any) -> Self:
         """A copy with other arguments of the constructor."""

@@ -103,7 +103,7 @@ class RequestEncoder:
 
     def __init__(self, encoder: FeatureEncoder) -> None:
         schema = encoder.schema
-        self._encoder, self.schema = encoder, schema
+        self.encoder, self.schema = encoder, schema
         self.feature_columns = tuple(feature.column for feature, _ in encoder.features)
         self.listed = {*schema.lists, *schema.number_lists, *schema.history_lists}
         self.numeric = {*schema.dense, *schema.number_lists, *schema.rate_values} - {*schema.lists}
@@ -144,7 +144,7 @@ class RequestEncoder:
                 raise DataError(f"context: {error.cause}") from None
             for name in filter(rest.__contains__, self.schema.lists):
                 check_lengths(name, bag_lengths(parsed[name]))
-        encoder = self._encoder
+        encoder = self.encoder
         parsed = join_columns(parsed, self.schema, encoder.side_rows)
         dense, features = encoder.look_up(parsed | self._derived(parsed, rows), rows)
         unknown = [
@@ -175,13 +175,13 @@ class RequestEncoder:
         if not columns:
             return {}
         for name, cells in columns.items():
-            _check_nesting(name, cells, name in self.listed)
+            check_nesting(name, cells, name in self.listed)
         schema = self.schema if self.schema.time in (None, *columns) else replace(self.schema, time=None)
         return as_columns(parse_rows(next(as_tables(columns)), schema))
 
     def _derived(self, parsed: Columns, rows: int) -> Columns:
         """What follows from the context alone has one row."""
-        schema, event_log = self.schema, self._encoder.event_log
+        schema, event_log = self.schema, self.encoder.event_log
         if rows == 1 or not schema.timelines:
             return derive(parsed, schema, event_log)
         shared = [
@@ -215,7 +215,7 @@ def _check_lengths(longest: int, context: Mapping[str, Any], name: str, lengths:
         raise DataError(f"context: {cause}") if name in context else BadValueError(row, cause)
 
 
-def _check_nesting(name: str, cells: Any, is_listed: bool) -> None:
+def check_nesting(name: str, cells: Any, is_listed: bool) -> None:
     """Arrow would refuse these without naming the row."""
     if type(cells) is list and list in set(map(type, cells)):
         for row, cell in enumerate(cells):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import mmap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -104,6 +105,28 @@ def reading(folder: Path) -> Iterator[tuple[Manifest, dict[str, np.ndarray]]]:
             yield description, _arrays_to_version_2(arrays) if description["format_version"] == 1 else arrays
     except (StorageError, OSError, safetensors.SafetensorError) as error:
         raise DataError(f"cannot read the feature encoder: {error}") from error
+
+
+def save_arrays(arrays: Mapping[str, np.ndarray], path: Path) -> None:
+    """A file that can be made again, and so need not outlast a power cut."""
+    with atomic_path(path, durable=False) as draft:
+        draft.write_bytes(
+            safetensors.numpy.save({name: np.ascontiguousarray(each) for name, each in arrays.items()})
+        )
+
+
+def map_arrays(path: Path) -> dict[str, np.ndarray]:
+    """Read-only, and shared by all processes that map the file. The library would copy them."""
+    with path.open("rb") as file:
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    start, arrays = 8 + int.from_bytes(content[:8], "little"), {}
+    for name, entry in json.loads(content[8:start]).items():
+        code, (first, stop) = entry["dtype"], entry["data_offsets"]
+        dtype = np.dtype("?" if code == "BOOL" else f"<{code[0].lower()}{int(code[1:]) // 8}")
+        arrays[name] = np.frombuffer(content, dtype, (stop - first) // dtype.itemsize, start + first).reshape(
+            entry["shape"]
+        )
+    return arrays
 
 
 def read_schema(folder: Path) -> Schema:

@@ -1,0 +1,102 @@
+"""Parsing the rows that a deployed model is told of: events, and rows of its side tables."""
+
+import time
+from collections.abc import Collection, Mapping
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from recsys.config.columns import SideTableSettings
+from recsys.data.arrays import MISSING_HASH, Columns, as_columns, plain
+from recsys.data.derive.columns import are_strays, check_times
+from recsys.data.derive.event_log import EventLog
+from recsys.data.derive.events import row_weights, source_columns
+from recsys.data.encode.request import check_nesting
+from recsys.data.errors import DataError
+from recsys.data.parse.rows import TIME, parse_rows
+from recsys.data.parse.times import SECOND
+from recsys.data.parse.values import refuse
+from recsys.data.schema import Schema, check_column_count, listed
+from recsys.data.sources.memory import as_tables
+
+_MOST_AHEAD = 86_400 * SECOND  # A local time with no zone is read as UTC.
+_MOST_WEIGHT = 2.0**28  # Totals must fit int64.
+
+
+class PostedRows:
+    """`rows` are columns by the names that they were sent under. A bad value raises `BadValueError`.
+
+    Attributes:
+        needed: The columns that an event must have.
+    """
+
+    def __init__(self, schema: Schema, stored: EventLog) -> None:
+        self._schema, self._stored, self._sources = schema, stored, source_columns(schema)
+        names = (schema.time, *schema.targets, schema.weight, *(spec.where for spec in schema.histories))
+        self.needed = tuple(dict.fromkeys(name for name in (*self._sources.values(), *names) if name))
+        self._sides = {
+            table.name: (table.key, schema.of_side_table(table, SideTableSettings()))
+            for table in schema.side_tables
+        }
+        self._find = lru_cache(16)(partial(_find, schema))
+
+    def events(self, rows: Mapping[str, Any]) -> Columns:
+        """New ones, of which every column that the model has is checked."""
+        schema, found = self._schema, self._find(tuple(rows))
+        if missing := [name for name in self.needed if name not in found]:
+            raise DataError(f"an event needs the column{'s' * (len(missing) > 1)} {listed(missing)}")
+        raw = _as_table({name: rows[key] for name, key in found.items()}, schema)
+        parsed = as_columns(parse_rows(raw, schema))
+        if schema.time is None:
+            return parsed
+        times, name = plain(raw[schema.time]), schema.time
+        refuse(parsed[TIME] > time.time_ns() + _MOST_AHEAD, times, name, "a time that has come yet")
+        refuse(are_strays(parsed[TIME], self._stored), times, name, "a time in the unit of the model's log")
+        if schema.weight is not None and schema.rates:
+            is_heavy = row_weights(parsed, schema) > _MOST_WEIGHT
+            refuse(is_heavy, plain(raw[schema.weight]), schema.weight, "a weight on the scale of training's")
+        return parsed
+
+    def stored_events(self, rows: Mapping[str, Any]) -> tuple[Columns, bool]:
+        """Those that this or an earlier model accepted, and whether they lack one of its id columns."""
+        schema, found, count = self._schema, self._find(tuple(rows)), len(next(iter(rows.values())))
+        columns = {name: rows[found[name]] for name in (*self.needed, *self._sources) if name in found}
+        missing = {name: [None] * count for name in self.needed if name not in found}
+        parsed = as_columns(parse_rows(_as_table(columns | missing, schema), schema))
+        check_times(parsed[TIME], schema, self._stored)
+        return parsed, any(name in self._sources for name in missing)
+
+    def side_schema(self, name: str) -> Schema:
+        if name not in self._sides:
+            raise DataError(
+                f"there is no side table {name[:60]!r}; the model has {listed(list(self._sides)) or 'none'}"
+            )
+        return self._sides[name][1]
+
+    def side_rows(self, name: str, rows: Mapping[str, Any]) -> tuple[np.ndarray, dict[str, pa.Array]]:
+        """The hashes of their keys, and the other columns that they have."""
+        schema, key = self.side_schema(name), self._sides[name][0]
+        found = _find(schema, tuple(rows))
+        if key not in found or len(found) == 1:
+            others = [column for column in schema.inputs if column != key]
+            raise DataError(f"a row of the side table {name} needs {key!r}, and some of {listed(others)}")
+        raw = _as_table({column: rows[spelled] for column, spelled in found.items()}, schema)
+        parsed = parse_rows(raw, schema)
+        refuse((keys := parsed[key].to_numpy()) == MISSING_HASH, plain(raw[key]), key, "a key")
+        return keys, {column: plain(parsed[column]) for column in parsed.column_names if column != key}
+
+
+def _find(schema: Schema, names: Collection[str]) -> dict[str, str]:
+    """For each of the schema's columns that is among `names`, how it is spelled there."""
+    check_column_count(len(names), "the rows")
+    keys = set(map(schema.key, names))
+    spelled = [*names, *(name for name in schema.inputs if schema.key(name) not in keys)]
+    return {name: spelled[at] for name, at in schema.find_columns(spelled).items() if at < len(names)}
+
+
+def _as_table(columns: Mapping[str, Any], schema: Schema) -> pa.Table:
+    for name, cells in columns.items():
+        check_nesting(name, cells, name in (*schema.lists, *schema.number_lists, *schema.history_lists))
+    return next(as_tables(columns))
