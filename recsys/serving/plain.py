@@ -2,35 +2,46 @@
 
 import re
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import numpy as np
 
 from recsys.data import DataError
+from recsys.data.schema import listed
 from recsys.inference.observing import as_columns
 from recsys.serving.batching import Job
 from recsys.serving.reloading import Served
 
 Scalar = str | int | float | bool | None
 Value = Scalar | list[Scalar]
+Weights = Annotated[dict[str, float], msgspec.Meta(min_length=1)]
+Count = Annotated[int, msgspec.Meta(ge=1)]
 Body = TypeVar("Body")
 
 
 class PredictRequest(msgspec.Struct, forbid_unknown_fields=True):
-    """Rows to score, and the values that all of them share."""
+    """Rows to score, and the values that all of them share.
+
+    `score` has a weight for some outputs. By default the first alone counts. `top_k` rows are then ordered.
+    """
 
     rows: list[dict[str, Value]]
     context: dict[str, Value] = {}
+    score: Weights | None = None
+    top_k: Count | None = None
 
 
-class PredictResponse(msgspec.Struct, omit_defaults=True):
+class PredictResponse(msgspec.Struct, omit_defaults=True, kw_only=True):
     """For each output a number for each row, and the id of the model that gave them.
 
     `data_source` is "synthetic" if that was trained on generated rows, and is otherwise left out.
+    If asked, `score` is each row's weighted sum, and `order` the places of the best rows, from 0.
     """
 
     predictions: dict[str, list[float]]
+    order: list[int] | None = None
+    score: list[float] | None = None
     model: str
     data_source: str | None = None
 
@@ -47,20 +58,44 @@ def decode(body: bytes, kind: type[Body]) -> Body:
         raise DataError(_name_the_value(body, str(error))) from None
 
 
-def read_request(body: bytes, model: Served, max_rows: int) -> Job:
-    request = decode(body, PredictRequest)
+def read_request(request: PredictRequest, body_bytes: int, model: Served, max_rows: int) -> Job:
     rows, context = request.rows, request.context
     check_rows(len(rows), max_rows)
     per_row, shared = model.predictor.requests.match(
         tuple(dict.fromkeys(chain.from_iterable(rows))), tuple(context)
     )
     columns = as_columns(rows, per_row)
-    return Job(model, columns, {name: context[key] for name, key in shared.items()}, len(rows), len(body))
+    return Job(model, columns, {name: context[key] for name, key in shared.items()}, len(rows), body_bytes)
 
 
-def write_response(model: Served, predictions: dict[str, np.ndarray]) -> bytes:
+def write_response(
+    request: PredictRequest, model: Served, predictions: dict[str, np.ndarray]
+) -> PredictResponse:
     lists = {name: values.tolist() for name, values in predictions.items()}
-    return msgspec.json.encode(PredictResponse(lists, model.id, **model.predictor.synthetic_mark))
+    response = PredictResponse(
+        predictions=lists, model=model.id, data_source=model.predictor.synthetic_mark.get("data_source")
+    )
+    if request.score is not None or request.top_k is not None:
+        scores, order = rank(model, predictions, request.score, request.top_k)
+        response.score, response.order = scores.tolist(), order.tolist()
+    return response
+
+
+def rank(
+    model: Served, predictions: dict[str, np.ndarray], weights: Weights | None, count: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's weighted sum, and the places of the best `count`. Of equal ones, the first comes first."""
+    first = next(iter(predictions))
+    outputs = {model.predictor.encoder.schema.label: predictions[first]} | predictions
+    if unknown := [name for name in weights or () if name not in outputs]:
+        raise DataError(f"score names {listed(unknown)}, but the outputs are {listed(list(predictions))}")
+    with np.errstate(over="ignore", invalid="ignore"):
+        scores = np.sum(
+            [weight * outputs[name].astype(float) for name, weight in (weights or {first: 1}).items()], 0
+        )
+    if not np.isfinite(scores).all():
+        raise DataError("the weights in score are too large to give finite numbers")
+    return scores, (-scores).argsort(kind="stable")[:count]
 
 
 def check_rows(count: int, max_rows: int) -> None:

@@ -276,3 +276,23 @@ def test_the_openapi_description_has_every_type_that_it_names(client):
     named = set(re.findall(r"#/components/schemas/(\w+)", json.dumps(description)))
     assert named == set(description["components"]["schemas"]) > {"PredictRequest", "InferResponse"}
     assert description["components"]["schemas"]["PredictRequest"]["required"] == ["rows"]
+
+
+def test_score_blends_the_outputs_and_top_k_orders_the_rows(client):
+    rows = [ROW | {"item": item} for item in (4, 3, 4, 5)]
+    answer = client.predict(rows)
+    assert answer.keys() == {"predictions", "model"}
+    found = answer["predictions"]["probability"]
+    order = sorted(range(4), key=lambda at: -found[at])
+    assert client.predict(rows, top_k=9) == answer | {"score": found, "order": order}
+    worst = client.predict(rows, score={"clicked": 1, "probability": -3}, top_k=2)
+    assert (worst["score"], worst["order"]) == (pytest.approx([-2 * each for each in found]), [0, 2])
+    for keys, cause in [
+        ({"score": {"like": 1}}, "score names 'like', but the outputs are 'probability'"),
+        ({"score": {}}, "$.score"),
+        ({"score": {"clicked": 1.7e308, "probability": 1.7e308}}, "too large"),
+        ({"top_k": 0}, "$.top_k"),
+    ]:
+        status, refusal = client.call("/predict", {"rows": rows, **keys})
+        assert status == 400
+        assert cause in refusal["error"]
