@@ -49,9 +49,10 @@ def find_model(folder: Path) -> tuple[Path, Format]:
     raise MissingFileError(f"{folder} {cause}; give the folder of an artifact or of a finished run")
 
 
-def open_model(folder: Path, kind: Format) -> StoredModel:
+def open_model(folder: Path, kind: Format, *, map_encoder: bool = False) -> StoredModel:
     """The tables are memory-mapped. One that was trained on raw ids becomes a plain one with a vocabulary."""
-    (model, description), encoder = map_model(folder, kind), FeatureEncoder.load(folder / ENCODER_FOLDER)
+    model, description = map_model(folder, kind)
+    encoder = FeatureEncoder.load(folder / ENCODER_FOLDER, mapped=map_encoder)
     spread = model.tower.spread_names if isinstance(model.tower, NamedTower) else list
     expected = [(table.name, table.num_embeddings, spread(table.features)) for table in encoder.tables]
     found = [(table.name, table.num_embeddings, list(table.features)) for table in description.tables]

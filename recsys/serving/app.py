@@ -175,9 +175,8 @@ class Service:
             raise HTTPException(503, "the queue is full; try again", {"Retry-After": "1"})
 
     async def _predict(self, _: Request, body: bytes) -> plain.PredictResponse:
-        request = plain.decode(body, plain.PredictRequest)
-        job = plain.read_request(request, len(body), self._models.current, self._settings.max_rows)
-        return plain.write_response(request, job.model, await self._score(job))
+        job = plain.read_request(body, self._models.current, self._settings.max_rows)
+        return plain.write_response(job, await self._score(job))
 
     async def _infer(self, request: Request, body: bytes) -> Response:
         model, length = self._model_for(request), request.headers.get(JSON_LENGTH_HEADER)

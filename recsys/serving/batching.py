@@ -30,6 +30,8 @@ class Job:
     context: dict[str, Any]
     rows: int
     body_bytes: int
+    score: dict[str, float] | None = None
+    top_k: int | None = None
     answer: asyncio.Future[np.ndarray] = field(default_factory=asyncio.Future)
 
     def joins(self, other: "Job") -> bool:

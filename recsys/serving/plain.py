@@ -15,7 +15,7 @@ from recsys.serving.reloading import Served
 
 Scalar = str | int | float | bool | None
 Value = Scalar | list[Scalar]
-Weights = Annotated[dict[str, float], msgspec.Meta(min_length=1)]
+Weights = Annotated[dict[str, Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]], msgspec.Meta(min_length=1)]
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Body = TypeVar("Body")
 
@@ -58,44 +58,41 @@ def decode(body: bytes, kind: type[Body]) -> Body:
         raise DataError(_name_the_value(body, str(error))) from None
 
 
-def read_request(request: PredictRequest, body_bytes: int, model: Served, max_rows: int) -> Job:
+def read_request(body: bytes, model: Served, max_rows: int) -> Job:
+    return as_job(decode(body, PredictRequest), len(body), model, max_rows)
+
+
+def as_job(request: PredictRequest, body_bytes: int, model: Served, max_rows: int) -> Job:
     rows, context = request.rows, request.context
     check_rows(len(rows), max_rows)
     per_row, shared = model.predictor.requests.match(
         tuple(dict.fromkeys(chain.from_iterable(rows))), tuple(context)
     )
     columns = as_columns(rows, per_row)
-    return Job(model, columns, {name: context[key] for name, key in shared.items()}, len(rows), body_bytes)
+    context = {name: context[key] for name, key in shared.items()}
+    return Job(model, columns, context, len(rows), body_bytes, request.score, request.top_k)
 
 
-def write_response(
-    request: PredictRequest, model: Served, predictions: dict[str, np.ndarray]
-) -> PredictResponse:
-    lists = {name: values.tolist() for name, values in predictions.items()}
+def write_response(job: Job, predictions: dict[str, np.ndarray]) -> PredictResponse:
+    model, lists = job.model, {name: values.tolist() for name, values in predictions.items()}
     response = PredictResponse(
         predictions=lists, model=model.id, data_source=model.predictor.synthetic_mark.get("data_source")
     )
-    if request.score is not None or request.top_k is not None:
-        scores, order = rank(model, predictions, request.score, request.top_k)
+    if job.score is not None or job.top_k is not None:
+        scores, order = rank(job, predictions)
         response.score, response.order = scores.tolist(), order.tolist()
     return response
 
 
-def rank(
-    model: Served, predictions: dict[str, np.ndarray], weights: Weights | None, count: int | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's weighted sum, and the places of the best `count`. Of equal ones, the first comes first."""
-    first = next(iter(predictions))
+def rank(job: Job, predictions: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's weighted sum, and the places of the best rows. Of equal ones, the first comes first."""
+    model, weights, first = job.model, job.score, next(iter(predictions))
     outputs = {model.predictor.encoder.schema.label: predictions[first]} | predictions
     if unknown := [name for name in weights or () if name not in outputs]:
         raise DataError(f"score names {listed(unknown)}, but the outputs are {listed(list(predictions))}")
-    with np.errstate(over="ignore", invalid="ignore"):
-        scores = np.sum(
-            [weight * outputs[name].astype(float) for name, weight in (weights or {first: 1}).items()], 0
-        )
-    if not np.isfinite(scores).all():
-        raise DataError("the weights in score are too large to give finite numbers")
-    return scores, (-scores).argsort(kind="stable")[:count]
+    terms = [weight * outputs[name].astype(float) for name, weight in (weights or {first: 1}).items()]
+    scores = np.sum(terms, 0)
+    return scores, (-scores).argsort(kind="stable")[: job.top_k]
 
 
 def check_rows(count: int, max_rows: int) -> None:

@@ -190,7 +190,8 @@ class Models:
         return True
 
     def _open(self, copy: Path, device_type: str) -> Predictor:
-        model, _, encoder, data_source = open_model(*find_model(copy))
+        model, _, encoder, data_source = open_model(*find_model(copy), map_encoder=True)
+        encoder.share_indexes(copy / "indexes.safetensors")
         device = choose_device("cpu") if device_type == "cpu" else self._device
         model = model if device_type == "cpu" else copy_to(model, device)
         predictor = Predictor(model, encoder, device, data_source)

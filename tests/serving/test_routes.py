@@ -290,7 +290,7 @@ def test_score_blends_the_outputs_and_top_k_orders_the_rows(client):
     for keys, cause in [
         ({"score": {"like": 1}}, "score names 'like', but the outputs are 'probability'"),
         ({"score": {}}, "$.score"),
-        ({"score": {"clicked": 1.7e308, "probability": 1.7e308}}, "too large"),
+        ({"score": {"clicked": 1e300}}, "$.score"),
         ({"top_k": 0}, "$.top_k"),
     ]:
         status, refusal = client.call("/predict", {"rows": rows, **keys})

@@ -47,11 +47,11 @@ def two_workers(folder, temporary):
 
 
 def mapped(server):
-    """The weights that each worker maps, by its process id."""
+    """The last file of its model that each worker maps, by its process id."""
     found = {}
     for pid in Path(f"/proc/{server.pid}/task/{server.pid}/children").read_text().split():
         with suppress(OSError):
-            found[int(pid)] = re.search(r"\S+weights.safetensors", Path(f"/proc/{pid}/maps").read_text())
+            found[int(pid)] = re.search(r"\S+indexes.safetensors", Path(f"/proc/{pid}/maps").read_text())
     return {pid: paths[0] for pid, paths in found.items() if paths}
 
 
@@ -64,7 +64,10 @@ def is_running(pid):
 @needs_proc
 def test_workers_share_one_copy_and_finish_their_requests_on_sigterm(artifact, tmp_path):
     with two_workers(artifact, tmp_path) as (server, client):
-        assert len(set(mapped(server).values())) == 1
+        maps = (Path(f"/proc/{pid}/maps").read_text() for pid in mapped(server))
+        first, second = ({*re.findall(r"\S+\.safetensors", text)} for text in maps)
+        assert first == second
+        assert {Path(path).stem for path in first} == {"weights", "encoder", "indexes"}
         for _ in range(20):
             assert client.predict([ROW])["predictions"]["probability"] == [score_of(artifact)]
         assert client.metric("recsys_requests_total", status="200") == 20

@@ -276,6 +276,14 @@ class FeatureEncoder:
         }
         return type(self)(**arguments | changes)
 
+    def share_indexes(self, path: Path) -> None:
+        """Keep the vocabularies' indexes in a file that other processes map too. The first one writes it."""
+        tables = {table.name: table for table in self.tables if isinstance(table, Vocabulary)}
+        if not path.exists():
+            stored.save_arrays({name: table.index for name, table in tables.items()}, path)
+        for name, index in stored.map_arrays(path).items():
+            vars(tables[name])["index"] = index
+
     def digest(self) -> str:
         """Equal for encoders that encode alike, whether fitted or loaded."""
         digest = hashlib.sha256(json.dumps(self._description(), sort_keys=True).encode())
@@ -289,8 +297,9 @@ class FeatureEncoder:
         return stored.write(Path(directory), self._description(), self._fitted_arrays() | counts)
 
     @classmethod
-    def load(cls, directory: str | os.PathLike[str]) -> Self:
-        with stored.reading(Path(directory)) as (description, arrays):
+    def load(cls, directory: str | os.PathLike[str], *, mapped: bool = False) -> Self:
+        """With `mapped`, the arrays stay in their file, which must then not change."""
+        with stored.reading(Path(directory), mapped=mapped) as (description, arrays):
             schema = stored.schema_of(description)
             if sum(schema.vectors.values()) > len(arrays["dense_mean"]):
                 raise ValueError("its vectors are wider than its dense values")

@@ -82,8 +82,8 @@ class Vocabulary(TableLookup):
         if len(values) == 1:  # As in a request, where the number of NumPy's calls is all that counts.
             row = self.keys.searchsorted(values, "right").item()
             return np.array([row if self.keys.item(row - 1) == values.item() else 0], np.int32)
-        shift, guesses = self._index
-        rows = guesses.take((values >> shift).view(np.int64))
+        shift = np.uint64(65 - len(self.index).bit_length())
+        rows = self.index.take((values >> shift).view(np.int64))
         wrong = np.flatnonzero((self.keys.take(rows - 1) != values) & (rows > 0))
         others = values[wrong]
         found = self.keys.searchsorted(others, side="right")
@@ -91,7 +91,7 @@ class Vocabulary(TableLookup):
         return rows
 
     @cached_property
-    def _index(self) -> tuple[np.uint64, np.ndarray]:
+    def index(self) -> np.ndarray:
         """For each value of a hash's top bits, the row of one key that has them, or 0.
 
         Hashes are uniform, so that guess spares most ids the binary search.
@@ -100,7 +100,7 @@ class Vocabulary(TableLookup):
         bits = max(min(needed + 4, 20), needed + 1)
         shift, guesses = np.uint64(64 - bits), np.zeros(1 << bits, np.int32)
         guesses[(self.keys >> shift).view(np.int64)] = np.arange(1, len(self.keys) + 1, dtype=np.int32)
-        return shift, guesses
+        return guesses
 
 
 class HashedIds(TableLookup):

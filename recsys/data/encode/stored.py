@@ -95,13 +95,14 @@ def write(folder: Path, description: Manifest, arrays: dict[str, np.ndarray]) ->
 
 
 @contextmanager
-def reading(folder: Path) -> Iterator[tuple[Manifest, dict[str, np.ndarray]]]:
+def reading(folder: Path, *, mapped: bool = False) -> Iterator[tuple[Manifest, dict[str, np.ndarray]]]:
     """What `write` was given. If the block finds it unsound, the error names the file."""
     try:
         description = _FORMAT.read(folder)
         with _FORMAT.interpreting(folder):
             _FORMAT.verify(folder, {"files": {_ARRAYS_FILE: {"sha256": description["arrays_sha256"]}}})
-            arrays = safetensors.numpy.load((folder / _ARRAYS_FILE).read_bytes())
+            path = folder / _ARRAYS_FILE
+            arrays = map_arrays(path) if mapped else safetensors.numpy.load(path.read_bytes())
             yield description, _arrays_to_version_2(arrays) if description["format_version"] == 1 else arrays
     except (StorageError, OSError, safetensors.SafetensorError) as error:
         raise DataError(f"cannot read the feature encoder: {error}") from error
@@ -121,6 +122,8 @@ def map_arrays(path: Path) -> dict[str, np.ndarray]:
         content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     start, arrays = 8 + int.from_bytes(content[:8], "little"), {}
     for name, entry in json.loads(content[8:start]).items():
+        if name == "__metadata__":
+            continue
         code, (first, stop) = entry["dtype"], entry["data_offsets"]
         dtype = np.dtype("?" if code == "BOOL" else f"<{code[0].lower()}{int(code[1:]) // 8}")
         arrays[name] = np.frombuffer(content, dtype, (stop - first) // dtype.itemsize, start + first).reshape(

@@ -43,8 +43,8 @@ class EventEncoder(FeatureEncoder):
         return digests
 
     @classmethod
-    def load(cls, directory: str | os.PathLike[str]) -> Self:
-        encoder = super().load(directory)
+    def load(cls, directory: str | os.PathLike[str], *, mapped: bool = False) -> Self:
+        encoder = super().load(directory, mapped=mapped)
         encoder.events = Events.load(Path(directory))
         return encoder
 
