@@ -16,13 +16,16 @@ LOWEST_TESTS := $(shell grep -rlE --include='*.py' 'importorskip."(accelerate|li
 # Otherwise every process that a test starts would compile the sources that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-lowest lint docs
+.PHONY: train test test-cluster test-lowest lint docs
 
 train: $(INSTALLED)
 	$(BIN)/python scripts/train.py dataset=criteo_small $(ARGS)
 
 test: lint $(SERVERS)
-	$(BIN)/$(PYTEST) $(ARGS)
+	$(BIN)/$(PYTEST) -m 'not cluster' $(ARGS)
+
+test-cluster: $(INSTALLED) $(SERVERS)
+	$(BIN)/pytest --require-packages -m cluster tests/cluster $(ARGS)
 
 test-lowest: $(LOWEST)/installed
 	$(LOWEST)/bin/$(PYTEST) --require-packages $(LOWEST_TESTS) $(ARGS)

@@ -1,4 +1,7 @@
-"""Stored files and folders: written whole or not at all, listed with checksums, and read by version."""
+"""Stored files and folders: written whole or not at all, listed with checksums, and read by version.
+
+Any path may be a `Url`. A folder in a store is whole once it has its manifest, which is put there last.
+"""
 
 import errno
 import glob
@@ -21,6 +24,7 @@ import xxhash
 from filelock import FileLock
 
 from recsys.errors import UserError
+from recsys.urls import TakenError, Url
 
 Manifest = dict[str, Any]
 
@@ -28,6 +32,7 @@ _CHECKSUMS: dict[str, Any] = {"sha256": hashlib.sha256, "xxh128": xxhash.xxh128}
 _BLOCK_BYTES = 1 << 26
 _WRITER_LOCK, _DISCARDED = ".writer", ".discarded"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_MANIFESTS: set[str] = set()  # The names that the `Format`s give theirs.
 
 
 class StorageError(UserError, ValueError):
@@ -77,6 +82,8 @@ def atomic_path(target: Path, *, update: bool = False, durable: bool = True) -> 
     """
     with _draft_of(target, durable) as draft:
         yield draft
+        if isinstance(target, Url):
+            return upload(draft, target, replace=update or draft.is_file())
         if durable:
             _sync_tree(draft)
         if update and target.is_dir():
@@ -95,6 +102,11 @@ def write_output(path: Path, write: Callable[[Path], object], *, replace: bool) 
     target = path.resolve() if replace else path
     with _draft_of(target) as draft:
         write(draft)
+        if isinstance(path, Url):
+            if not replace:
+                return _upload_under_free_name(draft, path)
+            upload(draft, path, replace=draft.is_file())
+            return path
         _sync_tree(draft)
         if not replace:
             path = target = claim_free_name(path, is_folder=draft.is_dir())
@@ -104,16 +116,71 @@ def write_output(path: Path, write: Callable[[Path], object], *, replace: bool) 
 
 def claim_free_name(path: Path, *, is_folder: bool) -> Path:
     """Create `path` empty, or if it is taken `STEM_2.SUFFIX` and so on. No two callers get the same one."""
-    for number in count(1):
-        name = path.with_stem(f"{path.stem}_{number}") if number > 1 else path
+    for name in _numbered(path):
         with suppress(FileExistsError):
             (name.mkdir if is_folder else name.touch)(exist_ok=False)
             break
     return name
 
 
+def _numbered(path: Path) -> Iterator[Path]:
+    return (path.with_stem(f"{path.stem}_{number}") if number > 1 else path for number in count(1))
+
+
+def upload(draft: Path, target: Any, *, replace: bool = False) -> None:
+    """A file or a folder, to a `Url`. Of two writers, one finds a file of the other's and stops there."""
+    if draft.is_file():
+        return target.put(draft, replace=replace)
+    names = sorted(list_files(draft), key=_MANIFESTS.__contains__)
+    for name in _MANIFESTS.intersection(names) if replace else ():
+        (target / name).unlink()
+    for name in names:
+        (target / name).put(draft / name, replace=replace)
+
+
+def _upload_under_free_name(draft: Path, path: Path) -> Path:
+    for name in _numbered(path):
+        with suppress(TakenError):
+            if not name.exists():
+                upload(draft, name)
+                break
+    return name
+
+
+def copy_file(source: Path, target: Path) -> None:
+    """To a local path, in a folder that need not exist."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    source.download(target) if isinstance(source, Url) else shutil.copyfile(source, target)
+
+
+@contextmanager
+def fetched(path: Path) -> Iterator[Path]:
+    """The file or folder itself if it is local, and otherwise a copy for the block, which can be mapped."""
+    if not isinstance(path, Url):
+        yield path
+        return
+    with temporary_folder() as scratch:
+        for name in list_files(path) or [""] * path.is_file():
+            copy_file(inside(path, name), scratch / path.name / name)
+        try:
+            yield scratch / path.name
+        except UserError as error:
+            error.args = (str(error).replace(str(scratch / path.name), str(path)),)
+            raise
+
+
+def is_whole(folder: Path) -> bool:
+    """Of one that exists. Only a store shows a folder that is still being written."""
+    return not isinstance(folder, Url) or any(entry.name in _MANIFESTS for entry in folder.iterdir())
+
+
 @contextmanager
 def _draft_of(target: Path, durable: bool = True) -> Iterator[Path]:
+    if isinstance(target, Url):
+        target.check_held()
+        with temporary_folder() as scratch:
+            yield scratch / target.name
+        return
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         remove_abandoned_drafts(target.parent, f"{target.name}-")
@@ -138,14 +205,21 @@ def write_json(path: Path, content: object) -> None:
 
 def remove_folder(folder: Path) -> None:
     """Out of sight first, so that a kill leaves no half of it."""
+    if isinstance(folder, Url):
+        for name in sorted(list_files(folder), key=_MANIFESTS.__contains__, reverse=True):
+            (folder / name).unlink()
+        return
     with temporary_folder(folder.parent, f".{folder.name}-") as trash:
         folder.rename(trash / folder.name)
 
 
 def remove_drafts(folder: Path, targets: str) -> None:
     """For the holder of `folder`: delete what killed writers left of the targets that match a glob."""
-    for scratch in folder.glob(f".{targets}-*"):
-        discard(scratch)
+    for draft in folder.glob(targets if isinstance(folder, Url) else f".{targets}-*"):
+        if not isinstance(draft, Url):
+            discard(draft)
+        elif draft.is_dir() and not is_whole(draft):
+            remove_folder(draft)
 
 
 def remove_abandoned_drafts(folder: Path, start: str = "") -> None:
@@ -173,7 +247,7 @@ def list_files(folder: Path) -> list[str]:
 def inside(folder: Path, name: str) -> Path:
     """`folder / name`, unless that leads elsewhere. A file may be a link, as in a download cache."""
     path, parsed = folder / name, PureWindowsPath(name)  # It knows the separators of all systems.
-    last_folder = path if path.is_dir() else path.parent
+    last_folder = path if isinstance(path, Url) or path.is_dir() else path.parent
     if parsed.anchor or ".." in parsed.parts or not last_folder.resolve().is_relative_to(folder.resolve()):
         raise StorageError(f"{name!r} leads out of {folder}; a stored folder must hold its own files")
     return path
@@ -216,6 +290,9 @@ class Format:
     checksum: str = "sha256"
     remedy: str = ""
 
+    def __post_init__(self) -> None:
+        _MANIFESTS.add(self.manifest)
+
     @property
     def version(self) -> int:
         return len(self.upgrades) + 1
@@ -225,7 +302,7 @@ class Format:
         files: dict[str, Any] = {}
         for name in sorted({*list_files(folder), *(known or {})}):
             digest = (known or {}).get(name) or file_digest(folder / name, self.checksum)
-            size = (folder / name).stat().st_size
+            size = self.lists_sizes and (folder / name).stat().st_size
             files[name] = {"bytes": size, self.checksum: digest} if self.lists_sizes else digest
         text = json.dumps(self.sealed({**content, "files": files}), indent=2)
         (folder / self.manifest).write_text(text + "\n", encoding="utf-8")

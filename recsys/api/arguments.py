@@ -22,6 +22,7 @@ from recsys.errors import ConfigError, require
 from recsys.models.description import name_tower
 from recsys.models.stored import ENCODER_FOLDER, SYNTHETIC
 from recsys.models.tasks import Loss
+from recsys.storage import fetched
 from recsys.training.callbacks import Callback
 from recsys.training.warm_start import EarlierRun
 
@@ -122,7 +123,8 @@ def _unread_columns(settings: TrainSettings, names: Sequence[str], also: Sequenc
         earlier = EarlierRun.find("init_from", settings.init_from).trained()
     needed = named_columns(config)
     if earlier is not None:
-        needed |= {*map(name_key, read_schema(earlier.path / ENCODER_FOLDER).columns)}
+        with fetched(earlier.path / ENCODER_FOLDER) as folder:
+            needed |= {*map(name_key, read_schema(folder).columns)}
     ignored = {name for name in names if is_ignored(name, names, config) and name_key(name) not in needed}
     return ignored | {*names} & {*also}
 

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +34,7 @@ from recsys.storage import write_output
 from recsys.training.reporting.comparison import CHART_MARK, deciding, verdict_of, write_comparison
 from recsys.training.reporting.plots import check_chart
 from recsys.training.run_folder import RunFolder
+from recsys.urls import locate
 
 Model = str | os.PathLike[str] | Predictor
 _MOST_SLICES = 30
@@ -60,7 +60,7 @@ def compare(
         chart: A .png file to draw the intervals in.
     """
     if chart is not None:
-        check_chart(chart := Path(chart).expanduser(), CHART_MARK)
+        check_chart(chart := locate(chart), CHART_MARK)
     new, old = _ranker(new, "new", device), _ranker(old, "old", device)
     shared = _shared_tasks(new, old)
     label, metric = _deciding_score(select_by or _selected_by(new), new, shared)
@@ -98,7 +98,7 @@ def compare(
         )
     if cuts:
         result["slices"] = {name: {value: report(at) for value, at in cuts[name].items()} for name in cuts}
-    if isinstance(chart, Path):
+    if chart is not None:
         write_output(chart, lambda draft: write_comparison(draft, result), replace=True)
     return result
 

@@ -18,6 +18,7 @@ from recsys.export.artifact import export_model
 from recsys.inference.loading import find_retriever, open_model
 from recsys.models.stored import MODEL, SYNTHETIC
 from recsys.training.run_folder import RunFolder
+from recsys.urls import Url, locate
 
 
 def export(run: RunFolder, settings: ExportSettings) -> tuple[Path, dict[str, Any]]:
@@ -35,7 +36,7 @@ def export(run: RunFolder, settings: ExportSettings) -> tuple[Path, dict[str, An
 def _target(run: RunFolder, settings: ExportSettings) -> Path:
     if settings.output_dir is None:
         return run.path / ("export_auto" if settings.bits == AUTO else f"export_{settings.bits}bit")
-    path = Path(settings.output_dir).expanduser()
+    path = locate(settings.output_dir)
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise ConfigError(
             f"output_dir {str(path)!r} exists and is not an empty folder; an export never overwrites "
@@ -43,6 +44,10 @@ def _target(run: RunFolder, settings: ExportSettings) -> Path:
         )
     # The finished folder replaces the empty one, to which "." would still refer.
     return path.resolve() if path.exists() else path
+
+
+def _from(base: Path, location: str) -> str:
+    return location if isinstance(path := locate(location), Url) else str(base / path)
 
 
 def _find_rows(run: RunFolder, source: str, encoder: FeatureEncoder, add_counts: bool) -> PreparedData:
@@ -57,9 +62,9 @@ def _find_rows(run: RunFolder, source: str, encoder: FeatureEncoder, add_counts:
     if dataset.path is not None and source.endswith(suffix := f"/{Path(dataset.path)}"):
         base = Path(source.removesuffix(suffix) or "/")
         paths = {key: path for key, path in vars(dataset).items() if key.endswith("path") and path}
-        changes |= {key: str(base / Path(path).expanduser()) for key, path in paths.items()}
+        changes |= {key: _from(base, path) for key, path in paths.items()}
         changes["side_tables"] = {
-            name: replace(table, path=str(base / Path(str(table.path)).expanduser()))
+            name: replace(table, path=_from(base, str(table.path)))
             for name, table in dataset.side_tables.items()
         }
     if add_counts:  # That would read them anew, and the model has its own copy.

@@ -21,6 +21,7 @@ from recsys.models.stored import SYNTHETIC, SYNTHETIC_NOTICE
 from recsys.storage import write_output
 from recsys.training.reporting.plots import check_chart, write_importance
 from recsys.training.run_folder import DEFAULT_PARENT, RunFolder
+from recsys.urls import locate
 
 
 class Run:
@@ -36,7 +37,7 @@ class Run:
     def __init__(
         self, path: str | PathLike[str], *, device: Device = None, tower: type | None = None
     ) -> None:
-        self.path = Path(path).expanduser()
+        self.path = locate(path)
         self._folder = RunFolder(finished_run(self.path).path.absolute())
         self._device, self._tower = device, tower
         self._loaded: dict[int, Predictor] = {}
@@ -122,15 +123,15 @@ def evaluate(
     """
     if chart is not None:
         require("importance", importance, importance, "true for a chart")
-        check_chart(chart := Path(chart).expanduser())
+        check_chart(locate(chart))
     if isinstance(model, Run):
         model = model._predictor()
     predictor = model if not isinstance(model, str | PathLike) else load(model, device=device)
     scores = predictor.evaluate(rows, **form)
     if importance:
         scores["importance"] = permutation_importance(predictor, rows, form)
-    if isinstance(chart, Path):
-        draw_importance(predictor, scores["importance"], chart, replace=True)
+    if chart is not None:
+        draw_importance(predictor, scores["importance"], locate(chart), replace=True)
     return scores
 
 

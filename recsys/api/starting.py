@@ -1,7 +1,6 @@
 """What the ranks of a run agree on before its first step: the rows, and the folder."""
 
-from contextlib import ExitStack
-from pathlib import Path
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from recsys.config.composing import config_text
@@ -10,11 +9,12 @@ from recsys.data import PreparedData, prepare
 from recsys.data.events.preparation import prepare_events
 from recsys.errors import ConfigError, describe_differences
 from recsys.models.stored import ENCODER_FOLDER
-from recsys.storage import write_text
+from recsys.storage import fetched, write_text
 from recsys.training.run_folder import RunFolder, new_run
 from recsys.training.stopping import is_finished
 from recsys.training.warm_start import Start
 from recsys.training.world import World
+from recsys.urls import locate
 
 
 def prepare_data(settings: TrainSettings, start: Start, world: World) -> PreparedData:
@@ -25,8 +25,9 @@ def prepare_data(settings: TrainSettings, start: Start, world: World) -> Prepare
     for turn in (world.is_first, not world.is_first):
         with world.together():
             if turn and retrieves:
-                stored = None if checkpoint is None else checkpoint.path / ENCODER_FOLDER
-                data: Any = prepare_events(settings, stored, resumes=start.resumes)
+                copy = nullcontext() if checkpoint is None else fetched(checkpoint.path / ENCODER_FOLDER)
+                with copy as stored:
+                    data: Any = prepare_events(settings, stored, resumes=start.resumes)
             elif turn:
                 adds = encoder is not None and not start.resumes
                 data = prepare(settings.dataset, encoder=encoder, add_counts=adds, kinds=settings.kinds)
@@ -44,7 +45,7 @@ def prepare_data(settings: TrainSettings, start: Start, world: World) -> Prepare
 
 def open_run(settings: TrainSettings, start: Start, source: str, world: World, locks: ExitStack) -> RunFolder:
     def prepare_folder() -> RunFolder:
-        path = None if settings.output_dir is None else Path(settings.output_dir).expanduser()
+        path = None if settings.output_dir is None else locate(settings.output_dir)
         run = start.run or locks.enter_context(new_run(path))
         run.remove_drafts()
         if not is_finished(start.progress(), settings.trainer):
@@ -60,6 +61,6 @@ def open_run(settings: TrainSettings, start: Start, source: str, world: World, l
     with world.together():
         if not run.config.exists():
             raise ConfigError(
-                f"{run.path} is not on this host; output_dir must be a folder that all hosts share"
+                f"{run.path} is not on this host; output_dir must be a URL, or a folder that all hosts share"
             )
     return run

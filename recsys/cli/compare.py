@@ -11,6 +11,7 @@ from recsys.config.commands import CompareSettings
 from recsys.config.composing import Values, instantiate
 from recsys.display import show
 from recsys.errors import ConfigError
+from recsys.urls import locate
 
 _WORSE_STATUS = 3
 
@@ -26,7 +27,7 @@ def _compare(values: Values) -> None:
     from recsys.training.reporting.comparison import score_lines, slice_lines, write_comparison
 
     settings = instantiate(CompareSettings, values)
-    output = None if settings.output is None else Path(settings.output).expanduser()
+    output = None if settings.output is None else locate(settings.output)
     if output is not None and output.exists() and not _is_replaceable(output):
         raise ConfigError(f"output {str(output)!r} exists and is no earlier comparison; name another file")
     options = {key: getattr(settings, key) for key in ("slices", "select_by", "chart")} | settings.form
@@ -42,7 +43,7 @@ def _compare(values: Values) -> None:
     chart = settings.chart or write_output(
         beside, lambda draft: write_comparison(draft, result), replace=False
     )
-    show(Chart=Path(chart), Verdict=f"{result['verdict']}, by {result['select_by']}")
+    show(Chart=locate(chart), Verdict=f"{result['verdict']}, by {result['select_by']}")
     show_if_synthetic(result.get("data_source"))
     if result["verdict"] == "worse":
         sys.exit(_WORSE_STATUS)

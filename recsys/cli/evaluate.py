@@ -6,6 +6,7 @@ from recsys.cli.launch import launch, named_or_latest, show_if_synthetic
 from recsys.config.commands import EvaluateSettings
 from recsys.config.composing import Values, instantiate
 from recsys.display import show
+from recsys.urls import locate
 
 
 def main() -> None:
@@ -24,7 +25,7 @@ def _evaluate(values: Values) -> None:
 
     settings = instantiate(EvaluateSettings, values)
     device = choose_device(settings.device)
-    output = None if settings.output is None else Path(settings.output).expanduser()
+    output = None if settings.output is None else locate(settings.output)
     if output is not None:
         check_output(output)
     with starting(device):
@@ -37,7 +38,7 @@ def _evaluate(values: Values) -> None:
         headers = ["Shuffled", *next(iter(importance.values()))]
         print(f"\n{tabulate(rows, headers, 'plain', '+.4f', disable_numparse=[0])}\n")
         beside = Path("importance.png") if output is None else output.with_suffix(".png")
-        show(Chart=Path(chart) if chart else draw_importance(predictor, importance, beside, replace=False))
+        show(Chart=locate(chart) if chart else draw_importance(predictor, importance, beside, replace=False))
     show(Metrics=scores_in(scores).in_full())
     if output is not None:
         show(Output=output)

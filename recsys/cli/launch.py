@@ -37,6 +37,7 @@ from recsys.config.composing import (
 from recsys.config.settings import PRESET_GROUPS
 from recsys.display import show
 from recsys.errors import ConfigError, UserError
+from recsys.urls import locate, without_secrets
 
 # The count is for GNU's runtime, where it takes precedence: some tens of microseconds.
 _BRIEF_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "1000"}
@@ -122,8 +123,8 @@ def _explain(error: BaseException) -> str:
     cause = error.__cause__ if isinstance(error, HydraException) else None
     if isinstance(error, OverrideParseException):
         return (
-            f"cannot parse {error.override!r}: write key=value, and quote a value that holds characters "
-            """such as '=', ',' or '(', as in 'key="a=b"'"""
+            f"cannot parse {without_secrets(error.override)!r}: write key=value, and quote a value that "
+            """holds characters such as '=', ',' or '(', as in 'key="a=b"'"""
         )
     if isinstance(error, MissingConfigException) and error.options:
         return f"no config named {error.missing_cfg_file!r}; choose from {', '.join(error.options)}"
@@ -147,7 +148,7 @@ def sibling_command(script: str) -> str:
 def override(key: str, path: Path) -> str:
     """`key=path`, quoted for Hydra and then for the shell."""
     text = str(path)
-    if not re.fullmatch(r"[\w.-]*(/[\w.-]+)+", text, re.ASCII):
+    if not re.fullmatch(r"(\w+:/)?[\w.-]*(/[\w.-]+)+", text, re.ASCII):
         text = QuotedString(as_literal(text), Quote.double).with_quotes()
     return shlex.quote(f"{key}={text}")
 
@@ -163,7 +164,7 @@ def named_or_latest(run: str | None, title: str) -> Path:
     """The folder that the setting `run` stands for, which is shown under `title`."""
     from recsys.api.run import latest_run
 
-    path = latest_run() if run is None else Path(run).expanduser()
+    path = latest_run() if run is None else locate(run)
     if path is None:
         raise ConfigError(
             f"there is no finished run in outputs/; first run `{sibling_command('train')}`, "

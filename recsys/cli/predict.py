@@ -1,12 +1,12 @@
 """The command that writes a probability for each row of a file."""
 
 import shlex
-from pathlib import Path
 
 from recsys.cli.launch import launch, named_or_latest, show_if_synthetic, sibling_command
 from recsys.config.commands import PredictSettings
 from recsys.config.composing import Values, instantiate
 from recsys.display import show
+from recsys.urls import locate
 
 
 def main() -> None:
@@ -21,7 +21,7 @@ def _predict(values: Values) -> None:
 
     settings = instantiate(PredictSettings, values)
     device = choose_device(settings.device)
-    named = None if settings.output is None else Path(settings.output).expanduser()
+    named = None if settings.output is None else locate(settings.output)
     with starting(device):
         predictor = load(named_or_latest(settings.run, "Model"), device=device)
     output, rows, scores = write_predictions(predictor, settings.input, named, settings.form, settings.keep)

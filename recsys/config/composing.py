@@ -1,6 +1,7 @@
 """How values become settings: presets or an earlier run's, then those that the user names, all checked."""
 
 import dataclasses
+import io
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -18,6 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from recsys.config.settings import AUTO, PRESET_GROUPS, TaskSettings, TrainerSettings, TrainSettings
 from recsys.errors import ConfigError, describe_differences
+from recsys.urls import StoreError, refuse_credentials
 
 Settings = TypeVar("Settings")
 # Nested dicts, in whose text OmegaConf resolves `${key}`.
@@ -126,8 +128,11 @@ def config_text(settings: Any, data_source: str) -> str:
 def read_config(path: Path) -> dict[str, Any]:
     """A run's settings, as they were written. Nothing is resolved, since the run may be someone else's."""
     try:
-        stored = _substituted(r"(?<!\\)(\\*)\1\\\$\{", r"\1${", OmegaConf.to_container(OmegaConf.load(path)))
+        loaded = OmegaConf.load(io.StringIO(path.read_text("utf-8")))
+        stored = _substituted(r"(?<!\\)(\\*)\1\\\$\{", r"\1${", OmegaConf.to_container(loaded))
         del stored["data_source"]
+    except StoreError:
+        raise
     except Exception as error:  # OmegaConf passes on the errors of its YAML parser.
         raise ConfigError(f"{path} is damaged, or is not the config of a run") from error
     return stored
@@ -162,6 +167,8 @@ def _typed(schema: Any, values: Any, group: str) -> Any:
     for key, value in values.items():
         if key not in types:
             raise unknown_key(f"{group}{key}", schema)
+        if key.endswith(("path", "_dir", "resume", "init_from")):  # Used or not, a run's config has them.
+            refuse_credentials(value)
         if is_dataclass(types[key]):
             checked[key] = _typed(types[key], value, f"{group}{key}.")
             continue

@@ -31,7 +31,7 @@ class SourceSettings(_Seeded):
 
     #: The kind of data set. `dataset=NAME` chooses it, with its preset.
     name: str = "criteo_small"
-    #: A file, folder, glob or hub data set.
+    #: A file, folder, glob, URL or hub data set.
     path: str | None = None
     #: The same, for validation rows of their own. With `null` they are held out of `path`.
     valid_path: str | None = None

@@ -3,9 +3,11 @@
 import hashlib
 import json
 import os
+import secrets
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -17,10 +19,14 @@ from recsys.storage import (
     Manifest,
     StorageError,
     atomic_path,
+    copy_file,
+    is_whole,
     remove_abandoned_drafts,
     remove_drafts,
     remove_folder,
+    upload,
 )
+from recsys.urls import Url, locate
 
 # Raise it when the same source and settings would be read, split, encoded or stored differently.
 CACHE_VERSION = 12
@@ -30,7 +36,17 @@ _OWNER_ONLY = 0o700  # The cache holds users' rows.
 
 
 def cache_root(configured: str | os.PathLike[str] | None) -> Path:
-    return Path(configured or os.environ.get("RECSYS_CACHE_DIR") or "~/.cache/recsys").expanduser()
+    """On this machine. It holds a copy of what it needs from a cache in a store."""
+    return next(root for root in _cache_roots(configured) if not isinstance(root, Url))
+
+
+def shared_cache(configured: str | os.PathLike[str] | None) -> Path | None:
+    """The cache, if it is in a store."""
+    return root if isinstance(root := next(_cache_roots(configured)), Url) else None
+
+
+def _cache_roots(configured: str | os.PathLike[str] | None) -> Iterator[Path]:
+    return map(locate, filter(None, [configured, os.environ.get("RECSYS_CACHE_DIR"), "~/.cache/recsys"]))
 
 
 def entry_name(key: object) -> str:
@@ -72,6 +88,47 @@ def build_once(
             if entry.exists():  # Only now, since a download may not be had again.
                 remove_folder(entry)
         return stored.read(entry)
+
+
+def find_shared(entry: Path, shared: Path | None) -> Manifest | None:
+    """As `read_entry` for one that is rebuildable, but it may be fetched from the cache in a store."""
+    if manifest := read_entry(entry, rebuildable=True):
+        return manifest
+    for copy in shared_copies(entry, shared):
+        with suppress(_DamagedCopyError):
+            return build_once(entry, partial(_fetch, copy), rebuildable=True)
+    return None
+
+
+def build_shared(entry: Path, build: Callable[[Path], Manifest | None], shared: Path | None) -> Manifest:
+    """As `build_once` for one that is rebuildable, but once for all machines that have the cache `shared`."""
+    if shared is None:
+        return build_once(entry, build, rebuildable=True)
+    found = find_shared(entry, shared)
+    manifest = found or build_once(entry, build, rebuildable=True)
+    if not (found and shared_copies(entry, shared)):
+        # Each builder has a folder of its own, so neither a race nor a killed one stands in the way.
+        upload(entry, shared / entry.parent.name / entry.name / secrets.token_hex(8))
+    return manifest
+
+
+def shared_copies(entry: Path, shared: Path | None) -> list[Path]:
+    return [] if shared is None else [*filter(is_whole, (shared / entry.parent.name / entry.name).iterdir())]
+
+
+class _DamagedCopyError(Exception):
+    pass
+
+
+def _fetch(copy: Path, folder: Path) -> Manifest:
+    try:
+        manifest = _REBUILDABLE.read(copy)
+        for name in manifest["files"]:
+            copy_file(copy / name, folder / name)
+        _REBUILDABLE.verify(folder, manifest)
+    except (StorageError, FileNotFoundError) as error:
+        raise _DamagedCopyError from error
+    return {key: value for key, value in manifest.items() if key not in ("files", "sha256")}
 
 
 @contextmanager

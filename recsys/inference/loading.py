@@ -21,7 +21,7 @@ from recsys.models.stored import (
     RETRIEVER,
     map_model,
 )
-from recsys.storage import Format, MissingFileError, StorageError, inside
+from recsys.storage import Format, MissingFileError, StorageError, fetched, inside
 
 
 class StoredModel(NamedTuple):
@@ -51,8 +51,9 @@ def find_model(folder: Path) -> tuple[Path, Format]:
 
 def open_model(folder: Path, kind: Format, *, map_encoder: bool = False) -> StoredModel:
     """The tables are memory-mapped. One that was trained on raw ids becomes a plain one with a vocabulary."""
-    model, description = map_model(folder, kind)
-    encoder = FeatureEncoder.load(folder / ENCODER_FOLDER, mapped=map_encoder)
+    with fetched(folder) as local:
+        model, description = map_model(local, kind)
+        encoder = FeatureEncoder.load(local / ENCODER_FOLDER, mapped=map_encoder)
     spread = model.tower.spread_names if isinstance(model.tower, NamedTower) else list
     expected = [(table.name, table.num_embeddings, spread(table.features)) for table in encoder.tables]
     found = [(table.name, table.num_embeddings, list(table.features)) for table in description.tables]

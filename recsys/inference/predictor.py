@@ -32,6 +32,7 @@ from recsys.inference.request_graphs import BATCH_SIZES
 from recsys.inference.scoring import RequestScorer, run_batch
 from recsys.models import ClickModel
 from recsys.models.stored import NOT_A_RETRIEVER, SYNTHETIC, SYNTHETIC_NOTICE, copy_to
+from recsys.urls import locate
 
 _REQUEST_ROWS = 8192
 
@@ -207,11 +208,11 @@ class Predictor:
 def load(path: str | PathLike[str], *, device: Device = None) -> Any:
     """Open an artifact or a run's folder, as a `Predictor` or a `Recommender`, by default on a GPU."""
     device = _device_for(device)
-    if retriever := find_retriever(Path(path).expanduser()):
+    if retriever := find_retriever(locate(path)):
         from recsys.inference.retrieval.recommender import Recommender  # It imports this module.
 
         return Recommender(retriever, device)
-    folder, kind = find_model(Path(path).expanduser())
+    folder, kind = find_model(locate(path))
     model, _, encoder, source = open_model(folder, kind)
     if source == SYNTHETIC:
         warn(SYNTHETIC_NOTICE)

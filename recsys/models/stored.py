@@ -16,7 +16,8 @@ from recsys.distributed import plan_sharding
 from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
 from recsys.models.click_model import ClickModel
 from recsys.models.description import ModelDescription
-from recsys.storage import Format, MissingFileError, StorageError
+from recsys.storage import Format, MissingFileError, StorageError, fetched
+from recsys.urls import locate
 
 MODEL = Format("model", "model.json")
 ARTIFACT = Format("artifact", "manifest.json", remedy="export it again")
@@ -128,9 +129,10 @@ def load_model(folder: str | PathLike[str], *, device: torch.device | str = "cpu
     """Open the `model` folder of a run, in evaluation mode. A custom tower's class is imported by name."""
     if Path(folder, RETRIEVER.manifest).is_file():
         raise StorageError(f"{folder} holds a retriever; open it with recsys.load")
-    if not (path := Path(folder, MODEL.manifest)).is_file():
+    if not (path := locate(folder) / MODEL.manifest).is_file():
         raise MissingFileError(f"{path} does not exist: give the 'model' folder inside a run's folder")
-    return copy_to(map_model(path.parent, MODEL)[0], device)
+    with fetched(path.parent) as local:
+        return copy_to(map_model(local, MODEL)[0], device)
 
 
 def _write_streamed(weights: Mapping[str, StreamedWeight], path: Path, metadata: Mapping[str, str]) -> None:

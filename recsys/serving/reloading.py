@@ -34,6 +34,7 @@ from recsys.storage import (
     Format,
     StorageError,
     atomic_path,
+    copy_file,
     discard,
     file_digest,
     list_files,
@@ -153,8 +154,7 @@ class Models:
         remove_drafts(self._copies, "*")
         with atomic_path(self._copies / name) as draft:
             for file in digests:
-                (draft / file).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source / file, draft / file)
+                copy_file(source / file, draft / file)
             try:
                 if _digests(draft, kind) != digests:
                     raise StorageError(f"{source} changed while it was read")

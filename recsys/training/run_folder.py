@@ -2,9 +2,8 @@
 
 import json
 import re
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -20,12 +19,15 @@ from recsys.storage import (
     atomic_path,
     claim_free_name,
     conforming,
+    copy_file,
     inside,
+    is_whole,
     remove_drafts,
     remove_folder,
 )
 from recsys.training.checkpoint.stored import CHECKPOINT, Checkpoint
 from recsys.training.progress import EpochResult, Progress
+from recsys.urls import TakenError, Url
 
 _NAME = re.compile(r"step-([0-9]+)(?:-epoch-([0-9]+))?")
 DEFAULT_PARENT = Path("outputs")
@@ -41,7 +43,8 @@ class CheckpointFolder:
     path: Path
 
     def oldest_first(self) -> list[Path]:
-        matches = filter(None, (_NAME.fullmatch(path.name) for path in self.path.glob("step-*")))
+        paths = filter(is_whole, self.path.glob("step-*"))
+        matches = filter(None, (_NAME.fullmatch(path.name) for path in paths))
         return [self.path / match[0] for match in sorted(matches, key=lambda m: (int(m[1]), int(m[2] or 0)))]
 
     def path_for(self, progress: Progress) -> Path:
@@ -66,6 +69,8 @@ class CheckpointFolder:
 
     def save_encoder(self, encoder: FeatureEncoder, folder: Path) -> dict[str, str]:
         """As `encoder.save`, but a large one is hard links to the newest checkpoint's, if that is sound."""
+        if isinstance(self.path, Url):
+            return encoder.save(folder)
         with suppress(IndexError, StorageError, OSError):  # Not every file system has links.
             manifest = CHECKPOINT.read(newest := self.oldest_first()[-1])
             files = [Path(name) for name in manifest["files"] if name.startswith(f"{ENCODER_FOLDER}/")]
@@ -82,8 +87,7 @@ class CheckpointFolder:
         with atomic_path(self.path_for(checkpoint.progress)) as draft:
             # File by file, since copytree would carry over the modes of a read-only source.
             for name in (CHECKPOINT.manifest, *checkpoint.manifest["files"]):
-                (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(checkpoint.path / name, draft / name)
+                copy_file(checkpoint.path / name, draft / name)
 
 
 class RunFolder:
@@ -130,19 +134,27 @@ def new_run(path: Path | None) -> Iterator[RunFolder]:
         path = claim_free_name(DEFAULT_PARENT / f"{datetime.now():%Y-%m-%d_%H-%M-%S}", is_folder=True)
     check_unused(path)
     path.mkdir(parents=True, exist_ok=True)
-    with held_run(path) as run:
+    with held_run(path, is_new=True) as run:
         check_unused(path)  # Another run may have come and gone since the first look.
         yield run
 
 
 @contextmanager
-def held_run(path: Path) -> Iterator[RunFolder]:
-    """Keep other processes out of a run's folder. The system drops the lock when its holder is killed."""
-    try:
-        lock = FileLock(path / _LOCK_FILE).acquire(blocking=False)
-    except Timeout:
-        raise FileExistsError(f"another process is still training in {str(path)!r}; stop it first") from None
-    with lock:
+def held_run(path: Path, *, is_new: bool = False) -> Iterator[RunFolder]:
+    """Keep other processes out of a run's folder. The system drops the lock when its holder is killed.
+
+    A store does not, so there a process that resumes a run takes it over.
+    """
+    with ExitStack() as lock:
+        try:
+            if isinstance(path, Url):
+                lock.enter_context(path.held(_LOCK_FILE, takes_over=not is_new))
+            else:
+                lock.enter_context(FileLock(path / _LOCK_FILE).acquire(blocking=False))
+        except (Timeout, TakenError):
+            raise FileExistsError(
+                f"another process is still training in {str(path)!r}; stop it first"
+            ) from None
         yield RunFolder(path)
 
 

@@ -11,6 +11,7 @@ from recsys.storage import StorageError
 from recsys.training.checkpoint.stored import CHECKPOINT, Checkpoint
 from recsys.training.progress import Progress
 from recsys.training.run_folder import CheckpointFolder, RunFolder, check_unused, held_run, is_unused
+from recsys.urls import locate
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class EarlierRun:
     @classmethod
     def find(cls, key: str, location: str) -> Self:
         """`key` is the setting that gave `location`."""
-        path = Path(location).expanduser()
+        path = locate(location)
         run = RunFolder(path)
         if run.config.is_file() or run.checkpoints.oldest_first():
             return cls(path, run)
@@ -35,7 +36,7 @@ class EarlierRun:
     @classmethod
     def resumed(cls, resume: str | None, output_dir: str | None) -> Self | None:
         """`output_dir=X resume=X` serves for every start of a job. At the first this gives None."""
-        if resume is None or (_is_same_folder(resume, output_dir) and is_unused(Path(resume).expanduser())):
+        if resume is None or (_is_same_folder(resume, output_dir) and is_unused(locate(resume))):
             return None
         return cls.find("resume", resume)
 
@@ -91,7 +92,7 @@ def choose_start(
             run = locks.enter_context(held_run(earlier.path))
         latest = earlier.latest()
     if run is None and output_dir is not None:
-        check_unused(Path(output_dir).expanduser())
+        check_unused(locate(output_dir))
     if latest is None:
         return Start(run, None if init_from is None else EarlierRun.find("init_from", init_from).trained())
 
@@ -122,4 +123,4 @@ def _best_beside(checkpoint: Checkpoint) -> Checkpoint | None:
 
 
 def _is_same_folder(first: str, second: str | None) -> bool:
-    return second is not None and Path(first).expanduser().resolve() == Path(second).expanduser().resolve()
+    return second is not None and locate(first).resolve() == locate(second).resolve()

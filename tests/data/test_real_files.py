@@ -6,14 +6,18 @@ import json
 import random
 import struct
 import tarfile
+import tempfile
 import zipfile
+from pathlib import Path
 
 import datasets
+import deltalake
 import pyarrow as pa
 import pytest
 
 from recsys.data import DataError, FeatureEncoder, read_batches
 from recsys.data.readers import columnar, text
+from recsys.storage import list_files
 from tests.data.click_log import as_json_lines, contents
 from tests.data.shop_log import (
     ROWS,
@@ -86,11 +90,25 @@ def test_a_refusal_names_the_setting_that_reads_the_file_as_clean(tmp_path, case
     assert scored(path, clean.encoder, form=form) == expected
 
 
-def delta_log(*commits):
-    return {
-        f"_delta_log/{number:020}.json": as_json_lines([{kind: {"path": path}} for kind, path in commit])
-        for number, commit in enumerate(commits)
+def delta_table(*versions, **options):
+    """The files of a table that was overwritten with each of `versions` of its rows."""
+    with tempfile.TemporaryDirectory() as folder:
+        for rows in versions:
+            deltalake.write_deltalake(folder, pa.Table.from_pylist(rows), mode="overwrite", **options)
+        return {name: Path(folder, name).read_bytes() for name in list_files(Path(folder))}
+
+
+def with_deletion_vector(files):
+    name = f"_delta_log/{0:020}.json"
+    actions = [json.loads(line) for line in files[name].splitlines()]
+    vector = {
+        "storageType": "u",
+        "pathOrInlineDv": "ab^-aqEH.-t@S}K{vb[*k^",
+        "sizeInBytes": 9,
+        "cardinality": 1,
     }
+    next(action for action in actions if "add" in action)["add"]["deletionVector"] = vector
+    return files | {name: as_json_lines(actions)}
 
 
 def archived(mode):
@@ -120,12 +138,8 @@ def with_types(rows, **types):
     )
 
 
-OVERWRITTEN = {
-    "old 0.parquet": as_parquet(INCHES),
-    "new.parquet": as_parquet(),
-    "failed.parquet": as_parquet(),
-}
-OVERWRITES = [("add", "old%200.parquet")], [("remove", "old%200.parquet"), ("add", "new.parquet")]
+OVERWRITTEN = delta_table(ROWS[:50], ROWS)
+MAY_DELETE = delta_table(ROWS, configuration={"delta.enableDeletionVectors": "true"})
 AS_CLEAN = {
     "exponents": (MILLIONS, {"a.csv": as_csv(edited(item=lambda at, row: f"{row['item'] / 10 + 1:.1f}E7"))}),
     "binary ids": (ROWS, {"a.parquet": with_types(ROWS, user=pa.binary())}),
@@ -148,7 +162,8 @@ AS_CLEAN = {
         ROWS,
         {"0.csv.gz": gzip.compress(b""), "1.csv": as_csv(), "2.jsonl": "\n", "3.csv": "\n"},
     ),
-    "Delta": (ROWS, OVERWRITTEN | delta_log(*OVERWRITES)),
+    "Delta": (ROWS, OVERWRITTEN),
+    "Delta that may have deletion vectors": (ROWS, MAY_DELETE),
     "tar.xz": (ROWS, {"a.tar.xz": archived("w:xz")}),
     "tar.bz2": (ROWS, {"a.tar.bz2": archived("w:bz2")}),
 }
@@ -172,9 +187,11 @@ def test_a_saved_data_set(tmp_path):
 REFUSED = {
     "libsvm or libffm": {"a.txt": "1 0:3:1 1:20:1\n0 0:4:1 1:21:0.5\n"},
     "libsvm or": {"a.txt": "+1 3:1 20:0.5\n-1 qid:7 4:1\n"},
-    "a Delta table.*oldest commits": OVERWRITTEN | dict([*delta_log(*OVERWRITES).items()][1:]),
-    "a Delta table.*deletion vectors": OVERWRITTEN
-    | {f"_delta_log/{0:020}.json": json.dumps({"add": {"path": "new.parquet", "deletionVector": {"a": 1}}})},
+    "a Delta table whose live": {name: data for name, data in OVERWRITTEN.items() if "0" * 20 not in name},
+    "a Delta table.*is missing": {
+        name.replace("part-", "moved-"): data for name, data in OVERWRITTEN.items()
+    },
+    "a Delta table.*deletion vectors": with_deletion_vector(MAY_DELETE),
     "an Iceberg table": {"data/a.parquet": as_parquet(), "metadata/snap-1.avro": "Obj"},
     "a Hudi table": {"a.parquet": as_parquet(), ".hoodie/hoodie.properties": ""},
     "a.zip cannot be read: .*compression method": {"a.zip": zipped(method=9)},

@@ -17,6 +17,7 @@ NEEDS = {
     "compiler": "tests/export/test_program.py",
     "gpu": "tests/layers/sharded/test_router.py",
     "faiss": "tests/retrieval/test_recommending.py",
+    "store": "tests/cluster/test_runs_in_a_store.py",
     "download": None,
 }
 pytestmark = pytest.mark.filterwarnings("ignore::recsys.data.DataWarning")

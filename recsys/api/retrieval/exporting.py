@@ -14,7 +14,7 @@ from recsys.export.artifact import REPORT_FILE
 from recsys.inference.retrieval.evaluation import Evaluation
 from recsys.inference.retrieval.search import read_vectors
 from recsys.inference.retrieval.stored import StoredRetriever
-from recsys.storage import list_files, write_json, write_output
+from recsys.storage import fetched, list_files, write_json, write_output
 
 
 @plain_modes()
@@ -27,7 +27,8 @@ def export_retriever(
     device, limit = choose_device(settings.device), settings.max_auc_drop
     if limit is not None and recorded["valid"] is None:
         raise ConfigError("bits=auto and max_auc_drop need validation events, and the run held out none")
-    stored = StoredRetriever.read(folder, HOST)
+    with fetched(folder) as local:
+        stored = StoredRetriever.read(local, HOST)
     stored.tower.to(device)
 
     def floats(model: StoredRetriever) -> dict[str, torch.Tensor]:

@@ -29,7 +29,7 @@ from recsys.data.encode.encoder import FeatureEncoder
 from recsys.data.encode.fitting import fit_encoder, group_columns, refit_encoder
 from recsys.data.encode.growth import describe_growth
 from recsys.data.encode.lookups import Vocabulary
-from recsys.data.entries import CACHE_VERSION, build_once, cache_root, entry_name, read_entry
+from recsys.data.entries import CACHE_VERSION, build_shared, cache_root, entry_name, find_shared, shared_cache
 from recsys.data.errors import DataError, warn
 from recsys.data.infer.leakage import check_leakage
 from recsys.data.parse.fingerprints import ROW
@@ -109,18 +109,18 @@ def prepare(
         source = replace(source, side_files=find_side_files(config.side_tables, config.cache_dir))
     key = [CACHE_VERSION, source.signatures(), settings]
     entry = cache_root(config.cache_dir) / "encoded" / entry_name(key)
-    digest = None if encoder is None else encoder.digest()
+    digest, shared = None if encoder is None else encoder.digest(), shared_cache(config.cache_dir)
     # A resumed run brings the encoder that was fitted here, and so finds its rows already encoded.
-    built = None if trains else read_entry(entry, rebuildable=True)
+    built = None if trains else find_shared(entry, shared)
     if built is None or built["content"]["encoder"] != digest:
         if source.side_files and not trains:
             source = replace(source, side_files={})
             key[1] = source.signatures()
         entry = entry if digest is None else entry.with_name(entry_name([key, digest, trains]))
-        built = build_once(
+        built = build_shared(
             entry,
             partial(build_entry, source=source, config=config, kinds=kinds, stored=encoder, trains=trains),
-            rebuildable=True,
+            shared,
         )
     if encoder is None:
         encoder = FeatureEncoder.load(entry)

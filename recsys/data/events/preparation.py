@@ -18,7 +18,7 @@ from recsys.data.encode.counting import count_ids
 from recsys.data.encode.encoder import FeatureEncoder
 from recsys.data.encode.fitting import fit_encoder, group_columns, refit_encoder, scan_numbers
 from recsys.data.encode.lookups import Vocabulary
-from recsys.data.entries import CACHE_VERSION, build_once, cache_root, entry_name
+from recsys.data.entries import CACHE_VERSION, build_shared, cache_root, entry_name, shared_cache
 from recsys.data.errors import DataError, warn
 from recsys.data.events.loader import Entities, EventSplit
 from recsys.data.events.log import EVENTS_FILE, TEST, TRAIN, VALID, Events, Ids
@@ -81,7 +81,8 @@ def prepare_events(settings: TrainSettings, stored: Path | None, *, resumes: boo
         key = [CACHE_VERSION, source.signatures(), chosen, earlier]
         folder = cache_root(config.cache_dir) / "events" / entry_name(key)
         with naming_spooled_rows(source.files, source.side_files):
-            built = build_once(folder, partial(_build, source=source, config=config, stored=stored))
+            build = partial(_build, source=source, config=config, stored=stored)
+            built = build_shared(folder, build, shared_cache(config.cache_dir))
     for warning in built["warnings"]:
         warn(warning)
     encoder = EventEncoder.load(folder)

@@ -41,7 +41,7 @@ from recsys.data.infer.samples import (
 from recsys.data.parse.rows import split_items
 from recsys.data.parse.times import find_time_format, is_counter
 from recsys.data.parse.values import label_words, positive_words, refuse
-from recsys.data.readers.row_file import INDEX_NAME, folder_values
+from recsys.data.readers.row_file import INDEX_NAME
 from recsys.data.schema import (
     BINARY,
     Schema,
@@ -50,6 +50,7 @@ from recsys.data.schema import (
     name_key,
     natural_order,
 )
+from recsys.data.sources.files import folder_values
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ import pyarrow.parquet
 from recsys.config.columns import MAX_BAG_IDS
 from recsys.data.arrays import is_coded_text, is_list, plain, text_bytes, text_offsets
 from recsys.data.errors import DataError
-from recsys.data.readers.row_file import WHOLE, Findings, Part, RowFile
+from recsys.data.readers.row_file import WHOLE, Findings, Part, RowFile, open_input
+from recsys.urls import Ranges, Url
 
 _PIECE_ROWS = 32_768
 _PIECE_BYTES = 1 << 25
@@ -105,6 +106,8 @@ class ColumnarFile(RowFile[Piece]):
             next(file.reader.iter_batches(0, [index], leaves, use_threads=False), None)
             group = file.metadata.row_group(index)
             chunks = {at: group.column(at) for at in leaves}
+            if isinstance(self.path, Url):
+                Ranges(self.path, reads_ahead=False).prefetch(map(_range_of, chunks.values()))
             size = sum(
                 chunk.total_uncompressed_size + chunk.num_values * max(file.schema.column(at).length, 8)
                 for at, chunk in chunks.items()
@@ -148,7 +151,7 @@ class ColumnarFile(RowFile[Piece]):
 
     @contextmanager
     def _open(self, **options: Any) -> Iterator[Any]:
-        with self._reading(), pa.OSFile(str(self.path)) as stream:
+        with self._reading(), open_input(self.path, reads_ahead=not self._is_parquet) as stream:
             if self._is_parquet:
                 # Buffered reads keep a large row group from being loaded whole.
                 yield pa.parquet.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20, **options)
@@ -163,6 +166,10 @@ class ColumnarFile(RowFile[Piece]):
             yield
         except (OSError, UnicodeError, MemoryError, pa.ArrowException) as error:
             raise DataError(f"{self.path}{part} cannot be read: {error}") from error
+
+
+def _range_of(chunk: Any) -> tuple[int, int]:
+    return chunk.dictionary_page_offset or chunk.data_page_offset, chunk.total_compressed_size
 
 
 def _in_pieces(batches: Iterable[tuple[pa.RecordBatch, int]]) -> Iterator[tuple[list[pa.RecordBatch], int]]:

@@ -12,14 +12,16 @@ from recsys.data.errors import BadValueError, DataError
 from recsys.data.prefetch import map_ahead
 from recsys.data.readers.columnar import ColumnarFile
 from recsys.data.readers.delimited import DelimitedFile
-from recsys.data.readers.row_file import EmptyFileError, Findings, Part, RowFile, folder_values
+from recsys.data.readers.row_file import EmptyFileError, Findings, Part, RowFile
 from recsys.data.readers.text import PACKED, JsonLinesFile, numbered, read_head
 from recsys.data.schema import Schema
-from recsys.data.sources.files import signatures
+from recsys.data.sources.files import folder_values, signatures
+from recsys.urls import Ranges, Url
 
 Convert = Callable[[pa.Table], pa.Table]
 
 _ARROW_STARTS = (b"ARROW1\0\0", b"\xff\xff\xff\xff")  # A file, and a stream.
+_FOOTER_BYTES = 1 << 16
 _OTHER_FORMATS = (
     ".orc",
     ".avro",
@@ -134,11 +136,19 @@ def read_tables(
         before += len(rows)
 
 
-def open_files(paths: Iterable[Path], schema: Schema, findings: Findings) -> Iterator[RowFile]:
+def open_files(paths: Sequence[Path], schema: Schema, findings: Findings) -> Iterator[RowFile]:
     """Those that are not empty. `schema` tells a header from the lines around it."""
-    for path in paths:
+    for path in map_ahead(_fetch_ends, paths) if paths[1:] and isinstance(paths[0], Url) else paths:
         with suppress(EmptyFileError):
             yield _open_file(path, schema, findings)
+
+
+def _fetch_ends(url: Any) -> Path:
+    """Its header and its footer, for which each file would otherwise wait in turn."""
+    Ranges(url, reads_ahead=False).prefetch(
+        [(0, 1), (max(url.stat().st_size - _FOOTER_BYTES, 0), _FOOTER_BYTES)]
+    )
+    return url
 
 
 def _open_file(path: Path, schema: Schema, findings: Findings) -> RowFile:

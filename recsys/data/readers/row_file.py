@@ -6,12 +6,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
-from urllib.parse import unquote
 
 import pyarrow as pa
 
 from recsys.data.errors import DataError
 from recsys.data.schema import Schema, check_column_count, listed
+from recsys.data.sources.files import folder_values
+from recsys.urls import Ranges, Url
 
 Piece = TypeVar("Piece")
 INDEX_NAME = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")
@@ -154,14 +155,14 @@ class RowFile(ABC, Generic[Piece]):
         """Those at `positions`."""
 
 
+def open_input(path: Path, *, reads_ahead: bool = True) -> pa.NativeFile:
+    if isinstance(path, Url):
+        return pa.PythonFile(Ranges(path, reads_ahead=reads_ahead), mode="r")
+    return pa.OSFile(str(path))
+
+
 def renamed(lacking: str, new: Sequence[str]) -> str:
     return (
         f"column {lacking!r} is missing, and seems to be renamed, as the rows that have it lack "
         f"{listed(new)}; give it one name, or if these are different columns, add an empty {lacking!r}"
     )
-
-
-def folder_values(path: Path) -> dict[str, str | None]:
-    """Spark, Hive and others keep a column out of the files, in folders such as `day=1/`."""
-    pairs = (map(unquote, part.split("=", 1)) for part in path.parent.parts if "=" in part)
-    return {name: None if value == "__HIVE_DEFAULT_PARTITION__" else value for name, value in pairs}

@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.errors import BadValueError, DataError
-from recsys.data.readers.row_file import WHOLE, EmptyFileError, Findings, Part, RowFile, renamed
+from recsys.data.readers.row_file import WHOLE, EmptyFileError, Findings, Part, RowFile, open_input, renamed
 from recsys.data.schema import check_column_count, name_key
 from recsys.data.sources.files import may_hold_rows
 
@@ -172,10 +172,10 @@ def _not_text(place: str, encoding: str) -> DataError:
 def _open_bytes(path: Path, part: Part) -> Iterator[IO[bytes]]:
     name = path.name.lower()
     if part.start or part.stop:
-        with pa.OSFile(str(path)) as file:
+        with open_input(path) as file:
             yield file.get_stream(part.start, (part.stop or file.size()) - part.start)
     elif name.endswith((".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")):
-        with tarfile.open(path) as tar:
+        with path.open("rb") as packed, tarfile.open(fileobj=packed) as tar:
             # Listing a compressed archive unpacks it all, so Criteo's rows are taken on sight.
             member = next((member.name for member in tar if _is_criteo(member.name)), None)
             files = (entry for entry in tar if entry.isfile())
@@ -184,13 +184,13 @@ def _open_bytes(path: Path, part: Part) -> Iterator[IO[bytes]]:
     elif name.endswith((".tar.zst", ".tar.lz4")):
         raise DataError(f"{path} is a kind of archive that is not read; unpack it and give the folder")
     elif name.endswith(".zip"):
-        with zipfile.ZipFile(path) as archive:
+        with path.open("rb") as packed, zipfile.ZipFile(packed) as archive:
             yield archive.open(_rows_member(path, [n for n in archive.namelist() if not n.endswith("/")]))
     elif name.endswith(".xz"):
-        with lzma.open(path) as unpacked:
+        with path.open("rb") as packed, lzma.open(packed) as unpacked:
             yield unpacked  # type: ignore[misc]
     else:
-        with pa.input_stream(str(path), compression=_CODECS.get(path.suffix.lower())) as stream:
+        with pa.input_stream(open_input(path), compression=_CODECS.get(path.suffix.lower())) as stream:
             yield stream
 
 

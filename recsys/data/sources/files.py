@@ -1,16 +1,17 @@
-"""Where a dataset's rows come from: the files that a path, folder, glob or hub address stands for."""
+"""Where a dataset's rows come from: the files that a path, URL, folder, glob or hub address stands for."""
 
 import glob
 import hashlib
-import json
 import os
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
+
+from fsspec.utils import glob_translate
 
 from recsys.config.columns import SideTableSettings
 from recsys.config.dataset import SourceSettings
@@ -20,7 +21,9 @@ from recsys.data.prefetch import map_ahead
 from recsys.data.schema import listed, natural_order
 from recsys.data.sources import hub, synthetic
 from recsys.data.sources.hub import HubUnavailableError
+from recsys.data.sources.table_formats import find_tables, live_files
 from recsys.storage import file_digest
+from recsys.urls import StoreError, Url, locate
 
 SideTables = Mapping[str, SideTableSettings]
 
@@ -39,6 +42,7 @@ _DATA_NAME = re.compile(r".*\.(csv|tsv|jsonl|ndjson|parquet|arrow|feather)(\.(gz
 _NOTES = re.compile(r"readme.*|licen[sc]e(-\w+)?(\.\w+)?|dataset_info\.json|.*\.(md|py|crc|png|pdf|yaml)")
 # Where Spark, Delta and macOS keep what is no part of the rows.
 _OTHER_FOLDERS = ("_temporary", "_delta_log", "_change_data", "_spark_metadata", "__MACOSX")
+_PARTITION_RANGE = re.compile(r"([^=]+)=(.*?)\.\.(.*)")
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,7 @@ class Source:
         return {part: signatures(paths) for part, paths in files.items()} or self.digests()
 
     def digests(self) -> dict[str, str]:
-        """They identify the content of each part, wherever it is stored, and take a pass over the files."""
+        """They identify the content of each part, wherever it is stored, and take a pass over local files."""
         if self.generated:
             return {"train": "synthetic v{}, {} rows, seed {}".format(synthetic.VERSION, *self.generated)}
         return {part: f"sha256:{_digest(paths)}" for part, paths in self.files.items()}
@@ -116,7 +120,7 @@ def _files(config: SourceSettings, location: str, side_tables: SideTables) -> So
     if splits.keys() == {"train"}:
         with _naming_setting("train"):
             files |= _by_name(files["train"], named)
-    description = location if hub.is_address(location) else str(Path(location).expanduser().absolute())
+    description = location if hub.is_address(location) else str(locate(location).absolute())
     return Source(description, {part: files[part] for part in PATH_SETTINGS if part in files})
 
 
@@ -124,7 +128,7 @@ def _files(config: SourceSettings, location: str, side_tables: SideTables) -> So
 def _naming_setting(part: str) -> Iterator[None]:
     try:
         yield
-    except DataError as error:
+    except (DataError, StoreError) as error:
         raise DataError(f"dataset.{PATH_SETTINGS[part]}: {error}") from error
 
 
@@ -202,7 +206,12 @@ def _generated(config: SourceSettings, notice: str | None = None) -> Source:
 
 
 def _digest(paths: list[Path]) -> str:
-    digests = list(map_ahead(file_digest, paths))
+    def digest(path: Path) -> str:
+        # A store has taken one of its own, which spares a download of every column.
+        is_stored = isinstance(path, Url)
+        return hashlib.sha256(repr([*path.stat()]).encode()).hexdigest() if is_stored else file_digest(path)
+
+    digests = list(map_ahead(digest, paths))
     return hashlib.sha256("".join(digests).encode()).hexdigest() if digests[1:] else digests[0]
 
 
@@ -215,17 +224,15 @@ def find_splits(location: str, cache_dir: str | None = None) -> dict[str, list[P
     """The files of each split that a saved or a whole hub data set declares. Others are all "train"."""
     if is_hub := hub.is_address(location):
         folder, part = hub.fetch(location, cache_dir)
-        path, pattern = folder / part, str(Path(glob.escape(str(folder)), part))
+        path, pattern = folder / part, Path(glob.escape(str(folder)), part)
     else:
-        path = Path(location).expanduser()
-        pattern = str(path)
-        if not location or not (path.exists() or glob.has_magic(location)):
+        path = pattern = locate(location)
+        is_pattern = glob.has_magic(location) or any(map(_PARTITION_RANGE.fullmatch, path.parts))
+        if not location or not (is_pattern or path.exists()):
             raise DataError(f"cannot open {location!r}: no such file or folder")
-    if not (
-        files := _in_order(_matches(path, pattern) if path.is_file() else _live(_matches(path, pattern)))
-    ):
+    if not (files := _in_order(_current_files(path, pattern))):
         raise DataError(f"{location} holds no data files")
-    if not (hub.is_saved(path) or (is_hub and not part)):
+    if isinstance(path, Url) or not (hub.is_saved(path) or (is_hub and not part)):
         marked = [str(relative) for relative in _relative(files) if any(map(_is_set_aside, relative.parts))]
         if 0 < len(marked) < len(files):
             raise DataError(
@@ -251,11 +258,67 @@ def _in_order(files: Iterable[Path]) -> list[Path]:
     return sorted(set(files), key=lambda file: natural_order(str(file)))
 
 
-def _matches(path: Path, pattern: str) -> set[Path]:
-    # A name that exists is not a pattern, whatever brackets it holds.
-    if path.exists():
-        return _files_at(path)
-    files = _files_among(match for match in _glob(Path(pattern).parts) if may_hold_rows(Path(match.name)))
+def _current_files(path: Path, pattern: Path) -> set[Path]:
+    if path.is_file():
+        return {path.pinned() if isinstance(path, Url) else path}
+    # A name that exists is not a pattern, whatever brackets or dots it holds.
+    parts, is_wanted = ((), bool) if path.exists() else _without_ranges(pattern.parts)
+    top = path.parents[len(parts) - _literal_parts(parts) - 1] if parts else path
+
+    def search() -> tuple[set[Path], set[Path]]:
+        """The files, and the others that are known."""
+        if not isinstance(path, Url):
+            return {*filter(is_wanted, _matches(parts) if parts else _files_at(path))}, set()
+        listing = set(top.rglob("*"))
+        return {*filter(is_wanted, _stored_matches(listing, top, parts[len(top.parts) :]))}, listing
+
+    files, listing = search()
+    if not (tables := {table: live_files(table) for table in find_tables(files, listing, top)}):
+        return files
+    # Once more, since a commit in between may have moved rows to new files.
+    return {
+        file
+        for file in search()[0]
+        if all(file.absolute() in tables[table] for table in file.absolute().parents if table in tables)
+    }
+
+
+def _literal_parts(parts: Sequence[str]) -> int:
+    return next((at for at, part in enumerate(parts) if glob.has_magic(part)), len(parts) - 1)
+
+
+def _without_ranges(parts: Sequence[str]) -> tuple[list[str], Callable[[Path], bool]]:
+    """A glob with `day=*` in place of `day=FIRST..LAST`, and whether a file that it finds is in range."""
+    found = list(map(_PARTITION_RANGE.fullmatch, parts))
+
+    def is_in_range(file: Path, name: str, first: str, last: str) -> bool:
+        if (value := folder_values(file).get(unquote(name))) is None:
+            return False
+        return natural_order(first) <= natural_order(value) <= natural_order(last or value)
+
+    return (
+        [f"{match[1]}=*" if match else part for part, match in zip(parts, found, strict=True)],
+        lambda file: all(is_in_range(file, *match.groups()) for match in found if match),
+    )
+
+
+def folder_values(path: Path) -> dict[str, str | None]:
+    """Spark, Hive and others keep a column out of the files, in folders such as `day=1/`."""
+    pairs = (map(unquote, part.split("=", 1)) for part in path.parent.parts if "=" in part)
+    return {name: None if value == "__HIVE_DEFAULT_PARTITION__" else value for name, value in pairs}
+
+
+def _stored_matches(listing: Iterable[Path], top: Path, parts: Sequence[str]) -> Iterator[Path]:
+    pattern = re.compile(glob_translate("/".join(parts) or "*"))
+    for file in listing:
+        relative = file.relative_to(top)
+        is_match = any(pattern.match(str(level)) for level in (relative, *relative.parents[:-1]))
+        if is_match and may_hold_rows(relative) and file.stat().st_size:
+            yield file
+
+
+def _matches(parts: Sequence[str]) -> set[Path]:
+    files = _files_among(match for match in _glob(parts) if may_hold_rows(Path(match.name)))
     # A folder that links lead to counts once, by its shortest path. Linked files may be equal parts.
     longest_first = sorted(files, key=lambda file: (len(file.parts), file), reverse=True)
     return set({(file.parent.resolve(), file.name): file for file in longest_first}.values())
@@ -300,50 +363,6 @@ def _walk(top: Path) -> Iterator[tuple[str, list[str]]]:
         inner[:] = sorted(name for name in inner if is_new and not _is_hidden(name))
         if is_new:
             yield folder, names
-
-
-def _live(files: set[Path]) -> set[Path]:
-    """Table formats keep the files of removed rows beside the others."""
-    for folder in {parent for file in files for parent in file.absolute().parents}:
-        if (folder / "_delta_log").is_dir():
-            live = _delta_files(folder)
-            files = {
-                file for file in files if folder not in file.absolute().parents or file.absolute() in live
-            }
-        elif (is_hudi := (folder / ".hoodie").is_dir()) or any(folder.glob("metadata/snap-*.avro")):
-            raise _unreadable_table(folder, "a Hudi" if is_hudi else "an Iceberg")
-    return files
-
-
-def _delta_files(table: Path) -> set[Path]:
-    """Replays a log that is whole, and that removes rows only by removing their files."""
-    commits, live = sorted(table.glob(f"_delta_log/{'[0-9]' * 20}.json")), set()
-    try:
-        if not commits or int(commits[-1].stem) != len(commits) - 1:
-            raise ValueError("its oldest commits are gone")
-        for line in (line for commit in commits for line in commit.read_bytes().splitlines() if line):
-            action = json.loads(line)
-            settings = action.get("metaData", {}).get("configuration", {})
-            if settings.get("delta.columnMapping.mode", "none") != "none":
-                raise ValueError("it maps its columns' names")
-            if action.get("add", {}).get("deletionVector"):
-                raise ValueError("it has deletion vectors")
-            if "add" in action:
-                live.add(table / unquote(action["add"]["path"]))
-            if "remove" in action:
-                live.discard(table / unquote(action["remove"]["path"]))
-        if lost := [file for file in live if not file.is_file()]:
-            raise ValueError(f"{lost[0]} is missing")
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise _unreadable_table(table, "a Delta", f" ({error})") from error
-    return live
-
-
-def _unreadable_table(folder: Path, kind: str, cause: str = "") -> DataError:
-    return DataError(
-        f"{folder} is {kind} table whose live rows cannot be told from removed ones{cause}; "
-        "export it as Parquet"
-    )
 
 
 def may_hold_rows(relative: Path) -> bool:

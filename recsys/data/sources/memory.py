@@ -16,10 +16,11 @@ import pyarrow as pa
 import pyarrow.parquet
 from torch import Tensor
 
-from recsys.data.entries import build_once, cache_root, writing_in
+from recsys.data.entries import build_once, cache_root, shared_cache, writing_in
 from recsys.data.errors import BadValueError, DataError
 from recsys.data.schema import check_column_count
 from recsys.data.sources.files import PATH_SETTINGS, SPLIT_PARTS
+from recsys.storage import upload
 
 _GROUP_ROWS = 65_536
 _SPOOLED_FILE = "rows.parquet"
@@ -51,7 +52,7 @@ def locate_rows(
     parts |= {part: held_out for part, held_out in (("valid", valid), ("test", test)) if held_out is not None}
     return {
         PATH_SETTINGS[part]: os.fspath(
-            table if is_path(table) else _spool(table, cache_root(cache_dir), unread)
+            table if is_path(table) else _shared(_spool(table, cache_root(cache_dir), unread), cache_dir)
         )
         for part, table in parts.items()
     }
@@ -200,6 +201,15 @@ def _spool(rows: Any, cache: Path, unread: Unread | None) -> Path:
 
         build_once(entry, keep)
     return entry / _SPOOLED_FILE
+
+
+def _shared(spooled: Path, cache_dir: str | os.PathLike[str] | None) -> Path:
+    """Where other machines find it too, if the cache is in a store."""
+    if (shared := shared_cache(cache_dir)) is None:
+        return spooled
+    if not (copy := shared.joinpath(*spooled.parts[-3:])).exists():
+        upload(spooled, copy)
+    return copy
 
 
 def _write_parquet(tables: Iterator[pa.Table], file: IO[bytes]) -> None:

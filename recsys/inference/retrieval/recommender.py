@@ -25,6 +25,7 @@ from recsys.inference.retrieval.stored import StoredRetriever
 from recsys.layers import top_k
 from recsys.models.retrieval import unit
 from recsys.models.stored import NOT_A_RANKER
+from recsys.storage import fetched
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -43,8 +44,8 @@ class Recommender:
     """
 
     def __init__(self, folder: Path, device: torch.device) -> None:
-        with plain_modes():
-            stored = StoredRetriever.read(folder, device)
+        with plain_modes(), fetched(folder) as local:
+            stored = StoredRetriever.read(local, device)
         self.data_source, self.columns, self.device = stored.data_source, stored.columns, device
         self._weights, self._events, self._histories = (
             stored.weights,

@@ -20,13 +20,14 @@ from recsys.errors import ConfigError
 from recsys.inference.results import check_output
 from recsys.inference.retrieval.recommender import Recommender
 from recsys.storage import write_output
+from recsys.urls import locate
 
 _DEFAULT_OUTPUT = Path("recommendations.parquet")
 
 
 def write_recommendations(model: Recommender, settings: RecommendSettings) -> tuple[Path, int, int]:
     """Returns the file's path, the number of users, and how many of them got popular items."""
-    output = None if settings.output is None else Path(settings.output).expanduser()
+    output = None if settings.output is None else locate(settings.output)
     if output is not None:
         check_output(output, ["user", "item", "score", "rank"])
         inputs = (find_files(path) for path in (settings.users, settings.allowed) if path is not None)

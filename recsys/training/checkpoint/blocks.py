@@ -4,6 +4,7 @@
 """
 
 import hashlib
+import json
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -19,6 +20,7 @@ from recsys.distributed.ranks import Ranks
 from recsys.ops.id_map.host_memory import up_to_date
 from recsys.storage import StorageError
 from recsys.training.world import World
+from recsys.urls import Url
 
 # The size of a file, and so of what passes through host memory at once.
 FILE_BYTES = 1 << 28
@@ -86,14 +88,27 @@ def load_blocks(blocks: Mapping[str, Block], folder: Path, index: Index) -> None
                 wanted.append(slice(len(range(here, there, step)), len(range(here, there + size, step))))
                 held.append(slice(here + wanted[-1].start * step - there, None, step))
             if (target := values[tuple(wanted)]).numel():
-                with safetensors.safe_open(folder / stored["file"], "pt") as file:
-                    if (key := _key_in_file(name, stored["offsets"])) not in file.keys():  # noqa: SIM118
-                        raise StorageError(f"{folder / stored['file']} does not hold {key}")
-                    source = file.get_tensor(key)[tuple(held)]
-                    target.copy_(source[tuple(map(slice, target.shape))])
+                source = _read_block(folder, stored, name, stored_dtype(index, name))[tuple(held)]
+                target.copy_(source[tuple(map(slice, target.shape))])
                 filled += target.numel()
         if filled != values.numel():
             raise StorageError(f"the blocks in {folder} do not cover {name} exactly once")
+
+
+def _read_block(folder: Path, stored: Mapping[str, Any], name: str, dtype: torch.dtype) -> Tensor:
+    path, key = folder / stored["file"], _key_in_file(name, stored["offsets"])
+    if not isinstance(path, Url):
+        with safetensors.safe_open(path, "pt") as file:
+            if key in file.keys():  # noqa: SIM118
+                return file.get_tensor(key)
+    else:  # The library reads only whole files, or local ones.
+        with path.open() as remote:
+            if entry := json.loads(remote.read(int.from_bytes(remote.read(8), "little"))).get(key):
+                start, stop = entry["data_offsets"]
+                remote.seek(start, os.SEEK_CUR)
+                remote.readinto(content := bytearray(stop - start))
+                return torch.frombuffer(content, dtype=dtype).view(entry["shape"])
+    raise StorageError(f"{path} does not hold {key}")
 
 
 def read_by_rows(name: str, folder: Path, index: Index) -> Iterator[Tensor]:
@@ -148,9 +163,12 @@ def _write_file(path: Path, tensors: Mapping[str, Tensor]) -> str:
     content = safetensors.torch.save(
         {key: values.to("cpu", copy=True).contiguous() for key, values in tensors.items()}
     )
-    with path.open("wb") as file:
-        file.write(content)
-        file.flush()
-        # Each rank for itself, since another host's cache is out of rank 0's reach.
-        os.fsync(file.fileno())
+    if isinstance(path, Url):
+        path.put(content)
+    else:
+        with path.open("wb") as file:
+            file.write(content)
+            file.flush()
+            # Each rank for itself, since another host's cache is out of rank 0's reach.
+            os.fsync(file.fileno())
     return hashlib.sha256(content).hexdigest()

@@ -25,7 +25,7 @@ from recsys.layers import ShardedEmbeddingBagCollection
 from recsys.models import ClickModel
 from recsys.models.stored import ENCODER_FOLDER, StreamedWeight
 from recsys.ops.id_map.host_memory import host_zeros
-from recsys.storage import Format, Manifest, StorageError, atomic_path, conforming
+from recsys.storage import Format, Manifest, StorageError, atomic_path, conforming, fetched
 from recsys.training.checkpoint.blocks import (
     Block,
     Index,
@@ -37,6 +37,7 @@ from recsys.training.checkpoint.blocks import (
 from recsys.training.progress import Progress
 from recsys.training.step import TrainStep
 from recsys.training.world import World
+from recsys.urls import Url
 
 # More tensors, settings or fields of the manifest keep the version, so long as a reader can do without them.
 CHECKPOINT = Format(
@@ -102,7 +103,8 @@ class Checkpoint:
         load_blocks(blocks, self.path, self.tensors)
 
     def load_encoder(self) -> FeatureEncoder:
-        return FeatureEncoder.load(self.path / ENCODER_FOLDER)
+        with fetched(self.path / ENCODER_FOLDER) as folder:
+            return FeatureEncoder.load(folder)
 
     def weights(self) -> dict[str, StreamedWeight]:
         """The model's, whole. Reading them takes neither other ranks nor memory for a table."""
@@ -148,7 +150,8 @@ def write_checkpoint(
 
         try:
             draft = world.on_first(begin)
-            tensors, digests = save_blocks(blocks, draft, world)
+            # The draft for a store is on rank 0's own disk.
+            tensors, digests = save_blocks(blocks, path if isinstance(path, Url) else draft, world)
             world.on_first(finish)
         except OSError as error:
             raise OSError(

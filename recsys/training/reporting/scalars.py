@@ -3,12 +3,15 @@
 import html
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from recsys.storage import temporary_folder, upload
 from recsys.training.callbacks import Callback
 from recsys.training.progress import Progress
+from recsys.urls import Url
 
 if TYPE_CHECKING:
     from recsys.api.run import Run
@@ -74,10 +77,23 @@ class TensorBoardLog(ScalarLog):
         super().__init__(progress, loss, f"no more scalars go to {folder}")
         self._folder, self._data_source = folder, data_source
         self._writer: Any = None
+        self._held = ExitStack()
 
     def close(self) -> None:
-        if self._writer is not None:
-            self._attempt(self._writer.close)
+        with self._held:
+            if self._writer is not None:
+                self._attempt(self._writer.close)
+                self._attempt(self._upload)
+
+    def on_epoch(self, epoch: int, scores: dict[str, Any] | None) -> None:
+        super().on_epoch(epoch, scores)
+        self._attempt(self._upload)
+
+    def _upload(self) -> None:
+        """An object in a store cannot grow, so it is replaced."""
+        if self._writer is not None and isinstance(self._folder, Url):
+            self._writer.flush()
+            upload(Path(self._writer.log_dir), self._folder, replace=True)
 
     def add(self, scalars: dict[str, float], step: int) -> None:
         self._attempt(partial(self._write, scalars, step))
@@ -92,6 +108,8 @@ class TensorBoardLog(ScalarLog):
 
         for earlier in folder.glob("events.out.tfevents.*"):
             earlier.unlink()
+        if isinstance(folder, Url):
+            folder = self._held.enter_context(temporary_folder())
         writer = SummaryWriter(str(folder), flush_secs=10)
         # TensorBoard renders text as Markdown.
         source = html.escape(self._data_source.encode(errors="replace").decode())

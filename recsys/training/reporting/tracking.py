@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import mlflow
@@ -15,7 +16,7 @@ from mlflow.entities import Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 
 from recsys.errors import ConfigError
-from recsys.storage import write_text
+from recsys.storage import fetched, write_text
 from recsys.training.progress import Progress
 from recsys.training.reporting.scalars import ScalarLog
 from recsys.training.run_folder import RunFolder
@@ -79,7 +80,11 @@ class MLflowLog(ScalarLog):
     def on_end(self, run: "Run") -> None:
         super().on_end(run)
         for path in (self._folder.config, self._folder.metrics, self._folder.summary_plot):
-            self._sender.submit(self._attempt, partial(self._client.log_artifact, self._run_id, str(path)))
+            self._sender.submit(self._attempt, partial(self._send_file, path))
+
+    def _send_file(self, path: Path) -> None:
+        with fetched(path) as local:
+            self._client.log_artifact(self._run_id, str(local))
 
     def _start_run(self) -> mlflow.ActiveRun:
         if self._folder.mlflow_id.is_file():
