@@ -5,7 +5,7 @@ import pickle
 import signal
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +13,7 @@ from typing import Any, Self
 import pyarrow as pa
 
 from recsys.data.errors import DataError
-from recsys.data.prefetch import Item, Result, become_worker, map_in_order
+from recsys.data.prefetch import Item, Result, Threads, become_worker, map_in_order
 from recsys.devices import HOST, address_limits, available_cores, device_memory
 
 # Threads wait for the GIL beyond a few cores. Processes take seconds to start, which only a large log repays.
@@ -36,14 +36,14 @@ class Workers:
     def __init__(self, folder: Path) -> None:
         fitting = (device_memory(HOST) or 2**63) // _WORKER_BYTES
         self._folder, self._count = folder, min(available_cores(1), max(fitting, 2))
-        self._threads = ThreadPoolExecutor(self._count, "recsys-data", initializer=become_worker)
+        self._threads = Threads(self._count)
         self._processes: Any = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._threads.shutdown(cancel_futures=True)
+        self._threads.shutdown()
         if self._processes is not None:
             self._processes.shutdown(kill_workers=True)
 

@@ -3,12 +3,15 @@
 import os
 import random
 import signal
+import threading
+import time
 
 import numpy as np
 import pytest
 
 from recsys.data import DataError, workers
 from recsys.data.cache import scanning, staging
+from recsys.data.prefetch import map_ahead
 from recsys.data.readers import columnar, text
 from tests.data.shop_log import ROWS, as_csv, as_parquet, edited, prepared, saved, seen_by_model
 
@@ -138,6 +141,24 @@ def test_a_killed_worker_is_an_error_that_says_so(tmp_path, monkeypatch):
         workers.Workers(tmp_path) as pool,
     ):
         list(pool.map(lambda _: os.kill(os.getpid(), signal.SIGKILL), range(2), parts=2, size=1))
+
+
+def test_an_error_stops_the_workers_that_are_in_the_middle_of_a_part(tmp_path, monkeypatch):
+    in_small_parts(monkeypatch, 2)
+    begun = threading.Event()
+
+    def work(part):
+        if part == 0:
+            assert begun.wait(30)
+            raise DataError("a bad row")
+        for _ in map_ahead(time.sleep, [0.01] * 3000):
+            begun.set()
+        finished.append(part)
+
+    finished = []
+    with pytest.raises(DataError, match="a bad row"), workers.Workers(tmp_path) as pool:
+        list(pool.map(work, range(2), parts=2, size=1))
+    assert not finished
 
 
 def test_an_event_is_stored_once_however_many_rows_see_it(tmp_path):

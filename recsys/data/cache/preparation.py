@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
@@ -34,6 +33,7 @@ from recsys.data.errors import DataError, warn
 from recsys.data.infer.leakage import check_leakage
 from recsys.data.parse.fingerprints import ROW
 from recsys.data.parse.rows import WEIGHT
+from recsys.data.prefetch import Threads
 from recsys.data.schema import BINARY, name_key
 from recsys.data.sources.files import Source, find_side_files, find_source
 from recsys.data.sources.memory import naming_spooled_rows
@@ -171,14 +171,13 @@ def build_entry(
         if source.signatures() != signatures:
             raise DataError(f"the data at {source.description} changed while it was read; run again")
 
-    # Beside the rest, since it takes one core a long time. An error does not wait for it.
-    hashing = (hasher := ThreadPoolExecutor(1)).submit(source.digests)
-    hasher.shutdown(wait=False)
     with (
         temporary_folder(folder) as staging,
         naming_spooled_rows(source.files, source.side_files),
         Workers(staging) as workers,
+        Threads(1) as hasher,
     ):
+        hashing = hasher.submit(source.digests)  # Beside the rest, since it takes one core a long time.
         roles, side_rows, staged, parts, warnings = read_parts(
             source, config, kinds, stored, staging, workers
         )
@@ -223,7 +222,7 @@ def build_entry(
         # The model that must know the ids of these rows, unless it is about to learn them.
         trained = None if trains and config.grow else stored
         warnings += write_splits(folder, scan, encoder, trained, event_logs, workers, grow=config.grow)
-    digests = hashing.result()
+        digests = hashing.result()
     check_unchanged()
     encoder.save(folder)
 

@@ -17,12 +17,11 @@ from recsys.config.columns import SideTableSettings
 from recsys.config.dataset import SourceSettings
 from recsys.data.entries import cache_root
 from recsys.data.errors import DataError
-from recsys.data.prefetch import map_ahead
+from recsys.data.prefetch import until_stopped
 from recsys.data.schema import listed, natural_order
 from recsys.data.sources import hub, synthetic
 from recsys.data.sources.hub import HubUnavailableError
 from recsys.data.sources.table_formats import find_tables, live_files
-from recsys.storage import file_digest
 from recsys.urls import StoreError, Url, locate
 
 SideTables = Mapping[str, SideTableSettings]
@@ -208,10 +207,15 @@ def _generated(config: SourceSettings, notice: str | None = None) -> Source:
 def _digest(paths: list[Path]) -> str:
     def digest(path: Path) -> str:
         # A store has taken one of its own, which spares a download of every column.
-        is_stored = isinstance(path, Url)
-        return hashlib.sha256(repr([*path.stat()]).encode()).hexdigest() if is_stored else file_digest(path)
+        if isinstance(path, Url):
+            return hashlib.sha256(repr([*path.stat()]).encode()).hexdigest()
+        state = hashlib.sha256()
+        with path.open("rb") as file:
+            for block in until_stopped(iter(lambda: file.read(1 << 20), b"")):
+                state.update(block)
+        return state.hexdigest()
 
-    digests = list(map_ahead(digest, paths))
+    digests = list(map(digest, paths))
     return hashlib.sha256("".join(digests).encode()).hexdigest() if digests[1:] else digests[0]
 
 
