@@ -77,7 +77,11 @@ def _cache_rows(
 ) -> DatasetSettings:
     """Write rows in memory to the cache, and return the settings that name those files."""
     dataset = settings.dataset
-    locate = partial(locate_rows, cache_dir=dataset.cache_dir, unread=partial(_unread_columns, settings))
+    # A retriever reads only the named columns of its log.
+    of_log = (
+        replace(settings, dataset=replace(dataset, ignore_others=True)) if dataset.retrieves else settings
+    )
+    locate = partial(locate_rows, cache_dir=dataset.cache_dir, unread=partial(_unread_columns, of_log))
     paths: dict[str, Any] = {}
     if any(map(_is_in_memory, (rows, valid, test))):
         paths = locate(dataset.path if rows is None else rows, valid=valid, test=test)

@@ -97,7 +97,7 @@ class QueryTower(nn.Module):
         places = torch.arange(owners.shape[1], device=owners.device)
         distances = places[:, None] - places
         is_seen = (owners[:, None, :, None] == owners[:, None, None, :]) & (distances >= 0)
-        bias = torch.where(is_seen, -self._slopes[:, None, None] * distances, _MASKED)
+        bias = (-self._slopes[:, None, None] * distances).masked_fill(~is_seen, _MASKED)
         if self.mixture is not None:
             shares = (bias.softmax(3) * self.mixture.softmax(0)[:, None, None]).sum(1)
             states = (shares @ states.view(*owners.shape, -1)).flatten(0, 1).float()

@@ -126,7 +126,7 @@ def test_the_reported_scores_are_those_of_a_model_whose_log_ended_there(fit):
     ],
 )
 def test_ids_come_back_as_they_were_given(fit, ids):
-    rows = pd.DataFrame({"user": ids, "item": ids})
+    rows = pd.DataFrame({"user": ids, "item": ids, "unread": [1, "a", 2.5, None]})
     found = fit(rows, dataset={"valid_fraction": 0, "test_fraction": 0}).recommend(ids[:1])
     assert found["user"].tolist() == [ids[0]] * 3
     assert sorted(found["item"]) == sorted(ids[1:])
@@ -164,7 +164,8 @@ def test_a_side_tables_keys_may_have_lost_their_zeros():
     ("rows", "settings", "message"),
     [
         (events(), {"user": "customer"}, "dataset.user names 'customer'"),
-        (events(), {"item": "thing"}, "dataset.item names 'thing'"),
+        (events(), {"item": "thing"}, "dataset.item names 'thing', which is not one of 'user', 'item', 'at'"),
+        (frame("ua " * 20), {"dataset": {"repeats": False}}, "set dataset.repeats=true"),
         (events(), {"item": None}, "a retriever needs both"),
         (events(), {"model": {"name": "dlrm"}}, "model.layers is a setting of"),
         (events(), {"dataset": {"weight": "at"}}, "dataset.weight must be left out for a retriever"),
@@ -178,6 +179,14 @@ def test_a_side_tables_keys_may_have_lost_their_zeros():
 def test_a_bad_log_or_setting_names_its_cause(fit, rows, settings, message):
     with pytest.raises(recsys.UserError, match=message):
         fit(rows, **settings)
+
+
+def test_a_step_in_16_bits_follows_one_in_32(fit):
+    settings = {"dataset": TIMED | {"side_tables": side_tables()}, "model": {"negatives": 4}}
+    runs = (fit(events(), kind, trainer={"precision": kind}, **settings) for kind in ("float32", "bfloat16"))
+    exact, rounded = (run.metrics["epochs"][0]["train_loss"] for run in runs)
+    assert rounded != exact
+    assert rounded == pytest.approx(exact, rel=0.02)
 
 
 def test_a_resumed_run_equals_a_whole_one(fit, tmp_path):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from recsys.api.fitting import Job
+from recsys.data import DataError
 from recsys.data.events.loader import EventLoader
 from recsys.data.events.log import TEST, VALID
 from recsys.data.events.preparation import PreparedEvents
@@ -57,7 +58,13 @@ class RetrievalJob(Job):
         )
 
     def _validate(self) -> RetrievalScores:
-        return self._validation.score(*self._trained(), WEIGHTS, self.settings.trainer.select_by)
+        scores = self._validation.score(*self._trained(), WEIGHTS, self.settings.trainer.select_by)
+        if not scores.users:
+            raise DataError(
+                "every validation event repeats an item that its user had seen, and those are left out of "
+                "the lists; set dataset.repeats=true"
+            )
+        return scores
 
     def _test(self, trainer: Trainer) -> tuple[Any, Any]:
         vars(self).pop("_validation", None)

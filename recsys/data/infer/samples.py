@@ -107,6 +107,8 @@ class Sampler:
                     if not file.typed and (role := _RECBOLE_ROLES.get(name.removeprefix(bare))):
                         self.declared[column] = role
             names = list(dict.fromkeys(names))
+            for key in ("user", "item") if only_named else ():
+                find_column(getattr(self.config, key), list(dict.fromkeys((*spelled, *folders))), key)
             anchor = find_column(needed[0], names, needed[1])
             file.locate(replace(known, label=known.label and anchor, categorical=tuple(names)))
             for rows in filter(len, map(file.table, file.pieces())):
