@@ -26,7 +26,7 @@ ROOT = Path(__file__).parents[1]
             "DLRM DCNv2 DeepFM ClickModel load_model PLE Task Tasks NamedTower Features Inputs "
             "TargetAttention",
         ),
-        ("recsys.inference", "Predictor load"),
+        ("recsys.inference", "Predictor Recommender load"),
     ],
 )
 def test_public_names(module, names):

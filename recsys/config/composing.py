@@ -55,7 +55,7 @@ FIXED_BY_INIT = (
 )
 FREE_ON_INIT = ("model.dropout", "tables.*sharding", "tables.cache_fraction", "tables.*scale_grad_by_freq")
 _UNVALIDATED_EPOCHS = 2
-_RETRIEVER_PATIENCE = 3
+_RETRIEVER_EPOCHS, _RETRIEVER_PATIENCE = 10, 3
 _SETTLED_BY_THE_ROWS = (("trainer", "batch_size"), ("optimizer", "dense_lr"), ("optimizer", "weight_decay"))
 # What runs did before these keys existed, where that is not today's default.
 _BEFORE_THE_KEY: Values = {"trainer": {"patience": None, "decay_fraction": 0.0}, "dataset": {"grow": False}}
@@ -309,7 +309,10 @@ class Request:
             or ("trainer", "epochs") in dict(leaves(self.named))
         ):
             return values
-        return merged(values, {"trainer": {"epochs": _UNVALIDATED_EPOCHS}})
+        retrieves = found.get(("dataset", "user")) is not None
+        return merged(
+            values, {"trainer": {"epochs": _RETRIEVER_EPOCHS if retrieves else _UNVALIDATED_EPOCHS}}
+        )
 
 
 def presets_of(group: str) -> list[str]:

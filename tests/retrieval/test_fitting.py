@@ -167,7 +167,6 @@ def test_a_side_tables_keys_may_have_lost_their_zeros():
         (events(), {"item": "thing"}, "dataset.item names 'thing', which is not one of 'user', 'item', 'at'"),
         (frame("ua " * 20), {"dataset": {"repeats": False}}, "set dataset.repeats=true"),
         (events(), {"item": None}, "a retriever needs both"),
-        (events(), {"model": {"name": "dlrm"}}, "model.layers is a setting of"),
         (events(), {"dataset": {"weight": "at"}}, "dataset.weight must be left out for a retriever"),
         (events(), {"dataset": {"dense": ["at"]}}, "must be in side tables"),
         (events(), {"trainer": {"k": 0}}, "trainer.k must be a positive"),
@@ -179,6 +178,19 @@ def test_a_side_tables_keys_may_have_lost_their_zeros():
 def test_a_bad_log_or_setting_names_its_cause(fit, rows, settings, message):
     with pytest.raises(recsys.UserError, match=message):
         fit(rows, **settings)
+
+
+def test_the_defaults_follow_the_log():
+    def chosen(dataset, **settings):
+        settings |= {"user": "user", "item": "item", "dataset": dataset}
+        found = read_arguments("log.csv", None, None, None, None, (), settings)[0]
+        return found.model.name, found.model.dropout, found.trainer.patience, found.trainer.epochs
+
+    assert chosen(TIMED) == ("sasrec", 0.3, 3, "auto")
+    assert chosen(TIMED, model="two_tower", trainer={"patience": 2}) == ("two_tower", 0.3, 2, "auto")
+    assert chosen({"valid_fraction": 0}, model={"dropout": 0.1}) == ("two_tower", 0.1, 3, 10)
+    with pytest.raises(recsys.ConfigError, match="model must be two_tower or sasrec"):
+        chosen(TIMED, model="dlrm")
 
 
 def test_a_step_in_16_bits_follows_one_in_32(fit):
