@@ -155,6 +155,8 @@ class ServeSettings:
     #: The folder of an artifact or a run, or a link to one. With `null` it is the latest finished run in
     #: `outputs/`.
     run: str | None = None
+    #: The folder of a retriever, whose candidates `run` ranks in [`/recommend`](live.md).
+    retriever: str | None = None
     #: Where to keep [posted events](live.md): a folder, or `redis://HOST:PORT`.
     state: str | None = None
     #: How long an idempotency key is kept, and an event that the models' logs have passed.
@@ -185,11 +187,11 @@ class ServeSettings:
     max_queue: int = 512
 
     def __post_init__(self) -> None:
-        require_folders(self, "run", "state")
+        require_folders(self, "run", "retriever", "state")
         # A socket takes an empty host for every interface.
         require("host", self.host, self.host.strip() != "", "an address or a host's name")
         require("port", self.port, 0 <= self.port < 2**16, "from 0 to 65535")
         require_choice("auth", self.auth, ("token", "none"))
         for key, value in vars(self).items():
-            if key not in ("run", "state", "host", "port", "auth", "device"):
+            if key not in ("run", "retriever", "state", "host", "port", "auth", "device"):
                 require_positive(key, value)

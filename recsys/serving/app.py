@@ -4,7 +4,7 @@ import asyncio
 import gc
 import hmac
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from importlib.metadata import version
 from typing import Any
@@ -20,11 +20,12 @@ from starlette.routing import Route
 
 from recsys.config.commands import ServeSettings
 from recsys.data import DataError
-from recsys.serving import open_inference, plain, posting
+from recsys.serving import open_inference, plain, posting, recommending
 from recsys.serving.batching import Batcher, Job
 from recsys.serving.metrics import Metrics
 from recsys.serving.open_inference import JSON_LENGTH_HEADER, MODEL_NAME, InferRequest, InferResponse
 from recsys.serving.openapi import Operation, describe_routes
+from recsys.serving.recommending import RecommendRequest, RecommendResponse
 from recsys.serving.reloading import Models, Served
 from recsys.serving.state.store import Store, StoreError
 
@@ -35,15 +36,15 @@ LARGEST_BODIES_IN_FLIGHT = 8
 
 
 class Service:
-    """One worker's application."""
+    """One worker's application. `models` are those of `run`, and then of any `retriever`."""
 
     def __init__(
-        self, models: Models, settings: ServeSettings, token: str | None, store: Store | None
+        self, models: Sequence[Models], settings: ServeSettings, token: str | None, store: Store | None
     ) -> None:
         self._models, self._settings, self._store = models, settings, store
         self._token = None if token is None else token.strip().encode()
         self._metrics = Metrics(models, store)
-        self._posting = posting.Posting(store, [models], settings, self._metrics)
+        self._posting = posting.Posting(store, models, settings, self._metrics)
         self._batcher = Batcher(settings, self._metrics)
         self._requests_in_flight = self._bytes_in_flight = 0
         predict, infer = self._within_limits(self._predict), self._within_limits(self._infer)
@@ -57,6 +58,13 @@ class Service:
         }
         self._operations = [
             Operation("/predict", predict, "Score rows", plain.PredictRequest, plain.PredictResponse),
+            Operation(
+                "/recommend",
+                self._within_limits(self._recommend),
+                "A user's best items",
+                RecommendRequest,
+                RecommendResponse,
+            ),
             Operation("/events", post, "Add rows of the log to the histories and rates", **posts),
             Operation("/side_tables/{name}", post, "Add or replace rows of a side table", **posts),
             Operation(
@@ -92,8 +100,9 @@ class Service:
     @asynccontextmanager
     async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
         gc.freeze()  # A full collection would otherwise walk all of torch, in the middle of some request.
-        self._models.start()
-        watching = asyncio.gather(self._watch(), self._posting.watch())
+        for models in self._models:
+            models.start()
+        watching = asyncio.gather(*map(self._watch, self._models), self._posting.watch())
         yield
         watching.cancel()
         with suppress(asyncio.CancelledError):
@@ -101,13 +110,13 @@ class Service:
         if self._store is not None:
             self._store.close()
 
-    async def _watch(self) -> None:
+    async def _watch(self, models: Models) -> None:
         outcome = None
         while True:
             await asyncio.sleep(self._settings.poll_seconds)
             if outcome:
                 gc.collect()  # The tracebacks of refused requests may be all that holds the last model.
-            outcome = await asyncio.to_thread(self._models.refresh)
+            outcome = await asyncio.to_thread(models.refresh)
             with suppress(OSError):  # The scratch folder may be full or gone, which must not end the watch.
                 self._metrics.flush()
                 if outcome:
@@ -175,8 +184,24 @@ class Service:
             raise HTTPException(503, "the queue is full; try again", {"Retry-After": "1"})
 
     async def _predict(self, _: Request, body: bytes) -> plain.PredictResponse:
-        job = plain.read_request(body, self._models.current, self._settings.max_rows)
+        job = plain.read_request(body, self._ranker(), self._settings.max_rows)
         return plain.write_response(job, await self._score(job))
+
+    async def _recommend(self, _: Request, body: bytes) -> RecommendResponse:
+        if not self._models[-1].retrieves:
+            raise HTTPException(409, "the server has no retriever; start it with retriever=RUN")
+        request, model, retriever = (
+            plain.decode(body, RecommendRequest),
+            self._models[0].current,
+            self._models[-1].current,
+        )
+        is_ranked = len(self._models) > 1
+        items, scores = recommending.retrieve(request, retriever, self._settings, is_ranked=is_ranked)
+        if is_ranked and items:
+            job = recommending.as_job(request, items, model, retriever, len(body))
+            blended, order = plain.rank(job, await self._score(job))
+            items, scores = [items[at] for at in order], blended[order].tolist()
+        return RecommendResponse(items, scores, model.id, retriever.id if is_ranked else None)
 
     async def _infer(self, request: Request, body: bytes) -> Response:
         model, length = self._model_for(request), request.headers.get(JSON_LENGTH_HEADER)
@@ -197,8 +222,13 @@ class Service:
         )
         return dict(zip(job.model.predictor.names, predictions.T, strict=True))
 
+    def _ranker(self) -> Served:
+        if self._models[0].retrieves:
+            raise HTTPException(409, "run is a retriever, which scores no given rows; use /recommend")
+        return self._models[0].current
+
     def _model_for(self, request: Request) -> Served:
-        model = self._models.current
+        model = self._ranker()
         if request.path_params.get("version", model.id) != model.id:
             raise HTTPException(404, f"that version is not served; the model is now {model.id}")
         return model

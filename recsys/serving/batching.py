@@ -75,10 +75,7 @@ class Batcher:
         if not jobs:
             return
         try:
-            predictor, follower = jobs[0].model.predictor, jobs[0].model.follower
-            if follower is not None:
-                predictor.follow(follower.current())
-            predictions = predictor.score(request := self._encode(jobs))
+            predictions = jobs[0].model.fresh().score(request := self._encode(jobs))
         except Exception as error:
             if len(jobs) == 1:
                 jobs[0].answer.set_exception(error)

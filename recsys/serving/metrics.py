@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections import Counter as Tally
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ _SECONDS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 5)
 class Metrics:
     """For the event loop's thread."""
 
-    def __init__(self, models: Models, store: Store | None) -> None:
+    def __init__(self, models: Sequence[Models], store: Store | None) -> None:
         self._models, self._store, self._registry = models, store, CollectorRegistry()
         self._shared_folder, self._restarts = os.environ.get(SHARED_FOLDER_VARIABLE), 0
         registry = self._registry if self._shared_folder is None else None
@@ -123,7 +123,8 @@ class Metrics:
             shares.add_metric([column], unknown.get(column, 0) / max(total, 1))
         yield shares
         model = GaugeMetricFamily("recsys_model_info", "The model of the answering worker.", labels=["model"])
-        model.add_metric([self._models.current.id], 1)
+        for models in self._models:
+            model.add_metric([models.current.id], 1)
         yield model
         if self._store is not None:
             yield from _describe_state(self._store)

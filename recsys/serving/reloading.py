@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from filelock import FileLock
@@ -25,9 +25,10 @@ from recsys.config.commands import ServeSettings
 from recsys.devices import choose_device
 from recsys.errors import UserError
 from recsys.inference import Predictor
-from recsys.inference.loading import find_model, open_model
+from recsys.inference.loading import find_model, find_retriever, open_model
 from recsys.inference.observing import NO_LAG
-from recsys.models.stored import ENCODER_FOLDER, SYNTHETIC_NOTICE, WEIGHTS_FILE, copy_to
+from recsys.inference.retrieval.live import LiveRecommender
+from recsys.models.stored import ENCODER_FOLDER, RETRIEVER, SYNTHETIC_NOTICE, WEIGHTS_FILE, copy_to
 from recsys.serving.state.following import Follower
 from recsys.serving.state.store import Store, StoreError
 from recsys.storage import (
@@ -50,11 +51,17 @@ _MOST_POLLS = 16
 
 @dataclass(frozen=True, eq=False)
 class Served:
-    """`id` depends on the model's content alone."""
+    """`id` depends on the model's content alone. `predictor` is a `Predictor` or a `LiveRecommender`."""
 
     id: str
-    predictor: Predictor
+    predictor: Any
     follower: Follower | None = None
+
+    def fresh(self) -> Any:
+        """The predictor, once it has been told of all that was posted. For the event loop."""
+        if self.follower is not None:
+            self.predictor.follow(self.follower.current())
+        return self.predictor
 
 
 class _Attempts(NamedTuple):
@@ -80,7 +87,14 @@ class Models:
     current: Served
 
     def __init__(
-        self, folder: Path, scratch: Path, device: str, settings: ServeSettings, store: Store | None = None
+        self,
+        folder: Path,
+        scratch: Path,
+        device: str,
+        settings: ServeSettings,
+        store: Store | None = None,
+        *,
+        retrieves: bool = False,
     ) -> None:
         self._folder, self._device, self._settings, self._store = (
             folder,
@@ -88,9 +102,14 @@ class Models:
             settings,
             store,
         )
-        self._scratch, self._copies = scratch, scratch / "models"
+        self.retrieves, prefix = retrieves, "retriever-" * retrieves
+        self._scratch, self._copies, self._lock = (
+            scratch,
+            scratch / f"{prefix}models",
+            scratch / f"{prefix}lock",
+        )
         # They hold the id of the newest good copy, and all workers' attempts at the folder's present state.
-        self._published, self._tried = scratch / "published", scratch / "tried"
+        self._published, self._tried = scratch / f"{prefix}published", scratch / f"{prefix}tried"
         self._followed, self._loads, self._refusal = "", _Attempts(), ("", "")
         self._make_scratch()
 
@@ -144,7 +163,7 @@ class Models:
 
     def _copy(self) -> str:
         """The id of the folder's model. A copy gets that name only once it has been verified and tried."""
-        source, kind = find_model(self._folder)
+        source, kind = self._find()
         digests = _digests(source, kind)
         name = hashlib.sha256(repr(digests).encode()).hexdigest()[:12]
         with suppress(StorageError, OSError):
@@ -189,12 +208,23 @@ class Models:
             _log.warning(NO_LAG)
         return True
 
-    def _open(self, copy: Path, device_type: str) -> Predictor:
-        model, _, encoder, data_source = open_model(*find_model(copy), map_encoder=True)
-        encoder.share_indexes(copy / "indexes.safetensors")
+    def _find(self) -> tuple[Path, Format]:
+        if not self.retrieves:
+            return find_model(self._folder)
+        if (source := find_retriever(self._folder)) is None:
+            raise StorageError(f"{self._folder} holds no retriever; give the folder of one's run or artifact")
+        return source, RETRIEVER
+
+    def _open(self, copy: Path, device_type: str) -> Any:
         device = choose_device("cpu") if device_type == "cpu" else self._device
-        model = model if device_type == "cpu" else copy_to(model, device)
-        predictor = Predictor(model, encoder, device, data_source)
+        predictor: Any
+        if self.retrieves:
+            predictor = LiveRecommender(copy, device)
+        else:
+            model, _, encoder, data_source = open_model(*find_model(copy), map_encoder=True)
+            encoder.share_indexes(copy / "indexes.safetensors")
+            model = model if device_type == "cpu" else copy_to(model, device)
+            predictor = Predictor(model, encoder, device, data_source)
         if not np.isfinite(predictor.warm_up(self._settings.max_rows)).all():
             raise StorageError(f"the model {copy} predicts NaN or infinity")
         return predictor
@@ -205,7 +235,7 @@ class Models:
     @contextmanager
     def _locked(self) -> Iterator[None]:
         self._make_scratch()
-        with FileLock(self._scratch / "lock"):
+        with FileLock(self._lock):
             yield
 
     def _make_scratch(self) -> None:
@@ -219,7 +249,7 @@ class Models:
         """It changes when any file of the model does."""
         files = []
         with suppress(UserError, OSError):
-            source, _ = find_model(self._folder)
+            source, _ = self._find()
             for path in sorted([*source.iterdir(), *(source / ENCODER_FOLDER).glob("*")]):
                 status = path.stat()
                 files.append((path.name, status.st_ino, status.st_size, status.st_ctime_ns))

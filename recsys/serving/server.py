@@ -19,7 +19,7 @@ from recsys.config.commands import ServeSettings
 from recsys.devices import choose_device
 from recsys.display import show
 from recsys.errors import ConfigError
-from recsys.inference.loading import find_model
+from recsys.inference.loading import find_model, find_retriever
 from recsys.models.stored import SYNTHETIC, SYNTHETIC_NOTICE
 from recsys.serving.app import Service
 from recsys.serving.metrics import SHARED_FOLDER_VARIABLE
@@ -27,6 +27,7 @@ from recsys.serving.posting import open_store
 from recsys.serving.reloading import Models
 from recsys.serving.workers import GRACE_SECONDS, supervise
 from recsys.storage import temporary_folder
+from recsys.urls import locate
 
 TOKEN_VARIABLE = "RECSYS_SERVE_TOKEN"
 
@@ -43,9 +44,10 @@ def serve(folder: Path, settings: ServeSettings) -> None:
         listener = held.enter_context(_bind(settings, has_token=token is not None))
         scratch = held.enter_context(temporary_folder(prefix="recsys-serve-"))
         prepare(folder, scratch, settings)
-        source, kind = find_model(folder)
-        if kind.read(source).get("data_source") == SYNTHETIC:
-            show(Warning=SYNTHETIC_NOTICE)
+        if not find_retriever(folder):
+            source, kind = find_model(folder)
+            if kind.read(source).get("data_source") == SYNTHETIC:
+                show(Warning=SYNTHETIC_NOTICE)
         host, port = listener.getsockname()[:2]
         show(Address=f"http://{f'[{host}]' if ':' in host else host}:{port}")
         config = configure(folder, scratch, settings, token)
@@ -58,7 +60,8 @@ def serve(folder: Path, settings: ServeSettings) -> None:
 
 def prepare(folder: Path, scratch: Path, settings: ServeSettings) -> None:
     """Before the workers, so that what cannot be served is one error, and not one from each."""
-    Models(folder, scratch, "cpu", settings).publish()
+    for each, retrieves in _folders(folder, settings):
+        Models(each, scratch, "cpu", settings, retrieves=retrieves).publish()
     if (store := open_store(settings)) is not None:
         with closing(store):
             store.prepare()
@@ -69,7 +72,7 @@ def configure(folder: Path, scratch: Path, settings: ServeSettings, token: str |
     logs = copy.deepcopy(uvicorn.config.LOGGING_CONFIG)
     logs["loggers"]["recsys"] = {"handlers": ["default"], "level": "INFO", "propagate": False}
     return uvicorn.Config(
-        partial(_start_worker, folder, scratch, settings, token),
+        partial(_start_worker, _folders(folder, settings), scratch, settings, token),
         factory=True,
         workers=settings.workers,
         lifespan="on",
@@ -80,6 +83,16 @@ def configure(folder: Path, scratch: Path, settings: ServeSettings, token: str |
         proxy_headers=False,
         timeout_graceful_shutdown=GRACE_SECONDS,
     )
+
+
+def _folders(run: Path, settings: ServeSettings) -> list[tuple[Path, bool]]:
+    """Each with whether it is a retriever's, which no reload changes."""
+    retrieves = find_retriever(run) is not None
+    if settings.retriever is None:
+        return [(run, retrieves)]
+    if retrieves:
+        raise ConfigError("run is a retriever itself; give a ranker as run, or leave retriever out")
+    return [(run, False), (locate(settings.retriever), True)]
 
 
 def _bind(settings: ServeSettings, *, has_token: bool) -> socket.socket:
@@ -98,9 +111,13 @@ def _bind(settings: ServeSettings, *, has_token: bool) -> socket.socket:
     return listener
 
 
-def _start_worker(folder: Path, scratch: Path, settings: ServeSettings, token: str | None) -> Starlette:
+def _start_worker(
+    folders: list[tuple[Path, bool]], scratch: Path, settings: ServeSettings, token: str | None
+) -> Starlette:
     torch.set_num_threads(settings.threads)
     store = open_store(settings)
-    return Service(
-        Models(folder, scratch, settings.device, settings, store), settings, token, store
-    ).application()
+    models = [
+        Models(each, scratch, settings.device, settings, store, retrieves=retrieves)
+        for each, retrieves in folders
+    ]
+    return Service(models, settings, token, store).application()

@@ -51,8 +51,11 @@ def write_files(folder):
         "is_like": draw.integers(2, size=count),
         "play_time_ms": draw.integers(60_000, size=count),
     }
+    later = pd.DataFrame(log).sample(400, random_state=0)
     for name, rows in {
         "log": log,
+        "next_log": later[:200].assign(time_ms=later["time_ms"] + 7 * 86_400_000),
+        "latest_log": later[200:].assign(time_ms=later["time_ms"] + 14 * 86_400_000),
         "users": {"user_id": users, "country": users % 3, "register_days": users * 30},
         "videos": {"video_id": videos, "author_id": videos % 7, "tag": videos % 4},
     }.items():
@@ -136,4 +139,6 @@ class Reader(ExitStack):
         main()
 
     def _serve(self, folder, settings):
-        self._client = self.enter_context(serving(folder.absolute(), state=settings.state))
+        self._client = self.enter_context(
+            serving(folder.absolute(), state=settings.state, retriever=settings.retriever)
+        )

@@ -53,6 +53,8 @@ def test_the_examples_run(page, quickstart, tmp_path, monkeypatch, capsys):
     reader = follow(page, shutil.copytree(quickstart, tmp_path / "reader"))
     if page.stem == "serving":
         assert reader.answers[0]["predictions"]["probability"][0] > 0.5
+    if page.stem == "live":
+        assert (len(reader.answers[2]["items"]), reader.answers[3]) == (3, {"erased": 1})
     if page.stem == "python":
         assert "test AUC 0." in capsys.readouterr().out
         assert len(reader.names["run"].metrics["epochs"]) == 1

@@ -80,7 +80,10 @@ class RetrievalJob(Job):
             )
             options = {"name": description.architecture, **description.options}
             parts = (~items.any(1)).cpu().numpy(), known.neighbours, self._weights, known.events
-            StoredRetriever(tower, options, vectors, *parts, self.data.columns, self.data.source).write(draft)
+            log = self.data.columns, self.data.source
+            StoredRetriever(tower, options, vectors, *parts, *log, schema=self.data.encoder.schema).write(
+                draft
+            )
 
         return write
 

@@ -126,7 +126,10 @@ def _earlier(
             yield layer[name], *layer[name].earlier(keys, cutoffs)
 
 
-def _history(columns: Columns, history: History, event_log: EventLog) -> dict[str, Any]:
+def newest_events(
+    columns: Columns, history: History, event_log: EventLog
+) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
+    """The histories' lengths, times, items and values; and where they start, if there is one timeline."""
     found: list[tuple[np.ndarray, ...]] = []
     for timeline, starts, stops in _earlier(columns, history.name, history.by, history.lag, event_log):
         lengths = np.minimum(stops - starts, history.length)
@@ -134,11 +137,15 @@ def _history(columns: Columns, history: History, event_log: EventLog) -> dict[st
             events = spread_ranges(starts := stops - lengths, lengths)
             arrays = timeline.times, timeline.items, timeline.values
             found.append((lengths, *(array.take(events, axis=0) for array in arrays)))
-    lengths, times, items, values = _newest(found, history.length) if found[1:] else found[0]
+    return _newest(found, history.length) if found[1:] else found[0], starts
+
+
+def _history(columns: Columns, history: History, event_log: EventLog) -> dict[str, Any]:
+    (lengths, times, items, values), starts = newest_events(columns, history, event_log)
     parts = [items, ages_in_seconds(columns[TIME], lengths, times)] if history.ages else [items]
     parts += list(np.ascontiguousarray(values.T))
     bags = {name: make_bags(lengths, items) for name, items in zip(history.columns, parts, strict=True)}
-    return bags if event_log.posted else bags | {starts_column(history.name): starts}
+    return bags | {starts_column(history.name): starts}
 
 
 def _newest(found: list[tuple[np.ndarray, ...]], most: int) -> tuple[np.ndarray, ...]:

@@ -22,6 +22,7 @@ from recsys.data.derive.events import (
     row_weights,
     source_columns,
 )
+from recsys.data.derive.periods import NEVER
 from recsys.data.derive.side_tables import SideRows, join_columns
 from recsys.data.parse.rows import TIME
 from recsys.data.parse.times import SECOND
@@ -85,8 +86,8 @@ class LiveState:
             return self
         is_new, is_held, matched = times > presumed_until(stored), np.zeros(len(times), bool), self.matched
         if lacks_ids:
-            is_new = times > stored.bounds[-1]
-        elif len(stored.event_ids) and times.min() < stored.periods[-1]:
+            is_new = times > stored.bounds.max(initial=-NEVER)
+        elif len(stored.event_ids) > 1 and times.min() < stored.periods[-1]:
             ids = event_ids(rows, schema)
             is_new &= ids >= stored.event_ids[0]
             is_held, matched = self._match(ids)

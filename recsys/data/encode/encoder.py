@@ -280,8 +280,8 @@ class FeatureEncoder:
         """Keep the vocabularies' indexes in a file that other processes map too. The first one writes it."""
         tables = {table.name: table for table in self.tables if isinstance(table, Vocabulary)}
         if not path.exists():
-            stored.save_arrays({name: table.index for name, table in tables.items()}, path)
-        for name, index in stored.map_arrays(path).items():
+            stored.cache_arrays({name: table.index for name, table in tables.items()}, path)
+        for name, index in stored.read_arrays(path, mapped=True).items():
             vars(tables[name])["index"] = index
 
     def digest(self) -> str:

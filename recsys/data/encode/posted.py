@@ -65,7 +65,8 @@ class PostedRows:
         columns = {name: rows[found[name]] for name in (*self.needed, *self._sources) if name in found}
         missing = {name: [None] * count for name in self.needed if name not in found}
         parsed = as_columns(parse_rows(_as_table(columns | missing, schema), schema))
-        check_times(parsed[TIME], schema, self._stored)
+        if schema.time is not None:
+            check_times(parsed[TIME], schema, self._stored)
         return parsed, any(name in self._sources for name in missing)
 
     def side_schema(self, name: str) -> Schema:

@@ -101,14 +101,13 @@ def reading(folder: Path, *, mapped: bool = False) -> Iterator[tuple[Manifest, d
         description = _FORMAT.read(folder)
         with _FORMAT.interpreting(folder):
             _FORMAT.verify(folder, {"files": {_ARRAYS_FILE: {"sha256": description["arrays_sha256"]}}})
-            path = folder / _ARRAYS_FILE
-            arrays = map_arrays(path) if mapped else safetensors.numpy.load(path.read_bytes())
+            arrays = read_arrays(folder / _ARRAYS_FILE, mapped=mapped)
             yield description, _arrays_to_version_2(arrays) if description["format_version"] == 1 else arrays
     except (StorageError, OSError, safetensors.SafetensorError) as error:
         raise DataError(f"cannot read the feature encoder: {error}") from error
 
 
-def save_arrays(arrays: Mapping[str, np.ndarray], path: Path) -> None:
+def cache_arrays(arrays: Mapping[str, np.ndarray], path: Path) -> None:
     """A file that can be made again, and so need not outlast a power cut."""
     with atomic_path(path, durable=False) as draft:
         draft.write_bytes(
@@ -116,10 +115,12 @@ def save_arrays(arrays: Mapping[str, np.ndarray], path: Path) -> None:
         )
 
 
-def map_arrays(path: Path) -> dict[str, np.ndarray]:
-    """Read-only, and shared by all processes that map the file. The library would copy them."""
+def read_arrays(path: Path, *, mapped: bool) -> dict[str, np.ndarray]:
+    """`mapped` ones are shared by all processes that map the file. The library would copy them."""
+    if not mapped:
+        return safetensors.numpy.load(path.read_bytes())
     with path.open("rb") as file:
-        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)  # torch takes only writable arrays.
     start, arrays = 8 + int.from_bytes(content[:8], "little"), {}
     for name, entry in json.loads(content[8:start]).items():
         if name == "__metadata__":

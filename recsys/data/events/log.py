@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 import safetensors.numpy
 
 from recsys.data.arrays import find_hashes, hash_text, kept_lengths, with_prefix, without_prefix
+from recsys.data.encode.stored import read_arrays
 from recsys.data.parse.times import SECOND
 from recsys.data.parse.values import read_ids
 
@@ -160,8 +161,8 @@ class Events:
         save_arrays(arrays, folder / EVENTS_FILE)
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
-        arrays = safetensors.numpy.load_file(folder / EVENTS_FILE)
+    def load(cls, folder: Path, *, mapped: bool = False) -> Self:
+        arrays = read_arrays(folder / EVENTS_FILE, mapped=mapped)
 
         def read(name: str, kind: Any) -> Any:
             if kind is Ids:

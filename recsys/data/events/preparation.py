@@ -45,7 +45,7 @@ class EventEncoder(FeatureEncoder):
     @classmethod
     def load(cls, directory: str | os.PathLike[str], *, mapped: bool = False) -> Self:
         encoder = super().load(directory, mapped=mapped)
-        encoder.events = Events.load(Path(directory))
+        encoder.events = Events.load(Path(directory), mapped=mapped)
         return encoder
 
 

@@ -48,11 +48,15 @@ def schema_of_ids(names: Sequence[str], like: Schema) -> Schema:
     return Schema("", (), tuple(names), headerless_columns=like.headerless_columns, form=like.form)
 
 
+def schema_of_events(names: Sequence[str], like: Schema) -> Schema:
+    kept = ("label", "label_threshold", "negatives", "time", "time_unit")
+    return replace(schema_of_ids(names, like), **{key: getattr(like, key) for key in kept})
+
+
 def read_log(
     paths: Sequence[Path], schema: Schema, names: tuple[str, str], findings: Findings, title: str
 ) -> Log:
-    kept = ("label", "label_threshold", "negatives", "time", "time_unit")
-    schema = replace(schema_of_ids(names, schema), **{key: getattr(schema, key) for key in kept})
+    schema = schema_of_events(names, schema)
     columns: dict[str, list[np.ndarray]] = {name: [] for name in (*names, TIME)}
     found: dict[str, list[Ids]] = {name: [] for name in names}
     with progress_bar(desc=title, unit=" rows", unit_scale=True, delay=2) as bar:

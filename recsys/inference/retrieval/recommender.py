@@ -43,9 +43,10 @@ class Recommender:
     Ids are given as a list, an array or a Series, and come back as the log had them.
     """
 
-    def __init__(self, folder: Path, device: torch.device) -> None:
+    def __init__(self, folder: Path, device: torch.device, *, mapped: bool = False) -> None:
         with plain_modes(), fetched(folder) as local:
-            stored = StoredRetriever.read(local, device)
+            stored = StoredRetriever.read(local, device, mapped=mapped)
+        self._schema = stored.schema
         self.data_source, self.columns, self.device = stored.data_source, stored.columns, device
         self._weights, self._events, self._histories = (
             stored.weights,

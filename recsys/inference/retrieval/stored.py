@@ -5,13 +5,15 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import safetensors.numpy
+import safetensors
 import torch
 from torch import Tensor
 
 from recsys.data.arrays import with_prefix, without_prefix
+from recsys.data.encode.stored import describe, read_arrays, schema_of
 from recsys.data.events.log import Events, save_arrays
 from recsys.data.events.neighbours import Neighbours
+from recsys.data.schema import Schema
 from recsys.inference.retrieval.search import Vectors, Weights
 from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
 from recsys.models.retrieval import QueryTower
@@ -28,6 +30,7 @@ class StoredRetriever:
         vectors: Of the `items`, and of the `users`' features if they have any.
         is_filled_in: Which items have only the mean of their neighbours' vectors.
         columns: The user's and the item's, in the log.
+        schema: How that was read, which is how posted events are.
     """
 
     tower: QueryTower
@@ -40,6 +43,7 @@ class StoredRetriever:
     columns: tuple[str, str]
     data_source: str
     bits: int | None = None
+    schema: Schema | None = None
 
     def quantized(self, bits: int, *, search_range: bool) -> Self:
         packed: dict[str, Vectors] = {}
@@ -67,15 +71,16 @@ class StoredRetriever:
         save_arrays(arrays, draft / WEIGHTS_FILE)
         self.events.save(draft)
         described = {key: getattr(self, key) for key in ("data_source", "options", "columns", "bits")}
+        described |= {"schema": describe(self.schema, ())["schema"]} if self.schema else {}
         RETRIEVER.write(draft, described | {"weights": self.weights._asdict()})
 
     @classmethod
-    def read(cls, folder: Path, device: torch.device) -> Self:
+    def read(cls, folder: Path, device: torch.device, *, mapped: bool = False) -> Self:
         manifest = RETRIEVER.read(folder)
         RETRIEVER.verify(folder, manifest)
         try:
             with RETRIEVER.interpreting(folder), torch.random.fork_rng([]):
-                arrays, options = safetensors.numpy.load_file(folder / WEIGHTS_FILE), manifest["options"]
+                arrays, options = read_arrays(folder / WEIGHTS_FILE, mapped=mapped), manifest["options"]
                 tower, state = QueryTower(**options), without_prefix("tower.", arrays)
                 tower.load_state_dict({name: torch.from_numpy(values) for name, values in state.items()})
                 vectors = {
@@ -89,10 +94,11 @@ class StoredRetriever:
                     arrays["is_filled_in"],
                     Neighbours(**without_prefix("neighbours.", arrays)),
                     Weights(**conforming(dict[str, float], manifest["weights"])),
-                    Events.load(folder),
+                    Events.load(folder, mapped=mapped),
                     conforming(tuple[str, str], manifest["columns"]),
                     manifest["data_source"],
                     manifest["bits"],
+                    schema_of(manifest) if "schema" in manifest else None,
                 )
         except safetensors.SafetensorError as error:
             raise StorageError(f"the retriever {folder} is damaged: {error}") from error

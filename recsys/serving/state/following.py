@@ -14,6 +14,7 @@ from pathlib import Path
 from threading import Lock
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 from filelock import FileLock
 
@@ -21,7 +22,8 @@ from recsys.data import DataError
 from recsys.data.derive.events import presumed_until
 from recsys.data.derive.live_state import LiveState
 from recsys.data.encode.posted import PostedRows
-from recsys.data.encode.stored import map_arrays, save_arrays
+from recsys.data.encode.stored import cache_arrays, read_arrays
+from recsys.data.parse.rows import TIME
 from recsys.serving.state.store import PAGE_ENTRIES, Entry, Page, Store, StoreError
 
 _log = logging.getLogger(__name__)
@@ -96,7 +98,9 @@ class Follower:
                 with suppress(OSError):  # Windows removes no file that is mapped.
                     path.unlink()
             elif position > view.folded_at:
-                view = _View(self.empty.with_arrays(map_arrays(path)), erasures, position, position)
+                view = _View(
+                    self.empty.with_arrays(read_arrays(path, mapped=True)), erasures, position, position
+                )
         return view
 
     def _folded_if_due(self, view: _View) -> _View:
@@ -104,7 +108,7 @@ class Follower:
             return view
         state = view.state.fold()
         try:
-            save_arrays(state.arrays(), self._cache / f"{view.erasures}-{view.position}.safetensors")
+            cache_arrays(state.arrays(), self._cache / f"{view.erasures}-{view.position}.safetensors")
         except OSError as error:
             _log.warning("keeping the state in this worker's memory: %s", error)
             return view._replace(state=state, folded_at=view.position)
@@ -129,6 +133,9 @@ class Follower:
             if name is not None:
                 return state.with_side_rows(name, *self.posted.side_rows(name, rows))
             events, lacks_ids = self.posted.stored_events(rows)
+            if TIME not in events:  # A retriever with no time.
+                counts = [len(next(iter(entry.columns.values()))) for entry in entries]
+                events[TIME] = np.repeat([entry.time for entry in entries], counts)
             return state.with_events(events, lacks_ids=lacks_ids, most_merged=most_merged)
         except (DataError, pa.ArrowException) as error:
             if half := len(entries) // 2:
