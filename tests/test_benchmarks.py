@@ -1,4 +1,5 @@
 import json
+import sys
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from benchmarks import (
     id_map,
     inference,
     job,
+    live,
     retrieval,
     runner,
     sharding,
@@ -28,6 +30,7 @@ from benchmarks import (
 )
 from benchmarks.workloads import DROP_IN, MAIN, Workload
 from tests.inference.shop import run_command
+from tests.programs import find_program
 
 CPU = torch.device("cpu")
 TINY = {name: workload.capped(50, 4) for name, workload in (MAIN | DROP_IN).items()}
@@ -227,3 +230,13 @@ def test_retrieval_agrees_with_its_peers(run, monkeypatch):
     )
     with pytest.raises(SystemExit, match="of the items"):
         run(retrieval, "--device", "cpu", "--softmax", "--top-k", "5x300x8", "--k", 4)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_killing_the_server_and_valkey_under_writes_loses_nothing(monkeypatch):
+    monkeypatch.setattr("recsys.api.fitting.write_summary_plot", lambda *_, **__: None)
+    sizes = "--rows 2000 --users 50 --items 500 --kills 2 --workers 1 --cases crashes --stores valkey"
+    (row,) = live.main([*sizes.split(), "--valkey", find_program("valkey-server")])
+    assert (row["lost"], row["twice"], row["full_disk"]) == (0, 0, 503)
+    assert row["batches"] > 3 * 4 * live.CLIENTS
+    assert row["error"] < 1e-5

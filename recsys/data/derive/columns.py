@@ -64,7 +64,10 @@ def derived_columns(schema: Schema) -> Iterator[Derived]:
 
 
 def derive(columns: Columns, schema: Schema, event_log: EventLog) -> dict[str, Any]:
-    """From parsed and joined `columns`, of which no label is read. Numbers are float32, and ids hashes."""
+    """From parsed and joined `columns`, of which no label is read. Numbers are float32, and ids hashes.
+
+    A column may have one row, which stands for all. What follows from such columns alone has one row too.
+    """
     derived: dict[str, Any] = {}
     if len(event_log.bounds):
         check_times(columns[TIME], schema, event_log)
@@ -121,6 +124,8 @@ def _earlier(
     """The stored timeline and each posted one, with the start and stop of the events that each row sees."""
     cutoffs = event_log.cutoffs(columns[TIME], lag)
     keys = joint_key([columns[key] for key in by], len(cutoffs))
+    if len(keys) != len(cutoffs):
+        keys, cutoffs = np.broadcast_arrays(keys, cutoffs)
     for layer in (event_log.timelines, *event_log.posted):
         if name in layer:
             yield layer[name], *layer[name].earlier(keys, cutoffs)
@@ -166,7 +171,9 @@ def starts_column(history: str) -> str:
 
 def ages_in_seconds(times: np.ndarray, lengths: np.ndarray, event_times: np.ndarray) -> np.ndarray:
     """Of the events of rows that have these `times`, and histories of these `lengths`."""
-    return ((np.repeat(times, lengths) - event_times) / SECOND).astype(np.float32)
+    return (((times if len(times) == 1 else np.repeat(times, lengths)) - event_times) / SECOND).astype(
+        np.float32
+    )
 
 
 def _totals(

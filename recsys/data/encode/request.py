@@ -29,7 +29,7 @@ from recsys.data.derive.side_tables import join_columns
 from recsys.data.encode.encoder import FeatureEncoder
 from recsys.data.encode.records import Column
 from recsys.data.errors import BadValueError, DataError
-from recsys.data.parse.rows import TIME, parse_rows
+from recsys.data.parse.rows import parse_rows
 from recsys.data.parse.values import read_ids
 from recsys.data.schema import Schema, check_column_count, listed
 from recsys.data.sources.memory import as_tables
@@ -146,7 +146,7 @@ class RequestEncoder:
                 check_lengths(name, bag_lengths(parsed[name]))
         encoder = self.encoder
         parsed = join_columns(parsed, self.schema, encoder.side_rows)
-        dense, features = encoder.look_up(parsed | self._derived(parsed, rows), rows)
+        dense, features = encoder.look_up(parsed | derive(parsed, self.schema, encoder.event_log), rows)
         unknown = [
             encoder.unknown_ids.among(table, column.values)
             for (_, table), column in zip(encoder.features, features, strict=True)
@@ -178,23 +178,6 @@ class RequestEncoder:
             check_nesting(name, cells, name in self.listed)
         schema = self.schema if self.schema.time in (None, *columns) else replace(self.schema, time=None)
         return as_columns(parse_rows(next(as_tables(columns)), schema))
-
-    def _derived(self, parsed: Columns, rows: int) -> Columns:
-        """What follows from the context alone has one row."""
-        schema, event_log = self.schema, self.encoder.event_log
-        if rows == 1 or not schema.timelines:
-            return derive(parsed, schema, event_log)
-        shared = [
-            history
-            for history in schema.histories
-            if all(len(parsed[key]) == 1 for key in (TIME, *history.by))
-        ]
-        others = tuple(history for history in schema.histories if history not in shared)
-        keys = {TIME, *(key for timeline in schema.timelines for key in timeline.by)}
-        repeated = parsed | {key: parsed[key].repeat(rows) for key in keys if len(parsed[key]) == 1}
-        once = derive(parsed, replace(schema, histories=tuple(shared), rates=()), event_log)
-        by_row = replace(schema, histories=others, sequences=(), time_features=())
-        return once | derive(repeated, by_row, event_log)
 
 
 def _match(schema: Schema, names: Names, shared: Names) -> tuple[dict[str, str], dict[str, str]]:
