@@ -10,10 +10,13 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
+import pyarrow as pa
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from recsys.config.commands import ServeSettings
+from recsys.data.arrays import bag_lengths
+from recsys.data.encode.request import check_list_lengths
 from recsys.data.parse.rows import TIME
 from recsys.inference.observing import all_columns
 from recsys.serving import plain
@@ -134,12 +137,16 @@ class Posting:
         return self._store
 
     def _checked(self, name: str | None, columns: dict[str, list[Any]]) -> Entry:
-        followers, times = self._followers(), []
-        if name is not None:
-            followers[0].posted.side_rows(name, columns)
-        else:
-            parsed = [follower.posted.events(columns) for follower in followers]
-            times = [int(events[TIME].max()) for events in parsed if TIME in events]
+        readers = [follower.posted for follower in self._followers()]
+        parsed = (
+            [each.events(columns) for each in readers]
+            if name is None
+            else [readers[0].side_rows(name, columns)[1]]
+        )
+        for column, values in parsed[0].items():
+            if isinstance(values, pa.LargeListArray):
+                check_list_lengths(self._settings.max_list_length, {}, column, bag_lengths(values))
+        times = [int(events[TIME].max()) for events in parsed if TIME in events]
         return Entry(max(times, default=time.time_ns()), name, columns)
 
     def _append(self, write: Write) -> asyncio.Future[Outcome]:

@@ -129,7 +129,7 @@ class RequestEncoder:
                 them, so a row's result could depend on its neighbours. That raises `UnusualValueError`.
         """
         raw = {**columns, **{name: [value] for name, value in context.items()}}
-        check_lengths = partial(_check_lengths, longest_list, context)
+        check_lengths = partial(check_list_lengths, longest_list, context)
         try:
             parsed = self._parse_plain(raw, check_lengths)
         except UnusualValueError:
@@ -192,7 +192,7 @@ def _match(schema: Schema, names: Names, shared: Names) -> tuple[dict[str, str],
     return of_rows, {name: spelled[at] for name, at in found.items() if name not in of_rows}
 
 
-def _check_lengths(longest: int, context: Mapping[str, Any], name: str, lengths: np.ndarray) -> None:
+def check_list_lengths(longest: int, context: Mapping[str, Any], name: str, lengths: np.ndarray) -> None:
     if lengths[row := int(lengths.argmax())] > longest:
         cause = f"column {name!r} holds {lengths[row]:,} items; the limit is {longest:,}"
         raise DataError(f"context: {cause}") if name in context else BadValueError(row, cause)

@@ -8,8 +8,10 @@ only a cache: whatever is lost is made again from the log.
 import logging
 import math
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, groupby
+from operator import itemgetter
 from pathlib import Path
 from threading import Lock
 from typing import NamedTuple
@@ -29,6 +31,7 @@ from recsys.serving.state.store import PAGE_ENTRIES, Entry, Page, Store, StoreEr
 _log = logging.getLogger(__name__)
 _MOST_MERGED = 2**14  # Events, while a request waits.
 _MOST_SECONDS = 2
+_PIECE_BYTES = 2**18
 
 
 class _View(NamedTuple):
@@ -62,12 +65,10 @@ class Follower:
             raise StoreError(self._failure[0])
         try:
             with self._changing:
-                while page := self._store.read(self._view.position):
-                    self._view = self._after(self._view, page, _MOST_MERGED)
-                    if len(page) < PAGE_ENTRIES:
-                        break
-                    if time.monotonic() - start > _MOST_SECONDS:
+                for number, piece in enumerate(self._pieces(self._view.position)):
+                    if number and time.monotonic() - start > _MOST_SECONDS:
                         raise StoreError("this worker is still reading the state")
+                    self._view = self._after(self._view, piece, _MOST_MERGED)
                 return self._view.state
         except StoreError as error:  # Waiting for a store that hangs leaves half of the time to other routes.
             self._failure = str(error), 2 * time.monotonic() - start
@@ -83,12 +84,24 @@ class Follower:
             if view.erasures != status.erasures:
                 view = _View(self.empty, status.erasures)
             view = self._from_cache(view)
-            while view.position < status.last and (page := self._store.read(view.position)):
-                view = self._folded_if_due(self._after(view, page, math.inf))
+            for piece in self._pieces(view.position):
+                view = self._folded_if_due(self._after(view, piece, math.inf))
+                if view.position >= status.last:
+                    break
             view = self._folded_if_due(view)
             if (state := view.state.merged()) is not first.state or view[1:] != first[1:]:
                 with self._changing:
                     self._view = view._replace(state=state)
+
+    def _pieces(self, position: int) -> Iterator[Page]:
+        """The entries after a position, as many at a time as take little memory once they are unpacked."""
+        while page := self._store.read(position):
+            parts = np.cumsum([len(packed) for _, packed in page]) // _PIECE_BYTES
+            for _, piece in groupby(zip(parts.tolist(), page, strict=True), itemgetter(0)):
+                yield [entry for _, entry in piece]
+            if len(page) < PAGE_ENTRIES:
+                return
+            position = page[-1][0]
 
     def _from_cache(self, view: _View) -> _View:
         """Take a newer file, and remove the others, which may hold what has been erased."""

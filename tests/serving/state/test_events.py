@@ -13,6 +13,7 @@ import pytest
 
 from recsys.data import DataError, DataWarning
 from recsys.inference import load
+from recsys.inference.observing import all_columns
 from recsys.serving.state.store import Entry
 from tests.inference.shop import run_command
 from tests.serving.servers import ROW, Client, serving, wait_for
@@ -224,6 +225,19 @@ def test_rows_expire_only_once_the_model_has_passed_them(model, store, tmp_path_
         wait_for(lambda: held() == [["scarf"], ["y"]], 10)
 
 
+def test_a_worker_that_is_far_behind_says_so_until_it_has_caught_up(live, model, store, monkeypatch):
+    monkeypatch.setattr("recsys.serving.state.following._MOST_SECONDS", 0)
+    monkeypatch.setattr("recsys.serving.reloading.Models.maintain", lambda _: None)
+    entries = [Entry(at * 10**9, None, all_columns([event("ab"[at % 2], at)])) for at in range(10, 610)]
+    with opened(store) as log:
+        log.append([(entry.pack(), b"", b"") for entry in entries])
+    assert post(live, event("a", 700), path="/predict")[1] == {
+        "error": "this worker is still reading the state"
+    }
+    wait_for(lambda: post(live, event("a", 700), path="/predict")[0] == 200)
+    assert score(live, event("a", 700)) == score(live, event("a", 700) | {"shown_count": 600})
+
+
 def test_a_model_takes_what_it_can_read_of_another_s_events(model, store):
     with opened(store) as log:
         batches = [[event("a", 10)], [event("z", 15, clicked="maybe")], [event("b", 20)]]
@@ -238,9 +252,12 @@ def test_the_routes_have_the_guards_of_the_others(model, tmp_path, client):
     for path in ("/events", "/side_tables/items", "/erase"):
         status, answer = post(client, event("a", 10), path=path)
         assert (status, "state=" in answer["error"]) == (409, True)
-    with serving(model, "s3cret", state=str(tmp_path), max_rows=2, max_body_bytes=500) as guarded:
+    with serving(
+        model, "s3cret", state=str(tmp_path), max_rows=2, max_list_length=1, max_body_bytes=500
+    ) as guarded:
         assert post(Client(guarded.port), event("a", 10))[0] == 401
         assert [post(guarded, *[event("a", 10)] * count)[0] for count in (2, 3, 20)] == [200, 400, 413]
+        assert "holds 2 items; the limit is 1" in post(guarded, event("a", 10) | {"seen": "a|b"})[1]["error"]
         described = guarded.call("/openapi.json")[1]["paths"]["/side_tables/{name}"]["post"]
         assert [each["name"] for each in described["parameters"]] == ["name", "Idempotency-Key"]
         assert [path.name for path in (tmp_path, *tmp_path.iterdir()) if path.stat().st_mode & 0o077] == []
