@@ -27,7 +27,7 @@ from recsys.serving.open_inference import JSON_LENGTH_HEADER, MODEL_NAME, InferR
 from recsys.serving.openapi import Operation, describe_routes
 from recsys.serving.recommending import RecommendRequest, RecommendResponse
 from recsys.serving.reloading import Models, Served
-from recsys.serving.state.store import Store, StoreError
+from recsys.serving.state.store import StateError, Store
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 Answer = Callable[[Request, bytes], Awaitable[Response | msgspec.Struct]]
@@ -253,7 +253,7 @@ class Service:
 async def _as_refusals(answering: Awaitable[Response | msgspec.Struct]) -> Response:
     try:
         return answer if isinstance(answer := await answering, Response) else _json(answer)
-    except StoreError as error:
+    except StateError as error:
         raise HTTPException(503, str(error), {"Retry-After": "1"}) from None
     except (DataError, UnicodeDecodeError, msgspec.DecodeError) as error:
         raise HTTPException(400, str(error)[:1000]) from None

@@ -18,7 +18,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from recsys.data.encode.request import EncodedRequest
 from recsys.data.parse.values import tidy_numbers
 from recsys.serving.reloading import Models, Served
-from recsys.serving.state.store import Store, StoreError
+from recsys.serving.state.store import StateError, Store
 
 # The library's own. Workers that start with it keep their counts in files there, which any of them adds up.
 SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
@@ -132,7 +132,7 @@ class Metrics:
 
 def _describe_state(store: Store) -> Iterator[Metric]:
     status = None
-    with suppress(StoreError):
+    with suppress(StateError):
         status = store.status()
     yield GaugeMetricFamily("recsys_state_up", "Whether the store answers.", status is not None)
     if status is not None:

@@ -25,7 +25,7 @@ from recsys.serving.reloading import Models
 from recsys.serving.state.following import Follower
 from recsys.serving.state.removing import erase, expire
 from recsys.serving.state.sqlite import SqliteStore
-from recsys.serving.state.store import Entry, Outcome, Store, StoreError, Write
+from recsys.serving.state.store import Entry, Outcome, StateError, Store, Write
 
 KEY_HEADER = "Idempotency-Key"
 _EXPIRY_SECONDS = 3600
@@ -120,7 +120,7 @@ class Posting:
                 failure = ""
             except Exception as error:
                 if failure != (failure := type(error).__name__):
-                    _log.warning("%s", error, exc_info=not isinstance(error, StoreError | OSError))
+                    _log.warning("%s", error, exc_info=not isinstance(error, StateError | OSError))
 
     def _maintain(self) -> None:
         for models in self._models:

@@ -30,7 +30,7 @@ from recsys.inference.observing import NO_LAG
 from recsys.inference.retrieval.live import LiveRecommender
 from recsys.models.stored import ENCODER_FOLDER, RETRIEVER, SYNTHETIC_NOTICE, WEIGHTS_FILE, copy_to
 from recsys.serving.state.following import Follower
-from recsys.serving.state.store import Store, StoreError
+from recsys.serving.state.store import StateError, Store
 from recsys.storage import (
     Format,
     StorageError,
@@ -192,7 +192,7 @@ class Models:
             follower = None
             if self._store is not None:
                 follower = Follower(self._store, predictor.state, self._copies / name / "state")
-                with suppress(StoreError):  # Requests say so until it is back.
+                with suppress(StateError):  # Requests say so until it is back.
                     follower.maintain()
         except Exception as error:  # As on a GPU that is full for now.
             is_damaged, poll = isinstance(error, StorageError), self._settings.poll_seconds

@@ -26,7 +26,7 @@ from recsys.data.derive.live_state import LiveState
 from recsys.data.encode.posted import PostedRows
 from recsys.data.encode.stored import cache_arrays, read_arrays
 from recsys.data.parse.rows import TIME
-from recsys.serving.state.store import PAGE_ENTRIES, Entry, Page, Store, StoreError
+from recsys.serving.state.store import PAGE_ENTRIES, Entry, Page, StateError, Store
 
 _log = logging.getLogger(__name__)
 _MOST_MERGED = 2**14  # Events, while a request waits.
@@ -62,15 +62,15 @@ class Follower:
         if not self._needs_store:
             return self.empty
         if (start := time.monotonic()) < self._failure[1]:
-            raise StoreError(self._failure[0])
+            raise StateError(self._failure[0])
         try:
             with self._changing:
                 for number, piece in enumerate(self._pieces(self._view.position)):
                     if number and time.monotonic() - start > _MOST_SECONDS:
-                        raise StoreError("this worker is still reading the state")
+                        raise StateError("this worker is still reading the state")
                     self._view = self._after(self._view, piece, _MOST_MERGED)
                 return self._view.state
-        except StoreError as error:  # Waiting for a store that hangs leaves half of the time to other routes.
+        except StateError as error:  # Waiting for a store that hangs leaves half of the time to other routes.
             self._failure = str(error), 2 * time.monotonic() - start
             raise
 

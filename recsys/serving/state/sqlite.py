@@ -13,9 +13,9 @@ from recsys.serving.state.store import (
     PAGE_ENTRIES,
     Outcome,
     Page,
+    StateError,
     Status,
     Store,
-    StoreError,
     Write,
 )
 
@@ -124,7 +124,7 @@ class SqliteStore(Store):
             finally:
                 self._idle.append((connection, inode))
         except (sqlite3.Error, OSError) as error:
-            raise StoreError(f"the state {self.name} cannot be used: {error}") from error
+            raise StateError(f"the state {self.name} cannot be used: {error}") from error
 
     def _idle_or_new(self, inode: int) -> tuple[sqlite3.Connection, int]:
         with suppress(IndexError):

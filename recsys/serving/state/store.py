@@ -18,7 +18,7 @@ Page = list[tuple[int, bytes]]  # Entries in order, each after its position.
 _HEADER = struct.Struct("<q?")
 
 
-class StoreError(UserError):
+class StateError(UserError):
     """The store cannot be used for now."""
 
 
@@ -72,7 +72,7 @@ class Entry:
 
 
 class Store(ABC):
-    """A durable log, for any number of threads and processes. Every method may raise `StoreError`.
+    """A durable log, for any number of threads and processes. Every method may raise `StateError`.
 
     An entry's position is the microsecond when it was written, or later if that keeps them rising.
     """
@@ -83,7 +83,7 @@ class Store(ABC):
     def prepare(self) -> None:
         """Create it if it is new, and see that it can be read."""
         if (version := self._create()) != FORMAT_VERSION:
-            raise StoreError(
+            raise StateError(
                 f"the state {self.name} has format version {version}, and this recsys reads "
                 f"{FORMAT_VERSION}; upgrade it"
             )

@@ -16,9 +16,9 @@ from recsys.serving.state.store import (
     PAGE_ENTRIES,
     Outcome,
     Page,
+    StateError,
     Status,
     Store,
-    StoreError,
     Write,
 )
 
@@ -114,4 +114,4 @@ class ValkeyStore(Store):
         except valkey.ValkeyError as error:
             # A failed pipeline's message begins with its command, and so with another request's rows.
             cause = str(error).rpartition("caused error: ")[2]
-            raise StoreError(f"the state {self.name} cannot be used: {cause}") from error
+            raise StateError(f"the state {self.name} cannot be used: {cause}") from error
