@@ -10,6 +10,7 @@ from torch import Tensor
 from recsys.metrics.scores import Scores
 
 LIST_METRICS = {"recall": "recall", "ndcg": "NDCG", "mrr": "MRR"}
+BASELINE_WEIGHT = 1024  # With so much, the lists are that baseline's.
 _REPORTED = (*LIST_METRICS, "coverage", "k", "users", "new_users", "unscored_users", "left_out")
 
 
@@ -76,7 +77,9 @@ class RetrievalScores(Scores):
         if not self.users:
             return math.nan
         # Where the network adds nothing to the lists, its vectors should still be the best ones.
-        return getattr(self, select_by or "ndcg") + 1e-9 * self.network_score(select_by)
+        followed = [name for name, weight in self.weights.items() if weight == BASELINE_WEIGHT]
+        scores = self.baselines[followed[0]] if followed else vars(self)
+        return scores[select_by or "ndcg"] + 1e-9 * self.network_score(select_by)
 
     def network_score(self, select_by: str | None = None) -> float:
         return self.network[select_by or "ndcg"]

@@ -38,7 +38,7 @@ def test_the_network_learns_and_beats_popularity(fit, dataset, negatives):
     model, trainer = {"embedding_dim": 16, "negatives": negatives}, {"epochs": 3, "batch_size": 32, "k": 5}
     scores = fit(events(), dataset=dataset, model=model, trainer=trainer).metrics
     assert scores["test"]["network"]["recall"] > 0.6 > 2 * scores["test"]["baselines"]["popular"]["recall"]
-    assert scores["valid"]["ndcg"] >= max(scores["valid"]["network"]["ndcg"], 0.4)
+    assert scores["test"]["ndcg"] > 0.9 * scores["test"]["baselines"]["neighbours"]["ndcg"] > 0.4
 
 
 @pytest.mark.parametrize("dataset", [TIMED, {}])

@@ -10,6 +10,7 @@ import torch
 
 from recsys.data.events import neighbours as counting
 from recsys.data.events.log import Histories, offsets_of
+from recsys.inference.retrieval.evaluation import WEIGHTS, choose_weights
 from recsys.inference.retrieval.search import Search, Weights, best_places
 from recsys.metrics.retrieval import list_metrics
 from recsys.models.retrieval import QueryTower, retrieval_losses, unit
@@ -139,6 +140,13 @@ def test_the_search_finds_what_scoring_every_item_finds(weights):
         assert {*items} - {size} == {*np.flatnonzero(search.allowed)} - {*log.items[6 * user : 6 * user + 6]}
     found, expected = (one.items.gather(1, best_places(one.scores(weights), 5)) for one in (few, every))
     assert found.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize(("lead", "chosen"), [(3, -2), (10, 1)])
+def test_a_lead_that_may_be_luck_leaves_the_better_baseline(lead, chosen):
+    hits = np.zeros((len(WEIGHTS), 100))
+    hits[-2, :20], hits[-1, :15], hits[1, 2 : 22 + lead] = 1, 1, 1
+    assert choose_weights(WEIGHTS, hits.mean(1), hits @ hits.T / 100, 100) == WEIGHTS[chosen]
 
 
 def test_of_equal_scores_the_first_is_chosen():

@@ -12,14 +12,18 @@ from torch import Tensor
 from recsys.data.events.log import Events, Histories, offsets_of
 from recsys.data.events.neighbours import count_neighbours
 from recsys.inference.retrieval.search import Search, Vectors, Weights, filled_in
-from recsys.metrics.retrieval import LIST_METRICS, RetrievalScores, list_metrics
+from recsys.metrics.retrieval import BASELINE_WEIGHT, LIST_METRICS, RetrievalScores, list_metrics
 from recsys.models.retrieval import QueryTower
 
 NETWORK = Weights(0, 0)
-# What validation chooses from. The first serves where there is none. The last two all but drop the network.
+# These follow a baseline, and the network only breaks its ties.
+_BASELINES = (Weights(BASELINE_WEIGHT, 4), Weights(0, BASELINE_WEIGHT))
+_LEAST_STANDARD_ERRORS = 2
+# What validation chooses from. The first serves where there is none.
 WEIGHTS = (
     *(Weights(neighbours, popular) for popular in (1, 0, 3) for neighbours in (2, 1, 0.5, 4, 0)),
-    *(Weights(8, 3), Weights(1024, 4), Weights(0, 1024)),
+    Weights(8, 3),
+    *_BASELINES,
 )
 
 
@@ -73,7 +77,7 @@ class Evaluation:
     ) -> RetrievalScores:
         """With the best of `choices`. The baselines are scored in the first call."""
         known, k, size = self._known, self._k, len(items)
-        search = known.search(tower, items, users)
+        search, select_by = known.search(tower, items, users), select_by or "ndcg"
         names = [*dict.fromkeys([*choices, NETWORK]), *(() if self._baselines else ("popular", "neighbours"))]
         sums, listed = [], torch.zeros(len(names), size + 1, dtype=torch.bool, device=items.device)
         for batch in islice(search.batches(known.histories.lengths[self._users], k), *self._share):
@@ -84,18 +88,23 @@ class Evaluation:
             is_target, targets = _marked(found.items, self._targets.take(owners), size)
             baselines = {} if self._baselines else found.baselines()
             # Users whose targets are no candidates score 0 with any weights.
-            may_hit, totals = is_target.any(1).nonzero()[:, 0], []
+            may_hit, of_users = is_target.any(1).nonzero()[:, 0], []
             is_target, targets = is_target[may_hit], targets[may_hit]
             for at, name in enumerate(names):
                 scores = found.scores(name) if isinstance(name, Weights) else baselines[name]
-                listed[
-                    at, found.items.gather(1, scores.topk(min(k, scores.shape[1]), sorted=False).indices)
-                ] = True
-                totals.append(list_metrics(scores[may_hit], is_target, targets, k).sum(0))
-            sums.append(torch.stack(totals).cpu().numpy())
-        results = dict(zip(names, self._means(sums, listed[:, :size].cpu().numpy()), strict=True))
+                places = scores.topk(min(k, scores.shape[1]), sorted=False).indices
+                listed[at].index_fill_(0, found.items.gather(1, places).flatten(), True)
+                of_users.append(list_metrics(scores[may_hit], is_target, targets, k))
+            metrics = torch.stack(of_users)
+            selected = metrics[:, :, [*LIST_METRICS].index(select_by)]
+            sums.append(torch.cat([metrics.sum(1), selected @ selected.T], 1).cpu().numpy())
+        means, products = self._means(sums, listed[:, :size].cpu().numpy())
+        results, best = dict(zip(names, means, strict=True)), choices[0]
+        if len(self._users):
+            best = choose_weights(
+                choices, [scores[select_by] for scores in means], products, len(self._users)
+            )
         self._baselines = self._baselines or {name: results[name] for name in ("popular", "neighbours")}
-        best = max(choices, key=lambda weights: results[weights][select_by or "ndcg"] or 0)
         has_history, is_scored = known.histories.lengths > 0, self._targets.lengths > 0
         return RetrievalScores(
             **results[best],
@@ -109,14 +118,32 @@ class Evaluation:
             weights={name: float(weight) for name, weight in best._asdict().items()},
         )
 
-    def _means(self, sums: list[np.ndarray], listed: np.ndarray) -> list[dict[str, Any]]:
+    def _means(self, sums: list[np.ndarray], listed: np.ndarray) -> tuple[list[dict[str, Any]], np.ndarray]:
+        """Over all ranks' users: each row's scores, and the products of each two rows' selected ones."""
         if not len(self._users):
-            return [dict.fromkeys([*LIST_METRICS, "coverage"])] * len(listed)
+            return [dict.fromkeys([*LIST_METRICS, "coverage"])] * len(listed), np.empty(0)
         of_ranks, packed = zip(*self._gather((sums, np.packbits(listed, 1))), strict=True)
         totals = np.apply_along_axis(math.fsum, 0, np.stack([part for parts in of_ranks for part in parts]))
         coverage = np.unpackbits(np.bitwise_or.reduce(packed), 1).sum(1) / self._known.catalogue.sum()
-        rows = np.column_stack([totals / len(self._users), coverage]).tolist()
-        return [dict(zip([*LIST_METRICS, "coverage"], row, strict=True)) for row in rows]
+        means, products = np.hsplit(totals / len(self._users), [len(LIST_METRICS)])
+        rows = np.column_stack([means, coverage]).tolist()
+        return [dict(zip([*LIST_METRICS, "coverage"], row, strict=True)) for row in rows], products
+
+
+def choose_weights(
+    choices: Sequence[Weights], means: Sequence[float], products: np.ndarray, users: int
+) -> Weights:
+    """The best, if its lead over the better baseline is beyond chance. Among few users, luck would choose.
+
+    Args:
+        means: Each choice's score over the users, and `products` the mean product of each two choices'.
+    """
+    best = max(range(len(choices)), key=means.__getitem__)
+    baselines = (at for at, weights in enumerate(choices) if weights in _BASELINES)
+    safe = max(baselines, key=means.__getitem__, default=best)
+    lead = means[best] - means[safe]
+    variance = products[best, best] + products[safe, safe] - 2 * products[best, safe] - lead**2
+    return choices[best if lead**2 * (users - 1) > _LEAST_STANDARD_ERRORS**2 * variance else safe]
 
 
 def _targets_of(events: Events, split: int, earlier: Histories) -> tuple[Histories, int]:
