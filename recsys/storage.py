@@ -80,7 +80,7 @@ def atomic_path(target: Path, *, update: bool = False, durable: bool = True) -> 
     set: then the new files replace those of the same names, and the others stay. Unless it is `durable`, a
     power cut may damage it.
     """
-    with _draft_of(target, durable) as draft:
+    with draft_of(target, durable) as draft:
         yield draft
         if isinstance(target, Url):
             return upload(draft, target, replace=update or draft.is_file())
@@ -100,7 +100,7 @@ def write_output(path: Path, write: Callable[[Path], object], *, replace: bool) 
     With `replace` it takes the place of a file or of an empty folder. Without, it takes the first free name.
     """
     target = path.resolve() if replace else path
-    with _draft_of(target) as draft:
+    with draft_of(target) as draft:
         write(draft)
         if isinstance(path, Url):
             if not replace:
@@ -175,7 +175,8 @@ def is_whole(folder: Path) -> bool:
 
 
 @contextmanager
-def _draft_of(target: Path, durable: bool = True) -> Iterator[Path]:
+def draft_of(target: Path, durable: bool = True) -> Iterator[Path]:
+    """A local path to create, which is gone after the block."""
     if isinstance(target, Url):
         target.check_held()
         with temporary_folder() as scratch:

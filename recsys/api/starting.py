@@ -5,7 +5,10 @@ from typing import Any
 
 from recsys.config.composing import config_text
 from recsys.config.settings import TrainSettings
-from recsys.data import PreparedData, prepare
+from recsys.data import FeatureEncoder, PreparedData, prepare
+from recsys.data.cache.preparation import find_entry, open_entry
+from recsys.data.cache.ranks import rank_workers
+from recsys.data.entries import cache_root, shared_cache
 from recsys.data.events.preparation import prepare_events
 from recsys.errors import ConfigError, describe_differences
 from recsys.models.stored import ENCODER_FOLDER
@@ -22,14 +25,17 @@ def prepare_data(settings: TrainSettings, start: Start, world: World) -> Prepare
     checkpoint, retrieves = start.checkpoint, settings.dataset.retrieves
     with world.together():
         encoder = None if checkpoint is None or retrieves else checkpoint.load_encoder()
-    for turn in (world.is_first, not world.is_first):
+    adds = encoder is not None and not start.resumes
+    data: Any = None
+    if world.size > 1 and not retrieves and all(world.gather(bool(shared_cache(settings.dataset.cache_dir)))):
+        data = _prepare_together(settings, encoder, adds, world)
+    for turn in () if data else (world.is_first, not world.is_first):
         with world.together():
             if turn and retrieves:
                 copy = nullcontext() if checkpoint is None else fetched(checkpoint.path / ENCODER_FOLDER)
                 with copy as stored:
-                    data: Any = prepare_events(settings, stored, resumes=start.resumes)
+                    data = prepare_events(settings, stored, resumes=start.resumes)
             elif turn:
-                adds = encoder is not None and not start.resumes
                 data = prepare(settings.dataset, encoder=encoder, add_counts=adds, kinds=settings.kinds)
     found = world.gather((data.source, data.fingerprint))
     for rank, (source, fingerprint) in enumerate(found):
@@ -41,6 +47,27 @@ def prepare_data(settings: TrainSettings, start: Start, world: World) -> Prepare
     if start.checkpoint is not None and start.resumes:
         start.checkpoint.check_data(data)
     return data
+
+
+def _prepare_together(
+    settings: TrainSettings, encoder: FeatureEncoder | None, adds: bool, world: World
+) -> PreparedData:
+    """With the cache in a store, all ranks work on one entry, which rank 0 chooses."""
+    config, entry = settings.dataset, None
+    assert world.data_group is not None
+    with ExitStack() as held:
+        with world.together():
+            ranks = held.enter_context(rank_workers(cache_root(config.cache_dir), world.data_group))
+        with world.together():
+            if world.is_first:
+                with ranks.leading():
+                    entry = find_entry(config, encoder, adds, settings.kinds, ranks)
+            else:
+                ranks.follow()
+    entry = world.gather(entry)[0]
+    assert entry is not None
+    with world.together():
+        return open_entry(entry, config, encoder, adds, world.data_group)
 
 
 def open_run(settings: TrainSettings, start: Start, source: str, world: World, locks: ExitStack) -> RunFolder:

@@ -118,16 +118,21 @@ def permutation(size: int, *key: int) -> np.ndarray:
     return draws.view(np.int64)
 
 
-def sample_rows(rows: pa.Table, among: np.ndarray | None = None) -> pa.Table:
-    """From all over, or from the rows that a mask marks."""
-    share = 1.0 if among is None else among.mean()
-    step = int(share * max(len(rows) / _SAMPLE_ROWS, rows.nbytes / _SAMPLE_BYTES)) + 1
+def sample_step(rows: int, size: int, among: np.ndarray | None) -> int:
+    """One in how many rows is drawn, from a table of `size` bytes."""
+    return int((1.0 if among is None else among.mean()) * max(rows / _SAMPLE_ROWS, size / _SAMPLE_BYTES)) + 1
+
+
+def sample_rows(rows: pa.Table, among: np.ndarray | None = None, first: int = 0, step: int = 0) -> pa.Table:
+    """From all over, or from the rows that a mask marks. `first` and `step` are for a piece of a table."""
+    step = step or sample_step(len(rows), rows.nbytes, among)
     pieces = rows.to_batches()  # `take` would first join the pieces of a mapped table.
 
     def drawn(placed: tuple[int, pa.RecordBatch]) -> pa.RecordBatch:
         start, piece = placed
         places = np.flatnonzero(
-            mix(np.arange(start, start + len(piece), dtype="u8")) <= np.uint64(_UINT64 // step)
+            mix(np.arange(first + start, first + start + len(piece), dtype="u8"))
+            <= np.uint64(_UINT64 // step)
         )
         return piece.take(places if among is None else places[among[start + places]])
 

@@ -33,6 +33,7 @@ CACHE_VERSION = 12
 _ENTRY = Format("cache entry", "entry.json", checksum="xxh128")
 _REBUILDABLE = replace(_ENTRY, checksum="xxh128-blocks")
 _OWNER_ONLY = 0o700  # The cache holds users' rows.
+IsUsable = Callable[[Manifest], bool]
 
 
 def cache_root(configured: str | os.PathLike[str] | None) -> Path:
@@ -90,23 +91,25 @@ def build_once(
         return stored.read(entry)
 
 
-def find_shared(entry: Path, shared: Path | None) -> Manifest | None:
+def find_shared(entry: Path, shared: Path | None, is_usable: IsUsable = bool) -> Manifest | None:
     """As `read_entry` for one that is rebuildable, but it may be fetched from the cache in a store."""
     if manifest := read_entry(entry, rebuildable=True):
-        return manifest
+        if is_usable(manifest):
+            return manifest
+        remove_folder(entry)
     for copy in shared_copies(entry, shared):
         with suppress(_DamagedCopyError):
-            return build_once(entry, partial(_fetch, copy), rebuildable=True)
+            return build_once(entry, partial(_fetch, copy, is_usable), rebuildable=True)
     return None
 
 
-def build_shared(entry: Path, build: Callable[[Path], Manifest | None], shared: Path | None) -> Manifest:
+def build_shared(
+    entry: Path, build: Callable[[Path], Manifest | None], shared: Path | None, is_usable: IsUsable = bool
+) -> Manifest:
     """As `build_once` for one that is rebuildable, but once for all machines that have the cache `shared`."""
-    if shared is None:
-        return build_once(entry, build, rebuildable=True)
-    found = find_shared(entry, shared)
+    found = find_shared(entry, shared, is_usable)
     manifest = found or build_once(entry, build, rebuildable=True)
-    if not (found and shared_copies(entry, shared)):
+    if shared is not None and not (found and shared_copies(entry, shared)):
         # Each builder has a folder of its own, so neither a race nor a killed one stands in the way.
         upload(entry, shared / entry.parent.name / entry.name / secrets.token_hex(8))
     return manifest
@@ -120,9 +123,10 @@ class _DamagedCopyError(Exception):
     pass
 
 
-def _fetch(copy: Path, folder: Path) -> Manifest:
+def _fetch(copy: Path, is_usable: IsUsable, folder: Path) -> Manifest:
     try:
-        manifest = _REBUILDABLE.read(copy)
+        if not is_usable(manifest := _REBUILDABLE.read(copy)):
+            raise _DamagedCopyError
         for name in manifest["files"]:
             copy_file(copy / name, folder / name)
         _REBUILDABLE.verify(folder, manifest)
@@ -147,6 +151,7 @@ def writing_in(folder: Path) -> Iterator[None]:
 def write_tables(tables: Iterable[pa.Table], path: Path) -> int:
     """Returns the number of rows. With no tables there is no file."""
     rows, writer = 0, None
+    path.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         for table in tables:
             if writer is None:

@@ -4,12 +4,13 @@ import multiprocessing
 import pickle
 import signal
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 
 from recsys.data.errors import DataError
@@ -31,11 +32,14 @@ class Workers:
 
     Args:
         folder: One that only the user can write to.
+        sharers: How many processes share the cores. With None, this host's ranks.
     """
 
-    def __init__(self, folder: Path) -> None:
+    ranks = 1  # Several do not share a disk, so an item goes to the rank that has its files.
+
+    def __init__(self, folder: Path, sharers: int | None = 1) -> None:
         fitting = (device_memory(HOST) or 2**63) // _WORKER_BYTES
-        self._folder, self._count = folder, min(available_cores(1), max(fitting, 2))
+        self.folder, self._count = folder, min(available_cores(sharers), max(fitting, 2))
         self._threads = Threads(self._count)
         self._processes: Any = None
 
@@ -51,10 +55,21 @@ class Workers:
         """Whether so few parts are done one by one by the caller, each of them with all threads."""
         return parts < max(min(self._count, _FEWEST_PROCESSES), 2)
 
+    def deal(self, sizes: Sequence[float]) -> list[int]:
+        """A rank for each item, so that each gets neighbours of about the same size in all."""
+        ends = np.cumsum(sizes)
+        return ((ends - np.divide(sizes, 2)) * self.ranks // (sum(sizes) + 1)).astype(int).tolist()
+
     def map(
-        self, function: Callable[[Item], Result], items: Iterable[Item], *, parts: int, size: int
+        self,
+        function: Callable[[Item], Result],
+        items: Iterable[Item],
+        *,
+        parts: int,
+        size: int,
+        owners: Sequence[int] = (),
     ) -> Iterator[Result]:
-        """In order. There are `parts` items, which stand for about `size` bytes of work in all."""
+        """In order. There are `parts` items, of about `size` bytes of work in all. `owners` are ranks."""
         if self.takes_turns(parts):
             return map(function, items)
         may_start = self._count >= _FEWEST_PROCESSES and not multiprocessing.current_process().daemon
@@ -69,7 +84,7 @@ class Workers:
         self._processes = self._processes or ProcessPoolExecutor(
             self._count, timeout=_IDLE_SECONDS, initializer=_start_process, env={"OMP_NUM_THREADS": "1"}
         )
-        call = partial(_call, *_share(function, self._folder))
+        call = partial(_call, *_share(function, self.folder))
         try:
             yield from map_in_order(self._processes, call, items, 2 * self._count)
         except BrokenExecutor as error:

@@ -33,11 +33,13 @@ class World:
 
     Attributes:
         group: Carries messages between hosts, so that none of them waits for a GPU. None outside torchrun.
+        data_group: Likewise for rows, which another thread sends.
     """
 
     rank: int = 0
     size: int = 1
     group: "dist.ProcessGroup | None" = None
+    data_group: "dist.ProcessGroup | None" = None
 
     @property
     def is_first(self) -> bool:
@@ -96,8 +98,8 @@ def joined_world(device: torch.device) -> Iterator[World]:
     owns_group, timeout = not dist.is_initialized(), peer_timeout()
     if owns_group:
         _init_process_group(device)
-    groups: list[Any] = [dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT) for _ in range(2)]
-    world = World(dist.get_rank(), dist.get_world_size(), groups[0])
+    groups: list[Any] = [dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT) for _ in range(3)]
+    world = World(dist.get_rank(), dist.get_world_size(), groups[0], groups[2])
 
     def close() -> None:
         for group in [None] if owns_group else groups:

@@ -1,7 +1,6 @@
 """Whether a log repeats its rows more than chance would, as when events are delivered twice."""
 
 from collections.abc import Callable, Collection, Iterator
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +18,7 @@ from recsys.data.parse.fingerprints import (
 from recsys.data.prefetch import map_ahead
 from recsys.data.schema import Schema
 
+COPY_KEY = " copy"  # Where rows that lack their other columns keep their `copy_keys`.
 # A log with fewer distinct rows, or with more of each, would be ruined by a split that keeps them apart.
 _FEWEST_DISTINCT, _MOST_COPIES = 50, 20
 # Short of these two, one sign of copies is enough. Beyond them it takes all.
@@ -28,9 +28,13 @@ _MANY_DISTINCT, _FEW_COPIES = 200, 8
 def copy_keys(sample: pa.Table, schema: Schema) -> Callable[[pa.Table | pa.RecordBatch], np.ndarray]:
     """Gives keys that are equal for rows that a model cannot tell apart. `sample` is of their log."""
     columns = _repeating_columns(sample, schema)
-    if len(columns) == len(compared_columns(sample, schema)):
-        return lambda rows: rows[ROW].to_numpy()
-    return partial(fingerprints, columns=columns)
+    name = ROW if len(columns) == len(compared_columns(sample, schema)) else None
+
+    def keys_of(rows: pa.Table | pa.RecordBatch) -> np.ndarray:
+        stored = COPY_KEY if COPY_KEY in rows.schema.names else name
+        return fingerprints(rows, columns) if stored is None else rows[stored].to_numpy()
+
+    return keys_of
 
 
 def _repeating_columns(sample: pa.Table, schema: Schema) -> list[str]:
@@ -57,7 +61,7 @@ def has_copies(log: pa.Table, sample: pa.Table, schema: Schema) -> bool:
         return False
     is_sparse = distinct >= max(rows / _FEW_COPIES, _MANY_DISTINCT)
     is_regular = _too_regular(np.diff(np.flatnonzero(is_first), append=rows))
-    if is_regular and is_sparse and len(columns) == len(compared_columns(log, schema)):
+    if is_regular and is_sparse and len(columns) == len(compared_columns(sample, schema)):
         return True
     if not (is_regular or is_sparse):
         return False

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,8 +11,9 @@ import torch
 from recsys.data.arrays import permutation
 from recsys.data.batch import Batch
 from recsys.data.cache.device_split import DeviceSplit, arrays_of
+from recsys.data.cache.shards import ShardedSplit, exchanging
 from recsys.data.cache.split import Split
-from recsys.data.prefetch import map_ahead
+from recsys.data.prefetch import map_ahead, map_in_order
 from recsys.devices import free_memory
 
 BLOCK_ROWS = 2048
@@ -62,7 +64,7 @@ class Loader:
 
     def keep_on(self, device: torch.device) -> bool:
         """From now on gather the batches there, if the split takes at most half of its free memory."""
-        if type(self) is not Loader:  # It makes its batches in its own way.
+        if type(self) is not Loader or type(self.split) is not Split:  # It makes batches in its own way.
             return False
         if 2 * sum(array.nbytes for array in arrays_of(self.split).values()) <= free_memory(device):
             self._copy = DeviceSplit(self.split, device)
@@ -97,24 +99,39 @@ class Loader:
             order = ShuffledOrder(self._rows, seed=self.seed, epoch=epoch, read_ahead=read_ahead)
         device = torch.cuda.current_device() if self.pin_memory else None
 
-        def read(steps: range) -> list[Batch]:
+        split, pins = self.split, self.pin_memory
+        sharded = split if isinstance(split, ShardedSplit) and split.ranks else None
+
+        def on_device(work: Callable[[], list[Batch]]) -> list[Batch]:
             if device is not None:
                 # A new thread starts on device 0, where pinning would make every rank open a context.
                 torch.cuda.set_device(device)
+            return work()
+
+        def read(steps: range) -> Any:
             start = steps.start * self.batch_size
             stop = start + len(steps) * self.global_rows(steps.start)
             rows = np.arange(start, stop) if order is None else order.rows(start, stop)
-            rank_rows = rows.reshape(len(steps), -1)[:, self._slice(steps.start)]
-            return copy.read(rank_rows) if copy else self.split.read(rank_rows, pin_memory=self.pin_memory)
+            rows = rows.reshape(len(steps), -1)
+            if sharded is not None:
+                slices = (self._slice_of(steps.start, rank) for rank in range(self.world_size))
+                return sharded.offer([rows[:, part] for part in slices], pin_memory=pins)
+            own = rows[:, self._slice(steps.start)]
+            return on_device(lambda: copy.read(own) if copy else split.read(own, pin_memory=pins))
 
         # One thread keeps up with a device, and more would only contend for the GIL.
-        for batches in map_ahead(read, self._tasks(start_step), share_of_cores=0 if copy else 0.5):
+        tasks = map_ahead(read, self._tasks(start_step), share_of_cores=0 if copy else 0.5)
+        # Ranks that stop at one step have begun the same exchanges, so those end by themselves.
+        for batches in tasks if sharded is None else map_in_order(exchanging, on_device, tasks, 2):
             yield from batches
 
     def _slice(self, step: int) -> slice:
+        return self._slice_of(step, self.rank)
+
+    def _slice_of(self, step: int, rank: int) -> slice:
         share, extra = divmod(self.global_rows(step), self.world_size)
-        start = self.rank * share + min(self.rank, extra)
-        return slice(start, start + share + (self.rank < extra))
+        start = rank * share + min(rank, extra)
+        return slice(start, start + share + (rank < extra))
 
     def _tasks(self, start_step: int) -> Iterator[range]:
         """Runs of steps whose batches have one size."""

@@ -2,20 +2,20 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from recsys.config.dataset import DatasetSettings, SourceSettings
 from recsys.config.settings import TASK_KINDS
-from recsys.data.arrays import sample_rows
 from recsys.data.cache.partition import SPLITS, Partition, partition_new_rows
 from recsys.data.cache.scanning import scan_log
+from recsys.data.cache.shards import ShardedSplit, has_its_shards, store_shards
 from recsys.data.cache.split import Split
 from recsys.data.cache.staging import read_parts
 from recsys.data.cache.summary import misleading_columns, summarize
@@ -40,7 +40,11 @@ from recsys.data.sources.memory import naming_spooled_rows
 from recsys.data.workers import Workers
 from recsys.engine import connect
 from recsys.errors import require_choice
-from recsys.storage import temporary_folder
+from recsys.storage import Manifest, temporary_folder
+from recsys.urls import Url
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 _KEY_SETTINGS = [
     key.name for key in fields(DatasetSettings) if key.name not in SourceSettings.__annotations__
@@ -94,7 +98,28 @@ def prepare(
         kinds: The kind of each of `dataset.labels`, which sets its range: binary, the default, soft,
             regression or log_regression.
     """
-    kinds = _checked_kinds(kinds or {}, config, encoder)
+    return open_entry(find_entry(config, encoder, add_counts, kinds or {}), config, encoder, add_counts)
+
+
+class Entry(NamedTuple):
+    """One of the cache, and all else that another rank needs to open it."""
+
+    name: str
+    built: Manifest
+    settings: dict[str, Any]
+    source: str
+    notice: str | None
+
+
+def find_entry(
+    config: DatasetSettings,
+    encoder: FeatureEncoder | None,
+    add_counts: bool,
+    kinds: Mapping[str, str],
+    ranks: Workers | None = None,
+) -> Entry:
+    """The first half of `prepare`. If the cache and the log are in a store, `ranks` share the work."""
+    kinds = _checked_kinds(kinds, config, encoder)
     source = find_source(config, config.side_tables)
     # Through JSON, so that a fingerprint equals its stored copy.
     settings = json.loads(
@@ -110,29 +135,47 @@ def prepare(
     key = [CACHE_VERSION, source.signatures(), settings]
     entry = cache_root(config.cache_dir) / "encoded" / entry_name(key)
     digest, shared = None if encoder is None else encoder.digest(), shared_cache(config.cache_dir)
+    is_usable = partial(has_its_shards, shared)
     # A resumed run brings the encoder that was fitted here, and so finds its rows already encoded.
-    built = None if trains else find_shared(entry, shared)
+    built = None if trains else find_shared(entry, shared, is_usable)
     if built is None or built["content"]["encoder"] != digest:
         if source.side_files and not trains:
             source = replace(source, side_files={})
             key[1] = source.signatures()
         entry = entry if digest is None else entry.with_name(entry_name([key, digest, trains]))
-        built = build_shared(
-            entry,
-            partial(build_entry, source=source, config=config, kinds=kinds, stored=encoder, trains=trains),
-            shared,
+        kinds_of_paths = {type(path) for paths in source.files.values() for path in paths}
+        ranks = ranks if kinds_of_paths == {Url} else None
+        build = partial(
+            build_entry, source=source, config=config, kinds=kinds, stored=encoder, trains=trains, ranks=ranks
         )
+        built = build_shared(entry, build, shared, is_usable)
+    return Entry(entry.name, built, settings, source.description, source.notice)
+
+
+def open_entry(
+    found: Entry,
+    config: DatasetSettings,
+    encoder: FeatureEncoder | None,
+    add_counts: bool,
+    group: "ProcessGroup | None" = None,
+) -> PreparedData:
+    """The second half. The ranks of `group` each hold only their own shards, and so must read together."""
+    cache, shared, built = cache_root(config.cache_dir), shared_cache(config.cache_dir), found.built
+    entry = cache / "encoded" / found.name
+    if shared is not None and find_shared(entry, shared) is None:
+        raise DataError(f"{shared / 'encoded' / found.name} was deleted while it was in use; run again")
     if encoder is None:
         encoder = FeatureEncoder.load(entry)
     elif add_counts:
         encoder = FeatureEncoder.load(entry).with_counts_of(encoder)
-    train, valid, test = (Split(entry / f"{name}.records", encoder.layout) for name in SPLITS)
+    open_split: Any = Split
+    if shared is not None and "shards" in built:
+        open_split = partial(ShardedSplit, shards=built["shards"], cache=cache, shared=shared, group=group)
+    train, valid, test = (open_split(entry / f"{name}.records", encoder.layout) for name in SPLITS)
     for warning in built["warnings"]:
         warn(warning)
-    fingerprint = settings | built["content"] | ({"encoder": encoder.digest()} if add_counts else {})
-    return PreparedData(
-        encoder, train, valid, test, source.description, source.notice, fingerprint, built["table"]
-    )
+    fingerprint = found.settings | built["content"] | ({"encoder": encoder.digest()} if add_counts else {})
+    return PreparedData(encoder, train, valid, test, found.source, found.notice, fingerprint, built["table"])
 
 
 def _checked_kinds(
@@ -159,6 +202,7 @@ def build_entry(
     kinds: Mapping[str, str],
     stored: FeatureEncoder | None,
     trains: bool,
+    ranks: Workers | None,
 ) -> dict[str, Any]:
     """Parse the rows once, scan them, merge what was found into an encoder, and encode every split.
 
@@ -172,21 +216,21 @@ def build_entry(
             raise DataError(f"the data at {source.description} changed while it was read; run again")
 
     with (
-        temporary_folder(folder) as staging,
+        temporary_folder(folder) if ranks is None else nullcontext(ranks.folder) as staging,
         naming_spooled_rows(source.files, source.side_files),
-        Workers(staging) as workers,
+        Workers(staging) if ranks is None else nullcontext(ranks) as workers,
         Threads(1) as hasher,
     ):
         hashing = hasher.submit(source.digests)  # Beside the rest, since it takes one core a long time.
-        roles, side_rows, staged, parts, warnings = read_parts(
+        roles, side_rows, staged, parts, sample, draw, warnings = read_parts(
             source, config, kinds, stored, staging, workers
         )
-        schema, sample = roles.schema, sample_rows(parts["train"])
+        schema = roles.schema
         check_unchanged()
         if stored is None and schema.rates and schema.weight is not None:
             schema = replace(schema, weight_unit=weight_unit(parts["train"][WEIGHT]))
         warnings += check_leakage(
-            parts["train"], schema, config, may_refuse=stored is None and config.is_custom
+            parts["train"], draw, schema, config, may_refuse=stored is None and config.is_custom
         )
         earlier = SeenRows() if stored is None else stored.seen_rows
         if trains:
@@ -221,7 +265,14 @@ def build_entry(
         encoder = encoder.replaced(side_rows=side_rows, event_log=event_log, seen_rows=seen)
         # The model that must know the ids of these rows, unless it is about to learn them.
         trained = None if trains and config.grow else stored
-        warnings += write_splits(folder, scan, encoder, trained, event_logs, workers, grow=config.grow)
+        rows_folder, shards = folder if ranks is None else staging / "shards", {}
+        warnings += write_splits(
+            folder, rows_folder, scan, encoder, trained, event_logs, workers, grow=config.grow
+        )
+        if ranks is not None and (shared := shared_cache(config.cache_dir)) is not None:
+            np.add.at(rows := np.zeros((ranks.ranks, len(SPLITS)), np.int64), scan.owners, scan.sizes[..., 0])
+            cache = cache_root(config.cache_dir)
+            shards["shards"] = store_shards(rows_folder, rows, encoder.layout, cache, shared, ranks)
         digests = hashing.result()
     check_unchanged()
     encoder.save(folder)
@@ -237,7 +288,8 @@ def build_entry(
     notes = [*roles.notes, *(describe_growth(encoder) if stored and trains else ())]
     if seen.has_copies:
         notes.append("rows repeat more often than by chance, so no held-out row has a copy in training")
-    return {"content": content, "table": summarize(scan.profile, encoder, notes), "warnings": warnings}
+    table = summarize(scan.profile, encoder, notes)
+    return {"content": content, "table": table, "warnings": warnings, **shards}
 
 
 def _join_events(

@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from recsys.data.arrays import bag_lengths
 from recsys.data.cache.partition import SPLITS, TRAIN, Partition
-from recsys.data.cache.staging import StagedRows, rows_bar
+from recsys.data.cache.staged import StagedRows, with_foreign_rows
+from recsys.data.cache.staging import rows_bar
 from recsys.data.cache.summary import Profile
 from recsys.data.derive.side_tables import history_bytes
 from recsys.data.encode.counting import Group, count_ids, write_counts
@@ -43,12 +44,14 @@ class LogPart(NamedTuple):
 class Scan(NamedTuple):
     """
     Attributes:
+        owners: The rank that has each part.
         sizes: `[parts, splits, 3]`: what each part adds to a split's `Position`.
         size: The bytes of all parts, with their histories.
         profile: Of the rows of "train".
     """
 
     parts: list[LogPart]
+    owners: list[int]
     groups: Sequence[Group]
     sizes: np.ndarray
     size: int
@@ -68,17 +71,18 @@ def scan_log(
     """`groups` are those whose ids are to be counted."""
     parts, size = list[LogPart](), 0
     for name, rows in staged.items():
-        size += (
-            part_size := sum(path.stat().st_size for path in rows.files) + rows.rows * history_bytes(schema)
-        )
+        size += (part_size := rows.size + rows.rows * history_bytes(schema))
         step = min(1 << max(_PART_BYTES * rows.rows // part_size, 1).bit_length() - 1, _MOST_PART_ROWS)
-        for start in range(0, rows.rows, step):
+        starts = range(0, rows.rows, step)
+        cuts = with_foreign_rows([rows.cut(start, step) for start in starts], workers)
+        for start, cut in zip(starts, cuts, strict=True):
             splits, counts = partition.splits[name][start : start + step], folder / f"counts-{len(parts)}"
-            parts.append(LogPart(name, start, rows.cut(start, step), splits, counts))
+            parts.append(LogPart(name, start, cut, splits, counts))
     scanner = _Scanner(schema, groups, partition.sizes["train"], seed)
-    sizes, numbers, profiles = [], [], list[Profile]()
+    sizes, numbers, profiles, owners = [], [], list[Profile](), [part.rows.owner for part in parts]
     with rows_bar("Fitting", sum(rows.rows for rows in staged.values())) as bar:
-        for part, found in zip(parts, workers.map(scanner, parts, parts=len(parts), size=size), strict=True):
+        results = workers.map(scanner, parts, parts=len(parts), size=size, owners=owners)
+        for part, found in zip(parts, results, strict=True):
             sizes.append(found[0])
             numbers += found[1]
             if not profiles:
@@ -86,7 +90,11 @@ def scan_log(
             elif part.name == "train":
                 profiles[0].merge(found[2])
             bar.update(part.rows.rows)
-    return Scan(parts, groups, np.array(sizes), size, numbers, profiles[0])
+    paths = [part.counts for part in parts if part.rows.owner]  # Rank 0 adds them up.
+    counted = workers.map(Path.read_bytes, paths, parts=len(paths), size=0, owners=[*filter(None, owners)])
+    for path, content in zip(paths, counted, strict=True):
+        path.write_bytes(content)
+    return Scan(parts, owners, groups, np.array(sizes), size, numbers, profiles[0])
 
 
 @dataclass(frozen=True)

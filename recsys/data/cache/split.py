@@ -5,11 +5,12 @@ a third their offsets. Weights are stored like lists. The events of a history ar
 and a row has the range of those that it sees.
 """
 
+import copy
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -23,15 +24,13 @@ LENGTH_BITS = 17  # A range is `start << LENGTH_BITS | length`, and a bag has at
 _MEASURED_ROWS = 65_536
 
 
-class Split:
-    """Training, validation or test rows. The operating system decides how many stay in memory.
+class SplitRows:
+    """Encoded rows. The operating system decides how many stay in memory.
 
     Attributes:
         records: Of `layout.dtype`.
         lists: Those of `layout.lists`, and `weights` those of `layout.weighted`. None if there are none.
         ranges: `[rows, 1 + histories]` flattened, int64: a row's time, and its range of each history.
-        events: For each feature of a history, every event's table row. For its ages, every event's time.
-        bag_sizes: The mean number of ids in a row, by feature. In a large split, that of evenly spaced rows.
     """
 
     def __init__(self, path: Path, layout: RecordLayout) -> None:
@@ -43,27 +42,44 @@ class Split:
             self.weights = MappedLists(path.with_suffix(".weights"), layout.weighted, "<f4")
         if layout.histories:
             self.ranges = MappedArray(path.with_suffix(".ranges"), np.dtype("<i8"))
-        self.events = {
-            feature: MappedArray(*_events_file(path.parent, layout, history, feature)).array
-            for history in layout.histories
-            for feature in history.features
-        }
-        self.bag_sizes = self._bag_sizes(np.arange(0, len(self), len(self) // _MEASURED_ROWS + 1))
 
     def __len__(self) -> int:
         return len(self.records.array)
 
-    @property
-    def row_bytes(self) -> float:
-        """About what a row takes in a batch, on average."""
-        id_bytes = np.dtype(self.layout.id_dtype).itemsize + 4 * bool(self.layout.weighted)
-        return 4 * (1 + self.layout.num_dense) + id_bytes * sum(self.bag_sizes.values())
+    def take(self, rows: np.ndarray) -> list[np.ndarray]:
+        """As flat arrays, which can be joined to those of other rows, and given to `holding`."""
+        arrays = [take_records(self.records.array, rows).view(np.uint8)]
+        for lists in filter(None, (self.lists, self.weights)):
+            places = rows[:, None] * len(lists.features) + np.arange(len(lists.features))
+            taken = PackedLists(lists.offsets.array, lists.items.array).take(places.ravel())
+            arrays += [np.diff(taken.byte_offsets), taken.items]
+        return [*arrays, self._ranges_of(rows).T.ravel()]
 
-    def read(self, rows: np.ndarray, *, pin_memory: bool = False) -> list[Batch]:
-        """The batches with the row numbers in `rows`, of shape `[batches, batch]`."""
-        bags, weights = ({} if lists is None else lists.take(rows) for lists in (self.lists, self.weights))
-        records = take_records(self.records.array, rows)
-        return self.layout.batches(records, bags | self._histories(rows), weights, pin_memory=pin_memory)
+    def holding(self, arrays: Iterator[np.ndarray]) -> Self:
+        """A copy that has those rows instead, in memory."""
+
+        def held(part: Any, **changes: object) -> Any:
+            vars(changed := copy.copy(part)).update(changes)
+            return changed
+
+        parts = {"records": held(self.records, array=next(arrays).view(self.layout.dtype))}
+        for name in ("lists", "weights"):
+            if lists := getattr(self, name):
+                offsets = held(lists.offsets, array=np.append(0, next(arrays).cumsum()))
+                parts[name] = held(lists, offsets=offsets, items=held(lists.items, array=next(arrays)))
+        return held(self, **parts, ranges=self.ranges and held(self.ranges, array=next(arrays)))
+
+    def bag_totals(self, rows: np.ndarray) -> dict[str, int]:
+        """The ids that these rows have in each list and history."""
+        totals = {}
+        if self.lists is not None:
+            offsets, width = self.lists.offsets.array, len(self.layout.lists)
+            for at, feature in enumerate(self.layout.lists):
+                sizes = offsets.take(rows * width + at + 1) - offsets.take(rows * width + at)
+                totals[feature] = int(sizes.sum()) // self.lists.items.array.itemsize
+        for history, packed in zip(self.layout.histories, self._ranges_of(rows)[1:], strict=True):
+            totals |= dict.fromkeys(history.features, int((packed & (1 << LENGTH_BITS) - 1).sum()))
+        return totals
 
     def read_ahead(self, start: int, stop: int) -> None:
         """Have rows `start` to `stop` fetched from disk in one piece, instead of page by page."""
@@ -79,6 +95,42 @@ class Split:
             return np.empty((1, 0), np.int64)
         return self.ranges.array.reshape(-1, 1 + len(self.layout.histories)).take(rows, axis=0).T
 
+
+def measured_rows(rows: int) -> np.ndarray:
+    return np.arange(0, rows, rows // _MEASURED_ROWS + 1)
+
+
+class Split(SplitRows):
+    """Training, validation or test rows.
+
+    Attributes:
+        events: For each feature of a history, every event's table row. For its ages, every event's time.
+        bag_sizes: The mean number of ids in a row, by feature. In a large split, that of evenly spaced rows.
+    """
+
+    def __init__(self, path: Path, layout: RecordLayout) -> None:
+        super().__init__(path, layout)
+        self.events = {
+            feature: MappedArray(*_events_file(path.parent, layout, history, feature)).array
+            for history in layout.histories
+            for feature in history.features
+        }
+        totals = self.bag_totals(rows := measured_rows(len(self)))
+        means = {feature: total / max(len(rows), 1) for feature, total in totals.items()}
+        self.bag_sizes = dict.fromkeys(layout.features, 1.0) | means
+
+    @property
+    def row_bytes(self) -> float:
+        """About what a row takes in a batch, on average."""
+        id_bytes = np.dtype(self.layout.id_dtype).itemsize + 4 * bool(self.layout.weighted)
+        return 4 * (1 + self.layout.num_dense) + id_bytes * sum(self.bag_sizes.values())
+
+    def read(self, rows: np.ndarray, *, pin_memory: bool = False) -> list[Batch]:
+        """The batches with the row numbers in `rows`, of shape `[batches, batch]`."""
+        bags, weights = ({} if lists is None else lists.take(rows) for lists in (self.lists, self.weights))
+        records = take_records(self.records.array, rows)
+        return self.layout.batches(records, bags | self._histories(rows), weights, pin_memory=pin_memory)
+
     def _histories(self, rows: np.ndarray) -> dict[str, Bags]:
         bags, (times, *ranges) = {}, self._ranges_of(rows.ravel())
         for history, packed in zip(self.layout.histories, ranges, strict=True):
@@ -91,18 +143,6 @@ class Split:
                     items = history.ages.rows(ages_in_seconds(times, lengths, items))
                 bags[feature] = Bags(lengths.reshape(rows.shape), np.split(items, cuts))
         return bags
-
-    def _bag_sizes(self, rows: np.ndarray) -> dict[str, float]:
-        totals = {}
-        if self.lists is not None:
-            offsets, width = self.lists.offsets.array, len(self.layout.lists)
-            for at, feature in enumerate(self.layout.lists):
-                sizes = offsets.take(rows * width + at + 1) - offsets.take(rows * width + at)
-                totals[feature] = sizes.sum() // self.lists.items.array.itemsize
-        for history, packed in zip(self.layout.histories, self._ranges_of(rows)[1:], strict=True):
-            totals |= dict.fromkeys(history.features, (packed & (1 << LENGTH_BITS) - 1).sum())
-        means = {feature: int(total) / max(len(rows), 1) for feature, total in totals.items()}
-        return dict.fromkeys(self.layout.features, 1.0) | means
 
 
 class Position(NamedTuple):

@@ -1,12 +1,11 @@
 """Parse a dataset's files once, part by part, join their side tables, and keep the rows in mapped files."""
 
 import copy
-from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ import pyarrow as pa
 from tqdm import tqdm
 
 from recsys.config.dataset import DatasetSettings
+from recsys.data.cache.staged import Draw, StagedFile, StagedRows, for_the_leader, sampler
 from recsys.data.derive.side_tables import (
     SideRows,
     check_keys,
@@ -29,7 +29,6 @@ from recsys.data.entries import (
     build_once,
     cache_root,
     entry_name,
-    map_table,
     write_tables,
 )
 from recsys.data.errors import DataError
@@ -58,38 +57,13 @@ _ROWS_FILE = "rows.arrow"
 _BATCH_BYTES = 1 << 24
 
 
-@dataclass(frozen=True)
-class StagedRows:
-    """Parsed rows, as the files that hold them, so that another process can be given some of them.
-
-    Attributes:
-        bounds: Where each file's rows begin, and where the last one's end, counted from the first row here.
-    """
-
-    files: Sequence[Path]
-    bounds: Sequence[int]
-    rows: int
-
-    @classmethod
-    def of(cls, files: Iterable[tuple[Path, int]]) -> "StagedRows":
-        """From each file and its number of rows."""
-        paths, sizes = zip(*((path, rows) for path, rows in files if rows), strict=True)
-        return cls(paths, [0, *accumulate(sizes)], sum(sizes))
-
-    def cut(self, start: int, rows: int) -> "StagedRows":
-        rows = min(rows, self.rows - start)
-        first, last = bisect_right(self.bounds, start) - 1, bisect_left(self.bounds, start + rows)
-        return StagedRows(self.files[first:last], [at - start for at in self.bounds[first : last + 1]], rows)
-
-    def table(self) -> pa.Table:
-        return pa.concat_tables(map(map_table, self.files)).slice(-self.bounds[0], self.rows)
-
-
 class ParsedRows(NamedTuple):
     roles: Roles
     side_rows: dict[str, SideRows]
     staged: dict[str, StagedRows]  # "train", and the held-out splits that have files of their own
-    parts: dict[str, pa.Table]  # The same rows, mapped.
+    parts: dict[str, pa.Table]  # The same rows, from `for_the_leader`.
+    sample: pa.Table  # Of "train", as is what `draw` gives.
+    draw: Draw
     warnings: list[str]
 
 
@@ -149,23 +123,31 @@ def _read(
         generated = map_ahead(
             partial(_parse_rows, roles), map(schema.select, synthetic.generate(*source.generated))
         )
-        staged["train"] = StagedRows.of([(folder / _ROWS_FILE, write_tables(generated, folder / _ROWS_FILE))])
+        staged["train"] = StagedRows.of([_stage(generated, folder / _ROWS_FILE)], [0])
     if schema.side_tables:
         staged = {
             name: _joined(rows, schema, side_rows, folder / name, workers) for name, rows in staged.items()
         }
-    parts = {name: rows.table() for name, rows in staged.items()}
+    sample = (draw := sampler(staged["train"], workers))(None)
+    parts = {
+        name: for_the_leader(rows, sample, schema, folder / f"{name}.leader", workers)
+        for name, rows in staged.items()
+    }
     for table in schema.side_tables:
         if table.name in source.side_files:
             check_keys(parts["train"], table, side_rows[table.name])
         if stored_encoder is None:
-            check_values(parts["train"], table, side_rows[table.name])
+            check_values(sample, table, side_rows[table.name])
     warnings = [*roles.warnings, *findings.warnings.values()]
     if unread := unread_columns(findings.names, schema, config):
         warnings.append(
             f"the model has no feature for {listed(unread)}; train anew, or name it in dataset.ignore"
         )
-    return ParsedRows(roles, side_rows, staged, parts, warnings)
+    return ParsedRows(roles, side_rows, staged, parts, sample, draw, warnings)
+
+
+def _stage(tables: Iterable[pa.Table], path: Path) -> StagedFile:
+    return StagedFile.at(path, write_tables(tables, path))
 
 
 def _parse_rows(roles: Roles, rows: pa.Table) -> pa.Table:
@@ -187,16 +169,22 @@ class _Parse:
     temporary: Path
     advance: Callable[[int], object] | None = None
 
-    def __call__(self, task: tuple[int, RowFile, Part]) -> tuple[Path, Manifest]:
-        """The file, and its number of `rows` and the `names` of the columns that the part has."""
+    def __call__(self, task: tuple[int, RowFile, Part]) -> tuple[StagedFile, list[str]]:
+        """The file, and the names of the columns that the part has."""
         number, file, part = task
         build = partial(self._build, file, part)
         if file.typed:
             (folder := self.temporary / str(number)).mkdir(parents=True)
-            return folder / _ROWS_FILE, build(folder)
-        key = [CACHE_VERSION, repr([file.schema, file.positions, file.constants]), self.roles.guesses, part]
-        folder = self.folder_of(file.path) / entry_name(key)
-        return folder / _ROWS_FILE, build_once(folder, build, rebuildable=True)
+            found = build(folder)
+        else:
+            key = [
+                CACHE_VERSION,
+                repr([file.schema, file.positions, file.constants]),
+                self.roles.guesses,
+                part,
+            ]
+            found = build_once(folder := self.folder_of(file.path) / entry_name(key), build, rebuildable=True)
+        return StagedFile.at(folder / _ROWS_FILE, found["rows"]), found["names"]
 
     def folder_of(self, path: Path) -> Path:
         ((name, *state),) = signatures([path])
@@ -239,18 +227,21 @@ def _parse_files(
                 for outdated in {*current.parent.iterdir()} - {current}:
                     discard(outdated)
         tasks = [(file, part) for file in files for part in file.parts()]
-        if workers.takes_turns(len(tasks)):
+        counts = Counter(file.path for file, _ in tasks)
+        owners = workers.deal([file.path.stat().st_size / counts[file.path] for file, _ in tasks])
+        if workers.ranks == 1 and workers.takes_turns(len(tasks)):
             parse = replace(parse, advance=bar.update)
         numbered = ((number, *task) for number, task in enumerate(tasks))
         staged, rows = [], 0
-        for path, found in workers.map(parse, numbered, parts=len(tasks), size=expected_bytes(files)):
-            staged.append((path, found["rows"]))
-            findings.names.update(dict.fromkeys(found["names"]))
-            check_names(found["names"])
-            bar.update((rows := rows + found["rows"]) - bar.n)
+        results = workers.map(parse, numbered, parts=len(tasks), size=expected_bytes(files), owners=owners)
+        for found, names in results:
+            staged.append(found)
+            findings.names.update(dict.fromkeys(names))
+            check_names(names)
+            bar.update((rows := rows + found.rows) - bar.n)
     if not rows:
         raise no_rows(paths)
-    return StagedRows.of(staged)
+    return StagedRows.of(staged, owners)
 
 
 def _read_side_tables(
@@ -277,12 +268,11 @@ def _read_side_tables(
 def _joined(
     rows: StagedRows, schema: Schema, side_rows: Mapping[str, SideRows], prefix: Path, workers: Workers
 ) -> StagedRows:
-    def join(number: int) -> tuple[Path, int]:
-        pieces, path = map(pa.table, map_table(rows.files[number]).to_batches()), Path(f"{prefix}-{number}")
-        return path, write_tables(join_in_pieces(pieces, schema, side_rows), path)
+    def join(task: tuple[int, StagedFile]) -> StagedFile:
+        pieces = map(pa.table, task[1].table().to_batches())
+        return _stage(join_in_pieces(pieces, schema, side_rows), Path(f"{prefix}-{task[0]}"))
 
-    count, size = len(rows.files), sum(path.stat().st_size for path in rows.files)
-    return StagedRows.of(workers.map(join, range(count), parts=count, size=size))
+    return StagedRows.of(rows.map(join, enumerate(rows.files), workers), [file.owner for file in rows.files])
 
 
 def rows_bar(title: str, rows: int | None = None) -> tqdm:

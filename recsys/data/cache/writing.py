@@ -42,6 +42,7 @@ class _Tally(NamedTuple):
 
 def write_splits(
     folder: Path,
+    rows_folder: Path,
     scan: Scan,
     encoder: FeatureEncoder,
     trained: FeatureEncoder | None,
@@ -53,6 +54,7 @@ def write_splits(
     """Encode them, count the training rows, and return a warning for each column of unknown ids.
 
     Args:
+        rows_folder: `folder` too, or where each of several ranks writes its shards.
         trained: The encoder of a model that must know the ids of these rows.
         event_logs: What each split that has rows sees, if the log has a time.
     """
@@ -62,14 +64,16 @@ def write_splits(
     # Workers are sent only what they read.
     unread = {"side_rows": {}, "seen_rows": SeenRows(), "event_log": replace(encoder.event_log, timelines={})}
     encode = _Encoder(
-        folder,
+        rows_folder,
         encoder.with_merged_counts().replaced(**unread),
         trained and trained.replaced(**unread),
         event_logs,
         first_events,
         min(rows_at_once(encoder.schema, encoder.side_rows), PIECE_ROWS),
     )
-    cold_starts, starts = ColdStarts(encoder), scan.sizes.cumsum(0) - scan.sizes
+    cold_starts, starts = ColdStarts(encoder), np.empty_like(scan.sizes)
+    for is_own in (np.equal(scan.owners, rank) for rank in range(workers.ranks)):
+        starts[is_own] = scan.sizes[is_own].cumsum(0) - scan.sizes[is_own]
     tasks = (
         (part, start, cold_starts.due(trained_counts(part.counts, scan.groups)) if grow else {})
         for part, start in zip(scan.parts, starts.tolist(), strict=True)
@@ -77,7 +81,7 @@ def write_splits(
     missing = [encoder.missing_numbers() for _ in SPLITS]
     unknown = np.zeros((len(SPLITS), len(encoder.features), 2), np.int64)
     with rows_bar("Encoding", sum(part.rows.rows for part in scan.parts)) as bar:
-        results = workers.map(encode, tasks, parts=len(scan.parts), size=scan.size)
+        results = workers.map(encode, tasks, parts=len(scan.parts), size=scan.size, owners=scan.owners)
         for part, tallies in zip(scan.parts, results, strict=True):
             for split, tally in tallies.items():
                 for name, uses in tally.uses.items():
@@ -127,6 +131,7 @@ class _Encoder:
     def __call__(self, task: tuple[LogPart, list[list[int]], Due]) -> dict[int, _Tally]:
         part, starts, due = task
         rows, tallies = part.rows.table(), {}
+        self.folder.mkdir(exist_ok=True)
         for split, start in enumerate(starts):
             if (is_in_split := part.splits == split).any():
                 path = self.folder / f"{SPLITS[split]}.records"

@@ -23,7 +23,6 @@ from recsys.data.arrays import (
     make_bags,
     make_vectors,
     plain,
-    sample_rows,
     vector_values,
 )
 from recsys.data.errors import DataError
@@ -203,9 +202,8 @@ def check_keys(joined: pa.Table, table: SideTable, side: SideRows) -> None:
         )
 
 
-def check_values(joined: pa.Table, table: SideTable, side: SideRows) -> None:
+def check_values(sample: pa.Table, table: SideTable, side: SideRows) -> None:
     """Refuse a table whose values the log's own would hide."""
-    sample = sample_rows(joined)
     rows = side.find(sample[table.key].to_numpy())
     for name in table.columns:
         if name in side.columns:

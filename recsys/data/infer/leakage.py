@@ -1,12 +1,12 @@
 """Columns that tell a row's label, as outcomes do. A model that has one scores well until it is served."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from recsys.config.columns import ColumnSettings
-from recsys.data.arrays import MISSING_HASH, bag_lengths, bag_values, is_placeholder, plain, sample_rows
+from recsys.data.arrays import MISSING_HASH, bag_lengths, bag_values, is_placeholder, plain
 from recsys.data.errors import DataError
 from recsys.data.infer.guessing import names_ids
 from recsys.data.infer.relations import named_columns
@@ -20,8 +20,19 @@ _MOST_FLAG_VALUES = 8
 _FLAG_SHARE, _AMOUNT_SHARE, _STRAY_SHARE = 0.6, 0.9, 0.01
 
 
-def check_leakage(log: pa.Table, schema: Schema, config: ColumnSettings, *, may_refuse: bool) -> list[str]:
-    """Refuse those that a new model would take unasked. Return a warning for each other that is perfect."""
+def check_leakage(
+    log: pa.Table,
+    draw: Callable[[np.ndarray], pa.Table],
+    schema: Schema,
+    config: ColumnSettings,
+    *,
+    may_refuse: bool,
+) -> list[str]:
+    """Refuse those that a new model would take unasked. Return a warning for each other that is perfect.
+
+    Args:
+        draw: Samples the whole rows that a mask marks. Of `log`, only the labels are read.
+    """
     named = named_columns(config)
     refused: dict[str, str] = {}
     warnings: dict[str, str] = {}
@@ -31,7 +42,7 @@ def check_leakage(log: pa.Table, schema: Schema, config: ColumnSettings, *, may_
         # Most ratings may be the highest one.
         is_high = values > middle if (values > middle).sum() >= _FEWEST_OF_A_CLASS else values >= middle
         # Class by class, since one may be rare.
-        samples = [sample_rows(log, among) for among in (is_high, ~is_high & ~np.isnan(values))]
+        samples = [draw(among) for among in (is_high, ~is_high & ~np.isnan(values))]
         if min(map(len, samples)) < _FEWEST_OF_A_CLASS:
             continue
         rows = pa.concat_tables(samples)
