@@ -1,5 +1,6 @@
 """Run a function on each part of a log, on all cores. The results do not depend on where it ran."""
 
+import gc
 import multiprocessing
 import pickle
 import signal
@@ -22,6 +23,8 @@ _FEWEST_PROCESSES, _LARGE_BYTES = 4, 1 << 29
 _WORKER_BYTES = 1 << 30
 _IDLE_SECONDS = 60  # After which a process ends, also if its parent was killed.
 _ALIGNMENT = 64
+# loky would take the files that a process maps for a leak, and start it anew.
+_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
 
 if address_limits():  # Arrow's own allocator reserves a gibibyte at once.
     pa.set_memory_pool(pa.system_memory_pool())
@@ -82,7 +85,7 @@ class Workers:
         from loky import ProcessPoolExecutor
 
         self._processes = self._processes or ProcessPoolExecutor(
-            self._count, timeout=_IDLE_SECONDS, initializer=_start_process, env={"OMP_NUM_THREADS": "1"}
+            self._count, timeout=_IDLE_SECONDS, initializer=_start_process, env=_ENVIRONMENT
         )
         call = partial(_call, *_share(function, self.folder))
         try:
@@ -97,6 +100,7 @@ class Workers:
 def _start_process() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C, and ends this process.
     become_worker()
+    gc.freeze()  # loky collects once a second, which would walk all that torch has imported.
 
 
 def _share(function: object, folder: Path) -> tuple[str, tuple[tuple[int, int], ...]]:
