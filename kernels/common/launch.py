@@ -72,13 +72,16 @@ def start_triton() -> None:
 class Launcher:
     """One compiled form of a kernel, on one device. `constants` are its constexprs.
 
+    `registers` is the most that a thread may use, or 0 to leave that to the compiler.
+
     Its tensors must have the same `forms` in every call, so keep launchers in a cache that is keyed on those
     of all tensors but fresh allocations. Nor may numbers change the code: integers must be listed in
     `do_not_specialize`, and be annotated unless they always fit in 32 bits.
     """
 
-    def __init__(self, kernel: Any, warps: int, **constants: Any) -> None:
-        self._kernel, self._warps, self._constants = kernel, warps, constants
+    def __init__(self, kernel: Any, warps: int, registers: int = 0, **constants: Any) -> None:
+        self._kernel, self._constants = kernel, constants
+        self._options = {"num_warps": warps, "maxnreg": registers or None}
         self._forms: Forms | None = None
         self.launch: Callable[..., None] = self._through_triton
 
@@ -87,7 +90,7 @@ class Launcher:
         # The interpreter compiles nothing and so always comes this way, which lets tests check the caches.
         assert self._forms in (None, forms(*tensors))
         self._forms, kernel = forms(*tensors), self._kernel
-        compiled = on_grid(kernel, programs)(*tensors, *numbers, **self._constants, num_warps=self._warps)
+        compiled = on_grid(kernel, programs)(*tensors, *numbers, **self._constants, **self._options)
         if compiled is not None:
             assert list(self._constants) == kernel.arg_names[len(tensors) + len(numbers) :]
             for parameter in kernel.params[len(tensors) : len(tensors) + len(numbers)]:

@@ -19,8 +19,12 @@ BITS = tl.constexpr(9)
 DIGITS = tl.constexpr(1 << BITS.value)  # and threads: each one keeps the counts of one digit
 WARPS = tl.constexpr(DIGITS.value // 32)
 GROUP = tl.constexpr(16)  # tiles whose counts are also published as one sum
+FIRST_GROUPS = tl.constexpr(8)  # whose counts are read together with those of a tile's own group
 # The time that a tile spends on the counts of earlier groups grows with their number.
 MOST_KEYS = 1 << 24
+# Above a published count lies the number of tiles that it covers, which tells when it is complete.
+COUNT_BITS = tl.constexpr(22)
+ONE_TILE = tl.constexpr(1 << COUNT_BITS.value)
 
 
 @triton.jit
@@ -45,51 +49,63 @@ def count_digits_kernel(keys, workspace, num_keys, PASSES: tl.constexpr, ITEMS: 
     tl.debug_barrier()
     for place in tl.static_range(PASSES):
         count = ptx.load(words, thread + place * DIGITS)
-        tl.atomic_add(workspace + thread + (1 + place) * DIGITS, count, count > 0, sem="relaxed")
+        tl.atomic_add(workspace + thread + place * DIGITS, count, count > 0, sem="relaxed")
 
 
 @triton.jit
-def _await_sum(rows, count):
-    """The sum of up to GROUP `rows` of counts, once earlier programs have published them."""
-    total, missing = tl.zeros([DIGITS], tl.int32), count > 0
+def _publish(published, tile, count):
+    """`published` has a row for each tile, and then one for each group."""
+    digits = published + tl.arange(0, DIGITS)
+    tl.atomic_add(digits + tile * DIGITS, count + ONE_TILE, sem="relaxed")
+    tl.atomic_add(digits + (tl.num_programs(0) + tile // GROUP) * DIGITS, count + ONE_TILE, sem="relaxed")
+
+
+@triton.jit
+def _await_sum(tiles, num_tiles, groups, num_groups, TILES: tl.constexpr, GROUPS: tl.constexpr):
+    """The sum of the counts of up to `TILES` tiles and `GROUPS` groups, once all have been published."""
+    total, missing = tl.zeros([DIGITS], tl.int32), True
+    expected = tl.minimum(num_tiles, TILES) + tl.minimum(num_groups, GROUPS) * GROUP
     while missing:
-        total, least = tl.zeros([DIGITS], tl.int32), tl.zeros([DIGITS], tl.int32)
-        for row in tl.static_range(GROUP):
-            published = tl.load(rows + row * DIGITS, row < count, 1, volatile=True) - 1
-            total += published
-            least = tl.minimum(least, published)
-        missing = tl.min(least) < 0
-    return total
+        total = tl.zeros([DIGITS], tl.int32)
+        for row in tl.static_range(TILES):
+            total += tl.load(tiles + row * DIGITS, row < num_tiles, 0, volatile=True)
+        for row in tl.static_range(GROUPS):
+            total += tl.load(groups + row * DIGITS, row < num_groups, 0, volatile=True)
+        missing = tl.min(total >> COUNT_BITS) < expected
+    return total & (ONE_TILE - 1)
 
 
 @triton.jit
-def _in_earlier_tiles(published_counts, tile, count):
-    """How many keys of each digit the tiles before this one hold, given its own `count`.
+def _in_earlier_tiles(published, tile):
+    """How many keys of each digit the tiles before this one hold.
 
-    `published_counts` has a row for each tile and then for each group: one more than the count, or 0
-    until that is known.
+    A GPU starts programs in order, as CUB's scans also assume, so this only waits for those that run.
     """
-    digits = published_counts + tl.arange(0, DIGITS)
+    digits = published + tl.arange(0, DIGITS)
     group, groups = tile // GROUP, digits + tl.num_programs(0) * DIGITS
-    earlier = _await_sum(digits + group * GROUP * DIGITS, tile % GROUP)
-    if tile % GROUP == GROUP - 1:
-        tl.atomic_add(groups + group * DIGITS, earlier + count + 1, sem="relaxed")
-    for first in range(0, group, GROUP):
-        earlier += _await_sum(groups + first * DIGITS, group - first)
+    earlier = _await_sum(
+        digits + group * GROUP * DIGITS, tile % GROUP, groups, group, GROUP - 1, FIRST_GROUPS
+    )
+    for first in range(FIRST_GROUPS, group, GROUP):
+        earlier += _await_sum(digits, 0, groups + first * DIGITS, group - first, 0, GROUP)
     return earlier
 
 
 @triton.jit
-def _reorder(words, values, ranks):
-    """Put each value at its rank in the tile. Afterwards neighbouring threads hold neighbouring ranks."""
-    tl.debug_barrier()
-    for item in tl.static_range(len(values)):
-        ptx.store(words, ranks[item], values[item])
-    tl.debug_barrier()
-    ordered = ()  # type: tuple
-    for item in tl.static_range(len(values)):
-        ordered += (ptx.load(words, tl.arange(0, DIGITS) + item * DIGITS),)
-    return ordered
+def _rank_in_warp(words, tile_keys, shift, ready):
+    """For each key, how many of its warp's earlier keys have its digit, above where that digit is counted.
+
+    Two warps share a row of words, and each counts in one half of them.
+    """
+    thread = tl.arange(0, DIGITS)
+    counters = thread // 64 * (4 * DIGITS) + thread // 32 % 2 * 2
+    turns = (ready, ready)
+    for item in tl.static_range(len(tile_keys)):
+        # This adds 0. Without it the assembler would take all votes first, and run out of registers.
+        digit = _digit(tile_keys[item], shift + (turns[item].to(tl.uint32) >> 31).to(tl.int32))
+        counter = counters + 4 * digit
+        turns += (ptx.join(counter, ptx.take_turns(words, counter, ptx.lanes_agreeing(digit))),)
+    return turns[2:]
 
 
 @triton.jit(do_not_specialize=["num_keys", "place", "passes"])
@@ -98,7 +114,7 @@ def sort_pass_kernel(
     positions,  # None in the first pass
     moved_keys,
     moved_positions,
-    workspace,  # rows: the tiles taken in each pass; each pass's totals; each pass's notices
+    workspace,  # rows: each pass's totals; each pass's published counts
     num_keys,
     place,
     passes,
@@ -106,64 +122,65 @@ def sort_pass_kernel(
 ):
     # The first words are each warp's counters and later the tile; the last are each digit's output offset.
     words, thread = ptx.shared_words(), tl.arange(0, DIGITS)
-    OUTPUT_OFFSETS: tl.constexpr = WARPS * DIGITS
-    tl.static_assert(ITEMS <= WARPS and OUTPUT_OFFSETS + DIGITS <= ptx.SHARED_WORDS)
-    # Tiles are taken in the order in which programs start, so one only ever waits for those that have.
-    tile, num_tiles, shift = (
-        tl.atomic_add(workspace + place, 1, sem="relaxed"),
-        tl.num_programs(0),
-        place * BITS,
-    )
-    published_counts = workspace + (1 + passes + place * (num_tiles + num_tiles // GROUP)) * DIGITS
-    counters = thread // 32 * DIGITS
+    OUTPUT_OFFSETS: tl.constexpr = ptx.SHARED_WORDS - DIGITS
+    tl.static_assert(ITEMS * DIGITS <= OUTPUT_OFFSETS and (GROUP + 1) * GROUP * ITEMS * DIGITS < ONE_TILE)
+    tile, num_tiles, shift = tl.program_id(0), tl.num_programs(0), place * BITS
+    published = workspace + (passes + place * (num_tiles + tl.cdiv(num_tiles, GROUP))) * DIGITS
     # A warp takes a stretch of the tile 32 keys at a time, so equal digits keep their order.
     first = tile * (ITEMS * DIGITS) + thread // 32 * (32 * ITEMS) + thread % 32
-    tile_keys = ()  # type: tuple
+    tile_keys, left = (), num_keys - first  # type: tuple, tl.tensor
     for item in tl.static_range(ITEMS):
-        tile_keys += (tl.load(keys + first + 32 * item, first + 32 * item < num_keys, -1),)
-    total = tl.load(workspace + thread + (1 + place) * DIGITS)
-    for warp in tl.static_range(WARPS):
-        ptx.store(words, thread + warp * DIGITS, thread * 0)
+        tile_keys += (tl.load(keys + first + 32 * item, 32 * item < left, -1),)
+    total = tl.load(workspace + thread + place * DIGITS)
+    for pair in tl.static_range(WARPS // 2):
+        ptx.store(words, thread + pair * DIGITS, thread * 0)
+    output_offset = tl.cumsum(total, 0) - total
+    tl.debug_barrier()
+    turns = _rank_in_warp(words, tile_keys, shift, output_offset)
     tl.debug_barrier()
 
-    in_warp = ()  # type: tuple
-    for item in tl.static_range(ITEMS):
-        digit, peers = _digit(tile_keys[item], shift), tl.full([DIGITS], -1, tl.int32)
-        for bit in tl.static_range(BITS):
-            peers &= ptx.lanes_agreeing(digit & (1 << bit))
-        in_warp += (ptx.take_turns(words, counters + digit, peers),)
-    tl.debug_barrier()
-
-    count = tl.zeros([DIGITS], tl.int32)
-    for warp in tl.static_range(WARPS):
-        count += ptx.load(words, thread + warp * DIGITS)
-    tl.atomic_add(published_counts + tile * DIGITS + thread, count + 1, sem="relaxed")
+    pairs, count = (), tl.zeros([DIGITS], tl.int32)  # type: tuple, tl.tensor
+    for pair in tl.static_range(WARPS // 2):
+        pairs += (ptx.load(words, thread + pair * DIGITS),)
+        count += pairs[pair]
+    count = (count & 0xFFFF) + (count >> 16)
+    _publish(published, tile, count)
     start = tl.cumsum(count, 0) - count
-    output_offset = tl.cumsum(total, 0) - total - start
-    for warp in tl.static_range(WARPS):
-        in_this_warp = ptx.load(words, thread + warp * DIGITS)
-        ptx.store(words, thread + warp * DIGITS, start)
-        start += in_this_warp
+    output_offset -= start
+    for pair in tl.static_range(WARPS // 2):
+        second = start + (pairs[pair] & 0xFFFF)
+        ptx.store(words, thread + pair * DIGITS, start + (second << 16))
+        start = second + (pairs[pair] >> 16)
     tl.debug_barrier()
-
     ranks = ()  # type: tuple
     for item in tl.static_range(ITEMS):
-        ranks += (in_warp[item] + ptx.load(words, counters + _digit(tile_keys[item], shift)),)
+        ranks += ((turns[item] >> 16) + ptx.load_half(words, turns[item] & 0xFFFF),)
+    tl.debug_barrier()
+
+    # Keys and then positions go to their ranks, after which neighbouring threads write neighbouring places.
+    joined = ()  # type: tuple
+    for item in tl.static_range(ITEMS):
+        ptx.store(words, ranks[item], tile_keys[item])
+        if item % 2 == 0:
+            joined += (ptx.join(ranks[item], ranks[min(item + 1, ITEMS - 1)]),)
     origins = ()  # type: tuple
     for item in tl.static_range(ITEMS):
-        index = first + 32 * item
-        origins += (index if positions is None else tl.load(positions + index, index < num_keys, 0),)
-    tile_keys = _reorder(words, tile_keys, ranks)
-    ptx.store(
-        words, thread + OUTPUT_OFFSETS, output_offset + _in_earlier_tiles(published_counts, tile, count)
-    )
-    origins = _reorder(words, origins, ranks)
+        at = 32 * item
+        origins += (first + at if positions is None else tl.load(positions + first + at, at < left, 0),)
+    tl.debug_barrier()
+    tile_keys = ()
     for item in tl.static_range(ITEMS):
-        rank = thread + item * DIGITS
-        target = rank + ptx.load(words, _digit(tile_keys[item], shift) + OUTPUT_OFFSETS)
-        live = rank < num_keys - tile * (ITEMS * DIGITS)
-        tl.store(moved_keys + target, tile_keys[item], live)
-        tl.store(moved_positions + target, origins[item], live)
+        tile_keys += (ptx.load(words, thread + item * DIGITS),)
+    tl.debug_barrier()
+    for item in tl.static_range(ITEMS):
+        ptx.store(words, (joined[item // 2] >> 16 * (item % 2)) & 0xFFFF, origins[item])
+    ptx.store(words, thread + OUTPUT_OFFSETS, output_offset + _in_earlier_tiles(published, tile))
+    tl.debug_barrier()
+    left = num_keys - tile * (ITEMS * DIGITS) - thread
+    for item in tl.static_range(ITEMS):
+        target = thread + item * DIGITS + ptx.load(words, _digit(tile_keys[item], shift) + OUTPUT_OFFSETS)
+        tl.store(moved_keys + target, tile_keys[item], item * DIGITS < left)
+        tl.store(moved_positions + target, ptx.load(words, thread + item * DIGITS), item * DIGITS < left)
 
 
 def can_sort(keys: Tensor) -> bool:
@@ -177,7 +194,7 @@ def radix_sort(keys: Tensor, largest: int) -> tuple[Tensor, Tensor]:
     items = tiles.keys_per_thread(num_keys)
     counter, passes = _launchers(largest.bit_length(), items, keys.device, forms(keys))
     num_tiles = -(-num_keys // (items * DIGITS.value))
-    workspace = keys.new_zeros((1 + len(passes) * (1 + num_tiles + num_tiles // GROUP.value)) * DIGITS.value)
+    workspace = keys.new_zeros(len(passes) * (1 + num_tiles + -(-num_tiles // GROUP.value)) * DIGITS.value)
     counter.launch(num_tiles, (keys, workspace), num_keys)
     buffers = [(torch.empty_like(keys), torch.empty_like(keys)) for _ in passes[:2]]
     source: tuple[Tensor, Tensor | None] = (keys, None)
@@ -190,5 +207,8 @@ def radix_sort(keys: Tensor, largest: int) -> tuple[Tensor, Tensor]:
 
 @cache
 def _launchers(bits: int, items: int, *_: torch.device | Forms) -> tuple[Launcher, list[Launcher]]:
-    passes = [Launcher(sort_pass_kernel, WARPS.value, ITEMS=items) for _ in range(0, bits or 1, BITS.value)]
+    passes = [
+        Launcher(sort_pass_kernel, WARPS.value, tiles.SORT_REGISTERS, ITEMS=items)
+        for _ in range(0, bits or 1, BITS.value)
+    ]
     return Launcher(count_digits_kernel, WARPS.value, PASSES=len(passes), ITEMS=items), passes

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 MOST_HOT_PROGRAMS = 4096
 MANY_IDS = 1 << 19
 MULTIPROCESSORS = 132
+SORT_REGISTERS = 64  # so that two programs fit on a multiprocessor
 
 Sizes = Literal["one", "fixed", "ragged"]  # of each feature's bags
 
@@ -32,11 +33,11 @@ class Tile(NamedTuple):
 
 
 class Reduction(NamedTuple):
-    runs: Tile
+    short: Tile  # a run for each row
+    long: Tile  # all rows share a run. It has as many warps
     hot: Tile
     longest_short: int
     chunk: int  # sorted ids
-    sharers: int  # programs for each chunk
     fold: int  # how many pieces of one run an extra launch adds up; 0 for no such launch
 
 
@@ -107,8 +108,18 @@ def for_decoding(dims: tuple[int, ...], sizes: Sizes) -> Tile:
 def for_reduction(dim: int, align: int, many_ids: bool) -> Reduction:
     """With few ids the longest chain of loads sets the time; with many, the number of hot runs."""
     width, vector = power_of_two(dim), min(align, 4)
-    runs, hot = _tile(width, vector, 8, warps=2, unroll=2), _tile(width, vector, 8, warps=4, unroll=4)
-    return Reduction(runs, hot, 8, 128, 4, 64 if many_ids else 0)
+    short = _tile(width, vector, 8, unroll=2) if width <= 256 else _tile(width, vector, 16)
+    long = _tile(width, vector, max(4, width // (32 * short.warps)), warps=short.warps)
+    # A thread awaits 32 values at once, unless a window of 32 ids has fewer.
+    long = long._replace(unroll=max(min(32 // (long.parts * long.vector), 32 // long.rows, 8), 1))
+    hot = _tile(width, vector, 8, warps=4, unroll=4)
+    return Reduction(short, long, hot, 8, 128, 64 if many_ids else 0)
+
+
+def reduction_registers(plan: Reduction, words: int) -> int:
+    """For `words` of each column. Without a budget, the assembler saves registers by making loads wait."""
+    tile = plan.short
+    return min(8 * -(-(56 + words * max(tile.parts * tile.vector, 8)) // 8), 255, 2048 // tile.warps)
 
 
 def for_each_id(dim: int) -> tuple[int, int]:

@@ -25,7 +25,7 @@ def slice_features(geometry: Geometry, width: int) -> tuple[Tensor | None, int]:
 
 
 @triton.jit
-def _longest_first(lengths):
+def longest_first(lengths):
     """The indices of a warp's `lengths` in that order, by a bitonic network. Always a permutation."""
     lane = tl.arange(0, NEIGHBOURS)
     ranked = lane - tl.minimum(tl.maximum(lengths, 0), 1 << 20).to(tl.int32) * NEIGHBOURS
@@ -80,7 +80,7 @@ def program_bags(slices, offsets, batch_size, num_offsets, PER_FEATURE: tl.const
         known = bags + 1 < num_offsets
         lengths = tl.load(offsets + bags + 1, known, 0) - tl.load(offsets + bags, known, 0)
         if (first + NEIGHBOURS <= batch_size) & (tl.min(lengths) != tl.max(lengths)):
-            example = first + tl.gather(_longest_first(lengths), example - first, 0)
+            example = first + tl.gather(longest_first(lengths), example - first, 0)
     return feature, first_column, example
 
 

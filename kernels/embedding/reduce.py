@@ -1,13 +1,9 @@
 """The backward pass: sum each run of equal keys in a sorted trace, and hand the sum to `update_rows`.
 
 The first launch goes through the sorted ids once, in order, so that a table's share of the output gradient
-is still in the cache when it is needed again. It finishes all runs but the hot ones, whose pieces it sums
-for the second launch. Every sum has a fixed order, so results repeat bit for bit.
-
-One program finishes a run, so the hottest row sets the time of its launch. In a large batch, aligned
-groups of `fold` pieces of one run are therefore added up first, by a program for each whole group.
-
-`addends` is the tuple (gradient, sources, order, scales, winners).
+is still in the cache when it is needed again. Each program finds the runs that start in its window of ids. It
+finishes all but the hot ones, whose pieces it sums for the last launch. Every sum has a fixed order, so
+results repeat bit for bit.
 """
 
 import math
@@ -21,12 +17,27 @@ from torch import Tensor
 from ..common import tiles
 from ..common.arguments import Settings, Trace, compute_dtype
 from ..common.caches import cached_with_first
-from ..common.geometry import EVERY_ID, Geometry, Places, dim_of, keep_if_captured
+from ..common.geometry import SELECTED, Geometry, Places, dim_of, keep_if_captured, place
 from ..common.launch import Forms, Launcher, forms
-from ..common.rows import spread, sum_of_rows, thread_columns, thread_row
+from ..common.rows import spread, thread_row
 from ..common.search import first_greater
-from .runs import FIRST_PIECE, WHOLE, run_finder, runs_dtype, sections, unpack_entry, unpack_header
-from .update import ACTIONS, load_rows, read_settings, update_rows
+from .bags import longest_first
+from .pieces import cells_of, first_piece_row, fold_pieces_kernel, piece_rows, sum_pieces
+from .runs import (
+    WINDOW,
+    add_terms,
+    feature_of,
+    find_runs,
+    key_at,
+    lanes_with,
+    load_term,
+    lowest_lane,
+    read_ids,
+    scaled,
+    sum_long_run,
+    window_of,
+)
+from .update import ACTIONS, STATES, load_rows, read_settings, update_rows
 
 
 class Terms(NamedTuple):
@@ -56,174 +67,142 @@ class Options(NamedTuple):
     action: int
     decay: bool
     divide: bool
+    num_features: int
     common_dim: int
     align: int
+    far_sources: bool  # whether places in the gradient need 64 bits
+    longest_short: int
     chunk: int
-    sharers: int
     fold: int
 
 
-def piece_rows(plan: tiles.Reduction, chunks: int) -> int:
-    """A row for each chunk's later piece; one for each two chunks' first piece; one for each group."""
-    return chunks + chunks // 2 + (plan.fold and chunks // plan.fold)
-
-
 @triton.jit
-def first_piece_row(chunk, chunks):
-    return chunks + chunk // 2
-
-
-@triton.jit
-def _group_row(group, chunks):
-    return chunks + chunks // 2 + group
-
-
-@triton.jit
-def cells_of(piece_sums, row, TILE: tl.constexpr):
-    return (
-        piece_sums
-        + thread_columns(TILE)
-        + spread(row, TILE).to(tl.int64) * (TILE.lanes * TILE.vector * TILE.parts)
-    )
-
-
-@triton.jit
-def _add_rows(total, piece_sums, first, count, gap_at, gap, TILE: tl.constexpr):
-    """Add `count` rows from `first` on to the rows of `total`, passing over `gap` rows at `gap_at`."""
-    for step in range(0, count, TILE.rows * TILE.unroll):
-        for ahead in tl.static_range(tl.constexpr(TILE.unroll)):
-            taken = step + ahead * TILE.rows + thread_row(TILE)
-            row = tl.where(first + taken < gap_at, first + taken, first + taken + gap)
-            total += tl.load(cells_of(piece_sums, row, TILE), spread(taken < count, TILE), 0.0)
-    return total
-
-
-@triton.jit
-def sum_pieces(piece_sums, chunk, count, chunks, FOLD: tl.constexpr, TILE: tl.constexpr):
-    """In every row, the sum of the run that starts in `chunk` and has `count` later pieces."""
-    slot, first = thread_row(TILE), chunk + 1
-    total = tl.load(
-        cells_of(piece_sums, first_piece_row(chunk, chunks) + slot, TILE), spread(slot == 0, TILE), 0.0
-    )
-    if FOLD == 0:
-        total = _add_rows(total, piece_sums, first, count, 0, 0, TILE)
-    else:
-        group = tl.cdiv(first, FOLD)
-        groups = tl.maximum((first + count) // FOLD - group, 0)
-        total = _add_rows(total, piece_sums, first, count - groups * FOLD, group * FOLD, groups * FOLD, TILE)
-        total = _add_rows(total, piece_sums, _group_row(group, chunks), groups, 0, 0, TILE)
-    return sum_of_rows(total, TILE)
-
-
-@triton.jit(do_not_specialize=["chunks"])
-def fold_pieces_kernel(keys, piece_sums, chunks, CHUNK: tl.constexpr, FOLD: tl.constexpr, TILE: tl.constexpr):
-    # A run that the launch does not cover has no sums; nothing reads what they add up to.
-    first, slot = tl.program_id(0) * FOLD, thread_row(TILE)
-    if tl.load(keys + first * CHUNK) == tl.load(keys + (first + FOLD - 1) * CHUNK):
-        total = tl.zeros(thread_columns(TILE).shape, piece_sums.dtype.element_ty)
-        total = sum_of_rows(_add_rows(total, piece_sums, first, FOLD, 0, 0, TILE), TILE)
-        row = _group_row(tl.program_id(0), chunks) + slot
-        tl.store(cells_of(piece_sums, row, TILE), total, spread(slot == 0, TILE))
-
-
-@triton.jit
-def _terms(addends, index, live, dim, OPTIONS: tl.constexpr, TILE: tl.constexpr, COMPUTE: tl.constexpr):
-    """What the sorted ids at `index` add to their rows' gradients."""
-    gradient, sources, order, scales, winners = addends
-    columns = thread_columns(TILE)
-    mask = spread(live, TILE) & (columns < dim)
-    start = spread(tl.load(sources + index, live, 0), TILE).to(tl.int64) * OPTIONS.align
-    term = tl.load(gradient + columns + start, mask, 0.0).to(COMPUTE)
-    if winners is not None:
-        winner = tl.load(winners + columns + start, mask, -1)
-        term = tl.where(
-            (winner == EVERY_ID) | (winner == spread(tl.load(order + index, live, 0), TILE)), term, 0.0
-        )
-    if scales is not None:
-        term *= spread(tl.load(scales + tl.load(order + index, live, 0), live, 0.0), TILE)
-    return term
-
-
-@triton.jit
-def _reduce_chunk(
-    addends, tables, keys, runs, piece_sums, num_ids, settings, OPTIONS: tl.constexpr, TILE: tl.constexpr
-):
-    """A few programs share a chunk's tasks. A task is one long entry, or `TILE.rows` short ones."""
-    COMPUTE: tl.constexpr = piece_sums.dtype.element_ty
-    _sources, entries, headers = sections(runs, num_ids, OPTIONS.chunk)
-    chunk, slot = tl.program_id(0) // OPTIONS.sharers, thread_row(TILE)
-    first = chunk * OPTIONS.chunk
-    num_long, num_short, _ = unpack_header(tl.load(headers + chunk))
-    for task in range(
-        tl.program_id(0) % OPTIONS.sharers, num_long + tl.cdiv(num_short, TILE.rows), OPTIONS.sharers
-    ):
-        long = task < num_long
-        at = tl.where(long, task, num_long + (task - num_long) * TILE.rows + slot)
-        start, length, kind, feature = unpack_entry(
-            tl.load(entries + first + at, at < num_long + num_short, 0)
-        )
-        start += first
-        leads = tl.where(long, slot == 0, length > 0)
-        whole = leads & (kind == WHOLE)
+def _reduce_short_runs(
+    addends, tables, window, runs, first, settings,
+    OPTIONS: tl.constexpr, TILE: tl.constexpr, COMPUTE: tl.constexpr
+):  # fmt: skip
+    """Each row of the tile takes a run. Runs of like length go together, as the longest sets the time."""
+    keys, features, lengths = runs
+    count, ranked = tl.sum((lengths > 0).to(tl.int32)), longest_first(lengths)
+    for taken in range(0, count, TILE.rows):
+        rank = taken + thread_row(TILE)
+        lane, live = tl.gather(ranked, rank & (WINDOW - 1), 0), rank < count
+        key, feature = tl.gather(keys, lane, 0), tl.gather(features, lane, 0)
+        length = tl.where(live, tl.gather(lengths, lane, 0), 0)
         dim = dim_of(tables[0], spread(feature, TILE), OPTIONS.common_dim, OPTIONS.align)
-        rows = load_rows(tables, feature, tl.load(keys + start), start, dim, whole, OPTIONS, TILE, COMPUTE)
+        term = load_term(addends, window, lane, live, dim, OPTIONS, TILE)
+        rows = load_rows(tables, feature, key, first + lane, dim, live, OPTIONS, TILE, COMPUTE)
+        # Or the assembler would load the rows only once the sum is done.
+        tl.debug_barrier()
+        total = scaled(addends, window, term, lane, live, TILE, COMPUTE)
+        total = add_terms(
+            total, addends, window, lane + 1, length - 1, tl.max(length) - 1, dim, 1, OPTIONS, TILE
+        )
+        update_rows(tables, rows, total, length, first + lane, settings, OPTIONS, TILE)
 
-        skip, stride = tl.where(long, slot, 0), tl.where(long, TILE.rows, 1)
-        total = _terms(addends, start + skip, skip < length, dim, OPTIONS, TILE, COMPUTE)
-        step, longest = stride, tl.max(length)
-        while step < longest:
-            for _ahead in tl.static_range(tl.constexpr(TILE.unroll)):
-                total += _terms(
-                    addends, start + skip + step, skip + step < length, dim, OPTIONS, TILE, COMPUTE
-                )
-                step += stride
-        if long:
-            total = sum_of_rows(total, TILE)
-            row = tl.where(
-                kind == FIRST_PIECE, first_piece_row(chunk, tl.cdiv(num_ids, OPTIONS.chunk)), chunk
-            )
-            tl.store(cells_of(piece_sums, row, TILE), total, spread(leads & ~whole, TILE))
-        update_rows(tables, rows, total, length, start, settings, OPTIONS, TILE)
+
+@triton.jit
+def _reduce_long_runs(
+    addends, tables, window, runs, kinds, keys, piece_sums, first, num_ids, settings,
+    OPTIONS: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """The whole tile takes one run or piece after another."""
+    COMPUTE: tl.constexpr = piece_sums.dtype.element_ty
+    CHUNK: tl.constexpr = OPTIONS.chunk
+    features, lengths = runs
+    going_on, first_pieces, later_pieces = kinds
+    waiting, slot, chunk = lanes_with(lengths > 0), thread_row(TILE), first // CHUNK
+    while waiting != 0:
+        lane = lowest_lane(waiting)
+        waiting &= waiting - 1
+        is_first, is_piece = (first_pieces >> lane) & 1, ((first_pieces | later_pieces) >> lane) & 1
+        end = tl.minimum((chunk + 2 - is_piece) * CHUNK, num_ids) * ((going_on >> lane) & 1)
+        count = tl.sum(tl.where(tl.arange(0, WINDOW) == lane, lengths, 0))
+        key, start = tl.load(keys + first + lane), first + lane + 0 * slot
+        feature = tl.gather(features, lane + 0 * slot, 0)
+        dim = dim_of(tables[0], spread(feature, TILE), OPTIONS.common_dim, OPTIONS.align)
+        rows = load_rows(
+            tables, feature, key, start, dim, (slot == 0) & (is_piece == 0), OPTIONS, TILE, COMPUTE
+        )
+        run = (key, lane, count, first + WINDOW, end)
+        total, length = sum_long_run(addends, tables[0], keys, window, run, dim, OPTIONS, TILE, COMPUTE)
+        if is_piece != 0:
+            row = tl.where(is_first != 0, first_piece_row(chunk, tl.cdiv(num_ids, CHUNK)), chunk)
+            tl.store(cells_of(piece_sums, row + slot, TILE), total, spread(slot == 0, TILE))
+        else:
+            update_rows(tables, rows, total, length, start, settings, OPTIONS, TILE)
+
+
+@triton.jit
+def _reduce_window(
+    addends, tables, keys, piece_sums, num_ids, unused, settings,
+    OPTIONS: tl.constexpr, SHORT: tl.constexpr, LONG: tl.constexpr,
+):  # fmt: skip
+    COMPUTE: tl.constexpr = piece_sums.dtype.element_ty
+    first = tl.program_id(0) * WINDOW
+    index = first + tl.arange(0, WINDOW)
+    position = tl.load(addends[2] + index, index < num_ids, 0)
+    key, length, goes_on, first_piece, later_piece = find_runs(keys, first, num_ids, OPTIONS.chunk)
+    wanted = (length > 0) & (key < unused)
+    if lanes_with(wanted) != 0:
+        bag, scale = read_ids(addends, position, key >= 0)
+        feature, window = (
+            feature_of(bag, OPTIONS),
+            window_of(addends, tables[0], position, bag, scale, OPTIONS),
+        )
+        wanted &= place(tables[1], feature, SELECTED) != 0
+        is_long = (length > OPTIONS.longest_short) | goes_on | later_piece
+        kinds = (lanes_with(goes_on), lanes_with(first_piece), lanes_with(later_piece))
+        if lanes_with(wanted & ~is_long) != 0:
+            short = (key, feature, tl.where(wanted & ~is_long, length, 0))
+            _reduce_short_runs(addends, tables, window, short, first, settings, OPTIONS, SHORT, COMPUTE)
+        long = (feature, tl.where(wanted & is_long, length, 0))
+        _reduce_long_runs(
+            addends, tables, window, long, kinds, keys, piece_sums, first, num_ids, settings, OPTIONS, LONG
+        )
 
 
 @triton.jit
 def _finish_hot_runs(
-    tables, keys, runs, piece_sums, num_ids, settings, OPTIONS: tl.constexpr, TILE: tl.constexpr
+    bags, tables, keys, piece_sums, num_ids, unused, settings, OPTIONS: tl.constexpr, TILE: tl.constexpr
 ):
     COMPUTE: tl.constexpr = piece_sums.dtype.element_ty
     CHUNK: tl.constexpr = OPTIONS.chunk
-    _, entries, headers = sections(runs, num_ids, CHUNK)
+    PROBES: tl.constexpr = TILE.rows * TILE.lanes
     chunks, slot = tl.cdiv(num_ids, CHUNK), thread_row(TILE)
-    # Of two neighbouring chunks, at most one begins a hot run.
+    # Of two neighbouring chunks, at most one begins a hot run, which then holds the first id after both.
     for even in range(2 * tl.program_id(0), chunks - 2, 2 * tl.num_programs(0)):
-        even_long, _even_short, even_hot = unpack_header(tl.load(headers + even))
-        odd_long, _odd_short, odd_hot = unpack_header(tl.load(headers + even + 1))
-        if even_hot + odd_hot > 0:
-            chunk, num_long = even + odd_hot, tl.where(odd_hot > 0, odd_long, even_long)
-            start, _length, _kind, feature = unpack_entry(
-                tl.load(entries + chunk * CHUNK + num_long - 1 + 0 * slot)
-            )
-            start += chunk * CHUNK
-            key = tl.load(keys + (chunk + 1) * CHUNK)
-            dim = dim_of(tables[0], spread(feature, TILE), OPTIONS.common_dim, OPTIONS.align)
-            rows = load_rows(tables, feature, key, start, dim, slot == 0, OPTIONS, TILE, COMPUTE)
-            # Only frequency scaling needs to know where in its last chunk the run ends.
-            count = first_greater(keys, chunk + 3, chunks, key, TILE.rows * TILE.lanes, CHUNK) - chunk - 1
-            end = (chunk + count) * CHUNK
+        key, position = tl.load(keys + (even + 2) * CHUNK), tl.load(tables[7] + (even + 2) * CHUNK)
+        in_even = key == tl.load(keys + (even + 1) * CHUNK - 1)
+        in_odd = (key == tl.load(keys + (even + 2) * CHUNK - 1)) & (
+            key == key_at(keys, (even + 3) * CHUNK, num_ids)
+        )
+        if (key != key_at(keys, even * CHUNK - 1, num_ids)) & (in_even | in_odd) & (key < unused):
+            chunk = tl.where(in_even, even, even + 1)
+            feature = feature_of(tl.load(bags + position + 0 * slot), OPTIONS)
+            count = first_greater(keys, chunk + 3, chunks, key, PROBES, CHUNK) - chunk - 1
+            start, end = (chunk + 1) * CHUNK, (chunk + count) * CHUNK
+            # Only these need to know where in its first and last chunks the run starts and ends.
+            if OPTIONS.divide or tables[6] is not None:
+                start = first_greater(keys, start - CHUNK, start, key - 1, PROBES)
             if OPTIONS.divide:
-                end = first_greater(keys, end, tl.minimum(end + CHUNK, num_ids), key, TILE.rows * TILE.lanes)
+                end = first_greater(keys, end, tl.minimum(end + CHUNK, num_ids), key, PROBES)
+            live = (slot == 0) & (place(tables[1], feature, SELECTED) != 0)
+            dim = dim_of(tables[0], spread(feature, TILE), OPTIONS.common_dim, OPTIONS.align)
+            rows = load_rows(tables, feature, key, start + 0 * slot, dim, live, OPTIONS, TILE, COMPUTE)
             total = sum_pieces(piece_sums, chunk, count, chunks, OPTIONS.fold, TILE)
-            update_rows(tables, rows, total, end - start, start, settings, OPTIONS, TILE)
+            update_rows(tables, rows, total, end - start, start + 0 * slot, settings, OPTIONS, TILE)
 
 
-@triton.jit(do_not_specialize=["seed", "num_ids"])
+@triton.jit(do_not_specialize=["seed", "num_ids", "num_keys", "row_stride"])
 def reduce_kernel(
     keys,
     order,
+    bags,
     scales,
     gradient,
     winners,
-    runs,
+    hold,
     piece_sums,
     features,
     places,
@@ -242,18 +221,23 @@ def reduce_kernel(
     beta2: tl.float64,
     seed,
     num_ids,
+    num_keys: tl.int64,
+    row_stride: tl.int64,  # of the gradient, in units of the alignment
     OPTIONS: tl.constexpr,
-    TILE: tl.constexpr,
-    HOT: tl.constexpr,
+    SHORT: tl.constexpr,  # None in the launch for hot runs
+    LONG: tl.constexpr,
 ):
     COMPUTE: tl.constexpr = piece_sums.dtype.element_ty
     tables = (features, places, weights, first_state, second_state, steps, row_squares, order, slots)
     settings = read_settings(factor, lr_tensor, lr, eps, weight_decay, beta1, beta2, seed, OPTIONS, COMPUTE)
-    if HOT:
-        _finish_hot_runs(tables, keys, runs, piece_sums, num_ids, settings, OPTIONS, TILE)
+    unused = num_keys.to(keys.dtype.element_ty)  # the least key that is passed over
+    if hold is not None:
+        unused = tl.where(tl.load(hold) == 0, unused, 0)
+    if SHORT is None:
+        _finish_hot_runs(bags, tables, keys, piece_sums, num_ids, unused, settings, OPTIONS, LONG)
     else:
-        addends = (gradient, runs, order, scales, winners)
-        _reduce_chunk(addends, tables, keys, runs, piece_sums, num_ids, settings, OPTIONS, TILE)
+        addends = (gradient, row_stride, order, bags, scales, winners)
+        _reduce_window(addends, tables, keys, piece_sums, num_ids, unused, settings, OPTIONS, SHORT, LONG)
 
 
 def reduce_runs(
@@ -277,29 +261,28 @@ def reduce_runs(
     if num_ids == 0:
         return
     lr_tensor, lr = (lr, 0.0) if isinstance(lr, Tensor) else (None, lr)
-    addends, rest = (
-        (keys, order, scales, gradient, winners),
-        (*targets, row_squares, slots, factor, lr_tensor),
-    )
+    addends = (keys, order, bags, scales, gradient, winners, hold)
+    rest = (*targets, row_squares, slots, factor, lr_tensor)
     align = math.gcd(places.align, row_stride)
-    index_dtype = runs_dtype(geometry, gradient.shape[0] * row_stride // align)
-    plan, finder, reducer, folder, finisher = _plan(
+    far_sources = gradient.shape[0] * row_stride // align + geometry.output_dim >= 2**31
+    plan, reducer, folder, finisher = _plan(
         geometry,
         places,
         (action, weight_decay != 0, by_frequency),
-        align,
+        (align, far_sources, targets.weights.dtype),
         num_ids > tiles.MANY_IDS,
-        (index_dtype, *forms(*addends, *rest, bags, hold)),
+        forms(*addends, *rest),
     )
     keep_if_captured(geometry, places)
-    chunks, device, matrices = -(-num_ids // plan.chunk), geometry.device, (geometry.matrix, places.matrix)
-    runs = torch.empty(chunks * (2 * plan.chunk + 1), dtype=index_dtype, device=device)
-    piece_sums = torch.empty(
-        piece_rows(plan, chunks), plan.runs.width, dtype=compute_dtype(targets.weights.dtype), device=device
+    chunks = -(-num_ids // plan.chunk)
+    piece_sums = keys.new_empty(
+        (piece_rows(plan, chunks), plan.hot.width), dtype=compute_dtype(targets.weights.dtype)
     )
-    finder.launch(chunks, (*matrices, keys, order, bags, hold, runs), num_ids, geometry.num_keys, row_stride)
-    arguments = ((*addends, runs, piece_sums, *matrices, *rest), lr, eps, weight_decay, *betas, seed, num_ids)
-    reducer.launch(chunks * plan.sharers, *arguments)
+    arguments = (
+        (*addends, piece_sums, geometry.matrix, places.matrix, *rest),
+        lr, eps, weight_decay, *betas, seed, num_ids, geometry.num_keys, row_stride // align,
+    )  # fmt: skip
+    reducer.launch(-(-num_ids // WINDOW.value), *arguments)
     if 0 < plan.fold <= chunks:
         folder.launch(chunks // plan.fold, (keys, piece_sums), chunks)
     if chunks > 2:
@@ -308,17 +291,28 @@ def reduce_runs(
 
 @cached_with_first
 def _plan(
-    geometry: Geometry, places: Places, task: tuple[str, bool, bool], align: int, many_ids: bool, _: Forms
-) -> tuple[tiles.Reduction, Launcher, Launcher, Launcher, Launcher]:
-    action, decay, by_frequency = task
+    geometry: Geometry,
+    places: Places,
+    task: tuple[str, bool, bool],
+    layout: tuple[int, bool, torch.dtype],
+    many_ids: bool,
+    _: Forms,
+) -> tuple[tiles.Reduction, Launcher, Launcher, Launcher]:
+    (action, decay, by_frequency), (align, far_sources, dtype) = task, layout
     plan, divide = tiles.for_reduction(places.widest, align, many_ids), by_frequency and geometry.by_frequency
     options = Options(
-        ACTIONS[action], decay, divide, places.common_dim, align, plan.chunk, plan.sharers, plan.fold
-    )
+        ACTIONS[action], decay, divide, len(geometry.features), places.common_dim, align, far_sources,
+        plan.longest_short, plan.chunk, plan.fold,
+    )  # fmt: skip
+    # Beside the sum, a program holds rows of weights and of state, and for max pooling the winners.
+    matrices = 2 + STATES.get(action, 0) + geometry.has_max
+    registers = tiles.reduction_registers(plan, matrices * compute_dtype(dtype).itemsize // 4)
+    warps, unfolded = plan.hot.warps, options._replace(fold=0)
     return (
         plan,
-        run_finder(geometry, align, plan),
-        Launcher(reduce_kernel, plan.runs.warps, OPTIONS=options, TILE=plan.runs, HOT=False),
-        Launcher(fold_pieces_kernel, plan.hot.warps, CHUNK=plan.chunk, FOLD=plan.fold, TILE=plan.hot),
-        Launcher(reduce_kernel, plan.hot.warps, OPTIONS=options, TILE=plan.hot, HOT=True),
+        Launcher(
+            reduce_kernel, plan.short.warps, registers, OPTIONS=unfolded, SHORT=plan.short, LONG=plan.long
+        ),
+        Launcher(fold_pieces_kernel, warps, CHUNK=plan.chunk, FOLD=plan.fold, TILE=plan.hot),
+        Launcher(reduce_kernel, warps, OPTIONS=options, SHORT=None, LONG=plan.hot),
     )

@@ -1,130 +1,149 @@
-"""List the runs of equal keys in a sorted trace, chunk by chunk. Each run is one row's share of the gradient.
+"""The runs of equal keys in a sorted trace, and their sums, as a warp sees them: 32 ids, one in each lane.
 
-A run belongs to the chunk in which it starts. Only a hot run, which reaches into a third chunk, is cut into
-a piece per chunk, so that many programs can share it.
+A run is one row's share of the gradient, and belongs to the window of ids in which it starts. Only a hot
+run, which reaches into a third chunk of ids, is cut into a piece per chunk, so that many programs share it.
+
+`addends` is the tuple (gradient, row_stride, order, bags, scales, winners). A `window` has, for each lane,
+the position of its id, where the id's gradient starts in units of the alignment, and its scale.
 """
 
-import torch
 import triton
 import triton.language as tl
 
-from ..common.arguments import index_dtype
-from ..common.geometry import COLUMN, SELECTED, Geometry, field, place
-from ..common.launch import Launcher
-from ..common.tiles import Reduction
+from ..common.geometry import COLUMN, EVERY_ID, field
+from ..common.rows import spread, sum_of_rows, thread_columns, thread_row
 
-WHOLE, FIRST_PIECE, LATER_PIECE = (tl.constexpr(kind) for kind in range(3))
-FEATURE_SHIFT = tl.constexpr(20)
+WINDOW = tl.constexpr(32)
 
 
 @triton.jit
-def sections(runs, num_ids, CHUNK: tl.constexpr):
-    """The three arrays in `runs`.
+def key_at(keys, index, num_ids):
+    """-1 outside the trace."""
+    return tl.load(keys + index, tl.cast(index, tl.uint32) < tl.cast(num_ids, tl.uint32), -1)
 
-    Per sorted id, where its gradient starts, in units of the alignment. Per chunk, CHUNK places for its
-    entries: long ones, which include all pieces, then short ones, with single ids last. Per chunk, a header.
+
+@triton.jit
+def lanes_with(flag):
+    """A bit for each lane whose `flag` is set."""
+    return tl.sum(flag.to(tl.int32) << tl.arange(0, WINDOW))
+
+
+@triton.jit
+def lowest_lane(lanes):
+    """The place of the lowest bit that is set, read from its exponent as a float."""
+    return (((lanes & -lanes).to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 0xFF) - 127
+
+
+@triton.jit
+def find_runs(keys, first, num_ids, CHUNK: tl.constexpr):
+    """For each id of the window at `first`, its key and the run or piece that starts there.
+
+    That is its length within the window, or 0 if none starts; whether it goes on into the next window;
+    and whether it is the first or a later piece of a hot run.
     """
-    size = tl.cdiv(num_ids, CHUNK) * CHUNK
-    return runs, runs + size, runs + size + size
+    lane = tl.arange(0, WINDOW)
+    index, chunk_start = first + lane, first // CHUNK * CHUNK
+    key = key_at(keys, index, num_ids)
+    starts = key != key_at(keys, index - 1, num_ids)
+    goes_on = key == key_at(keys, first + WINDOW, num_ids)
+    first_piece = starts & (key == key_at(keys, chunk_start + 2 * CHUNK, num_ids))
+    ahead, behind = key_at(keys, chunk_start + CHUNK, num_ids), key_at(keys, chunk_start - CHUNK - 1, num_ids)
+    later_piece = (index == chunk_start) & ~starts & ((key == ahead) | (key == behind))
+    later_starts = (lanes_with(starts) >> lane) >> 1
+    length = tl.where(later_starts == 0, WINDOW - lane, lowest_lane(later_starts) + 1)
+    return key, tl.where((starts | later_piece) & (key >= 0), length, 0), goes_on, first_piece, later_piece
 
 
 @triton.jit
-def unpack_entry(entry):
-    """The start within the chunk, the length, the kind and the feature."""
-    low = entry.to(tl.int32)
-    return low & 0xFF, (low >> 8) & 0x3FF, (low >> 18) & 3, (entry >> FEATURE_SHIFT).to(tl.int32)
+def _unsigned(bag):
+    """Divides faster, and gives a feature that exists even for the unwritten bag of an unused id."""
+    return bag.to(tl.uint32 if bag.dtype == tl.int32 else tl.uint64)
 
 
 @triton.jit
-def unpack_header(header):
-    """The numbers of long and of short entries, and whether the last long one begins a hot run."""
-    header = header.to(tl.int32)
-    return header & 0x7F, ((header >> 7) & 0xFF) + ((header >> 15) & 0x1FF), header >> 24
+def feature_of(bag, OPTIONS: tl.constexpr):
+    return (_unsigned(bag) % OPTIONS.num_features).to(tl.int32)
 
 
 @triton.jit
-def _key_at(keys, index, num_ids):
-    return tl.load(keys + index, index.to(tl.uint32) < num_ids.to(tl.uint32), -1)
+def read_ids(addends, position, live):
+    """The bags and the scales of the ids at `position`."""
+    _gradient, _row_stride, _order, bags, scales, _winners = addends
+    bag = tl.load(bags + position, live, 0)
+    return bag, bag if scales is None else tl.load(scales + position, live, 0.0)
 
 
-@triton.jit(
-    do_not_specialize=["num_ids", "num_keys", "row_stride"],
-    # Known alignment would give some loads a wider layout, and cost shuffles between the two.
-    do_not_specialize_on_alignment=["keys", "order", "runs"],
-)
-def find_runs_kernel(
-    features,
-    places,
-    keys,
-    order,
-    bags,
-    hold,
-    runs,
-    num_ids,
-    num_keys: tl.int64,
-    row_stride: tl.int64,
-    NUM_FEATURES: tl.constexpr,
-    ALIGN: tl.constexpr,
-    LONGEST_SHORT: tl.constexpr,
-    CHUNK: tl.constexpr,
-):
-    """Lists the runs of the tables in `places`; none at all if `hold` is non-zero."""
-    tl.static_assert(CHUNK <= 256 and CHUNK // (LONGEST_SHORT + 1) + 2 < 128)
-    sources, entries, headers = sections(runs, num_ids, CHUNK)
-    first, within = tl.program_id(0) * CHUNK, tl.arange(0, CHUNK)
-    index = first + within
-    live = index < num_ids
-    unused = num_keys.to(keys.dtype.element_ty)
-    key = tl.load(keys + index, live, unused)
-    bag = tl.load(bags + tl.load(order + index, live, 0))
-    bag = bag.to(tl.uint32 if bag.dtype == tl.int32 else tl.uint64)
-
-    starts = key != _key_at(keys, index - 1, num_ids)
-    first_piece = starts & (key == _key_at(keys, first + 2 * CHUNK, num_ids))
-    around = (key == _key_at(keys, first + CHUNK, num_ids)) | (
-        key == _key_at(keys, first - CHUNK - 1, num_ids)
-    )
-    later_piece = (within == 0) & ~starts & around
-    listed = (starts | later_piece) & (key < unused)
-    if hold is not None:
-        listed &= tl.load(hold) == 0
-    last, limit = index, tl.minimum(tl.where(first_piece | later_piece, CHUNK, 2 * CHUNK) + first, num_ids)
-    repeats = listed & (key == _key_at(keys, index + 1, num_ids))
-    for bit in tl.static_range(8, -1, -1):
-        if 1 << bit <= CHUNK:
-            probe = last + (1 << bit)
-            last = tl.where(tl.load(keys + probe, repeats & (probe < limit), -1) == key, probe, last)
-    length = last - index + 1
-
-    feature = (bag % NUM_FEATURES).to(tl.int32)
-    source = (bag // NUM_FEATURES).to(tl.int64) * row_stride + field(features, feature, COLUMN)
-    tl.store(sources + index, source // ALIGN)
-    listed &= place(places, feature, SELECTED) != 0
-    kind = tl.where(first_piece, FIRST_PIECE, tl.where(later_piece, LATER_PIECE, WHOLE))
-    # One scan counts all classes, each in its own bits of the header.
-    shift = tl.where((kind != WHOLE) | (length > LONGEST_SHORT), 0, tl.where(length > 1, 7, 15))
-    member = tl.where(listed, (1 << shift) + (first_piece.to(tl.int32) << 24), 0)
-    header, earlier = tl.sum(member), tl.cumsum(member, 0) - member
-    num_long, num_several = header & 0x7F, (header >> 7) & 0xFF
-    among_short = tl.where(length > 1, (earlier >> 7) & 0xFF, num_several + ((earlier >> 15) & 0x1FF))
-    slot = tl.where(shift == 0, earlier & 0x7F, num_long + among_short)
-    entry = (feature.to(runs.dtype.element_ty) << FEATURE_SHIFT) | (kind << 18) | (length << 8) | within
-    tl.store(entries + first + slot, entry, listed)
-    tl.store(headers + tl.program_id(0), header)
+@triton.jit
+def window_of(addends, features, position, bag, scale, OPTIONS: tl.constexpr):
+    column = field(features, feature_of(bag, OPTIONS), COLUMN).to(tl.uint64) // OPTIONS.align
+    source = (_unsigned(bag) // OPTIONS.num_features).to(tl.int64) * addends[1] + column.to(tl.int64)
+    return position, source if OPTIONS.far_sources else source.to(tl.int32), scale
 
 
-def runs_dtype(geometry: Geometry, gradient_units: int) -> torch.dtype:
-    """For a gradient that spans this many units of the alignment."""
-    return index_dtype(max(gradient_units, len(geometry.features) << FEATURE_SHIFT.value))
+@triton.jit
+def load_term(addends, window, lane, live, dim, OPTIONS: tl.constexpr, TILE: tl.constexpr):
+    """The output gradient of the id in each `lane`. Apart from `scaled`, so that loads need not wait."""
+    gradient, _row_stride, _order, _bags, _scales, winners = addends
+    columns, lane = thread_columns(TILE), lane & (WINDOW - 1)
+    mask = spread(live, TILE) & (columns < dim)
+    start = spread(tl.gather(window[1], lane, 0), TILE).to(tl.int64) * OPTIONS.align
+    term = tl.load(gradient + columns + start, mask, 0.0)
+    if winners is not None:
+        winner = tl.load(winners + columns + start, mask, -1)
+        won = (winner == EVERY_ID) | (winner == spread(tl.gather(window[0], lane, 0), TILE))
+        term = tl.where(won, term, tl.zeros_like(term))
+    return term
 
 
-def run_finder(geometry: Geometry, align: int, plan: Reduction) -> Launcher:
-    """Each chunk takes a program, and `2 * plan.chunk + 1` elements of `runs`."""
-    return Launcher(
-        find_runs_kernel,
-        2,
-        NUM_FEATURES=len(geometry.features),
-        ALIGN=align,
-        LONGEST_SHORT=plan.longest_short,
-        CHUNK=plan.chunk,
-    )
+@triton.jit
+def scaled(addends, window, term, lane, live, TILE: tl.constexpr, COMPUTE: tl.constexpr):
+    term = term.to(COMPUTE)
+    if addends[4] is not None:
+        term *= spread(tl.where(live, tl.gather(window[2], lane & (WINDOW - 1), 0), 0.0), TILE)
+    return term
+
+
+@triton.jit
+def add_terms(
+    total, addends, window, lane, count, most, dim,
+    STRIDE: tl.constexpr, OPTIONS: tl.constexpr, TILE: tl.constexpr
+):  # fmt: skip
+    """Add the term of every `STRIDE`th of the `count` ids from `lane` on. No `count` exceeds `most`."""
+    for step in range(0, most, TILE.unroll * STRIDE):
+        terms = ()  # type: tuple
+        for ahead in tl.static_range(tl.constexpr(TILE.unroll)):
+            at = step + ahead * STRIDE
+            terms += (load_term(addends, window, lane + at, at < count, dim, OPTIONS, TILE),)
+        for ahead in tl.static_range(tl.constexpr(TILE.unroll)):
+            at = step + ahead * STRIDE
+            total += scaled(addends, window, terms[ahead], lane + at, at < count, TILE, total.dtype)
+    return total
+
+
+@triton.jit
+def sum_long_run(
+    addends, features, keys, window, run, dim,
+    OPTIONS: tl.constexpr, TILE: tl.constexpr, COMPUTE: tl.constexpr
+):  # fmt: skip
+    """A run's sum, in every row, and its length.
+
+    It has `count` ids from `lane` on, and then any with its `key` from the index `following` to `end`.
+    """
+    key, lane, count, following, end = run
+    order, slot, index = addends[2], thread_row(TILE), following + tl.arange(0, WINDOW)
+    total, length = tl.zeros(thread_columns(TILE).shape, COMPUTE), count
+    next_key, next_position = tl.load(keys + index, index < end, -1), tl.load(order + index, index < end, 0)
+    while count > 0:
+        # Each of the two loads that lead to a gradient is made a window before it is needed.
+        position, in_run = next_position, next_key == key
+        bag, scale = read_ids(addends, position, in_run)
+        index += WINDOW
+        next_key = tl.load(keys + index, in_run & (index < end), -1)
+        next_position = tl.load(order + index, in_run & (index < end), 0)
+        total = add_terms(
+            total, addends, window, lane + slot, count - slot, count, dim, TILE.rows, OPTIONS, TILE
+        )
+        window = window_of(addends, features, position, bag, scale, OPTIONS)
+        lane, count = lane * 0, tl.sum(in_run.to(tl.int32))
+        length += count
+    return sum_of_rows(total, TILE), length

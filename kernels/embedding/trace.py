@@ -11,16 +11,19 @@ from ..common.geometry import FIRST_KEY, MEAN, MODE, PADDING, ROWS, Geometry, fi
 from ..common.launch import Forms, Launcher, forms
 from ..common.search import first_greater
 
-IDS_PER_PROGRAM = 512
+IDS_PER_PROGRAM, WARPS = 512, 4
 
 
 @triton.jit
 def bags_of(offsets, position, first, num_offsets, num_bags, num_ids, BLOCK: tl.constexpr):
     """The bag that holds each position, and whether one really does."""
     low = first_greater(offsets, tl.full([], 1, tl.int32), num_bags, first, 128) - 1
-    high = first_greater(offsets, low + 1, num_bags, first + BLOCK - 1, 128)
+    # One round of probes, each twice as far on, bounds the number of bags that start within the block.
+    steps = 1 << tl.minimum(tl.arange(0, 32), 30)
+    inside = steps < num_bags - low
+    doublings = tl.sum((inside & (tl.load(offsets + low + steps, inside, 0) < first + BLOCK)).to(tl.int32))
+    span = tl.minimum(1 << doublings.to(tl.int64), num_bags - low).to(tl.int32)
     bag = tl.full([BLOCK], 0, tl.int32) + low
-    span = high - low
     while span > 1:
         half = span // 2
         bag = tl.where(tl.load(offsets + bag + half) <= position, bag + half, bag)
@@ -111,4 +114,6 @@ def trace(geometry: Geometry, bags: Bags, counts: Tensor | None, scale_dtype: to
 @cached_with_first
 def _launcher(geometry: Geometry, one_id_bags: bool, *_: torch.dtype | Forms) -> Launcher:
     features = len(geometry.features)
-    return Launcher(trace_kernel, 4, NUM_FEATURES=features, ONE_ID_BAGS=one_id_bags, BLOCK=IDS_PER_PROGRAM)
+    return Launcher(
+        trace_kernel, WARPS, NUM_FEATURES=features, ONE_ID_BAGS=one_id_bags, BLOCK=IDS_PER_PROGRAM
+    )

@@ -36,6 +36,7 @@ ACTIONS = {
     "rowwise_adagrad": ROWWISE_ADAGRAD.value,
     "adam": ADAM.value,
 }
+STATES = {"adagrad": 1, "adam": 2}  # those with a value for each weight
 
 
 @triton.jit
@@ -82,7 +83,7 @@ def load_rows(
     slot = row
     if tables[8] is not None:
         slot, live = slot_at(
-            tables[8], tl.load(tables[7] + start), field(features, feature, RESIDENT_ROWS), live
+            tables[8], tl.load(tables[7] + start, live, 0), field(features, feature, RESIDENT_ROWS), live
         )
         slot = slot.to(tl.int64)
     row_start, mask = spread(slot, TILE) * dim, spread(live, TILE) & (columns < dim)

@@ -296,11 +296,11 @@ def link_kernel(
 
 
 @cache
-def _launcher(kernel, tile: tuple[int, int], tables: int, _: Forms) -> Launcher:
-    return Launcher(kernel, tile[1], TABLES=tables, LANES=power_of_two(tables), BLOCK=tile[0])
+def _launcher(kernel, tile: tuple[int, ...], tables: int, _: Forms) -> Launcher:
+    return Launcher(kernel, *tile[1:], TABLES=tables, LANES=power_of_two(tables), BLOCK=tile[0])
 
 
-def _run(kernel, tile: tuple[int, int], form: Forms, num_ids: int, tensors: tuple, *numbers: int) -> None:
+def _run(kernel, tile: tuple[int, ...], form: Forms, num_ids: int, tensors: tuple, *numbers: int) -> None:
     """`form` has the device, and tells apart all types of the `tensors` that can vary."""
     tables = tensors[0].shape[0]
     _launcher(kernel, tile, tables, form).launch(num_ids // tile[0] + tables, tensors, *numbers)

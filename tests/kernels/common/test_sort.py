@@ -22,22 +22,29 @@ class InterpretedPtx:
     def load(self, _, index):
         return self._tensor(self.words[index.handle.data])
 
+    def load_half(self, _, offset):
+        return self._tensor(self.words.view(np.uint16)[offset.handle.data // 2])
+
+    def join(self, low, high):
+        return self._tensor(low.handle.data + (high.handle.data << 16))
+
     def store(self, _, index, value):
         self.words[index.handle.data] = value.handle.data
 
     def increment(self, _, index):
         np.add.at(self.words, index.handle.data, 1)
 
-    def lanes_agreeing(self, flag):
-        warps = flag.handle.data.reshape(-1, 32) != 0
+    def lanes_agreeing(self, digit):
+        warps = digit.handle.data.reshape(-1, 32)
         return self._tensor(
             np.packbits(warps[:, :, None] == warps[:, None], bitorder="little").view(np.int32)
         )
 
-    def take_turns(self, _, index, peers):
+    def take_turns(self, _, offset, peers):
         lanes = np.unpackbits(peers.handle.data.view(np.uint8), bitorder="little").reshape(-1, 32, 32)
-        held = self.words[index.handle.data]
-        self.words[index.handle.data] = held + lanes.sum(2).ravel()
+        halves = self.words.view(np.uint16)
+        held = halves[offset.handle.data // 2]
+        halves[offset.handle.data // 2] = held + lanes.sum(2).ravel()
         return self._tensor(held + np.tril(lanes, -1).sum(2).ravel())
 
     def _tensor(self, array):
