@@ -149,6 +149,13 @@ def test_a_lead_that_may_be_luck_leaves_the_better_baseline(lead, chosen):
     assert choose_weights(WEIGHTS, hits.mean(1), hits @ hits.T / 100, 100) == WEIGHTS[chosen]
 
 
+def test_a_near_tie_goes_to_the_neighbours():
+    hits, (light, middle, heavy) = np.zeros((len(WEIGHTS), 100)), (Weights(at, 1) for at in (1, 2, 4))
+    for weights, users in {light: slice(50), middle: slice(5, 54), heavy: slice(40)}.items():
+        hits[WEIGHTS.index(weights), users] = 1
+    assert choose_weights(WEIGHTS, hits.mean(1), hits @ hits.T / 100, 100) == middle
+
+
 def test_of_equal_scores_the_first_is_chosen():
     scores = torch.tensor([[-1.0, 2, -math.inf, 2, -1, -3, 0]])
     assert best_places(scores, 9).tolist() == [[1, 3, 6, 0, 4, 5, 2]]

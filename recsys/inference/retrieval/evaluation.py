@@ -141,9 +141,17 @@ def choose_weights(
     best = max(range(len(choices)), key=means.__getitem__)
     baselines = (at for at, weights in enumerate(choices) if weights in _BASELINES)
     safe = max(baselines, key=means.__getitem__, default=best)
-    lead = means[best] - means[safe]
-    variance = products[best, best] + products[safe, safe] - 2 * products[best, safe] - lead**2
-    return choices[best if lead**2 * (users - 1) > _LEAST_STANDARD_ERRORS**2 * variance else safe]
+
+    def is_behind(other: int, standard_errors: float) -> bool:
+        lead = means[best] - means[other]
+        variance = products[best, best] + products[other, other] - 2 * products[best, other] - lead**2
+        return lead**2 * (users - 1) > standard_errors**2 * max(variance, 0)
+
+    if not is_behind(safe, _LEAST_STANDARD_ERRORS):
+        return choices[safe]
+    # The saved model's counts have the held-out events and its network has not, so a near tie goes to them.
+    close = (at for at, weights in enumerate(choices) if weights not in _BASELINES and not is_behind(at, 1))
+    return choices[max(close, key=lambda at: (choices[at].neighbours, means[at]))]
 
 
 def _targets_of(events: Events, split: int, earlier: Histories) -> tuple[Histories, int]:
