@@ -139,7 +139,7 @@ class Posting:
     def _checked(self, name: str | None, columns: dict[str, list[Any]]) -> Entry:
         readers = [follower.posted for follower in self._followers()]
         parsed = (
-            [each.events(columns) for each in readers]
+            [each.events(columns, only_check=True) for each in readers]
             if name is None
             else [readers[0].side_rows(name, columns)[1]]
         )

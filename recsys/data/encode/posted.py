@@ -13,7 +13,7 @@ from recsys.data.arrays import MISSING_HASH, Columns, as_columns, plain
 from recsys.data.derive.columns import are_strays, check_times
 from recsys.data.derive.event_log import EventLog
 from recsys.data.derive.events import row_weights, source_columns
-from recsys.data.encode.request import check_nesting
+from recsys.data.encode.request import ID_TYPES, check_nesting
 from recsys.data.errors import DataError
 from recsys.data.parse.rows import TIME, parse_rows
 from recsys.data.parse.times import SECOND
@@ -36,18 +36,29 @@ class PostedRows:
         self._schema, self._stored, self._sources = schema, stored, source_columns(schema)
         names = (schema.time, *schema.targets, schema.weight, *(spec.where for spec in schema.histories))
         self.needed = tuple(dict.fromkeys(name for name in (*self._sources.values(), *names) if name))
+        self._ids = {*schema.categorical, *schema.keys} - {*names}
         self._sides = {
             table.name: (table.key, schema.of_side_table(table, SideTableSettings()))
             for table in schema.side_tables
         }
         self._find = lru_cache(16)(partial(_find, schema))
 
-    def events(self, rows: Mapping[str, Any]) -> Columns:
-        """New ones, of which every column that the model has is checked."""
+    def events(self, rows: Mapping[str, Any], *, only_check: bool = False) -> Columns:
+        """New ones, of which every column that the model has is checked.
+
+        Args:
+            only_check: Leave out the lists of plain ids, which cannot be wrong, and take longest to parse.
+        """
         schema, found = self._schema, self._find(tuple(rows))
         if missing := [name for name in self.needed if name not in found]:
             raise DataError(f"an event needs the column{'s' * (len(missing) > 1)} {listed(missing)}")
-        raw = _as_table({name: rows[key] for name, key in found.items()}, schema)
+        columns = {name: rows[key] for name, key in found.items()}
+        for name in self._ids & {*columns} if only_check else ():
+            if set(map(type, columns[name])) <= ID_TYPES:
+                del columns[name]
+        if not columns:
+            return {}
+        raw = _as_table(columns, schema)
         parsed = as_columns(parse_rows(raw, schema))
         if schema.time is None:
             return parsed

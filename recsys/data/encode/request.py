@@ -35,7 +35,7 @@ from recsys.data.schema import Schema, check_column_count, listed
 from recsys.data.sources.memory import as_tables
 
 Names = tuple[str, ...]
-_ID_TYPES, _NUMBER_TYPES = {str, int, NoneType}, {float, int, NoneType}
+ID_TYPES, _NUMBER_TYPES = {str, int, NoneType}, {float, int, NoneType}
 _PRINTED_LIST_MARKS = "[{("
 _EXACT_NUMBERS = 2.0**53
 
@@ -249,7 +249,7 @@ def _items(cells: list[Any], separator: str) -> tuple[list[Any], np.ndarray]:
 
 def _as_text(cells: list[Any]) -> list[str]:
     types = set(map(type, cells))
-    if not types <= _ID_TYPES:
+    if not types <= ID_TYPES:
         raise UnusualValueError
     if NoneType in types:
         return ["" if cell is None else str(cell) for cell in cells]
