@@ -5,6 +5,7 @@ is left to `maintain`. That folds the older events into a file, which all worker
 only a cache: whatever is lost is made again from the log.
 """
 
+import ctypes
 import logging
 import math
 import time
@@ -92,6 +93,10 @@ class Follower:
             if (state := view.state.merged()) is not first.state or view[1:] != first[1:]:
                 with self._changing:
                     self._view = view._replace(state=state)
+            if view.folded_at != first.folded_at:
+                del first
+                with suppress(AttributeError, TypeError):  # glibc would keep all that the folding took.
+                    ctypes.CDLL(None).malloc_trim(0)
 
     def _pieces(self, position: int) -> Iterator[Page]:
         """The entries after a position, as many at a time as take little memory once they are unpacked."""
