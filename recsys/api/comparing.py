@@ -4,10 +4,10 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 
 from recsys.api.run import Run
@@ -210,8 +210,8 @@ def _slices(rows: Any, name: str, schema: Schema) -> dict[str, np.ndarray]:
         pieces = [rows[name if name in columns else columns[0]]]
     text = pa.chunked_array([read_ids(plain(piece), name).fill_null("") for piece in pieces])
     coded = text.combine_chunks().dictionary_encode()
-    codes, values = coded.indices.to_numpy(), pc.utf8_normalize(coded.dictionary, "NFC")
+    codes, values = coded.indices.to_numpy(), coded.dictionary
     if len(values) > _MOST_SLICES:
         warn(f"{name!r} has {len(values):,} values, and only the {_MOST_SLICES} most common are slices")
     common = np.argsort(-np.bincount(codes), kind="stable")[:_MOST_SLICES].tolist()
-    return {values[code].as_py(): np.flatnonzero(codes == code) for code in common}
+    return {normalize("NFC", values[code].as_py()): np.flatnonzero(codes == code) for code in common}
