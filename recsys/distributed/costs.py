@@ -103,7 +103,18 @@ def _hit(targets: int, throws: float) -> float:
 
 
 def traffic(placement: Placement, workload: Workload) -> float:
-    """Bytes that a rank sends to others in a step, averaged over ranks. All-reduces count as rings."""
+    """Bytes that a rank sends to others in a step, averaged over ranks. All-reduces count as rings.
+
+    For an fp32 table of R rows and D columns, and W ranks that each have b bags of L ids and request V
+    vectors from row shards:
+
+        table               (W-1)/W * b * (4 + 4L + 8D)
+        row, interleaved    at most (W-1)/W * (4bL + V * (12 + 8D))
+        column              (W-1) * b * (4 + 4L + 8D/W), with 12L under row-wise Adagrad
+        replicated          (W-1)/W * 8R * (D + 1)
+
+    Headers add 48(W-1), and unused capacity travels too.
+    """
     spec, ranks, number = placement.spec, placement.world_size, workload.sum_bytes
     bags = workload.vectors(spec)
     lengths, ids = bags * INDEX_BYTES, workload.ids(spec) * INDEX_BYTES
