@@ -27,7 +27,6 @@ from recsys.errors import ConfigError, require
 from recsys.inference import Predictor, load
 from recsys.inference.trained_rows import TrainedRows
 from recsys.metrics.paired import PairedRows, mean_of, units_of
-from recsys.metrics.scores import METRICS
 from recsys.models.stored import ARTIFACT
 from recsys.models.tasks import Task
 from recsys.storage import write_output
@@ -46,7 +45,7 @@ def compare(
     old: Model,
     rows: Any,
     *,
-    slices: str | Sequence[str] = (),
+    slices: str | Sequence[str] | None = None,
     select_by: str | None = None,
     chart: str | os.PathLike[str] | None = None,
     device: Device = None,
@@ -63,12 +62,13 @@ def compare(
         check_chart(chart := locate(chart), CHART_MARK)
     new, old = _ranker(new, "new", device), _ranker(old, "old", device)
     shared = _shared_tasks(new, old)
-    label, metric = _deciding_score(select_by or _selected_by(new), new, shared)
+    has_groups = any(model.encoder.schema.group is not None for model in (new, old))
+    label, metric = _deciding_score(select_by or _selected_by(new), new, shared, has_groups=has_groups)
     if not is_path(rows):  # They are read several times, which a stream cannot be.
         rows = pa.concat_tables(as_tables(rows), promote_options="permissive")
     with unchanged(find_files(os.fspath(rows)) if is_path(rows) else []):
         names, schema = [slices] if isinstance(slices, str) else slices, new.encoder.schema.with_form(form)
-        cuts = {name: _slices(rows, name, schema) for name in names}
+        cuts = {name: _slices(rows, name, schema) for name in (() if names is None else names)}
         ours, theirs = _score(new, "new", rows, form), _score(old, "old", rows, form)
     tasks = {name: _pair(*pair, ours, theirs) for name, pair in shared.items()}
     if not np.array_equal(ours.weights, theirs.weights):
@@ -150,7 +150,9 @@ def _selected_by(model: Predictor) -> str | None:
     return None
 
 
-def _deciding_score(select_by: str | None, new: Predictor, shared: Mapping[str, Any]) -> tuple[str, str]:
+def _deciding_score(
+    select_by: str | None, new: Predictor, shared: Mapping[str, Any], *, has_groups: bool
+) -> tuple[str, str]:
     """Its label and its name. With no `select_by`, the first shared label's AUC or error."""
     if select_by == MEAN:
         return "", MEAN
@@ -161,7 +163,12 @@ def _deciding_score(select_by: str | None, new: Predictor, shared: Mapping[str, 
     found = [name for name in shared if name_key(name) == name_key(label or new.encoder.schema.label)]
     expected = f"mean, or LABEL.METRIC for a label of both models ({listed(list(shared))})"
     require("select_by", select_by, bool(found), expected)
-    require("select_by", select_by, metric in METRICS, f"mean, or a score of {', '.join(METRICS)}")
+    kind = shared[found[0]][0][1].kind
+    scores = (
+        [_ERRORS[kind]] if kind in _ERRORS else ["auc", "pr_auc", "logloss", *["gauc", "ndcg"] * has_groups]
+    )
+    expected = f"mean, or a score that these models have for {found[0]!r} ({', '.join(scores)})"
+    require("select_by", select_by, metric in scores, expected)
     return found[0], metric
 
 

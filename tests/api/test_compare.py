@@ -105,7 +105,8 @@ def test_the_verdict_goes_by_the_score_that_the_new_model_was_selected_by(models
     ("changes", "options", "message"),
     [
         ({}, {"select_by": "y.auc"}, "a label of both models"),
-        ({}, {"select_by": "like.f1"}, "a score of auc"),
+        ({}, {"select_by": "like.f1"}, r"have for 'like' \(auc, pr_auc, logloss, gauc, ndcg\)"),
+        ({}, {"select_by": "ms.auc"}, r"have for 'ms' \(rmsle\)"),
         ({}, {"slices": ["country"]}, "a column of the rows"),
         ({"like": 0}, {}, "no interval for like.auc"),
         ({"user": 1}, {}, "no interval for like.auc"),
