@@ -63,8 +63,7 @@ def find_names(
         # Names may hold spaces, and a title may be the label's name.
         return named, line.separator != " " and line.filled > 1, line.filled
 
-    # A title that is split at its spaces must not outdo the header.
-    plausible = [mark for mark in marks if mark != " " or separator or _splits_evenly(readings[mark])]
+    plausible = [mark for mark in marks if mark != " " or separator or _may_be_spaced(readings)]
     header = max((line for mark in plausible for line in readings[mark]), key=header_score)
     # Where a header is optional, a few matches do not make one: "c1" is also a hex id.
     # And Spark's `_c1`, which it calls the second column, is not Criteo's C1.
@@ -95,8 +94,14 @@ def _split(head: Sequence[str], separator: str, dialect: dict[str, Any]) -> list
     return [line for line in lines if line.filled]
 
 
-def _splits_evenly(lines: Sequence[HeadLine]) -> bool:
-    return len({len(line.fields) for line in lines[len(lines) // 2 :]}) == 1
+def _may_be_spaced(readings: dict[str, list[HeadLine]]) -> bool:
+    """Whether spaces may part the fields. A title or a name that is split at its own must not be a header."""
+
+    def splits_evenly(lines: Sequence[HeadLine]) -> bool:
+        return len({len(line.fields) for line in lines}) == 1 and len(lines[0].fields) > 1
+
+    spaced, others = readings[" "], (lines for mark, lines in readings.items() if mark != " ")
+    return splits_evenly(spaced[len(spaced) // 2 :]) and not any(map(splits_evenly, others))
 
 
 def _check_header(path: Path, header: HeadLine, lines: Sequence[HeadLine], keys: set[str]) -> None:
