@@ -140,7 +140,11 @@ class RecommendSettings:
     device: str = AUTO
     #: As the `dataset` key of this name.
     separator: str | None = None
-    #: As the `dataset` key of this name.
+    #: Likewise.
+    quote: str = '"'
+    #: Likewise.
+    escape: str = "none"
+    #: Likewise.
     text_encoding: str = "utf-8"
 
     def __post_init__(self) -> None:

@@ -191,3 +191,27 @@ def test_the_commands_lead_from_a_csv_to_a_file_of_lists(tmp_path, monkeypatch):
 def test_ids_of_the_wrong_shape_are_refused(run):
     with pytest.raises(DataError, match="one id"):
         run.recommend([["u1"]])
+
+
+def test_the_users_of_a_request_come_back_exactly(run):
+    for users in ([2**63 + 1, 7], pd.Series([2**62 + 1, None], dtype="Int64"), np.array(7), 7.0):
+        expected = [None if user is pd.NA else user for user in np.atleast_1d(np.array(users, object))]
+        assert run.recommend(users, k=1)["user"].replace({pd.NA: None}).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("u2\nu1\n", "2 users"),
+        ("customer\nu1\n", "dataset.csv, line 1: column 'user' is missing among 'customer'; name what"),
+        ("user id\nu1\n", "'user' is missing among 'user id'"),
+        ("user id,item id\nu1,3\n", "among 'user id', 'item id'; name it in a header line"),
+        ("user id,seen at\nu1,2024-01-01 10:00\n", "among 'user id', 'seen at'"),
+        ("user id,seen\nu1,2024-01-01 10:00\n", "among 'user id', 'seen'"),
+        ("user tags\nu1 a,b\nu2 b,c\n", "2 users"),
+    ],
+)
+def test_a_file_of_users_has_their_column_or_is_a_plain_list(run, tmp_path, text, message):
+    (tmp_path / "dataset.csv").write_text(text)
+    outcome = run_command("recommend", tmp_path, f"run={run.path}", "users=dataset.csv")
+    assert message in outcome.out + outcome.err

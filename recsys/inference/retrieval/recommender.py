@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +15,7 @@ import torch
 
 from recsys.data.arrays import bag_lengths, is_list, kept_lengths, plain
 from recsys.data.errors import DataError
-from recsys.data.events.log import TEST, Histories, offsets_of
+from recsys.data.events.log import TEST, Histories, Ids, offsets_of
 from recsys.data.schema import listed
 from recsys.data.sources.memory import as_tables
 from recsys.devices import plain_modes
@@ -77,6 +78,10 @@ class Recommender:
     def user_ids(self) -> pa.Array:
         return self._events.user_ids.values
 
+    @property
+    def known_ids(self) -> tuple[Ids, Ids]:
+        return self._events.user_ids, self._events.item_ids
+
     def recommend(
         self,
         users: Any = None,
@@ -97,7 +102,7 @@ class Recommender:
         pieces = self.recommend_in_pieces(
             users, k, exclude_seen=exclude_seen, allowed=allowed, histories=histories
         )
-        return pa.concat_tables(table for table, _ in pieces).to_pandas()
+        return pa.concat_tables(table for table, _ in pieces).to_pandas(integer_object_nulls=True)
 
     def recommend_in_pieces(
         self, users: Any, k: int, *, exclude_seen: bool | None, allowed: Any, histories: Any = None
@@ -201,7 +206,9 @@ def _checked_k(k: Any) -> int:
 
 
 def _as_column(values: Any, name: str) -> pa.Array:
-    if isinstance(values, str | bytes | int | np.generic):
+    if getattr(values, "ndim", 1) == 0:
+        values = values.reshape(1)
+    elif isinstance(values, str | bytes | int | float | UUID):
         values = [values]
     elif isinstance(values, Mapping) or getattr(values, "columns", None) is not None:
         raise DataError(f"{name} must be a list, an array or one column, got a {type(values).__name__}")

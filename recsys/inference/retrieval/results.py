@@ -1,5 +1,9 @@
 """From a file of users to a file of recommendations."""
 
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -10,7 +14,7 @@ from recsys.config.columns import FileForm
 from recsys.config.commands import RecommendSettings
 from recsys.data.arrays import plain
 from recsys.data.errors import DataError, warn
-from recsys.data.events.log import as_integers
+from recsys.data.events.log import Ids, as_integers
 from recsys.data.events.reading import read_id_columns
 from recsys.data.readers.row_file import Findings
 from recsys.data.schema import Schema
@@ -23,6 +27,7 @@ from recsys.storage import write_output
 from recsys.urls import locate
 
 _DEFAULT_OUTPUT = Path("recommendations.parquet")
+_FORM_KEYS = ("separator", "quote", "escape", "text_encoding")
 
 
 def write_recommendations(model: Recommender, settings: RecommendSettings) -> tuple[Path, int, int]:
@@ -33,10 +38,11 @@ def write_recommendations(model: Recommender, settings: RecommendSettings) -> tu
         inputs = (find_files(path) for path in (settings.users, settings.allowed) if path is not None)
         if output.exists() and any(output.samefile(path) for paths in inputs for path in paths):
             raise ConfigError(f"output {str(output)!r} is part of the input; name another file")
-    form = FileForm(separator=settings.separator, text_encoding=settings.text_encoding)
+    form = FileForm(**{key: getattr(settings, key) for key in _FORM_KEYS})
+    sides = zip((settings.users, settings.allowed), model.columns, model.known_ids, strict=True)
     users, allowed = (
-        None if path is None else _read_ids(path, column, form)
-        for path, column in zip((settings.users, settings.allowed), model.columns, strict=True)
+        None if path is None else _read_ids(find_files(path), Schema("", (), (column,), form=form), known)
+        for path, column, known in sides
     )
     if users is not None and pa.types.is_integer(model.user_ids.type):
         users = as_integers(users)
@@ -58,13 +64,24 @@ def write_recommendations(model: Recommender, settings: RecommendSettings) -> tu
     return write_output(output or _DEFAULT_OUTPUT, write, replace=output is not None), count, unknown
 
 
-def _read_ids(location: str, column: str, form: FileForm) -> pa.Array:
-    findings = Findings()
+def _read_ids(paths: Sequence[Path], schema: Schema, known: Ids) -> pa.Array:
+    """From the column of `schema`, or from a list with no header, which is told by its first id."""
+    (column,) = schema.categorical
     try:
-        pieces = read_id_columns(find_files(location), Schema("", (), (column,), form=form), findings)
-        ids = pa.concat_arrays([plain(rows[1]) for rows in pieces])
+        return _read_column(paths, schema)
     except DataError as error:
-        raise DataError(str(error).replace("dataset.", "")) from None
+        with suppress(DataError):
+            ids = _read_column(paths, replace(schema, headerless_columns=(column,)))
+            # pandas writes 0 above a column that has no name.
+            if not paths[1:] and ids[0].as_py() != "0" and known.find(ids[:1], column)[0] >= 0:
+                return ids
+        message = re.sub(r"to train on files with no header.*", "name it in a header line", str(error))
+        raise DataError(re.sub(rf"(?<= )dataset\.(?={'|'.join(_FORM_KEYS)})", "", message)) from None
+
+
+def _read_column(paths: Sequence[Path], schema: Schema) -> pa.Array:
+    findings = Findings()
+    ids = pa.concat_arrays([plain(rows[1]) for rows in read_id_columns(paths, schema, findings)])
     for warning in findings.warnings.values():
         warn(warning)
     return ids
