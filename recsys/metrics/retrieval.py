@@ -53,7 +53,7 @@ class RetrievalScores(Scores):
         coverage: The share of the catalogue that is in some user's list.
         users: Those that are scored, of whom `new_users` had no earlier event.
         unscored_users: Those that have earlier events, and no target in this split.
-        left_out: Targets that their user had already seen, where seen items are not recommended.
+        left_out: Targets that their user had seen, or where seen items stay in, copies of earlier rows.
         baselines: The same scores for `popular` and `neighbours`, and `network` those of the model's alone.
         weights: Of `neighbours` and `popular` in the model's score, beside the network.
     """

@@ -24,9 +24,15 @@ def frame(text):
     return pd.DataFrame([(*word, at) for at, word in enumerate(text.split())], columns=["user", "item", "at"])
 
 
-def prepared(rows, **dataset):
+def prepared(rows, valid=None, test=None, **dataset):
     settings = {"user": "user", "item": "item", "dataset": dataset}
-    return prepare_events(read_arguments(rows, None, None, None, None, (), settings)[0], None, resumes=False)
+    return prepare_events(read_arguments(rows, valid, test, None, None, (), settings)[0], None, resumes=False)
+
+
+def splits_of(rows, **options):
+    log = prepared(rows, **TIMED, **options).encoder.events
+    splits = ("".join(map(str, part)) for part in np.split(log.splits, log.offsets[1:-1]))
+    return dict(zip(log.user_ids.text.to_pylist(), splits, strict=True))
 
 
 def vectors_of(run):
@@ -70,9 +76,30 @@ def test_an_epoch_has_every_training_event_once_after_its_users_last(dataset):
     ],
 )
 def test_the_splits(dataset, expected):
-    log = prepared(frame("ua va wa ub xa wb uc xb ud xc")[::-1], **TIMED, **dataset).encoder.events
-    splits = ("".join(map(str, part)) for part in np.split(log.splits, log.offsets[1:-1]))
-    assert dict(zip(log.user_ids.text.to_pylist(), splits, strict=True)) == expected
+    assert splits_of(frame("ua va wa ub xa wb uc xb ud xc")[::-1], **dataset) == expected
+
+
+def test_the_last_event_is_the_logs_own_and_its_copies_go_with_it():
+    rows = frame("ua va ub uc ud ue")
+    assert splits_of(rows[:4], test=rows[4:], split="last") == {"u": "00122", "v": "0"}
+    assert splits_of(rows[:4], valid=rows[4:], split="last") == {"u": "00211", "v": "0"}
+    assert splits_of(pd.concat([rows[:4]] * 2), split="last") == {"u": "001122", "v": "00"}
+
+
+def test_the_test_is_scored_without_later_validation_events(fit):
+    """The test is the last event, of c. Only the later events make that more popular than b."""
+    rows, dataset = frame("ua va wa ub vb uc xc vc wc yc"), TIMED | {"repeats": False}
+    test = fit(rows[:7], valid=rows[7:], dataset=dataset, trainer={"k": 2}).metrics["test"]
+    assert (test["users"], test["recall"], test["baselines"]["popular"]["recall"]) == (1, 0, 0)
+
+
+def test_a_copy_of_a_training_row_is_no_target_even_if_users_come_back(fit):
+    rows = frame("ua va ub vb ua").assign(at=lambda rows: rows["at"] + 1_700_000_000)
+    dataset = TIMED | {"repeats": True, "valid_fraction": 0, "test_fraction": 0}
+    test = fit(rows[:4], test=rows[2:], dataset=dataset).metrics["test"]
+    assert (test["users"], test["left_out"]) == (1, 2)
+    with pytest.raises(recsys.UserError, match="also a training event"):
+        fit(rows, "same", valid=rows, dataset=dataset)
 
 
 def test_a_user_with_one_event_is_counted_and_an_unseen_item_is_a_miss(fit):
@@ -138,7 +165,8 @@ def test_ids_come_back_as_they_were_given(fit, ids):
 )
 def test_a_label_picks_the_events(values, key):
     rows = events().assign(kind=lambda rows: np.where(rows["item"] % 2, *values))
-    log = prepared(rows, label="kind", **key).encoder.events
+    # A row that is no event needs no item.
+    log = prepared(rows.assign(item=rows["item"].replace(0, np.nan)), label="kind", **key).encoder.events
     assert sorted(log.item_ids.values.take(log.items).to_pylist()) == sorted(
         rows["item"][rows["item"] % 2 == 1]
     )

@@ -61,8 +61,10 @@ class RetrievalJob(Job):
         scores = self._validation.score(*self._trained(), WEIGHTS, self.settings.trainer.select_by)
         if not scores.users:
             raise DataError(
-                "every validation event repeats an item that its user had seen, and those are left out of "
-                "the lists; set dataset.repeats=true"
+                "every validation event is also a training event; give other rows as dataset.valid_path"
+                if self.data.encoder.events.repeats
+                else "every validation event repeats an item that its user had seen, and those are left out "
+                "of the lists; set dataset.repeats=true"
             )
         return scores
 

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recsys.data.arrays import mix, permutation
+from recsys.data.arrays import mix, permutation, spread_ranges
 from recsys.data.batch import Batch
 from recsys.data.cache.loader import Loader
 from recsys.data.encode.records import Column
-from recsys.data.events.log import Events, Histories, offsets_of, spans
+from recsys.data.events.log import Events, Histories, offsets_of
 from recsys.data.prefetch import map_ahead
 from recsys.jagged import JaggedBatch
 
@@ -113,7 +113,7 @@ class Entities:
             lengths.append(np.where(entities < 0, 0, bags.offsets[entities + 1] - starts))
             if name == self.optional and without_id is not None:
                 lengths[-1][without_id] = 0
-            places = spans(starts, lengths[-1])
+            places = spread_ranges(starts, lengths[-1])
             rows.append(bags.rows[places])
             weights.append(bags.weights[places])
         sparse = JaggedBatch(

@@ -12,7 +12,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import safetensors.numpy
 
-from recsys.data.arrays import find_hashes, hash_text, kept_lengths, with_prefix, without_prefix
+from recsys.data.arrays import (
+    find_hashes,
+    hash_text,
+    kept_lengths,
+    mix,
+    spread_ranges,
+    with_prefix,
+    without_prefix,
+)
 from recsys.data.encode.stored import read_arrays
 from recsys.data.parse.times import SECOND
 from recsys.data.parse.values import read_ids
@@ -21,13 +29,17 @@ TRAIN, VALID, TEST = range(3)
 EVENTS_FILE = "events.safetensors"
 
 
-def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The ranges that have these starts and lengths, end to end."""
-    return np.arange(lengths.sum()) + np.repeat(starts - (lengths.cumsum() - lengths), lengths)
-
-
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     return np.append(0, lengths.cumsum(dtype=np.int64))
+
+
+def event_keys(users: np.ndarray, items: np.ndarray, times: np.ndarray) -> np.ndarray:
+    pairs = users.astype(np.uint64) << np.uint64(32) | items.astype(np.uint64)
+    return mix(pairs) + times.view(np.uint64) if len(times) else pairs
+
+
+def is_among(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
+    return find_hashes(np.sort(others), keys) < len(others)
 
 
 def as_integers(text: pa.Array) -> pa.Array:
@@ -113,7 +125,7 @@ class Histories:
     def take(self, lists: np.ndarray, newest: int = 2**31) -> Self:
         """-1 gives an empty list."""
         lengths = np.where(lists < 0, 0, self.lengths[lists]).clip(None, newest)
-        events = spans(self.offsets[lists + 1] - lengths, lengths)
+        events = spread_ranges(self.offsets[lists + 1] - lengths, lengths)
         return type(self)(offsets_of(lengths), self.items[events], self.gaps[events])
 
 
@@ -152,6 +164,20 @@ class Events:
             gaps[1:-1] = 1 + np.frexp((np.diff(self.times[kept]) // SECOND).astype(np.float32))[1].clip(0, 30)
             gaps[offsets] = 0
         return Histories(offsets, items, gaps[:-1])
+
+    def split_before(self, split: int) -> int:
+        """The last one that may be known when `split` is scored. A validation file may follow the test."""
+        if split == TEST and self.is_ordered:
+            valid, test = (self.times[self.splits == at] for at in (VALID, TEST))
+            if len(valid) and valid.min() >= test.max() and valid.max() > test.min():
+                return TRAIN
+        return split - 1
+
+    def copies(self, split: int) -> np.ndarray:
+        """Which events of `split` are also in an earlier one, with their time."""
+        users = np.arange(len(self.user_ids), dtype=np.int32).repeat(np.diff(self.offsets))
+        keys = event_keys(users, self.items, self.times)
+        return is_among(keys[self.splits == split], keys[self.splits < split])
 
     def save(self, folder: Path) -> None:
         arrays: dict[str, np.ndarray] = {}

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recsys.data.events.log import Histories, offsets_of, spans
+from recsys.data.arrays import spread_ranges
+from recsys.data.events.log import Histories, offsets_of
 from recsys.data.prefetch import map_ahead
 
 _WINDOW, _UNORDERED_WINDOW = 10, 50
@@ -54,11 +55,11 @@ def count_neighbours(histories: Histories, num_items: int, *, is_ordered: bool) 
         first, size = bounds[0], bounds[1] - bounds[0]
         taken = sampled[first : first + size]
         local = np.arange(size).repeat(taken)
-        places = spans(np.zeros_like(taken), taken) * counts[first + local] // taken[local]
+        places = spread_ranges(np.zeros_like(taken), taken) * counts[first + local] // taken[local]
         events = by_item[starts[first + local] + places] & 2**32 - 1
         before = np.minimum(events - histories.offsets[owners[events]], window)
         around = before + np.minimum(histories.offsets[owners[events] + 1] - events - 1, window)
-        step = spans(-before, around)
+        step = spread_ranges(-before, around)
         step += step >= 0
         keys = (local << 40).repeat(around) | items[events.repeat(around) + step].astype(np.int64) << 8
         (keys := keys | step + window).sort()
@@ -71,7 +72,7 @@ def count_neighbours(histories: Histories, num_items: int, *, is_ordered: bool) 
         ranked = local << 46 | (2**31 - 1 - weights.view(np.int32).astype(np.int64)) >> 9 << 24
         (ranked := ranked | np.arange(len(runs))).sort()
         found = np.bincount(local, minlength=size)
-        best = ranked[spans(offsets_of(found)[:-1], found.clip(None, most))] & 2**24 - 1
+        best = ranked[spread_ranges(offsets_of(found)[:-1], found.clip(None, most))] & 2**24 - 1
         return found.clip(None, most), others[best], weights[best]
 
     pieces = sampled.cumsum() * 2 * window // _PIECE_PAIRS + np.arange(num_items) // _PIECE_ITEMS

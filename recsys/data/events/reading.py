@@ -86,9 +86,10 @@ def read_id_columns(paths: Sequence[Path], schema: Schema, findings: Findings) -
 
 def _with_spellings(rows: pa.Table, schema: Schema, is_typed: bool) -> pa.Table:
     parsed = parse_rows(rows, schema)
+    is_event = parsed[schema.label].to_numpy() == 1 if schema.label else True
     for name in schema.categorical:
         raw = plain(rows[name])
-        refuse(parsed[name].to_numpy() == MISSING_HASH, raw, name, "an id")
+        refuse((parsed[name].to_numpy() == MISSING_HASH) & is_event, raw, name, "an id")
         is_text = raw.type == pa.string()
         if not is_text:
             raw = read_ids(raw, name)

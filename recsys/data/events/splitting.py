@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from recsys.config.dataset import DatasetSettings
-from recsys.data.arrays import find_hashes, mix, permutation
+from recsys.data.arrays import find_hashes, permutation
 from recsys.data.cache.partition import SPLITS, cut_sorted
 from recsys.data.errors import DataError
-from recsys.data.events.log import TEST, TRAIN, VALID, Events, Ids, offsets_of
+from recsys.data.events.log import TEST, TRAIN, VALID, Events, Ids, event_keys, is_among, offsets_of
 from recsys.data.events.reading import Log
 
 _FREE = 3  # An event that has no split yet.
@@ -37,9 +37,9 @@ def split_events(
     if earlier is not None:
         old_users = _positions(user_ids, earlier.user_ids.hashes).repeat(np.diff(earlier.offsets))
         old_items = _positions(item_ids, earlier.item_ids.hashes)[earlier.items]
-        old, new = _keys(old_users, old_items, earlier.times), _keys(users, items, times)
-        splits[_is_among(new, old[earlier.splits == TRAIN])] = TRAIN
-        kept = ~_is_among(old, new)
+        old, new = event_keys(old_users, old_items, earlier.times), event_keys(users, items, times)
+        splits[is_among(new, old[earlier.splits == TRAIN])] = TRAIN
+        kept = ~is_among(old, new)
         users, items = np.append(old_users[kept], users), np.append(old_items[kept], items)
         times = np.append(earlier.times[kept], times) if len(times) else times
         splits = np.pad(splits, (int(kept.sum()), 0), constant_values=TRAIN)
@@ -50,11 +50,10 @@ def split_events(
     if config.split != "last":
         _deal(splits, times, by_time, wanted, config)
     order = _by_user(users, by_time)
-    lengths = np.bincount(users, minlength=len(user_ids))
-    offsets = offsets_of(lengths)
-    for back, split in enumerate(wanted if config.split == "last" else (), 1):
-        last = order[offsets[1:][lengths > back] - back]
-        splits[last[splits[last] == _FREE]] = split
+    for split in wanted if config.split == "last" else ():
+        left = order[np.isin(splits[order], (TRAIN, _FREE))]
+        keys = event_keys(users[left], items[left], times[left]) if len(times) else left
+        splits[left[_is_last(users[left], keys) & (splits[left] == _FREE)]] = split
     splits[splits == _FREE] = TRAIN
     _check_sizes(splits, [*wanted, *(SPLITS.index(name) for name in logs)], config)
 
@@ -63,6 +62,7 @@ def split_events(
     users, items, splits = users[order], items[order], splits[order]
     times = times[order] if len(times) else times
     repeats = _has_repeats(users, items, times, splits < TEST) if config.repeats is None else config.repeats
+    offsets = offsets_of(np.bincount(users, minlength=len(user_ids)))
     return Events(user_ids, item_ids, offsets, items, times, splits, listed, has_clock, repeats)
 
 
@@ -71,13 +71,12 @@ def _positions(ids: Ids, hashes: np.ndarray) -> np.ndarray:
     return np.concatenate([find_hashes(ids.hashes, piece).astype(np.int32) for piece in pieces])
 
 
-def _keys(users: np.ndarray, items: np.ndarray, times: np.ndarray) -> np.ndarray:
-    pairs = users.astype(np.uint64) << np.uint64(32) | items.astype(np.uint64)
-    return mix(pairs) + times.view(np.uint64) if len(times) else pairs
-
-
-def _is_among(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
-    return find_hashes(np.sort(others), keys) < len(others)
+def _is_last(users: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Each user's last event and its copies, unless that is also the first."""
+    firsts = np.flatnonzero(np.diff(users, prepend=-1))
+    lengths = np.diff(firsts, append=len(users))
+    last = keys[firsts + lengths - 1]
+    return (keys == last.repeat(lengths)) & (keys[firsts] != last).repeat(lengths)
 
 
 def _by_user(users: np.ndarray, order: np.ndarray) -> np.ndarray:
@@ -126,7 +125,7 @@ def _has_repeats(users: np.ndarray, items: np.ndarray, times: np.ndarray, counte
     """A row that was logged twice, at one time, is no return."""
 
     def distinct(times: np.ndarray) -> int:
-        (keys := _keys(users, items, times)[counted]).sort()
+        (keys := event_keys(users, items, times)[counted]).sort()
         return int(np.count_nonzero(keys[1:] != keys[:-1])) + 1
 
     events = distinct(times) if len(times) else int(counted.sum())

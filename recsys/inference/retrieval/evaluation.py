@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recsys.data.events.log import Events, Histories, offsets_of
+from recsys.data.events.log import Events, Histories, is_among, offsets_of
 from recsys.data.events.neighbours import count_neighbours
 from recsys.inference.retrieval.search import Search, Vectors, Weights, filled_in
 from recsys.metrics.retrieval import BASELINE_WEIGHT, LIST_METRICS, RetrievalScores, list_metrics
@@ -61,7 +61,7 @@ class Evaluation:
         world_size: int = 1,
         gather: Callable[[Any], list[Any]] = lambda value: [value],
     ) -> None:
-        self._known, self._k = Known(events, split - 1), k
+        self._known, self._k = Known(events, events.split_before(split)), k
         self._share, self._gather = (rank, None, world_size), gather
         self._targets, self._left_out = _targets_of(events, split, self._known.histories)
         self._users = np.flatnonzero(self._targets.lengths)
@@ -157,10 +157,12 @@ def choose_weights(
 def _targets_of(events: Events, split: int, earlier: Histories) -> tuple[Histories, int]:
     """Each user's distinct items in the split, and how many more cannot be listed, as they were seen."""
     held_out = events.histories(split, split)
-    keys = every = np.unique(held_out.owners.astype(np.int64) << 32 | held_out.items)
+    pairs = held_out.owners.astype(np.int64) << 32 | held_out.items
+    keys = every = np.unique(pairs)
     if not events.repeats:
-        (seen := earlier.owners.astype(np.int64) << 32 | earlier.items).sort()
-        keys = keys[seen.take(seen.searchsorted(keys), mode="clip") != keys]
+        keys = keys[~is_among(keys, earlier.owners.astype(np.int64) << 32 | earlier.items)]
+    elif events.has_clock:  # A row that the model has already read is no return.
+        keys = np.unique(pairs[~events.copies(split)])
     offsets = offsets_of(np.bincount(keys >> 32, minlength=len(earlier)))
     return Histories(offsets, keys & 2**32 - 1, np.zeros(len(keys), np.uint8)), len(every) - len(keys)
 

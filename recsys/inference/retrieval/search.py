@@ -16,7 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from recsys.data.events.log import Histories, offsets_of, spans
+from recsys.data.arrays import spread_ranges
+from recsys.data.events.log import Histories, offsets_of
 from recsys.data.events.neighbours import Neighbours
 from recsys.jagged import JaggedBatch
 from recsys.layers import QuantizedEmbeddingBagCollection, top_k
@@ -85,7 +86,7 @@ def filled_in(vectors: Tensor, neighbours: Neighbours, counts: np.ndarray) -> Te
     """An item that has no vector gets the mean of its neighbours', shrunk if it has few events."""
     empty = (~vectors.any(1)).nonzero()[:, 0].cpu().numpy()
     lengths = np.diff(neighbours.offsets)[empty]
-    entries, owners = spans(neighbours.offsets[empty], lengths), np.arange(len(empty)).repeat(lengths)
+    entries, owners = spread_ranges(neighbours.offsets[empty], lengths), np.arange(len(empty)).repeat(lengths)
     if not len(entries):
         return vectors
     shrunk = (counts[empty] / (counts[empty] + 1))[owners] * neighbours.weights[entries]
@@ -244,7 +245,7 @@ class Search:
         return self._tensor(order), -self.counts[order]
 
     def _spans(self, starts: np.ndarray, lengths: np.ndarray) -> tuple[Tensor, Tensor]:
-        """As `spans` on the device, after the range that each number is of."""
+        """As `spread_ranges` on the device, after the range that each number is of."""
         owners = torch.repeat_interleave(self._tensor(lengths), output_size=int(lengths.sum()))
         shifts = self._tensor(starts - offsets_of(lengths)[:-1])
         return owners, torch.arange(len(owners), device=owners.device) + shifts[owners]
