@@ -1,5 +1,6 @@
 defaults:
   - predict_schema
+  - cluster: local
   - _self_
 
 hydra:

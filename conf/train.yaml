@@ -3,6 +3,7 @@ defaults:
   - train_schema
   - model: dlrm
   - optimizer: rowwise_adagrad
+  - cluster: local
   - dataset: criteo_small # last, as it may also give settings of the other groups
   - _self_
 

@@ -42,7 +42,10 @@ def page() -> str:
     shared = [row for row in predicting if row in evaluating]
     parts += ["## Exporting", _table(_rows(ExportSettings))]
     parts += ["## Predicting and evaluating", _table(shared)]
-    parts += ["Only prediction takes:", _table(row for row in predicting if row not in shared)]
+    parts += [
+        "Only prediction takes the `cluster` keys, and:",
+        _table(row for row in predicting if row not in shared),
+    ]
     parts += ["Only evaluation takes:", _table(row for row in evaluating if row not in shared)]
     comparing = (row for row in _rows(CompareSettings) if row not in shared)
     parts += ["Comparing takes the shared keys but `run`, and:", _table(comparing)]

@@ -68,8 +68,8 @@ def fit(
         callbacks: They are told of the run's progress, in this order, and can end it.
         verbose: Whether to show the columns, the progress and the scores.
         settings: The keys of the command line, a group as a dict: `trainer={"epochs": 3}, seed=1`. `dataset`,
-            `model` and `optimizer` take a preset's name too, alone or as `name`, and `model` a tower's class.
-            A task's `loss` may be a function.
+            `model`, `optimizer` and `cluster` take a preset's name too, alone or as `name`, and `model` a
+            tower's class. A task's `loss` may be a function.
     """
     callbacks = () if callbacks is None else callbacks
     chosen, code = read_arguments(
@@ -86,9 +86,21 @@ class Trained(NamedTuple):
     late_signal: int  # One that came too late to stop the run, or 0.
 
 
-def train(settings: TrainSettings, code: UserCode, *, verbose: bool) -> Trained:
+class Worker(NamedTuple):
+    """What a cluster gives one of its ranks. `begin` is told the run's folder, once that is open."""
+
+    device: torch.device
+    stop: StopRequest
+    begin: Callable[[Path], None]
+
+
+def train(settings: TrainSettings, code: UserCode, *, verbose: bool, worker: Worker | None = None) -> Trained:
     """Train, then test and save the model of the epoch that validates best. Every rank calls this."""
-    device = choose_device(settings.device)
+    if settings.cluster.name == "ray" and worker is None:
+        from recsys.api.cluster.training import train_on_ray  # It imports this module.
+
+        return train_on_ray(settings, code, verbose=verbose)
+    device = worker.device if worker else choose_device(settings.device)
     with _isolated_torch_state(device), joined_world(device) as world, ExitStack() as held:
         check_custom_tower(settings.model, has_labels=bool(settings.dataset.labels))
         check_speed_settings(settings.trainer, device, world)
@@ -117,8 +129,10 @@ def train(settings: TrainSettings, code: UserCode, *, verbose: bool) -> Trained:
                     checkpoint = GrownCheckpoint.of(checkpoint, data.encoder)
                 restore(step, checkpoint, with_generators=start.resumes)
 
-        stop = held.enter_context(StopRequest())
+        stop = worker.stop if worker else held.enter_context(StopRequest())
         folder = open_run(settings, start, data.source, world, held)
+        if worker:
+            worker.begin(folder.path)
         job = _job_for(settings)(settings, data, step, folder, start.progress())
         console = (
             Console(data, folder, job.trainer_settings, job.progress) if verbose and world.is_first else None

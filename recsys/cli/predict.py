@@ -1,6 +1,7 @@
 """The command that writes a probability for each row of a file."""
 
 import shlex
+from functools import partial
 
 from recsys.cli.launch import launch, named_or_latest, show_if_synthetic, sibling_command
 from recsys.config.commands import PredictSettings
@@ -14,17 +15,22 @@ def main() -> None:
 
 
 def _predict(values: Values) -> None:
+    from recsys.api.cluster.prediction import outputs_on_ray
     from recsys.devices import choose_device
     from recsys.inference import load
     from recsys.inference.results import write_predictions
     from recsys.ops.backends import starting
 
     settings = instantiate(PredictSettings, values)
-    device = choose_device(settings.device)
+    is_local = settings.cluster.name == "local"
+    device = choose_device(settings.device if is_local else "cpu")
     named = None if settings.output is None else locate(settings.output)
     with starting(device):
         predictor = load(named_or_latest(settings.run, "Model"), device=device)
-    output, rows, scores = write_predictions(predictor, settings.input, named, settings.form, settings.keep)
+    outputs = None if is_local else partial(outputs_on_ray, predictor, settings.cluster, settings.device)
+    output, rows, scores = write_predictions(
+        predictor, settings.input, named, settings.form, settings.keep, outputs
+    )
     if predictor.encoder.schema.lagged:
         metrics = (
             f"none, as no label is read; {sibling_command('evaluate')} joins each row to the events before it"

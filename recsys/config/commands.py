@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, ClassVar
 
+from recsys.config.cluster import ClusterSettings
 from recsys.config.columns import FORM_SETTINGS
 from recsys.config.settings import AUTO, require_folders
 from recsys.errors import ConfigError, require, require_choice, require_positive
@@ -119,6 +120,7 @@ class CompareSettings(_ScoringSettings):
 class PredictSettings(_ScoringSettings, _ModelChoice):
     #: Columns of the input to copy in front of the predictions.
     keep: list[str] = field(default_factory=list)
+    cluster: ClusterSettings = field(default_factory=ClusterSettings)
     _suffixes = (".csv", ".parquet")
 
 

@@ -30,6 +30,7 @@ FREE_ON_RESUME = (
     "dataset.name",
     "dataset.cache_dir",
     "dataset.allow_synthetic",
+    "cluster.*",
     "device",
     "output_dir",
     "resume",
@@ -291,10 +292,10 @@ class Request:
         return {key: self.fresh.get(key) for key in keys}
 
     def _over(self, stored: dict[str, Any], replaced: Values) -> Values:
-        values = upgraded(stored)
+        values = upgraded(stored) | {"cluster": self.fresh.get("cluster", {})}
         for group, name in self.presets.items():
             # Naming the kind that a run already has, such as optimizer=adam, does not reset its other keys.
-            if values[group]["name"] != name:
+            if values[group].get("name") != name:
                 values[group] = self.fresh[group]
         return merged(merged(values, replaced), self.named)
 

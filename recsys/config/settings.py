@@ -11,13 +11,14 @@ from dataclasses import asdict, dataclass, field, replace
 from itertools import product
 from typing import Any, Self
 
+from recsys.config.cluster import ClusterSettings
 from recsys.config.dataset import DatasetSettings
 from recsys.errors import ConfigError, require, require_choice, require_positive
 from recsys.tables import MODES
 
 AUTO = "auto"
 CUSTOM = "custom"
-PRESET_GROUPS = ("dataset", "model", "optimizer")
+PRESET_GROUPS = ("dataset", "model", "optimizer", "cluster")
 _MLP_KEYS = ("bottom_mlp", "top_mlp", "dropout")
 _RETRIEVER_KEYS = ("dropout", "layers", "history", "temperature", "negatives")
 RETRIEVERS = {"two_tower": _RETRIEVER_KEYS, "sasrec": (*_RETRIEVER_KEYS, "heads")}
@@ -288,6 +289,8 @@ class TrainSettings:
     trainer: TrainerSettings
     #: When checkpoints are saved, and how many are kept.
     checkpoint: CheckpointSettings
+    #: Where the work runs. A later run does not inherit it.
+    cluster: ClusterSettings = field(default_factory=ClusterSettings)
     #: Seeds the initial weights, row order, dropout and rounding. The split follows `dataset.seed`.
     seed: int = 0
     #: `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one.

@@ -3,7 +3,7 @@
 import csv
 import io
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import fields
@@ -50,11 +50,19 @@ def scores_in(result: Mapping[str, Any]) -> Scores:
 
 
 def write_predictions(
-    predictor: Predictor, rows: Any, output: Path | None, form: Mapping[str, Any], keep: Sequence[str] = ()
+    predictor: Predictor,
+    rows: Any,
+    output: Path | None,
+    form: Mapping[str, Any],
+    keep: Sequence[str] = (),
+    outputs: Callable[..., Iterator[tuple[Tensor, Batch]]] | None = None,
 ) -> tuple[Path, int, Scores | None]:
     """A `.csv` or `.parquet` file, with the input's columns `keep` first. With no `output`, a new file.
 
     Returns its path, the number of rows, and the scores of those that have a label.
+
+    Args:
+        outputs: Takes the place of `predictor.outputs`.
     """
     tasks, names, path = predictor.model.tasks, [*keep, *predictor.names], output or DEFAULT_OUTPUT
     require(
@@ -82,7 +90,7 @@ def write_predictions(
     def write(draft: Path) -> None:
         nonlocal count
         # With a lag, labels would feed the histories and rates of later rows, which is for evaluation.
-        scored = predictor.outputs(rows, form, None if encoder.schema.lagged else overlap)
+        scored = (outputs or predictor.outputs)(rows, form, None if encoder.schema.lagged else overlap)
         with _open_writer(draft, schema, keep, as_csv=as_csv) as writer, ThreadPoolExecutor(1) as beside:
             count = sum(map_in_order(beside, partial(write_batch, writer), scored, _WAITING_BATCHES))
 

@@ -60,6 +60,9 @@ class StoppedError(KeyboardInterrupt):
         super().__init__(f"stopped by {signal.Signals(signal_number).name}")
         self.exit_status = 128 + signal_number
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.exit_status - 128,), vars(self)
+
 
 class StopRequest:
     """While this is entered, a signal only sets `signal_number`. A second Ctrl-C interrupts as usual."""

@@ -65,7 +65,7 @@ def client_of(port, **changes):
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
         "BOTO_CONFIG": os.devnull,
-        "no_proxy": "127.0.0.1",
+        **dict.fromkeys(["no_proxy", "NO_PROXY"], "127.0.0.1,localhost"),
     }
     with mock.patch.dict(os.environ, variables | changes, clear=True):
         urls._file_system.cache_clear()

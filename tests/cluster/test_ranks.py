@@ -1,5 +1,6 @@
 """Ranks that share no disk prepare a log together, and get the batches that one process makes."""
 
+import json
 import os
 import pickle
 from pathlib import Path
@@ -8,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
+from benchmarks import cluster
 from recsys import UserError, urls
 from recsys.api.starting import prepare_data
 from recsys.config.composing import Request
@@ -111,3 +113,12 @@ def test_one_ranks_bad_row_is_every_ranks_error(on_ranks, store):
     put(store / "log", in_files(edited(ROWS, y=lambda at, row: 7 if at == 560 else row["y"])))
     for message in on_ranks(2, path=str(store / "log"))[1]:
         assert f"{store}/log/11.parquet, row 11: column 'y' holds" in message
+
+
+def test_the_benchmark(store, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    sizes = ["--rows", "4000", "--files", "2", "--ranks", "1", "--repeats", "1"]
+    cluster.main(["--store", str(store), *sizes, "--json", str(tmp_path / "rows.json")])
+    disk, *stored = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    assert [row["fetched_mb"] for row in stored] == pytest.approx([disk["log_mb"]] * 2, rel=0.5)
+    assert not store.exists()

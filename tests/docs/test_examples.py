@@ -17,7 +17,7 @@ NEEDS = {
     "compiler": "tests/export/test_program.py",
     "gpu": "tests/layers/sharded/test_router.py",
     "faiss": "tests/retrieval/test_recommending.py",
-    "store": "tests/cluster/test_runs_in_a_store.py",
+    "store": "tests/cluster/test_ray.py",
     "download": None,
 }
 pytestmark = pytest.mark.filterwarnings("ignore::recsys.data.DataWarning")

@@ -126,6 +126,14 @@ class Overlap:
         self._compared += len(matched)
         self._unlike += int((codes[matched] != seen.labels[found[matched]]).sum())
 
+    def tally(self) -> np.ndarray:
+        """What it has counted, for the `merge` of one in another process."""
+        return np.append(self._codes, [self._rows, self._times, self._matched, self._compared, self._unlike])
+
+    def merge(self, tally: np.ndarray) -> None:
+        self._codes, counts = np.split(self.tally() + tally, [len(self._codes)])
+        self._rows, self._times, self._matched, self._compared, self._unlike = counts.tolist()
+
     @property
     def share(self) -> float:
         """An estimate, which is 0 unless there are clearly more than by chance."""

@@ -173,4 +173,4 @@ def _open_file(path: Path, schema: Schema, findings: Findings) -> RowFile:
 
 
 def no_rows(paths: Sequence[Path]) -> DataError:
-    return DataError(f"{paths[0]} has no rows" + (", nor have the files after it" if paths[1:] else ""))
+    return EmptyFileError(f"{paths[0]} has no rows" + (", nor have the files after it" if paths[1:] else ""))

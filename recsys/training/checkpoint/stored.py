@@ -18,7 +18,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from recsys.config.settings import PRESET_GROUPS
 from recsys.data import FeatureEncoder, PreparedData
 from recsys.errors import describe_differences
 from recsys.layers import ShardedEmbeddingBagCollection
@@ -73,7 +72,9 @@ class Checkpoint:
                         raise ValueError(f"a block of {name} lies outside it")
                     if block["file"] not in manifest["files"]:
                         raise ValueError(f"{block['file']!r} is not among its files")
-            conforming(list[dict], [manifest["data"], *(settings[group] for group in PRESET_GROUPS)])
+            conforming(
+                list[dict], [manifest["data"], settings["dataset"], settings["model"], settings["optimizer"]]
+            )
             progress = conforming(Progress, manifest["progress"])
             steps = [point.step for point in progress.losses] + [epoch.step for epoch in progress.history]
             if not all(0 <= step <= progress.step < 2**63 for step in steps):

@@ -1,0 +1,1 @@
+"""`cluster=ray`: the same training and prediction, on the workers of a Ray cluster."""

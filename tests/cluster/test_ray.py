@@ -1,0 +1,250 @@
+"""`cluster=ray`, on one cluster of two nodes with a cache each. All of it stays on loopback."""
+
+import io
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import count
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import recsys
+from recsys import ConfigError, UserError, urls
+from recsys.api.run import Run
+from recsys.config.commands import ServeSettings
+from recsys.serving.reloading import Models
+from tests.cluster.stores import KEY, SECRET, proxied, put, wait_until
+from tests.data.shop_log import ROWS, as_parquet, edited, saved
+from tests.docs.pages import ROOT, blocks
+from tests.retrieval import logs
+
+pytestmark = [
+    pytest.mark.cluster,
+    pytest.mark.filterwarnings("ignore:the model was trained on", "ignore::DeprecationWarning"),
+]
+FRAME = pd.DataFrame(ROWS)
+DAYS = {f"day={day}/0.parquet": as_parquet(ROWS[75 * day - 75 : 75 * day]) for day in range(1, 9)}
+
+
+@pytest.fixture(scope="module")
+def outside(tmp_path_factory):
+    """The requests that were meant for other machines. A proxy on loopback takes them instead."""
+    requests = []
+
+    class Sink(BaseHTTPRequestHandler):
+        def answer(self):
+            requests.append(self.path)
+            self.send_error(404)
+
+        do_GET = do_POST = do_PUT = do_CONNECT = answer
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Sink) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        sink, home = f"http://127.0.0.1:{server.server_port}", tmp_path_factory.mktemp("home")
+        (home / "ray_bootstrap_config.yaml").write_text("{}")
+        variables = {
+            **dict.fromkeys(["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"], sink),
+            "HOME": str(home),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": f"{sink}/report",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+        }
+        with mock.patch.dict(os.environ, variables):
+            yield requests
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def cluster(outside, minio, tmp_path_factory):
+    """`cluster.before` sees each request to the store first."""
+    found = SimpleNamespace(before=None)
+    pytest.importorskip("ray")
+    from ray.cluster_utils import Cluster
+
+    def add_node():
+        with mock.patch.dict(os.environ, RECSYS_CACHE_DIR=str(tmp_path_factory.mktemp("node"))):
+            found.node = nodes.add_node(node_ip_address="127.0.0.1", num_cpus=1, include_dashboard=False)
+
+    with proxied(minio, lambda method, path: found.before and found.before(method, path)):
+        nodes = Cluster()
+        try:
+            add_node()
+            add_node()
+            found.settings = {"name": "ray", "workers": 2, "address": nodes.address}
+            found.add_node, found.lose_node = add_node, lambda: nodes.remove_node(found.node, False)
+            yield found
+        finally:
+            nodes.shutdown()
+
+
+def descendants(title=""):
+    import psutil  # Ray brings it.
+
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            found += [process] * (title in " ".join(process.cmdline()) and process.status() != "zombie")
+    return found
+
+
+def workers():
+    return descendants("ray::RayTrainWorker")
+
+
+def fit(rows, **settings):
+    trainer = {"epochs": 2, "batch_size": 64}
+    return recsys.fit(rows, label="y", trainer=trainer, device="cpu", **{"verbose": False} | settings)
+
+
+def test_workers_are_lost_in_ingest_in_training_and_in_a_checkpoint(cluster, store, tmp_path, capsys):
+    expected = fit(saved(tmp_path / "log", DAYS), output_dir=tmp_path / "run")
+    has_lost_a_node = threading.Event()
+    losses = [
+        (r"PUT .*/cache/shards/.*train-1/", lambda: workers()[-1].kill()),
+        (r"HEAD .*/step-00000006$", lambda: (cluster.lose_node(), has_lost_a_node.set())),
+        (r"PUT .*epoch-2/rank-1", lambda: workers()[0].kill()),
+    ]
+
+    def before(method, path):
+        if losses and re.match(losses[0][0], f"{method} {path}"):
+            losses.pop(0)[1]()
+            raise ConnectionError
+
+    cluster.before, settings = before, {"cluster": cluster.settings, "checkpoint": {"every_steps": 3}}
+    cache = {"cache_dir": store / "cache"}
+    settings |= {"output_dir": store / "run", "dataset": cache, "verbose": True}
+    with ThreadPoolExecutor(1) as beside:  # Only the main thread can start a node.
+        fitted = beside.submit(fit, put(store / "log", DAYS), **settings)
+        wait_until(lambda: has_lost_a_node.is_set() or fitted.done(), 300)
+        if has_lost_a_node.is_set():
+            cluster.add_node()
+    run = fitted.result()
+    assert not losses
+    assert re.findall(r"Resumes:.*step-0*(\d+)", capsys.readouterr().out) == ["3", "15"]
+    assert np.allclose(run.predict(FRAME), expected.predict(FRAME), atol=1e-5)
+    assert [epoch["epoch"] for epoch in run.metrics["epochs"]] == [1, 2]
+
+
+def test_a_retriever_equals_the_local_one(cluster, store, tmp_path):
+    expected = logs.fit(rows := logs.events(), tmp_path / "run")
+    run = logs.fit(rows, store / "run", dataset={"cache_dir": store / "cache"}, cluster=cluster.settings)
+    found, wanted = (recsys.load(each).recommend(["u1", "u2"]) for each in (run, expected))
+    assert logs.lists(found) == logs.lists(wanted)
+    assert np.allclose(found["score"], wanted["score"], atol=1e-4)
+
+
+def test_mistakes_reach_the_driver(cluster, store, tmp_path):
+    log = put(store / "a.parquet", as_parquet(edited(y=lambda at, row: 7 if at == 500 else row["y"])))
+    with pytest.raises(ConfigError, match=r"cluster\.workers is 3, .* the cluster has 2"):
+        fit(log, output_dir=store / "run", cluster=cluster.settings | {"workers": 3})
+    with pytest.raises(UserError, match="the bucket 'no-such-bucket' does not exist"):
+        fit("s3://no-such-bucket/log", cluster=cluster.settings)
+    with mock.patch.dict(sys.modules, ray=None), pytest.raises(ConfigError, match=r"its extra \[ray\]"):
+        fit(log, cluster="ray")
+    with pytest.raises(UserError, match="row 501: column 'y' holds"):
+        fit(log, output_dir=tmp_path / "run", cluster=cluster.settings | {"workers": 1})
+    assert list(tmp_path.iterdir()) == []
+
+
+@contextmanager
+def started(line, *more, **variables):
+    program, *arguments = shlex.split(line)
+    script = ROOT / "scripts" / f"{program.removeprefix('recsys-').replace('-', '_')}.py"
+    command = [sys.executable, script, *arguments, *more]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, env=os.environ | variables, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def finished(line, *more, **variables):
+    with started(line, *more, **variables) as process:
+        output, _ = process.communicate(timeout=200)
+    assert process.returncode == 0, output
+    return output
+
+
+def test_the_guide_after_a_killed_driver_and_ctrl_c(cluster, outside, tmp_path):
+    urls._file_system("s3", os.getpid()).mkdir("logs")
+    days = {
+        name: pd.read_parquet(io.BytesIO(day)).rename(columns={"y": "clicked"}) for name, day in DAYS.items()
+    }
+    put(urls.Url("s3://logs/clicks"), {name: rows.to_parquet() for name, rows in days.items()})
+    guide = next(iter(blocks(ROOT / "docs/cluster.md"))).code.replace("\\\n", "")
+    train, export, predict, serve = guide.splitlines()
+    on_ray = "cluster=ray", "cluster.workers=2", f"cluster.address={cluster.settings['address']}"
+    run, steps = urls.Url("s3://team/runs/7"), count()
+
+    def interrupted(number, *more):
+        def before(method, path):
+            if method == "PUT" and path.endswith("/checkpoint.json") and next(steps) == 1:
+                process.send_signal(number)
+
+        nonlocal steps
+        cluster.before, steps = before, count()
+        with started(
+            train, *on_ray, f"resume={run}", "trainer.epochs=1000", "trainer.patience=null"
+        ) as process:
+            output, _ = process.communicate(timeout=200)
+        wait_until(lambda: not workers(), 30)
+        return process.returncode, output
+
+    assert interrupted(signal.SIGKILL)[0] == -signal.SIGKILL
+    status, output = interrupted(signal.SIGINT)
+    assert status == 130, output
+    assert "Resumes:" in output
+    step = re.search(rf"stopped by SIGINT and saved as step-(\d+).*; continue with resume={run}", output)[1]
+    cluster.before, epochs = None, int(step) // 2 + 1
+    finished(f"recsys-train resume={run} trainer.epochs={epochs}")  # Without Ray, on the workers' shards.
+    assert len(Run(run).metrics["epochs"]) == epochs
+
+    assert "not measured" not in finished(export)
+    predictor = recsys.load("s3://team/models/7")
+    finished(predict.replace("day=8", "day=6..8"), *on_ray)
+    written = pd.read_parquet(io.BytesIO(urls.Url("s3://team/scores/8.parquet").read_bytes()))
+    assert np.allclose(written["probability"], predictor.predict(FRAME[375:]), atol=1e-6)
+    models = Models(urls.locate(serve.partition("run=")[2]), tmp_path, "cpu", ServeSettings())
+    models.start()
+    assert np.array_equal(models.current.predictor.predict(FRAME), predictor.predict(FRAME))
+
+
+def test_a_cluster_of_its_own_asks_no_other_machine_and_is_gone_afterwards(outside, minio, store, tmp_path):
+    pytest.importorskip("ray")
+    outside.clear()
+    others, log = set(descendants()), put(store / "a.parquet", as_parquet())
+    line = f"recsys-train dataset=custom dataset.path={log} dataset.label=y trainer.epochs=1 cluster=ray"
+    # The keys are in the user's home, which Ray is not given.
+    keys = f"[default]\naws_access_key_id={KEY}\naws_secret_access_key={SECRET}\n"
+    variables = {"HOME": str(tmp_path), "AWS_SHARED_CREDENTIALS_FILE": "~/keys", "AWS_ACCESS_KEY_ID": ""}
+    saved(tmp_path / "keys", keys)
+    with started(line, f"output_dir={tmp_path / 'run'}", **variables) as process:
+        wait_until(lambda: process.poll() is not None or workers())
+        its_own = [
+            found
+            for found in set(descendants()) - others
+            if process.pid in {at.pid for at in found.parents()}
+        ]
+        output, _ = process.communicate(timeout=200)
+    assert process.returncode == 0, output
+    assert Run(tmp_path / "run").metrics["test"]["rows"] == 60
+    assert outside == []
+    assert its_own
+    wait_until(lambda: not any(found.is_running() and found.status() != "zombie" for found in its_own), 30)
