@@ -95,6 +95,7 @@ def total_counts(
         return {}
     batches = (batch for path in paths for batch in map_table(path).to_batches())
     sums = _WITH_LISTS if any(group[1:] for group in groups) else _WITHOUT_LISTS
+    pa.default_memory_pool().release_unused()  # DuckDB cannot reuse what the scan has freed.
     with connect(folder) as engine:
         engine.register("counts", pa.RecordBatchReader.from_batches(_SCHEMA, batches))
         engine.register("known", pa.table({"hash": pa.chunked_array(known, pa.uint64())}).to_reader())
