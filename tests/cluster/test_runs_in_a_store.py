@@ -20,6 +20,7 @@ from recsys.urls import TakenError, Url
 from tests.cluster.stores import KEY, SECRET, proxied, put
 from tests.data.shop_log import ROWS, as_csv, saved
 from tests.retrieval import logs
+from tests.serving.servers import serving
 
 FRAME = pd.DataFrame(ROWS)
 THING = Format("thing", "model.json")
@@ -83,6 +84,12 @@ def test_a_retriever(store, tmp_path):
     assert run.metrics["test"] == expected.metrics["test"]
     assert (
         recsys.load(run.export()).recommend(["u1"]).equals(recsys.load(expected.export()).recommend(["u1"]))
+    )
+    with serving(store / "run/export_8bit") as client:
+        status, answer = client.call("/recommend", '{"user": "u1", "k": 10}')
+    assert (status, answer["items"]) == (
+        200,
+        recsys.load(store / "run/export_8bit").recommend(["u1"])["item"].tolist(),
     )
 
 
