@@ -1,5 +1,7 @@
 """DLRM-style recommendation models on Triton embedding kernels."""
 
+import os
+from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -42,3 +44,18 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*globals(), *__all__]
+
+
+def _address_limits() -> list[int]:
+    """Those of `ulimit`, which count what a process reserves, whether or not it uses it."""
+    with suppress(ImportError):
+        import resource  # Windows has none.
+
+        soft_limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+        return [limit for limit in soft_limits if limit != resource.RLIM_INFINITY]
+    return []
+
+
+# Arrow's own allocator reserves a gibibyte at once. Another must be chosen before Arrow is imported.
+if _address_limits():
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from recsys import _address_limits
 from recsys.errors import ConfigError
 
 Device = torch.device | str | int | None
@@ -70,7 +71,7 @@ def device_memory(device: torch.device, sharers: int = 1) -> int | None:
         for limit_file in CONTAINER_LIMITS:
             with suppress(OSError, ValueError):
                 limits.append(int(limit_file.read_text()) // sharers)
-        limits += address_limits()
+        limits += _address_limits()
     return min(limits, default=None)
 
 
@@ -78,16 +79,6 @@ def free_memory(device: torch.device) -> int:
     """The bytes of a GPU that nobody holds, and that this process may take."""
     allowed = (device_memory(device) or 0) - torch.cuda.memory_reserved(device)
     return min(torch.cuda.mem_get_info(device)[0], allowed)
-
-
-def address_limits() -> list[int]:
-    """Those of `ulimit`, which count what a process reserves, whether or not it uses it."""
-    with suppress(ImportError):
-        import resource  # Windows has none.
-
-        soft_limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
-        return [limit for limit in soft_limits if limit != resource.RLIM_INFINITY]
-    return []
 
 
 def available_cores(sharers: int | None = None) -> int:

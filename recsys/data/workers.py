@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from recsys.data.errors import DataError
 from recsys.data.prefetch import Item, Result, Threads, become_worker, map_in_order
-from recsys.devices import HOST, address_limits, available_cores, device_memory
+from recsys.devices import HOST, available_cores, device_memory
 
 # Threads wait for the GIL beyond a few cores. Processes take seconds to start, which only a large log repays.
 _FEWEST_PROCESSES, _LARGE_BYTES = 4, 1 << 29
@@ -25,9 +25,6 @@ _IDLE_SECONDS = 60  # After which a process ends, also if its parent was killed.
 _ALIGNMENT = 64
 # loky would take the files that a process maps for a leak, and start it anew.
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
-
-if address_limits():  # Arrow's own allocator reserves a gibibyte at once.
-    pa.set_memory_pool(pa.system_memory_pool())
 
 
 class Workers:

@@ -3,6 +3,8 @@
 import os
 import random
 import signal
+import subprocess
+import sys
 import threading
 import time
 
@@ -159,6 +161,12 @@ def test_an_error_stops_the_workers_that_are_in_the_middle_of_a_part(tmp_path, m
     with pytest.raises(DataError, match="a bad row"), workers.Workers(tmp_path) as pool:
         list(pool.map(work, range(2), parts=2, size=1))
     assert not finished
+
+
+def test_arrow_reserves_no_memory_under_a_limit_on_what_is_reserved():
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (2**36, -1))"
+    code = f"{limit}; import recsys, pyarrow; print(pyarrow.default_memory_pool().backend_name)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "system"
 
 
 def test_an_event_is_stored_once_however_many_rows_see_it(tmp_path):

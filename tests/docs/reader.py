@@ -116,8 +116,8 @@ class Reader(ExitStack):
                 self._command("python", *rest)
             case ["pip", "install", *_]:
                 pass
-            case ["make", target]:
-                assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+            case ["make", *targets]:
+                assert all(f"\n{target}:" in (ROOT / "Makefile").read_text() for target in targets)
             case ["python", "-m", benchmark, *_]:  # tests/test_benchmarks.py runs these.
                 assert find_spec(benchmark)
             case ["python", script, *arguments]:
