@@ -20,8 +20,8 @@ import pyarrow.parquet
 import torch
 import torch.distributed as dist
 
-from benchmarks.logs import write_criteo
-from benchmarks.runner import Options, Parser, Result, report
+from benchmarks.common.logs import write_criteo
+from benchmarks.common.runner import Options, Parser, Result, report
 from recsys import urls
 from recsys.api.starting import prepare_data
 from recsys.config.composing import Request

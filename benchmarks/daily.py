@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import recsys
-from benchmarks import runner
-from benchmarks.runner import Options, Result
+from benchmarks.common import runner
+from benchmarks.common.runner import Options, Result
 from recsys.data import DataWarning
 
 COLUMNS = ["is_click", "user_id", "video_id", "tab", "duration_ms"]

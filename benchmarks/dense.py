@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks import runner, timing
-from benchmarks.runner import Options, Result
-from benchmarks.workloads import NUM_BATCHES
+from benchmarks.common import runner, timing
+from benchmarks.common.runner import Options, Result
+from benchmarks.common.workloads import NUM_BATCHES
 from recsys.models import TargetAttention
 
 Attend = Callable[..., Tensor]

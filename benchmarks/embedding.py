@@ -10,9 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchmarks import chart, runner, timing, training
-from benchmarks.runner import Result, Row
-from benchmarks.workloads import DROP_IN, EPS, LEARNING_RATE, MAIN, OTHERS, Entry, Job, Workload, scaled_down
+from benchmarks import training
+from benchmarks.common import chart, runner, timing
+from benchmarks.common.runner import Result, Row
+from benchmarks.common.workloads import (
+    DROP_IN,
+    EPS,
+    LEARNING_RATE,
+    MAIN,
+    OTHERS,
+    Entry,
+    Job,
+    Workload,
+    scaled_down,
+)
 from recsys import JaggedBatch, layers
 from recsys.optim import RowWiseAdagrad
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks import runner, timing
+from benchmarks.common import runner, timing
+from benchmarks.common.runner import Result, Row
+from benchmarks.common.workloads import LEARNING_RATE, MAIN, Job, Workload, scaled_down
 from benchmarks.embedding import fbgemm_tables
-from benchmarks.runner import Result, Row
-from benchmarks.workloads import LEARNING_RATE, MAIN, Job, Workload, scaled_down
 from recsys import JaggedBatch, TableSpec
 from recsys.layers import EmbeddingBagCollection
 from recsys.optim import RowWiseAdagrad

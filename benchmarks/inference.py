@@ -17,8 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import runner
-from benchmarks.runner import Options, Result, Row
+from benchmarks.common import runner
+from benchmarks.common.runner import Options, Result, Row
 from recsys.data.sources import synthetic
 from recsys.data.streaming import read_columns
 from recsys.inference import Predictor, load

@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from benchmarks import logs, runner
-from benchmarks.runner import Options, Result, Row
+from benchmarks.common import logs, runner
+from benchmarks.common.runner import Options, Result, Row
 from recsys.data.schema import CRITEO
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"

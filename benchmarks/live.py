@@ -32,8 +32,8 @@ import pyarrow as pa
 import pyarrow.parquet
 
 import recsys
-from benchmarks import runner
-from benchmarks.runner import Options, Result, Row
+from benchmarks.common import runner
+from benchmarks.common.runner import Options, Result, Row
 from benchmarks.servers import Server, ValkeyServer
 from recsys.config.commands import ServeSettings
 from recsys.data.derive.seen_rows import Overlap

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks import runner, timing
-from benchmarks.runner import Options, Result, Row
+from benchmarks.common import runner, timing
+from benchmarks.common.runner import Options, Result, Row
 from recsys.layers import QuantizedEmbeddingBag, softmax_loss, top_k
 
 Contenders = Iterator[tuple[str, timing.Call, Row]]  # with what is known of each

@@ -15,10 +15,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from benchmarks import runner, timing, training
-from benchmarks.runner import Options, Result, Row
-from benchmarks.timing import Call
-from benchmarks.workloads import LEARNING_RATE, MAIN, UNUSUAL, Job, Workload, scaled_down
+from benchmarks import training
+from benchmarks.common import runner, timing
+from benchmarks.common.runner import Options, Result, Row
+from benchmarks.common.timing import Call
+from benchmarks.common.workloads import LEARNING_RATE, MAIN, UNUSUAL, Job, Workload, scaled_down
 from recsys import JaggedBatch, layers, optim
 from recsys.distributed import Plan
 from recsys.distributed.placement import SHARDINGS

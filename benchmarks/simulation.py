@@ -15,10 +15,11 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from benchmarks import runner, sharding, timing
-from benchmarks.runner import Options, Result, Row
-from benchmarks.timing import Call
-from benchmarks.workloads import Workload
+from benchmarks import sharding
+from benchmarks.common import runner, timing
+from benchmarks.common.runner import Options, Result, Row
+from benchmarks.common.timing import Call
+from benchmarks.common.workloads import Workload
 from recsys import JaggedBatch
 from recsys.distributed import Plan, costs
 from recsys.distributed.ranks import Ranks

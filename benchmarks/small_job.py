@@ -12,9 +12,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from benchmarks import logs, runner
+from benchmarks.common import logs, runner
+from benchmarks.common.runner import Result, Row
 from benchmarks.job import SCRIPTS, time_process
-from benchmarks.runner import Result, Row
 from recsys.devices import available_cores
 
 ROWS = 20_000  # A fifth are held out.

@@ -22,9 +22,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from benchmarks import runner
-from benchmarks.runner import Options, Result
-from benchmarks.workloads import EPS, LEARNING_RATE, MAIN, NUM_BATCHES, Entry, Job, Workload
+from benchmarks.common import runner
+from benchmarks.common.runner import Options, Result
+from benchmarks.common.workloads import EPS, LEARNING_RATE, MAIN, NUM_BATCHES, Entry, Job, Workload
 from recsys.config.composing import Request
 from recsys.config.settings import OptimizerSettings, TrainerSettings, TrainSettings
 from recsys.data import Batch, Loader, Split

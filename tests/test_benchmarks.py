@@ -12,7 +12,6 @@ import torch
 
 import recsys
 from benchmarks import (
-    chart,
     daily,
     dense,
     embedding,
@@ -21,14 +20,13 @@ from benchmarks import (
     job,
     live,
     retrieval,
-    runner,
     sharding,
     simulation,
     small_job,
-    timing,
     training,
 )
-from benchmarks.workloads import DROP_IN, MAIN, Workload
+from benchmarks.common import chart, runner, timing
+from benchmarks.common.workloads import DROP_IN, MAIN, Workload
 from tests.inference.shop import run_command
 from tests.programs import find_program
 

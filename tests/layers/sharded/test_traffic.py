@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from benchmarks.common.workloads import Workload
 from benchmarks.sharding import lookup_step
 from benchmarks.simulation import ThreadRanks, layer_on
-from benchmarks.workloads import Workload
 from recsys.distributed import plan_sharding
 from tests.layers.sharded.equivalence import SHARDINGS
 

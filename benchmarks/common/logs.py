@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
-from benchmarks.workloads import KAGGLE_ROWS
+from benchmarks.common.workloads import KAGGLE_ROWS
 from recsys.data.arrays import mix
 from recsys.data.prefetch import map_ahead
 from recsys.data.schema import CRITEO

@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.runner import Row
+from benchmarks.common.runner import Row
 
 TITLES = {
     "step": "lookup + backward + Adagrad",

@@ -10,8 +10,8 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.runner import Row
-from benchmarks.workloads import NUM_BATCHES
+from benchmarks.common.runner import Row
+from benchmarks.common.workloads import NUM_BATCHES
 from recsys.torch_private import clear_cublas_workspaces
 
 Call = Callable[[int], object]  # takes the number of a batch
