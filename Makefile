@@ -49,11 +49,12 @@ $(INSTALLED): pyproject.toml
 	$(CONDA) create --yes --prefix $(CURDIR)/.servers --override-channels --channel conda-forge minio-server valkey-server
 
 # Each declared dependency at its lowest version. TorchRec asks for FBGEMM's CUDA build, and gets the CPU's.
+# Ray needs a newer Arrow than we do.
 $(LOWEST)/installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(LOWEST)/bin/pip install uv
 	$(UV) pip compile pyproject.toml --extra mlflow --extra onnx --extra serve \
 		--resolution lowest-direct --no-deps --no-annotate --output-file $(LOWEST)/pins.txt
-	echo fbgemm-gpu | $(UV) pip install --editable '.[dev]' --group frameworks \
+	printf '%s\n' fbgemm-gpu ray | $(UV) pip install --editable '.[dev]' --group frameworks \
 		--constraints $(LOWEST)/pins.txt --excludes -
 	touch $@
