@@ -81,13 +81,23 @@ def cluster(outside, minio, tmp_path_factory):
         with mock.patch.dict(os.environ, RECSYS_CACHE_DIR=str(tmp_path_factory.mktemp("node"))):
             found.node = nodes.add_node(node_ip_address="127.0.0.1", num_cpus=1, include_dashboard=False)
 
+    def lose_node():
+        """With its processes, which would outlive their raylet long enough to finish a checkpoint."""
+        import psutil
+
+        processes = psutil.Process(found.node.all_processes["raylet"][0].process.pid).children(recursive=True)
+        nodes.remove_node(found.node, False)
+        for process in processes:
+            with suppress(psutil.Error):
+                process.kill()
+
     with proxied(minio, lambda method, path: found.before and found.before(method, path)):
         nodes = Cluster()
         try:
             add_node()
             add_node()
             found.settings = {"name": "ray", "workers": 2, "address": nodes.address}
-            found.add_node, found.lose_node = add_node, lambda: nodes.remove_node(found.node, False)
+            found.add_node, found.lose_node = add_node, lose_node
             yield found
         finally:
             nodes.shutdown()
