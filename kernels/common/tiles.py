@@ -167,7 +167,7 @@ def for_interaction(vectors: int, dim: int, backward: bool) -> tuple[int, int, i
     return block, columns, 4 if block == 64 else 2 if block * columns > 2048 and backward else 1
 
 
-# These two rules come from the compiler's reports of registers and shared memory, not from timings.
+# These two rules come from the compiler's reports. Only the softmax's at dim 64 were timed, on an H100.
 def for_softmax(dim: int, value_bytes: int, backward: bool) -> tuple[Product, int]:
     """And how many programs fit on a multiprocessor, where some multiply while others exponentiate."""
     depth = min(max(power_of_two(dim), 128 // value_bytes), 512 // value_bytes)
