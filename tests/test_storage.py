@@ -7,7 +7,6 @@ from unittest import mock
 import pytest
 
 from recsys.storage import (
-    Fields,
     Format,
     StorageError,
     atomic_path,
@@ -18,6 +17,7 @@ from recsys.storage import (
     temporary_folder,
     write_output,
 )
+from recsys.stored_fields import Fields
 
 BOX = Format("box", "box.json")
 

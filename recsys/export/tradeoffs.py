@@ -24,7 +24,7 @@ from recsys.layers.collection import TrainableCollection
 from recsys.metrics.scores import METRICS, Scores
 from recsys.models import ClickModel
 from recsys.ops.embedding import packing
-from recsys.storage import conforming
+from recsys.stored_fields import conforming
 from recsys.tables import TableSpec
 
 Bits = dict[str, int]

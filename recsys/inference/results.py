@@ -27,7 +27,8 @@ from recsys.data.streaming import read_columns
 from recsys.errors import ConfigError, require
 from recsys.inference.predictor import Predictor
 from recsys.metrics import Scores
-from recsys.storage import conforming, write_output
+from recsys.storage import write_output
+from recsys.stored_fields import conforming
 
 DEFAULT_OUTPUT = Path("predictions.csv")
 _WAITING_BATCHES = 4  # Scored, but not yet written.

@@ -17,7 +17,7 @@ from recsys.models.click_model import ClickModel, Features
 from recsys.models.input_block import WithInputBlock, core_of
 from recsys.models.tasks import Task, Tasks
 from recsys.models.towers import ARCHITECTURES
-from recsys.storage import Fields, conforming
+from recsys.stored_fields import Fields, conforming
 from recsys.tables import Attended, TableSpec
 
 INITIAL_BOUND = 0.01

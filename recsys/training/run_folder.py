@@ -18,13 +18,13 @@ from recsys.storage import (
     StorageError,
     atomic_path,
     claim_free_name,
-    conforming,
     copy_file,
     inside,
     is_whole,
     remove_drafts,
     remove_folder,
 )
+from recsys.stored_fields import conforming
 from recsys.training.checkpoint.stored import CHECKPOINT, Checkpoint
 from recsys.training.progress import EpochResult, Progress
 from recsys.urls import TakenError, Url

@@ -20,7 +20,8 @@ from recsys.data.derive.seen_rows import SeenRows
 from recsys.data.encode.lookups import LOOKUPS, Buckets, Feature, Growth, TableLookup
 from recsys.data.errors import DataError
 from recsys.data.schema import Schema
-from recsys.storage import Fields, Format, Manifest, StorageError, atomic_path, conforming, write_text
+from recsys.storage import Format, Manifest, StorageError, atomic_path, write_text
+from recsys.stored_fields import Fields, conforming
 
 _ARRAYS_FILE = "encoder.safetensors"
 _FORM_FIELDS = Fields(

@@ -18,7 +18,8 @@ from recsys.inference.retrieval.search import Vectors, Weights
 from recsys.layers import EmbeddingBagCollection, QuantizedEmbeddingBagCollection
 from recsys.models.retrieval import QueryTower
 from recsys.models.stored import RETRIEVER, WEIGHTS_FILE
-from recsys.storage import StorageError, conforming
+from recsys.storage import StorageError
+from recsys.stored_fields import conforming
 from recsys.tables import TableSpec
 
 

@@ -24,7 +24,8 @@ from recsys.layers import ShardedEmbeddingBagCollection
 from recsys.models import ClickModel
 from recsys.models.stored import ENCODER_FOLDER, StreamedWeight
 from recsys.ops.id_map.host_memory import host_zeros
-from recsys.storage import Format, Manifest, StorageError, atomic_path, conforming, fetched
+from recsys.storage import Format, Manifest, StorageError, atomic_path, fetched
+from recsys.stored_fields import conforming
 from recsys.training.checkpoint.blocks import (
     Block,
     Index,

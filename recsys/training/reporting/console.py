@@ -10,7 +10,7 @@ from recsys.data import PreparedData
 from recsys.display import progress_bar, show
 from recsys.metrics import Scores
 from recsys.ops.backends import backend_name
-from recsys.storage import conforming
+from recsys.stored_fields import conforming
 from recsys.training.callbacks import Callback
 from recsys.training.progress import Progress
 from recsys.training.run_folder import RunFolder
