@@ -45,10 +45,15 @@ WITH ties AS (
     FROM found LEFT JOIN ideal USING (key)
 )
 """
+# The engine would rank a NaN first.
+_MEANS = """
+SELECT weighted_avg(auc, weight), avg(ndcg), count(auc) FROM judged
+WHERE NOT EXISTS (FROM scored WHERE isnan(score))
+"""
 
 
 class GroupScores(NamedTuple):
-    """A metric is None if no group counts in it. `groups` is how many count in `gauc`."""
+    """A metric is None if no group counts in it, or a score is NaN. `groups` is how many count in `gauc`."""
 
     gauc: float | None
     ndcg: float | None
@@ -123,8 +128,7 @@ class GroupRanking:
 
 
 def _score(pieces: Iterator[bytes]) -> GroupScores:
-    means = _query(pieces, "SELECT weighted_avg(auc, weight), avg(ndcg), count(auc) FROM judged")
-    return GroupScores(*(column[0].as_py() for column in means.columns))
+    return GroupScores(*(column[0].as_py() for column in _query(pieces, _MEANS).columns))
 
 
 def _query(pieces: Iterator[bytes], select: str) -> pa.Table:
@@ -134,7 +138,5 @@ def _query(pieces: Iterator[bytes], select: str) -> pa.Table:
         engine.from_arrow(_SCHEMA.empty_table()).create("scored")
         for piece in pieces:
             rows = np.frombuffer(piece, _ROW)
-            engine.from_arrow(pa.table([rows[name] for name in _SCHEMA.names], _SCHEMA.names)).insert_into(
-                "scored"
-            )
+            engine.from_arrow(pa.table({name: rows[name] for name in _SCHEMA.names})).insert_into("scored")
         return engine.sql(_QUERY + select, params={"reach": reach}).to_arrow_table()

@@ -183,6 +183,10 @@ def rank(rows):
     return ranking.compute()
 
 
+def test_a_nan_score_gives_no_gauc_and_no_ndcg():
+    assert rank([(0, math.nan, 1, 1), (0, 0.5, 0, 1), (1, 0.9, 1, 1), (1, 0.4, 0, 1)]) == (None, None, 0)
+
+
 def test_gauc_weighs_groups_by_their_rows_and_leaves_out_those_of_one_class():
     u, v = [(0, 0.9, 1, 1), (0, 0.5, 0, 1), (0, 0.95, 0, 0)], [(1, 0.2, 1, 1), (1, 0.4, 0, 1)]
     found = rank([*u, *v, (2, 0.3, 0, 1), (2, 0.6, 0, 1)])
