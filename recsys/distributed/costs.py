@@ -19,10 +19,8 @@ OPTIMIZER_STATE = {
     "adam": (2, 0),
 }
 INDEX_BYTES, REQUEST_BYTES = 4, 12
-SLOT_BYTES, COUNT_BYTES = (
-    24,
-    4,
-)  # in the map of a raw-id table or a cache; more for an id that waits for a row
+SLOT_BYTES = 24  # in the map of a raw-id table or a cache
+COUNT_BYTES = 4  # more, for an id that waits for a row
 # Picoseconds, fitted to kernel times on an H100: for an id that a rank serves, a byte of a distinct row,
 # and a byte of a pooled vector; for an id and a byte of an answer on the rank that asks row shards.
 PER_ID, PER_ROW_BYTE, PER_VECTOR_BYTE, PER_ID_ASKED, PER_ANSWER_BYTE = 90, 1.13, 0.6, 105, 1.0

@@ -77,8 +77,9 @@ class Plan:
         return Plan(self._placements, replace(self._workload, dtype=dtype))
 
     def __repr__(self) -> str:
-        lines = [("table", "sharding", "rank", "rows", "dim", "largest shard", "sent per step")]
-        lines += [
+        from tabulate import tabulate
+
+        rows = [
             (
                 placement.spec.name,
                 placement.sharding,
@@ -90,14 +91,8 @@ class Plan:
             )
             for placement in self._placements
         ]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        aligns = "<<>>>>>"
-        table = [
-            "  ".join(
-                f"{cell:{align}{width}}" for cell, align, width in zip(line, aligns, widths, strict=True)
-            )
-            for line in lines
-        ]
+        headers = ("table", "sharding", "rank", "rows", "dim", "largest shard", "sent per step")
+        table = tabulate(rows, headers, "plain", disable_numparse=True, colalign=["left"] * 2 + ["right"] * 5)
         memory = self.memory
         summary = (
             f"World size {self.world_size}: a rank holds {format_bytes(min(memory))} to "
@@ -109,7 +104,7 @@ class Plan:
             for spec in self.specs
             if spec.cache_rows
         ]
-        return "\n".join([*table, summary, *caches])
+        return "\n".join([table, summary, *caches])
 
 
 def plan_sharding(
@@ -153,6 +148,8 @@ def plan_sharding(
     for name, limit in (("memory_per_device", capacity), ("host_memory", on_host)):
         if not isinstance(limit, int | float) or not limit > 0:
             raise ValueError(f"{name} must be a positive number of bytes, got {limit!r}")
+    if cached_examples is not None and not cached_examples >= 0:
+        raise ValueError(f"cached_examples must be at least 0, got {cached_examples!r}")
     if cache_fraction is not None and not 0 < cache_fraction <= 1:
         raise ValueError(f"cache_fraction must be above 0 and at most 1, got {cache_fraction!r}")
     raw = {spec.name: spec for spec in specs if spec.raw_ids}

@@ -92,7 +92,7 @@ class Candidates:
         self._states = {}
         seen = _rows_seen(self.specs, batches)
         for bits in packing.BIT_WIDTHS:
-            pruned = worth_pruning(self.specs, self.uniform(bits), masks)
+            pruned = worth_pruning(self.specs, dict.fromkeys(seen, bits), masks)
             self.sizes[bits] = {
                 spec.name: stored_bytes(spec, bits, pruned.get(spec.name)) for spec in self.specs
             }
@@ -100,9 +100,6 @@ class Candidates:
             self._states[bits] = QuantizedEmbeddingBagCollection.from_float(
                 tables, bits, search_range=search_range, keep=keep
             ).state_dict()
-
-    def uniform(self, bits: int) -> Bits:
-        return {spec.name: bits for spec in self.specs}
 
     def build(self, bits: Bits) -> QuantizedEmbeddingBagCollection:
         tables = QuantizedEmbeddingBagCollection(self.specs, bits=bits, device="meta")

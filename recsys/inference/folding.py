@@ -51,10 +51,8 @@ class FoldedDLRM:
         tower, rows, numbers = self._tower, len(dense), dense.numpy()
         same_bottom = bool((numbers == numbers[0]).all())
         bottom = tower.bottom(dense[:1] if same_bottom else dense).detach().numpy()
-        vectors, parts = (
-            pooled.numpy().reshape(rows, tower.num_sparse, -1),
-            self._parts_for((same_bottom, *is_shared)),
-        )
+        vectors = pooled.numpy().reshape(rows, tower.num_sparse, -1)
+        parts = self._parts_for((same_bottom, *is_shared))
         varying = vectors.take(parts.varying_features, axis=1)
         varying = varying if same_bottom else np.concatenate([bottom[:, None], varying], 1)
         shared = np.concatenate([bottom[:1], vectors[0]])[parts.shared]
@@ -72,11 +70,8 @@ class FoldedDLRM:
 
 def _parts(of_vectors: np.ndarray, of_pairs: np.ndarray, is_shared: tuple[bool, ...]) -> _Parts:
     """The bottom's vector comes first. `of_pairs` is symmetric, with zeros on its diagonal."""
-    shared, varying, hidden = (
-        np.flatnonzero(is_shared),
-        np.flatnonzero(~np.array(is_shared)),
-        of_pairs.shape[2],
-    )
+    shared, varying = np.flatnonzero(is_shared), np.flatnonzero(~np.array(is_shared))
+    hidden = of_pairs.shape[2]
     later, earlier = (varying[places] for places in np.tril_indices(len(varying), -1))
     of_shared = np.concatenate(
         [part.reshape(-1, hidden) for part in (of_vectors[shared], of_pairs[np.ix_(shared, shared)] / 2)]

@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from recsys.data import Batch, read_batches
+from recsys.data.arrays import spread_ranges
 from recsys.display import progress_bar
 from recsys.inference.predictor import Predictor
+from recsys.jagged import JaggedBatch
 from recsys.metrics.scores import Scores, TaskScores
 
 MOST_ROWS = 200_000
@@ -53,36 +55,29 @@ class _Rows:
     def __init__(self, batches: Sequence[Batch]) -> None:
         self._first, self.count = batches[0], min(sum(map(len, batches)), MOST_ROWS)
         self._parts = _joined(batches, "dense", "labels", "weights")
-        self._ids = _joined([batch.sparse for batch in batches], "values", "weights")
-        lengths = [batch.sparse.lengths.long() for batch in batches]
+        bags = [batch.sparse for batch in batches]
+        self._ids = _joined(bags, "values", "weights")
         # Each bag's length and its start among the joined ids, `[features, rows]`.
-        ends = (
-            torch.cat([part.flatten() for part in lengths])
-            .cumsum(0)
-            .split([part.numel() for part in lengths])
-        )
-        self._lengths = torch.cat(lengths, dim=1)
-        self._starts = torch.cat(
-            [end.view_as(part) - part for end, part in zip(ends, lengths, strict=True)], dim=1
-        )
+        self._lengths = torch.cat([part.lengths for part in bags], dim=1)
+        placed = zip(accumulate((len(part.values) for part in bags), initial=0), bags, strict=False)
+        starts = [first + part.offsets[:-1].view_as(part.lengths).long() for first, part in placed]
+        self._starts = torch.cat(starts, dim=1)
 
     def take(self, rows: Tensor, others: Tensor, dense: Sequence[str], sparse: Sequence[str]) -> Batch:
         """`rows`, but with these dense and sparse features of `others`."""
 
         def source_rows(keys: Sequence[str] | None, swapped: Sequence[str]) -> Tensor:
-            return torch.where(
-                torch.tensor([key in swapped for key in keys or ()], dtype=torch.bool)[:, None], others, rows
-            )
+            is_swapped = torch.tensor([key in swapped for key in keys or ()], dtype=torch.bool)
+            return torch.where(is_swapped[:, None], others, rows)
 
         first, bags = self._first, source_rows(self._first.sparse.keys, sparse)
-        lengths, starts = (part.gather(1, bags).flatten() for part in (self._lengths, self._starts))
-        offsets = pad(lengths.cumsum(0), (1, 0))
-        places = torch.arange(int(offsets[-1])) + (starts - offsets[:-1]).repeat_interleave(lengths)
+        lengths, starts = self._lengths.gather(1, bags), self._starts.gather(1, bags)
+        places = spread_ranges(starts.flatten().numpy(), lengths.flatten().numpy())
         ids: Any = {name: part[places] for name, part in self._ids.items()}
         parts: Any = {name: part[rows] for name, part in self._parts.items()}
         parts["dense"] = self._parts["dense"].gather(0, source_rows(first.dense_keys, dense).T)
-        sparse_part = replace(first.sparse, offsets=offsets.to(ids["values"].dtype), **ids)
-        return replace(first, sparse=sparse_part, groups=None, **parts)
+        parts["sparse"] = JaggedBatch.from_lengths(lengths=lengths, keys=first.sparse.keys, **ids)
+        return replace(first, groups=None, **parts)
 
 
 def _joined(owners: Sequence[object], *names: str) -> dict[str, Tensor]:

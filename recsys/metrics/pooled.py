@@ -212,9 +212,8 @@ def _area(negatives: Tensor, positives: Tensor) -> Tensor:
 
 
 def _roc(negatives: Tensor, positives: Tensor) -> tuple[Tensor, Tensor]:
-    return pad(negatives.cumsum(0) / negatives.sum(), (1, 0)), pad(
-        positives.cumsum(0) / positives.sum(), (1, 0)
-    )
+    false_rates, true_rates = (pad(rows.cumsum(0) / rows.sum(), (1, 0)) for rows in (negatives, positives))
+    return false_rates, true_rates
 
 
 def _average_precision(negatives: Tensor, positives: Tensor) -> Tensor:

@@ -127,11 +127,12 @@ def copy_to(model: ClickModel, device: torch.device | str) -> ClickModel:
 
 def load_model(folder: str | PathLike[str], *, device: torch.device | str = "cpu") -> ClickModel:
     """Open the `model` folder of a run, in evaluation mode. A custom tower's class is imported by name."""
-    if Path(folder, RETRIEVER.manifest).is_file():
+    path = locate(folder)
+    if (path / RETRIEVER.manifest).is_file():
         raise StorageError(f"{folder} holds a retriever; open it with recsys.load")
-    if not (path := locate(folder) / MODEL.manifest).is_file():
-        raise MissingFileError(f"{path} does not exist: give the 'model' folder inside a run's folder")
-    with fetched(path.parent) as local:
+    if not (manifest := path / MODEL.manifest).is_file():
+        raise MissingFileError(f"{manifest} does not exist: give the 'model' folder inside a run's folder")
+    with fetched(path) as local:
         return copy_to(map_model(local, MODEL)[0], device)
 
 

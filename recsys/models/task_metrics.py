@@ -1,6 +1,6 @@
 """The metrics of a model's tasks, accumulated batch by batch."""
 
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -12,16 +12,8 @@ from recsys.metrics.scores import Scores, TaskScores
 from recsys.metrics.states import ClickStates, RegressionStates
 from recsys.models.tasks import Task, Tasks
 
-
-class Labelled(Protocol):
-    """The parts of a `Batch` that outputs are scored against."""
-
-    @property
-    def labels(self) -> Tensor | None: ...
-    @property
-    def weights(self) -> Tensor | None: ...
-    @property
-    def groups(self) -> Tensor | None: ...
+if TYPE_CHECKING:
+    from recsys.data import Batch
 
 
 class TaskMetrics:
@@ -62,7 +54,7 @@ class ModelMetrics:
         self._by_label = {str(task.label): TaskMetrics(task, options) for task in tasks.members}
         self.rows = 0
 
-    def update(self, outputs: Tensor, batch: Labelled) -> None:
+    def update(self, outputs: Tensor, batch: "Batch") -> None:
         """Every rank must call this at least once, if only with no rows."""
         assert batch.labels is not None
         tasks, self.rows = self._tasks, self.rows + len(outputs)

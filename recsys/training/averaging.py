@@ -51,11 +51,8 @@ class Averaging:
             checkpoint.load(self.starts)
 
     def begin_epoch(self) -> None:
-        rate, decay = (
-            self._optimizer.lr * _RATE_FACTOR,
-            max(self._optimizer.weight_decay, _LEAST_WEIGHT_DECAY),
-        )
-        self._step.set_table_rule(rate, decay)
+        decay = max(self._optimizer.weight_decay, _LEAST_WEIGHT_DECAY)
+        self._step.set_table_rule(self._optimizer.lr * _RATE_FACTOR, decay)
         if not self.starts:
             self._note_starts()
 

@@ -65,9 +65,9 @@ def test_it_prints_as_a_table():
         tables(10**6, 10), world_size=2, batch_size=1000, overrides={"t0": "table", "t1": "replicated"}
     )
     assert str(plan).splitlines() == [
-        "table  sharding    rank       rows  dim  largest shard  sent per step",
-        "t0     table          0  1,000,000  128       512.0 MB       258.0 kB",
-        "t1     replicated   all         10  128         5.1 kB         5.2 kB",
+        "table    sharding      rank       rows    dim    largest shard    sent per step",
+        "t0       table            0  1,000,000    128         512.0 MB         258.0 kB",
+        "t1       replicated     all         10    128           5.1 kB           5.2 kB",
         "World size 2: a rank holds 5.1 kB to 512.0 MB, and sends 263.2 kB in a step of 1,000 examples.",
     ]
 
@@ -97,6 +97,7 @@ def test_a_shortfall_says_how_much_and_what_would_help():
         ({"memory_per_device": "80GB"}, "number of bytes"),
         ({"bag_sizes": {"t9": 2}}, r"names \['t9'\], but the features are"),
         ({"bag_sizes": -1}, "at least 0"),
+        ({"cached_examples": -1, "cache_fraction": 0.1}, "cached_examples must be"),
     ],
 )
 def test_bad_arguments(options, message):

@@ -134,10 +134,8 @@ def _regrouped(block: Block, world: World) -> Block:
     values = torch.empty((last - first, *rest), dtype=block.values.dtype, device="cpu")
     targets = [values[(rank - first) % world.size :: world.size] for rank in range(world.size)]
     ahead = [len(range(world.rank, bound, world.size)) for bound in bounds]
-    sent, received = (
-        [(end - start) * width for start, end in pairwise(ahead)],
-        list(map(Tensor.numel, targets)),
-    )
+    sent = [(end - start) * width for start, end in pairwise(ahead)]
+    received = [target.numel() for target in targets]
     arrived = Ranks(world.group).all_to_all(block.values.detach().cpu().flatten(), sent, received)
     for target, part in zip(targets, arrived.split(received), strict=True):
         target.copy_(part.view_as(target))

@@ -223,10 +223,8 @@ def _restore_optimizers(step: TrainStep, checkpoint: Checkpoint) -> None:
         prefix, _, key = stored_name.rpartition(".")
         if prefix in owners:
             name, parameter, optimizer = owners[prefix]
-            shape, dtype = (
-                parameter.shape[: len(stored["shape"])],
-                stored_dtype(checkpoint.tensors, stored_name),
-            )
+            shape = parameter.shape[: len(stored["shape"])]
+            dtype = stored_dtype(checkpoint.tensors, stored_name)
             hosted = parameter.device.type != step.device.type
             values = (
                 host_zeros(shape, dtype, step.device) if hosted else parameter.new_zeros(shape, dtype=dtype)
