@@ -8,7 +8,6 @@ from typing import Any
 
 from recsys.cli.launch import launch, show_if_synthetic
 from recsys.config.commands import CompareSettings
-from recsys.config.composing import Values, instantiate
 from recsys.display import show
 from recsys.errors import ConfigError
 from recsys.urls import locate
@@ -20,13 +19,12 @@ def main() -> None:
     launch("compare", CompareSettings, _compare)
 
 
-def _compare(values: Values) -> None:
+def _compare(settings: CompareSettings) -> None:
     from recsys.api.comparing import compare
     from recsys.devices import choose_device
     from recsys.storage import write_json, write_output
     from recsys.training.reporting.comparison import score_lines, slice_lines, write_comparison
 
-    settings = instantiate(CompareSettings, values)
     output = None if settings.output is None else locate(settings.output)
     if output is not None and output.exists() and not _is_replaceable(output):
         raise ConfigError(f"output {str(output)!r} exists and is no earlier comparison; name another file")

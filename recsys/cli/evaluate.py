@@ -4,7 +4,6 @@ from pathlib import Path
 
 from recsys.cli.launch import launch, named_or_latest, show_if_synthetic
 from recsys.config.commands import EvaluateSettings
-from recsys.config.composing import Values, instantiate
 from recsys.display import show
 from recsys.urls import locate
 
@@ -13,7 +12,7 @@ def main() -> None:
     launch("evaluate", EvaluateSettings, _evaluate)
 
 
-def _evaluate(values: Values) -> None:
+def _evaluate(settings: EvaluateSettings) -> None:
     from tabulate import tabulate
 
     from recsys.api.run import draw_importance, evaluate
@@ -23,7 +22,6 @@ def _evaluate(values: Values) -> None:
     from recsys.ops.backends import starting
     from recsys.storage import write_json
 
-    settings = instantiate(EvaluateSettings, values)
     device = choose_device(settings.device)
     output = None if settings.output is None else locate(settings.output)
     if output is not None:

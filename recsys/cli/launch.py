@@ -30,6 +30,7 @@ from recsys.config.composing import (
     assignable,
     defaults_of,
     explain,
+    instantiate,
     presets_of,
     read_conf,
     unknown_key,
@@ -43,8 +44,11 @@ from recsys.urls import locate, without_secrets
 _BRIEF_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "1000"}
 
 
-def launch(name: str, schema: type, command: Callable[[Values], None]) -> None:
-    """Call `command` with what `sys.argv` makes of conf/NAME.yaml, once for each job of a sweep."""
+def launch(name: str, schema: type, command: Callable[[Any], None], read: Callable | None = None) -> None:
+    """Call `command` with what `sys.argv` makes of conf/NAME.yaml, once for each job of a sweep.
+
+    That is an instance of `schema`, or whatever `read` makes of the values.
+    """
     if sys.argv[1:] in (["--help"], ["-h"]):  # Hydra's own takes three times as long.
         return _print_help(name, Request.of({}).fresh if name == "train" else defaults_of(schema))
     ConfigStore.instance().store(name=f"{name}_schema", node=assignable(schema))
@@ -55,11 +59,12 @@ def launch(name: str, schema: type, command: Callable[[Values], None]) -> None:
         with _exit_on(UserError, OSError), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _write(f"warning: {message}")
             values: Any = OmegaConf.to_container(composed)
+            settings = read(values) if read else instantiate(schema, values)
             _import_torch()
             from recsys.devices import threads_that_fit
 
             with threads_that_fit():
-                command(values)
+                command(settings)
 
     # Hydra would otherwise print its own errors, over several lines.
     with _exit_on(HydraException, OSError), env_override({"HYDRA_FULL_ERROR": "1"}):

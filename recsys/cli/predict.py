@@ -5,7 +5,6 @@ from functools import partial
 
 from recsys.cli.launch import launch, named_or_latest, show_if_synthetic, sibling_command
 from recsys.config.commands import PredictSettings
-from recsys.config.composing import Values, instantiate
 from recsys.display import show
 from recsys.urls import locate
 
@@ -14,14 +13,13 @@ def main() -> None:
     launch("predict", PredictSettings, _predict)
 
 
-def _predict(values: Values) -> None:
+def _predict(settings: PredictSettings) -> None:
     from recsys.api.cluster.prediction import outputs_on_ray
     from recsys.devices import choose_device
     from recsys.inference import load
     from recsys.inference.results import write_predictions
     from recsys.ops.backends import starting
 
-    settings = instantiate(PredictSettings, values)
     is_local = settings.cluster.name == "local"
     device = choose_device(settings.device if is_local else "cpu")
     named = None if settings.output is None else locate(settings.output)

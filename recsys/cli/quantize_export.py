@@ -4,7 +4,6 @@ from typing import Any
 
 from recsys.cli.launch import launch, named_or_latest, override, sibling_command
 from recsys.config.commands import ExportSettings
-from recsys.config.composing import Values, instantiate
 from recsys.display import show
 
 
@@ -12,12 +11,11 @@ def main() -> None:
     launch("quantize_export", ExportSettings, _export)
 
 
-def _export(values: Values) -> None:
+def _export(settings: ExportSettings) -> None:
     from recsys.api.exporting import export
     from recsys.api.run import finished_run
     from recsys.inference.loading import find_retriever
 
-    settings = instantiate(ExportSettings, values)
     path, report = export(finished_run(named_or_latest(settings.run, "Run")), settings)
     _print_report(report)
     command, keys = (

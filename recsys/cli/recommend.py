@@ -4,7 +4,6 @@ import shlex
 
 from recsys.cli.launch import launch, named_or_latest
 from recsys.config.commands import RecommendSettings
-from recsys.config.composing import Values, instantiate
 from recsys.display import show
 
 
@@ -12,12 +11,11 @@ def main() -> None:
     launch("recommend", RecommendSettings, _recommend)
 
 
-def _recommend(values: Values) -> None:
+def _recommend(settings: RecommendSettings) -> None:
     from recsys.devices import choose_device
     from recsys.inference import Predictor, load
     from recsys.inference.retrieval.results import write_recommendations
 
-    settings = instantiate(RecommendSettings, values)
     model = load(named_or_latest(settings.run, "Model"), device=choose_device(settings.device))
     if isinstance(model, Predictor):
         model.recommend()  # It says why it cannot.

@@ -2,7 +2,6 @@
 
 from recsys.cli.launch import launch, named_or_latest
 from recsys.config.commands import ServeSettings
-from recsys.config.composing import Values, instantiate
 from recsys.errors import needing_extra
 
 
@@ -10,8 +9,7 @@ def main() -> None:
     launch("serve", ServeSettings, _serve)
 
 
-def _serve(values: Values) -> None:
-    settings = instantiate(ServeSettings, values)
+def _serve(settings: ServeSettings) -> None:
     with needing_extra("serve"):
         from recsys.serving.server import serve
 

@@ -16,10 +16,10 @@ from recsys.display import show
 
 
 def main() -> None:
-    launch("train", TrainSettings, _train)
+    launch("train", TrainSettings, _train, _request)
 
 
-def _train(values: Values) -> None:
+def _train(request: Request) -> None:
     from recsys.api.arguments import UserCode, settings_of
     from recsys.api.fitting import train
     from recsys.data import DataWarning
@@ -33,7 +33,7 @@ def _train(values: Values) -> None:
     )
     is_first = os.environ.get("RANK", "0") == "0"
     try:
-        path = train(settings_of(_request(values)), UserCode(), verbose=True).run.path
+        path = train(settings_of(request), UserCode(), verbose=True).run.path
     except StoppedError as stopped:
         if is_first:
             resume = override("resume", stopped.checkpoint.parents[1])
