@@ -36,7 +36,7 @@ from recsys.devices import choose_device
 from recsys.models import DLRM, ClickModel, DCNv2
 from recsys.models.description import ModelDescription
 from recsys.training.callbacks import Callbacks
-from recsys.training.loop import Trainer
+from recsys.training.loop import Trainer, evaluate
 from recsys.training.optimizers import Optimizers, Schedule
 from recsys.training.progress import Progress
 from recsys.training.reporting.scalars import TensorBoardLog
@@ -267,7 +267,9 @@ def measure(workload: Workload, options: Options) -> Iterator[Result]:
         trainer = Trainer(
             step, progress, StopRequest(), lambda state: None, None, 1, schedule, Callbacks([scalars])
         )
-        trainer.run(train, valid, TrainerSettings(options.epochs))
+        trainer.run(
+            train, lambda: evaluate(step.model, valid, device).compute(), TrainerSettings(options.epochs)
+        )
 
     alone = step_rate(step, ready, len(train))
     rates = {"step alone": alone} | {

@@ -1,20 +1,16 @@
 """From the settings to a training step: where the tables go, and how the step runs on this machine."""
 
-from collections.abc import Mapping
-
 import torch
 
-from recsys.api.describing import describe_model, describe_retriever
+from recsys.api.starting import Data
 from recsys.config.settings import AUTO, TablesSettings, TrainerSettings, TrainSettings
-from recsys.data import FeatureEncoder, PreparedData
+from recsys.data import FeatureEncoder
 from recsys.devices import HOST, USABLE_SHARE, device_memory, format_bytes, identify
 from recsys.distributed import Plan, plan_sharding
 from recsys.errors import ConfigError
 from recsys.models.description import ModelDescription
-from recsys.models.tasks import Loss
 from recsys.ops.backends import backend_name
 from recsys.training.optimizers import Optimizers
-from recsys.training.retrieval import RetrievalStep
 from recsys.training.step import TrainStep, replicate_tower
 from recsys.training.world import World
 
@@ -55,15 +51,14 @@ def _can_replay(device: torch.device, world: World) -> bool:
 
 def build_step(
     settings: TrainSettings,
-    data: PreparedData,
+    description: ModelDescription,
+    data: Data,
     device: torch.device,
     world: World,
-    losses: Mapping[str, Loss],
-) -> tuple[TrainStep, ModelDescription]:
-    retrieves = settings.dataset.retrieves
-    description = (
-        describe_retriever(settings, data) if retrieves else describe_model(settings, data.encoder, losses)
-    )
+    *,
+    under_ddp: bool,
+) -> TrainStep:
+    """Without DDP, the step averages the tower's gradients after backward."""
     trainer, plan = settings.trainer, _plan_tables(settings, description, data, device, world)
     # Such a lookup waits for the device.
     waits = world.size > 1 and any(spec.raw_ids or spec.cache_rows for spec in plan.specs)
@@ -74,21 +69,22 @@ def build_step(
     if device.type == "cuda":
         torch.cuda.manual_seed(settings.seed)
     model = description.build(device, plan=plan)
-    step = (RetrievalStep if retrieves else TrainStep)(
+    step = TrainStep(
         model,
         Optimizers(model, settings.optimizer),
         device=device,
         seed=settings.seed,
         max_grad_norm=trainer.max_grad_norm,
         world=world,
-        tower=None if retrieves else replicate_tower(model, description.num_dense, device),
+        tower=replicate_tower(model, description.num_dense, device) if under_ddp else None,
         bfloat16=None if trainer.precision == AUTO else trainer.precision == "bfloat16",
     )
     # The choice goes by the whole run's length, so that a resumed run makes the same one.
     rows = trainer.batch_size * trainer.accumulation_steps
     steps = len(data.train) // rows * (EXPECTED_AUTO_EPOCHS if trainer.epochs == AUTO else trainer.epochs)
     # A user's own tower or loss may wait for the device, which a graph cannot hold.
-    suited = _can_replay(device, world) and description.target is None and not losses
+    is_custom = description.target is not None or any(task.custom_loss for task in description.tasks.members)
+    suited = _can_replay(device, world) and not is_custom
 
     def choose(setting: bool | None, least_steps: int) -> bool:
         return suited and steps >= least_steps if setting is None else setting
@@ -98,11 +94,11 @@ def build_step(
         compiled=choose(trainer.compile, STEPS_FOR_COMPILING),
         replayed=choose(trainer.cuda_graph, STEPS_FOR_A_GRAPH) and not waits,
     )
-    return step, description
+    return step
 
 
 def _plan_tables(
-    settings: TrainSettings, model: ModelDescription, data: PreparedData, device: torch.device, world: World
+    settings: TrainSettings, model: ModelDescription, data: Data, device: torch.device, world: World
 ) -> Plan:
     """Refuses a model that does not fit, before any of it is allocated. All ranks get the same plan."""
     shardings = {spec.name: settings.tables.sharding for spec in model.tables}

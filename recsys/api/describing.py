@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
-from typing import Any
 
 import torch
 
@@ -13,7 +12,6 @@ from recsys.errors import ConfigError
 from recsys.models import Features, NamedTower, Task, Tasks
 from recsys.models.description import ModelDescription, import_tower
 from recsys.models.input_block import core_of
-from recsys.models.retrieval import RetrieverDescription
 from recsys.models.tasks import Loss
 from recsys.tables import Attended, TableSpec
 
@@ -50,7 +48,7 @@ def _describe_tasks(settings: TrainSettings, encoder: FeatureEncoder, losses: Ma
     return Tasks((replace(tasks[0], negative_rate=settings.dataset.negative_rate), *tasks[1:]), named)
 
 
-def _describe_tables(
+def describe_tables(
     settings: TrainSettings, encoder: FeatureEncoder, attended: Sequence[Attended]
 ) -> Iterator[TableSpec]:
     tables, usual_dim = settings.tables, settings.model.embedding_dim
@@ -80,17 +78,6 @@ def _describe_tables(
         )
 
 
-def describe_retriever(settings: TrainSettings, data: Any) -> ModelDescription:
-    """`data` are `PreparedEvents`."""
-    model, encoder = settings.model, data.encoder
-    options = model.tower_options() | {"is_ordered": encoder.events.is_ordered}
-    del options["negatives"]
-    specs, has_users = tuple(_describe_tables(settings, encoder, ())), data.entities.has_users
-    return RetrieverDescription(
-        model.name, options, encoder.num_dense, specs, settings.tables.dtype, has_users=has_users
-    )
-
-
 def describe_model(
     settings: TrainSettings, encoder: FeatureEncoder, losses: Mapping[str, Loss]
 ) -> ModelDescription:
@@ -99,7 +86,7 @@ def describe_model(
     is_named = model._target_ is not None and issubclass(import_tower(model._target_), NamedTower)
     attended = () if is_named else encoder.sequences
     try:
-        specs = tuple(_describe_tables(settings, encoder, attended))
+        specs = tuple(describe_tables(settings, encoder, attended))
         description = ModelDescription(
             model.name,
             model.tower_options() | ({"num_labels": len(labels)} if labels else {}),

@@ -4,25 +4,26 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from recsys.api.arguments import UserCode, read_arguments
-from recsys.api.building import build_step, check_padding, check_speed_settings, evaluation_batch_size
+from recsys.api.building import check_padding, check_speed_settings
 from recsys.api.describing import check_custom_tower
 from recsys.api.losses import find_losses
+from recsys.api.ranking import Ranking
+from recsys.api.retrieval.fitting import Retrieval
 from recsys.api.run import Run
-from recsys.api.starting import open_run, prepare_data
+from recsys.api.starting import Data, check_same_rows, open_run
 from recsys.config.composing import leaves
 from recsys.config.settings import TrainerSettings, TrainSettings
-from recsys.data import DataWarning, Loader, PreparedData, Split
+from recsys.data import DataWarning
 from recsys.data.encode.growth import turnover
 from recsys.devices import choose_device, plain_modes, threads_that_fit, without_spinning
 from recsys.errors import needing_extra
-from recsys.models.description import ModelDescription
-from recsys.models.stored import MODEL, write_model
 from recsys.ops.backends import backend_name, starting
 from recsys.storage import atomic_path, write_json
 from recsys.training.averaging import Averaging
@@ -100,6 +101,7 @@ def train(settings: TrainSettings, code: UserCode, *, verbose: bool, worker: Wor
         from recsys.api.cluster.training import train_on_ray  # It imports this module.
 
         return train_on_ray(settings, code, verbose=verbose)
+    kind: Any = Retrieval if settings.dataset.retrieves else Ranking
     device = worker.device if worker else choose_device(settings.device)
     with _isolated_torch_state(device), joined_world(device) as world, ExitStack() as held:
         check_custom_tower(settings.model, has_labels=bool(settings.dataset.labels))
@@ -118,10 +120,11 @@ def train(settings: TrainSettings, code: UserCode, *, verbose: bool, worker: Wor
             needed.verify(world)
         # They are given once, by rank 0, and under the lines that begin the run.
         with warnings.catch_warnings(record=True) as data_warnings, starting(device):
-            data = prepare_data(settings, start, world)
+            data = kind.prepare(settings, start, world)
+            check_same_rows(data, start, world)
         settings = settings.for_rows(len(data.train))
-        step, description = build_step(settings, data, device, world, losses)
-        held.callback(step.drop_graphs)
+        pipeline = kind(settings, data, device, world, losses)
+        held.callback((step := pipeline.step).drop_graphs)
         with world.together():
             if (checkpoint := start.checkpoint) is not None:
                 if settings.dataset.grow and not start.resumes:
@@ -133,7 +136,7 @@ def train(settings: TrainSettings, code: UserCode, *, verbose: bool, worker: Wor
         folder = open_run(settings, start, data.source, world, held)
         if worker:
             worker.begin(folder.path)
-        job = _job_for(settings)(settings, data, step, folder, start.progress())
+        job = Job(settings, data, step, pipeline, folder, start.progress())
         console = (
             Console(data, folder, job.trainer_settings, job.progress) if verbose and world.is_first else None
         )
@@ -153,7 +156,8 @@ def train(settings: TrainSettings, code: UserCode, *, verbose: bool, worker: Wor
         built_in = [*logs, *([console] if console else []), EarlyStopping(job.progress, job.trainer_settings)]
         callbacks = Callbacks([*built_in, *code.callbacks], world)
         try:
-            job.test_and_save(job.train_epochs(start, stop, callbacks), description)
+            job.train_epochs(start, stop, callbacks)
+            job.test_and_save(stop)
             callbacks.on_end(run := Run(folder.path, device=device, tower=code.tower))
         except StoppedError as stopped:
             stopped.checkpoint = folder.checkpoints.oldest_first()[-1]
@@ -166,17 +170,12 @@ def train(settings: TrainSettings, code: UserCode, *, verbose: bool, worker: Wor
     return Trained(run, stop.signal_number)
 
 
-def _job_for(settings: TrainSettings) -> Any:
-    from recsys.api.retrieval.fitting import RetrievalJob  # It imports this module.
-
-    return RetrievalJob if settings.dataset.retrieves else Job
-
-
 @dataclass(frozen=True)
 class Job:
     settings: TrainSettings
-    data: PreparedData
+    data: Data
     step: TrainStep
+    pipeline: Ranking | Retrieval
     run: RunFolder
     progress: Progress
 
@@ -200,7 +199,7 @@ class Job:
         tracked = MLflowLog(self.run, self.progress, parameters, **names)
         return [board, held.enter_context(tracked.opened())]
 
-    def train_epochs(self, start: Start, stop: StopRequest, callbacks: Callbacks) -> Trainer:
+    def train_epochs(self, start: Start, stop: StopRequest, callbacks: Callbacks) -> None:
         world, settings, progress = self.step.world, self.trainer_settings, self.progress
 
         def save(blocks: dict[str, Block]) -> None:
@@ -212,22 +211,20 @@ class Job:
                 )
                 world.on_first(lambda: self.run.checkpoints.prune(self.settings.checkpoint.keep))
 
-        shuffled, valid = self._loader(self.data.train, shuffle=True), self._loader(self.data.valid)
+        if is_finished(progress, settings):
+            return
+        shuffled = self.pipeline.batches()
         accumulated, every = settings.accumulation_steps, self.settings.checkpoint.every_steps
         schedule = Schedule(-(-len(shuffled) // accumulated), settings.warmup_steps, settings.decay_fraction)
         averaging = Averaging(self.step, self.settings.optimizer)
         with world.together():
             if start.checkpoint is not None and start.resumes:
                 averaging.restore(start.checkpoint)
-        trainer = self._trainer(
-            self.step, progress, stop, save, every, accumulated, schedule, callbacks, averaging
-        )
-        if not is_finished(progress, settings):
-            self.step.feed_from_device(shuffled)
-            trainer.run(shuffled, valid, settings, down_sampled="valid" in self.settings.down_sampled)
-        return trainer
+        trainer = Trainer(self.step, progress, stop, save, every, accumulated, schedule, callbacks, averaging)
+        validate = partial(self.pipeline.validate, stop) if len(self.data.valid) else None
+        trainer.run(shuffled, validate, settings)
 
-    def test_and_save(self, trainer: Trainer, description: ModelDescription) -> None:
+    def test_and_save(self, stop: StopRequest) -> None:
         world, run, source, progress = self.step.world, self.run, self.data.source, self.progress
         best = progress.best
         assert best is not None
@@ -235,8 +232,8 @@ class Job:
         checkpoint.verify(world)
         with world.together():
             restore_weights(self.step.model, checkpoint)
-        test, curves = self._test(trainer) if len(self.data.test) else (None, {})
-        write = self._model_writer(checkpoint, description)
+        test, curves = self.pipeline.test(stop, best.valid) if len(self.data.test) else (None, {})
+        write = self.pipeline.model_writer(checkpoint, best.valid, self._save_encoder)
 
         def save() -> None:
             run.metrics.unlink(missing_ok=True)
@@ -265,36 +262,6 @@ class Job:
 
     def _save_encoder(self, folder: Path) -> dict[str, str]:
         return self.run.checkpoints.save_encoder(self.data.encoder, folder)
-
-    def _trainer(self, *arguments: Any) -> Trainer:
-        return Trainer(*arguments)
-
-    def _test(self, trainer: Trainer) -> tuple[Any, Any]:
-        """The scores, and the curves to draw."""
-        tested = trainer.evaluate(self._loader(self.data.test), "test" in self.settings.down_sampled)
-        return tested.compute(), tested.curves()
-
-    def _model_writer(self, checkpoint: Checkpoint, description: ModelDescription) -> Callable[..., None]:
-        """Every rank calls this, and the first gives the result a folder to fill."""
-        if description.target is not None:
-            tower = description.build_tower()
-            tower.load_state_dict(self.step.model.tower.state_dict())
-            description = replace(description, probe=description.outputs_of(tower).float().flatten().tolist())
-        return lambda draft: write_model(
-            draft, MODEL, checkpoint.weights(), description, self._save_encoder, self.data.source
-        )
-
-    def _loader(self, split: Split, *, shuffle: bool = False) -> Loader:
-        world, size = self.step.world, self.settings.trainer.batch_size
-        return Loader(
-            split,
-            size if shuffle else evaluation_batch_size(self.settings.trainer, world),
-            shuffle=shuffle,
-            seed=self.settings.seed,
-            rank=world.rank,
-            world_size=world.size,
-            pin_memory=self.step.device.type == "cuda",
-        )
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """What the ranks of a run agree on before its first step: the rows, and the folder."""
 
-from contextlib import ExitStack, nullcontext
-from typing import Any
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TypeVar
 
 from recsys.config.composing import config_text
 from recsys.config.settings import TrainSettings
@@ -9,34 +10,41 @@ from recsys.data import FeatureEncoder, PreparedData, prepare
 from recsys.data.cache.preparation import find_entry, open_entry
 from recsys.data.cache.ranks import rank_workers
 from recsys.data.entries import cache_root, shared_cache
-from recsys.data.events.preparation import prepare_events
+from recsys.data.events.preparation import PreparedEvents
 from recsys.errors import ConfigError, describe_differences
-from recsys.models.stored import ENCODER_FOLDER
-from recsys.storage import fetched, write_text
+from recsys.storage import write_text
 from recsys.training.run_folder import RunFolder, new_run
 from recsys.training.stopping import is_finished
 from recsys.training.warm_start import Start
 from recsys.training.world import World
 from recsys.urls import locate
 
+Data = PreparedData | PreparedEvents
+Result = TypeVar("Result")
+
+
+def first_then_others(world: World, work: Callable[[], Result]) -> Result:
+    """So that the other ranks find the download and the encoded rows in the cache."""
+    for turn in (world.is_first, not world.is_first):
+        with world.together():
+            if turn:
+                result = work()
+    return result
+
 
 def prepare_data(settings: TrainSettings, start: Start, world: World) -> PreparedData:
-    """Rank 0 goes first, so that the others find the download and the encoded rows in the cache."""
-    checkpoint, retrieves = start.checkpoint, settings.dataset.retrieves
     with world.together():
-        encoder = None if checkpoint is None or retrieves else checkpoint.load_encoder()
-    adds = encoder is not None and not start.resumes
-    data: Any = None
-    if world.size > 1 and not retrieves and all(world.gather(bool(shared_cache(settings.dataset.cache_dir)))):
-        data = _prepare_together(settings, encoder, adds, world)
-    for turn in () if data else (world.is_first, not world.is_first):
-        with world.together():
-            if turn and retrieves:
-                copy = nullcontext() if checkpoint is None else fetched(checkpoint.path / ENCODER_FOLDER)
-                with copy as stored:
-                    data = prepare_events(settings, stored, resumes=start.resumes)
-            elif turn:
-                data = prepare(settings.dataset, encoder=encoder, add_counts=adds, kinds=settings.kinds)
+        encoder = None if start.checkpoint is None else start.checkpoint.load_encoder()
+    config, adds = settings.dataset, encoder is not None and not start.resumes
+    if world.size > 1 and all(world.gather(bool(shared_cache(config.cache_dir)))):
+        return _prepare_together(settings, encoder, adds, world)
+    return first_then_others(
+        world, lambda: prepare(config, encoder=encoder, add_counts=adds, kinds=settings.kinds)
+    )
+
+
+def check_same_rows(data: Data, start: Start, world: World) -> None:
+    """As those of the other ranks, and of a run that is resumed."""
     found = world.gather((data.source, data.fingerprint))
     for rank, (source, fingerprint) in enumerate(found):
         if differences := describe_differences(found[0][1], fingerprint):
@@ -46,7 +54,6 @@ def prepare_data(settings: TrainSettings, start: Start, world: World) -> Prepare
             )
     if start.checkpoint is not None and start.resumes:
         start.checkpoint.check_data(data)
-    return data
 
 
 def _prepare_together(

@@ -37,6 +37,11 @@ class Batch:
     def __len__(self) -> int:
         return self.dense.shape[0]
 
+    @property
+    def more_inputs(self) -> tuple[Tensor, ...]:
+        """What a tower takes after the dense features and the pooled vectors."""
+        return ()
+
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> Self:
         return self._map(lambda part: part.to(device, non_blocking=non_blocking))
 

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from recsys.layers import softmax_loss
 from recsys.models.description import ModelDescription
 from recsys.models.dropout import KeyedDropout
 from recsys.tables import TableSpec
@@ -109,30 +108,25 @@ class QueryTower(nn.Module):
 
 
 class TwoTowers(nn.Module):
-    """Called as a ranker's tower is, it gives the vector of each item's or user's features."""
+    """It takes an `EventBatch`, whose one lookup serves as both the histories' items and the softmax's."""
 
     def __init__(self, query: QueryTower, num_dense: int, *, has_users: bool) -> None:
         super().__init__()
         self.query, self.has_users, self._dim = query, has_users, len(query.start)
         self.dense = nn.Parameter(torch.zeros(num_dense, self._dim)) if num_dense else None
 
-    def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
+    def forward(self, dense: Tensor, pooled: Tensor, sequences: Tensor) -> tuple[Tensor, Tensor]:
+        """The vectors of each place's query, and of the candidates."""
+        vectors, users, places = self.vectors(dense, pooled), None, sequences[0].numel()
+        if self.has_users:
+            vectors, users = vectors.split([len(vectors) - places, places])
+        items = unit(vectors)
+        return self.query(items, sequences, users), items
+
+    def vectors(self, dense: Tensor, pooled: Tensor) -> Tensor:
+        """Of items' or users' features."""
         vectors = pooled.unflatten(1, (-1, self._dim)).sum(1, dtype=torch.float32)
         return vectors if self.dense is None else vectors + dense @ self.dense
-
-
-def retrieval_losses(queries: Tensor, items: Tensor, targets: Tensor, draws: Tensor | None) -> Tensor:
-    """Each query's cross-entropy over all items, or with `draws` its estimate from a sample.
-
-    Args:
-        draws: `[2, items]`: how often each was drawn, and the log of its chance, which corrects its logit.
-    """
-    if draws is None:
-        return softmax_loss(queries, items, targets)
-    times, log_chances = draws
-    losses = softmax_loss(queries, items, targets, times.log() - log_chances)
-    # The target's other draws are taken out of the denominator, as an item is not its own negative.
-    return losses + torch.log1p((1 - times[targets]) * torch.expm1(-losses.clamp(min=0)))
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from recsys.config.settings import TASK_KINDS
+from recsys.layers import softmax_loss
 
 if TYPE_CHECKING:
     from recsys.models.task_metrics import ModelMetrics
@@ -29,6 +30,10 @@ class Task:
         custom_loss: A user's, in place of the kind's. Only training needs it, so it is not stored.
     """
 
+    KINDS: ClassVar[Sequence[str]] = TASK_KINDS
+    # Whether a step gives every row of the tables a gradient, so that weight decay would reach them all.
+    TOUCHES_ALL_ROWS: ClassVar[bool] = False
+
     label: str | None = None
     kind: str = "binary"
     weight: float = 1.0
@@ -38,8 +43,8 @@ class Task:
     custom_loss: Loss | None = None
 
     def __post_init__(self) -> None:
-        if self.kind not in TASK_KINDS:
-            raise ValueError(f"a task's kind must be one of {', '.join(TASK_KINDS)}, got {self.kind!r}")
+        if self.kind not in self.KINDS:
+            raise ValueError(f"a task's kind must be one of {', '.join(self.KINDS)}, got {self.kind!r}")
         is_finite = all(map(math.isfinite, (self.weight, self.center, self.scale)))
         if not (is_finite and self.weight >= 0 and self.scale > 0 and 0 < self.negative_rate <= 1):
             raise ValueError(f"a number of {self} is out of range")
@@ -57,6 +62,7 @@ class Task:
 
     def loss(self, outputs: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
         """All are `[rows]`. Summed over the rows."""
+        outputs = outputs.float()
         if self.custom_loss is not None:
             return _summed(self.custom_loss, self._on_full_log(outputs), self.target(labels), weights)
         if self.is_regression:
@@ -83,6 +89,31 @@ class Task:
     def _on_full_log(self, outputs: Tensor) -> Tensor:
         offset = self.center + math.log(self.negative_rate)
         return outputs * self.scale + offset if offset or self.scale != 1 else outputs
+
+
+@dataclass(frozen=True)
+class RetrievalTask(Task):
+    """The label is the item that was taken, and the outputs are the queries' and the candidates' vectors."""
+
+    KINDS = ("retrieval",)
+    TOUCHES_ALL_ROWS = True
+
+    kind: str = "retrieval"
+
+    def loss(self, outputs: Any, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+        """The cross-entropy over all items, or with `weights` its estimate from a sample.
+
+        Args:
+            labels: The candidate that each query took. Further queries are padding.
+            weights: `[2, candidates]`: how often each was drawn, and the log of its chance in a draw.
+        """
+        queries, items = outputs[0][: len(labels)], outputs[1]
+        if weights is None:
+            return softmax_loss(queries, items, labels).sum()
+        times, log_chances = weights
+        losses = softmax_loss(queries, items, labels, times.log() - log_chances)
+        # The target's other draws are taken out of the denominator, as an item is not its own negative.
+        return (losses + torch.log1p((1 - times[labels]) * torch.expm1(-losses.clamp(min=0)))).sum()
 
 
 def row_losses(loss: Loss, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -142,7 +173,7 @@ class Tasks:
         # nor any loss but the log loss.
         first = weights if self.members[0].custom_loss is None else self.as_full_log(labels, weights)
         if not self.named:  # No label is empty, so a step is spared the kernels of the mask and the sum.
-            return self.members[0].loss(outputs.float(), labels, first)
+            return self.members[0].loss(outputs, labels, first)
         restored, losses = self.as_full_log(labels, weights), []
         columns = zip(self.members, self.columns(outputs.float()), self.columns(labels), strict=True)
         for at, (task, output, label) in enumerate(columns):

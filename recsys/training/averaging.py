@@ -51,8 +51,9 @@ class Averaging:
             checkpoint.load(self.starts)
 
     def begin_epoch(self) -> None:
-        decay = max(self._optimizer.weight_decay, _LEAST_WEIGHT_DECAY)
-        self._step.set_table_rule(self._optimizer.lr * _RATE_FACTOR, decay)
+        if not self._step.model.tasks.members[0].TOUCHES_ALL_ROWS:  # The decay would erase them.
+            decay = max(self._optimizer.weight_decay, _LEAST_WEIGHT_DECAY)
+            self._step.set_table_rule(self._optimizer.lr * _RATE_FACTOR, decay)
         if not self.starts:
             self._note_starts()
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from recsys.config.settings import AUTO, TrainerSettings
 from recsys.data import Batch, Loader
+from recsys.data.cache.loader import BaseLoader
 from recsys.errors import ConfigError, UserError
 from recsys.metrics import Scores
 from recsys.models import ClickModel
@@ -101,23 +102,13 @@ class Trainer:
     averaging: Averaging | None = None
 
     def run(
-        self, train: Loader, valid: Loader, settings: TrainerSettings, *, down_sampled: bool = False
+        self, train: BaseLoader, validate: Callable[[], Scores] | None, settings: TrainerSettings
     ) -> None:
         """Train until the last epoch, or until a callback ends it.
 
         A stop request ends in a checkpoint and `StoppedError`, and a callback's error in one and that error.
-
-        Args:
-            down_sampled: Whether the validation rows come from the training log.
         """
         self.step.count.fill_(self.progress.step)
-        if self.step.can_dry_run:
-            firsts = range(0, len(train), self.accumulation_steps)
-            # The last step is shorter, and so may have other tiles.
-            steps = (range(len(train))[first : first + firsts.step] for first in (firsts[0], firsts[-1]))
-            self.step.dry_run(
-                ([*map(train.sample, step)] for step in steps), map(valid.sample, range(len(valid))[:1])
-            )
         while self.progress.epoch <= settings.most_epochs:
             epoch, averaging = self.progress.epoch, self._averaging_if_begun(settings)
             self.callbacks.on_epoch_start(epoch)
@@ -127,10 +118,12 @@ class Trainer:
                 self._train_epoch(train)
                 if averaging:
                     averaging.end_epoch(self.progress)
-                scores = self.evaluate(valid, down_sampled).compute() if len(valid.split) else None
+                scores = validate() if validate else None
             except StoppedError:
                 self._checkpoint(epoch)
                 raise
+            except FloatingPointError:  # Validation has met a vector that is not finite.
+                raise DivergedError(epoch) from None
             if scores is not None:
                 _check_scores(scores, epoch, settings.select_by)
             result = self.progress.finish_epoch(scores, settings.select_by)
@@ -149,13 +142,7 @@ class Trainer:
             self.progress.averaged_from = self.progress.epoch
         return None if self.progress.averaged_from is None else self.averaging
 
-    def evaluate(self, loader: Loader, down_sampled: bool) -> ModelMetrics:
-        step = self.step
-        return evaluate(
-            step.model, loader, step.device, world=step.world, stop=self.stop, down_sampled=down_sampled
-        )
-
-    def _train_epoch(self, loader: Loader) -> None:
+    def _train_epoch(self, loader: BaseLoader) -> None:
         step, progress, current = self.step, self.progress, self.progress.current
         step.model.train()
         # In fp32 the sum of a long epoch would swallow the losses of its later steps.
@@ -202,7 +189,7 @@ class Trainer:
             self.progress.add_loss_point(reading.step, reading.rows, self.schedule.factor(reading.step - 1))
             self.callbacks.on_step(self.progress.losses[-1])
 
-    def _step_inputs(self, loader: Loader) -> Iterator[tuple[list[tuple[Batch, int]], int]]:
+    def _step_inputs(self, loader: BaseLoader) -> Iterator[tuple[list[tuple[Batch, int]], int]]:
         """Group the epoch's remaining batches as `TrainStep` takes them. The last group may be short."""
         start = self.progress.current.batches
         numbered = enumerate(loader.epoch(self.progress.epoch - 1, start), start)

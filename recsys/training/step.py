@@ -262,7 +262,8 @@ class TrainStep:
     def _backward(self, batch: Batch, first_row: int, rows: float, loss_of: Callable[..., Tensor]) -> Tensor:
         copies = self._copies if len(batch.dense) else {}
         with sorting_ahead(self.device), fused(copies), self._looked_up(batch) as pooled:
-            loss = loss_of(batch.dense, pooled, batch.labels, batch.weights, first_row, rows)
+            inputs = batch.dense, pooled, *batch.more_inputs
+            loss = loss_of(inputs, batch.labels, batch.weights, first_row, rows)
         loss.backward()
         return loss.detach()
 
@@ -291,17 +292,11 @@ class TrainStep:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16, cache_enabled=False)
 
     def _loss(
-        self,
-        dense: Tensor,
-        pooled: Tensor | Embeddings,
-        labels: Tensor,
-        weights: Tensor | None,
-        first_row: int,
-        rows: float,
+        self, inputs: tuple[Any, ...], labels: Tensor, weights: Tensor | None, first_row: int, rows: float
     ) -> Tensor:
         with (
             keyed_dropout(self.model.tower, seed=self.seed, step=self.count, first_row=first_row),
             self._autocast(),
         ):
-            outputs = self.tower(dense, pooled)
+            outputs = self.tower(*inputs)
         return self.model.tasks.loss(outputs, labels, weights) / rows

@@ -97,7 +97,7 @@ def test_a_stop_during_validation_loses_no_step(run, monkeypatch):
         return evaluate(*arguments, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(loop, "evaluate", interrupted)
+        patch.setattr("recsys.api.ranking.evaluate", interrupted)
         run(*JOB, "output_dir=run", status=143)
         run("resume=run", status=143)
     assert checkpoints("run") == ["step-00000006"]

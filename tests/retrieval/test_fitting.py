@@ -52,7 +52,7 @@ def test_an_epoch_has_every_training_event_once_after_its_users_last(dataset):
     data = prepared(events(), **dataset)
     histories, taken, pairs = data.train.histories, Counter(), set()
     for batch in EventLoader(data.train, data.entities, 100, 16, 8, shuffle=True).epoch(3):
-        (inputs, users, _), targets = batch.sequences.flatten(1)[:, : len(batch.targets)], batch.targets
+        (inputs, users, _), targets = batch.sequences.flatten(1)[:, : len(batch.labels)], batch.labels
         taken.update(zip(users.tolist(), targets.tolist(), strict=True))
         follows = users[1:] == users[:-1]
         assert inputs[1:].tolist() == targets[:-1].where(follows, -1).tolist()

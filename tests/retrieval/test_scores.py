@@ -13,7 +13,8 @@ from recsys.data.events.log import Histories, offsets_of
 from recsys.inference.retrieval.evaluation import WEIGHTS, choose_weights
 from recsys.inference.retrieval.search import Search, Weights, best_places
 from recsys.metrics.retrieval import list_metrics
-from recsys.models.retrieval import QueryTower, retrieval_losses, unit
+from recsys.models.retrieval import QueryTower, unit
+from recsys.models.tasks import RetrievalTask
 
 W = 1 / math.log2(3)
 
@@ -60,9 +61,8 @@ def test_the_metrics_are_the_means_over_all_orders_of_ties(k):
 
 def losses_at_zero(targets, times, chances):
     draws = torch.stack([torch.tensor(times), torch.tensor(chances).log()])
-    return retrieval_losses(
-        torch.zeros(len(targets), 4), torch.ones(len(times), 4), torch.tensor(targets), draws
-    ).tolist()
+    vectors = torch.zeros(1, 4), torch.ones(len(times), 4)
+    return [RetrievalTask().loss(vectors, torch.tensor([target]), draws).item() for target in targets]
 
 
 def test_an_item_is_not_its_own_negative():
@@ -76,7 +76,7 @@ def test_a_sampled_logit_is_corrected_by_its_chance():
 def test_16_bit_vectors_give_a_finite_loss():
     query, items = torch.tensor([[200, 200]]).half(), torch.tensor([[200, 200], [200, 199]]).half()
     draws = torch.tensor([[1.0, 1], [0, 0]])
-    assert retrieval_losses(query, items, torch.tensor([1]), draws).item() == pytest.approx(200)
+    assert RetrievalTask().loss((query, items), torch.tensor([1]), draws).item() == pytest.approx(200)
 
 
 @pytest.mark.parametrize("name", ["sasrec", "two_tower"])

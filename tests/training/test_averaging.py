@@ -1,3 +1,4 @@
+import itertools
 import os
 import signal
 
@@ -6,11 +7,11 @@ import torch
 from safetensors.torch import load_file
 
 import recsys
+from recsys.api.ranking import Ranking
 from recsys.config.settings import TrainerSettings
 from recsys.metrics import Scores
 from recsys.training import averaging
 from recsys.training.checkpoint.stored import Checkpoint
-from recsys.training.loop import Trainer
 from recsys.training.progress import EpochResult, Progress
 from recsys.training.step import TrainStep
 from recsys.training.stopping import EarlyStopping
@@ -65,16 +66,18 @@ def test_an_averaged_epoch_resumes_exactly(train, monkeypatch, place):
     def stop(*arguments):
         os.kill(os.getpid(), signal.SIGTERM)
 
-    def stop_and_evaluate(trainer, *arguments, evaluate=Trainer.evaluate):
-        if trainer.progress.epoch == 2:
+    def stop_and_evaluate(*arguments, validate=Ranking.validate):
+        if next(epochs) == 2:
             stop()
-        return evaluate(trainer, *arguments)
+        return validate(*arguments)
+
+    epochs = itertools.count(1)
 
     with monkeypatch.context() as patched:
         if place == "step":
             patched.setattr(TrainStep, "__call__", before_step(6, stop))
         else:
-            patched.setattr(Trainer, "evaluate", stop_and_evaluate)
+            patched.setattr(Ranking, "validate", stop_and_evaluate)
         with pytest.raises(KeyboardInterrupt):
             train("stopped")
     assert_identical(recsys.fit(resume="stopped", verbose=False).path, train("whole"))

@@ -8,7 +8,7 @@ from recsys.config.settings import TrainerSettings
 from recsys.data import Loader, Split
 from recsys.data.encode.records import RecordLayout
 from recsys.training.callbacks import Callbacks
-from recsys.training.loop import LAG_STEPS, DivergedError, Readings, Trainer
+from recsys.training.loop import LAG_STEPS, DivergedError, Readings, Trainer, evaluate
 from recsys.training.optimizers import Schedule
 from recsys.training.progress import Progress
 from recsys.training.step import TrainStep
@@ -47,7 +47,12 @@ class Run:
         self.trainer = Trainer(step, self.progress, self.stop, save, None, 1, SCHEDULE, Callbacks())
 
     def train(self):
-        self.trainer.run(self.loader, self.loader, TrainerSettings(epochs=1))
+        step, loader = self.trainer.step, self.loader
+        self.trainer.run(
+            loader,
+            lambda: evaluate(step.model, loader, step.device, stop=self.stop).compute(),
+            TrainerSettings(epochs=1),
+        )
         return self.progress.history
 
 

@@ -1,123 +1,143 @@
-"""A retriever's job: its batches, its validation over the whole catalogue, and the model that it saves."""
+"""A retriever's part of `fit`. `api/ranking.py` describes the methods."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from recsys.api.fitting import Job
+from recsys.api.building import build_step
+from recsys.api.describing import describe_tables
+from recsys.api.starting import first_then_others
+from recsys.config.settings import TrainSettings
 from recsys.data import DataError
 from recsys.data.events.loader import EventLoader
 from recsys.data.events.log import TEST, VALID
-from recsys.data.events.preparation import PreparedEvents
+from recsys.data.events.preparation import PreparedEvents, prepare_events
 from recsys.inference.retrieval.evaluation import WEIGHTS, Evaluation, Known
 from recsys.inference.retrieval.search import Weights
 from recsys.inference.retrieval.stored import StoredRetriever
-from recsys.metrics.retrieval import RetrievalScores
-from recsys.models.description import ModelDescription
-from recsys.models.retrieval import unit
-from recsys.training.loop import DivergedError, Trainer
+from recsys.metrics import RetrievalScores, Scores
+from recsys.models.retrieval import QueryTower, RetrieverDescription, unit
+from recsys.models.stored import ENCODER_FOLDER
+from recsys.models.tasks import Loss, RetrievalTask, Tasks
+from recsys.storage import fetched
+from recsys.training.checkpoint.stored import Checkpoint
+from recsys.training.stopping import StopRequest
+from recsys.training.warm_start import Start
+from recsys.training.world import World
 
 
-class _Scored(NamedTuple):
-    compute: Callable[[], RetrievalScores]
+class Retrieval:
+    @staticmethod
+    def prepare(settings: TrainSettings, start: Start, world: World) -> PreparedEvents:
+        def read() -> PreparedEvents:
+            checkpoint = start.checkpoint
+            with nullcontext() if checkpoint is None else fetched(checkpoint.path / ENCODER_FOLDER) as stored:
+                return prepare_events(settings, stored, resumes=start.resumes)
 
+        return first_then_others(world, read)
 
-@dataclass
-class _Trainer(Trainer):
-    validate: Any = None
+    def __init__(
+        self,
+        settings: TrainSettings,
+        data: PreparedEvents,
+        device: torch.device,
+        world: World,
+        losses: Mapping[str, Loss],
+    ) -> None:
+        self._settings, self._data, self._events = settings, data, data.encoder.events
+        self._options = settings.model.tower_options() | {"is_ordered": self._events.is_ordered}
+        del self._options["negatives"]
+        description = RetrieverDescription(
+            settings.model.name,
+            self._options,
+            data.encoder.num_dense,
+            tuple(describe_tables(settings, data.encoder, ())),
+            settings.tables.dtype,
+            tasks=Tasks([RetrievalTask(data.columns[1])]),
+            has_users=data.entities.has_users,
+        )
+        self.step = build_step(settings, description, data, device, world, under_ddp=False)
+        self._validation: Evaluation | None = None
 
-    def evaluate(self, loader: Any, down_sampled: bool) -> Any:
-        return _Scored(self.validate)
-
-
-@dataclass(frozen=True)
-class RetrievalJob(Job):
-    data: PreparedEvents  # type: ignore[assignment]
-
-    def _trainer(self, *arguments: Any) -> Trainer:
-        return _Trainer(*arguments, validate=self._validate)  # type: ignore[misc]
-
-    def _loader(self, split: Any, *, shuffle: bool = False) -> EventLoader:
-        settings, world = self.settings, self.step.world
+    def batches(self) -> EventLoader:
+        settings, world = self._settings, self.step.world
         return EventLoader(
-            split,
-            self.data.entities,
+            self._data.train,
+            self._data.entities,
             settings.trainer.batch_size,
             settings.model.history,
             settings.model.negatives,
-            shuffle=shuffle,
+            shuffle=True,
             seed=settings.seed,
             rank=world.rank,
             world_size=world.size,
             pin_memory=self.step.device.type == "cuda",
         )
 
-    def _validate(self) -> RetrievalScores:
-        scores = self._validation.score(*self._trained(), WEIGHTS, self.settings.trainer.select_by)
+    def validate(self, stop: StopRequest) -> RetrievalScores:
+        self._validation = self._validation or self._evaluation(VALID, stop)
+        scores = self._validation.score(*self._trained(), WEIGHTS, self._settings.trainer.select_by)
         if not scores.users:
             raise DataError(
                 "every validation event is also a training event; give other rows as dataset.valid_path"
-                if self.data.encoder.events.repeats
+                if self._events.repeats
                 else "every validation event repeats an item that its user had seen, and those are left out "
                 "of the lists; set dataset.repeats=true"
             )
         return scores
 
-    def _test(self, trainer: Trainer) -> tuple[Any, Any]:
-        vars(self).pop("_validation", None)
-        return self._evaluation(TEST).score(*self._trained(), [self._weights]), {}
+    def test(self, stop: StopRequest, valid: Scores | None) -> tuple[Scores, dict[str, Any]]:
+        self._validation = None  # It is about as large as the test's.
+        return self._evaluation(TEST, stop).score(*self._trained(), [_chosen_by(valid)]), {}
 
-    def _model_writer(self, checkpoint: Any, description: ModelDescription) -> Callable[..., None]:
-        tower, items, users = self._trained()
+    def model_writer(self, checkpoint: Checkpoint, valid: Scores | None, *_: Any) -> Callable[[Path], None]:
+        (tower, items, users), data = self._trained(), self._data
 
-        def write(draft: Any) -> None:
-            known = Known(self.data.encoder.events, TEST)
-            vectors = {"items": known.search(tower, items, users).items} | (
-                {} if users is None else {"users": users}
-            )
-            options = {"name": description.architecture, **description.options}
-            parts = (~items.any(1)).cpu().numpy(), known.neighbours, self._weights, known.events
-            log = self.data.columns, self.data.source
-            StoredRetriever(tower, options, vectors, *parts, *log, schema=self.data.encoder.schema).write(
-                draft
-            )
+        def write(draft: Path) -> None:
+            known = Known(self._events, TEST)
+            vectors = {"items": known.search(tower, items, users).items, "users": users}
+            StoredRetriever(
+                tower,
+                {"name": self._settings.model.name, **self._options},
+                {name: values for name, values in vectors.items() if values is not None},
+                (~items.any(1)).cpu().numpy(),
+                known.neighbours,
+                _chosen_by(valid),
+                self._events,
+                data.columns,
+                data.source,
+                schema=data.encoder.schema,
+            ).write(draft)
 
         return write
 
-    @property
-    def _weights(self) -> Weights:
-        """Those that the best epoch's validation chose."""
-        valid = self.progress.best and self.progress.best.valid
-        return Weights(**valid.weights) if isinstance(valid, RetrievalScores) else WEIGHTS[0]
-
-    @cached_property
-    def _validation(self) -> Evaluation:
-        return self._evaluation(VALID)
-
-    def _evaluation(self, split: int) -> Evaluation:
+    def _evaluation(self, split: int, stop: StopRequest) -> Evaluation:
         world = self.step.world
-        return Evaluation(
-            self.data.encoder.events, split, self.settings.trainer.k, world.rank, world.size, world.gather
-        )
+        return Evaluation(self._events, split, self._settings.trainer.k, world.rank, world.size, world.gather)
 
     @torch.no_grad()
-    def _trained(self) -> tuple[Any, Tensor, Tensor | None]:
-        """The query tower, and the vectors of all items and of the users' features. Every rank calls this."""
-        model, entities = self.step.model.eval(), self.data.entities
-        vectors = torch.empty(len(entities), self.settings.model.embedding_dim, device=self.step.device)
+    def _trained(self) -> tuple[QueryTower, Tensor, Tensor | None]:
+        """The query tower, and the vectors of all items and of the users' features."""
+        model: Any = self.step.model.eval()
+        entities, device, settings = self._data.entities, self.step.device, self._settings
+        vectors = torch.empty(len(entities), settings.model.embedding_dim, device=device)
         # No more at once than in a step, for which a cached table has room.
-        size = entities.in_a_step(self.settings.trainer.batch_size, self.settings.model.negatives)
+        size = entities.in_a_step(settings.trainer.batch_size, settings.model.negatives)
         for start in range(0, len(entities), size):
-            batch = entities.read(np.arange(start, min(start + size, len(entities)))).to(self.step.device)
-            vectors[start : start + size] = model(batch.dense, batch.sparse)
+            batch = entities.read(np.arange(start, min(start + size, len(entities)))).to(device)
+            vectors[start : start + size] = model.tower.vectors(batch.dense, model.tables(batch.sparse))
         with self.step.world.together():
             model.tables.check_ids()
         if not torch.stack(vectors.aminmax()).isfinite().all():
-            raise DivergedError(self.progress.epoch)
+            raise FloatingPointError
         items, users = vectors.split([entities.num_items, len(entities) - entities.num_items])
         return model.tower.query, items.copy_(unit(items)), users if entities.has_users else None
+
+
+def _chosen_by(valid: Scores | None) -> Weights:
+    return Weights(**valid.weights) if isinstance(valid, RetrievalScores) else WEIGHTS[0]

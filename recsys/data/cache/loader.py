@@ -1,7 +1,8 @@
 """Batches of a split for one rank, in seeded orders that need little memory however many rows there are."""
 
 import threading
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -24,11 +25,11 @@ _MAX_TASK_STEPS = 64
 _MAX_TASK_BYTES = 16 * 2**20  # So that long bags neither fill pinned memory nor delay an epoch's first step.
 
 
-class Loader:
+class BaseLoader(ABC):
     """Yields every row once per epoch, in global batches that do not depend on the world size.
 
-    Each rank gets a contiguous slice of each global batch. Slices differ by at most one row and may be
-    empty, so all ranks take the same number of steps.
+    Each rank gets a contiguous slice of each global batch. It may be empty, so that all ranks take the same
+    number of steps.
 
     Args:
         batch_size: Rows per step over all ranks. An epoch's last batch may be smaller.
@@ -38,7 +39,7 @@ class Loader:
 
     def __init__(
         self,
-        split: Split,
+        split: Sized,
         batch_size: int,
         *,
         shuffle: bool,
@@ -51,7 +52,7 @@ class Loader:
             raise ValueError(f"batch_size must be at least 1, got {batch_size}")
         if not 0 <= rank < world_size:
             raise ValueError(f"rank {rank} is outside a world of size {world_size}")
-        self.split = split
+        self.split: Any = split
         self.batch_size = batch_size
         self.shuffle = shuffle
         self.seed = seed
@@ -60,15 +61,6 @@ class Loader:
         self.pin_memory = pin_memory
         self._rows = len(split)
         self._steps = -(-self._rows // batch_size)
-        self._copy: DeviceSplit | None = None
-
-    def keep_on(self, device: torch.device) -> bool:
-        """From now on gather the batches there, if the split takes at most half of its free memory."""
-        if type(self) is not Loader or type(self.split) is not Split:  # It makes batches in its own way.
-            return False
-        if 2 * sum(array.nbytes for array in arrays_of(self.split).values()) <= free_memory(device):
-            self._copy = DeviceSplit(self.split, device)
-        return self._copy is not None
 
     def __len__(self) -> int:
         """Steps per epoch."""
@@ -84,13 +76,35 @@ class Loader:
         """The number of rows that lower ranks hold in `step`: where this rank's slice starts in the batch."""
         return self._slice(step).start
 
+    @abstractmethod
+    def epoch(self, epoch: int, start_step: int = 0) -> Iterator[Batch]:
+        """This rank's batches from `start_step` on. Skipped steps are not read."""
+
+    @abstractmethod
+    def _slice(self, step: int) -> slice:
+        """This rank's rows of the batch."""
+
+
+class Loader(BaseLoader):
+    """Of a `Split`. The ranks' slices differ by at most one row."""
+
+    split: Split
+    _copy: DeviceSplit | None = None
+
+    def keep_on(self, device: torch.device) -> bool:
+        """From now on gather the batches there, if the split takes at most half of its free memory."""
+        if type(self.split) is not Split:  # It makes batches in its own way.
+            return False
+        if 2 * sum(array.nbytes for array in arrays_of(self.split).values()) <= free_memory(device):
+            self._copy = DeviceSplit(self.split, device)
+        return self._copy is not None
+
     def sample(self, step: int) -> Batch:
         """As many rows as all ranks have in `step`, from all over the split."""
         rows = self.global_rows(step)
         return self.split.read(np.arange(rows)[None] * (self._rows // rows))[0]
 
     def epoch(self, epoch: int, start_step: int = 0) -> Iterator[Batch]:
-        """This rank's batches from `start_step` on. Skipped steps are not read."""
         if not 0 <= start_step <= len(self):
             raise ValueError(f"start_step {start_step} is outside an epoch of {len(self)} steps")
         order, copy = None, self._copy

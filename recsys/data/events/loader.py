@@ -15,7 +15,7 @@ from torch import Tensor
 
 from recsys.data.arrays import mix, permutation, spread_ranges
 from recsys.data.batch import Batch
-from recsys.data.cache.loader import Loader
+from recsys.data.cache.loader import BaseLoader
 from recsys.data.encode.records import Column
 from recsys.data.events.log import Events, Histories, offsets_of
 from recsys.data.prefetch import map_ahead
@@ -133,24 +133,33 @@ class EventBatch(Batch):
     Attributes:
         sequences: `[3, rows, length]`. For each place, the candidate that its user took before, or -1; a
             number that is equal for one user's places; and the gap before that earlier event.
-        targets: `[events]`, the candidate that was taken at each place. Any further places are padding.
-        draws: `[2, candidates]`: how often each was drawn, and the log of its chance in a draw. None if the
+        labels: `[events]`, the candidate that was taken at each place. Any further places are padding.
+        weights: `[2, candidates]`: how often each was drawn, and the log of its chance in a draw. None if the
             candidates are the whole catalogue.
     """
 
     sequences: Tensor
-    targets: Tensor
-    draws: Tensor | None
+
+    @property
+    def more_inputs(self) -> tuple[Tensor, ...]:
+        return (self.sequences,)
 
 
-class EventLoader(Loader):
+class EventLoader(BaseLoader):
     """Yields every event once per epoch. Each rank gets whole rows of the batch, and all its candidates."""
 
+    split: EventSplit
+
     def __init__(
-        self, split: Any, entities: Entities, batch_size: int, length: int, negatives: int, **options: Any
+        self,
+        split: EventSplit,
+        entities: Entities,
+        batch_size: int,
+        length: int,
+        negatives: int,
+        **options: Any,
     ) -> None:
         super().__init__(split, batch_size, **options)
-        self._events: EventSplit = split
         self._entities, self._length, self._negatives = entities, min(length, batch_size), negatives
 
     def _places(self, step: int) -> int:
@@ -162,7 +171,7 @@ class EventLoader(Loader):
         return slice(min(self.rank * places, events), min((self.rank + 1) * places, events))
 
     def epoch(self, epoch: int, start_step: int = 0) -> Iterator[Batch]:
-        histories = self._events.histories
+        histories = self.split.histories
         users = permutation(len(histories), self.seed, epoch)
         bounds = offsets_of(histories.lengths[users])
         device = torch.cuda.current_device() if self.pin_memory else None
@@ -183,9 +192,9 @@ class EventLoader(Loader):
         return (mix(values.astype(np.uint64) + start) >> np.uint64(32)).astype(np.int64)
 
     def _batch(self, epoch: int, step: int, users: np.ndarray, positions: np.ndarray) -> EventBatch:
-        histories, entities = self._events.histories, self._entities
+        histories, entities = self.split.histories, self._entities
         steps = np.stack([positions, positions - 1])
-        if not self._events.events.is_ordered:
+        if not self.split.events.is_ordered:
             shuffle = self._draw(users, epoch, 0, 1)
             steps = (steps * _STRIDES[shuffle % len(_STRIDES)] + (shuffle >> 4)) % histories.lengths[users]
         events, earlier = histories.offsets[users] + steps
@@ -209,8 +218,8 @@ class EventLoader(Loader):
             batch.dense,
             batch.sparse,
             sequences=torch.from_numpy(sequences.reshape(3, -1, self._length)),
-            targets=torch.from_numpy(candidates.searchsorted(targets[own])),
-            draws=None if draws is None else torch.from_numpy(np.pad(draws, ((0, 0), (0, unused)))),
+            labels=torch.from_numpy(candidates.searchsorted(targets[own])),
+            weights=None if draws is None else torch.from_numpy(np.pad(draws, ((0, 0), (0, unused)))),
         )
 
     def _candidates(
@@ -223,7 +232,5 @@ class EventLoader(Loader):
         uniform = trained[self._draw(np.arange(negatives), epoch, step, 4) * len(trained) >> 32]
         candidates, times = np.unique(np.concatenate([targets, uniform, [first_input]]), return_counts=True)
         times[candidates.searchsorted(first_input)] -= 1
-        expected = self._events.counts[candidates] * len(targets) / len(self._events) + negatives / len(
-            trained
-        )
+        expected = self.split.counts[candidates] * len(targets) / len(self.split) + negatives / len(trained)
         return candidates, np.stack([times, np.log(expected / times.sum())]).astype(np.float32)

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from recsys.data import FeatureEncoder, PreparedData
+from recsys.data.events.preparation import PreparedEvents
 from recsys.errors import describe_differences
 from recsys.layers import ShardedEmbeddingBagCollection
 from recsys.models import ClickModel
@@ -93,7 +94,7 @@ class Checkpoint:
                 self.path, self.manifest, sorted(self.manifest["files"])[world.rank :: world.size]
             )
 
-    def check_data(self, data: PreparedData) -> None:
+    def check_data(self, data: PreparedData | PreparedEvents) -> None:
         """Raise unless these are the rows that the run was trained on."""
         if differences := describe_differences(self.manifest["data"], _rows_fingerprint(data)):
             raise StorageError(
@@ -125,7 +126,7 @@ def write_checkpoint(
     blocks: Mapping[str, Block],
     progress: Progress,
     settings: Mapping[str, Any],
-    data: PreparedData,
+    data: PreparedData | PreparedEvents,
     save_encoder: Callable[[Path], Mapping[str, str]],
     world: World,
 ) -> None:
@@ -161,7 +162,7 @@ def write_checkpoint(
             ) from error
 
 
-def _rows_fingerprint(data: PreparedData) -> dict[str, Any]:
+def _rows_fingerprint(data: PreparedData | PreparedEvents) -> dict[str, Any]:
     # The settings are stored whole, and so is the encoder.
     return {k: v for k, v in data.fingerprint.items() if k != "encoder" and not k.startswith("dataset.")}
 
