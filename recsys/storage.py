@@ -23,13 +23,14 @@ import xxhash
 from filelock import FileLock
 
 from recsys.errors import UserError
-from recsys.urls import TakenError, Url
+from recsys.urls import WRITER_LOCK, TakenError, Url
 
 Manifest = dict[str, Any]
 
 _CHECKSUMS: dict[str, Any] = {"sha256": hashlib.sha256, "xxh128": xxhash.xxh128}
 _BLOCK_BYTES = 1 << 26
-_WRITER_LOCK, _DISCARDED = ".writer", ".discarded"
+_DISCARDED = ".discarded"
+_PLAN = f"{WRITER_LOCK}/files.json"  # In a store, the files that a writer puts before the manifest.
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _MANIFESTS: set[str] = set()  # The names that the `Format`s give theirs.
 
@@ -102,10 +103,11 @@ def write_output(path: Path, write: Callable[[Path], object], *, replace: bool) 
     with draft_of(target) as draft:
         write(draft)
         if isinstance(path, Url):
-            if not replace:
-                return _upload_under_free_name(draft, path)
-            upload(draft, path, replace=draft.is_file())
-            return path
+            for name in () if replace else _numbered(path):
+                with suppress(TakenError):
+                    if is_vacant(name):
+                        return _publish(draft, name, replace=False)
+            return _publish(draft, path, replace=True)
         _sync_tree(draft)
         if not replace:
             path = target = claim_free_name(path, is_folder=draft.is_dir())
@@ -130,20 +132,42 @@ def upload(draft: Path, target: Any, *, replace: bool = False) -> None:
     """A file or a folder, to a `Url`. Of two writers, one finds a file of the other's and stops there."""
     if draft.is_file():
         return target.put(draft, replace=replace)
-    names = sorted(list_files(draft), key=_MANIFESTS.__contains__)
+    names = _manifest_last(draft)
     for name in _MANIFESTS.intersection(names) if replace else ():
         (target / name).unlink()
     for name in names:
         (target / name).put(draft / name, replace=replace)
 
 
-def _upload_under_free_name(draft: Path, path: Path) -> Path:
-    for name in _numbered(path):
-        with suppress(TakenError):
-            if not name.exists():
-                upload(draft, name)
-                break
-    return name
+def _manifest_last(folder: Path) -> list[str]:
+    return sorted(list_files(folder), key=_MANIFESTS.__contains__)
+
+
+def _publish(draft: Path, target: Any, *, replace: bool) -> Path:
+    """To a `Url` that other jobs may want too. A folder takes the place of what a killed writer began."""
+    if draft.is_file():
+        target.put(draft, replace=replace)
+        return target
+    with target.held():
+        leftovers = list_files(target)
+        if not is_vacant(target):
+            raise TakenError(f"another job has written {target}; name another place")
+        for name in leftovers:
+            if not name.startswith(f"{WRITER_LOCK}/"):
+                (target / name).unlink()
+        (target / _PLAN).put(json.dumps(_manifest_last(draft)[:-1]).encode(), replace=True)
+        upload(draft, target)
+    return target
+
+
+def is_vacant(path: Path) -> bool:
+    """Whether there is nothing, an empty folder, or in a store only a folder that a writer has begun."""
+    if not path.is_dir():
+        return not path.exists()
+    if not (isinstance(path, Url) and (path / _PLAN).exists()):
+        return all(entry.name == WRITER_LOCK for entry in path.iterdir())
+    begun = json.loads((path / _PLAN).read_bytes())
+    return all(name in begun or name.startswith(f"{WRITER_LOCK}/") for name in list_files(path))
 
 
 def copy_file(source: Path, target: Path) -> None:
@@ -184,7 +208,7 @@ def draft_of(target: Path, durable: bool = True) -> Iterator[Path]:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         remove_abandoned_drafts(target.parent, f"{target.name}-")
-        with temporary_folder(target.parent, f".{target.name}-") as scratch, FileLock(scratch / _WRITER_LOCK):
+        with temporary_folder(target.parent, f".{target.name}-") as scratch, FileLock(scratch / WRITER_LOCK):
             yield scratch / target.name
             if durable:
                 _sync(target.parent)
@@ -206,7 +230,7 @@ def write_json(path: Path, content: object) -> None:
 def remove_folder(folder: Path) -> None:
     """Out of sight first, so that a kill leaves no half of it."""
     if isinstance(folder, Url):
-        for name in sorted(list_files(folder), key=_MANIFESTS.__contains__, reverse=True):
+        for name in reversed(_manifest_last(folder)):
             (folder / name).unlink()
         return
     with temporary_folder(folder.parent, f".{folder.name}-") as trash:
@@ -230,13 +254,13 @@ def remove_abandoned_drafts(folder: Path, start: str = "") -> None:
                 discard(scratch)
             elif _is_a_writers(scratch):
                 # A draft is begun under its writer's lock, which the system drops when the writer is killed.
-                with FileLock(scratch / _WRITER_LOCK).acquire(blocking=False):
+                with FileLock(scratch / WRITER_LOCK).acquire(blocking=False):
                     discard(scratch)
 
 
 def _is_a_writers(folder: Path) -> bool:
     """Whether it is the hidden folder around a draft that has been begun."""
-    names = (_WRITER_LOCK, folder.name[1:].rpartition("-")[0])
+    names = (WRITER_LOCK, folder.name[1:].rpartition("-")[0])
     return folder.name.startswith(".") and all(name and (folder / name).exists() for name in names)
 
 

@@ -11,6 +11,8 @@ import os
 import re
 import secrets
 import threading
+import time
+import warnings
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -24,9 +26,13 @@ from recsys.errors import ConfigError, UserError
 
 # `Path("s3://a/b")` drops a slash, and must not become a local folder.
 _SCHEME = re.compile(r"[a-z][a-z0-9]+://|(s3|gs|az):/")
-_WITH_CREDENTIALS = re.compile(r"\w+:/+([^/@]*:[^@]*@|.*\?[\w-]+=)", re.DOTALL)
+_WITH_CREDENTIALS = re.compile(r"(\w+::)*(\w+:/+([^/@]*:[^@]*@|.*\?[\w-]+=)|https?:/+[^/]*@)", re.DOTALL)
 _SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE|FSSPEC)_.*(KEY|SECRET|TOKEN|PASSWORD|CONNECTION)")
 _BLOCK_BYTES, _MOST_AHEAD, _MOST_KEPT, _CACHE_BYTES = 1 << 16, 1 << 23, 1 << 25, 1 << 27
+WRITER_LOCK = ".writer"
+_LEASE_SECONDS, _RENEWALS = 30.0, 6
+# Set in the processes of a job that starts them anew only once the earlier ones are lost.
+restarting_job = ""
 
 
 class StoreError(UserError):
@@ -163,8 +169,10 @@ class Url(PurePosixPath):
                     store.pipe_file(str(self), content, **options)
                 else:
                     store.put_file(str(content), str(self), **options)
-        except TakenError:
-            # The client repeats a put whose answer was lost, and then finds its own object.
+        except (TakenError, FileNotFoundError):
+            # The client repeats a put whose answer was lost, and finds its object there or its upload gone.
+            if not self.is_file():
+                raise
             ours = io.BytesIO(content) if isinstance(content, bytes) else content.open("rb")
             with ours, self.open() as theirs:
                 if len({hashlib.file_digest(file, "sha256").digest() for file in (ours, theirs)}) > 1:
@@ -176,25 +184,42 @@ class Url(PurePosixPath):
             store.rm_file(str(self))
 
     @contextmanager
-    def held(self, lock_name: str, *, takes_over: bool) -> Iterator[None]:
-        """Be the one process that writes in this folder, until a later one takes over.
+    def held(self) -> Iterator[None]:
+        """Be the one process that writes in this folder. If another is, that is a `TakenError`.
 
-        Nothing tells a killed holder from a live one. So holders take numbers, and each looks for the next
-        number before it writes.
+        The holder of a lease keeps rewriting it, and empties it at the end. One that was only suspended must
+        not go on beside the next, so leases have numbers, and a holder looks for the next before each write.
         """
-        locks = self / lock_name
-        number = len(list(locks.iterdir())) if takes_over else 0
-        (locks / str(number)).put(secrets.token_hex().encode())
-        _successors[self] = locks / str(number + 1)
+        locks, ending = self / WRITER_LOCK, threading.Event()
+        last = max((int(lease.name) for lease in locks.iterdir() if lease.name.isdecimal()), default=-1)
+        if last >= 0 and not _has_lapsed(locks / str(last)):
+            raise TakenError(f"another job is writing {self}; stop it, or name another place")
+
+        def write(*, replace: bool) -> None:
+            content = "" if ending.is_set() else restarting_job + secrets.token_hex()
+            (locks / str(last + 1)).put(content.encode(), replace=replace)
+
+        def renew() -> None:
+            has_ended = False
+            while not has_ended:
+                has_ended = ending.wait(_LEASE_SECONDS / _RENEWALS)
+                with suppress(StoreError):  # The holder's own writes report it.
+                    write(replace=True)
+
+        write(replace=False)
+        _successors[self] = locks / str(last + 2)
+        (renewing := threading.Thread(target=renew, daemon=True)).start()
         try:
             yield
         finally:
+            ending.set()
             _successors.pop(self, None)
+            renewing.join()
 
     def check_held(self) -> None:
         for folder in self.parents:
             if (successor := _successors.get(folder)) is not None and successor.exists():
-                raise TakenError(f"another process has resumed {folder}, so this one leaves it to that")
+                raise TakenError(f"this process was silent for too long, and another has taken {folder} over")
 
     def _find(self) -> Version | None:
         with suppress(FileNotFoundError):
@@ -218,6 +243,22 @@ class Url(PurePosixPath):
 
 
 _successors: dict[Url, Url] = {}
+
+
+def _has_lapsed(lease: Url) -> bool:
+    """By this machine's clock alone, which need not agree with the holder's."""
+    seen = lease.read_bytes()
+    if not seen or (restarting_job and seen.startswith(restarting_job.encode())):
+        return True
+    warnings.warn(
+        f"waiting up to {_LEASE_SECONDS:g} s to see whether the last writer of {lease.parents[1]} is alive",
+        stacklevel=1,
+    )
+    for _ in range(4 * _RENEWALS):
+        time.sleep(_LEASE_SECONDS / (4 * _RENEWALS))
+        if (now := lease.read_bytes()) != seen:
+            return not now
+    return True
 
 
 @cache

@@ -17,6 +17,7 @@ from recsys.errors import ConfigError
 from recsys.export.artifact import export_model
 from recsys.inference.loading import find_retriever, open_model
 from recsys.models.stored import MODEL, SYNTHETIC
+from recsys.storage import is_vacant
 from recsys.training.run_folder import RunFolder
 from recsys.urls import Url, locate
 
@@ -37,7 +38,7 @@ def _target(run: RunFolder, settings: ExportSettings) -> Path:
     if settings.output_dir is None:
         return run.path / ("export_auto" if settings.bits == AUTO else f"export_{settings.bits}bit")
     path = locate(settings.output_dir)
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    if not is_vacant(path):
         raise ConfigError(
             f"output_dir {str(path)!r} exists and is not an empty folder; an export never overwrites "
             "anything, so name a new folder or leave output_dir out"

@@ -109,7 +109,9 @@ def build_shared(
     """As `build_once` for one that is rebuildable, but once for all machines that have the cache `shared`."""
     found = find_shared(entry, shared, is_usable)
     manifest = found or build_once(entry, build, rebuildable=True)
-    if shared is not None and not (found and shared_copies(entry, shared)):
+    if shared is not None and not (
+        found and any(_is_of(copy, found) for copy in shared_copies(entry, shared))
+    ):
         # Each builder has a folder of its own, so neither a race nor a killed one stands in the way.
         upload(entry, shared / entry.parent.name / entry.name / secrets.token_hex(8))
     return manifest
@@ -117,6 +119,12 @@ def build_shared(
 
 def shared_copies(entry: Path, shared: Path | None) -> list[Path]:
     return [] if shared is None else [*filter(is_whole, (shared / entry.parent.name / entry.name).iterdir())]
+
+
+def _is_of(copy: Path, manifest: Manifest) -> bool:
+    with suppress(StorageError):
+        return _REBUILDABLE.read(copy)["sha256"] == manifest["sha256"]
+    return False
 
 
 class _DamagedCopyError(Exception):

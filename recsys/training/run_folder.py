@@ -27,7 +27,7 @@ from recsys.storage import (
 from recsys.stored_fields import conforming
 from recsys.training.checkpoint.stored import CHECKPOINT, Checkpoint
 from recsys.training.progress import EpochResult, Progress
-from recsys.urls import TakenError, Url
+from recsys.urls import WRITER_LOCK, TakenError, Url
 
 _NAME = re.compile(r"step-([0-9]+)(?:-epoch-([0-9]+))?")
 DEFAULT_PARENT = Path("outputs")
@@ -134,21 +134,18 @@ def new_run(path: Path | None) -> Iterator[RunFolder]:
         path = claim_free_name(DEFAULT_PARENT / f"{datetime.now():%Y-%m-%d_%H-%M-%S}", is_folder=True)
     check_unused(path)
     path.mkdir(parents=True, exist_ok=True)
-    with held_run(path, is_new=True) as run:
+    with held_run(path) as run:
         check_unused(path)  # Another run may have come and gone since the first look.
         yield run
 
 
 @contextmanager
-def held_run(path: Path, *, is_new: bool = False) -> Iterator[RunFolder]:
-    """Keep other processes out of a run's folder. The system drops the lock when its holder is killed.
-
-    A store does not, so there a process that resumes a run takes it over.
-    """
+def held_run(path: Path) -> Iterator[RunFolder]:
+    """Keep other processes out of a run's folder. The lock ends when its holder is killed."""
     with ExitStack() as lock:
         try:
             if isinstance(path, Url):
-                lock.enter_context(path.held(_LOCK_FILE, takes_over=not is_new))
+                lock.enter_context(path.held())
             else:
                 lock.enter_context(FileLock(path / _LOCK_FILE).acquire(blocking=False))
         except (Timeout, TakenError):
@@ -163,7 +160,8 @@ def is_unused(path: Path) -> bool:
     if not path.is_dir():
         return not path.exists()
     # A run that was killed before it had written its config leaves only these.
-    return all(entry.name == _LOCK_FILE or entry.match(f".{_CONFIG_FILE}-*") for entry in path.iterdir())
+    locks = (_LOCK_FILE, WRITER_LOCK)
+    return all(entry.name in locks or entry.match(f".{_CONFIG_FILE}-*") for entry in path.iterdir())
 
 
 def check_unused(path: Path) -> None:

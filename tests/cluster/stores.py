@@ -75,9 +75,16 @@ def client_of(port, **changes):
             urls._file_system.cache_clear()
 
 
+def _nothing(method, path):
+    pass
+
+
 @contextmanager
-def proxied(minio, before=lambda method, path: None, after=lambda method, path: None):
-    """Either hook may give a status to answer with. Yields each request's method, path and answer's size."""
+def proxied(minio, before=_nothing, after=_nothing, halfway=_nothing, **variables):
+    """Yields each request's method, path and answer's size.
+
+    The first two hooks may give a status to answer with. The third is called once half of a body has passed.
+    """
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -87,8 +94,10 @@ def proxied(minio, before=lambda method, path: None, after=lambda method, path: 
             body, headers, content = self.rfile.read(int(self.headers["Content-Length"] or 0)), {}, b""
             if not (status := before(self.command, self.path)):
                 (store := http.client.HTTPConnection("127.0.0.1", minio.port)).request(
-                    self.command, self.path, body, dict(self.headers)
+                    self.command, self.path, body[: len(body) // 2], dict(self.headers)
                 )
+                halfway(self.command, self.path)
+                store.send(body[len(body) // 2 :])
                 reply = store.getresponse()
                 status, headers, content = reply.status, dict(reply.headers), reply.read()
                 store.close()
@@ -111,7 +120,7 @@ def proxied(minio, before=lambda method, path: None, after=lambda method, path: 
         server.handle_error = lambda *arguments: None  # The client then finds its connection closed.
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
-            with client_of(server.server_port):
+            with client_of(server.server_port, **variables):
                 yield requests
         finally:
             server.shutdown()

@@ -82,7 +82,10 @@ def test_partitions_are_columns_and_only_those_in_range_are_read(minio, store):
     assert len(data.train) + len(data.valid) + len(data.test) == 100
     assert {table.name: table.num_embeddings for table in data.encoder.tables}["day"] == 3
     assert {path.split("/")[-2] for _, path, _ in requests if path.endswith("t")} >= {"day%3D11", "day%3D12"}
-    assert not any("day%3D10/" in path for _, path, _ in requests)
+    assert not any("day%3D10" in path for _, path, _ in requests)
+    listings = [path for _, path, _ in requests if "list-type" in path and "delimiter=%2F" not in path]
+    assert listings
+    assert all("day%3D1" in path for path in listings)
 
 
 def test_a_delta_table_from_its_checkpoint_on(store, tmp_path):
@@ -189,7 +192,13 @@ def test_wrong_credentials_are_named_but_not_shown(minio, store, variables):
 
 
 @pytest.mark.parametrize(
-    "location", [f"s3://{KEY}:a/{SECRET}@team/a", f"s3://team/a?X-Amz-Signature={SECRET}"]
+    "location",
+    [
+        f"s3://{KEY}:a/{SECRET}@team/a",
+        f"s3://team/a?X-Amz-Signature={SECRET}",
+        f"simplecache::s3://{KEY}:{SECRET}@team/a",
+        f"https://{SECRET}@127.0.0.1:1/a",
+    ],
 )
 @pytest.mark.parametrize("key", ["rows", "valid", "output_dir", "init_from", "resume"])
 def test_credentials_in_a_url_are_refused(store, location, key):

@@ -61,8 +61,9 @@ def prepare_on_a_rank(environment, folder, dataset):
 def on_ranks(worlds, store, tmp_path_factory, monkeypatch):
     monkeypatch.setattr(arrays, "_SAMPLE_ROWS", 300)
 
-    def run(size, **dataset):
-        folder, dataset = tmp_path_factory.mktemp("hosts"), dataset | {"cache_dir": str(store / "cache")}
+    def run(size, folder=None, **dataset):
+        folder = folder or tmp_path_factory.mktemp("hosts")
+        dataset = dataset | {"cache_dir": str(store / "cache")}
         worlds(size).run(prepare_on_a_rank, dict(os.environ), folder, dataset)
         results = [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(size)]
         return folder, *map(list, zip(*results, strict=True))
@@ -96,6 +97,8 @@ def test_each_rank_prepares_and_holds_its_own_share(on_ranks, store, tmp_path, m
     remove_folder(next((store / "cache/shards").rglob("train.records")).parents[1])
     assert type((rebuilt := prepare(config)).train) is type(alone.train)
     assert everything(rebuilt) == everything(alone)
+    # The store has both kinds of entry now, and the first machines still have the one that lost a shard.
+    assert on_ranks(2, folder, **dataset)[1] == [batches(alone, rank, 2) for rank in range(2)]
 
 
 def test_text_with_copies_and_a_held_out_file(on_ranks, store):

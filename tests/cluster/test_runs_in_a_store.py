@@ -2,15 +2,18 @@
 
 import io
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 from itertools import count
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import recsys
-from recsys import UserError
+from recsys import UserError, urls
 from recsys.config.commands import ServeSettings
 from recsys.inference.results import write_predictions
 from recsys.serving.reloading import Models
@@ -46,7 +49,7 @@ def test_the_daily_job(store, local, tmp_path):
     assert (run.path, run.metrics["test"]) == (store / "run", local.metrics["test"])
     assert run.metrics["data_source"] == str(log)
     names = {name.split("/")[0] for name in list_files(run.path)}
-    assert names == {name.split("/")[0] for name in list_files(local.path)}
+    assert names ^ {name.split("/")[0] for name in list_files(local.path)} == {".writer", ".lock"}
     assert np.array_equal(run.predict(log), local.predict(FRAME))
 
     artifact = run.export()
@@ -121,22 +124,81 @@ def test_a_checkpoint_that_was_cut_short_is_not_loaded(minio, store, local):
     assert fit(resume=store / "run").metrics["test"] == local.metrics["test"]
 
 
-def test_a_process_that_resumes_a_run_takes_it_over(store):
-    class Resumed(recsys.Callback):
-        def on_epoch(self, epoch, scores):
-            put(store / ".lock/1", "another process")
+@pytest.fixture
+def short_leases(monkeypatch):
+    monkeypatch.setattr(urls, "_LEASE_SECONDS", 3.0)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "waiting up to 3 s")
+        yield
 
-    with (
-        pytest.raises(TakenError, match="another process has resumed"),
-        pytest.warns(match="no more scalars"),
-    ):
-        fit(FRAME, output_dir=store, callbacks=[Resumed()])
+
+def test_a_run_that_is_alive_is_not_resumed(store, local, short_leases):
+    class Resume(recsys.Callback):
+        def on_epoch(self, epoch, scores):
+            if epoch == 1:
+                with pytest.raises(FileExistsError, match="another process is still training"):
+                    fit(resume=store)
+
+    assert fit(FRAME, output_dir=store, callbacks=[Resume()]).metrics["test"] == local.metrics["test"]
+    assert [lease.read_bytes() for lease in (store / ".writer").iterdir()] == [b""]
+
+
+def test_a_process_that_was_taken_for_dead_writes_no_more(store):
+    class Suspended(recsys.Callback):
+        def on_epoch(self, epoch, scores):
+            put(store / ".writer/1", "another process")
+
+    with pytest.raises(TakenError, match="another has taken"), pytest.warns(match="no more scalars"):
+        fit(FRAME, output_dir=store, callbacks=[Suspended()])
     assert [path.name[-7:] for path in (store / "checkpoints").iterdir()] == ["epoch-1"]
 
 
-def test_of_two_new_runs_one_gets_the_folder(store):
-    with new_run(store), pytest.raises(FileExistsError, match="another process"), new_run(store):
-        pass
+def test_a_run_that_was_killed_before_its_config_leaves_the_folder_free(store, short_leases):
+    put(store / ".writer/0", "a killed process")
+    with pytest.warns(match="waiting up to 3 s"), new_run(store):
+        assert list_files(store) == [".writer/0", ".writer/1"]
+
+
+@pytest.mark.cluster
+def test_two_runs_race_for_one_output(store, tmp_path, short_leases):
+    """Both find the folder unused, and then take their leases at the same moment."""
+    ready, held = threading.Barrier(2), Url.held
+
+    def race(seed):
+        with suppress(FileExistsError):
+            return seed, fit(FRAME, 1, seed=seed, output_dir=store)
+
+    with (
+        mock.patch.object(Url, "held", lambda url: (ready.wait(60), held(url))[1]),
+        ThreadPoolExecutor(2) as threads,
+    ):
+        ((seed, run),) = filter(None, threads.map(race, [1, 2]))
+    assert f"\nseed: {seed}\n" in (store / "config.yaml").read_text()
+    assert run.metrics["test"] == fit(resume=store, epochs=1).metrics["test"]
+
+
+def test_a_run_that_is_copied_out_of_the_store_goes_on(store, local, tmp_path):
+    fit(FRAME, 1, output_dir=store)
+    saved(tmp_path, {name: (store / name).read_bytes() for name in list_files(store)})
+    assert fit(resume=tmp_path).metrics["test"] == local.metrics["test"]
+
+
+def test_an_export_takes_the_place_of_a_killed_one(minio, store, local, short_leases):
+    def refuse(method, path):
+        return 403 * (method == "PUT" and path.endswith("/manifest.json"))
+
+    with proxied(minio, refuse), pytest.raises(UserError, match="no access"):
+        local.export(bits=4, output_dir=store)
+    put(store / ".writer/0", "a killed process")
+    with pytest.raises(UserError, match=r"manifest\.json is missing"):
+        recsys.load(store)
+    put(store / "notes.txt", "the user's")
+    with pytest.raises(UserError, match="an export never overwrites"):
+        local.export(output_dir=store)
+    (store / "notes.txt").unlink()
+    assert np.allclose(
+        recsys.load(local.export(output_dir=store)).predict(FRAME), local.predict(FRAME), atol=1e-3
+    )
 
 
 def write_thing(draft, content):
@@ -149,7 +211,7 @@ def read_thing(folder):
 
 
 @pytest.mark.parametrize("replace", [True, False])
-def test_two_writers_never_mix(store, replace):
+def test_two_writers_never_mix(store, replace, short_leases):
     ready = threading.Barrier(2)
 
     def race(content):
@@ -183,20 +245,32 @@ def test_a_put_whose_answer_is_lost_is_not_taken_for_anothers(minio, store):
     assert read_thing(store) == b"a"
 
 
-def test_the_store_restarts_in_the_middle_of_a_write(minio, store):
-    calls, restart = count(), threading.Thread(target=minio.start)
+@pytest.mark.cluster
+@pytest.mark.parametrize("is_brief", [True, False])
+def test_the_store_restarts_in_the_middle_of_a_write(minio, store, local, is_brief, short_leases):
+    """It is killed with half of a checkpoint's weights. A long outage ends the job, which is then resumed."""
+    crashes, restart = [], threading.Thread(target=minio.start)
 
     def crash(method, path):
-        if method == "PUT" and next(calls) == 1:
-            minio.kill()
-            restart.start()
-            restart.join()
-            raise ConnectionError
+        if method == "PUT" and "epoch-2/rank-0" in path and not crashes:
+            crashes.append(minio.kill())
+            if is_brief:
+                restart.start()
 
-    with proxied(minio, after=crash), atomic_path(store) as draft:
-        write_thing(draft, "a")
-    assert restart.ident is not None
-    assert read_thing(store) == b"a"
+    with (
+        proxied(minio, halfway=crash, AWS_MAX_ATTEMPTS="10" if is_brief else "1"),
+        mock.patch("s3fs.S3FileSystem.retries", 1),
+        nullcontext() if is_brief else pytest.raises(UserError, match="cannot read or write"),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        run = fit(FRAME, output_dir=store)
+    assert crashes
+    if is_brief:
+        restart.join()
+    else:
+        minio.start()
+        run = fit(resume=store)
+    assert np.array_equal(run.predict(FRAME), local.predict(FRAME))
 
 
 @pytest.mark.cluster

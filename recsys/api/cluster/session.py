@@ -1,10 +1,12 @@
 """Joining a Ray cluster, or starting one on this machine."""
 
 import os
+import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
+from recsys import urls
 from recsys.config.cluster import ClusterSettings
 from recsys.errors import ConfigError, needing_extra, require
 from recsys.storage import temporary_folder
@@ -16,14 +18,17 @@ class Session:
 
     Attributes:
         home: The user's, if the cluster was started with another.
+        job: Marks its leases, so that a worker need not wait for those of the one that it replaces.
     """
 
     uses_gpus: bool
     folder: str
     home: str | None
+    job: str
 
     def enter(self) -> None:
         """On a worker."""
+        urls.restarting_job = self.job
         if self.home is not None:
             os.environ["HOME"] = self.home
         with suppress(OSError):  # Another machine need not have it.
@@ -64,7 +69,7 @@ def connected(cluster: ClusterSettings, device: str) -> Iterator[Session]:
                     f"cluster.workers is {cluster.workers}, with a {kind} each, but the cluster has {found}"
                 )
         held.enter_context(_with_variables({"RAY_TRAIN_ENABLE_PRINT_PATCH": "0"}))
-        yield Session(uses_gpus, os.getcwd(), home)
+        yield Session(uses_gpus, os.getcwd(), home, secrets.token_hex())
 
 
 @contextmanager

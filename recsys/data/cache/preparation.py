@@ -162,7 +162,8 @@ def open_entry(
     """The second half. The ranks of `group` each hold only their own shards, and so must read together."""
     cache, shared, built = cache_root(config.cache_dir), shared_cache(config.cache_dir), found.built
     entry = cache / "encoded" / found.name
-    if shared is not None and find_shared(entry, shared) is None:
+    # One whose rows are in shards cannot stand in for one that holds them.
+    if shared and not find_shared(entry, shared, lambda other: "shards" in built or "shards" not in other):
         raise DataError(f"{shared / 'encoded' / found.name} was deleted while it was in use; run again")
     if encoder is None:
         encoder = FeatureEncoder.load(entry)

@@ -273,7 +273,10 @@ def _current_files(path: Path, pattern: Path) -> set[Path]:
         """The files, and the others that are known."""
         if not isinstance(path, Url):
             return {*filter(is_wanted, _matches(parts) if parts else _files_at(path))}, set()
-        listing = set(top.rglob("*"))
+        folders, start = [top], pattern.parts[: len(top.parts) + 1]
+        if parts and _PARTITION_RANGE.fullmatch(start[-1]):  # The other partitions may hold years of files.
+            folders = [folder for folder in top.iterdir() if _without_ranges(start)[1](folder / "file")]
+        listing = {file for folder in folders for file in folder.rglob("*")}
         return {*filter(is_wanted, _stored_matches(listing, top, parts[len(top.parts) :]))}, listing
 
     files, listing = search()

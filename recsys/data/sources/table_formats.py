@@ -19,12 +19,12 @@ def find_tables(files: set[Path], listing: set[Path], top: Path) -> Iterator[Pat
     """The Delta tables that hold any of `files`. Others are refused.
 
     Args:
-        listing: In a store, all that is in `top`, which spares asking about each folder.
+        listing: In a store, all that was found in `top`, which spares asking about each folder.
     """
     folders = {parent for file in files for parent in file.absolute().parents}
     if isinstance(top, Url):
         marks = (file.parent for file in listing if file.parent.name in (_DELTA_LOG, ".hoodie", "metadata"))
-        folders &= {*top.parents[:-2], *(mark.parent for mark in marks)}
+        folders &= {top, *top.parents[:-2], *(mark.parent for mark in marks)}
     for folder in folders:
         with suppress(RefusedError):  # Access may begin below it.
             if (folder / _DELTA_LOG).is_dir():
