@@ -7,7 +7,8 @@ from recsys.errors import require, require_choice, require_positive
 
 @dataclass(frozen=True)
 class ClusterSettings:
-    #: `local` is this process, or torchrun's. `ray` needs the extra `ray`. `cluster=NAME` chooses it.
+    #: `local` is this process, or torchrun's. `ray` needs the extra `ray`. A later run inherits no `cluster`
+    #: key.
     name: str = "local"
     #: Ray's workers. Each takes a GPU, if the cluster has any and `device` is not `cpu`.
     workers: int = 1

@@ -53,10 +53,9 @@ class FileForm(SettingsPart):
     decimal: str = "point"
     #: Any that Python knows, such as `latin-1`. It is never guessed.
     text_encoding: str = "utf-8"
-    #: The value of `label` that counts as 1, or a list of them.
+    #: The value, or values, of `label` that count as 1.
     positive: Any = None
-    #: A `strptime` pattern, such as `%Y%m%d%H`, for numbers that are dates and for dates that could be read
-    #: in two ways.
+    #: A `strptime` pattern, such as `%Y%m%d%H`, for dates that are numbers, or ambiguous.
     time_format: str | None = None
 
     def __post_init__(self) -> None:
@@ -94,7 +93,7 @@ class SideTableSettings:
 
     #: A file, folder or glob.
     path: str | None = None
-    #: The column to join by. It is in the log, or in another side table.
+    #: The column to join by, in the log or another side table.
     key: str = ""
     #: Columns of this table to leave out.
     ignore: list[str] = field(default_factory=list)
@@ -124,7 +123,7 @@ class SideTableSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class _EarlierRows:
-    #: The column, or the list of columns, whose ids the earlier rows share.
+    #: The column or columns that the earlier rows share.
     by: Any = field(default_factory=list)
     #: With `null`, `dataset.lag_seconds`.
     lag_seconds: float | None = None
@@ -192,7 +191,7 @@ class TableColumns(SettingsPart):
 
     #: Columns to hash whatever `encoding` is.
     hashed: list[str] = field(default_factory=list)
-    #: Hash a column into a table of its own size: `+dataset.hash_sizes.user_id=5000000`.
+    #: Hash a column into so many rows: `+dataset.hash_sizes.user_id=5000000`.
     hash_sizes: dict[str, int] = field(default_factory=dict)
     #: Columns whose ids get their rows during training, with no vocabulary.
     raw: list[str] = field(default_factory=list)
@@ -217,13 +216,13 @@ class ColumnSettings(TableColumns, FileForm):
     label: str | None = None
     #: The least value of `label` that counts as 1.
     label_threshold: float | None = None
-    #: The columns to predict, in place of `label`. Each may be empty in a row, and has a kind in `tasks`.
+    #: [Several columns](ranking.md#labels) to predict, in place of `label`.
     labels: list[str] = field(default_factory=list)
-    #: With `item`, this trains a retriever. Every row is then an event, or with `label` every positive one.
+    #: With `item`, this trains a [retriever](retrieval.md).
     user: str | None = None
-    #: The column of the items that a retriever recommends.
+    #: The column of the items to recommend.
     item: str | None = None
-    #: Whether users come back to items, so that seen ones may be recommended. With `null`, the log shows it.
+    #: Whether seen items may be recommended. With `null`, the log shows it.
     repeats: bool | None = None
     #: Columns of numbers.
     dense: list[str] = field(default_factory=list)
@@ -233,10 +232,10 @@ class ColumnSettings(TableColumns, FileForm):
     lists: list[str] = field(default_factory=list)
     #: What joins the items of a list in text. If it is left out and no list holds `|`, the values show it.
     list_separator: str = "|"
-    #: Pairs of a list and the column with a weight for each of its ids: `[[history,scores]]`.
-    #: `[[history,history]]` reads items written `id:weight`.
+    #: Pairs of a list and its ids' weights: `[[history,scores]]`. `[[history,history]]` reads items written
+    #: `id:weight`.
     list_weights: list[list[str]] = field(default_factory=list)
-    #: Columns that hold a list of numbers of one length, such as an image's embedding.
+    #: Columns of equally long lists of numbers, such as embeddings.
     vectors: list[str] = field(default_factory=list)
     #: Pairs of a list, oldest first, and the column that attends to it: `[[watch_seq,video_id]]`.
     sequences: list[list[str]] = field(default_factory=list)
@@ -248,19 +247,16 @@ class ColumnSettings(TableColumns, FileForm):
     columns: list[str] = field(default_factory=list)
     #: A column with each row's weight, at least 0. It is a feature only if a setting gives it a role.
     weight: str | None = None
-    #: A column of ids, whose rows are ranked together. A row with none, or with a word such as `NA`, is in no
-    #: group. It is a feature too, unless it is ignored.
+    #: A column of ids whose rows are ranked together, and a feature unless ignored. Empty, `NA` and the like
+    #: are no group.
     group: str | None = None
-    #: The column with each row's time: timestamps, dates in text, or numbers since 1970. It is no feature
-    #: itself.
+    #: A column of timestamps, dates in text, or numbers since 1970. It is no feature.
     time: str | None = None
-    #: What those numbers count: `s`, `ms`, `us` or `ns`. With `auto`, a number below 1e11 is in seconds, one
-    #: below 1e14 in ms, and so on.
+    #: `s`, `ms`, `us` or `ns`. `auto` goes by [the number's size](encoder.md#1-cells).
     time_unit: str = "auto"
     #: Which of the features `TIME_hour` and `TIME_weekday` to add, in UTC.
     time_features: list[str] = field(default_factory=lambda: ["hour", "weekday"])
-    #: If serving will be given fresh events, how long one takes to become known. With `null`, histories and
-    #: rates see only what a deployed model holds.
+    #: How long an event takes to [become known](ranking.md#what-a-row-sees) in serving. `null` is never.
     lag_seconds: float | None = None
     #: Tables to join to the log, by name.
     side_tables: dict[str, SideTableSettings] = field(default_factory=dict)

@@ -14,15 +14,14 @@ _AUTO_BITS_AUC_DROP = 0.001
 
 @dataclass(frozen=True)
 class ExportSettings:
-    #: A run's folder. With `null` it is the latest finished run in `outputs/`.
+    #: A run's folder.
     run: str | None = None
-    #: The artifact's folder, which must be new or empty. With `null` it is `RUN/export_8bit` or the like,
-    #: numbered if that is taken.
+    #: A new or empty folder. `null` is `RUN/export_8bit` or the like, numbered if taken.
     output_dir: str | None = None
-    #: Bits for each table weight: 8, 4, 2, or `auto` to choose for each table.
+    #: 8, 4 or 2 for each weight, or `auto` to choose by table.
     bits: str = "8"
-    #: Refuse an export in which any label loses more validation AUC, or a regression a larger share of
-    #: its error. With `null` there is no limit, but `bits=auto` keeps within 0.001.
+    #: Refuse an export in which any label loses more validation AUC, or a regression a larger share of its
+    #: error. `null` is no limit, or 0.001 with `bits=auto`.
     max_auc_drop: float | None = None
     #: Fit each row's range for the least squared error. It is slower, and pays at 4 and 2 bits.
     search_range: bool = False
@@ -47,7 +46,7 @@ class ExportSettings:
 
 @dataclass(frozen=True)
 class _ModelChoice:
-    #: The folder of an artifact or a run. With `null` it is the latest finished run in `outputs/`.
+    #: An artifact or a run.
     run: str | None = None
 
 
@@ -55,24 +54,24 @@ class _ModelChoice:
 class _ScoringSettings:
     #: The file, folder or glob of rows to score.
     input: str | None = None
-    #: The file to write: `.csv` or `.parquet` for predictions, and `.json` for scores. With `null`,
-    #: predictions go to `predictions.csv`, numbered if that is taken, and scores are only printed.
+    #: `.csv` or `.parquet` for predictions, and `.json` for scores. With `null`, predictions go to
+    #: `predictions.csv`, numbered if taken, and scores are only printed.
     output: str | None = None
-    #: `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one.
+    #: As in training.
     device: str = AUTO
-    #: As the `dataset` key of this name. With `null` it is as in training.
+    #: As in `dataset`. `null` is the run's.
     separator: str | None = None
-    #: As the `dataset` key of this name. With `null` it is as in training.
+    #: As in `dataset`. `null` is the run's.
     quote: str | None = None
-    #: As the `dataset` key of this name. With `null` it is as in training.
+    #: As in `dataset`. `null` is the run's.
     escape: str | None = None
-    #: As the `dataset` key of this name. With `null` it is as in training.
+    #: As in `dataset`. `null` is the run's.
     decimal: str | None = None
-    #: As the `dataset` key of this name. With `null` it is as in training.
+    #: As in `dataset`. `null` is the run's.
     text_encoding: str | None = None
-    #: As the `dataset` key of this name. With `null` it is as in training.
+    #: As in `dataset`. `null` is the run's.
     positive: Any = None
-    #: As the `dataset` key of this name. With `null` it is as in training.
+    #: As in `dataset`. `null` is the run's.
     time_format: str | None = None
     _suffixes: ClassVar[tuple[str, ...]] = (".json",)
 
@@ -93,21 +92,21 @@ class _ScoringSettings:
 class EvaluateSettings(_ScoringSettings, _ModelChoice):
     #: Also measure what shuffling each feature costs.
     importance: bool = False
-    #: The `.png` file to draw that in. With `null` it is beside `output`, or `importance.png`.
+    #: A `.png` file. `null` is beside `output`, or `importance.png`.
     chart: str | None = None
 
 
 @dataclass(frozen=True)
 class CompareSettings(_ScoringSettings):
-    #: The folder of a run or an artifact.
+    #: An artifact or a run.
     new: str | None = None
-    #: The folder of a run or an artifact.
+    #: An artifact or a run.
     old: str | None = None
-    #: Columns of the input, whose values are also compared one by one.
+    #: Input columns whose values are also compared one by one.
     slices: list[str] = field(default_factory=list)
-    #: The score that decides. With `null` it is the `trainer.select_by` of `new`.
+    #: The score that decides. `null` is the `trainer.select_by` of `new`.
     select_by: str | None = None
-    #: The `.png` file to draw in. With `null` it is beside `output`, or `comparison.png`.
+    #: A `.png` file. `null` is beside `output`, or `comparison.png`.
     chart: str | None = None
 
     def __post_init__(self) -> None:
@@ -118,7 +117,7 @@ class CompareSettings(_ScoringSettings):
 
 @dataclass(frozen=True)
 class PredictSettings(_ScoringSettings, _ModelChoice):
-    #: Columns of the input to copy in front of the predictions.
+    #: Input columns to copy in front of the predictions.
     keep: list[str] = field(default_factory=list)
     cluster: ClusterSettings = field(default_factory=ClusterSettings)
     _suffixes = (".csv", ".parquet")
@@ -126,7 +125,7 @@ class PredictSettings(_ScoringSettings, _ModelChoice):
 
 @dataclass(frozen=True)
 class RecommendSettings:
-    #: The folder of a retriever's artifact or run. With `null` it is the latest finished run in `outputs/`.
+    #: A retriever's artifact or run.
     run: str | None = None
     #: A file, folder or glob with the log's user column. With `null`, every known user.
     users: str | None = None
@@ -136,11 +135,11 @@ class RecommendSettings:
     k: int = 10
     #: With `null`, seen items are left out unless `dataset.repeats` was true.
     exclude_seen: bool | None = None
-    #: The `.parquet` file to write. With `null` it is `recommendations.parquet`, numbered if that is taken.
+    #: A `.parquet` file. `null` is `recommendations.parquet`, numbered if taken.
     output: str | None = None
-    #: `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one.
+    #: As in training.
     device: str = AUTO
-    #: As the `dataset` key of this name.
+    #: As in `dataset`.
     separator: str | None = None
     #: Likewise.
     quote: str = '"'
@@ -158,24 +157,23 @@ class RecommendSettings:
 
 @dataclass(frozen=True)
 class ServeSettings:
-    #: The folder of an artifact or a run, or a link to one. With `null` it is the latest finished run in
-    #: `outputs/`.
+    #: An artifact or a run, or a link to one.
     run: str | None = None
-    #: The folder of a retriever, whose candidates `run` ranks in [`/recommend`](live.md).
+    #: A retriever, whose candidates `run` ranks in [`/recommend`](live.md).
     retriever: str | None = None
     #: Where to keep [posted events](live.md): a folder, or `redis://HOST:PORT`.
     state: str | None = None
     #: How long an idempotency key is kept, and an event that the models' logs have passed.
     keep_days: float = 3.0
-    #: The largest state. Further rows get status 507.
+    #: Beyond this, rows get status 507.
     max_state_bytes: int = 8 * 2**30
     #: The address to listen on.
     host: str = "127.0.0.1"
-    #: The port to listen on. 0 takes a free one, which is printed.
+    #: 0 takes a free port, which is printed.
     port: int = 8000
     #: With `token`, a `host` beyond loopback needs `RECSYS_SERVE_TOKEN`. `none` allows it without.
     auth: str = "token"
-    #: `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one.
+    #: As in training.
     device: str = AUTO
     #: Processes that answer requests. Use up to one for each core.
     workers: int = 1
@@ -183,7 +181,7 @@ class ServeSettings:
     threads: int = 1
     #: How often the folder is checked for a new model.
     poll_seconds: float = 1.0
-    #: The largest request body. A larger one gets status 413.
+    #: A larger request gets status 413.
     max_body_bytes: int = 4 * 2**20
     #: The most rows in a request, and in one call of the model.
     max_rows: int = 4096

@@ -17,7 +17,7 @@ _ONLY_FOR_RANKERS = (
 
 @dataclass(frozen=True, kw_only=True)
 class _Seeded(SettingsPart):
-    #: Seeds splits and generated rows. The run's `seed` changes neither.
+    #: Seeds splits and generated rows.
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -29,11 +29,11 @@ class _Seeded(SettingsPart):
 class SourceSettings(_Seeded):
     """Where the rows are. A checkpoint knows its rows by their content, so these may change on resuming."""
 
-    #: The kind of data set. `dataset=NAME` chooses it, with its preset.
+    #: The kind of data set.
     name: str = "criteo_small"
     #: A file, folder, glob, URL or hub data set.
     path: str | None = None
-    #: The same, for validation rows of their own. With `null` they are held out of `path`.
+    #: Separate validation rows. With `null` they come from `path`.
     valid_path: str | None = None
     #: Likewise for test rows.
     test_path: str | None = None
@@ -41,7 +41,7 @@ class SourceSettings(_Seeded):
     allow_synthetic: bool = True
     #: Rows to generate, over all splits.
     synthetic_rows: int = 100_000
-    #: Where encoded rows are kept. With `null`, `$RECSYS_CACHE_DIR`, or else `~/.cache/recsys`.
+    #: `null` is `$RECSYS_CACHE_DIR`, or else `~/.cache/recsys`.
     cache_dir: str | None = None
 
     def __post_init__(self) -> None:
@@ -70,8 +70,7 @@ class SourceSettings(_Seeded):
 
 @dataclass(frozen=True, kw_only=True)
 class SplitSettings(_Seeded):
-    #: `time`, `random`, `ordered`, or for a retriever `last`. `auto` follows `time` where there is one,
-    #: and is otherwise `random`.
+    #: [`time`, `random`, `ordered`](evaluation.md#splits), or for a retriever `last`.
     split: str = "auto"
     #: The share of `path` to validate on. 0 holds out none.
     valid_fraction: float = 0.1
@@ -96,8 +95,7 @@ class EncodingSettings(TableColumns, _Seeded):
     encoding: str = "vocabulary"
     #: The training occurrences that earn an id its own row in a vocabulary.
     min_count: int = 2
-    #: Rows of each hashed table. Counting their use takes 24 bytes a row, and more than the machine has is
-    #: refused.
+    #: Rows of each hashed table. Counting their use takes 24 bytes a row, which must fit in memory.
     hash_rows: int = 100_000
     #: The most buckets for each number. 0 turns bucketing off.
     dense_buckets: int = 16

@@ -51,7 +51,7 @@ _MOST_DOUBLINGS = 7
 class ModelSettings:
     """The keys of all towers. One that the chosen tower does not take must keep its value from here."""
 
-    #: The kind of tower. `model=NAME` chooses it, with its preset.
+    #: The kind of tower.
     name: str
     #: The width of the tables and of the bottom MLP's output.
     embedding_dim: int
@@ -59,26 +59,25 @@ class ModelSettings:
     bottom_mlp: list[int] = field(default_factory=list)
     #: Hidden widths of the MLP before the output. `mmoe` and `ple` have one for each label.
     top_mlp: list[int] = field(default_factory=list)
-    #: The dropout rate after each hidden layer of the top MLP and of the experts.
+    #: After each hidden layer of the top MLP and the experts.
     dropout: float = 0.0
-    #: `dlrm` only. Give the top MLP the pooled vectors as well as their dot products. The
-    #: published DLRM does not.
+    #: `dlrm` only. The top MLP also gets the pooled vectors, unlike the published DLRM's.
     concat_vectors: bool = False
-    #: `dcn_v2` only. The number of cross layers, at most 1,000.
+    #: `dcn_v2` only. Cross layers, at most 1,000.
     cross_layers: int = 0
-    #: `dcn_v2` only. The rank of each cross layer's matrix. With `null` it is a full matrix.
+    #: `dcn_v2` only. Their matrices' rank. `null` is full.
     cross_rank: int | None = None
-    #: `custom` only. The import path of your tower's class.
+    #: `custom` only. Your tower's import path.
     _target_: str | None = None
-    #: `custom` only. Further arguments of that class, as plain values.
+    #: `custom` only. Its further arguments, as plain values.
     args: dict[str, Any] = field(default_factory=dict)
     #: `mmoe` and `ple` only. The widths of each expert.
     expert_mlp: list[int] = field(default_factory=list)
     #: `mmoe` and `ple` only. The shared experts in each level, at most 100.
     experts: int = 0
-    #: `ple` only. The experts that each label has to itself in each level, at most 100.
+    #: `ple` only. Each label's own experts in each level, at most 100.
     task_experts: int = 0
-    #: `ple` only. The number of levels of experts, at most 100.
+    #: `ple` only. Levels of experts, at most 100.
     levels: int = 0
     #: Retrievers only. The layers of the query tower, at most 100.
     layers: int = 0
@@ -135,13 +134,13 @@ class ModelSettings:
 class TableSettings:
     """One table's settings. Those not given follow the settings for all tables."""
 
-    #: Replaces `tables.mode` for this table.
+    #: This table's own.
     mode: str
-    #: Replaces `tables.padding_idx` for this table.
+    #: This table's own.
     padding_idx: int | None
-    #: Replaces `tables.scale_grad_by_freq` for this table.
+    #: This table's own.
     scale_grad_by_freq: bool
-    #: Replaces `tables.sharding` for this table.
+    #: This table's own.
     sharding: str | None = None
     #: This table's width. A learned matrix projects its vectors to `model.embedding_dim`.
     embedding_dim: int | None = None
@@ -159,8 +158,8 @@ class TablesSettings:
     scale_grad_by_freq: bool = False
     #: `row`, `interleaved`, `column`, `table` or `replicated`. With `auto` the planner chooses.
     sharding: str = AUTO
-    #: Keep about this share of the tables on the device, and the rest on the host. With `null`, tables
-    #: go to the host only if they would not fit.
+    #: About the share of the tables to keep on the device. With `null`, only what does not fit goes to the
+    #: host.
     cache_fraction: float | None = None
     #: The occurrence at which an id of a raw column gets its row.
     admit_after: int = 2
@@ -187,9 +186,9 @@ class TablesSettings:
 class TaskSettings:
     #: `binary`, `soft`, `regression` or `log_regression`.
     kind: str = "binary"
-    #: The factor of this task's loss in the total. With 0 the task is only scored.
+    #: The factor of its loss. With 0 it is only scored.
     weight: float = 1.0
-    #: A function of outputs and labels, or its import path, to use in place of the kind's loss.
+    #: [Your own loss](training.md#your-own-loss), or its import path.
     loss: str | None = None
 
 
@@ -197,13 +196,14 @@ class TaskSettings:
 class OptimizerSettings:
     """The tables have a fused optimizer, and the tower has AdamW."""
 
-    #: The tables' optimizer. `optimizer=NAME` chooses it, with its preset.
+    #: The tables' optimizer.
     name: str
     #: The tables' learning rate.
     lr: float
-    #: Weight decay on the table rows that a step touches. `auto` is 0.0001, or less for a large `auto` batch.
+    #: Weight decay on the table rows that a step touches. `auto` is 0.0001, or less in [large
+    #: batches](training.md#the-batch-size).
     weight_decay: Any = AUTO
-    #: The tower's learning rate. `auto` is 0.0015, or more for a large `auto` batch.
+    #: The tower's learning rate. `auto` is 0.0015, or more in large batches.
     dense_lr: Any = AUTO
     #: The tower's weight decay.
     dense_weight_decay: float = 0.0
@@ -217,11 +217,11 @@ class OptimizerSettings:
 
 @dataclass(frozen=True)
 class TrainerSettings:
-    #: The most epochs to train. `auto` goes on until validation stops improving, for at most 100.
+    #: The most epochs. `auto` is 100, with [averaging](training.md#how-long-to-train).
     epochs: Any = AUTO
-    #: Stop after this many epochs in a row with no better validation. `null` never stops early.
+    #: Stop after so many epochs without better validation. `null` never stops early.
     patience: int | None = 2
-    #: The updates at the start of the run over which the learning rates rise linearly.
+    #: The first updates, over which the learning rates rise linearly.
     warmup_steps: int = 0
     #: The last share of every epoch, over which the learning rates fall linearly to zero.
     decay_fraction: float = 0.25
@@ -229,21 +229,21 @@ class TrainerSettings:
     batch_size: Any = AUTO
     #: Batches in each update.
     accumulation_steps: int = 1
-    #: Clip the joint norm of the tables' and the tower's gradients to this.
+    #: Clip all gradients' joint norm to this.
     max_grad_norm: float | None = None
-    #: `bfloat16` trains the tower under autocast, and `float32` without. `auto` is the first on a GPU
-    #: that computes in bf16. Validation and test run in fp32.
+    #: `float32`, or `bfloat16` to train the tower under autocast, as `auto` does on GPUs with bf16. Scoring
+    #: is in fp32.
     precision: str = AUTO
-    #: Compile the tower. With `null`, a GPU does so for a run of 200,000 steps or more.
+    #: Compile the tower. With `null`, on a GPU from 200,000 steps.
     compile: bool | None = None
-    #: Replay the step as a CUDA graph. With `null`, a GPU does so for a run of 200 steps or more.
+    #: Replay the step as a CUDA graph. With `null`, on a GPU from 200 steps.
     cuda_graph: bool | None = None
-    #: The score that picks the best epoch: `METRIC`, `LABEL.METRIC` or `mean`. With `null` it is the first
-    #: label's AUC, or its error if it has no AUC.
+    #: The score that picks the best epoch: `METRIC`, `LABEL.METRIC` or `mean`. `null` is the first label's
+    #: AUC, or else its error.
     select_by: str | None = None
     #: Log the run to MLflow too. It needs the extra `mlflow`.
     mlflow: bool = False
-    #: The length of the lists that a retriever is scored on.
+    #: The length of a retriever's scored lists.
     k: int = 10
 
     def __post_init__(self) -> None:
@@ -265,9 +265,9 @@ class TrainerSettings:
 
 @dataclass(frozen=True)
 class CheckpointSettings:
-    #: Updates between checkpoints within an epoch. With `null`, one is saved every 30 minutes.
+    #: Updates between checkpoints within an epoch. `null` is every 30 minutes.
     every_steps: int | None = None
-    #: How many of the newest checkpoints to keep. The best epoch's is kept as well.
+    #: The newest checkpoints to keep, beside the best epoch's.
     keep: int = 3
 
     def __post_init__(self) -> None:
@@ -277,29 +277,22 @@ class CheckpointSettings:
 
 @dataclass(frozen=True)
 class TrainSettings:
-    #: The rows, and how they are split and encoded.
     dataset: DatasetSettings
-    #: The tower, which is the dense network after the tables.
     model: ModelSettings
-    #: The embedding tables.
     tables: TablesSettings
-    #: The optimizers of the tables and of the tower.
     optimizer: OptimizerSettings
-    #: The training loop.
     trainer: TrainerSettings
-    #: When checkpoints are saved, and how many are kept.
     checkpoint: CheckpointSettings
-    #: Where the work runs. A later run does not inherit it.
     cluster: ClusterSettings = field(default_factory=ClusterSettings)
     #: Seeds the initial weights, row order, dropout and rounding. The split follows `dataset.seed`.
     seed: int = 0
     #: `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one.
     device: str = AUTO
-    #: The run's folder, which must be new or empty. With `null` it is `outputs/DATE_TIME`.
+    #: A new or empty folder for the run. `null` is `outputs/DATE_TIME`.
     output_dir: str | None = None
-    #: A run's folder, or one checkpoint in it, to continue on the same rows.
+    #: A run or checkpoint to continue on the same rows.
     resume: str | None = None
-    #: A run's folder, or one checkpoint in it, whose model is trained further on new rows.
+    #: A run or checkpoint to train further on new rows.
     init_from: str | None = None
     #: Settings for single labels, by name.
     tasks: dict[str, TaskSettings] = field(default_factory=dict)

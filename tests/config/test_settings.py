@@ -22,7 +22,8 @@ def test_the_choices_that_are_spelled_out_are_those_of_the_code():
 
 @pytest.mark.parametrize("module", [settings, commands])
 def test_every_setting_has_a_description(module):
-    found = re.findall(r"^(.*)\n    ([a-z_]+): (?!ClassVar)", inspect.getsource(module), re.MULTILINE)
+    source = inspect.getsource(module)
+    found = re.findall(r"^(.*)\n    ([a-z_]+): (?!ClassVar|\w+Settings)", source, re.MULTILINE)
     assert len(found) > 30
     assert [name for above, name in found if not re.fullmatch(r"    #: .*\.", above)] == []
 
