@@ -166,7 +166,7 @@ def _as_column(name: str, values: Any, strict: bool) -> pa.Array | pa.ChunkedArr
     except (pa.ArrowException, OverflowError) as error:
         if strict and not isinstance(error, OverflowError):
             raise DataError(f"column {name!r} is not of one type ({error}); convert or drop it") from error
-        if all(isinstance(value, int) and 0 <= value < 2**64 for value in values):
+        if all(type(value) is int and 0 <= value < 2**64 for value in values):
             return pa.array(values, pa.uint64())
         # Numbers among text, or larger ids: as text they read as they would from a file.
         return pa.array([_as_text(value) for value in values])
