@@ -111,9 +111,10 @@ def reading(folder: Path, *, mapped: bool = False) -> Iterator[tuple[Manifest, d
 def cache_arrays(arrays: Mapping[str, np.ndarray], path: Path) -> None:
     """A file that can be made again, and so need not outlast a power cut."""
     with atomic_path(path, durable=False) as draft:
-        draft.write_bytes(
-            safetensors.numpy.save({name: np.ascontiguousarray(each) for name, each in arrays.items()})
-        )
+        try:
+            safetensors.numpy.save_file({name: np.ascontiguousarray(arrays[name]) for name in arrays}, draft)
+        except safetensors.SafetensorError as error:  # As for a full disk.
+            raise OSError(str(error)) from error
 
 
 def read_arrays(path: Path, *, mapped: bool) -> dict[str, np.ndarray]:
