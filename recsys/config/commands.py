@@ -165,7 +165,7 @@ class ServeSettings:
     state: str | None = None
     #: How long an idempotency key is kept, and an event that the models' logs have passed.
     keep_days: float = 3.0
-    #: Beyond this, rows get status 507.
+    #: The largest state. From half of it on, events are compacted.
     max_state_bytes: int = 8 * 2**30
     #: The address to listen on.
     host: str = "127.0.0.1"

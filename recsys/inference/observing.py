@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import pyarrow as pa
@@ -38,14 +39,15 @@ def updated(state: LiveState, posted: PostedRows, name: str, rows: Any) -> LiveS
 def as_columns(rows: list[dict[str, Any]], keys: Mapping[str, str]) -> dict[str, list[Any]]:
     """Each name's values, by its key. One that is left out by mistake must not pass for a missing one."""
     try:
-        return {name: [row[key] for row in rows] for name, key in keys.items()}
+        return {name: list(map(itemgetter(key), rows)) for name, key in keys.items()}
     except KeyError as error:
         at = next(at for at, row in enumerate(rows) if error.args[0] not in row)
         raise BadValueError(at, f"column {error!s:.70} is missing; send null for no value") from None
 
 
 def all_columns(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
-    names = dict.fromkeys(chain.from_iterable(rows))
+    # With as many names in every row, one that the first row lacks shows as another that is missing.
+    names = dict.fromkeys(chain.from_iterable(rows if len(set(map(len, rows))) > 1 else rows[:1]))
     check_column_count(len(names), "the rows")
     return as_columns(rows, {name: name for name in names})
 

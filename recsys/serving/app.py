@@ -201,7 +201,8 @@ class Service:
             job = recommending.as_job(request, items, model, retriever, len(body))
             blended, order = plain.rank(job, await self._score(job))
             items, scores = [items[at] for at in order], blended[order].tolist()
-        return RecommendResponse(items, scores, model.id, retriever.id if is_ranked else None)
+        mark = model.predictor.synthetic_mark
+        return RecommendResponse(items, scores, model.id, retriever.id if is_ranked else None, **mark)
 
     async def _infer(self, request: Request, body: bytes) -> Response:
         model, length = self._model_for(request), request.headers.get(JSON_LENGTH_HEADER)

@@ -4,13 +4,15 @@ import asyncio
 import hashlib
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Annotated, Any
 
 import msgspec
 import pyarrow as pa
+from filelock import Timeout
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
@@ -23,7 +25,7 @@ from recsys.serving import plain
 from recsys.serving.metrics import Metrics
 from recsys.serving.reloading import Models
 from recsys.serving.state.following import Follower
-from recsys.serving.state.removing import erase, expire
+from recsys.serving.state.removing import compact, erase
 from recsys.serving.state.sqlite import SqliteStore
 from recsys.serving.state.store import Entry, Outcome, StateError, Store, Write
 
@@ -71,8 +73,8 @@ class Posting:
         self, store: Store | None, models: Sequence[Models], settings: ServeSettings, metrics: Metrics
     ) -> None:
         self._store, self._models, self._settings, self._metrics = store, models, settings, metrics
-        self._waiting: list[tuple[Write, asyncio.Future[Outcome]]] = []
-        self._writing: asyncio.Task[None] | None = None
+        self._waiting = SimpleQueue[tuple[Write, asyncio.Future[Outcome]] | None]()
+        self._compacted: tuple[object, ...] = ()
 
     async def post(self, request: Request, body: bytes) -> PostResponse:
         """Events, or the rows of the side table that the path names."""
@@ -83,7 +85,9 @@ class Posting:
             entry = self._checked(name, all_columns(rows))
             key = request.headers.get(KEY_HEADER, "").encode()
             digest = _hash(msgspec.json.encode(entry.columns, order="sorted")) if key else b""
-            found = await self._append(Write(entry.pack(), key and _hash(b"%a%b" % (name, key)), digest))
+            write = Write(entry.pack(), key and _hash(b"%a%b" % (name, key)), digest)
+            self._waiting.put((write, written := asyncio.Future[Outcome]()))
+            found = await written
             if found == Outcome.KEY_REUSED:
                 raise HTTPException(
                     422, f"this {KEY_HEADER} came with other rows before; give each batch its own"
@@ -91,8 +95,8 @@ class Posting:
             if found == Outcome.FULL:
                 raise HTTPException(
                     507,
-                    f"the state is at its limit of {store.most_bytes:,} bytes; deploy a model whose log has "
-                    "these events, which frees them after keep_days, or raise max_state_bytes",
+                    f"the state is at its limit of {store.most_bytes:,} bytes; try again once it has been "
+                    "compacted, or raise max_state_bytes",
                 )
             outcome = "accepted" if found == Outcome.STORED else "repeated"
             return PostResponse(count)
@@ -101,26 +105,39 @@ class Posting:
 
     async def erase(self, _: Request, body: bytes) -> EraseResponse:
         store, request = self._require_store(), plain.decode(body, EraseRequest)
-        erased = await asyncio.to_thread(erase, store, request.column, request.ids)
+        erased = await asyncio.to_thread(erase, store, self._followers(), request.column, request.ids)
         await asyncio.to_thread(self._maintain)
         return EraseResponse(erased)
 
     async def watch(self) -> None:
+        """The work that goes on beside the requests, until it is cancelled."""
+        if self._store is None:
+            return
+        try:
+            writing = asyncio.to_thread(self._write, self._store, asyncio.get_running_loop())
+            await asyncio.gather(writing, self._repeat(self._maintain), self._repeat(self._compact))
+        finally:
+            self._waiting.put(None)
+
+    async def _repeat(self, work: Callable[[], None]) -> None:
         """It goes on through any failure."""
-        expired, due, failure = list[str](), 0.0, ""
-        while self._store is not None:
+        failure = ""
+        while True:
             await asyncio.sleep(self._settings.poll_seconds)
             try:
-                await asyncio.to_thread(self._maintain)
-                if (
-                    ids := [models.current.id for models in self._models]
-                ) != expired or time.monotonic() > due:
-                    await asyncio.to_thread(expire, self._store, self._followers())
-                    expired, due = ids, time.monotonic() + _EXPIRY_SECONDS
+                await asyncio.to_thread(work)
                 failure = ""
             except Exception as error:
                 if failure != (failure := type(error).__name__):
                     _log.warning("%s", error, exc_info=not isinstance(error, StateError | OSError))
+
+    def _compact(self) -> None:
+        """For its size at any time, and for its age once an hour and after a reload."""
+        store, followers = self._require_store(), self._followers()
+        occasion = time.time() // _EXPIRY_SECONDS, *(follower.model for follower in followers)
+        with suppress(Timeout), self._models[0].lock("compacting", timeout=0):
+            if not compact(store, followers, by_age=occasion != self._compacted):
+                self._compacted = occasion
 
     def _maintain(self) -> None:
         for models in self._models:
@@ -149,23 +166,21 @@ class Posting:
         times = [int(events[TIME].max()) for events in parsed if TIME in events]
         return Entry(max(times, default=time.time_ns()), name, columns)
 
-    def _append(self, write: Write) -> asyncio.Future[Outcome]:
-        self._waiting.append((write, outcome := asyncio.Future[Outcome]()))
-        if self._writing is None or self._writing.done():
-            self._writing = asyncio.create_task(self._write())
-        return outcome
-
-    async def _write(self) -> None:
-        """The requests that come in during one write to the disk share the next."""
-        while group := self._waiting:
-            self._waiting, writes = [], [write for write, _ in group]
+    def _write(self, store: Store, loop: asyncio.AbstractEventLoop) -> None:
+        """In a thread. The requests that come in during one write to the disk share the next."""
+        while all(taken := [self._waiting.get() for _ in range(self._waiting.qsize() or 1)]):
+            writes, futures = zip(*filter(None, taken), strict=True)
             try:
-                outcomes: list[Any] = await asyncio.to_thread(self._require_store().append, writes)
+                outcomes: list[Any] = store.append(writes)
             except Exception as error:
-                outcomes = [error] * len(group)
-            for (_, future), outcome in zip(group, outcomes, strict=True):
-                with suppress(asyncio.InvalidStateError):  # Its request was cancelled.
-                    (future.set_exception if isinstance(outcome, Exception) else future.set_result)(outcome)
+                outcomes = [error] * len(writes)
+            loop.call_soon_threadsafe(_answer, futures, outcomes)
+
+
+def _answer(futures: Sequence[asyncio.Future[Outcome]], outcomes: list[Any]) -> None:
+    for future, outcome in zip(futures, outcomes, strict=True):
+        with suppress(asyncio.InvalidStateError):  # Its request was cancelled.
+            (future.set_exception if isinstance(outcome, Exception) else future.set_result)(outcome)
 
 
 def _hash(content: bytes) -> bytes:

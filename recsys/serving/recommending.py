@@ -40,6 +40,7 @@ class RecommendResponse(msgspec.Struct, omit_defaults=True):
     scores: list[float | None]
     model: str
     retriever: str | None = None
+    data_source: str | None = None
 
 
 def retrieve(

@@ -12,14 +12,13 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock
 
 from recsys.config.commands import ServeSettings
 from recsys.devices import choose_device
@@ -30,6 +29,7 @@ from recsys.inference.observing import NO_LAG
 from recsys.inference.retrieval.live import LiveRecommender
 from recsys.models.stored import ENCODER_FOLDER, RETRIEVER, SYNTHETIC_NOTICE, WEIGHTS_FILE, copy_to
 from recsys.serving.state.following import Follower
+from recsys.serving.state.snapshot import Snapshot
 from recsys.serving.state.store import StateError, Store
 from recsys.storage import (
     Format,
@@ -96,25 +96,16 @@ class Models:
         *,
         retrieves: bool = False,
     ) -> None:
-        self._folder, self._device, self._settings, self._store = (
-            folder,
-            choose_device(device),
-            settings,
-            store,
-        )
-        self.retrieves, prefix = retrieves, "retriever-" * retrieves
-        self._scratch, self._copies, self._lock = (
-            scratch,
-            scratch / f"{prefix}models",
-            scratch / f"{prefix}lock",
-        )
+        self._folder, self._scratch, self._settings, self._store = folder, scratch, settings, store
+        self._device, self.retrieves, prefix = choose_device(device), retrieves, "retriever-" * retrieves
+        self._copies, self._lock = scratch / f"{prefix}models", f"{prefix}lock"
         # They hold the id of the newest good copy, and all workers' attempts at the folder's present state.
         self._published, self._tried = scratch / f"{prefix}published", scratch / f"{prefix}tried"
         self._followed, self._loads, self._refusal = "", _Attempts(), ("", "")
         self._make_scratch()
 
     def start(self) -> None:
-        with self._locked():
+        with self.lock(self._lock):
             with suppress(StorageError, OSError):
                 self._follow()
             if not self._followed:  # The copy is lost.
@@ -126,7 +117,7 @@ class Models:
         """Look for a new model. Returns "switched", "refused", or None if there is nothing new."""
         state = self._state()
         try:
-            with self._locked():
+            with self.lock(self._lock):
                 switched = self._follow()
                 if not switched and self._attempts().allow(state):
                     self.publish()
@@ -153,7 +144,7 @@ class Models:
         try:
             name = self._copy()
             write_text(self._published, name)
-        except (OSError, MemoryError):
+        except (OSError, MemoryError, StateError):
             write_json(self._tried, before.failed(state, poll, _MOST_POLLS))
             raise
         write_json(self._tried, _Attempts(state, 0, math.inf))
@@ -177,9 +168,11 @@ class Models:
             try:
                 if _digests(draft, kind) != digests:
                     raise StorageError(f"{source} changed while it was read")
-                self._open(draft, "cpu")
+                state = self._open(draft, "cpu").state
             except UserError as error:
                 raise StorageError(str(error).replace(str(draft), str(source))) from error
+            if self._store is not None and state.schema.lagged:
+                Follower(self._store, name, state, draft).check(Snapshot.latest(self._store)[0])
         return name
 
     def _follow(self) -> bool:
@@ -191,7 +184,7 @@ class Models:
             predictor = self._open(self._copies / name, self._device.type)
             follower = None
             if self._store is not None:
-                follower = Follower(self._store, predictor.state, self._copies / name / "state")
+                follower = Follower(self._store, name, predictor.state, self._copies / name / "state")
                 with suppress(StateError):  # Requests say so until it is back.
                     follower.maintain()
         except Exception as error:  # As on a GPU that is full for now.
@@ -232,11 +225,10 @@ class Models:
     def _attempts(self) -> _Attempts:
         return _Attempts(*json.loads(self._tried.read_text())) if self._tried.exists() else _Attempts()
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
+    def lock(self, name: str, timeout: float = -1) -> BaseFileLock:
+        """Among the workers of this host."""
         self._make_scratch()
-        with FileLock(self._lock):
-            yield
+        return FileLock(self._scratch / name, timeout)
 
     def _make_scratch(self) -> None:
         """Once it has been cleaned away, anyone could take its name and publish a model there."""

@@ -6,13 +6,14 @@ import shutil
 import signal
 import socket
 import sys
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext, suppress
 from functools import partial
 from ipaddress import ip_address
 from pathlib import Path
 
 import torch
 import uvicorn
+from filelock import FileLock
 from starlette.applications import Starlette
 
 from recsys.config.commands import ServeSettings
@@ -30,6 +31,7 @@ from recsys.storage import temporary_folder
 from recsys.urls import locate
 
 TOKEN_VARIABLE = "RECSYS_SERVE_TOKEN"
+_SCRATCH_PREFIX, _IN_USE = "recsys-serve-", "in-use"
 
 
 def serve(folder: Path, settings: ServeSettings) -> None:
@@ -42,7 +44,9 @@ def serve(folder: Path, settings: ServeSettings) -> None:
         # uvicorn raises the signal again once it has stopped, which would leave the scratch folder behind.
         held.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: sys.exit(0)))
         listener = held.enter_context(_bind(settings, has_token=token is not None))
-        scratch = held.enter_context(temporary_folder(prefix="recsys-serve-"))
+        scratch = held.enter_context(temporary_folder(prefix=_SCRATCH_PREFIX))
+        held.enter_context(FileLock(scratch / _IN_USE))
+        _remove_abandoned(scratch)
         prepare(folder, scratch, settings)
         if not find_retriever(folder):
             source, kind = find_model(folder)
@@ -60,11 +64,12 @@ def serve(folder: Path, settings: ServeSettings) -> None:
 
 def prepare(folder: Path, scratch: Path, settings: ServeSettings) -> None:
     """Before the workers, so that what cannot be served is one error, and not one from each."""
-    for each, retrieves in _folders(folder, settings):
-        Models(each, scratch, "cpu", settings, retrieves=retrieves).publish()
-    if (store := open_store(settings)) is not None:
-        with closing(store):
+    folders, store = _folders(folder, settings), open_store(settings)
+    with nullcontext() if store is None else closing(store):
+        if store is not None:
             store.prepare()
+        for each, retrieves in folders:
+            Models(each, scratch, "cpu", settings, store, retrieves=retrieves).publish()
 
 
 def configure(folder: Path, scratch: Path, settings: ServeSettings, token: str | None) -> uvicorn.Config:
@@ -83,6 +88,16 @@ def configure(folder: Path, scratch: Path, settings: ServeSettings, token: str |
         proxy_headers=False,
         timeout_graceful_shutdown=GRACE_SECONDS,
     )
+
+
+def _remove_abandoned(scratch: Path) -> None:
+    """A server that is killed leaves its models' copies behind, and events that no erasure would reach."""
+    for folder in scratch.parent.glob(f"{_SCRATCH_PREFIX}*"):
+        with suppress(OSError):  # A lock's timeout is one.
+            is_ours = folder != scratch and folder.lstat().st_uid == scratch.stat().st_uid
+            if is_ours and (folder / _IN_USE).exists():
+                with FileLock(folder / _IN_USE, timeout=0):
+                    shutil.rmtree(folder)
 
 
 def _folders(run: Path, settings: ServeSettings) -> list[tuple[Path, bool]]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from filelock import FileLock
 
 from tests.inference.shop import run_command
 from tests.serving.servers import ROW, Client, read, score_of, wait_for, with_bias
@@ -63,7 +64,13 @@ def is_running(pid):
 
 @needs_proc
 def test_workers_share_one_copy_and_finish_their_requests_on_sigterm(artifact, tmp_path):
-    with two_workers(artifact, tmp_path) as (server, client):
+    for name in ("killed", "running"):
+        (tmp_path / f"recsys-serve-{name}").mkdir()
+        (tmp_path / f"recsys-serve-{name}/in-use").touch()
+    with (
+        FileLock(tmp_path / "recsys-serve-running/in-use"),
+        two_workers(artifact, tmp_path) as (server, client),
+    ):
         maps = (Path(f"/proc/{pid}/maps").read_text() for pid in mapped(server))
         first, second = ({*re.findall(r"\S+\.safetensors", text)} for text in maps)
         assert first == second
@@ -81,7 +88,7 @@ def test_workers_share_one_copy_and_finish_their_requests_on_sigterm(artifact, t
         in_flight.send(body[5:])
         assert read(in_flight)[0] == 200
         assert server.wait(60) == 0
-    assert not list(tmp_path.glob("recsys-serve-*"))
+    assert [path.name for path in tmp_path.glob("recsys-serve-*")] == ["recsys-serve-running"]
 
 
 @needs_proc

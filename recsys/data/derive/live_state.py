@@ -102,7 +102,7 @@ class LiveState:
                 events = _Events(keys, times, keys[:0], np.array(values).T)
             kept &= is_new
             parts = [events if kept.all() else events.take(np.flatnonzero(kept))]
-            if is_held.any():
+            if is_held.any() and spec.name in stored.timelines:
                 parts = _once(parts[0], is_held[kept], stored.timelines[spec.name], spec)
             layer[spec.name] = parts
         recent = self._merged(self.recent, layer, len(times), most_merged)
@@ -131,12 +131,14 @@ class LiveState:
                 layers = (*layers, layer)
         return replace(self, recent=layers) if len(layers) < len(self.recent) else self
 
-    @property
-    def should_fold(self) -> bool:
-        return sum(map(_size, self.recent)) > max(_FEWEST_FOLDED, sum(map(_size, self.folded)) // _GROWTH)
+    def should_fold(self, patience: int = 1) -> bool:
+        due = max(_FEWEST_FOLDED, sum(map(_size, self.folded)) // _GROWTH)
+        return sum(map(_size, self.recent)) > patience * due
 
     def fold(self) -> Self:
         """With one layer, whose size goes by its keys and not its events. Later rows see the same."""
+        if not self.recent:
+            return self
         layer = {}
         for spec in self.schema.lagged:
             timelines = [each[spec.name] for each in self.event_log.posted]
@@ -147,25 +149,48 @@ class LiveState:
             layer[spec.name] = _folded(whole, spec, horizon, self.stored.periods[-1:].tolist())
         return replace(self, folded=(layer,), recent=())
 
+    def erasable(self) -> Self:
+        """For one with no events yet. It also keeps the ids that each key of several columns is made of."""
+        joint = dict.fromkeys(spec.by for spec in self.schema.lagged if len(spec.by) > 1)
+        parts = [History(_part(by, name), name, by, None, 1, 0, False, ()) for by in joint for name in by]
+        return replace(self, schema=replace(self.schema, histories=(*self.schema.histories, *parts)))
+
+    def without(self, column: str, ids: np.ndarray) -> Self:
+        """For a folded, `erasable` one. The keys and the histories' events with these hashes are left out."""
+        layer = {}
+        for spec in self.schema.lagged if self.folded else ():
+            events = _Events.of(self.folded[0][spec.name], spec)
+            keys = ids if column in spec.by else ids[:0]
+            if column in spec.by and len(spec.by) > 1:
+                parts = self.folded[0][_part(spec.by, column)]
+                keys = parts.keys.repeat(np.diff(parts.starts))[np.isin(parts.items, ids)]
+            kept = ~np.isin(events.keys, keys)
+            if isinstance(spec, History) and spec.of == column:
+                kept &= ~np.isin(events.items, ids)
+            layer[spec.name] = _timeline([events.take(np.flatnonzero(kept))], spec)
+        return replace(self, folded=(layer,)) if layer else self
+
     def arrays(self) -> dict[str, np.ndarray]:
         """Of one that has just been folded."""
         arrays = {"matched": self.matched}
-        for at, spec in enumerate(self.schema.lagged):
-            arrays |= with_prefix(f"past/{at}/", vars(self.folded[0][spec.name]))
+        for name, timeline in self.folded[0].items() if self.folded else ():
+            arrays |= with_prefix(f"events/{name.encode().hex()}/", vars(timeline))
         for at, side in enumerate(self.side_rows.values()):
             arrays |= with_prefix(f"side/{at}/", side.posted.arrays() if side.posted else {})
         return arrays
 
     def with_arrays(self, arrays: Mapping[str, np.ndarray]) -> Self:
         layer = {
-            spec.name: Timeline(**without_prefix(f"past/{at}/", arrays))
-            for at, spec in enumerate(self.schema.lagged)
+            spec.name: Timeline(**found)
+            for spec in self.schema.lagged
+            if (found := without_prefix(f"events/{spec.name.encode().hex()}/", arrays))
         }
         side_rows = dict(self.side_rows)
         for at, (name, side) in enumerate(self.side_rows.items()):
             posted = without_prefix(f"side/{at}/", arrays)
             side_rows[name] = replace(side, posted=SideRows.from_arrays(posted) if posted else None)
-        return replace(self, side_rows=side_rows, folded=(layer,), recent=(), matched=arrays["matched"])
+        folded = (layer,) if layer else ()
+        return replace(self, side_rows=side_rows, folded=folded, recent=(), matched=arrays["matched"])
 
     def _match(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Which events the log holds, and `matched`. If it has one twice, the third that is posted is new."""
@@ -189,6 +214,10 @@ class LiveState:
             events = {name: parts + events[name] for name, parts in self._as_events(layers[-1]).items()}
             layers, size = layers[:-1], size + last
         return (*layers, {spec.name: _timeline(events[spec.name], spec) for spec in self.schema.lagged})
+
+
+def _part(by: tuple[str, ...], name: str) -> str:
+    return f" {by.index(name)} " + "\0".join(by)
 
 
 def _size(layer: Layer) -> int:

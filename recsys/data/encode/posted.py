@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Collection, Mapping
+from decimal import Decimal
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from recsys.config.columns import SideTableSettings
+from recsys.config.columns import TIME_UNITS, SideTableSettings
 from recsys.data.arrays import MISSING_HASH, Columns, as_columns, plain
 from recsys.data.derive.columns import are_strays, check_times
 from recsys.data.derive.event_log import EventLog
@@ -16,13 +17,36 @@ from recsys.data.derive.events import row_weights, source_columns
 from recsys.data.encode.request import ID_TYPES, check_nesting
 from recsys.data.errors import DataError
 from recsys.data.parse.rows import TIME, parse_rows
-from recsys.data.parse.times import SECOND
+from recsys.data.parse.times import NEAR_1970, SECOND
 from recsys.data.parse.values import refuse
-from recsys.data.schema import Schema, check_column_count, listed
+from recsys.data.schema import BINARY, Schema, check_column_count, listed
 from recsys.data.sources.memory import as_tables
 
 _MOST_AHEAD = 86_400 * SECOND  # A local time with no zone is read as UTC.
 _MOST_WEIGHT = 2.0**28  # Totals must fit int64.
+_LARGE = 1e15  # Any integer below it is a float too.
+# From 2001 to 2030, a count since 1970 has one possible unit, and does not look like a written date.
+_PLAIN_TIMES = range(10**18, 19 * 10**17)
+
+
+class _Range(NamedTuple):
+    """Numbers that the parser takes in some column."""
+
+    low: float = -_LARGE
+    high: float = _LARGE
+    may_be_empty: bool = True
+    only_ends: bool = False
+
+    def holds(self, cells: list[Any]) -> bool:
+        try:
+            values = set(cells)
+            if self.may_be_empty:
+                values.discard(None)
+            if self.only_ends:
+                return values <= {self.low, self.high}
+            return self.low <= min(values, default=self.low) and max(values, default=self.low) <= self.high
+        except TypeError:  # Text, a list, or an empty value.
+            return False
 
 
 class PostedRows:
@@ -41,13 +65,14 @@ class PostedRows:
             table.name: (table.key, schema.of_side_table(table, SideTableSettings()))
             for table in schema.side_tables
         }
-        self._find = lru_cache(16)(partial(_find, schema))
+        self._find, self._ranges = lru_cache(16)(partial(_find, schema)), _plain_ranges(schema)
 
     def events(self, rows: Mapping[str, Any], *, only_check: bool = False) -> Columns:
         """New ones, of which every column that the model has is checked.
 
         Args:
-            only_check: Leave out the lists of plain ids, which cannot be wrong, and take longest to parse.
+            only_check: For lists of Python values. Of plain ones, which cannot be wrong, it gives at most the
+                newest time, since the parser would take longer than storing them.
         """
         schema, found = self._schema, self._find(tuple(rows))
         if missing := [name for name in self.needed if name not in found]:
@@ -58,6 +83,8 @@ class PostedRows:
                 del columns[name]
         if not columns:
             return {}
+        if only_check and (newest := self._newest_if_plain(columns)):
+            return {TIME: np.array([newest])}
         raw = _as_table(columns, schema)
         parsed = as_columns(parse_rows(raw, schema))
         if schema.time is None:
@@ -69,6 +96,23 @@ class PostedRows:
             is_heavy = row_weights(parsed, schema) > _MOST_WEIGHT
             refuse(is_heavy, plain(raw[schema.weight]), schema.weight, "a weight on the scale of training's")
         return parsed
+
+    def _newest_if_plain(self, columns: Mapping[str, list[Any]]) -> int | None:
+        schema = self._schema
+        if schema.time is None or schema.form.time_format or self._stored.bounds.item(0) <= NEAR_1970:
+            return None
+        for name, cells in columns.items():
+            if name != schema.time and not (name in self._ranges and self._ranges[name].holds(cells)):
+                return None
+        types = set(map(type, times := columns[schema.time]))
+        if not types <= {int, float} or ((last := max(times)) > _LARGE and float in types):
+            return None
+        first = min(times)
+        for unit in TIME_UNITS.values() if schema.time_unit == "auto" else [TIME_UNITS[schema.time_unit]]:
+            if _PLAIN_TIMES.start <= first * unit <= last * unit < _PLAIN_TIMES.stop:
+                newest = int(Decimal(repr(last)) * unit)  # A float counts as it is printed.
+                return newest if newest <= time.time_ns() + _MOST_AHEAD else None
+        return None
 
     def stored_events(self, rows: Mapping[str, Any]) -> tuple[Columns, bool]:
         """Those that this or an earlier model accepted, and whether they lack one of its id columns."""
@@ -98,6 +142,19 @@ class PostedRows:
         parsed = parse_rows(raw, schema)
         refuse((keys := parsed[key].to_numpy()) == MISSING_HASH, plain(raw[key]), key, "a key")
         return keys, {column: plain(parsed[column]) for column in parsed.column_names if column != key}
+
+
+def _plain_ranges(schema: Schema) -> dict[str, _Range]:
+    ranges = dict.fromkeys(
+        filter(None, (*schema.dense, *(spec.where for spec in schema.histories))), _Range()
+    )
+    if schema.weight is not None:
+        ranges[schema.weight] = _Range(0, min(_MOST_WEIGHT * schema.weight_unit / 2, _LARGE), False)
+    kinds = {BINARY: _Range(0, 1, only_ends=True), "soft": _Range(0, 1), "log_regression": _Range(0)}
+    for name, kind in schema.targets.items():
+        ranges[name] = kinds.get(kind, _Range()) if schema.label_threshold is None else _Range()
+        ranges[name] = ranges[name]._replace(may_be_empty=bool(schema.labels))
+    return {} if schema.form.positives else ranges
 
 
 def _find(schema: Schema, names: Collection[str]) -> dict[str, str]:

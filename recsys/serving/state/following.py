@@ -9,10 +9,10 @@ import ctypes
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, groupby
-from operator import itemgetter
+from dataclasses import replace
+from itertools import accumulate, chain, groupby
 from pathlib import Path
 from threading import Lock
 from typing import NamedTuple
@@ -27,12 +27,16 @@ from recsys.data.derive.live_state import LiveState
 from recsys.data.encode.posted import PostedRows
 from recsys.data.encode.stored import cache_arrays, read_arrays
 from recsys.data.parse.rows import TIME
-from recsys.serving.state.store import PAGE_ENTRIES, Entry, Page, StateError, Store
+from recsys.errors import ConfigError
+from recsys.serving.state.snapshot import Snapshot
+from recsys.serving.state.store import Entry, Kind, Page, StateError, Store, header
 
 _log = logging.getLogger(__name__)
-_MOST_MERGED = 2**14  # Events, while a request waits.
+_MOST_MERGED = 2**14  # Events. Larger layers wait for `maintain`, which may fold them all at once.
 _MOST_SECONDS = 2
 _PIECE_BYTES = 2**18
+_PATIENCE = 4  # While more entries wait, a fold is put off until there are so many times the events.
+_BEHIND = "this worker is still reading the state"
 
 
 class _View(NamedTuple):
@@ -47,12 +51,14 @@ class _View(NamedTuple):
 class Follower:
     """
     Attributes:
+        model: Its id.
         empty: The model's state before anything is posted.
+        cache: A folder that the workers of a host share.
     """
 
-    def __init__(self, store: Store, empty: LiveState, cache: Path) -> None:
-        self.empty, self.posted = empty, PostedRows(empty.schema, empty.stored)
-        self._store, self._cache, self._view = store, cache, _View(empty)
+    def __init__(self, store: Store, model: str, empty: LiveState, cache: Path) -> None:
+        self.model, self.empty, self.cache = model, empty, cache
+        self._store, self._view, self.posted = store, _View(empty), PostedRows(empty.schema, empty.stored)
         self._needs_store = bool(empty.schema.lagged or empty.side_rows)
         self._known_until = presumed_until(empty.stored) if empty.schema.lagged else math.inf
         self._changing, self._maintaining = Lock(), Lock()
@@ -66,10 +72,10 @@ class Follower:
             raise StateError(self._failure[0])
         try:
             with self._changing:
-                for number, piece in enumerate(self._pieces(self._view.position)):
+                for number, piece in enumerate(_pieces(self._store.pages(self._view.position))):
                     if number and time.monotonic() - start > _MOST_SECONDS:
-                        raise StateError("this worker is still reading the state")
-                    self._view = self._after(self._view, piece, _MOST_MERGED)
+                        raise StateError(_BEHIND)
+                    self._view = self._after(self._view, piece, is_urgent=True)
                 return self._view.state
         except StateError as error:  # Waiting for a store that hangs leaves half of the time to other routes.
             self._failure = str(error), 2 * time.monotonic() - start
@@ -79,38 +85,48 @@ class Follower:
         """For another thread. What it works out takes the place of what requests have added meanwhile."""
         if not self._needs_store:
             return
-        with self._maintaining, FileLock(self._cache / "lock"):
+        with self._maintaining, FileLock(self.cache / "lock"):
             status = self._store.status()
             first = view = self._view
             if view.erasures != status.erasures:
                 view = _View(self.empty, status.erasures)
             view = self._from_cache(view)
-            for piece in self._pieces(view.position):
-                view = self._folded_if_due(self._after(view, piece, math.inf))
-                if view.position >= status.last:
-                    break
-            view = self._folded_if_due(view)
+            for piece in _pieces(self._store.pages(view.position, status.last)):
+                folded, view = view.state.folded, self._after(view, piece)
+                if view.state.should_fold(_PATIENCE) or view.state.folded is not folded:
+                    view = self._folded(view)
+            if view.state.should_fold():
+                view = self._folded(view)
             if (state := view.state.merged()) is not first.state or view[1:] != first[1:]:
                 with self._changing:
                     self._view = view._replace(state=state)
             if view.folded_at != first.folded_at:
                 del first
-                with suppress(AttributeError, TypeError):  # glibc would keep all that the folding took.
-                    ctypes.CDLL(None).malloc_trim(0)
+                release_memory()
 
-    def _pieces(self, position: int) -> Iterator[Page]:
-        """The entries after a position, as many at a time as take little memory once they are unpacked."""
-        while page := self._store.read(position):
-            parts = np.cumsum([len(packed) for _, packed in page]) // _PIECE_BYTES
-            for _, piece in groupby(zip(parts.tolist(), page, strict=True), itemgetter(0)):
-                yield [entry for _, entry in piece]
-            if len(page) < PAGE_ENTRIES:
-                return
-            position = page[-1][0]
+    def fold(self, entries: Page) -> LiveState:
+        """The state of the log's first entries alone, for a snapshot."""
+        view = _View(self.empty.erasable())
+        for piece in _pieces([entries]):
+            view = self._after(view, piece)
+            if view.state.should_fold(_PATIENCE):
+                view = view._replace(state=view.state.fold())
+        return view.state.fold()
+
+    def check(self, snapshot: Snapshot) -> None:
+        """Refuse a model that would lack events, as neither its log nor the store has them."""
+        end = self.empty.stored.bounds[-1:]
+        if self.empty.schema.lagged and self.model not in snapshot.chunks and (end < snapshot.time).any():
+            last, needed = (np.datetime64(int(at), "ns").astype("M8[s]") for at in (end[0], snapshot.time))
+            raise ConfigError(
+                f"the log of model {self.model} ends at {last}, but the state has compacted the events up to "
+                f"{needed}; train it on a log that reaches past then, or give it a new state. A larger "
+                "keep_days and max_state_bytes keep events for longer"
+            )
 
     def _from_cache(self, view: _View) -> _View:
         """Take a newer file, and remove the others, which may hold what has been erased."""
-        files = {tuple(map(int, path.stem.split("-"))): path for path in self._cache.glob("*.safetensors")}
+        files = {tuple(map(int, path.stem.split("-"))): path for path in self.cache.glob("*.safetensors")}
         for (erasures, position), path in sorted(files.items(), reverse=True):
             if erasures != view.erasures or position < view.folded_at:
                 with suppress(OSError):  # Windows removes no file that is mapped.
@@ -121,29 +137,46 @@ class Follower:
                 )
         return view
 
-    def _folded_if_due(self, view: _View) -> _View:
-        if not view.state.should_fold:
-            return view
+    def _folded(self, view: _View) -> _View:
         state = view.state.fold()
         try:
-            cache_arrays(state.arrays(), self._cache / f"{view.erasures}-{view.position}.safetensors")
+            cache_arrays(state.arrays(), self.cache / f"{view.erasures}-{view.position}.safetensors")
         except OSError as error:
             _log.warning("keeping the state in this worker's memory: %s", error)
             return view._replace(state=state, folded_at=view.position)
         return self._from_cache(view)
 
-    def _after(self, view: _View, page: Page, most_merged: float) -> _View:
-        state, entries = view.state, []
+    def _after(self, view: _View, page: Page, *, is_urgent: bool = False) -> _View:
+        state, entries = view.state, list[Entry]()
         for _, packed in page:
-            newest, is_side = Entry.header(packed)
-            if is_side or newest > self._known_until:
+            newest, kind = header(packed)
+            if kind == Kind.SNAPSHOT:
+                if (snapshot := Snapshot.unpack(packed)).size > _PIECE_BYTES and is_urgent:
+                    raise StateError(_BEHIND)  # It would hold up the event loop.
+                state = self._restored(self._with_all(state, entries), snapshot)
+                entries.clear()
+            elif kind == Kind.SIDE_ROWS or newest > self._known_until:
                 entries.append(Entry.unpack(packed))
+        return view._replace(state=self._with_all(state, entries), position=page[-1][0])
+
+    def _restored(self, state: LiveState, snapshot: Snapshot) -> LiveState:
+        """A snapshot stands for all events before it. Side rows stay in the log."""
+        if self.model in snapshot.chunks:
+            restored = state.with_arrays(snapshot.arrays(self._store, self.model))
+            return replace(restored, side_rows=state.side_rows)
+        try:
+            self.check(snapshot)
+        except ConfigError as error:  # A host with another model has compacted it since this one was checked.
+            _log.warning("%s", error)
+        return state
+
+    def _with_all(self, state: LiveState, entries: list[Entry]) -> LiveState:
         for (name, _), alike in groupby(entries, lambda entry: (entry.side_table, entry.columns.keys())):
             if name is None or name in state.side_rows:
-                state = self._with(state, list(alike), most_merged)
-        return view._replace(state=state, position=page[-1][0])
+                state = self._with(state, list(alike))
+        return state
 
-    def _with(self, state: LiveState, entries: list[Entry], most_merged: float) -> LiveState:
+    def _with(self, state: LiveState, entries: list[Entry]) -> LiveState:
         """Entries with the same columns are parsed together, unless they cannot be."""
         name, names = entries[0].side_table, entries[0].columns
         rows = {key: list(chain.from_iterable([entry.columns[key] for entry in entries])) for key in names}
@@ -154,9 +187,23 @@ class Follower:
             if TIME not in events:  # A retriever with no time.
                 counts = [len(next(iter(entry.columns.values()))) for entry in entries]
                 events[TIME] = np.repeat([entry.time for entry in entries], counts)
-            return state.with_events(events, lacks_ids=lacks_ids, most_merged=most_merged)
+            return state.with_events(events, lacks_ids=lacks_ids, most_merged=_MOST_MERGED)
         except (DataError, pa.ArrowException) as error:
             if half := len(entries) // 2:
-                return self._with(self._with(state, entries[:half], most_merged), entries[half:], most_merged)
+                return self._with(self._with(state, entries[:half]), entries[half:])
             _log.warning("this model cannot read a batch that was posted for another: %s", error)
             return state
+
+
+def release_memory() -> None:
+    """glibc would keep all that a fold took."""
+    with suppress(AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _pieces(pages: Iterable[Page]) -> Iterator[Page]:
+    """As many entries at a time as take little memory once they are unpacked."""
+    for page in pages:
+        parts = accumulate(len(packed) for _, packed in page)
+        for _, piece in groupby(zip(parts, page, strict=True), lambda pair: pair[0] // _PIECE_BYTES):
+            yield [entry for _, entry in piece]

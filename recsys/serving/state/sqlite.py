@@ -11,6 +11,7 @@ from recsys.errors import ConfigError
 from recsys.serving.state.store import (
     FORMAT_VERSION,
     PAGE_ENTRIES,
+    Change,
     Outcome,
     Page,
     StateError,
@@ -78,20 +79,19 @@ class SqliteStore(Store):
             connection.execute("UPDATE status SET size = ?, last = ?", [size, last])
         return outcomes
 
-    def read(self, after: int) -> Page:
+    def read(self, after: int, most: int = PAGE_ENTRIES) -> Page:
         query = "SELECT position, entry FROM entries WHERE position > ? ORDER BY position LIMIT ?"
         with self._connection() as connection:
-            return connection.execute(query, [after, PAGE_ENTRIES]).fetchall()
+            return connection.execute(query, [after, most]).fetchall()
 
-    def replace(self, changes: Sequence[tuple[int, bytes, bytes]]) -> bool:
+    def replace(self, changes: Sequence[Change]) -> bool:
         with self._connection(writes=True) as connection:
             for position, old, new in changes:
-                found = connection.execute(
-                    "DELETE FROM entries WHERE position = ? AND entry = ?", [position, old]
-                )
-                if not found.rowcount:
+                found = connection.execute("SELECT entry FROM entries WHERE position = ?", [position])
+                if found.fetchall() != [(old,)] * bool(old):
                     connection.rollback()
                     return False
+                connection.execute("DELETE FROM entries WHERE position = ?", [position])
                 if new:
                     connection.execute("INSERT INTO entries VALUES (?, ?)", [position, new])
                 connection.execute("UPDATE status SET size = size + ?", [len(new) - len(old)])

@@ -1,5 +1,6 @@
 """What a store must do, and the entries of its log."""
 
+import math
 import struct
 import zlib
 from abc import ABC, abstractmethod
@@ -15,7 +16,8 @@ from recsys.errors import UserError
 FORMAT_VERSION = 1
 PAGE_ENTRIES = 256
 Page = list[tuple[int, bytes]]  # Entries in order, each after its position.
-_HEADER = struct.Struct("<q?")
+Change = tuple[int, bytes, bytes]  # A position, the entry there and another. An empty one is none.
+_HEADER = struct.Struct("<qB")
 
 
 class StateError(UserError):
@@ -24,6 +26,10 @@ class StateError(UserError):
 
 class Outcome(IntEnum):
     STORED, REPEATED, KEY_REUSED, FULL = range(4)
+
+
+class Kind(IntEnum):
+    EVENTS, SIDE_ROWS, SNAPSHOT = range(3)
 
 
 class Write(NamedTuple):
@@ -40,6 +46,19 @@ class Status(NamedTuple):
     erasures: int  # It changes with each.
 
 
+def pack(time: int, kind: Kind, values: Any) -> bytes:
+    return _HEADER.pack(time, kind) + zlib.compress(msgspec.json.encode(values), 1)
+
+
+def header(packed: bytes) -> tuple[int, int]:
+    """An entry's time, and its `Kind`."""
+    return _HEADER.unpack_from(packed)
+
+
+def content(packed: bytes) -> Any:
+    return msgspec.json.decode(zlib.decompress(packed[_HEADER.size :]))
+
+
 @dataclass(frozen=True)
 class Entry:
     """One request's rows, by column.
@@ -53,17 +72,12 @@ class Entry:
     columns: dict[str, list[Any]]
 
     def pack(self) -> bytes:
-        content = msgspec.json.encode([self.side_table, self.columns])
-        return _HEADER.pack(self.time, self.side_table is not None) + zlib.compress(content, 1)
+        kind = Kind.EVENTS if self.side_table is None else Kind.SIDE_ROWS
+        return pack(self.time, kind, [self.side_table, self.columns])
 
     @classmethod
     def unpack(cls, packed: bytes) -> Self:
-        return cls(cls.header(packed)[0], *msgspec.json.decode(zlib.decompress(packed[_HEADER.size :])))
-
-    @staticmethod
-    def header(packed: bytes) -> tuple[int, bool]:
-        """Its time, and whether it is a side table's."""
-        return _HEADER.unpack_from(packed)
+        return cls(header(packed)[0], *content(packed))
 
     def only(self, rows: Sequence[int]) -> bytes:
         """Packed with just these rows. It is empty without any."""
@@ -74,7 +88,8 @@ class Entry:
 class Store(ABC):
     """A durable log, for any number of threads and processes. Every method may raise `StateError`.
 
-    An entry's position is the microsecond when it was written, or later if that keeps them rising.
+    An entry's position is the microsecond when it was written, or later if that keeps them rising. The
+    positions from 0 down are left to the snapshot.
     """
 
     def __init__(self, name: str, most_bytes: int, keep_seconds: float) -> None:
@@ -88,12 +103,15 @@ class Store(ABC):
                 f"{FORMAT_VERSION}; upgrade it"
             )
 
-    def pages(self) -> Iterator[Page]:
-        """All that it holds now."""
-        position, last = 0, self.status().last
-        while position < last and (page := self.read(position)):
-            yield page
-            position = page[-1][0]
+    def pages(self, after: int = 0, until: float = math.inf) -> Iterator[Page]:
+        """The entries after one position, up to and with another."""
+        while after < until:
+            found = self.read(after)
+            if page := [entry for entry in found if entry[0] <= until]:
+                yield page
+            if len(page) < PAGE_ENTRIES:
+                return
+            after = page[-1][0]
 
     @abstractmethod
     def _create(self) -> int:
@@ -104,12 +122,12 @@ class Store(ABC):
         """An entry and its key are written together or not at all. Keys are kept for `keep_seconds`."""
 
     @abstractmethod
-    def read(self, after: int) -> Page:
-        """The first `PAGE_ENTRIES` after a position."""
+    def read(self, after: int, most: int = PAGE_ENTRIES) -> Page:
+        """The first entries after a position."""
 
     @abstractmethod
-    def replace(self, changes: Sequence[tuple[int, bytes, bytes]]) -> bool:
-        """Each is a position, the entry there and another, or empty for none. False if one has changed."""
+    def replace(self, changes: Sequence[Change]) -> bool:
+        """All of them, or none and False if some entry is not the one that is expected."""
 
     @abstractmethod
     def finish_erasure(self) -> None:

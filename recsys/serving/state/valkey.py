@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
@@ -14,6 +15,7 @@ from recsys.errors import ConfigError
 from recsys.serving.state.store import (
     FORMAT_VERSION,
     PAGE_ENTRIES,
+    Change,
     Outcome,
     Page,
     StateError,
@@ -42,11 +44,12 @@ _APPEND = f"""
 """
 _REPLACE = """
     for at = 1, #ARGV, 3 do
-        if not redis.call('ZSCORE', KEYS[2], ARGV[at] .. ARGV[at + 1]) then return 0 end
+        local found = redis.call('ZRANGEBYSCORE', KEYS[2], ARGV[at], ARGV[at])[1]
+        if (found or ARGV[at]) ~= ARGV[at] .. ARGV[at + 1] then return 0 end
     end
     for at = 1, #ARGV, 3 do
         local position, old, new = unpack(ARGV, at, at + 2)
-        redis.call('ZREM', KEYS[2], position .. old)
+        redis.call('ZREMRANGEBYSCORE', KEYS[2], position, position)
         if #new > 0 then redis.call('ZADD', KEYS[2], position, position .. new) end
         redis.call('HINCRBY', KEYS[1], 'size', #new - #old)
     end
@@ -84,12 +87,12 @@ class ValkeyStore(Store):
                 commands.eval(_APPEND, len(keys), *keys, entry, digest, *limits)
             return list(map(Outcome, commands.execute()))
 
-    def read(self, after: int) -> Page:
+    def read(self, after: int, most: int = PAGE_ENTRIES) -> Page:
         with self._connection() as client:
-            members = client.zrangebyscore(_ENTRIES, f"({after}", "+inf", 0, PAGE_ENTRIES)
+            members = client.zrangebyscore(_ENTRIES, f"({after}", "+inf", 0, most)
         return [(int(member[:_DIGITS]), member[_DIGITS:]) for member in members]
 
-    def replace(self, changes: Sequence[tuple[int, bytes, bytes]]) -> bool:
+    def replace(self, changes: Sequence[Change]) -> bool:
         arguments = chain.from_iterable((f"{at:0{_DIGITS}}", old, new) for at, old, new in changes)
         with self._connection() as client:
             return bool(client.eval(_REPLACE, 2, _STATUS, _ENTRIES, *arguments))
@@ -97,7 +100,10 @@ class ValkeyStore(Store):
     def finish_erasure(self) -> None:
         with self._connection() as client:
             client.hincrby(_STATUS, "erasures")
-            with suppress(valkey.ResponseError):  # It is under way, or is left to a managed service.
+            with suppress(valkey.ResponseError):  # A managed service sees to it itself.
+                # A rewrite that is under way may still write what was erased.
+                while client.info("persistence").get("aof_rewrite_in_progress"):
+                    time.sleep(0.05)
                 client.bgrewriteaof()
 
     def status(self) -> Status:

@@ -57,7 +57,12 @@ def feed(count, seed, start):
     ]
 
 
-def fit_feed(rows, folder):
+FIRST = feed(300, 100, START)
+
+
+@cache
+def feed_model(base):
+    """Of `FIRST`."""
     items = pa.table({"item": range(11), "author": [f"a{n % 4}" for n in range(11)]})
     authors = pa.table({"author": ["a0", "a1", "a2"], "country": ["fr", "fr", "de"]})
     dataset = {
@@ -79,7 +84,7 @@ def fit_feed(rows, folder):
         },
     }
     tasks = {"ms": {"kind": "log_regression"}}
-    return fit(rows, folder, labels=["click", "ms"], tasks=tasks, dataset=dataset)
+    return fit(FIRST, base / "feed", labels=["click", "ms"], tasks=tasks, dataset=dataset)
 
 
 def replayed(predictor, rows):

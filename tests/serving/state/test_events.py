@@ -12,12 +12,13 @@ from pathlib import Path
 import pytest
 
 from recsys.data import DataError, DataWarning
+from recsys.data.parse.rows import TIME
 from recsys.inference import load
 from recsys.inference.observing import all_columns
 from recsys.serving.state.store import Entry
 from tests.inference.shop import run_command
 from tests.serving.servers import ROW, Client, serving, wait_for
-from tests.serving.state.models import counter, event
+from tests.serving.state.models import START, counter, event, feed, feed_model
 from tests.serving.state.stores import Embedded, opened
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*unknown to the model")
@@ -169,7 +170,7 @@ def test_while_the_store_is_down_it_answers_503(live, model, store, artifact):
 
 
 def test_a_full_state_refuses_events_and_keeps_those_that_it_has(model, store):
-    with serving(model, state=store.address, max_state_bytes=170) as client:
+    with serving(model, state=store.address, max_state_bytes=170, poll_seconds=60) as client:
         statuses = [post(client, event(item, at))[0] for item, at in (("a", 10), ("b", 20), ("z", 30))]
         assert statuses == [200, 200, 507]
         assert sees(client, model, 40, {"a": 10, "b": 20}, 2)
@@ -193,7 +194,8 @@ def test_erasing_a_user_leaves_the_others(model, store):
         assert sees(other, model, 40, {"a": 10, "b": 20}, 2, odd)
         with opened(store) as log:
             ((_, kept),) = log.read(0)
-            assert (Entry.unpack(kept).columns["user"], log.status().size) == ([odd, odd], len(kept))
+            assert Entry.unpack(kept).columns["user"] == [odd, odd]
+            assert log.status().size == sum(len(packed) for _, packed in log.read(-1))
 
         def is_gone():
             files = (path for path in store.folder.rglob("*") if path.is_file() and "-shm" not in path.name)
@@ -207,24 +209,6 @@ def test_erasing_a_user_leaves_the_others(model, store):
         wait_for(is_gone, 10)
 
 
-def test_rows_expire_only_once_the_model_has_passed_them(model, store, tmp_path_factory):
-    later = counter(tmp_path_factory.getbasetemp(), ("x", 110, "u7"), ("a", 120, "u1"))
-
-    def held():
-        with opened(store) as log:
-            return [Entry.unpack(packed).columns["item"] for _, packed in log.read(0)]
-
-    with opened(store) as log:
-        sides = Entry(0, "items", {"item": ["a", "scarf"], "price": [1, 2]})
-        log.append([(sides.pack(), b"", b"")])
-    with serving(later, state=store.address, poll_seconds=0.01) as client:
-        post(client, event("x", 2), key="old")
-        post(client, event("y", 130))
-    assert held() == [["a", "scarf"], ["x"], ["y"]]
-    with serving(later, state=store.address, poll_seconds=0.01, keep_days=1e-8):
-        wait_for(lambda: held() == [["scarf"], ["y"]], 10)
-
-
 def test_a_worker_that_is_far_behind_says_so_until_it_has_caught_up(live, model, store, monkeypatch):
     monkeypatch.setattr("recsys.serving.state.following._MOST_SECONDS", 0)
     monkeypatch.setattr("recsys.serving.reloading.Models.maintain", lambda _: None)
@@ -236,6 +220,26 @@ def test_a_worker_that_is_far_behind_says_so_until_it_has_caught_up(live, model,
     }
     wait_for(lambda: post(live, event("a", 700), path="/predict")[0] == 200)
     assert score(live, event("a", 700)) == score(live, event("a", 700) | {"shown_count": 600})
+
+
+def test_plain_values_get_the_answer_of_the_parser(tmp_path_factory):
+    """A batch of plain values is checked without it."""
+    posted = load(feed_model(tmp_path_factory.getbasetemp()))._posted
+    odd = [None, True, 0, 1, 1.0, 0.5, -1, 7, 1e14, 1e16, 10**30, 10**400, "1", "x", [1]]
+    times = [START * 10**power for power in range(10)] + [START + 0.1, START * 1e9, 2023111500, 1.89e9, 4e9]
+
+    def answer(columns, **options):
+        try:
+            return posted.events(columns, **options)[TIME].max()
+        except DataError as error:
+            return str(error)
+
+    plain = all_columns(feed(8, 0, START))
+    assert [*posted.events(plain, only_check=True)] == [TIME]
+    for name in ("at", "click", "ms", "bought", "weight"):
+        for value in odd + times * (name == "at"):
+            for cells in ([value] * 8, [*plain[name][1:], value]):
+                assert answer(plain | {name: cells}, only_check=True) == answer(plain | {name: cells})
 
 
 def test_a_model_takes_what_it_can_read_of_another_s_events(model, store):

@@ -14,10 +14,10 @@ from recsys.data.derive.event_log import EventLog
 from recsys.data.parse.rows import TIME
 from recsys.inference import load
 from tests.serving.servers import serving, wait_for
-from tests.serving.state.models import START, feed, fit, fit_feed, replayed
-from tests.serving.state.stores import Embedded
+from tests.serving.state.models import FIRST, START, feed, feed_model, fit, replayed
+from tests.serving.state.stores import Embedded, compacted
 
-FIRST, LATER = feed(300, 100, START), feed(400, 101, START + 3000)
+LATER = feed(400, 101, START + 3000)
 # The second model's log ends in the middle of the later rows, and lacks every fifth of them.
 LOGGED = [row for n, row in enumerate(LATER[:200]) if n % 5]
 pytestmark = pytest.mark.filterwarnings("ignore::recsys.data.DataWarning")
@@ -25,9 +25,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::recsys.data.DataWarning")
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("feed")
-    first = fit_feed(FIRST, folder / "first")
-    return first, fit(FIRST[-50:] + LOGGED, folder / "second", init_from=first)
+    first = feed_model(tmp_path_factory.getbasetemp())
+    return first, fit(FIRST[-50:] + LOGGED, tmp_path_factory.mktemp("feed") / "second", init_from=first)
 
 
 @pytest.fixture(autouse=True)
@@ -43,8 +42,9 @@ def probes(at):
     return [row | {"at": at} for row in feed(16, 102, 0)]
 
 
-def test_random_events_some_late_and_some_repeated(models, store, tmp_path):
-    seed = int(isinstance(store, Embedded))
+@pytest.mark.parametrize("compacts", [False, True], ids=["whole", "compacted"])
+def test_random_events_some_late_and_some_repeated(models, store, tmp_path, compacts):
+    seed = int(isinstance(store, Embedded)) + 2 * compacts
     draw, folder = np.random.default_rng(seed), shutil.copytree(models[0] / "model", tmp_path / "served")
     delays = draw.exponential(100, len(LATER)) * (draw.random(len(LATER)) < 0.3)
     arrivals = [LATER[at] for at in (np.arange(len(LATER)) + delays).argsort()]
@@ -64,6 +64,10 @@ def test_random_events_some_late_and_some_repeated(models, store, tmp_path):
                 shutil.copytree(models[1] / "model", folder, dirs_exist_ok=True)
                 wait_for(lambda rows=rows, old=answer: client.predict(rows)["model"] != old["model"])
                 predictor, answer = load(models[1]), client.predict(rows)
+            if compacts and number in (20, 30):
+                assert compacted(store, folder).position
+                with serving(folder, state=store.address) as restarted:
+                    assert restarted.predict(rows) == answer
             if number % 8 == 7 or stop == len(arrivals):
                 served = np.transpose(list(answer["predictions"].values()))
                 np.testing.assert_allclose(
