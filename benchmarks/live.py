@@ -1,20 +1,20 @@
 """Live serving through the real server, on Linux.
 
-speed      /predict, /recommend and /events, as ratios to frozen state and to the bare store
+speed      /predict and /recommend, as ratios to frozen state
+writes     /events in batches of 100, as ratios to the bare store
 memory     what a large model adds to the memory of one worker, and of four
-endurance  latency and memory while events keep coming
+endurance  latency and memory while events keep coming, and are compacted
 crashes    kill -9 of workers, the server and Valkey under writes, and then a full disk
 replay     a file's rows in time order, each predicted and then posted, against `evaluate`
 """
 
 import json
 import os
-import re
 import resource
 import signal
+import socket
 import time
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -34,11 +34,21 @@ import pyarrow.parquet
 import recsys
 from benchmarks.common import runner
 from benchmarks.common.runner import Options, Result, Row
-from benchmarks.servers import Server, ValkeyServer
+from benchmarks.servers import (
+    Server,
+    ValkeyServer,
+    bare_writers,
+    cpu_seconds,
+    megabytes,
+    post_together,
+)
 from recsys.config.commands import ServeSettings
+from recsys.data.arrays import hash_text
+from recsys.data.derive.event_log import LABEL_STEPS
 from recsys.data.derive.seen_rows import Overlap
 from recsys.serving.posting import open_store
-from recsys.serving.state.store import Entry, Store, Write
+from recsys.serving.reloading import Models
+from recsys.serving.state.store import Store
 
 START, CLIENTS, WARM_UP = 1_600_000_000, 32, 2
 RATES = {"user": "user", "item": "item", "author": "author", "tag": "tag"}
@@ -92,30 +102,31 @@ def call(connection: HTTPConnection, path: str, body: Any, key: object = None) -
     return answer
 
 
-def as_body(events: pa.Table) -> bytes:
+def as_rows(events: pa.Table) -> list[Row]:
     rows = zip(*(column.to_numpy().tolist() for column in events.columns), strict=True)
-    return msgspec.json.encode({"rows": [dict(zip(events.column_names, row, strict=True)) for row in rows]})
+    return [dict(zip(events.column_names, row, strict=True)) for row in rows]
+
+
+def as_body(events: pa.Table) -> bytes:
+    return msgspec.json.encode({"rows": as_rows(events)})
+
+
+def with_pages(events: pa.Table, size: int) -> pa.Table:
+    """A log has columns that no model reads, and they fill the store."""
+    return events.append_column("page", [os.urandom(size * len(events)).hex(" ", size).split()])
+
+
+def once_caught_up(connection: HTTPConnection, request: Row) -> None:
+    for _ in range(10_000):
+        with suppress(HTTPException):
+            return call(connection, "/predict", request)
+    raise TimeoutError("the server does not catch up")
 
 
 def seconds(work: Callable[..., object], *arguments: Any) -> float:
     start = time.perf_counter()
     work(*arguments)
     return time.perf_counter() - start
-
-
-def in_parallel(work: Callable[[Any], object], arguments: list[Any]) -> None:
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(work, arguments))
-
-
-def cpu_seconds(*servers: Server) -> float:
-    # The id of a process's CPU clock, as Linux spells it.
-    return sum(time.clock_gettime(~server.process.pid << 3 | 2) for server in servers)
-
-
-def megabytes(pids: list[int], field: str = "Pss") -> float:
-    texts = (Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids)
-    return sum(int(re.findall(rf"{field}: +(\d+)", text)[0]) for text in texts) / 1000
 
 
 @contextmanager
@@ -135,7 +146,7 @@ def new_state(options: Options, kind: str) -> Iterator[tuple[str, Store, ValkeyS
 def speed(options: Options, model: Callable[[str], Path], kind: str) -> Iterator[Result]:
     """The cases take turns, so that a machine whose speed drifts treats all alike."""
     with ExitStack() as stack:
-        state, bare = (stack.enter_context(new_state(options, kind)) for _ in range(2))
+        state = stack.enter_context(new_state(options, kind))
         frozen = stack.enter_context(Server(model("ranker")))
         server = stack.enter_context(Server(model("ranker"), retriever=model("retriever"), state=state[0]))
         live, old, now = server.connect(), frozen.connect(), options.rows
@@ -148,17 +159,11 @@ def speed(options: Options, model: Callable[[str], Path], kind: str) -> Iterator
             before, wall = cpu_seconds(frozen, server), seconds(work, *arguments)
             times.setdefault(name, []).append((wall, cpu_seconds(frozen, server) - before))
 
-        def post(body: bytes) -> None:
-            with closing(server.connect()) as connection:
-                call(connection, "/events", body, os.urandom(16).hex())
-
         for number in range(WARM_UP + options.repeats):
             batch, now = draw_events(options, now, 102), now + 102
             body = msgspec.json.encode(request := draw_request(options, number, now))
             asked = {"user": request["context"].pop("user"), "context": request["context"]}
-            write = Write(Entry(0, None, batch[2:].to_pydict()).pack(), b"%d" % number, bytes(16))
-            timed("bare store", bare[1].append, [write])
-            timed("/events", call, live, "/events", as_body(batch[:100]), number)
+            call(live, "/events", as_body(batch[:100]), number)
             timed("/predict, after 100 events", call, live, "/predict", body)
             call(live, "/events", as_body(batch[100:101]))
             timed("/predict, after one event", call, live, "/predict", body)
@@ -168,23 +173,45 @@ def speed(options: Options, model: Callable[[str], Path], kind: str) -> Iterator
             call(live, "/events", as_body(batch[101:]))
             timed("/recommend, after events", call, live, "/recommend", asked)
             timed("/recommend", call, live, "/recommend", asked)
-            if number % 4 == 0:
-                batches, now = [draw_events(options, now + 100 * at, 100) for at in range(32)], now + 3200
-                writes = [
-                    [Write(Entry(0, None, each.to_pydict()).pack(), os.urandom(16), b"")] for each in batches
-                ]
-                timed("bare store, 32 batches from 8", in_parallel, bare[1].append, writes)
-                timed("/events, 32 batches from 8", in_parallel, post, list(map(as_body, batches)))
-                call(live, "/recommend", asked)
 
-    medians = {
-        name: 1000 * np.median(values[WARM_UP * (len(values) > WARM_UP) :], 0)
-        for name, values in times.items()
-    }
+    medians = {name: 1000 * np.median(values[WARM_UP:], 0) for name, values in times.items()}
     for name, (wall, cpu) in medians.items():
-        is_write = name.startswith(("bare store", "/events"))
-        base = medians[name.replace("/events", "bare store") if is_write else "/predict, frozen"][0]
-        yield {"case": name}, {"p50_ms": wall, "server_cpu_ms": cpu, "ratio": wall / base}
+        ratio, cpu_ratio = medians[name] / medians["/predict, frozen"]
+        yield {"case": name}, {"p50_ms": wall, "ratio": ratio, "server_cpu_ms": cpu, "cpu_ratio": cpu_ratio}
+
+
+def rates(times: list[float]) -> np.ndarray:
+    return 100 / np.array([np.median(times), np.mean(times)])
+
+
+def writes(options: Options, model: Callable[[str], Path], kind: str) -> Iterator[Result]:
+    """The usual rate is that of the median write. The sustained one counts them all, and the server's
+    work on the histories and rates, be it after the last."""
+    rows, encode = as_rows(draw_events(options, options.rows, 100 * options.batches)), msgspec.json.encode
+    batches = [
+        (os.urandom(16).hex().encode(), encode({"rows": some}), [(row["user"], encode(row)) for row in some])
+        for some in (rows[start : start + 100] for start in range(0, len(rows), 100))
+    ]
+    request = draw_request(options, 0, options.rows + len(rows))
+    for clients in (1, 8):
+        groups = [batches[stop - clients : stop] for stop in range(clients, len(batches) + 1, clients)]
+
+        with new_state(options, kind) as (state, _, _), ExitStack() as stack:
+            writers = bare_writers(state, stack).items()
+            bare = {name: rates([seconds(write, group) for group in groups]) for name, write in writers}
+        with new_state(options, kind) as (state, _, _), ExitStack() as stack:
+            address = "127.0.0.1", (server := stack.enter_context(Server(model("ranker"), state=state))).port
+            sockets = [stack.enter_context(socket.create_connection(address)) for _ in range(clients)]
+            times, before = [seconds(post_together, sockets, group) for group in groups], cpu_seconds(server)
+            time.sleep(options.pause / 2)
+            once_caught_up(stack.enter_context(closing(server.connect())), request)
+            times[-1] += cpu_seconds(server) - before
+        ours = rates(times)
+        for at, name in enumerate(("usual", "sustained")):
+            figures = {"events_a_second": clients * ours[at]}
+            for record, rate in bare.items():
+                figures |= {f"bare_by_{record}": clients * rate[at], f"of_by_{record}": ours[at] / rate[at]}
+            yield {"case": f"{clients} in flight, {name}"}, figures
 
 
 def memory(options: Options, folder: Path) -> Iterator[Result]:
@@ -216,39 +243,59 @@ def memory(options: Options, folder: Path) -> Iterator[Result]:
 
 
 def endurance(options: Options, model: Callable[[str], Path], kind: str) -> Iterator[Result]:
-    with new_state(options, kind) as (state, store, _), Server(model("ranker"), state=state) as server:
+    with (
+        new_state(options, kind) as (state, store, valkey),
+        Server(model("ranker"), state=state, max_state_bytes=options.state_mb * 10**6) as server,
+    ):
         connection, now, size = server.connect(), options.rows, min(4000, options.events // 5)
         for part in range(6):
             while now - options.rows < part * options.events // 5:
-                call(connection, "/events", as_body(draw_events(options, now, size)))
-                now += size
+                call(connection, "/events", as_body(with_pages(draw_events(options, now, size), 16)))
+                if (
+                    now := now + size
+                ) // size % 16 == 0:  # A client that never waits would outrun the server.
+                    once_caught_up(connection, draw_request(options, 0, now))
             time.sleep(options.pause)  # For the worker to catch up and fold.
             connection.close()  # The server has closed it by now.
             requests = (draw_request(options, number, now) for number in range(options.repeats))
             median = np.median([seconds(call, connection, "/predict", request) for request in requests])
             sizes = {f"{name.lower()}_mb": megabytes(server.workers(), name) for name in ("Anonymous", "Rss")}
             figures = {"p50_ms": 1000 * median, **sizes, "store_mb": store.status().size / 1e6}
+            figures |= {"valkey_mb": megabytes([valkey.process.pid], "Rss")} if valkey else {}
             yield {"case": f"{now - options.rows:,} events"}, figures
 
 
+def count_items(run: Path, store: Store, items: np.ndarray) -> tuple[np.ndarray, int]:
+    """Each one's events as a worker that starts now finds them, and the number of the log's entries."""
+    with TemporaryDirectory() as scratch:
+        (models := Models(run, Path(scratch), "cpu", ServeSettings(), store)).start()
+        counts, keys = np.zeros(len(items)), hash_text(pa.array(items).cast(pa.string()))
+        for layer in models.current.fresh().state.event_log.posted:
+            starts, stops = layer["item"].events_of(keys)
+            counts += layer["item"].values[stops, 0] - layer["item"].values[starts, 0]
+    unit = LABEL_STEPS if models.current.predictor.encoder.schema.weighted_rates else 1
+    return counts / unit, sum(map(len, store.pages()))
+
+
 def crashes(options: Options, model: Callable[[str], Path], kind: str) -> Iterator[Result]:
-    """Each client sends its batch again, with its key, until it is acknowledged."""
+    """Each client sends its batch again, with its key, until it is acknowledged. A batch has its own item."""
     numbers, acknowledged, done = count(), list[int](), Event()
 
     def batch(number: int) -> pa.Table:
-        return draw_events(options, options.rows + 5 * number, 5).append_column("batch", [[number] * 5])
+        events = draw_events(options, options.rows + 5 * number, 5).drop_columns("item")
+        return events.append_column("item", [[options.items + number] * 5])
 
-    def post(number: int) -> None:
+    def post(number: int, body: bytes) -> None:
         with closing(server.connect()) as connection:
-            call(connection, "/events", as_body(batch(number)), number)
+            call(connection, "/events", body, number)
         acknowledged.append(number)
 
     def keep_posting() -> None:
         while not done.is_set():
-            number = next(numbers)
+            body = as_body(with_pages(batch(number := next(numbers)), 1000))
             for _ in range(1000):
                 with suppress(OSError, HTTPException):
-                    post(number)
+                    post(number, body)
                     break
                 time.sleep(0.2)
 
@@ -259,7 +306,9 @@ def crashes(options: Options, model: Callable[[str], Path], kind: str) -> Iterat
 
     with (
         new_state(options, kind) as (state, store, valkey),
-        Server(model("ranker"), state=state, workers=options.workers) as server,
+        Server(
+            model("ranker"), state=state, workers=options.workers, max_state_bytes=options.state_mb * 10**6
+        ) as server,
         ThreadPoolExecutor(CLIENTS) as pool,
     ):
         clients = [pool.submit(keep_posting) for _ in range(CLIENTS)]
@@ -283,7 +332,7 @@ def crashes(options: Options, model: Callable[[str], Path], kind: str) -> Iterat
             resource.prlimit(pid, resource.RLIMIT_FSIZE, (1, resource.RLIM_INFINITY)) for pid in writers
         ]
         try:
-            post(number)
+            post(number, as_body(batch(number)))
         except HTTPException as refusal:
             status = refusal.args[0]
         if valkey:  # It ends when it cannot write.
@@ -291,10 +340,8 @@ def crashes(options: Options, model: Callable[[str], Path], kind: str) -> Iterat
             valkey.start()
         for pid, limit in zip(writers, limits, strict=True) if valkey is None else ():
             resource.prlimit(pid, resource.RLIMIT_FSIZE, limit)
-        post(number)
-        stored = Counter(
-            Entry.unpack(packed).columns["batch"][0] for page in store.pages() for _, packed in page
-        )
+        post(number, as_body(batch(number)))
+        counted, in_log = count_items(model("ranker"), store, options.items + np.arange(number + 1))
         request = draw_request(options, 0, options.rows + 5 * number + 5)
         served = json.loads(call(server.connect(), "/predict", request))["predictions"]
     (predictor := recsys.load(model("ranker"), device="cpu")).observe(
@@ -303,8 +350,9 @@ def crashes(options: Options, model: Callable[[str], Path], kind: str) -> Iterat
     expected = predictor(pa.Table.from_pylist(request["rows"]), context=request["context"])
     counts = {
         "batches": len(acknowledged),
-        "lost": len({*acknowledged} - {*stored}),
-        "twice": stored.total() - len(stored),
+        "compacted": max(len(acknowledged) - in_log, 0),
+        "lost": int((counted[acknowledged] < 5).sum()),
+        "twice": int((counted > 5).sum()),
     }
     error = np.abs(np.transpose(list(served.values())) - expected).max()
     yield {"case": f"{options.kills} kills"}, counts | {"full_disk": status, "error": float(error)}
@@ -339,7 +387,7 @@ def replay(options: Options, kind: str) -> Iterator[Result]:
 
 def measure(options: Options, folder: Path) -> Iterator[Result]:
     model = cache(partial(fit_model, options, folder))
-    of_stores = {"speed": speed, "endurance": endurance, "crashes": crashes}
+    of_stores = {"speed": speed, "writes": writes, "endurance": endurance, "crashes": crashes}
     for name in options.cases:
         for kind in [""] if name == "memory" else options.stores:
             if name in of_stores:
@@ -351,11 +399,14 @@ def measure(options: Options, folder: Path) -> Iterator[Result]:
 
 def main(arguments: list[str] | None = None) -> list[Row]:
     parser = runner.Parser(__doc__, device=False)
-    parser.add_choices("--cases", ["speed", "memory", "endurance", "crashes", "replay"], ["speed"])
+    parser.add_choices(
+        "--cases", ["speed", "writes", "memory", "endurance", "crashes", "replay"], ["speed", "writes"]
+    )
     parser.add_choices("--stores", ["embedded", "valkey"])
     parser.add_argument("--valkey", default=".servers/bin/valkey-server", help="the program")
     sizes = {"rows": 100_000, "users": 10_000, "items": 100_000, "repeats": 200, "ids": 3_000_000}
-    for name, size in (sizes | {"events": 10_000_000, "kills": 20, "workers": 2, "pause": 5}).items():
+    sizes |= {"batches": 3000, "events": 10_000_000, "state-mb": 200, "kills": 20, "workers": 2, "pause": 5}
+    for name, size in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=size, help="default: %(default)s")
     parser.add_argument("--run", type=Path, help="to replay with: a model with dataset.lag_seconds")
     parser.add_argument("--input", type=Path, help="to replay: a Parquet file of its later rows")

@@ -231,10 +231,10 @@ def test_retrieval_agrees_with_its_peers(run, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_killing_the_server_and_valkey_under_writes_loses_nothing(monkeypatch):
+def test_killing_the_server_and_its_store_under_writes_loses_nothing(monkeypatch):
     monkeypatch.setattr("recsys.api.fitting.write_summary_plot", lambda *_, **__: None)
-    sizes = "--rows 2000 --users 50 --items 500 --kills 2 --workers 1 --cases crashes --stores valkey"
-    (row,) = live.main([*sizes.split(), "--valkey", find_program("valkey-server")])
-    assert (row["lost"], row["twice"], row["full_disk"]) == (0, 0, 503)
-    assert row["batches"] > 3 * 4 * live.CLIENTS
-    assert row["error"] < 1e-5
+    sizes = "--rows 2000 --users 50 --items 500 --kills 2 --workers 1 --cases crashes"
+    for row in live.main([*sizes.split(), "--valkey", find_program("valkey-server")]):
+        assert (row["lost"], row["twice"], row["full_disk"]) == (0, 0, 503)
+        assert row["batches"] > 3 * 4 * live.CLIENTS
+        assert row["error"] < 1e-5
