@@ -51,6 +51,7 @@ from recsys.serving.reloading import Models
 from recsys.serving.state.store import Store
 
 START, CLIENTS, WARM_UP = 1_600_000_000, 32, 2
+CRASH_BYTES = 16 * 10**6  # So few that the log is compacted between the kills.
 RATES = {"user": "user", "item": "item", "author": "author", "tag": "tag"}
 RATES_OF_PAIRS = {"item_tab": ["item", "tab"], "user_tab": ["user", "tab"]}
 
@@ -116,11 +117,22 @@ def with_pages(events: pa.Table, size: int) -> pa.Table:
     return events.append_column("page", [os.urandom(size * len(events)).hex(" ", size).split()])
 
 
-def once_caught_up(connection: HTTPConnection, request: Row) -> None:
-    for _ in range(10_000):
+def post_until_accepted(connection: HTTPConnection, body: bytes) -> None:
+    """A server that is behind with compacting says to try again."""
+    for _ in range(1000):
         with suppress(HTTPException):
-            return call(connection, "/predict", request)
-    raise TimeoutError("the server does not catch up")
+            return call(connection, "/events", body)
+        time.sleep(0.2)
+    raise TimeoutError("the state stays full")
+
+
+def wait_until_idle(server: Server) -> None:
+    """Until it has taken in, folded and compacted what was posted. It looks for such work every second."""
+    while True:
+        before = cpu_seconds(server)
+        time.sleep(1.2)
+        if cpu_seconds(server) - before < 0.05:
+            return
 
 
 def seconds(work: Callable[..., object], *arguments: Any) -> float:
@@ -192,7 +204,6 @@ def writes(options: Options, model: Callable[[str], Path], kind: str) -> Iterato
         (os.urandom(16).hex().encode(), encode({"rows": some}), [(row["user"], encode(row)) for row in some])
         for some in (rows[start : start + 100] for start in range(0, len(rows), 100))
     ]
-    request = draw_request(options, 0, options.rows + len(rows))
     for clients in (1, 8):
         groups = [batches[stop - clients : stop] for stop in range(clients, len(batches) + 1, clients)]
 
@@ -203,8 +214,7 @@ def writes(options: Options, model: Callable[[str], Path], kind: str) -> Iterato
             address = "127.0.0.1", (server := stack.enter_context(Server(model("ranker"), state=state))).port
             sockets = [stack.enter_context(socket.create_connection(address)) for _ in range(clients)]
             times, before = [seconds(post_together, sockets, group) for group in groups], cpu_seconds(server)
-            time.sleep(options.pause / 2)
-            once_caught_up(stack.enter_context(closing(server.connect())), request)
+            wait_until_idle(server)
             times[-1] += cpu_seconds(server) - before
         ours = rates(times)
         for at, name in enumerate(("usual", "sustained")):
@@ -250,13 +260,10 @@ def endurance(options: Options, model: Callable[[str], Path], kind: str) -> Iter
         connection, now, size = server.connect(), options.rows, min(4000, options.events // 5)
         for part in range(6):
             while now - options.rows < part * options.events // 5:
-                call(connection, "/events", as_body(with_pages(draw_events(options, now, size), 16)))
-                if (
-                    now := now + size
-                ) // size % 16 == 0:  # A client that never waits would outrun the server.
-                    once_caught_up(connection, draw_request(options, 0, now))
-            time.sleep(options.pause)  # For the worker to catch up and fold.
-            connection.close()  # The server has closed it by now.
+                events, now = with_pages(draw_events(options, now, size), 16), now + size
+                post_until_accepted(connection, as_body(events))
+            wait_until_idle(server)
+            connection.close()  # The server may have closed it by now.
             requests = (draw_request(options, number, now) for number in range(options.repeats))
             median = np.median([seconds(call, connection, "/predict", request) for request in requests])
             sizes = {f"{name.lower()}_mb": megabytes(server.workers(), name) for name in ("Anonymous", "Rss")}
@@ -306,9 +313,7 @@ def crashes(options: Options, model: Callable[[str], Path], kind: str) -> Iterat
 
     with (
         new_state(options, kind) as (state, store, valkey),
-        Server(
-            model("ranker"), state=state, workers=options.workers, max_state_bytes=options.state_mb * 10**6
-        ) as server,
+        Server(model("ranker"), state=state, workers=options.workers, max_state_bytes=CRASH_BYTES) as server,
         ThreadPoolExecutor(CLIENTS) as pool,
     ):
         clients = [pool.submit(keep_posting) for _ in range(CLIENTS)]
@@ -405,7 +410,7 @@ def main(arguments: list[str] | None = None) -> list[Row]:
     parser.add_choices("--stores", ["embedded", "valkey"])
     parser.add_argument("--valkey", default=".servers/bin/valkey-server", help="the program")
     sizes = {"rows": 100_000, "users": 10_000, "items": 100_000, "repeats": 200, "ids": 3_000_000}
-    sizes |= {"batches": 3000, "events": 10_000_000, "state-mb": 200, "kills": 20, "workers": 2, "pause": 5}
+    sizes |= {"batches": 3000, "events": 10_000_000, "state-mb": 200, "kills": 20, "workers": 2}
     for name, size in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=size, help="default: %(default)s")
     parser.add_argument("--run", type=Path, help="to replay with: a model with dataset.lag_seconds")

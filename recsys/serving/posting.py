@@ -97,6 +97,7 @@ class Posting:
                     507,
                     f"the state is at its limit of {store.most_bytes:,} bytes; try again once it has been "
                     "compacted, or raise max_state_bytes",
+                    {"Retry-After": "1"},
                 )
             outcome = "accepted" if found == Outcome.STORED else "repeated"
             return PostResponse(count)

@@ -25,7 +25,7 @@ from recsys.serving.state.following import Follower, release_memory
 from recsys.serving.state.snapshot import LOWEST, Snapshot, as_chunks
 from recsys.serving.state.store import Change, Entry, Kind, Page, Store, header
 
-_STEP_BYTES = 2**24  # Of the log, to compact at a time, unless the snapshot is larger.
+_STEP_BYTES = 2**24  # Of the log, to compact at a time, or more if the snapshot to be rewritten is large.
 _CHANGES = 64  # In one transaction, which other writers wait for.
 
 
@@ -43,7 +43,7 @@ def compact(store: Store, followers: Sequence[Follower], *, by_age: bool) -> boo
     ends = [bounds.item(-1) for follower in followers if len(bounds := follower.empty.stored.bounds)]
     covered = min(ends, default=math.inf) - 1e9 * store.keep_seconds
     written = 1e6 * (time.time() - store.keep_seconds)
-    room, oldest = min(max(_STEP_BYTES, snapshot.size), store.most_bytes / 4), Page()
+    room, oldest = min(max(_STEP_BYTES, 4 * snapshot.size), store.most_bytes / 4), Page()
     for position, packed in chain.from_iterable(store.pages(0, status.last)):
         if position > snapshot.position:
             newest, kind = header(packed)

@@ -5,12 +5,12 @@ position 0, and again in the place of the last event that it stands for, where a
 """
 
 import secrets
-import zlib
 from collections.abc import Mapping
 from itertools import chain
 from typing import NamedTuple, Self
 
 import numpy as np
+import pyarrow as pa
 import safetensors.numpy
 
 from recsys.serving.state.store import Kind, Page, StateError, Store, content, pack
@@ -53,12 +53,12 @@ class Snapshot(NamedTuple):
         chunks = [chunk for _, chunk in chain.from_iterable(store.pages(after, last))]
         if len(chunks) < last - after:
             raise StateError("the state's snapshot has just been replaced")
-        return safetensors.numpy.load(zlib.decompress(b"".join(chunks)))
+        return safetensors.numpy.load(pa.input_stream(pa.py_buffer(b"".join(chunks)), "zstd").read())
 
 
 def as_chunks(arrays: Mapping[str, np.ndarray]) -> Page:
     """At random positions, as another host may be writing its own."""
     packed = safetensors.numpy.save({name: np.ascontiguousarray(each) for name, each in arrays.items()})
-    packed, first = zlib.compress(packed, 1), LOWEST + 1 + secrets.randbits(51)
+    packed, first = pa.compress(packed, "zstd", asbytes=True), LOWEST + 1 + secrets.randbits(51)
     starts = range(0, len(packed), _CHUNK_BYTES)
     return [(position, packed[at : at + _CHUNK_BYTES]) for position, at in enumerate(starts, first)]
