@@ -1,6 +1,7 @@
 """From the settings of a retriever to its events and its features, by way of the cache."""
 
 import os
+import tempfile
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -22,13 +23,14 @@ from recsys.data.entries import CACHE_VERSION, build_shared, cache_root, entry_n
 from recsys.data.errors import DataError, warn
 from recsys.data.events.loader import Entities, EventSplit
 from recsys.data.events.log import EVENTS_FILE, TEST, TRAIN, VALID, Events, Ids
-from recsys.data.events.reading import id_columns, read_log, read_side_tables
+from recsys.data.events.reading import id_columns, read_log, read_side_tables, schema_of_events
 from recsys.data.events.splitting import split_events
 from recsys.data.infer.roles import find_roles, unread_columns
 from recsys.data.readers.row_file import Findings
 from recsys.data.schema import Schema, listed
 from recsys.data.sources.files import Source, find_side_files, find_source
 from recsys.data.sources.memory import naming_spooled_rows
+from recsys.data.workers import Workers
 from recsys.storage import file_digest
 
 
@@ -105,10 +107,12 @@ def _build(folder: Path, source: Source, config: DatasetSettings, stored: Path |
     schema = replace(roles.schema, time_features=())
     user, item = names = id_columns(schema, config)
     _check_features(schema, user, item)
-    logs = {
-        part: read_log(paths, schema, names, findings, f"Reading {part}")
-        for part, paths in source.files.items()
-    }
+    of_events = schema_of_events(names, schema)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch, Workers(Path(scratch)) as workers:
+        logs = {
+            split: read_log(paths, of_events, findings, workers, f"Reading {split}")
+            for split, paths in source.files.items()
+        }
     unread = unread_columns(findings.names, replace(schema, categorical=(user, *schema.categorical)), config)
     sources: list[Any] = [*logs.values(), *([] if before is None else [before])]
     ids = {

@@ -1,6 +1,6 @@
 """Read a log's users, items and times, and its side tables, with the readers of all other rows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,9 +19,19 @@ from recsys.data.infer.roles import Roles
 from recsys.data.infer.samples import naming_side_table
 from recsys.data.parse.rows import TIME, parse_rows
 from recsys.data.parse.values import read_ids, refuse
-from recsys.data.readers.reading import open_files, read_files
-from recsys.data.readers.row_file import Findings
+from recsys.data.prefetch import map_ahead
+from recsys.data.readers.reading import (
+    expected_bytes,
+    located_files,
+    no_rows,
+    open_files,
+    read_files,
+    read_part,
+    unchanged,
+)
+from recsys.data.readers.row_file import Findings, Part, RowFile
 from recsys.data.schema import Schema, find_column
+from recsys.data.workers import Workers
 from recsys.display import progress_bar
 
 _TEXT = " text"  # After a column's name, its ids as they were given.
@@ -53,29 +63,50 @@ def schema_of_events(names: Sequence[str], like: Schema) -> Schema:
     return replace(schema_of_ids(names, like), **{key: getattr(like, key) for key in kept})
 
 
-def read_log(
-    paths: Sequence[Path], schema: Schema, names: tuple[str, str], findings: Findings, title: str
-) -> Log:
-    schema = schema_of_events(names, schema)
-    columns: dict[str, list[np.ndarray]] = {name: [] for name in (*names, TIME)}
-    found: dict[str, list[Ids]] = {name: [] for name in names}
-    with progress_bar(desc=title, unit=" rows", unit_scale=True, delay=2) as bar:
-        for rows in read_id_columns(paths, schema, findings):
-            bar.update(len(rows))
-            rows = rows.filter(pc.equal(rows[schema.label], 1)) if schema.label else rows
-            for name, parts in found.items():
-                parts.append(_distinct(rows, name))
-                # Merging only when the new parts outweigh the merged one keeps the work near linear.
-                if sum(map(len, parts)) > 2 * len(parts[0]):
-                    parts[:] = [Ids.joined(parts)]
-            for name, pieces in columns.items():
-                pieces.append(rows[name].to_numpy() if name in rows.column_names else np.empty(0, np.int64))
-    users, items, times = (np.concatenate(columns.pop(name)) for name in (*names, TIME))
-    if not len(users):
+def read_log(paths: Sequence[Path], schema: Schema, findings: Findings, workers: Workers, title: str) -> Log:
+    """`schema` is from `schema_of_events`. The workers read the files part by part."""
+    with unchanged(paths):
+        files = list(located_files(paths, schema, findings))
+        tasks = [(file, part) for file in files for part in file.parts()]
+        owners, size = workers.deal([1] * len(tasks)), expected_bytes(files)
+        parts = workers.map(partial(_read_part, schema), tasks, parts=len(tasks), size=size, owners=owners)
+        with progress_bar(parts, desc=title, total=len(tasks), unit=" parts", delay=2) as counted:
+            log = _joined(filter(None, counted))
+    if log is None:
+        raise no_rows(paths)
+    if not len(log.users):
         raise DataError(
             f"{paths[0]} has no event: the label {schema.label!r} is positive in none of its rows"
         )
-    return Log(users, items, times, Ids.joined(found[names[0]]), Ids.joined(found[names[1]]))
+    return log
+
+
+def _read_part(schema: Schema, task: tuple[RowFile, Part]) -> Log | None:
+    def as_log(rows: pa.Table) -> Log:
+        rows = rows.filter(pc.equal(rows[schema.label], 1)) if schema.label else rows
+        user, item = schema.categorical
+        times = rows[TIME].to_numpy() if schema.time else np.empty(0, np.int64)
+        return Log(
+            rows[user].to_numpy(), rows[item].to_numpy(), times, _distinct(rows, user), _distinct(rows, item)
+        )
+
+    pieces = read_part(*task, partial(_with_spellings, schema=schema, is_typed=task[0].typed))
+    return _joined(map_ahead(as_log, pieces))
+
+
+def _joined(logs: Iterable[Log]) -> Log | None:
+    columns, users, items = [], list[Ids](), list[Ids]()
+    for log in logs:
+        columns.append(log[:3])
+        for parts, ids in (users, log.user_ids), (items, log.item_ids):
+            parts.append(ids)
+            # Merging only when the new parts outweigh the merged one keeps the work near linear.
+            if sum(map(len, parts)) > 4 * len(parts[0]):
+                parts[:] = [Ids.joined(parts)]
+    if not columns:
+        return None
+    of_users, of_items, times = map(np.concatenate, zip(*columns, strict=True))
+    return Log(of_users, of_items, times, Ids.joined(users), Ids.joined(items))
 
 
 def read_id_columns(paths: Sequence[Path], schema: Schema, findings: Findings) -> Iterator[pa.Table]:

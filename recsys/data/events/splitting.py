@@ -10,6 +10,7 @@ from recsys.data.cache.partition import SPLITS, cut_sorted
 from recsys.data.errors import DataError
 from recsys.data.events.log import TEST, TRAIN, VALID, Events, Ids, event_keys, is_among, offsets_of
 from recsys.data.events.reading import Log
+from recsys.data.prefetch import map_ahead
 
 _FREE = 3  # An event that has no split yet.
 # Users come back to items if so many of their events are returns.
@@ -68,7 +69,9 @@ def split_events(
 
 def _positions(ids: Ids, hashes: np.ndarray) -> np.ndarray:
     pieces = np.array_split(hashes, len(hashes) // 2**22 + 1)
-    return np.concatenate([find_hashes(ids.hashes, piece).astype(np.int32) for piece in pieces])
+    return np.concatenate(
+        list(map_ahead(lambda piece: find_hashes(ids.hashes, piece).astype(np.int32), pieces))
+    )
 
 
 def _is_last(users: np.ndarray, keys: np.ndarray) -> np.ndarray:
