@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,9 +20,24 @@ _INITIAL_BOUND = 0.1
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
+class _Unit(torch.autograd.Function):
+    """`F.normalize`, whose backward takes five times as long on a CPU."""
+
+    @staticmethod
+    def forward(ctx: Any, vectors: Tensor) -> Tensor:
+        scales = vectors.norm(dim=1, keepdim=True).clamp(min=1e-6).reciprocal()
+        ctx.save_for_backward(units := vectors * scales, scales)
+        return units
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        units, scales = ctx.saved_tensors
+        return gradient.addcmul(units, (gradient * units).sum(1, keepdim=True), value=-1).mul_(scales)
+
+
 def unit(vectors: Tensor) -> Tensor:
     """Zeros stay zeros."""
-    return F.normalize(vectors.float(), dim=-1, eps=1e-6)
+    return _Unit.apply(vectors.float())
 
 
 class _FeedForward(nn.Sequential):
@@ -116,12 +132,12 @@ class TwoTowers(nn.Module):
         self.dense = nn.Parameter(torch.zeros(num_dense, self._dim)) if num_dense else None
 
     def forward(self, dense: Tensor, pooled: Tensor, sequences: Tensor) -> tuple[Tensor, Tensor]:
-        """The vectors of each place's query, and of the candidates."""
+        """The vectors of each place's query, and of the candidates, in the step's precision."""
         vectors, users, places = self.vectors(dense, pooled), None, sequences[0].numel()
         if self.has_users:
             vectors, users = vectors.split([len(vectors) - places, places])
         items = unit(vectors)
-        return self.query(items, sequences, users), items
+        return self.query(items, sequences, users).to(pooled.dtype), items.to(pooled.dtype)
 
     def vectors(self, dense: Tensor, pooled: Tensor) -> Tensor:
         """Of items' or users' features."""

@@ -72,8 +72,7 @@ def _forward(
     queries: Tensor, items: Tensor, targets: Tensor, bias: Tensor | None, to_queries: bool, to_items: bool
 ) -> list[Tensor]:
     """The losses, the logs of their denominators, the queries' gradient, and what else the backend keeps."""
-    with torch.autocast(queries.device.type, enabled=False):
-        return retrieval_for(queries).softmax_forward(queries, items, targets, bias, to_queries, to_items)
+    return retrieval_for(queries).softmax_forward(queries, items, targets, bias, to_queries, to_items)
 
 
 def _backward(

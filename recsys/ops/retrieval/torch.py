@@ -59,7 +59,7 @@ def softmax_forward(
         losses[rows, None], log_totals[rows, None] = totals.log() - chosen, totals.log() + highest
         errors = logits.scatter_add_(1, targets[rows], -totals)  # still to be divided by `totals`
         if to_queries:
-            torch.div(errors @ items, totals, out=of_queries[rows])
+            torch.mm(errors, items, out=of_queries[rows]).div_(totals)  # Autocast leaves `out=` alone.
         if to_items:
             _add_gradient(sums, errors, 1 / totals[:, 0], queries[rows])
     return results
