@@ -1,10 +1,12 @@
 """How good lists of recommendations are: recall, NDCG and MRR at k, with ties averaged."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from recsys.metrics.scores import Scores
@@ -14,35 +16,47 @@ BASELINE_WEIGHT = 1024  # With so much, the lists are that baseline's.
 _REPORTED = (*LIST_METRICS, "coverage", "k", "users", "new_users", "unscored_users", "left_out")
 
 
-def list_metrics(scores: Tensor, is_target: Tensor, targets: Tensor, k: int) -> Tensor:
-    """Each user's recall, NDCG and MRR, float64 `[users, 3]`: their means over all orders of equal scores.
+def list_metrics(
+    scorings: Iterable[Tensor], is_target: Tensor, targets: Tensor, k: int
+) -> tuple[Tensor, Tensor]:
+    """Each user's recall, NDCG and MRR: their means over all orders of equal scores.
 
     Args:
-        scores: `[users, candidates]`, which hold every item that scores as high as the k-th. -inf is none.
+        scorings: Each `[users, candidates]`, with all items that score as high as the k-th. -inf is none.
         is_target: Of the same shape.
         targets: `[users]`, how many each has, among the candidates or not. At least 1.
+
+    Returns:
+        Float64 `[scorings, users, 3]`, and the columns that are listed, `[scorings, users, k]`.
     """
-    if scores.isnan().any():
+
+    def cut(scores: Tensor) -> tuple[Tensor, ...]:
+        best, places = scores.topk(min(k, scores.shape[1]))
+        ties = scores == best[:, -1:]
+        return (
+            best.double(),
+            places,
+            is_target.gather(1, places),
+            *(marks.sum(1, True, dtype=torch.int32) for marks in (ties, ties & is_target)),
+        )
+
+    best, places, is_hit, tied_last, hits_last = map(torch.stack, zip(*map(cut, scorings), strict=True))
+    if best.isnan().any():  # `topk` puts them first.
         raise ValueError("a score is NaN, so the items have no order")
-    best, places = scores.topk(min(k, scores.shape[1]))
     # Equal scores are neighbours in `best`. Only the last run of them may go on beyond it.
-    rising = (-best).contiguous()
-    starts, ends = (torch.searchsorted(rising, rising, side=side) for side in ("left", "right"))
-    found = torch.nn.functional.pad(is_target.gather(1, places).cumsum(1), (1, 0))
-    is_last, ties_last = best == best[:, -1:], scores == best[:, -1:]
-    tied = torch.where(is_last, ties_last.sum(1, True), ends - starts)
-    hits = torch.where(
-        is_last, (ties_last & is_target).sum(1, True), found.gather(1, ends) - found.gather(1, starts)
-    )
+    starts, ends = (torch.searchsorted(-best, -best, side=side) for side in ("left", "right"))
+    found, is_last = F.pad(is_hit.cumsum(2), (1, 0)), best == best[..., -1:]
+    tied = torch.where(is_last, tied_last, ends - starts)
+    hits = torch.where(is_last, hits_last, found.gather(2, ends) - found.gather(2, starts))
     hits = (hits * (best > -math.inf)).double()
-    ranks = torch.arange(1, k + 1, dtype=torch.float64, device=scores.device)
-    discounts, ranks = 1 / (ranks + 1).log2(), ranks[: best.shape[1]]
+    ranks = torch.arange(1, k + 1, dtype=torch.float64, device=best.device)
+    discounts, ranks = 1 / (ranks + 1).log2(), ranks[: best.shape[2]]
     ideal = discounts.cumsum(0)[targets.clamp(max=k) - 1]
     # The chance of a hit at each rank, if there was none before it.
     first = (hits / (tied - (ranks - 1 - starts))).clamp(max=1)
-    missed = torch.nn.functional.pad((1 - first).cumprod(1)[:, :-1], (1, 0), value=1)
-    recall, gain = (hits / tied).sum(1) / targets, (hits / tied * discounts[: len(ranks)]).sum(1)
-    return torch.stack([recall, gain / ideal, (missed * first / ranks).sum(1)], 1)
+    missed = F.pad((1 - first).cumprod(2)[..., :-1], (1, 0), value=1)
+    recall, gain = (hits / tied).sum(2) / targets, (hits / tied * discounts[: len(ranks)]).sum(2)
+    return torch.stack([recall, gain / ideal, (missed * first / ranks).sum(2)], 2), places
 
 
 @dataclass(kw_only=True)
@@ -55,7 +69,7 @@ class RetrievalScores(Scores):
         unscored_users: Those that have earlier events, and no target in this split.
         left_out: Targets that their user had seen, or where seen items stay in, copies of earlier rows.
         baselines: The same scores for `popular` and `neighbours`, and `network` those of the model's alone.
-        weights: Of `neighbours` and `popular` in the model's score, beside the network.
+        weights: Of `neighbours`, `popular` and `network` in the model's score.
     """
 
     auc: float | None = None

@@ -47,6 +47,20 @@ def test_the_network_learns_and_beats_popularity(fit, dataset, negatives):
     assert scores["test"]["ndcg"] > 0.9 * scores["test"]["baselines"]["neighbours"]["ndcg"] > 0.4
 
 
+def test_a_network_that_adds_nothing_leaves_the_lists_to_a_baseline(fit):
+    run = fit(events(), dataset=TIMED, optimizer={"lr": 0, "dense_lr": 0})
+    test = run.metrics["test"]
+    assert test["ndcg"] == test["baselines"]["neighbours"]["ndcg"] > 2 * test["network"]["ndcg"]
+    best = run.recommend(k=1, users=["u0", "u1", "u2", "u3"], exclude_seen=False)
+    assert (best["item"] // PER_GROUP).tolist() == [0, 1, 2, 3]
+
+
+def test_a_16_bit_step_gives_the_softmax_16_bit_vectors(fit):
+    with mock.patch("recsys.models.tasks.softmax_loss", wraps=recsys.layers.softmax_loss) as loss:
+        fit(events(200), trainer={"precision": "bfloat16", "cuda_graph": False})
+    assert {vectors.dtype for vectors in loss.call_args.args[:2]} == {torch.bfloat16}
+
+
 @pytest.mark.parametrize("dataset", [TIMED, {}])
 def test_an_epoch_has_every_training_event_once_after_its_users_last(dataset):
     data = prepared(events(), **dataset)

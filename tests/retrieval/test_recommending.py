@@ -23,7 +23,9 @@ SEEN = {"t": "ab", "u": "abcd", "v": "abcde", "w": "z"}
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    return logs.fit(logs.events(), tmp_path_factory.mktemp("run"), dataset={"time": "at"})
+    # With features, the network has a part in the scores however little it has learnt.
+    dataset = {"time": "at", "side_tables": {"items": logs.side_tables()["items"]}}
+    return logs.fit(logs.events(), tmp_path_factory.mktemp("run"), dataset=dataset)
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,8 @@ import torch
 
 from recsys.data.events import neighbours as counting
 from recsys.data.events.log import Histories, offsets_of
-from recsys.inference.retrieval.evaluation import WEIGHTS, choose_weights
-from recsys.inference.retrieval.search import Search, Weights, best_places
+from recsys.inference.retrieval.evaluation import BASELINES, MIXTURES, choose_weights
+from recsys.inference.retrieval.search import Search, Weights
 from recsys.metrics.retrieval import list_metrics
 from recsys.models.retrieval import QueryTower, unit
 from recsys.models.tasks import RetrievalTask
@@ -24,6 +24,10 @@ def histories_of(lists):
     return Histories(offsets_of(np.array([*map(len, lists)])), items, np.zeros(len(items), np.uint8))
 
 
+def metrics_of(scores, *arguments):
+    return list_metrics([scores], *arguments)[0][0]
+
+
 def tower_of(name, **options):
     options = {"layers": 2, "history": 8, "temperature": 0.1, "dropout": 0, "is_ordered": True} | options
     return QueryTower(name, embedding_dim=8, **options).eval()
@@ -31,17 +35,17 @@ def tower_of(name, **options):
 
 def test_recall_counts_all_targets_and_the_ideal_list_has_k():
     is_target = torch.tensor([[1, 0, 1, 1, 0], [0, 1, 0, 0, 0]]).bool()
-    found = list_metrics(torch.tensor([[5.0, 4, 3, 2, 1]] * 2), is_target, is_target.sum(1), 2)
+    found = metrics_of(torch.tensor([[5.0, 4, 3, 2, 1]] * 2), is_target, is_target.sum(1), 2)
     assert found.mean(0).tolist() == pytest.approx([(1 / 3 + 1) / 2, (1 / (1 + W) + W) / 2, 0.75])
 
 
 def test_ties_are_averaged_and_nan_is_an_error():
     is_target, one = torch.tensor([[False, False, True, False, False]]), torch.tensor([1])
-    assert list_metrics(torch.ones(1, 5), is_target, one, 2)[0, :2].tolist() == pytest.approx(
+    assert metrics_of(torch.ones(1, 5), is_target, one, 2)[0, :2].tolist() == pytest.approx(
         [0.4, 0.3262], 1e-3
     )
     with pytest.raises(ValueError, match="NaN"):
-        list_metrics(torch.full((1, 5), math.nan), is_target, one, 2)
+        metrics_of(torch.full((1, 5), math.nan), is_target, one, 2)
 
 
 @pytest.mark.parametrize("k", [1, 3, 7])
@@ -56,7 +60,7 @@ def test_the_metrics_are_the_means_over_all_orders_of_ties(k):
             gain = sum(1 / math.log2(rank + 2) for rank in hits)
             orders.append([len(hits) / count, gain / ideal, 1 / (hits[0] + 1) if hits else 0])
         expected.append(np.mean(orders, 0))
-    np.testing.assert_allclose(list_metrics(scores, is_target, targets, k), expected, atol=1e-12)
+    np.testing.assert_allclose(metrics_of(scores, is_target, targets, k), expected, atol=1e-12)
 
 
 def losses_at_zero(targets, times, chances):
@@ -116,7 +120,7 @@ def test_the_neighbours_are_the_damped_counts_in_pieces_of_any_size(monkeypatch)
         )
 
 
-@pytest.mark.parametrize("weights", [Weights(0, 0), Weights(1, 1), Weights(1024, 4), Weights(0, 1024)])
+@pytest.mark.parametrize("weights", [Weights(0, 0), Weights(1, 1), Weights(1024, 4), *BASELINES.values()])
 def test_the_search_finds_what_scoring_every_item_finds(weights):
     draw, size = np.random.default_rng(0), 400
     log = histories_of([(draw.random(6) ** 2 * size).astype(int) for _ in range(200)])
@@ -138,24 +142,21 @@ def test_the_search_finds_what_scoring_every_item_finds(weights):
     assert few.items.shape[1] < every.items.shape[1] * 0.7
     for user, items in enumerate(every.items.tolist()):
         assert {*items} - {size} == {*np.flatnonzero(search.allowed)} - {*log.items[6 * user : 6 * user + 6]}
-    found, expected = (one.items.gather(1, best_places(one.scores(weights), 5)) for one in (few, every))
+    found, expected = (
+        one.items.gather(1, (-one.scores(weights)).argsort(stable=True)[:, :5]) for one in (few, every)
+    )
     assert found.tolist() == expected.tolist()
 
 
-@pytest.mark.parametrize(("lead", "chosen"), [(3, -2), (10, 1)])
-def test_a_lead_that_may_be_luck_leaves_the_better_baseline(lead, chosen):
-    hits = np.zeros((len(WEIGHTS), 100))
+@pytest.mark.parametrize(("lead", "is_proven"), [(0, False), (10, False), (14, True)])
+def test_a_lead_that_may_be_luck_leaves_the_better_baseline(lead, is_proven):
+    hits = np.zeros((len(MIXTURES) + 2, 100))
     hits[-2, :20], hits[-1, :15], hits[1, 2 : 22 + lead] = 1, 1, 1
-    assert choose_weights(WEIGHTS, hits.mean(1), hits @ hits.T / 100, 100) == WEIGHTS[chosen]
+    assert choose_weights(hits.mean(1), hits @ hits.T / 100, 100) == (1 if is_proven else len(MIXTURES))
 
 
 def test_a_near_tie_goes_to_the_neighbours():
-    hits, (light, middle, heavy) = np.zeros((len(WEIGHTS), 100)), (Weights(at, 1) for at in (1, 2, 4))
+    hits, (light, middle, heavy) = np.zeros((len(MIXTURES) + 2, 100)), (Weights(at, 1) for at in (1, 2, 4))
     for weights, users in {light: slice(50), middle: slice(5, 54), heavy: slice(40)}.items():
-        hits[WEIGHTS.index(weights), users] = 1
-    assert choose_weights(WEIGHTS, hits.mean(1), hits @ hits.T / 100, 100) == middle
-
-
-def test_of_equal_scores_the_first_is_chosen():
-    scores = torch.tensor([[-1.0, 2, -math.inf, 2, -1, -3, 0]])
-    assert best_places(scores, 9).tolist() == [[1, 3, 6, 0, 4, 5, 2]]
+        hits[MIXTURES.index(weights), users] = 1
+    assert MIXTURES[choose_weights(hits.mean(1), hits @ hits.T / 100, 100)] == middle

@@ -42,7 +42,7 @@ def export_retriever(
         # The means that were filled in know of the held-out events.
         vectors["items"][torch.from_numpy(stored.is_filled_in).to(device)] = 0
         evaluation = Evaluation(stored.events, split, recorded[name]["k"])
-        scores = evaluation.score(stored.tower, vectors["items"], vectors.get("users"), [stored.weights])
+        scores = evaluation.score(stored.tower, vectors["items"], vectors.get("users"), stored.weights)
         return {"before": recorded[name], "after": scores.as_dict()}
 
     for bits in (2, 4, 8) if settings.bits == AUTO else (int(settings.bits),):

@@ -17,7 +17,7 @@ from recsys.data import DataError
 from recsys.data.events.loader import EventLoader
 from recsys.data.events.log import TEST, VALID
 from recsys.data.events.preparation import PreparedEvents, prepare_events
-from recsys.inference.retrieval.evaluation import WEIGHTS, Evaluation, Known
+from recsys.inference.retrieval.evaluation import MIXTURES, Evaluation, Known
 from recsys.inference.retrieval.search import Weights
 from recsys.inference.retrieval.stored import StoredRetriever
 from recsys.metrics import RetrievalScores, Scores
@@ -26,7 +26,7 @@ from recsys.models.stored import ENCODER_FOLDER
 from recsys.models.tasks import Loss, RetrievalTask, Tasks
 from recsys.storage import fetched
 from recsys.training.checkpoint.stored import Checkpoint
-from recsys.training.stopping import StopRequest
+from recsys.training.stopping import StoppedError, StopRequest
 from recsys.training.warm_start import Start
 from recsys.training.world import World
 
@@ -81,7 +81,7 @@ class Retrieval:
 
     def validate(self, stop: StopRequest) -> RetrievalScores:
         self._validation = self._validation or self._evaluation(VALID, stop)
-        scores = self._validation.score(*self._trained(), WEIGHTS, self._settings.trainer.select_by)
+        scores = self._validation.score(*self._trained(), select_by=self._settings.trainer.select_by)
         if not scores.users:
             raise DataError(
                 "every validation event is also a training event; give other rows as dataset.valid_path"
@@ -93,7 +93,7 @@ class Retrieval:
 
     def test(self, stop: StopRequest, valid: Scores | None) -> tuple[Scores, dict[str, Any]]:
         self._validation = None  # It is about as large as the test's.
-        return self._evaluation(TEST, stop).score(*self._trained(), [_chosen_by(valid)]), {}
+        return self._evaluation(TEST, stop).score(*self._trained(), _chosen_by(valid)), {}
 
     def model_writer(self, checkpoint: Checkpoint, valid: Scores | None, *_: Any) -> Callable[[Path], None]:
         (tower, items, users), data = self._trained(), self._data
@@ -117,8 +117,11 @@ class Retrieval:
         return write
 
     def _evaluation(self, split: int, stop: StopRequest) -> Evaluation:
-        world = self.step.world
-        return Evaluation(self._events, split, self._settings.trainer.k, world.rank, world.size, world.gather)
+        def check_stop() -> None:
+            if signal_number := self.step.world.largest(stop.signal_number)[0]:
+                raise StoppedError(signal_number)
+
+        return Evaluation(self._events, split, self._settings.trainer.k, self.step.world, check_stop)
 
     @torch.no_grad()
     def _trained(self) -> tuple[QueryTower, Tensor, Tensor | None]:
@@ -140,4 +143,4 @@ class Retrieval:
 
 
 def _chosen_by(valid: Scores | None) -> Weights:
-    return Weights(**valid.weights) if isinstance(valid, RetrievalScores) else WEIGHTS[0]
+    return Weights(**valid.weights) if isinstance(valid, RetrievalScores) else MIXTURES[0]

@@ -122,6 +122,11 @@ class Histories:
         """The list of each event."""
         return np.arange(len(self), dtype=np.int32).repeat(self.lengths)
 
+    @property
+    def pairs(self) -> np.ndarray:
+        """Each event's list and item, as one integer."""
+        return self.owners.astype(np.int64) << 32 | self.items
+
     def take(self, lists: np.ndarray, newest: int = 2**31) -> Self:
         """-1 gives an empty list."""
         lengths = np.where(lists < 0, 0, self.lengths[lists]).clip(None, newest)

@@ -2,29 +2,33 @@
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import islice
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from recsys.data.events.log import Events, Histories, is_among, offsets_of
+from recsys.data.arrays import count_distinct
+from recsys.data.events.log import VALID, Events, Histories, is_among, offsets_of
 from recsys.data.events.neighbours import count_neighbours
 from recsys.inference.retrieval.search import Search, Vectors, Weights, filled_in
 from recsys.metrics.retrieval import BASELINE_WEIGHT, LIST_METRICS, RetrievalScores, list_metrics
 from recsys.models.retrieval import QueryTower
 
 NETWORK = Weights(0, 0)
-# These follow a baseline, and the network only breaks its ties.
-_BASELINES = (Weights(BASELINE_WEIGHT, 4), Weights(0, BASELINE_WEIGHT))
-_LEAST_STANDARD_ERRORS = 2
-# What validation chooses from. The first serves where there is none.
-WEIGHTS = (
-    *(Weights(neighbours, popular) for popular in (1, 0, 3) for neighbours in (2, 1, 0.5, 4, 0)),
-    Weights(8, 3),
-    *_BASELINES,
+BASELINES = {"popular": Weights(0, BASELINE_WEIGHT, 0), "neighbours": Weights(BASELINE_WEIGHT, 0, 0)}
+# Only the network can place an item or a user that has features and no events, so it then breaks the ties.
+_NEARLY_BASELINES = (Weights(0, BASELINE_WEIGHT), Weights(BASELINE_WEIGHT, 4))
+# The first serves where nothing validates.
+MIXTURES = (
+    *(Weights(neighbours, popular) for popular in (1, 0, 3) for neighbours in (2, 0, 0.5, 1, 3, 4)),
+    *(Weights(4, 8), Weights(8, 3), Weights(8, 8), Weights(16, 24)),
 )
+# In standard errors. Every mixture is tried after every epoch, so a lead of two would often be luck.
+_PROVEN_LEAD, _NEAR_TIE = 3, 2
+_MOST_VALIDATED = 100_000  # Users. Every epoch scores them.
+_ALONE = SimpleNamespace(rank=0, size=1, gather=lambda value: [value])
 
 
 class Known:
@@ -49,7 +53,8 @@ class Evaluation:
     """Ranks share out whole batches, and the sums are exact, so no score depends on their number.
 
     Args:
-        gather: Gives every rank's value.
+        ranks: The run's `World`.
+        check_stop: All ranks call it together, between batches.
     """
 
     def __init__(
@@ -57,63 +62,60 @@ class Evaluation:
         events: Events,
         split: int,
         k: int,
-        rank: int = 0,
-        world_size: int = 1,
-        gather: Callable[[Any], list[Any]] = lambda value: [value],
+        ranks: Any = _ALONE,
+        check_stop: Callable[[], None] = lambda: None,
     ) -> None:
         self._known, self._k = Known(events, events.split_before(split)), k
-        self._share, self._gather = (rank, None, world_size), gather
-        self._targets, self._left_out = _targets_of(events, split, self._known.histories)
-        self._users = np.flatnonzero(self._targets.lengths)
-        self._baselines: dict[str, Any] = {}
+        self._ranks, self._check_stop = ranks, check_stop
+        self._targets, self._left_out = targets_of(events, split, self._known.histories)
+        # They are in the order of their hashes, so the first are a random sample.
+        self._users = np.flatnonzero(self._targets.lengths)[: _MOST_VALIDATED if split == VALID else None]
 
     def score(
         self,
         tower: QueryTower,
         items: Tensor,
         users: Vectors | None,
-        choices: Sequence[Weights],
+        weights: Weights | None = None,
         select_by: str | None = None,
     ) -> RetrievalScores:
-        """With the best of `choices`. The baselines are scored in the first call."""
+        """Without `weights`, it chooses them."""
         known, k, size = self._known, self._k, len(items)
         search, select_by = known.search(tower, items, users), select_by or "ndcg"
-        names = [*dict.fromkeys([*choices, NETWORK]), *(() if self._baselines else ("popular", "neighbours"))]
+        has_features = users is not None or known.events.listed.any()
+        fallbacks = _NEARLY_BASELINES if has_features else tuple(BASELINES.values())
+        choices = [weights] if weights else [*MIXTURES, *fallbacks]
+        names = [*dict.fromkeys([*choices, NETWORK, *BASELINES.values()])]
         sums, listed = [], torch.zeros(len(names), size + 1, dtype=torch.bool, device=items.device)
-        for batch in islice(search.batches(known.histories.lengths[self._users], k), *self._share):
+        for at, batch in enumerate(search.batches(known.histories.lengths[self._users], k)):
+            if at % self._ranks.size == 0:
+                self._check_stop()
+            if at % self._ranks.size != self._ranks.rank:
+                continue
             owners = self._users[batch]
             found = search.candidates(
                 known.histories.take(owners), owners, k, exclude_seen=not known.events.repeats
             )
             is_target, targets = _marked(found.items, self._targets.take(owners), size)
-            baselines = {} if self._baselines else found.baselines()
-            # Users whose targets are no candidates score 0 with any weights.
-            may_hit, of_users = is_target.any(1).nonzero()[:, 0], []
-            is_target, targets = is_target[may_hit], targets[may_hit]
-            for at, name in enumerate(names):
-                scores = found.scores(name) if isinstance(name, Weights) else baselines[name]
-                places = scores.topk(min(k, scores.shape[1]), sorted=False).indices
-                listed[at].index_fill_(0, found.items.gather(1, places).flatten(), True)
-                of_users.append(list_metrics(scores[may_hit], is_target, targets, k))
-            metrics = torch.stack(of_users)
+            metrics, places = list_metrics(map(found.scores, names), is_target, targets, k)
+            listed.scatter_(1, found.items.expand(len(names), -1, -1).gather(2, places).flatten(1), True)
             selected = metrics[:, :, [*LIST_METRICS].index(select_by)]
             sums.append(torch.cat([metrics.sum(1), selected @ selected.T], 1).cpu().numpy())
         means, products = self._means(sums, listed[:, :size].cpu().numpy())
         results, best = dict(zip(names, means, strict=True)), choices[0]
-        if len(self._users):
-            best = choose_weights(
-                choices, [scores[select_by] for scores in means], products, len(self._users)
-            )
-        self._baselines = self._baselines or {name: results[name] for name in ("popular", "neighbours")}
+        if len(self._users) and not weights:
+            best = choices[
+                choose_weights([scores[select_by] for scores in means], products, len(self._users))
+            ]
         has_history, is_scored = known.histories.lengths > 0, self._targets.lengths > 0
         return RetrievalScores(
             **results[best],
             k=k,
             users=len(self._users),
-            new_users=int((is_scored & ~has_history).sum()),
+            new_users=int((~has_history[self._users]).sum()),
             unscored_users=int((has_history & ~is_scored).sum()),
             left_out=self._left_out,
-            baselines=self._baselines,
+            baselines={name: results[baseline] for name, baseline in BASELINES.items()},
             network=results[NETWORK],
             weights={name: float(weight) for name, weight in best._asdict().items()},
         )
@@ -122,7 +124,7 @@ class Evaluation:
         """Over all ranks' users: each row's scores, and the products of each two rows' selected ones."""
         if not len(self._users):
             return [dict.fromkeys([*LIST_METRICS, "coverage"])] * len(listed), np.empty(0)
-        of_ranks, packed = zip(*self._gather((sums, np.packbits(listed, 1))), strict=True)
+        of_ranks, packed = zip(*self._ranks.gather((sums, np.packbits(listed, 1))), strict=True)
         totals = np.apply_along_axis(math.fsum, 0, np.stack([part for parts in of_ranks for part in parts]))
         coverage = np.unpackbits(np.bitwise_or.reduce(packed), 1).sum(1) / self._known.catalogue.sum()
         means, products = np.hsplit(totals / len(self._users), [len(LIST_METRICS)])
@@ -130,39 +132,35 @@ class Evaluation:
         return [dict(zip([*LIST_METRICS, "coverage"], row, strict=True)) for row in rows], products
 
 
-def choose_weights(
-    choices: Sequence[Weights], means: Sequence[float], products: np.ndarray, users: int
-) -> Weights:
-    """The best, if its lead over the better baseline is beyond chance. Among few users, luck would choose.
+def choose_weights(means: Sequence[float], products: np.ndarray, users: int) -> int:
+    """A mixture whose lead over the better baseline is beyond chance, or else that baseline.
 
     Args:
-        means: Each choice's score over the users, and `products` the mean product of each two choices'.
+        means: The score of each of `MIXTURES` and then of the two baselines, over the users.
+        products: The mean product of each two of those scores.
     """
-    best = max(range(len(choices)), key=means.__getitem__)
-    baselines = (at for at, weights in enumerate(choices) if weights in _BASELINES)
-    safe = max(baselines, key=means.__getitem__, default=best)
 
-    def is_behind(other: int, standard_errors: float) -> bool:
-        lead = means[best] - means[other]
-        variance = products[best, best] + products[other, other] - 2 * products[best, other] - lead**2
-        return lead**2 * (users - 1) > standard_errors**2 * max(variance, 0)
+    def leads(one: int, other: int, standard_errors: float) -> bool:
+        lead = means[one] - means[other]
+        variance = products[one, one] + products[other, other] - 2 * products[one, other] - lead**2
+        return lead * math.sqrt(users - 1) > standard_errors * math.sqrt(max(variance, 0)) + 1e-9
 
-    if not is_behind(safe, _LEAST_STANDARD_ERRORS):
-        return choices[safe]
+    baseline = max(len(MIXTURES) + 1, len(MIXTURES), key=means.__getitem__)
+    proven = [at for at in range(len(MIXTURES)) if leads(at, baseline, _PROVEN_LEAD)]
+    best = max(proven, key=means.__getitem__, default=baseline)
     # The saved model's counts have the held-out events and its network has not, so a near tie goes to them.
-    close = (at for at, weights in enumerate(choices) if weights not in _BASELINES and not is_behind(at, 1))
-    return choices[max(close, key=lambda at: (choices[at].neighbours, means[at]))]
+    close = (at for at in proven if not leads(best, at, _NEAR_TIE))
+    return max(close, key=lambda at: (MIXTURES[at].neighbours, means[at]), default=baseline)
 
 
-def _targets_of(events: Events, split: int, earlier: Histories) -> tuple[Histories, int]:
+def targets_of(events: Events, split: int, earlier: Histories) -> tuple[Histories, int]:
     """Each user's distinct items in the split, and how many more cannot be listed, as they were seen."""
     held_out = events.histories(split, split)
-    pairs = held_out.owners.astype(np.int64) << 32 | held_out.items
-    keys = every = np.unique(pairs)
+    keys = every = count_distinct(held_out.pairs)[0]
     if not events.repeats:
-        keys = keys[~is_among(keys, earlier.owners.astype(np.int64) << 32 | earlier.items)]
+        keys = keys[~is_among(keys, earlier.pairs)]
     elif events.has_clock:  # A row that the model has already read is no return.
-        keys = np.unique(pairs[~events.copies(split)])
+        keys = count_distinct(held_out.pairs[~events.copies(split)])[0]
     offsets = offsets_of(np.bincount(keys >> 32, minlength=len(earlier)))
     return Histories(offsets, keys & 2**32 - 1, np.zeros(len(keys), np.uint8)), len(every) - len(keys)
 

@@ -21,7 +21,7 @@ from recsys.data.sources.memory import as_tables
 from recsys.devices import plain_modes
 from recsys.errors import ConfigError, require
 from recsys.inference.predictor import Predictor
-from recsys.inference.retrieval.search import Search, best_places, read_vectors
+from recsys.inference.retrieval.search import Search, read_vectors
 from recsys.inference.retrieval.stored import StoredRetriever
 from recsys.layers import top_k
 from recsys.models.retrieval import unit
@@ -123,8 +123,9 @@ class Recommender:
                     found = search.candidates(
                         piece.take(batch), piece_owners[batch], k, exclude_seen=exclude_seen
                     )
-                    places = best_places(blended := found.scores(self._weights), k)
-                best = blended.gather(1, places)
+                    # `topk` would choose anyhow among equal scores.
+                    ranked = found.scores(self._weights).sort(dim=1, descending=True, stable=True)
+                best, places = ranked.values[:, :k], ranked.indices[:, :k]
                 best = best.masked_fill(found.is_new[:, None] & (best > -math.inf), math.nan)
                 items[batch, : best.shape[1]] = found.items.gather(1, places).cpu().numpy()
                 scores[batch, : best.shape[1]] = best.cpu().numpy()

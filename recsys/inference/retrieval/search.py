@@ -35,10 +35,11 @@ _BATCH_ENTRIES, _BATCH_USERS, _RESCORED_USERS = 2**21, 2048, 256
 
 
 class Weights(NamedTuple):
-    """Of the two bonuses."""
+    """Of the two bonuses. Without the network, the lists are those of the baseline that has a weight."""
 
     neighbours: float
     popular: float
+    network: float = 1
 
 
 class Candidates(NamedTuple):
@@ -47,7 +48,7 @@ class Candidates(NamedTuple):
     Attributes:
         items: In rising order, and padded with the number of items.
         network: The logit, or -inf for padding. A new user has the order of popularity instead.
-        neighbours: The sum of weights, in `_UNIT`s, and `counts` the item's events.
+        neighbours: The sum of weights, and `counts` the item's events, or -inf for padding. Both are float64.
     """
 
     items: Tensor
@@ -59,13 +60,10 @@ class Candidates(NamedTuple):
     is_new: Tensor
 
     def scores(self, weights: Weights) -> Tensor:
+        if not weights.network:  # Among items that are equal as neighbours, the more popular comes first.
+            return self.neighbours.add(self.counts, alpha=2**-46) if weights.neighbours else self.counts
         scores = self.network.add(self.neighbour_bonus, alpha=weights.neighbours)
         return scores.add_(self.popular_bonus, alpha=weights.popular)
-
-    def baselines(self) -> dict[str, Tensor]:
-        """Among items that are equal as neighbours, the more popular comes first."""
-        popular = self.counts.double().masked_fill(self.network == -math.inf, -math.inf)
-        return {"popular": popular, "neighbours": self.neighbours + popular / (self.counts.max() + 1)}
 
 
 def read_vectors(vectors: Vectors, rows: Tensor) -> Tensor:
@@ -73,13 +71,6 @@ def read_vectors(vectors: Vectors, rows: Tensor) -> Tensor:
     if isinstance(vectors, Tensor):
         return vectors[rows] * (rows >= 0)[:, None]
     return vectors.vectors(vectors.specs[0].name, rows)[0]
-
-
-def best_places(scores: Tensor, k: int) -> Tensor:
-    """The columns of each row's best `k`, and of equal ones the first. `topk` would choose anyhow."""
-    bits = scores.float().view(torch.int32).long()
-    keys = torch.where(bits < 0, ~bits - 2**31, bits) * 2**31
-    return (keys - torch.arange(scores.shape[1], device=scores.device)).topk(min(k, scores.shape[1])).indices
 
 
 def filled_in(vectors: Tensor, neighbours: Neighbours, counts: np.ndarray) -> Tensor:
@@ -165,7 +156,7 @@ class Search:
         lengths = torch.bincount(keys // size, minlength=len(users))
         is_item = torch.arange(max(int(lengths.max()), 1), device=keys.device) < lengths[:, None]
         items = torch.full_like(is_item, size, dtype=torch.int64).masked_scatter_(is_item, keys % size)
-        neighbours = torch.zeros_like(items).masked_scatter_(is_item, sums)
+        neighbours = torch.zeros_like(items).masked_scatter_(is_item, sums).double() / _UNIT
         counts = self._on_device["counts"][items]
 
         is_new = self._tensor(histories.lengths) == 0
@@ -173,10 +164,12 @@ class Search:
             is_new &= ~read_vectors(self.users, self._tensor(users)).any(1)
         logits = torch.where(is_new[:, None], counts.float(), self._logits(queries, items))
         floor = self.counts[self._by_popularity[:_POPULAR][-1]]
-        popular = (counts.log1p() - math.log1p(floor)).clamp(min=0)
-        bonus = (neighbours / (_UNIT * _KNEE)).log1p()
+        bonuses = (
+            (neighbours.float() / _KNEE).log1p(),
+            (counts.float().clamp(min=floor) + 1).div(floor + 1).log(),
+        )
         return Candidates(
-            items, logits.masked_fill(~is_item, -math.inf), bonus, popular, neighbours, counts, is_new
+            items, logits.masked_fill(~is_item, -math.inf), *bonuses, neighbours, counts, is_new
         )
 
     def _of_neighbours(self, histories: Histories) -> tuple[Tensor, Tensor, Tensor]:
@@ -224,7 +217,7 @@ class Search:
     @cached_property
     def _on_device(self) -> dict[str, Tensor]:
         arrays = {"items": self.neighbours.items, "weights": self.neighbours.weights, "allowed": self.allowed}
-        arrays["counts"] = np.append(self.counts, 0)
+        arrays["counts"] = np.append(self.counts, -np.inf)
         return {name: self._tensor(array, None) for name, array in arrays.items()}
 
     @cached_property

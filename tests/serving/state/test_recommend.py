@@ -94,7 +94,8 @@ def test_a_stored_retriever_s_own_events_change_nothing(tmp_path):
     log = [row | {"at": 1_700_000_000 + int(1000 * row["at"])} for row in LOG]
     later = [row | {"user": "twin"} for row in log[:3]]
     with serving(
-        fit(log, tmp_path / "run", **KEYS, dataset={"time": "at"}), state=str(tmp_path / "state")
+        fit(log, tmp_path / "run", **KEYS, dataset={"time": "at", "valid_fraction": 0}),
+        state=str(tmp_path / "state"),
     ) as client:
         before = recommend(client, user="user0")
         assert client.call("/events", {"rows": log + later})[0] == 200
