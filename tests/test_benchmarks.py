@@ -19,7 +19,6 @@ from benchmarks import (
     inference,
     job,
     live,
-    retrieval,
     sharding,
     simulation,
     small_job,
@@ -27,6 +26,7 @@ from benchmarks import (
 )
 from benchmarks.common import chart, runner, timing
 from benchmarks.common.workloads import DROP_IN, MAIN, Workload
+from benchmarks.retrieval import kernels as retrieval
 from tests.inference.shop import run_command
 from tests.programs import find_program
 

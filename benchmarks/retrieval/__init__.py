@@ -1,0 +1,1 @@
+"""Retrieval: its kernels, its step, its quality beside peers, and a large log."""
