@@ -247,7 +247,8 @@ def is_placeholder(hashes: np.ndarray) -> np.ndarray:
     """Which ids are empty, or say that there is none."""
     placeholders, has_top_bits = _placeholders()
     found = has_top_bits.take((hashes >> np.uint64(48)).view(np.int64))
-    found[found] = np.isin(hashes[found], placeholders)
+    if found.any():  # `isin` would sort the placeholders even for no hash, which a few events would feel.
+        found[found] = np.isin(hashes[found], placeholders)
     return found
 
 
