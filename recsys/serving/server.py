@@ -1,6 +1,7 @@
 """The server's start: who may reach it, its socket, and the first model."""
 
 import copy
+import ctypes
 import os
 import shutil
 import signal
@@ -32,6 +33,10 @@ from recsys.urls import locate
 
 TOKEN_VARIABLE = "RECSYS_SERVE_TOKEN"
 _SCRATCH_PREFIX, _IN_USE = "recsys-serve-", "in-use"
+_MALLOC_OPTIONS = {
+    -3: 2**25,
+    -1: 2**26,
+}  # M_MMAP_THRESHOLD and M_TRIM_THRESHOLD, as high as glibc itself goes.
 
 
 def serve(folder: Path, settings: ServeSettings) -> None:
@@ -130,6 +135,10 @@ def _start_worker(
     folders: list[tuple[Path, bool]], scratch: Path, settings: ServeSettings, token: str | None
 ) -> Starlette:
     torch.set_num_threads(settings.threads)
+    # In some processes glibc would hand each request's memory back, and faulting it in again adds a third.
+    with suppress(AttributeError, TypeError):
+        for option, size in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, size)
     store = open_store(settings)
     models = [
         Models(each, scratch, settings.device, settings, store, retrieves=retrieves)
