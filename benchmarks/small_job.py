@@ -15,7 +15,7 @@ from statistics import median
 from benchmarks.common import logs, runner
 from benchmarks.common.runner import Result, Row
 from benchmarks.job import SCRIPTS, time_process
-from recsys.devices import available_cores
+from recsys.host import available_cores
 
 ROWS = 20_000  # A fifth are held out.
 TRAIN = [str(SCRIPTS / "train.py"), "dataset.path=criteo.tsv", "trainer.epochs=1", "device=cpu"]

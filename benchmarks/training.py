@@ -28,9 +28,8 @@ from benchmarks.common.workloads import EPS, LEARNING_RATE, MAIN, NUM_BATCHES, E
 from recsys.config.composing import Request
 from recsys.config.settings import OptimizerSettings, TrainerSettings, TrainSettings
 from recsys.data import Batch, Loader, Split
-from recsys.data.arrays import make_bags
 from recsys.data.cache.split import SplitWriter
-from recsys.data.encode.records import EncodedRows, RecordLayout
+from recsys.data.encode.records import Column, EncodedRows, RecordLayout
 from recsys.data.entries import CACHE_VERSION, build_once, entry_name
 from recsys.devices import choose_device
 from recsys.models import DLRM, ClickModel, DCNv2
@@ -215,16 +214,15 @@ def write_rows(workload: Workload, rows: int, device: torch.device, folder: Path
         }
         for start in range(0, size, PIECE_ROWS):
             ids = {name: column[start : start + PIECE_ROWS] for name, column in whole.items()}
-            records = np.empty(min(PIECE_ROWS, size - start), layout.dtype)
-            records["label"] = random.integers(2, size=len(records))
-            records["dense"] = random.random((len(records), NUM_DENSE), np.float32)
-            records["ids"] = np.hstack([ids[name] for name in layout.singles])
-            bags = {
-                name: make_bags(np.full(len(records), ids[name].shape[1]), ids[name].ravel())
-                for name in layout.bags
-            }
+            count = min(PIECE_ROWS, size - start)
+            labels = {"labels": random.integers(2, size=count).astype(np.float32)}
+            features = [
+                Column(each.ravel(), np.full(count, each.shape[1]) if name in layout.bags else None)
+                for name, each in ids.items()
+            ]
+            encoded = EncodedRows(random.random((count, NUM_DENSE), np.float32), features, labels)
             for writer in (train, valid) if part == start == 0 else (train,):
-                writer.write(EncodedRows(records, bags))
+                writer.write(encoded)
 
 
 def build_step(config: TrainSettings, workload: Workload, device: torch.device) -> TrainStep:

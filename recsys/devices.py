@@ -1,25 +1,21 @@
-"""Which device a setting stands for, and how much memory and how many cores there are."""
+"""Which device a setting stands for, how much memory it has, and how torch uses the cores."""
 
-import math
 import os
 import re
 import socket
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 
 import torch
 
-from recsys import _address_limits
 from recsys.errors import ConfigError
+from recsys.host import affinity, available_cores, format_bytes, host_memory
 
 Device = torch.device | str | int | None
 HOST = torch.device("cpu")
 # Tables that would take more of a GPU than this go to the host, of which they may pin as much.
 USABLE_SHARE = 0.9
-CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
-CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def choose_device(setting: str) -> torch.device:
@@ -64,15 +60,7 @@ def device_memory(device: torch.device, sharers: int = 1) -> int | None:
         allowed = torch.cuda.get_per_process_memory_fraction(device.index)
         total = torch.cuda.get_device_properties(device).total_memory
         return min(total // sharers, int(total * allowed))
-    limits = []
-    if device.type == "cpu":
-        with suppress(AttributeError, OSError, ValueError):
-            limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // sharers)
-        for limit_file in CONTAINER_LIMITS:
-            with suppress(OSError, ValueError):
-                limits.append(int(limit_file.read_text()) // sharers)
-        limits += _address_limits()
-    return min(limits, default=None)
+    return host_memory(sharers) if device.type == "cpu" else None
 
 
 def free_memory(device: torch.device) -> int:
@@ -81,18 +69,12 @@ def free_memory(device: torch.device) -> int:
     return min(torch.cuda.mem_get_info(device)[0], allowed)
 
 
-def available_cores(sharers: int | None = None) -> int:
-    """How many threads each of `sharers` processes can keep busy. By default they are this host's ranks."""
-    sharers = sharers or int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return max(math.ceil(min([_affinity(), *_cpu_quotas()])) // sharers, 1)
-
-
 @contextmanager
 def threads_that_fit() -> Iterator[None]:
     """Within the block torch has no more threads than there are cores, unless the user chose their number."""
     threads, cores = torch.get_num_threads(), available_cores()
     # torch does not say whether its number was set. Its own choice is the affinity or the physical cores.
-    is_chosen = threads not in (_affinity(), torch.get_num_interop_threads())
+    is_chosen = threads not in (affinity(), torch.get_num_interop_threads())
     with ExitStack() as stack:
         if threads > cores and not (is_chosen or os.environ.keys() & {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}):
             stack.callback(torch.set_num_threads, threads)
@@ -113,31 +95,11 @@ def without_spinning() -> Iterator[None]:
         os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"},
     )
     with ExitStack() as stack:
-        for _ in range(_affinity() // workers if workers and not is_chosen else 0):
+        for _ in range(affinity() // workers if workers and not is_chosen else 0):
             # A thread gets a team at its first parallel op, and keeps it until it ends.
             leader = stack.enter_context(ThreadPoolExecutor(1, thread_name_prefix="recsys-idle"))
             leader.submit(lambda: torch.ones(1 << 17, device=HOST)).result()
         yield
-
-
-def _affinity() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _cpu_quotas() -> Iterator[float]:
-    """In cores, of this process's cgroup and those above it. A container may see its own as the root."""
-    lines = OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []
-    for _, controllers, group in (line.split(":", 2) for line in lines):
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        # Only version 1 of cgroups names its controllers.
-        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        own = Path(group.lstrip("/"))
-        for folder in (CGROUPS / controllers / level for level in (own, *own.parents)):
-            with suppress(OSError, ValueError):  # No limit is "max", or in version 1 it is -1.
-                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
-                if quota > 0:
-                    yield quota / period
 
 
 def check_host_memory(need: int, memory: float | None, what: str) -> None:
@@ -147,10 +109,3 @@ def check_host_memory(need: int, memory: float | None, what: str) -> None:
             f"{what} do not fit on the host: they need {format_bytes(need)}, and it has "
             f"{format_bytes(memory)}; use fewer rows or columns, a 16-bit type, or more hosts"
         )
-
-
-def format_bytes(count: float) -> str:
-    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= size:
-            return f"{count / size:,.1f} {unit}"
-    return f"{count:.0f} B"

@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
-from recsys.devices import HOST, available_cores, device_memory
+from recsys.host import available_cores, host_memory
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -20,7 +20,7 @@ def connect(folder: Path | None = None) -> Iterator["DuckDBPyConnection"]:
     """What does not fit in its share of memory goes into `folder`, by default the system's temporary one."""
     import duckdb
 
-    limit = max(int((device_memory(HOST) or 8 << 30) * _MEMORY_SHARE), _LEAST_BYTES)
+    limit = max(int((host_memory() or 8 << 30) * _MEMORY_SHARE), _LEAST_BYTES)
     with (
         TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as spill,
         duckdb.connect(

@@ -4,7 +4,7 @@ import threading
 import pytest
 import torch
 
-from recsys import devices
+from recsys import devices, host
 
 
 @pytest.mark.parametrize(
@@ -28,13 +28,13 @@ def test_the_cores_are_those_of_the_affinity_and_the_quota(own, files, cores, tm
     for name, text in (files | ({"own": own} if own else {})).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(devices, "CGROUPS", tmp_path)
-    monkeypatch.setattr(devices, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(host, "CGROUPS", tmp_path)
+    monkeypatch.setattr(host, "OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
-    assert devices.available_cores() == cores
+    assert host.available_cores() == cores
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    assert devices.available_cores() == max(cores // 2, 1)
-    assert devices.available_cores(sharers=1) == cores
+    assert host.available_cores() == max(cores // 2, 1)
+    assert host.available_cores(sharers=1) == cores
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def four_cores(monkeypatch):
 def test_threads_fit_the_quota_unless_the_user_chose(
     four_cores, monkeypatch, quota, before, variable, within
 ):
-    monkeypatch.setattr(devices, "_cpu_quotas", lambda: [quota])
+    monkeypatch.setattr(host, "_cpu_quotas", lambda: [quota])
     torch.set_num_threads(before)
     if variable:
         monkeypatch.setenv(variable, str(before))

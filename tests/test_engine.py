@@ -9,7 +9,7 @@ from recsys import engine
 )
 def test_every_thread_has_the_memory_that_duckdb_needs_for_one(monkeypatch, cores, gibibytes, expected):
     monkeypatch.setattr(engine, "available_cores", lambda sharers: cores)
-    monkeypatch.setattr(engine, "device_memory", lambda device: gibibytes << 30)
+    monkeypatch.setattr(engine, "host_memory", lambda: gibibytes << 30)
     with engine.connect() as connection:
         found = connection.sql(
             "SELECT current_setting('threads'), current_setting('memory_limit')"

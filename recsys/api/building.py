@@ -5,9 +5,10 @@ import torch
 from recsys.api.starting import Data
 from recsys.config.settings import AUTO, TablesSettings, TrainerSettings, TrainSettings
 from recsys.data import FeatureEncoder
-from recsys.devices import HOST, USABLE_SHARE, device_memory, format_bytes, identify
+from recsys.devices import HOST, USABLE_SHARE, device_memory, identify
 from recsys.distributed import Plan, plan_sharding
 from recsys.errors import ConfigError
+from recsys.host import format_bytes
 from recsys.models.description import ModelDescription
 from recsys.ops.backends import backend_name
 from recsys.training.optimizers import Optimizers

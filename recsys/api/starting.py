@@ -11,6 +11,7 @@ from recsys.data.cache.preparation import find_entry, open_entry
 from recsys.data.cache.ranks import rank_workers
 from recsys.data.entries import cache_root, shared_cache
 from recsys.data.events.preparation import PreparedEvents
+from recsys.distributed.ranks import Ranks
 from recsys.errors import ConfigError, describe_differences
 from recsys.storage import write_text
 from recsys.training.run_folder import RunFolder, new_run
@@ -74,7 +75,7 @@ def _prepare_together(
     entry = world.gather(entry)[0]
     assert entry is not None
     with world.together():
-        return open_entry(entry, config, encoder, adds, world.data_group)
+        return open_entry(entry, config, encoder, adds, Ranks(world.data_group))
 
 
 def open_run(settings: TrainSettings, start: Start, source: str, world: World, locks: ExitStack) -> RunFolder:

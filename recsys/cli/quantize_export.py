@@ -27,7 +27,7 @@ def _export(settings: ExportSettings) -> None:
 def _print_report(report: dict[str, Any]) -> None:
     from tabulate import tabulate
 
-    from recsys.devices import format_bytes as size
+    from recsys.host import format_bytes as size
 
     rows = [
         [

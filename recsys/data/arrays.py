@@ -3,7 +3,7 @@
 Stored runs depend on the values of the hash and of the orders, which must never change.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate, pairwise
@@ -201,8 +201,12 @@ def is_list(kind: pa.DataType) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
 
 
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], lengths.cumsum(dtype=np.int64)])
+
+
 def make_bags(lengths: np.ndarray, values: np.ndarray) -> pa.LargeListArray:
-    return pa.LargeListArray.from_arrays(np.concatenate([[0], lengths.cumsum(dtype=np.int64)]), values)
+    return pa.LargeListArray.from_arrays(offsets_of(lengths), values)
 
 
 def bag_lengths(bags: pa.Array) -> np.ndarray:
@@ -230,7 +234,7 @@ def count_distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def kept_lengths(kept: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """How many items of each bag the mask `kept` marks."""
-    return np.diff(np.concatenate([[0], kept.cumsum()])[lengths.cumsum()], prepend=0)
+    return np.diff(offsets_of(kept)[lengths.cumsum()], prepend=0)
 
 
 def bags_of_kept(lengths: np.ndarray, values: np.ndarray, kept: np.ndarray) -> pa.LargeListArray:
@@ -290,13 +294,6 @@ class PackedLists:
 
     byte_offsets: np.ndarray
     items: np.ndarray
-
-    @classmethod
-    def join(cls, columns: Sequence[pa.LargeListArray]) -> Self:
-        """The lists of the first column, then those of the second, and so on."""
-        lengths = np.concatenate([[0], *map(bag_lengths, columns)], dtype=np.int64)
-        items = np.concatenate([bag_values(lists) for lists in columns])
-        return cls(lengths.cumsum() * items.itemsize, items)
 
     def take(self, lists: np.ndarray) -> Self:
         """Runs without the GIL. Arrow copies a byte string whole, but a list item by item."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from recsys.devices import available_cores
+from recsys.host import available_cores
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

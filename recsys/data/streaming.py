@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from recsys.data.derive.event_log import EventLog
 from recsys.data.derive.point_in_time import PointInTimeJoin
 from recsys.data.derive.seen_rows import Overlap
 from recsys.data.derive.side_tables import join_in_pieces
+from recsys.data.encode.batches import batch_of
 from recsys.data.encode.encoder import FeatureEncoder
 from recsys.data.encode.records import EncodedRows
 from recsys.data.entries import map_table, write_tables
@@ -83,15 +85,12 @@ def read_batches(
             event_log = encoder.event_log
             if labels and schema.lagged:
                 pieces, event_log = _with_their_events(iter(pieces), encoder, held)
-            for index, (encoded, labelled) in enumerate(
-                _encoded(pieces, encoder, event_log, max_rows, bool(paths))
-            ):
-                missing.add(encoded.records["dense"])
+            for index, encoded in enumerate(_encoded(pieces, encoder, event_log, max_rows, bool(paths))):
+                missing.add(encoded.dense)
                 if index == 0 or len(encoded) >= _FEWEST_LATER_ROWS:
                     _warn_of_unknown_ids(rows, encoder, encoded, warned)
                 for start in range(0, max(len(encoded), 1), max_rows):
-                    piece = encoded.take(np.arange(start, min(start + max_rows, len(encoded))))
-                    yield encoder.layout.batch(piece, labelled=labelled)
+                    yield batch_of(encoder.layout, encoded.cut(start, start + max_rows))
             missing.check(f"{rows}: " if is_path(rows) else "")
     except DataError as error:
         error.args = (_as_prediction_keys(str(error)),)
@@ -100,12 +99,9 @@ def read_batches(
 
 def _encoded(
     pieces: Iterable[pa.Table], encoder: FeatureEncoder, event_log: EventLog, least_rows: int, is_file: bool
-) -> Iterator[tuple[EncodedRows, bool]]:
-    """From parsed rows, and with whether they have labels. A frame may be too small to repay threads."""
-
-    def encode(joined: pa.Table) -> tuple[EncodedRows, bool]:
-        return encoder.encode_parsed(joined, event_log), encoder.schema.label in joined.column_names
-
+) -> Iterator[EncodedRows]:
+    """From parsed rows. A frame may be too small to repay threads."""
+    encode = partial(encoder.encode_parsed, event_log=event_log)
     pieces = join_in_pieces(pieces, encoder.schema, encoder.side_rows, least_rows)
     return map_ahead(encode, pieces) if is_file else map(encode, pieces)
 

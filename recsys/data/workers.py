@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from recsys.data.errors import DataError
 from recsys.data.prefetch import Item, Result, Threads, become_worker, map_in_order
-from recsys.devices import HOST, available_cores, device_memory
+from recsys.host import available_cores, host_memory
 
 # Threads wait for the GIL beyond a few cores. Processes take seconds to start, which only a large log repays.
 _FEWEST_PROCESSES, _LARGE_BYTES = 4, 1 << 29
@@ -38,7 +38,7 @@ class Workers:
     ranks = 1  # Several do not share a disk, so an item goes to the rank that has its files.
 
     def __init__(self, folder: Path, sharers: int | None = 1) -> None:
-        fitting = (device_memory(HOST) or 2**63) // _WORKER_BYTES
+        fitting = (host_memory() or 2**63) // _WORKER_BYTES
         self.folder, self._count = folder, min(available_cores(sharers), max(fitting, 2))
         self._threads = Threads(self._count)
         self._processes: Any = None
@@ -97,7 +97,7 @@ class Workers:
 def _start_process() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C, and ends this process.
     become_worker()
-    gc.freeze()  # loky collects once a second, which would walk all that torch has imported.
+    gc.freeze()  # loky collects once a second, which would walk every module.
 
 
 def _share(function: object, folder: Path) -> tuple[str, tuple[tuple[int, int], ...]]:

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from recsys.devices import check_host_memory, format_bytes
+from recsys.devices import check_host_memory
 from recsys.distributed import costs
 from recsys.distributed.hosting import with_caches
 from recsys.distributed.placement import Placement, Shard
+from recsys.host import format_bytes
 from recsys.tables import TableSpec, check_specs
 
 # Where it can, the planner keeps every rank below the mean memory times this factor, plus this many bytes.

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from recsys.devices import available_cores
+from recsys.host import available_cores
 
 # The oldest that Triton supports, and that the kernels are compiled for in the tests.
 LEAST_CAPABILITY = (8, 0)

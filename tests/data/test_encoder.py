@@ -204,7 +204,7 @@ def test_a_saved_encoder_encodes_alike(tmp_path, encoding):
     encoder.save(tmp_path / "new")
     loaded = FeatureEncoder.load(tmp_path / "new")
     assert loaded.digest() == encoder.digest() != fit(x=[1, 2, 9], item=["a", "b", "d"]).digest()
-    assert loaded.encode_parsed(parsed).records.tobytes() == encoder.encode_parsed(parsed).records.tobytes()
+    np.testing.assert_equal(vars(loaded.encode_parsed(parsed)), vars(encoder.encode_parsed(parsed)))
     assert loaded.row_counts("x_bucket").tolist() == [1, 0, 1, 1]
 
 

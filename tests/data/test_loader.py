@@ -1,4 +1,5 @@
 import random
+from itertools import pairwise
 from unittest import mock
 
 import numpy as np
@@ -7,10 +8,10 @@ import torch
 
 from recsys import JaggedBatch
 from recsys.data import Loader, Split, prepare
-from recsys.data.arrays import make_bags
+from recsys.data.arrays import bag_values, make_bags
 from recsys.data.cache import loader as loader_module
 from recsys.data.cache.split import SplitWriter
-from recsys.data.encode.records import EncodedRows, RecordLayout
+from recsys.data.encode.records import Column, EncodedRows, Extent, HistoryLayout, RecordLayout
 from tests.data.test_histories import KINDS, configure, random_log, random_settings
 
 ROWS = 203
@@ -27,11 +28,11 @@ def _many_windows_and_tasks(monkeypatch):
 def split(tmp_path):
     """Every value of a row is derived from the row's number."""
     layout = RecordLayout(2, ("a", "b", "c"))
-    records, numbers = np.zeros(ROWS, layout.dtype), np.arange(ROWS)
-    records["label"] = numbers % 2
-    records["dense"] = numbers[:, None] * [1, -1]
-    records["ids"] = numbers[:, None] + [0, 1000, 2000]
-    records.tofile(tmp_path / "records")
+    numbers = np.arange(ROWS)
+    ids = [Column(numbers + base) for base in (0, 1000, 2000)]
+    layout.pack(EncodedRows(numbers[:, None] * [1, -1], ids, {"labels": numbers % 2})).tofile(
+        tmp_path / "records"
+    )
     return Split(tmp_path / "records", layout)
 
 
@@ -142,21 +143,24 @@ def test_bags_stay_with_their_rows(tmp_path, device, weighted, batch_size, world
     for own in lengths.values():
         own[:10] = 0  # The first write has no ids at all.
     layout = RecordLayout(1, tuple("abcde"), tuple(lengths), weighted)
-    records = np.zeros(ROWS, layout.dtype)
-    records["dense"][:, 0], records["ids"] = np.arange(ROWS), draw.integers(999, size=(ROWS, 2))
-    bags = {
-        name: make_bags(own, draw.integers(999, size=own.sum(), dtype=np.int32))
-        for name, own in lengths.items()
-    }
+    bags = {name: make_bags(own, draw.integers(999, size=own.sum())) for name, own in lengths.items()}
     weights = {name: make_bags(lengths[name], draw.random(lengths[name].sum(), "f4")) for name in weighted}
+    columns = {name: Column(draw.integers(999, size=ROWS)) for name in "be"}
+    for name, lists in bags.items():
+        columns[name] = Column(
+            bag_values(lists), lengths[name], bag_values(weights[name]) if name in weights else None
+        )
+    rows = EncodedRows(
+        np.arange(ROWS)[:, None], [columns[name] for name in "abcde"], {"labels": np.zeros(ROWS)}
+    )
     writer = SplitWriter(tmp_path / "train.records", layout)
-    for piece in np.split(np.arange(ROWS), [10, 11, 90]):
-        writer.write(EncodedRows(records, bags, weights).take(piece))
+    for start, stop in pairwise([0, 10, 11, 90, ROWS]):
+        writer.write(rows.cut(start, stop))
     split = Split(tmp_path / "train.records", layout)
     assert split.bag_sizes == {"b": 1, "e": 1} | {name: own.mean() for name, own in lengths.items()}
 
     ids = {name: lists.to_pylist() for name, lists in bags.items()}
-    ids |= {"b": records["ids"][:, :1].tolist(), "e": records["ids"][:, 1:].tolist()}
+    ids |= {name: columns[name].values[:, None].tolist() for name in "be"}
     seen = []
     for rank in range(world_size):
         options = {"rank": rank, "world_size": world_size, "pin_memory": device == "cuda"}
@@ -172,6 +176,31 @@ def test_bags_stay_with_their_rows(tmp_path, device, weighted, batch_size, world
             seen += rows
     assert sorted(seen) == list(range(ROWS))
     assert_gathered_alike(split, device, batch_size, world_size)
+
+
+@pytest.mark.parametrize("raw", [False, True])
+@pytest.mark.parametrize(("tick", "first", "last"), [(10**9, -5, 172_800), (1, -(2**63) + 1, 2**63 - 1)])
+def test_a_record_keeps_the_least_and_the_largest_of_every_value(raw, tick, first, last):
+    sizes = {"a": 1, "b": 2, "c": 2**20, "d": 2**20 + 1, "e": 2**31 - 1}
+    layout = RecordLayout(
+        1, (*sizes, "h"), ("h",), label_shape=(2,), has_weights=True, has_groups=True, has_raw_ids=raw,
+        histories=(HistoryLayout(("h",), mock.Mock(), 64),), has_binary_labels=True, table_rows=sizes,
+        extent=Extent(tick, first, last, 2**33),
+    )  # fmt: skip
+    draw, widest = np.random.default_rng(0), [-(2**63), -1, 2**63 - 1]
+    ids = np.array([draw.choice(widest if raw else [0, size - 1], 200) for size in sizes.values()])
+    starts, lengths, times = (
+        draw.choice(ends, 200) for ends in ([0, 2**33], [0, 64], [first * tick, last * tick])
+    )
+    outcomes = {"labels": draw.choice([0, 1, np.nan], (200, 2)), "weights": draw.random(200, "f4")}
+    outcomes["groups"], dense = draw.choice(widest, 200), draw.random((200, 1), "f4")
+    rows = EncodedRows(dense, [*map(Column, ids), Column(ids[0], lengths)], outcomes)
+    records = layout.pack(rows, times, [starts])[None]
+    found = layout.unpack(records["floats"], records["words"].swapaxes(1, 2))
+    batched = {name: values[None] for name, values in outcomes.items()}
+    np.testing.assert_equal(
+        found, (dense[None], ids[None], batched, [(starts[None], lengths[None])], times[None])
+    )
 
 
 def test_bad_arguments(split):

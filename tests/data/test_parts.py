@@ -169,6 +169,21 @@ def test_arrow_reserves_no_memory_under_a_limit_on_what_is_reserved():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "system"
 
 
+def test_rows_are_prepared_without_torch(tmp_path):
+    dataset = {
+        "name": "custom",
+        "label": "y",
+        "path": str(saved(tmp_path / "a.csv", as_csv(RICH))),
+        **SETTINGS,
+    }
+    code = (
+        "import sys; from recsys.config.composing import Request; from recsys.data import prepare;"
+        f"data = prepare(Request.of({{'dataset': {dataset}}}).from_scratch().dataset);"
+        "print(len(data.train) > 0, 'torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["True", "False"]
+
+
 def test_an_event_is_stored_once_however_many_rows_see_it(tmp_path):
     rows = edited(at=lambda at, row: at, user=lambda at, row: f"u{at % 2}")
     history = {"of": "item", "by": "user", "length": 200, "lag_seconds": 0}

@@ -6,7 +6,7 @@ import torch
 
 from recsys.config.settings import TrainerSettings
 from recsys.data import Loader, Split
-from recsys.data.encode.records import RecordLayout
+from recsys.data.encode.records import Column, EncodedRows, RecordLayout
 from recsys.training.callbacks import Callbacks
 from recsys.training.loop import LAG_STEPS, DivergedError, Readings, Trainer, evaluate
 from recsys.training.optimizers import Schedule
@@ -24,9 +24,9 @@ class Run:
 
     def __init__(self, folder, device, monkeypatch):
         layout = RecordLayout(2, ("user", "item"))
-        records = torch.randint(10, (STEPS * BATCH_SIZE, 5), dtype=torch.int32).numpy().view(layout.dtype)
-        records["label"], records["dense"] = records["ids"][..., 0] % 2, records["ids"] / 10
-        records.tofile(folder / "records")
+        ids = torch.randint(10, (STEPS * BATCH_SIZE, 5), dtype=torch.int32).numpy()[:, 3:]
+        rows = EncodedRows(ids / 10, [*map(Column, ids.T)], {"labels": ids[:, 0] % 2})
+        layout.pack(rows).tofile(folder / "records")
         split = Split(folder / "records", layout)
         self.loader = Loader(split, BATCH_SIZE, shuffle=True, pin_memory=device == "cuda")
         self.progress, self.stop, self.losses, self.saved = Progress(), StopRequest(), [], []

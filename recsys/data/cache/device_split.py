@@ -1,6 +1,5 @@
 """A copy of a split on a GPU, where gathering shuffled rows costs the host next to nothing."""
 
-from collections.abc import Iterator
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -9,7 +8,9 @@ import torch
 from torch import Tensor
 
 from recsys.data.batch import Batch
-from recsys.data.cache.split import LENGTH_BITS, MappedLists, Split
+from recsys.data.cache.split import MappedLists, Split
+from recsys.data.encode.batches import assembled, jagged
+from recsys.data.encode.records import LABELS, Unpacked
 from recsys.data.parse.times import SECOND
 from recsys.data.prefetch import map_ahead
 from recsys.jagged import JaggedBatch
@@ -30,8 +31,6 @@ def arrays_of(split: Split) -> dict[Any, np.ndarray]:
     arrays: dict[Any, np.ndarray] = {"records": split.records.array.view(np.int32)}
     for lists in filter(None, (split.lists, split.weights)):
         arrays |= {(lists, "offsets"): lists.offsets.array, (lists, "items"): lists.items.array}
-    if split.ranges is not None:
-        arrays["ranges"] = split.ranges.array
     for ages in filter(None, (history.ages for history in split.layout.histories)):
         arrays[ages.name, "edges"] = ages.keys
     return arrays | {(feature, "events"): events for feature, events in split.events.items()}
@@ -43,6 +42,7 @@ class DeviceSplit:
     def __init__(self, split: Split, device: torch.device) -> None:
         self._split, self._device = split, device
         self._tensors = {key: _upload(array, device) for key, array in arrays_of(split).items()}
+        self._constants = [torch.tensor(array, device=device) for array in (split.layout.places, LABELS)]
         self._stream = self._reader = None
         if device.type == "cuda":
             # torch deals out the streams of a priority in turn. No graph is captured on one of these.
@@ -64,36 +64,25 @@ class DeviceSplit:
 
     def _gather(self, rows: Tensor) -> list[Batch]:
         layout = self._split.layout
-        words = self._tensors["records"].view(len(self._split), -1).index_select(0, rows.flatten())
-
-        def field(name: str, dtype: torch.dtype) -> Any:
-            fields: Any = layout.dtype.fields
-            if name not in fields:
-                return repeat(None)
-            kind, start = fields[name][:2]
-            own = words[:, start // 4 : (start + kind.itemsize) // 4].clone(
-                memory_format=torch.contiguous_format
-            )
-            return own.flatten().view(dtype).view(*rows.shape, *kind.shape)
-
-        ids = field("ids", torch.int64 if layout.has_raw_ids else torch.int32).transpose(1, 2)
+        records = self._tensors["records"].view(len(self._split), -1)[rows]
+        (floats,), (words,) = layout.dtype["floats"].shape, layout.dtype["words"].shape
+        halves = records[..., floats:].clone(memory_format=torch.contiguous_format)
+        packed = halves.flatten().view(torch.int64).view(*rows.shape, words).transpose(1, 2)
+        found = layout.unpack(records[..., :floats].view(torch.float32), packed, *self._constants)
+        ids = found.ids.to(torch.int64 if layout.has_raw_ids else torch.int32).contiguous()
         if layout.bags:
-            sparse = self._ragged(rows, ids)
+            sparse = self._ragged(rows, ids, found)
         else:
             offsets = torch.arange(ids[0].numel() + 1, dtype=ids.dtype, device=self._device)
-            sparse = (self._jagged(values, offsets) for values in ids.contiguous().flatten(1))
-        dense, labels, weights = (field(name, torch.float32) for name in ("dense", "label", "weight"))
-        names = repeat(layout.dense_keys), repeat(layout.label_keys)
-        return list(map(Batch, dense, sparse, labels, *names, weights, field("group", torch.int64)))
+            sparse = [jagged(layout, values, offsets) for values in ids.flatten(1)]
+        outcomes = {name: values.contiguous() for name, values in found.outcomes.items()}
+        return assembled(layout, found.dense.contiguous(), sparse, outcomes)
 
-    def _ragged(self, rows: Tensor, single_ids: Tensor) -> Iterator[JaggedBatch]:
+    def _ragged(self, rows: Tensor, single_ids: Tensor, unpacked: Unpacked) -> list[JaggedBatch]:
         split, layout = self._split, self._split.layout
         bags, weighted = self._lists(split.lists, rows), self._lists(split.weights, rows)
-        if layout.histories:
-            times, *packed = self._tensors["ranges"].view(len(split), -1)[rows].unbind(2)
-            for history, own in zip(layout.histories, packed, strict=True):
-                spans = own >> LENGTH_BITS, own & (1 << LENGTH_BITS) - 1
-                bags |= {name: _Ranges(self._tensors[name, "events"], *spans) for name in history.features}
+        for history, spans in zip(layout.histories, unpacked.ranges, strict=True):
+            bags |= {name: _Ranges(self._tensors[name, "events"], *spans) for name in history.features}
         ones = torch.ones_like(rows)
         lengths = torch.stack([bags[name].lengths if name in bags else ones for name in layout.features], 1)
         places = _starts(lengths)  # Among the ids of all these batches.
@@ -114,7 +103,7 @@ class DeviceSplit:
             )
             if (table := ages.get(name)) is not None:
                 # By a tensor: a GPU would multiply by a number's reciprocal, which rounds otherwise.
-                seconds = (times.flatten()[owners] - found).double() / ones.new_full((), SECOND)
+                seconds = (unpacked.times.flatten()[owners] - found).double() / ones.new_full((), SECOND)
                 found = torch.bucketize(seconds.float(), self._tensors[table.name, "edges"]) + 1
             values[targets] = found.to(values.dtype)
             if weights is not None and name in weighted:
@@ -122,7 +111,8 @@ class DeviceSplit:
 
         offsets = torch.nn.functional.pad(lengths.flatten(1).cumsum(1), (1, 0)).to(values.dtype)
         factors = repeat(None) if weights is None else weights.split_with_sizes(counts)
-        return map(self._jagged, values.split_with_sizes(counts), offsets, factors, totals.max(1).tolist())
+        parts = values.split_with_sizes(counts), offsets, factors, totals.max(1).tolist()
+        return list(map(jagged, repeat(layout), *parts))
 
     def _lists(self, lists: MappedLists | None, rows: Tensor) -> dict[str, _Ranges]:
         if lists is None:
@@ -134,14 +124,6 @@ class DeviceSplit:
             )
             found[name] = _Ranges(items, start, end - start)
         return found
-
-    def _jagged(
-        self, values: Tensor, offsets: Tensor, weights: Tensor | None = None, most_ids: int | None = None
-    ) -> JaggedBatch:
-        keys = self._split.layout.features
-        return JaggedBatch(
-            values, offsets, num_features=len(keys), weights=weights, keys=keys, feature_capacity=most_ids
-        )
 
 
 def _starts(lengths: Tensor) -> Tensor:

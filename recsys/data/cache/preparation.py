@@ -28,6 +28,7 @@ from recsys.data.encode.encoder import FeatureEncoder
 from recsys.data.encode.fitting import fit_encoder, group_columns, refit_encoder
 from recsys.data.encode.growth import describe_growth
 from recsys.data.encode.lookups import Vocabulary
+from recsys.data.encode.records import Extent
 from recsys.data.entries import CACHE_VERSION, build_shared, cache_root, entry_name, find_shared, shared_cache
 from recsys.data.errors import DataError, warn
 from recsys.data.infer.leakage import check_leakage
@@ -44,7 +45,7 @@ from recsys.storage import Manifest, temporary_folder
 from recsys.urls import Url
 
 if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
+    from recsys.distributed.ranks import Ranks
 
 _KEY_SETTINGS = [
     key.name for key in fields(DatasetSettings) if key.name not in SourceSettings.__annotations__
@@ -157,9 +158,9 @@ def open_entry(
     config: DatasetSettings,
     encoder: FeatureEncoder | None,
     add_counts: bool,
-    group: "ProcessGroup | None" = None,
+    ranks: "Ranks | None" = None,
 ) -> PreparedData:
-    """The second half. The ranks of `group` each hold only their own shards, and so must read together."""
+    """The second half. Any `ranks` each hold only their own shards, and so must read together."""
     cache, shared, built = cache_root(config.cache_dir), shared_cache(config.cache_dir), found.built
     entry = cache / "encoded" / found.name
     # One whose rows are in shards cannot stand in for one that holds them.
@@ -171,8 +172,9 @@ def open_entry(
         encoder = FeatureEncoder.load(entry).with_counts_of(encoder)
     open_split: Any = Split
     if shared is not None and "shards" in built:
-        open_split = partial(ShardedSplit, shards=built["shards"], cache=cache, shared=shared, group=group)
-    train, valid, test = (open_split(entry / f"{name}.records", encoder.layout) for name in SPLITS)
+        open_split = partial(ShardedSplit, shards=built["shards"], cache=cache, shared=shared, ranks=ranks)
+    layout = replace(encoder.layout, extent=Extent(*built["extent"]))
+    train, valid, test = (open_split(entry / f"{name}.records", layout) for name in SPLITS)
     for warning in built["warnings"]:
         warn(warning)
     fingerprint = found.settings | built["content"] | ({"encoder": encoder.digest()} if add_counts else {})
@@ -267,13 +269,13 @@ def build_entry(
         # The model that must know the ids of these rows, unless it is about to learn them.
         trained = None if trains and config.grow else stored
         rows_folder, shards = folder if ranks is None else staging / "shards", {}
-        warnings += write_splits(
+        layout, unfamiliar = write_splits(
             folder, rows_folder, scan, encoder, trained, event_logs, workers, grow=config.grow
         )
         if ranks is not None and (shared := shared_cache(config.cache_dir)) is not None:
             np.add.at(rows := np.zeros((ranks.ranks, len(SPLITS)), np.int64), scan.owners, scan.sizes[..., 0])
             cache = cache_root(config.cache_dir)
-            shards["shards"] = store_shards(rows_folder, rows, encoder.layout, cache, shared, ranks)
+            shards["shards"] = store_shards(rows_folder, rows, layout, cache, shared, ranks)
         digests = hashing.result()
     check_unchanged()
     encoder.save(folder)
@@ -285,12 +287,12 @@ def build_entry(
         **{f"{name}_rows": size for name, size in partition.sizes.items()},
         "encoder": (stored or encoder).digest(),
     }
-    warnings += misleading_columns(scan.profile, sample, roles.rounded)
+    warnings += [*unfamiliar, *misleading_columns(scan.profile, sample, roles.rounded)]
     notes = [*roles.notes, *(describe_growth(encoder) if stored and trains else ())]
     if seen.has_copies:
         notes.append("rows repeat more often than by chance, so no held-out row has a copy in training")
     table = summarize(scan.profile, encoder, notes)
-    return {"content": content, "table": table, "warnings": warnings, **shards}
+    return {"content": content, "table": table, "warnings": warnings, "extent": layout.extent, **shards}
 
 
 def _join_events(

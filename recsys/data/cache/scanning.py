@@ -1,5 +1,6 @@
 """Scan each part of a parsed log alone, for what fitting an encoder and writing the splits need."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from recsys.data.cache.summary import Profile
 from recsys.data.derive.side_tables import history_bytes
 from recsys.data.encode.counting import Group, count_ids, write_counts
 from recsys.data.encode.fitting import Numbers, scan_numbers
+from recsys.data.parse.rows import TIME
 from recsys.data.prefetch import map_ahead
 from recsys.data.schema import Schema
 from recsys.data.workers import Workers
@@ -48,6 +50,7 @@ class Scan(NamedTuple):
         sizes: `[parts, splits, 3]`: what each part adds to a split's `Position`.
         size: The bytes of all parts, with their histories.
         profile: Of the rows of "train".
+        times: The first and the last, and the greatest divisor of all.
     """
 
     parts: list[LogPart]
@@ -57,6 +60,7 @@ class Scan(NamedTuple):
     size: int
     numbers: list[Numbers]
     profile: Profile
+    times: tuple[int, int, int]
 
 
 def scan_log(
@@ -80,10 +84,12 @@ def scan_log(
             parts.append(LogPart(name, start, cut, splits, counts))
     scanner = _Scanner(schema, groups, partition.sizes["train"], seed)
     sizes, numbers, profiles, owners = [], [], list[Profile](), [part.rows.owner for part in parts]
+    times = []
     with rows_bar("Fitting", sum(rows.rows for rows in staged.values())) as bar:
         results = workers.map(scanner, parts, parts=len(parts), size=size, owners=owners)
         for part, found in zip(parts, results, strict=True):
             sizes.append(found[0])
+            times.append(found[3])
             numbers += found[1]
             if not profiles:
                 profiles.append(found[2])
@@ -94,7 +100,9 @@ def scan_log(
     counted = workers.map(Path.read_bytes, paths, parts=len(paths), size=0, owners=[*filter(None, owners)])
     for path, content in zip(paths, counted, strict=True):
         path.write_bytes(content)
-    return Scan(parts, owners, groups, np.array(sizes), size, numbers, profiles[0])
+    firsts, lasts, ticks = zip(*times, strict=True)
+    span = min(firsts), max(lasts), math.gcd(*ticks) or 1
+    return Scan(parts, owners, groups, np.array(sizes), size, numbers, profiles[0], span)
 
 
 @dataclass(frozen=True)
@@ -104,12 +112,19 @@ class _Scanner:
     training_rows: int
     seed: int
 
-    def __call__(self, part: LogPart) -> tuple[np.ndarray, list[Numbers], Profile]:
+    def __call__(self, part: LogPart) -> tuple[np.ndarray, list[Numbers], Profile, tuple[int, int, int]]:
         schema, rows, is_trained = self.schema, part.rows.table(), part.splits == TRAIN
         names = (*schema.categorical, *schema.lists)
         ids = dict(zip(names, map_ahead(lambda name: count_ids(rows[name], is_trained), names), strict=True))
         write_counts(part.counts, ids, self.groups, schema)
-        return self._sizes(rows, part.splits), list(self._numbers(rows, part)), Profile(rows, ids, schema)
+        times = rows[TIME].to_numpy() if schema.histories else np.zeros(1, np.int64)
+        span = int(times.min()), int(times.max()), int(np.gcd.reduce(times))
+        return (
+            self._sizes(rows, part.splits),
+            list(self._numbers(rows, part)),
+            Profile(rows, ids, schema),
+            span,
+        )
 
     def _numbers(self, rows: pa.Table, part: LogPart) -> Iterator[Numbers]:
         for start in range(0, len(rows), PIECE_ROWS):

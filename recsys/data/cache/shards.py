@@ -11,21 +11,21 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-import torch.distributed as dist
 
-from recsys.data.batch import Batch
 from recsys.data.cache.partition import SPLITS
 from recsys.data.cache.split import Split, SplitRows, measured_rows
 from recsys.data.encode.records import RecordLayout
 from recsys.data.entries import build_shared, find_shared
 from recsys.data.errors import DataError
 from recsys.data.workers import Workers
-from recsys.distributed.ranks import Ranks
 from recsys.storage import Manifest
+
+if TYPE_CHECKING:
+    from recsys.data.batch import Batch
+    from recsys.distributed.ranks import Ranks
 
 Piece = tuple[int, list[np.ndarray]]  # The number of a shard, and `SplitRows.take` of some of its rows.
 # All ranks must exchange in one order, whichever split is read.
@@ -68,12 +68,12 @@ def has_its_shards(shared: Path | None, built: Manifest) -> bool:
 
 
 class ShardedSplit(Split):
-    """A process that has no `group` holds every shard, and fetches each when it first reads it.
+    """A process that has no `ranks` holds every shard, and fetches each when it first reads it.
 
     Args:
         path: That of a split with no rows, beside the events.
         shards: What `store_shards` returned.
-        group: A gloo group of the ranks that read it together, through a `Loader`.
+        ranks: Those of a gloo group, which read it together, through a `Loader`.
     """
 
     def __init__(
@@ -83,14 +83,14 @@ class ShardedSplit(Split):
         shards: Mapping[str, Any],
         cache: Path,
         shared: Path,
-        group: "dist.ProcessGroup | None",
+        ranks: "Ranks | None",
     ) -> None:
         self._name, self._bounds = path.stem, np.cumsum([0, *shards[path.stem]["rows"]])
         self._totals = shards[path.stem]["bag_totals"]
         super().__init__(path, layout)
         self._folder, self._shared = cache / "shards" / shards["name"], shared / "shards"
         self._opened, self._lock = dict[int, SplitRows](), threading.Lock()
-        self.ranks = None if group is None else Ranks(group)
+        self.ranks = ranks
         rank, size = (0, 1) if self.ranks is None else (self.ranks.rank, self.ranks.size)
         self._held = [at for at in np.flatnonzero(np.diff(self._bounds)).tolist() if at % size == rank]
         for shard in self._held if self.ranks else ():
@@ -102,7 +102,7 @@ class ShardedSplit(Split):
     def bag_totals(self, rows: np.ndarray) -> dict[str, int]:
         return self._totals
 
-    def read(self, rows: np.ndarray, *, pin_memory: bool = False) -> list[Batch]:
+    def read(self, rows: np.ndarray, *, pin_memory: bool = False) -> "list[Batch]":
         assert self.ranks is None
         return self._batches(rows, self._pieces(rows), pin_memory)
 
@@ -113,15 +113,17 @@ class ShardedSplit(Split):
             ):
                 shard.read_ahead(int(first), int(last))
 
-    def offer(self, rows: Sequence[np.ndarray], *, pin_memory: bool) -> Callable[[], list[Batch]]:
+    def offer(self, rows: Sequence[np.ndarray], *, pin_memory: bool) -> "Callable[[], list[Batch]]":
         """Gather what this rank holds of each rank's `rows`. The result, a collective, gives its batches."""
         assert self.ranks is not None
         messages = [pickle.dumps(self._pieces(wanted), protocol=5) for wanted in rows]
         return partial(self._exchange, self.ranks, rows[self.ranks.rank], messages, pin_memory)
 
     def _exchange(
-        self, ranks: Ranks, rows: np.ndarray, messages: list[bytes], pin_memory: bool
-    ) -> list[Batch]:
+        self, ranks: "Ranks", rows: np.ndarray, messages: list[bytes], pin_memory: bool
+    ) -> "list[Batch]":
+        import torch
+
         sent, ones = list(map(len, messages)), [1] * ranks.size
         received = ranks.all_to_all(torch.tensor(sent, device="cpu"), ones, ones).tolist()
         joined = torch.frombuffer(bytearray().join(messages), dtype=torch.uint8)
@@ -137,7 +139,7 @@ class ShardedSplit(Split):
         wanted = ((at, rows.ravel()[shards == at] - self._bounds[at]) for at in self._held)
         return [(at, self._shard(at).take(places)) for at, places in wanted if len(places)]
 
-    def _batches(self, rows: np.ndarray, pieces: Iterable[Piece], pin_memory: bool) -> list[Batch]:
+    def _batches(self, rows: np.ndarray, pieces: Iterable[Piece], pin_memory: bool) -> "list[Batch]":
         ordered = (arrays for _, arrays in sorted(pieces, key=lambda piece: piece[0]))
         arrays = map(np.concatenate, zip(self.take(rows.ravel()[:0]), *ordered, strict=True))
         places = np.empty(rows.size, np.int64)

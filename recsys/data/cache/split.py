@@ -2,7 +2,7 @@
 
 One file holds the records. Another holds the lists, row by row so that a shuffled row is one more read, and
 a third their offsets. Weights are stored like lists. The events of a history are stored once for all splits,
-and a row has the range of those that it sees.
+and a record has the range of those that it sees.
 """
 
 import copy
@@ -10,17 +10,17 @@ import mmap
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
-import pyarrow as pa
 
-from recsys.data.arrays import PackedLists, make_bags, spread_ranges
-from recsys.data.batch import Batch
+from recsys.data.arrays import PackedLists, offsets_of, spread_ranges
 from recsys.data.derive.columns import ages_in_seconds
-from recsys.data.encode.records import Bags, EncodedRows, HistoryLayout, RecordLayout, take_records
+from recsys.data.encode.records import Bags, Column, EncodedRows, HistoryLayout, RecordLayout, Unpacked
 
-LENGTH_BITS = 17  # A range is `start << LENGTH_BITS | length`, and a bag has at most 2^16 ids.
+if TYPE_CHECKING:
+    from recsys.data.batch import Batch
+
 _MEASURED_ROWS = 65_536
 
 
@@ -30,30 +30,26 @@ class SplitRows:
     Attributes:
         records: Of `layout.dtype`.
         lists: Those of `layout.lists`, and `weights` those of `layout.weighted`. None if there are none.
-        ranges: `[rows, 1 + histories]` flattened, int64: a row's time, and its range of each history.
     """
 
     def __init__(self, path: Path, layout: RecordLayout) -> None:
         self.layout, self.records = layout, MappedArray(path, layout.dtype)
-        self.lists = self.weights = self.ranges = None
+        self.lists = self.weights = None
         if layout.lists:
             self.lists = MappedLists(path.with_suffix(".bags"), layout.lists, layout.id_dtype)
         if layout.weighted:
             self.weights = MappedLists(path.with_suffix(".weights"), layout.weighted, "<f4")
-        if layout.histories:
-            self.ranges = MappedArray(path.with_suffix(".ranges"), np.dtype("<i8"))
 
     def __len__(self) -> int:
         return len(self.records.array)
 
     def take(self, rows: np.ndarray) -> list[np.ndarray]:
         """As flat arrays, which can be joined to those of other rows, and given to `holding`."""
-        arrays = [take_records(self.records.array, rows).view(np.uint8)]
+        arrays = [self._records(rows).view(np.uint8)]
         for lists in filter(None, (self.lists, self.weights)):
-            places = rows[:, None] * len(lists.features) + np.arange(len(lists.features))
-            taken = PackedLists(lists.offsets.array, lists.items.array).take(places.ravel())
+            taken = lists.gather(rows[:, None])
             arrays += [np.diff(taken.byte_offsets), taken.items]
-        return [*arrays, self._ranges_of(rows).T.ravel()]
+        return arrays
 
     def holding(self, arrays: Iterator[np.ndarray]) -> Self:
         """A copy that has those rows instead, in memory."""
@@ -65,9 +61,9 @@ class SplitRows:
         parts = {"records": held(self.records, array=next(arrays).view(self.layout.dtype))}
         for name in ("lists", "weights"):
             if lists := getattr(self, name):
-                offsets = held(lists.offsets, array=np.append(0, next(arrays).cumsum()))
+                offsets = held(lists.offsets, array=offsets_of(next(arrays)))
                 parts[name] = held(lists, offsets=offsets, items=held(lists.items, array=next(arrays)))
-        return held(self, **parts, ranges=self.ranges and held(self.ranges, array=next(arrays)))
+        return held(self, **parts)
 
     def bag_totals(self, rows: np.ndarray) -> dict[str, int]:
         """The ids that these rows have in each list and history."""
@@ -77,8 +73,9 @@ class SplitRows:
             for at, feature in enumerate(self.layout.lists):
                 sizes = offsets.take(rows * width + at + 1) - offsets.take(rows * width + at)
                 totals[feature] = int(sizes.sum()) // self.lists.items.array.itemsize
-        for history, packed in zip(self.layout.histories, self._ranges_of(rows)[1:], strict=True):
-            totals |= dict.fromkeys(history.features, int((packed & (1 << LENGTH_BITS) - 1).sum()))
+        ranges = self._unpacked(rows[None]).ranges if self.layout.histories else []
+        for history, (_, lengths) in zip(self.layout.histories, ranges, strict=True):
+            totals |= dict.fromkeys(history.features, int(lengths.sum()))
         return totals
 
     def read_ahead(self, start: int, stop: int) -> None:
@@ -86,14 +83,15 @@ class SplitRows:
         for part in (self.records, self.lists, self.weights):
             if part is not None:
                 part.read_ahead(start, stop)
-        if self.ranges is not None:
-            self.ranges.read_ahead(*(row * (1 + len(self.layout.histories)) for row in (start, stop)))
 
-    def _ranges_of(self, rows: np.ndarray) -> np.ndarray:
-        """`[1 + histories, rows]`."""
-        if self.ranges is None:
-            return np.empty((1, 0), np.int64)
-        return self.ranges.array.reshape(-1, 1 + len(self.layout.histories)).take(rows, axis=0).T
+    def _records(self, rows: np.ndarray) -> np.ndarray:
+        # As plain bytes, since NumPy gathers those with one copy per row and without the GIL.
+        data = self.records.array.view(np.uint8).reshape(-1, self.layout.dtype.itemsize)
+        return data.take(rows, axis=0).view(self.layout.dtype)[..., 0]
+
+    def _unpacked(self, rows: np.ndarray) -> Unpacked:
+        records = self._records(rows)
+        return self.layout.unpack(records["floats"], records["words"].swapaxes(1, 2).copy())
 
 
 def measured_rows(rows: int) -> np.ndarray:
@@ -125,23 +123,23 @@ class Split(SplitRows):
         id_bytes = np.dtype(self.layout.id_dtype).itemsize + 4 * bool(self.layout.weighted)
         return 4 * (1 + self.layout.num_dense) + id_bytes * sum(self.bag_sizes.values())
 
-    def read(self, rows: np.ndarray, *, pin_memory: bool = False) -> list[Batch]:
+    def read(self, rows: np.ndarray, *, pin_memory: bool = False) -> "list[Batch]":
         """The batches with the row numbers in `rows`, of shape `[batches, batch]`."""
-        bags, weights = ({} if lists is None else lists.take(rows) for lists in (self.lists, self.weights))
-        records = take_records(self.records.array, rows)
-        return self.layout.batches(records, bags | self._histories(rows), weights, pin_memory=pin_memory)
+        from recsys.data.encode.batches import batches_of  # It imports torch.
 
-    def _histories(self, rows: np.ndarray) -> dict[str, Bags]:
-        bags, (times, *ranges) = {}, self._ranges_of(rows.ravel())
-        for history, packed in zip(self.layout.histories, ranges, strict=True):
-            lengths = packed & (1 << LENGTH_BITS) - 1
-            events = spread_ranges(packed >> LENGTH_BITS, lengths)
-            cuts = lengths.reshape(rows.shape).sum(1).cumsum()[:-1]
+        bags, weights = ({} if lists is None else lists.take(rows) for lists in (self.lists, self.weights))
+        found = self._unpacked(rows)
+        return batches_of(self.layout, found, bags | self._histories(found), weights, pin_memory=pin_memory)
+
+    def _histories(self, rows: Unpacked) -> dict[str, Bags]:
+        bags = {}
+        for history, (starts, lengths) in zip(self.layout.histories, rows.ranges, strict=True):
+            events, cuts = spread_ranges(starts.ravel(), lengths.ravel()), lengths.sum(1).cumsum()[:-1]
             for feature in history.features:
                 items = self.events[feature].take(events)
                 if history.ages is not None and history.is_age(feature):
-                    items = history.ages.rows(ages_in_seconds(times, lengths, items))
-                bags[feature] = Bags(lengths.reshape(rows.shape), np.split(items, cuts))
+                    items = history.ages.rows(ages_in_seconds(rows.times.ravel(), lengths.ravel(), items))
+                bags[feature] = Bags(lengths, np.split(items, cuts))
         return bags
 
 
@@ -169,31 +167,25 @@ class SplitWriter:
     ) -> None:
         self._path, self._layout, self._position, self._first_events = path, layout, start, first_events
         # A split may have no rows.
-        empty = np.empty(0, np.int64)
-        bags = dict.fromkeys(layout.bags, make_bags(empty, empty.astype(layout.id_dtype)))
-        weights = dict.fromkeys(layout.weighted, make_bags(empty, empty.astype(np.float32)))
-        self.write(EncodedRows(np.empty(0, layout.dtype), bags, weights), empty, [empty] * len(first_events))
+        _write_at(path, np.empty(0), 0)
+        for suffix in [".bags"] * bool(layout.lists) + [".weights"] * bool(layout.weighted):
+            _write_at(path.with_suffix(suffix), np.empty(0), 0)
+            _write_at(path.with_suffix(f"{suffix}.offsets"), np.zeros(1, np.int64), 0)
 
     def write(
         self, rows: EncodedRows, times: np.ndarray | None = None, starts: Sequence[np.ndarray] = ()
     ) -> None:
         """With histories it takes the rows' `times`, and for each history where their events start."""
         path, layout, (row, ids, weights) = self._path, self._layout, self._position
-        _write_at(path, rows.records, row * layout.dtype.itemsize)
-        if layout.lists:
-            ids = _write_lists(
-                path.with_suffix(".bags"), [rows.bags[name] for name in layout.lists], row, ids
-            )
-        if layout.weighted:
-            columns = [rows.weights[name] for name in layout.weighted]
-            weights = _write_lists(path.with_suffix(".weights"), columns, row, weights)
-        if layout.histories:
-            assert times is not None
-            ranges = [
-                (start + first) << LENGTH_BITS | np.diff(rows.bags[history.features[0]].offsets)
-                for history, start, first in zip(layout.histories, starts, self._first_events, strict=True)
-            ]
-            _write_at(path.with_suffix(".ranges"), np.stack([times, *ranges], 1), row * 8 * (1 + len(ranges)))
+        starts = [start + first for start, first in zip(starts, self._first_events, strict=True)]
+        _write_at(path, layout.pack(rows, times, starts), row * layout.dtype.itemsize)
+        columns: dict[str, Any] = dict(zip(layout.features, rows.features, strict=True))
+        if lists := [columns[name] for name in layout.lists]:
+            items = np.concatenate([column.values for column in lists], dtype=layout.id_dtype)
+            ids = _write_lists(path.with_suffix(".bags"), lists, items, row, ids)
+        if lists := [columns[name] for name in layout.weighted]:
+            items = np.concatenate([column.weights for column in lists])
+            weights = _write_lists(path.with_suffix(".weights"), lists, items, row, weights)
         self._position = Position(row + len(rows), ids, weights)
 
 
@@ -210,7 +202,8 @@ def write_events(
 def _events_file(
     folder: Path, layout: RecordLayout, history: HistoryLayout, feature: str
 ) -> tuple[Path, np.dtype]:
-    dtype = np.dtype("<i8" if history.is_age(feature) else layout.id_dtype)
+    is_small = not layout.has_raw_ids and layout.table_rows[feature] <= 256
+    dtype = np.dtype("<i8" if history.is_age(feature) else "u1" if is_small else layout.id_dtype)
     return folder / f"{layout.features.index(feature)}.events", dtype
 
 
@@ -236,11 +229,13 @@ class MappedLists:
         self.offsets = MappedArray(Path(f"{path}.offsets"), np.dtype("<i8"))
         self.items = MappedArray(path, np.dtype(dtype))
 
+    def gather(self, rows: np.ndarray) -> PackedLists:
+        """`rows` is `[batches, batch]`. The lists come batch by batch, and within each by feature."""
+        lists = rows[:, None] * len(self.features) + np.arange(len(self.features))[:, None]
+        return PackedLists(self.offsets.array, self.items.array).take(lists.ravel())
+
     def take(self, rows: np.ndarray) -> dict[str, Bags]:
-        """`rows` is `[batches, batch]`."""
-        (count, size), width = rows.shape, len(self.features)
-        lists = rows[:, None] * width + np.arange(width)[:, None]
-        taken = PackedLists(self.offsets.array, self.items.array).take(lists.ravel())
+        (count, size), width, taken = rows.shape, len(self.features), self.gather(rows)
         lengths = (np.diff(taken.byte_offsets) // taken.items.itemsize).reshape(count, width, size)
         items = taken.cut(size) if size else [taken.items] * (count * width)
         return {feature: Bags(lengths[:, at], items[at::width]) for at, feature in enumerate(self.features)}
@@ -253,10 +248,11 @@ class MappedLists:
         )
 
 
-def _write_lists(path: Path, columns: Sequence[pa.LargeListArray], row: int, item: int) -> int:
+def _write_lists(path: Path, columns: Sequence[Column], items: np.ndarray, row: int, item: int) -> int:
     """After so many rows and items. Returns the items that there then are."""
-    by_row = np.arange(len(columns) * len(columns[0])).reshape(len(columns), len(columns[0])).T
-    lists = PackedLists.join(columns).take(by_row.ravel())
+    lengths = np.array([column.lengths for column in columns])
+    by_row = np.arange(lengths.size).reshape(lengths.shape).T
+    lists = PackedLists(offsets_of(lengths.ravel()) * items.itemsize, items).take(by_row.ravel())
     first_byte = item * lists.items.itemsize
     _write_at(Path(f"{path}.offsets"), first_byte + lists.byte_offsets, 8 * row * len(columns))
     _write_at(path, lists.items, first_byte)

@@ -22,7 +22,7 @@ from recsys.data.encode.counting import trained_counts
 from recsys.data.encode.drift import MissingNumbers
 from recsys.data.encode.encoder import FeatureEncoder
 from recsys.data.encode.growth import ColdStarts, Due, PartColdStarts
-from recsys.data.encode.records import Column
+from recsys.data.encode.records import EncodedRows, Extent, RecordLayout
 from recsys.data.parse.rows import TIME
 from recsys.data.prefetch import map_ahead
 from recsys.data.workers import Workers
@@ -50,21 +50,24 @@ def write_splits(
     workers: Workers,
     *,
     grow: bool,
-) -> list[str]:
-    """Encode them, count the training rows, and return a warning for each column of unknown ids.
+) -> tuple[RecordLayout, list[str]]:
+    """Encode them and count the training rows. Also returns a warning for each column of unknown ids.
 
     Args:
         rows_folder: `folder` too, or where each of several ranks writes its shards.
         trained: The encoder of a model that must know the ids of these rows.
         event_logs: What each split that has rows sees, if the log has a time.
     """
-    first_events = _write_events(folder, encoder, event_logs)
-    for split, name in enumerate(SPLITS):
-        SplitWriter(folder / f"{name}.records", encoder.layout, first_events=first_events[split])
+    first_events, events = _write_events(folder, encoder, event_logs)
+    first, last, tick = scan.times
+    layout = replace(encoder.layout, extent=Extent(tick, first // tick, last // tick, events))
+    for name in SPLITS:
+        SplitWriter(folder / f"{name}.records", layout)
     # Workers are sent only what they read.
     unread = {"side_rows": {}, "seen_rows": SeenRows(), "event_log": replace(encoder.event_log, timelines={})}
     encode = _Encoder(
         rows_folder,
+        layout.extent,
         encoder.with_merged_counts().replaced(**unread),
         trained and trained.replaced(**unread),
         event_logs,
@@ -94,19 +97,19 @@ def write_splits(
         numbers.check(f"dataset.{name}_path: ")
         warnings = (trained or encoder).unknown_ids.warnings(found)
         unfamiliar = {column: f"{name} rows: {warning}" for column, warning in warnings.items()} | unfamiliar
-    return [*unfamiliar.values()]
+    return layout, [*unfamiliar.values()]
 
 
 def _write_events(
     folder: Path, encoder: FeatureEncoder, event_logs: Mapping[int, EventLog]
-) -> list[list[int]]:
-    """Returns, for each split and history, where the events that it sees begin. Most splits share theirs."""
+) -> tuple[list[list[int]], int]:
+    """Returns where the events that each split sees of each history begin, and the most that one has."""
     tables = {feature.column: table for feature, table in encoder.features}
-    first_events = [[0] * len(encoder.schema.histories) for _ in SPLITS]
+    first_events, most = [[0] * len(encoder.schema.histories) for _ in SPLITS], 0
     for at, history in enumerate(encoder.schema.histories):
         written, firsts = 0, {}
         for split, event_log in event_logs.items():
-            if (timeline := event_log.timelines[history.name]) not in firsts:
+            if (timeline := event_log.timelines[history.name]) not in firsts:  # Most splits share theirs.
                 firsts[timeline], written = written, written + len(timeline.times)
                 for start in range(0, max(len(timeline.times), 1), _EVENTS_AT_ONCE):
                     events = slice(start, start + _EVENTS_AT_ONCE)
@@ -116,12 +119,14 @@ def _write_events(
                     values += [tables[name].rows(np.ascontiguousarray(column)) for name, column in outcomes]
                     write_events(folder, encoder.layout, at, values, firsts[timeline] + start)
             first_events[split][at] = firsts[timeline]
-    return first_events
+        most = max(most, written)
+    return first_events, most
 
 
 @dataclass(frozen=True)
 class _Encoder:
     folder: Path
+    extent: Extent
     encoder: FeatureEncoder
     trained: FeatureEncoder | None
     event_logs: Mapping[int, EventLog]
@@ -130,12 +135,12 @@ class _Encoder:
 
     def __call__(self, task: tuple[LogPart, list[list[int]], Due]) -> dict[int, _Tally]:
         part, starts, due = task
-        rows, tallies = part.rows.table(), {}
+        rows, tallies, layout = part.rows.table(), {}, replace(self.encoder.layout, extent=self.extent)
         self.folder.mkdir(exist_ok=True)
         for split, start in enumerate(starts):
             if (is_in_split := part.splits == split).any():
                 path = self.folder / f"{SPLITS[split]}.records"
-                writer = SplitWriter(path, self.encoder.layout, Position(*start), self.first_events[split])
+                writer = SplitWriter(path, layout, Position(*start), self.first_events[split])
                 own = rows if is_in_split.all() else rows.filter(is_in_split)
                 tallies[split] = self._encode(own, split, writer, due, has_own_files=part.name != "train")
         return tallies
@@ -146,16 +151,15 @@ class _Encoder:
         encoder, used = self.encoder, defaultdict(list)
         cold_starts = PartColdStarts(encoder, due if split == TRAIN else {})
         missing, unknown = encoder.missing_numbers(), np.zeros((len(encoder.features), 2), np.int64)
-        for columns, dense, features in self._looked_up(rows, self.event_logs.get(split, encoder.event_log)):
-            cold_starts.apply_(features)
-            encoded = encoder.pack(columns, dense, features)
+        for columns, encoded in self._encoded(rows, self.event_logs.get(split, encoder.event_log)):
+            cold_starts.apply_(encoded.features)
             starts = [columns[starts_column(history.name)] for history in encoder.schema.histories]
             writer.write(encoded, columns.get(TIME), starts)
             if split == TRAIN:
-                for (_, table), feature in zip(encoder.features, features, strict=True):
+                for (_, table), feature in zip(encoder.features, encoded.features, strict=True):
                     used[table].append(table.counted(feature.values))
             if has_own_files:
-                missing.add(encoded.records["dense"])
+                missing.add(encoded.dense)
             if self.trained is not None or split != TRAIN:
                 unknown += (self.trained or encoder).count_unknown(encoded, hashed=self.trained is not None)
         uses = {
@@ -163,15 +167,13 @@ class _Encoder:
         }
         return _Tally(uses, missing, unknown)
 
-    def _looked_up(
-        self, rows: pa.Table, event_log: EventLog
-    ) -> Iterator[tuple[Columns, np.ndarray, list[Column]]]:
-        def look_up(start: int) -> tuple[Columns, np.ndarray, list[Column]]:
+    def _encoded(self, rows: pa.Table, event_log: EventLog) -> Iterator[tuple[Columns, EncodedRows]]:
+        def encode(start: int) -> tuple[Columns, EncodedRows]:
             columns = as_columns(piece := rows.slice(start, self.piece_rows))
             columns |= derive(columns, self.encoder.schema, event_log)
-            return columns, *self.encoder.look_up(columns, len(piece))
+            return columns, self.encoder.encode_derived(columns, len(piece))
 
-        return map_ahead(look_up, range(0, len(rows), self.piece_rows))
+        return map_ahead(encode, range(0, len(rows), self.piece_rows))
 
 
 def _count_rows(ids: np.ndarray, table_rows: int) -> tuple[np.ndarray, np.ndarray]:

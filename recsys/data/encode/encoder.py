@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +24,6 @@ from recsys.data.arrays import (
     with_prefix,
     without_prefix,
 )
-from recsys.data.batch import Batch
 from recsys.data.derive.columns import derive, derived_columns
 from recsys.data.derive.event_log import EventLog
 from recsys.data.derive.live_state import LiveState
@@ -36,8 +35,11 @@ from recsys.data.encode.lookups import Growth, RawIds, TableLookup, Vocabulary
 from recsys.data.encode.records import Column, EncodedRows, HistoryLayout, RecordLayout
 from recsys.data.encode.scaling import Scaling
 from recsys.data.parse.rows import WEIGHT, parse_rows, weights_column, without_unused_label
-from recsys.data.schema import Schema
+from recsys.data.schema import BINARY, Schema
 from recsys.tables import Attended
+
+if TYPE_CHECKING:
+    from recsys.data.batch import Batch
 
 _EXPORTED_ROWS = 4096
 
@@ -112,9 +114,12 @@ class FeatureEncoder:
                 HistoryLayout(
                     tuple(names[column] for column in history.columns),
                     lookups[history.extras[0]] if history.ages else None,
+                    history.length,
                 )
                 for history in schema.histories
             ),
+            has_binary_labels={*schema.targets.values()} == {BINARY},
+            table_rows={feature.name: table.num_embeddings for feature, table in self.features},
         )
         self._row_counts = row_counts or {
             table.name: np.zeros(table.num_embeddings, np.int64) for table in tables
@@ -153,34 +158,39 @@ class FeatureEncoder:
             if isinstance(table, Vocabulary) and table.growth
         }
 
-    def encode(self, rows: pa.Table) -> Batch:
+    def encode(self, rows: pa.Table) -> "Batch":
         """Columns are found by name and others are ignored. Without labels, `labels` is None.
 
         Histories and rates are those of a prediction: they never take in `rows` themselves.
         """
+        from recsys.data.encode.batches import batch_of  # It imports torch.
+
+        return batch_of(self.layout, self._encode_raw(rows))
+
+    def _encode_raw(self, rows: pa.Table) -> EncodedRows:
         parsed = parse_rows(without_unused_label(self.schema.select(rows), self.schema), self.schema)
-        return self.layout.batch(
-            self.encode_parsed(join(parsed, self.schema, self.side_rows)),
-            labelled=self.schema.label in parsed.column_names,
-        )
+        return self.encode_parsed(join(parsed, self.schema, self.side_rows))
 
     def encode_parsed(self, parsed: pa.Table, event_log: EventLog | None = None) -> EncodedRows:
         """Parsed and joined rows. `event_log` is by default the stored one."""
         columns = as_columns(parsed)
-        columns |= derive(columns, self.schema, event_log or self.event_log)
-        return self.pack(columns, *self.look_up(columns, len(parsed)))
+        return self.encode_derived(
+            columns | derive(columns, self.schema, event_log or self.event_log), len(parsed)
+        )
 
-    def pack(self, columns: Columns, dense: np.ndarray, features: Sequence[Column]) -> EncodedRows:
-        """What `look_up` gave, with the labels, weights and groups of `columns`."""
-        schema = self.schema
-        labels = [columns[name] for name in schema.targets if name in columns]
-        encoded = self.layout.pack(labels, dense, features)
-        if labels and self.layout.has_weights:
-            encoded.records["weight"] = columns[WEIGHT]
-        if labels and schema.group is not None:
-            groups = columns[schema.group]
-            encoded.records["group"] = np.where(is_placeholder(groups), NO_GROUP, groups.view(np.int64))
-        return encoded
+    def encode_derived(self, columns: Columns, rows: int) -> EncodedRows:
+        """What `look_up` gives, with any labels, weights and groups."""
+        schema, outcomes = self.schema, {}
+        if schema.label in columns:
+            labels = np.stack([columns[name] for name in schema.targets])
+            outcomes["labels"] = labels.T if schema.labels else labels[0]
+            if schema.weight is not None:
+                outcomes["weights"] = columns[WEIGHT]
+            if schema.group is not None:
+                groups = columns[schema.group]
+                outcomes["groups"] = np.where(is_placeholder(groups), NO_GROUP, groups.view(np.int64))
+        dense, features = self.look_up(columns, rows)
+        return EncodedRows(dense.T, features, outcomes)
 
     def look_up(self, columns: Columns, rows: int) -> tuple[np.ndarray, list[Column]]:
         """The dense values, `[values, rows]`, and each feature's table rows. A column may have one row."""
@@ -210,10 +220,8 @@ class FeatureEncoder:
 
     def count_unknown(self, rows: EncodedRows, *, hashed: bool = True) -> np.ndarray:
         """`[features, 2]`: `unknown_ids.among` those of each feature."""
-        singles, found = iter(rows.records["ids"].T), []
-        for feature, table in self.features:
-            ids = bag_values(rows.bags[feature.name]) if feature.name in rows.bags else next(singles)
-            found.append(self.unknown_ids.among(table, ids, hashed=hashed))
+        pairs = zip(self.features, rows.features, strict=True)
+        found = [self.unknown_ids.among(table, column.values, hashed=hashed) for (_, table), column in pairs]
         return np.array(found, np.int64).reshape(-1, 2)
 
     def missing_numbers(self) -> MissingNumbers:
@@ -321,7 +329,7 @@ class FeatureEncoder:
                 seen_rows=SeenRows.from_arrays(without_prefix("seen/", arrays)),
             )
             # See that the parts fit. A checksum does not say so, and the first release wrote none.
-            encoder.encode(pa.table(dict.fromkeys((*schema.outcomes, *schema.inputs), pa.nulls(0))))
+            encoder._encode_raw(pa.table(dict.fromkeys((*schema.outcomes, *schema.inputs), pa.nulls(0))))
             return encoder
 
     def _description(self) -> dict[str, Any]:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import torch
 
 from recsys.config.dataset import EncodingSettings
 from recsys.data.arrays import permutation, plain, vector_values
@@ -19,7 +18,7 @@ from recsys.data.encode.scaling import Fit, Scaling, fit_scaling
 from recsys.data.errors import DataError
 from recsys.data.prefetch import map_ahead
 from recsys.data.schema import Schema, find_column, listed
-from recsys.devices import device_memory, format_bytes
+from recsys.host import format_bytes, host_memory
 from recsys.tables import is_valid_table_name
 
 _SAMPLE_ROWS = 500_000  # Means and quantiles come from a sample, so that memory is bounded.
@@ -171,7 +170,7 @@ def group_columns(schema: Schema, config: EncodingSettings) -> dict[Group, int |
             )
         is_sized = config.encoding == "hash" or not (hashed | raw).isdisjoint(group)
         tables[group] = max(group_sizes, default=config.hash_rows if is_sized else None)
-    needed, memory = sum(filter(None, tables.values())) * _COUNT_BYTES, device_memory(torch.device("cpu"))
+    needed, memory = sum(filter(None, tables.values())) * _COUNT_BYTES, host_memory()
     if memory is not None and needed > memory:
         setting = "hash_sizes is too large" if sizes else f"hash_rows is {config.hash_rows:,}"
         raise DataError(

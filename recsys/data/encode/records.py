@@ -1,23 +1,17 @@
-"""Encoded rows as fixed-size records with their bags beside them, and the batches made of them."""
+"""Encoded rows, and the fixed-size records that the cache keeps of them."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
-from itertools import repeat
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import torch
-from torch import Tensor
 
-from recsys.data.arrays import bag_lengths, bag_values, kept_lengths, make_bags
-from recsys.data.batch import Batch
+from recsys.data.arrays import kept_lengths
 from recsys.data.encode.lookups import TableLookup
-from recsys.jagged import JaggedBatch
 
-_empty = partial(torch.empty, device="cpu")
+LABELS = np.array([0, 1, np.nan], np.float32)  # The values of a binary one, by their codes in a record.
 
 
 class Column(NamedTuple):
@@ -56,10 +50,11 @@ class Bags(NamedTuple):
 
 
 class HistoryLayout(NamedTuple):
-    """The features of a history, whose ids come first, and the table of its ages if it has them."""
+    """A history's features, whose ids come first, the table of any ages, and the most events in a row."""
 
     features: tuple[str, ...]
     ages: TableLookup | None
+    length: int
 
     def is_age(self, feature: str) -> bool:
         return self.ages is not None and feature in self.ages.features
@@ -67,32 +62,51 @@ class HistoryLayout(NamedTuple):
 
 @dataclass(frozen=True)
 class EncodedRows:
-    """`records` has a `RecordLayout.dtype`. The lists of table rows and of weights are by feature."""
+    """`dense` is `[rows, values]`. `outcomes` are a `Batch`'s labels, weights and groups, by those names."""
 
-    records: np.ndarray
-    bags: Mapping[str, pa.LargeListArray] = field(default_factory=dict)
-    weights: Mapping[str, pa.LargeListArray] = field(default_factory=dict)
+    dense: np.ndarray
+    features: Sequence[Column]
+    outcomes: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
-        return len(self.records)
+        return len(self.dense)
 
-    def take(self, rows: np.ndarray) -> "EncodedRows":
-        return EncodedRows(
-            take_records(self.records, rows),
-            {feature: bags.take(rows) for feature, bags in self.bags.items()},
-            {feature: weights.take(rows) for feature, weights in self.weights.items()},
-        )
+    def cut(self, start: int, stop: int) -> "EncodedRows":
+        outcomes = {name: values[start:stop] for name, values in self.outcomes.items()}
+        features = [column.cut(start, stop) for column in self.features]
+        return EncodedRows(self.dense[start:stop], features, outcomes)
 
 
-def take_records(records: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    # As plain bytes, since NumPy gathers those with one copy per row and without the GIL.
-    data = records.view(np.uint8).reshape(-1, records.itemsize)
-    return data.take(rows, axis=0).view(records.dtype)[..., 0]
+class Extent(NamedTuple):
+    """Of one log: its times are `tick` times `first` to `last`, and no history has more stored `events`."""
+
+    tick: int = 1
+    first: int = 0
+    last: int = 0
+    events: int = 0
+
+
+class Unpacked(NamedTuple):
+    """What some records hold, as arrays or as tensors. Each starts with `[batches, batch]`, but for `ids`.
+
+    Attributes:
+        ids: `[batches, singles, batch]`.
+        ranges: For each history, the start and the length of each row's events.
+        times: None unless a history has ages.
+    """
+
+    dense: Any
+    ids: Any
+    outcomes: dict[str, Any]
+    ranges: list[tuple[Any, Any]]
+    times: Any
 
 
 @dataclass(frozen=True)
 class RecordLayout:
-    """A row's labels, dense values and single ids, side by side, so that fetching a shuffled row is one read.
+    """All of a row but its lists, side by side, so that fetching a shuffled row is one read.
+
+    A record has floats, and then 64-bit words, in which each integer takes only the bits that it needs.
 
     Attributes:
         bags: Those of `features` that have any number of ids, which are not in the record.
@@ -100,6 +114,7 @@ class RecordLayout:
         histories: Those of `bags` that come from earlier events.
         label_shape: Of one row's labels.
         has_raw_ids: Whether some ids take 64 bits. All then do.
+        table_rows: By feature, where they are known.
     """
 
     num_dense: int
@@ -113,6 +128,9 @@ class RecordLayout:
     has_groups: bool = False
     has_raw_ids: bool = False
     histories: tuple[HistoryLayout, ...] = ()
+    has_binary_labels: bool = False
+    table_rows: Mapping[str, int] = field(default_factory=dict)
+    extent: Extent = field(default_factory=Extent)
 
     @property
     def id_dtype(self) -> str:
@@ -130,118 +148,71 @@ class RecordLayout:
 
     @cached_property
     def dtype(self) -> np.dtype:
-        fields: list[tuple[str, str, tuple[int, ...]]] = [("label", "<f4", self.label_shape)]
-        fields += [("dense", "<f4", (self.num_dense,)), ("ids", self.id_dtype, (len(self.singles),))]
-        fields += [("weight", "<f4", ())] * self.has_weights + [("group", "<i8", ())] * self.has_groups
-        return np.dtype(fields)
-
-    def pack(self, labels: Sequence[np.ndarray], dense: np.ndarray, columns: Sequence[Column]) -> EncodedRows:
-        """`dense` is `[values, rows]`. With no `labels` they are 0, as are the weights and groups."""
-        # A field of the record in each row, as writing them straight into records would stride over memory.
-        # The spare columns keep rows from being a power of two apart, which makes transposing slow.
-        rows, first_dense = dense.shape[1], math.prod(self.label_shape)
-        words = np.zeros((self.dtype.itemsize // 4, rows + 16), np.int32)[:, :rows]
-        numbers, id_words = words.view(np.float32), iter(words[first_dense + self.num_dense :])
-        for at, label in enumerate(labels):
-            numbers[at] = label
-        numbers[first_dense : first_dense + self.num_dense] = dense
-        bags, weights = {}, {}
-        for feature, column in zip(self.features, columns, strict=True):
-            ids = column.values.astype(self.id_dtype, copy=False)
-            if column.lengths is None:
-                for half in ids[:, None].view(np.int32).T:  # A 64-bit id goes into two words.
-                    next(id_words)[:] = half
-            else:
-                bags[feature] = make_bags(column.lengths, ids)
-                if column.weights is not None:
-                    weights[feature] = make_bags(column.lengths, column.weights)
-        return EncodedRows(np.ascontiguousarray(words.T).reshape(-1).view(self.dtype), bags, weights)
-
-    def batch(self, rows: EncodedRows, *, labelled: bool) -> Batch:
-        bags, weights = (
-            {feature: Bags(bag_lengths(lists)[None], [bag_values(lists)]) for feature, lists in part.items()}
-            for part in (rows.bags, rows.weights)
-        )
-        return self.batches(rows.records[None], bags, weights, labelled=labelled)[0]
-
-    def batches(
-        self,
-        records: np.ndarray,
-        bags: Mapping[str, Bags],
-        weights: Mapping[str, Bags],
-        *,
-        labelled: bool = True,
-        pin_memory: bool = False,
-    ) -> list[Batch]:
-        """`records` is `[batches, batch]`."""
-        ids = records["ids"].transpose(0, 2, 1)
-        sparse = self._ragged(ids, bags, weights, pin_memory) if bags else self._even(ids, pin_memory)
-        dense = _tensor(records["dense"], torch.float32, pin_memory)
-
-        def outcome(name: str, dtype: torch.dtype, is_there: bool = True) -> Iterable[Tensor | None]:
-            return _tensor(records[name], dtype, pin_memory) if labelled and is_there else repeat(None)
-
-        labels = outcome("label", torch.float32)
-        row_weights = outcome("weight", torch.float32, self.has_weights)
-        groups = outcome("group", torch.int64, self.has_groups)
-        names = repeat(self.dense_keys), repeat(self.label_keys)
-        return list(map(Batch, dense, sparse, labels, *names, row_weights, groups))
-
-    def _even(self, ids: np.ndarray, pin_memory: bool) -> list[JaggedBatch]:
-        """`ids` is `[batches, features, batch]`. The batches share their offsets."""
-        dtype = self._index_dtype(ids[0].size)
-        positions = np.arange(ids[0].size + 1, dtype=np.int32 if dtype == torch.int32 else np.int64)
-        offsets = _tensor(positions, dtype, pin_memory)
-        return [self._jagged(values, offsets) for values in _tensor(ids, dtype, pin_memory).flatten(1)]
-
-    def _ragged(
-        self, single_ids: np.ndarray, bags: Mapping[str, Bags], weights: Mapping[str, Bags], pin_memory: bool
-    ) -> list[JaggedBatch]:
-        count, _, size = single_ids.shape
-        lengths = np.ones((count, len(self.features), size), np.int32)
-        for at, feature in enumerate(self.features):
-            if feature in bags:
-                lengths[:, at] = bags[feature].lengths
-        totals = lengths.sum(2)
-        id_counts = totals.sum(1).tolist()
-        dtype = self._index_dtype(max(*id_counts, lengths[0].size))
-        offsets = _empty((count, lengths[0].size + 1), dtype=dtype, pin_memory=pin_memory)
-        positions = offsets.numpy()
-        positions[:, 0] = 0
-        np.cumsum(lengths.reshape(count, -1), axis=1, dtype=positions.dtype, out=positions[:, 1:])
-
-        def joined(
-            lists: Mapping[str, Bags], other: Callable[[int, int], np.ndarray], dtype: torch.dtype
-        ) -> Sequence[Tensor]:
-            """Each batch's items. `other` gives those of a batch and a feature that `lists` lacks."""
-            whole = _empty(sum(id_counts), dtype=dtype, pin_memory=pin_memory)
-            parts = [
-                lists[feature].items[batch] if feature in lists else other(batch, at)
-                for batch in range(count)
-                for at, feature in enumerate(self.features)
-            ]
-            np.concatenate(parts, out=whole.numpy())
-            return whole.split_with_sizes(id_counts)
-
-        singles = np.cumsum([feature not in bags for feature in self.features]) - 1
-        values = joined(bags, lambda batch, at: single_ids[batch, singles[at]], dtype)
-        if not weights:
-            return [self._jagged(*parts) for parts in zip(values, offsets, strict=True)]
-        one = np.ones(totals.max(initial=0), np.float32)
-        factors = joined(weights, lambda batch, at: one[: totals[batch, at]], torch.float32)
-        return [self._jagged(*parts) for parts in zip(values, offsets, factors, strict=True)]
-
-    def _jagged(self, values: Tensor, offsets: Tensor, weights: Tensor | None = None) -> JaggedBatch:
-        return JaggedBatch(
-            values, offsets, num_features=len(self.features), weights=weights, keys=self.features
+        floats = self.num_dense + self.has_weights + math.prod(self.label_shape) - self._coded_labels
+        return np.dtype(
+            [("floats", "<f4", (floats,)), ("words", "<i8", (int(self.places[0].max(initial=0)) + 1,))]
         )
 
-    def _index_dtype(self, largest: int) -> torch.dtype:
-        return torch.int64 if self.has_raw_ids or largest > np.iinfo(np.int32).max else torch.int32
+    @cached_property
+    def places(self) -> np.ndarray:
+        """`[3, integers]`: the word, the shift and the mask of each, in the order that `pack` lists them."""
+        extent, sizes = self.extent, self.table_rows
+        largest = [2**63 if self.has_raw_ids else sizes.get(name, 2**31) - 1 for name in self.singles]
+        largest += [len(LABELS) - 1] * self._coded_labels + [2**63] * self.has_groups
+        largest += [most for history in self.histories for most in (extent.events, history.length)]
+        largest += [extent.last - extent.first] * self._has_ages
+        places, used = np.zeros((3, len(largest)), np.int64), list[int]()
+        for at in sorted(range(len(largest)), key=lambda at: -largest[at]):  # The widest first.
+            bits = max(int(largest[at]).bit_length(), 1)
+            word = next((word for word, taken in enumerate(used) if taken + bits <= 64), len(used))
+            used += [0] * (word == len(used))
+            places[:, at] = word, used[word], (1 << bits) - 1 if bits < 64 else -1
+            used[word] += bits
+        return places
 
+    @property
+    def _coded_labels(self) -> int:
+        return math.prod(self.label_shape) * self.has_binary_labels
 
-def _tensor(array: np.ndarray, dtype: torch.dtype, pin_memory: bool) -> Tensor:
-    tensor = _empty(array.shape, dtype=dtype, pin_memory=pin_memory)
-    # NumPy copies on this thread alone; torch would compete with the model for every core.
-    np.copyto(tensor.numpy(), array)
-    return tensor
+    @property
+    def _has_ages(self) -> bool:
+        return any(history.ages for history in self.histories)
+
+    def pack(self, rows: EncodedRows, times: Any = None, starts: Sequence[np.ndarray] = ()) -> np.ndarray:
+        """Labelled rows. With histories it takes their `times`, and where each history's events start."""
+        columns, outcomes = dict(zip(self.features, rows.features, strict=True)), rows.outcomes
+        labels = outcomes["labels"].reshape(len(rows), math.prod(self.label_shape))
+        integers: list[Any] = [columns[name].values for name in self.singles]
+        integers += list(np.fmin(labels.T[: self._coded_labels], len(LABELS) - 1))
+        integers += [outcomes["groups"]] if self.has_groups else []
+        for history, start in zip(self.histories, starts, strict=True):
+            integers += [start, columns[history.features[0]].lengths]
+        integers += [times // self.extent.tick - self.extent.first] if self._has_ages else []
+        words = np.zeros((*self.dtype["words"].shape, len(rows)), np.int64)
+        for values, (word, shift, _) in zip(integers, self.places.T, strict=True):
+            words[word] |= values.astype(np.int64) << shift
+        floats = [rows.dense, labels[:, self._coded_labels :]]
+        floats += [outcomes["weights"][:, None]] if self.has_weights else []
+        records = np.empty(len(rows), self.dtype)
+        np.concatenate(floats, axis=1, out=records["floats"])
+        records["words"] = words.T
+        return records
+
+    def unpack(self, floats: Any, words: Any, places: Any = None, labels: Any = LABELS) -> Unpacked:
+        """Of `[batches, batch, floats]` and `[batches, words, batch]`. Tensors bring their own constants."""
+        held_in, shifts, masks = self.places if places is None else places
+        integers = words.take(held_in, axis=1) if places is None else words[:, held_in]
+        integers >>= shifts[:, None]
+        integers &= masks[:, None]
+        singles, coded = len(self.singles), self._coded_labels
+        if coded:
+            found = labels[integers[:, singles : singles + coded]].swapaxes(1, 2)
+        else:
+            found = floats[..., self.num_dense : self.num_dense + math.prod(self.label_shape)]
+        others = iter(integers[:, singles + coded :].swapaxes(0, 1))
+        outcomes = {"labels": found if self.label_shape else found[..., 0]}
+        outcomes |= {"weights": floats[..., -1]} if self.has_weights else {}
+        outcomes |= {"groups": next(others)} if self.has_groups else {}
+        ranges = [(next(others), next(others)) for _ in self.histories]
+        times = (next(others) + self.extent.first) * self.extent.tick if self._has_ages else None
+        return Unpacked(floats[..., : self.num_dense], integers[:, :singles], outcomes, ranges, times)

@@ -14,7 +14,6 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
-from torch import Tensor
 
 from recsys.data.entries import build_once, cache_root, shared_cache, writing_in
 from recsys.data.errors import BadValueError, DataError
@@ -159,7 +158,8 @@ def _as_column(name: str, values: Any, strict: bool) -> pa.Array | pa.ChunkedArr
         return values
     if isinstance(values, str | bytes | Mapping | set) or not hasattr(values, "__len__"):
         raise DataError(f"column {name!r} must be a list with one value per row, got {type(values).__name__}")
-    if isinstance(values, Tensor) or getattr(values, "ndim", 1) > 1:
+    is_tensor = "torch" in sys.modules and isinstance(values, sys.modules["torch"].Tensor)
+    if is_tensor or getattr(values, "ndim", 1) > 1:
         values = values.tolist()
     try:
         return pa.array(values, from_pandas=True)
