@@ -43,19 +43,17 @@ def hash_text(text: pa.StringArray) -> np.ndarray:
     """
     if len(text) == 0:
         return np.empty(0, np.uint64)
-    data = text_bytes(text)
-    # A word starts at every byte, so that one gather fetches the next word of every string.
-    words = np.ndarray(len(data) + 1, "<u8", data + bytes(8), strides=(1,))
-    offsets = text_offsets(text)
-    starts = np.subtract(offsets[:-1], offsets[0], dtype=np.int64)
-    lengths = np.subtract(offsets[1:], offsets[:-1], dtype=np.int64)
+    data, offsets = text_bytes(text), text_offsets(text)
+    lengths = offsets[1:] - offsets[:-1]
     if text.null_count:
         lengths *= np.asarray(text.is_valid())
-    if (
-        len(text) > _FEWEST_VECTORISED
-        and len(data) == lengths.sum() == lengths.max() * np.count_nonzero(lengths) > 0
-    ):
-        return _hash_one_width(words, lengths)
+    if len(text) > _FEWEST_VECTORISED and (width := int(lengths.max())):
+        is_packed = not text.null_count or lengths.sum() == len(data)
+        if is_packed and len(data) == width * np.count_nonzero(lengths):
+            return _hash_one_width(data, width, lengths)
+    # A word starts at every byte, so that one gather fetches the next word of every string.
+    words = np.ndarray(len(data) + 1, "<u8", data + bytes(8), strides=(1,))
+    starts, lengths = np.subtract(offsets[:-1], offsets[0], dtype=np.int64), lengths.astype(np.int64)
     first_words = words[starts] & _FIRST_BYTES.take(lengths, mode="clip")
     hashes = mix(lengths.view(np.uint64) * _LENGTH_FACTOR ^ first_words)
     longer, done = np.flatnonzero(lengths > 8), 8
@@ -70,12 +68,13 @@ def hash_text(text: pa.StringArray) -> np.ndarray:
     return hashes
 
 
-def _hash_one_width(words: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def _hash_one_width(data: bytes, width: int, lengths: np.ndarray) -> np.ndarray:
     """Hex ids and UUIDs are all as long, unless they are missing, so their words need no gather."""
-    width = int(lengths.max())
+    shape = len(data) // width, -(-width // 8)
+    *words, last = np.ndarray(shape, "<u8", data + bytes(-width % 8), strides=(width, 8)).T
     hashes = np.full(1, width, np.uint64) * _LENGTH_FACTOR
-    for done in range(0, width, 8):
-        hashes = mix(hashes ^ words[done:-1:width] & _FIRST_BYTES[min(width - done, 8)])
+    for word in (*words, last & _FIRST_BYTES[width % 8] if width % 8 else last):
+        hashes = mix(hashes ^ word)
     if len(hashes) == len(lengths):
         return hashes
     every = np.full(len(lengths), MISSING_HASH)

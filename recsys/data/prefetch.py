@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
+from functools import cache
 from typing import TypeVar
 
 from recsys.host import available_cores
@@ -12,6 +13,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _MAX_THREADS = 8
+_REUSED_BYTES = 30 << 20
 _this_thread = threading.local()
 
 
@@ -57,6 +59,13 @@ def map_in_order(
 
 def become_worker(stop: threading.Event | None = None) -> None:
     _this_thread.stop = stop
+    _reuse_memory()
+
+
+@cache
+def _reuse_memory() -> None:
+    """Once glibc has freed a large block, it keeps smaller ones for reuse: see M_MMAP_THRESHOLD in mallopt."""
+    bytes(_REUSED_BYTES)
 
 
 def until_stopped(items: Iterable[Item]) -> Iterator[Item]:

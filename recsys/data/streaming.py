@@ -2,40 +2,44 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
 from recsys.config.columns import FORM_SETTINGS
 from recsys.data.arrays import plain
-from recsys.data.batch import Batch
 from recsys.data.derive.event_log import EventLog
 from recsys.data.derive.point_in_time import PointInTimeJoin
 from recsys.data.derive.seen_rows import Overlap
-from recsys.data.derive.side_tables import join_in_pieces
-from recsys.data.encode.batches import batch_of
+from recsys.data.derive.side_tables import join, join_in_pieces, rows_at_once
 from recsys.data.encode.encoder import FeatureEncoder
 from recsys.data.encode.records import EncodedRows
 from recsys.data.entries import map_table, write_tables
 from recsys.data.errors import DataError, warn
-from recsys.data.parse.fingerprints import with_fingerprints
-from recsys.data.parse.rows import parse_rows, without_timelines, without_unused_label
+from recsys.data.parse.fingerprints import ROW, with_fingerprints
+from recsys.data.parse.rows import TIME, parse_rows, without_timelines, without_unused_label
 from recsys.data.prefetch import map_ahead
-from recsys.data.readers.reading import Convert, read_files, read_tables, unchanged
+from recsys.data.readers.reading import Convert, Rows, Spread, open_files, read_files, read_tables, unchanged
 from recsys.data.readers.row_file import Findings
 from recsys.data.schema import Schema
 from recsys.data.sources.files import find_files
 from recsys.data.sources.memory import as_tables, is_path
+from recsys.data.workers import Workers
 from recsys.engine import connect
 from recsys.storage import temporary_folder
 
+if TYPE_CHECKING:
+    from recsys.data.batch import Batch
+
+_LARGE_TEXT_BYTES = 1 << 29
 # A short last piece would draw a warning by chance too often.
 _FEWEST_LATER_ROWS = 100
 
@@ -48,7 +52,8 @@ def read_batches(
     max_rows: int = 8192,
     form: Mapping[str, Any] | None = None,
     overlap: Overlap | None = None,
-) -> Iterator[Batch]:
+    processes: bool = True,
+) -> "Iterator[Batch]":
     """Stream a file, folder or glob, or rows in memory. A table with no rows gives one empty batch.
 
     A bad value raises `DataError` with its file and line, or its row.
@@ -59,33 +64,45 @@ def read_batches(
             takes them in.
         form: Keys of `FileForm`, for rows that were saved otherwise than in training. None changes nothing.
         overlap: Is given the labelled rows.
+        processes: Whether a large text file may be read by several.
     """
-    schema = encoder.schema.with_form(form) if form else encoder.schema
+    from recsys.data.encode.batches import batch_of  # It imports torch, which those processes do without.
 
-    def parse(table: pa.Table) -> pa.Table:
-        table = without_unused_label(table, schema, wanted=labels)
-        if schema.label not in table.column_names:
-            return parse_rows(table, schema)
-        return with_fingerprints(parse_rows(without_timelines(table, schema.lagged), schema), schema)
+    schema = encoder.schema.with_form(form) if form else encoder.schema
+    parse = partial(_parse, schema, labels)
 
     def counted(parsed: pa.Table) -> pa.Table:
         if overlap is not None and schema.label in parsed.column_names:
             overlap.add(parsed)
         return parsed
 
+    def encoded_rows(held: ExitStack) -> Iterator[EncodedRows]:
+        waits, event_log = labels and bool(schema.lagged), encoder.event_log
+        if paths and not waits:
+            spread = _spreading(paths, schema, held) if processes else map_ahead
+            for piece in _read(paths, schema, partial(_Piece.of, parse, encoder, max_rows), spread):
+                parsed = counted(piece.parsed)
+                yield from (
+                    [piece.encoded]
+                    if piece.encoded
+                    else _encoded([parsed], encoder, event_log, max_rows, map_ahead)
+                )
+            return
+        tables = (
+            _read(paths, schema, parse) if paths else read_tables(as_tables(rows), schema, parse, max_rows)
+        )
+        pieces: Iterable[pa.Table] = map(counted, tables)
+        if waits:
+            pieces, event_log = _with_their_events(iter(pieces), encoder, held)
+        # A frame may be too small to repay threads.
+        yield from _encoded(pieces, encoder, event_log, max_rows, map_ahead if paths else map)
+
     warned, missing = set[str](), encoder.missing_numbers()
     try:
         paths = find_files(os.fspath(rows)) if is_path(rows) else []
-        parsed = (
-            _read(paths, schema, parse) if paths else read_tables(as_tables(rows), schema, parse, max_rows)
-        )
-        pieces: Iterable[pa.Table] = map(counted, parsed)
         # Reading runs ahead, and the caller may read other columns of the same files meanwhile.
         with unchanged(paths), ExitStack() as held:
-            event_log = encoder.event_log
-            if labels and schema.lagged:
-                pieces, event_log = _with_their_events(iter(pieces), encoder, held)
-            for index, encoded in enumerate(_encoded(pieces, encoder, event_log, max_rows, bool(paths))):
+            for index, encoded in enumerate(encoded_rows(held)):
                 missing.add(encoded.dense)
                 if index == 0 or len(encoded) >= _FEWEST_LATER_ROWS:
                     _warn_of_unknown_ids(rows, encoder, encoded, warned)
@@ -97,13 +114,46 @@ def read_batches(
         raise
 
 
+def _parse(schema: Schema, labels: bool, table: pa.Table) -> pa.Table:
+    table = without_unused_label(table, schema, wanted=labels)
+    if schema.label not in table.column_names:
+        return parse_rows(table, schema)
+    return with_fingerprints(parse_rows(without_timelines(table, schema.lagged), schema), schema)
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """Rows that are encoded where they are parsed, unless side tables or histories would make them too large."""
+
+    parsed: pa.Table
+    encoded: EncodedRows | None
+
+    def __len__(self) -> int:
+        return len(self.parsed)
+
+    @staticmethod
+    def of(parse: Convert, encoder: FeatureEncoder, least_rows: int, table: pa.Table) -> "_Piece":
+        schema, parsed = encoder.schema, parse(table)
+        if len(parsed) > max(rows_at_once(schema, encoder.side_rows), least_rows):
+            return _Piece(parsed, None)
+        counted = [name for name in (ROW, TIME, *schema.targets) if name in parsed.column_names]
+        return _Piece(parsed.select(counted), encoder.encode_parsed(join(parsed, schema, encoder.side_rows)))
+
+
+def _spreading(paths: Sequence[Path], schema: Schema, held: ExitStack) -> Spread:
+    """Threads wait for the GIL while they parse text. Parquet is quick enough on them."""
+    size = sum(path.stat().st_size for path in paths)
+    if size < _LARGE_TEXT_BYTES or any(file.typed for file in open_files(paths, schema, Findings())):
+        return map_ahead
+    workers = Workers(held.enter_context(temporary_folder()), sharers=None)
+    return partial(held.enter_context(workers).map, parts=sys.maxsize, size=size)
+
+
 def _encoded(
-    pieces: Iterable[pa.Table], encoder: FeatureEncoder, event_log: EventLog, least_rows: int, is_file: bool
+    parsed: Iterable[pa.Table], encoder: FeatureEncoder, event_log: EventLog, least_rows: int, spread: Spread
 ) -> Iterator[EncodedRows]:
-    """From parsed rows. A frame may be too small to repay threads."""
-    encode = partial(encoder.encode_parsed, event_log=event_log)
-    pieces = join_in_pieces(pieces, encoder.schema, encoder.side_rows, least_rows)
-    return map_ahead(encode, pieces) if is_file else map(encode, pieces)
+    pieces = join_in_pieces(parsed, encoder.schema, encoder.side_rows, least_rows)
+    return spread(partial(encoder.encode_parsed, event_log=event_log), pieces)
 
 
 def _with_their_events(
@@ -153,9 +203,13 @@ def read_columns(location: str, schema: Schema, names: Sequence[str]) -> Iterato
         raise DataError(_as_prediction_keys(str(error))) from None
 
 
-def _read(paths: Sequence[Path], schema: Schema, convert: Convert) -> Iterator[pa.Table]:
+def _read(
+    paths: Sequence[Path], schema: Schema, convert: Callable[[pa.Table], Rows], spread: Spread = map_ahead
+) -> Iterator[Rows]:
     findings, told = Findings(), 0
-    for rows in chain(read_files(paths, schema, convert, findings, require_label=False), [None]):
+    for rows in chain(
+        read_files(paths, schema, convert, findings, require_label=False, spread=spread), [None]
+    ):
         for warning in list(findings.warnings.values())[told:]:
             warn(_as_prediction_keys(warning))
             told += 1

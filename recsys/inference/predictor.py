@@ -190,12 +190,14 @@ class Predictor:
         return batch.dense, ids, bags.lengths.long(), weights
 
     def outputs(
-        self, rows: Any, form: Mapping[str, Any], overlap: Overlap | None = None
+        self, rows: Any, form: Mapping[str, Any], overlap: Overlap | None = None, *, processes: bool = True
     ) -> Iterator[tuple[Tensor, Batch]]:
         """Batch by batch, the tower's outputs on the CPU. With an `overlap`, any labels are read too."""
-        labels = overlap is not None
+        batches = read_batches(
+            rows, self.encoder, labels=overlap is not None, form=form, overlap=overlap, processes=processes
+        )
         with progress_bar(desc="Scoring", unit=" rows", unit_scale=True, delay=2) as bar:
-            for batch in read_batches(rows, self.encoder, labels=labels, form=form, overlap=overlap):
+            for batch in batches:
                 yield self.run(batch), batch
                 bar.update(len(batch))
 

@@ -11,8 +11,9 @@ import time
 import numpy as np
 import pytest
 
-from recsys.data import DataError, workers
+from recsys.data import DataError, read_batches, streaming, workers
 from recsys.data.cache import scanning, staging
+from recsys.data.derive.seen_rows import Overlap
 from recsys.data.prefetch import map_ahead
 from recsys.data.readers import columnar, text
 from tests.data.shop_log import ROWS, as_csv, as_parquet, edited, prepared, saved, seen_by_model
@@ -133,6 +134,30 @@ def test_an_ingest_that_fails_keeps_its_sound_parts(tmp_path, monkeypatch, parse
     parsed_rows.clear()
     assert seen_by_model(prepared(tmp_path / "a.csv")) == expected
     assert parsed_rows[1:] == sizes[3:]
+
+
+def test_processes_read_rows_to_be_scored_as_threads_do(tmp_path, monkeypatch):
+    encoder = prepared(tmp_path / "a.csv", as_csv(RICH), **SETTINGS | {"rates": {}}).encoder
+
+    def read(name):
+        overlap = Overlap(encoder.seen_rows, encoder.schema)
+        batches = list(read_batches(tmp_path / name, encoder, labels=True, overlap=overlap))
+        parts = ((each.dense, each.labels, each.sparse.values, each.sparse.weights) for each in batches)
+        return [[part.tolist() for part in each] for each in parts], overlap.tally().tolist()
+
+    monkeypatch.setattr(text, "_BLOCK_CHARACTERS", 4000)
+    expected = read("a.csv")
+    in_small_parts(monkeypatch, 2)
+    in_processes(monkeypatch)
+    monkeypatch.setattr(streaming, "_LARGE_TEXT_BYTES", 0)
+    monkeypatch.setattr(streaming, "map_ahead", None)
+    assert read("a.csv") == expected
+    assert len(expected[0]) > 5
+    saved(
+        tmp_path / "b.csv", as_csv([row | {"note": "", "y": 7 * (at == 450)} for at, row in enumerate(RICH)])
+    )
+    with pytest.raises(DataError, match="b.csv, line 452: column 'y' holds '7"):
+        read("b.csv")
 
 
 def test_a_killed_worker_is_an_error_that_says_so(tmp_path, monkeypatch):

@@ -72,7 +72,9 @@ def _score(
     predictor, scored = _on_this_worker(*model, session.uses_gpus), []
     overlap = Overlap(predictor.encoder.seen_rows, predictor.encoder.schema)
     with warnings.catch_warnings(record=True, action="always") as caught, suppress(EmptyFileError):
-        for outputs, batch in predictor.outputs(path, form, overlap if reads_labels else None):
+        for outputs, batch in predictor.outputs(
+            path, form, overlap if reads_labels else None, processes=False
+        ):
             no_features: Any = {"dense": batch.dense.new_empty(len(batch), 0), "sparse": None}
             scored.append((outputs, replace(batch, **no_features)))
     return scored, overlap.tally(), [warning.message for warning in caught]

@@ -22,7 +22,7 @@ from recsys.data.prefetch import map_ahead
 from recsys.data.schema import Schema
 from recsys.data.workers import Workers
 
-PIECE_ROWS = 16_384  # The columns of so many stay in the processor's cache.
+_PIECE_ROWS = 16_384  # Numbers are sampled piece by piece, so changing this changes an encoder.
 _PART_BYTES, _MOST_PART_ROWS = 1 << 27, 1 << 19
 
 
@@ -127,10 +127,10 @@ class _Scanner:
         )
 
     def _numbers(self, rows: pa.Table, part: LogPart) -> Iterator[Numbers]:
-        for start in range(0, len(rows), PIECE_ROWS):
-            piece = slice(start, start + PIECE_ROWS)
+        for start in range(0, len(rows), _PIECE_ROWS):
+            piece = slice(start, start + _PIECE_ROWS)
             if len(trained := np.flatnonzero(part.splits[piece] == TRAIN)):
-                key = self.seed, (part.start + start) // PIECE_ROWS
+                key = self.seed, (part.start + start) // _PIECE_ROWS
                 yield scan_numbers(rows[piece], trained, self.schema, self.training_rows, *key)
 
     def _sizes(self, rows: pa.Table, splits: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -102,8 +102,7 @@ def with_foreign_rows(parts: Sequence[StagedRows], workers: Workers) -> Iterator
 
 
 def sampler(rows: StagedRows, workers: Workers) -> Draw:
-    if workers.ranks == 1:
-        return partial(sample_rows, rows.mapped)
+    """The workers draw the rows, since that maps nearly every page of the files."""
     size = sum(rows.map(lambda file: file.table().nbytes, rows.files, workers))
 
     def draw(among: np.ndarray | None) -> pa.Table:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ import pyarrow as pa
 
 from recsys.data.arrays import Columns, as_columns, count_distinct
 from recsys.data.cache.partition import SPLITS, TRAIN
-from recsys.data.cache.scanning import PIECE_ROWS, LogPart, Scan
+from recsys.data.cache.scanning import LogPart, Scan
 from recsys.data.cache.split import Position, SplitWriter, write_events
 from recsys.data.cache.staging import rows_bar
 from recsys.data.derive.columns import derive, starts_column
@@ -21,21 +22,22 @@ from recsys.data.derive.side_tables import rows_at_once
 from recsys.data.encode.counting import trained_counts
 from recsys.data.encode.drift import MissingNumbers
 from recsys.data.encode.encoder import FeatureEncoder
-from recsys.data.encode.growth import ColdStarts, Due, PartColdStarts
+from recsys.data.encode.growth import ColdStarts, PartColdStarts, RowCounts
 from recsys.data.encode.records import EncodedRows, Extent, RecordLayout
 from recsys.data.parse.rows import TIME
 from recsys.data.prefetch import map_ahead
 from recsys.data.workers import Workers
 
 _EVENTS_AT_ONCE = 1 << 18
+_PIECE_ROWS = (
+    65_536  # A column of so many stays in the processor's cache, as does the table that it looks up.
+)
 
 
 class _Tally(NamedTuple):
     """What one split's rows of a part held."""
 
-    uses: dict[
-        str, tuple[np.ndarray, np.ndarray]
-    ]  # By table: the rows that training looks up, and how often.
+    uses: RowCounts  # Those that training looks up.
     missing: MissingNumbers
     unknown: np.ndarray
 
@@ -72,14 +74,14 @@ def write_splits(
         trained and trained.replaced(**unread),
         event_logs,
         first_events,
-        min(rows_at_once(encoder.schema, encoder.side_rows), PIECE_ROWS),
+        min(rows_at_once(encoder.schema, encoder.side_rows), _PIECE_ROWS),
     )
     cold_starts, starts = ColdStarts(encoder), np.empty_like(scan.sizes)
     for is_own in (np.equal(scan.owners, rank) for rank in range(workers.ranks)):
         starts[is_own] = scan.sizes[is_own].cumsum(0) - scan.sizes[is_own]
-    tasks = (
-        (part, start, cold_starts.due(trained_counts(part.counts, scan.groups)) if grow else {})
-        for part, start in zip(scan.parts, starts.tolist(), strict=True)
+    found = map_ahead(lambda part: cold_starts.found(trained_counts(part.counts, scan.groups)), scan.parts)
+    tasks = zip(
+        scan.parts, starts.tolist(), map(cold_starts.due, found) if grow else repeat({}), strict=False
     )
     missing = [encoder.missing_numbers() for _ in SPLITS]
     unknown = np.zeros((len(SPLITS), len(encoder.features), 2), np.int64)
@@ -93,9 +95,9 @@ def write_splits(
                 unknown[split] += tally.unknown
             bar.update(part.rows.rows)
     unfamiliar: dict[str, str] = {}
-    for name, numbers, found in zip(SPLITS, missing, unknown, strict=True):
+    for name, numbers, counts in zip(SPLITS, missing, unknown, strict=True):
         numbers.check(f"dataset.{name}_path: ")
-        warnings = (trained or encoder).unknown_ids.warnings(found)
+        warnings = (trained or encoder).unknown_ids.warnings(counts)
         unfamiliar = {column: f"{name} rows: {warning}" for column, warning in warnings.items()} | unfamiliar
     return layout, [*unfamiliar.values()]
 
@@ -133,7 +135,7 @@ class _Encoder:
     first_events: Sequence[Sequence[int]]
     piece_rows: int
 
-    def __call__(self, task: tuple[LogPart, list[list[int]], Due]) -> dict[int, _Tally]:
+    def __call__(self, task: tuple[LogPart, list[list[int]], RowCounts]) -> dict[int, _Tally]:
         part, starts, due = task
         rows, tallies, layout = part.rows.table(), {}, replace(self.encoder.layout, extent=self.extent)
         self.folder.mkdir(exist_ok=True)
@@ -146,7 +148,7 @@ class _Encoder:
         return tallies
 
     def _encode(
-        self, rows: pa.Table, split: int, writer: SplitWriter, due: Due, *, has_own_files: bool
+        self, rows: pa.Table, split: int, writer: SplitWriter, due: RowCounts, *, has_own_files: bool
     ) -> _Tally:
         encoder, used = self.encoder, defaultdict(list)
         cold_starts = PartColdStarts(encoder, due if split == TRAIN else {})
@@ -181,5 +183,5 @@ def _count_rows(ids: np.ndarray, table_rows: int) -> tuple[np.ndarray, np.ndarra
         rows, counts = count_distinct(ids)
     else:
         every = np.bincount(ids)
-        counts = every[rows := np.flatnonzero(every)]
+        counts = every[rows := np.flatnonzero(every > 0)]
     return rows.astype(np.int32), counts.astype(np.uint32)

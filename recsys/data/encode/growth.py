@@ -4,13 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from recsys.data.encode.counting import HashCounts, counted_columns
+from recsys.data.encode.counting import Group, HashCounts, counted_columns
 from recsys.data.encode.encoder import FeatureEncoder
 from recsys.data.encode.records import Column
 
-Due = dict[
-    str, tuple[np.ndarray, np.ndarray]
-]  # By table: rows, and how many of their occurrences pass first.
+# By table: some of its rows, and a number of occurrences for each.
+RowCounts = dict[str, tuple[np.ndarray, np.ndarray]]
 
 
 def turnover(encoder: FeatureEncoder) -> dict[str, dict[str, int]]:
@@ -41,23 +40,30 @@ class ColdStarts:
             name: np.append(-1, growth.cold).astype(np.int64) for name, growth in encoder.growths.items()
         }
 
-    def due(self, counts: Mapping[tuple[str, ...], HashCounts]) -> Due:
-        """Give it each part in order, as the counts of its training ids, by the columns of their table."""
-        due = {}
+    def found(self, counts: Mapping[Group, HashCounts]) -> RowCounts:
+        """From the counts of a part's training ids. Any thread may call this."""
+        found = {}
         for table in self._tables:
-            (hashes, times), waits = counts[table.columns], self._waits[table.name]
-            rows = table.rows(hashes).astype(np.intp)
-            before = waits.take(rows)
-            np.subtract.at(waits, rows, times.astype(np.int64))
-            ends = (before >= 0) & (waits.take(rows) < 0)
-            due[table.name] = rows[ends], before[ends]
+            hashes, times = counts[table.columns]
+            known = np.flatnonzero((rows := table.rows(hashes)) > 0)
+            found[table.name] = rows.take(known).astype(np.intp), times.take(known).astype(np.int64)
+        return found
+
+    def due(self, found: RowCounts) -> RowCounts:
+        """Give it each part in order. Returns the rows whose turn comes in it, and how many pass first."""
+        due = {}
+        for name, (rows, times) in found.items():
+            before = (waits := self._waits[name]).take(rows)
+            np.subtract.at(waits, rows, times)
+            ends = np.flatnonzero((before >= 0) & (waits.take(rows) < 0))
+            due[name] = rows[ends], before[ends]
         return due
 
 
 class PartColdStarts:
     """Those that are `due` in one part."""
 
-    def __init__(self, encoder: FeatureEncoder, due: Due) -> None:
+    def __init__(self, encoder: FeatureEncoder, due: RowCounts) -> None:
         # By row: its occurrences up to and with the one that is due. Zeros take no memory until they are set.
         left = {
             table.name: np.zeros(table.num_embeddings, np.int32)
@@ -80,10 +86,9 @@ class PartColdStarts:
 
 def _due_places(ids: np.ndarray, left: np.ndarray) -> np.ndarray:
     """Those of `ids` that end their row's wait. All count it down."""
-    places = np.flatnonzero(left.take(ids) > 0)
-    places = places[ids[places].argsort(kind="stable")]
-    starts = np.flatnonzero(np.diff(ids[places], prepend=-1))
-    rows, counts = ids[places[starts]], np.diff(starts, append=len(places))
-    waits = left[rows]
-    left[rows] -= counts
-    return places[(starts + waits - 1)[waits <= counts]]
+    places = np.flatnonzero((before := left.take(ids)) > 0)
+    np.subtract.at(left, rows := ids.take(places), np.int32(1))
+    ending = np.flatnonzero(left.take(rows) <= 0)
+    ordered = np.sort(rows.take(ending).astype(np.int64) << 32 | places.take(ending))  # By row, then place.
+    places, starts = ordered & 2**32 - 1, np.flatnonzero(np.diff(ordered >> 32, prepend=-1) > 0)
+    return places[starts + before[places[starts]] - 1]

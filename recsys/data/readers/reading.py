@@ -1,10 +1,11 @@
 """Stream the rows of files of any format, parsing several pieces at once."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
@@ -19,31 +20,27 @@ from recsys.data.sources.files import folder_values, signatures
 from recsys.urls import Ranges, Url
 
 Convert = Callable[[pa.Table], pa.Table]
+Spread = Callable[..., Iterator[Any]]  # A `map`, which may work ahead.
+Rows = TypeVar("Rows", bound=Sized)
 
 _ARROW_STARTS = (b"ARROW1\0\0", b"\xff\xff\xff\xff")  # A file, and a stream.
 _FOOTER_BYTES = 1 << 16
-_OTHER_FORMATS = (
-    ".orc",
-    ".avro",
-    ".pkl",
-    ".pickle",
-    ".npy",
-    ".npz",
-    ".h5",
-    ".sqlite",
-    ".duckdb",
-    ".7z",
-    ".rar",
-)
+_OTHER_FORMATS = re.compile(r"\.(orc|avro|pkl|pickle|npy|npz|h5|sqlite|duckdb|7z|rar)")
 
 
 def read_files(
-    paths: Sequence[Path], schema: Schema, convert: Convert, findings: Findings, *, require_label: bool = True
-) -> Iterator[pa.Table]:
-    """`convert` of each piece's rows, which have the schema's column names. No table is empty."""
+    paths: Sequence[Path],
+    schema: Schema,
+    convert: Callable[[pa.Table], Rows],
+    findings: Findings,
+    *,
+    require_label: bool = True,
+    spread: Spread = map_ahead,
+) -> Iterator[Rows]:
+    """`convert` of each piece's rows, which have the schema's column names. None is empty."""
     with unchanged(paths):
         pieces = _pieces(paths, schema, findings, require_label=require_label)
-        tables = filter(len, map_ahead(lambda placed: _read_piece(convert, *placed), pieces))
+        tables = filter(len, spread(lambda placed: _read_piece(convert, *placed), pieces))
         if (first := next(tables, None)) is None:
             raise no_rows(paths)
         yield first
@@ -62,7 +59,7 @@ def read_part(file: RowFile, part: Part, convert: Convert) -> Iterator[pa.Table]
         raise
 
 
-def _read_piece(convert: Convert, file: RowFile, piece: Any) -> pa.Table:
+def _read_piece(convert: Callable[[pa.Table], Rows], file: RowFile, piece: Any) -> Rows:
     rows = file.table(piece)
     try:
         return convert(rows)
@@ -159,7 +156,7 @@ def _open_file(path: Path, schema: Schema, findings: Findings) -> RowFile:
         raise DataError(f"{path} cannot be read: {error.strerror}") from error
     if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
         raise DataError(f"{path} is a workbook; save it as CSV")
-    if path.suffix.lower() in _OTHER_FORMATS:
+    if _OTHER_FORMATS.fullmatch(path.suffix.lower()):
         raise DataError(f"{path} is in a format that is not read; save it as Parquet or CSV")
     is_parquet = start.startswith(b"PAR1\x15") or path.suffix.lower() == ".parquet"
     if is_parquet or start.startswith(_ARROW_STARTS) or path.suffix.lower() in (".arrow", ".feather"):
