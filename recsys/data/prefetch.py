@@ -64,7 +64,7 @@ def become_worker(stop: threading.Event | None = None) -> None:
 
 @cache
 def _reuse_memory() -> None:
-    """Once glibc has freed a large block, it keeps smaller ones for reuse: see M_MMAP_THRESHOLD in mallopt."""
+    """Once glibc has freed a large block, it keeps smaller ones for reuse: see mallopt's manual."""
     bytes(_REUSED_BYTES)
 
 

@@ -123,13 +123,13 @@ def _parse(schema: Schema, labels: bool, table: pa.Table) -> pa.Table:
 
 @dataclass(frozen=True)
 class _Piece:
-    """Rows that are encoded where they are parsed, unless side tables or histories would make them too large."""
+    """Rows are encoded where they are parsed, unless side tables or histories make them too large."""
 
     parsed: pa.Table
     encoded: EncodedRows | None
 
     def __len__(self) -> int:
-        return len(self.parsed)
+        return len(self.encoded or self.parsed)
 
     @staticmethod
     def of(parse: Convert, encoder: FeatureEncoder, least_rows: int, table: pa.Table) -> "_Piece":

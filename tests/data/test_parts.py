@@ -136,14 +136,19 @@ def test_an_ingest_that_fails_keeps_its_sound_parts(tmp_path, monkeypatch, parse
     assert parsed_rows[1:] == sizes[3:]
 
 
-def test_processes_read_rows_to_be_scored_as_threads_do(tmp_path, monkeypatch):
-    encoder = prepared(tmp_path / "a.csv", as_csv(RICH), **SETTINGS | {"rates": {}}).encoder
+@pytest.mark.parametrize(
+    ("settings", "labels"), [(SETTINGS | {"rates": {}}, True), ({"ignore": ["at"]}, False)]
+)
+def test_processes_read_rows_to_be_scored_as_threads_do(tmp_path, monkeypatch, settings, labels):
+    encoder = prepared(tmp_path / "a.csv", as_csv(RICH), **settings).encoder
 
     def read(name):
         overlap = Overlap(encoder.seen_rows, encoder.schema)
-        batches = list(read_batches(tmp_path / name, encoder, labels=True, overlap=overlap))
+        batches = list(read_batches(tmp_path / name, encoder, labels=labels, overlap=overlap))
         parts = ((each.dense, each.labels, each.sparse.values, each.sparse.weights) for each in batches)
-        return [[part.tolist() for part in each] for each in parts], overlap.tally().tolist()
+        return [
+            [part.tolist() for part in each if part is not None] for each in parts
+        ], overlap.tally().tolist()
 
     monkeypatch.setattr(text, "_BLOCK_CHARACTERS", 4000)
     expected = read("a.csv")
@@ -154,9 +159,10 @@ def test_processes_read_rows_to_be_scored_as_threads_do(tmp_path, monkeypatch):
     assert read("a.csv") == expected
     assert len(expected[0]) > 5
     saved(
-        tmp_path / "b.csv", as_csv([row | {"note": "", "y": 7 * (at == 450)} for at, row in enumerate(RICH)])
+        tmp_path / "b.csv",
+        as_csv([row | {"note": "", "price": "x" if at == 450 else 1} for at, row in enumerate(RICH)]),
     )
-    with pytest.raises(DataError, match="b.csv, line 452: column 'y' holds '7"):
+    with pytest.raises(DataError, match=r"b\.csv, line 452: column 'price' holds 'x"):
         read("b.csv")
 
 
