@@ -51,7 +51,7 @@ def has_copies(log: pa.Table, sample: pa.Table, schema: Schema) -> bool:
 
     def smallest(piece: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
         kept = np.flatnonzero((keys := keys_of(piece)) <= np.uint64(sample_bound(len(log))))
-        return keys[kept], label_codes(piece.select(list(schema.targets)).take(kept), schema)
+        return keys[kept], label_codes(piece, schema, kept)
 
     keys, codes = map(np.concatenate, zip(*map_ahead(smallest, log.to_batches()), strict=True))
     is_first = np.append(True, np.diff(np.sort(keys)) != 0)

@@ -223,15 +223,18 @@ def _cuts_between_keys(ordered: np.ndarray, shares: Shares) -> list[int] | None:
     return cuts[:2]
 
 
-def partition_new_rows(
+def partition_rows(
     parts: Mapping[str, pa.Table],
     sample: pa.Table,
     schema: Schema,
     config: SplitSettings,
     earlier: SeenRows,
     folder: Path,
+    are_new: bool,
 ) -> tuple[Partition, SeenRows, list[str]]:
     """Also these rows' fingerprints, which hold what it takes to deal them alike again, and warnings."""
+    if not are_new:
+        return Partition(parts, schema, config, earlier, folder), earlier, []
     seen = SeenRows(has_copies=has_copies(parts["train"], sample, schema))
     partition = Partition(parts, schema, config, seen, folder)
     seen = partition.fingerprints(schema)

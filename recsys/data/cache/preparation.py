@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
@@ -13,7 +14,7 @@ import pyarrow as pa
 
 from recsys.config.dataset import DatasetSettings, SourceSettings
 from recsys.config.settings import TASK_KINDS
-from recsys.data.cache.partition import SPLITS, Partition, partition_new_rows
+from recsys.data.cache.partition import SPLITS, Partition, partition_rows
 from recsys.data.cache.scanning import scan_log
 from recsys.data.cache.shards import ShardedSplit, has_its_shards, store_shards
 from recsys.data.cache.split import Split
@@ -232,28 +233,25 @@ def build_entry(
         check_unchanged()
         if stored is None and schema.rates and schema.weight is not None:
             schema = replace(schema, weight_unit=weight_unit(parts["train"][WEIGHT]))
-        warnings += check_leakage(
-            parts["train"], draw, schema, config, may_refuse=stored is None and config.is_custom
-        )
         earlier = SeenRows() if stored is None else stored.seen_rows
-        if trains:
-            partition, seen, repeats = partition_new_rows(parts, sample, schema, config, earlier, staging)
-            warnings += repeats
-        else:
-            partition, seen = Partition(parts, schema, config, earlier, staging), earlier
+        with ThreadPoolExecutor(1) as beside:  # Neither keeps many cores busy.
+            dealing = beside.submit(partition_rows, parts, sample, schema, config, earlier, staging, trains)
+            warnings += check_leakage(
+                parts["train"], draw, schema, config, may_refuse=stored is None and config.is_custom
+            )
+        partition, seen, repeats = dealing.result()
+        warnings += repeats
 
         if stored is None:
-            groups, known = (
-                [group for group, rows in group_columns(schema, config).items() if rows is None],
-                [],
-            )
+            growing = []
+            groups = [group for group, rows in group_columns(schema, config).items() if rows is None]
         else:
             growing = [table for table in stored.tables if config.grow and isinstance(table, Vocabulary)]
-            groups, known = [table.columns for table in growing], [table.keys for table in growing]
+            groups = [table.columns for table in growing]
         scan = scan_log(staged, partition, schema, groups, config.seed, staging, workers)
         if trains:
             files = [part.counts for part in scan.parts]
-            counts = total_counts(files, groups, config.min_count, known, staging)
+            counts = total_counts(files, groups, config.min_count, [table.keys for table in growing], staging)
         if stored is None:
             encoder = fit_encoder(scan.numbers, counts, schema, config)
         elif trains:

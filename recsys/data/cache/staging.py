@@ -15,22 +15,10 @@ from tqdm import tqdm
 
 from recsys.config.dataset import DatasetSettings
 from recsys.data.cache.staged import Draw, StagedFile, StagedRows, for_the_leader, sampler
-from recsys.data.derive.side_tables import (
-    SideRows,
-    check_keys,
-    check_values,
-    join_in_pieces,
-    read_side_table,
-)
+from recsys.data.derive.side_tables import SideRows, check_keys, check_values, join_in_pieces, read_side_table
 from recsys.data.encode.encoder import FeatureEncoder
 from recsys.data.encode.fitting import group_columns
-from recsys.data.entries import (
-    CACHE_VERSION,
-    build_once,
-    cache_root,
-    entry_name,
-    write_tables,
-)
+from recsys.data.entries import CACHE_VERSION, build_once, cache_root, entry_name, write_tables
 from recsys.data.errors import DataError
 from recsys.data.infer.roles import Roles, find_roles, unread_columns
 from recsys.data.infer.samples import RolesChangedError, naming_side_table
@@ -177,12 +165,7 @@ class _Parse:
             (folder := self.temporary / str(number)).mkdir(parents=True)
             found = build(folder)
         else:
-            key = [
-                CACHE_VERSION,
-                repr([file.schema, file.positions, file.constants]),
-                self.roles.guesses,
-                part,
-            ]
+            key = CACHE_VERSION, repr([file.schema, file.positions, file.constants]), self.roles.guesses, part
             found = build_once(folder := self.folder_of(file.path) / entry_name(key), build, rebuildable=True)
         return StagedFile.at(folder / _ROWS_FILE, found["rows"]), found["names"]
 
@@ -199,14 +182,14 @@ class _Parse:
 
     def _batched(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         """Into few batches, since each one that is mapped takes a kilobyte of memory for each column."""
-        waiting: list[pa.Table] = []
+        waiting, size = [], 0
         for table in tables:
             waiting.append(table)
             if self.advance is not None:
                 self.advance(len(table))
-            if sum(piece.nbytes for piece in waiting) >= _BATCH_BYTES:
+            if (size := size + table.get_total_buffer_size()) >= _BATCH_BYTES:
                 yield pa.concat_tables(waiting).combine_chunks()
-                waiting.clear()
+                waiting, size = [], 0
         if waiting:
             yield pa.concat_tables(waiting).combine_chunks()
 

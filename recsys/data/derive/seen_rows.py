@@ -53,9 +53,9 @@ class SeenRows:
         """From `total` parsed rows. Each piece comes with a mask of its training rows."""
         bound, parts = sample_bound(total), []
         for rows, trained in pieces:
-            kept = np.flatnonzero(rows[ROW].to_numpy() <= np.uint64(bound))
+            kept = np.flatnonzero((keys := rows[ROW].to_numpy()) <= np.uint64(bound))
             counts = np.stack([np.ones(len(kept), np.uint32), trained[kept]], axis=1)
-            parts.append(((sample := rows.take(kept))[ROW].to_numpy(), counts, label_codes(sample, schema)))
+            parts.append((keys[kept], counts, label_codes(rows, schema, kept)))
         return cls(*_merged(parts, np.add), bound)
 
     @property
@@ -96,8 +96,10 @@ def _merged(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     keys, counts, labels = map(np.concatenate, zip(*parts, strict=True))
     order = keys.argsort()
-    keys, counts = keys[order], counts.take(order, axis=0)
+    keys, counts = keys.take(order), counts.take(order, axis=0)
     starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1])[: len(keys)])
+    if len(starts) == len(keys):
+        return keys, counts, labels[order]
     # A key's label is that of its first training row, or else of its first row.
     firsts = np.minimum.reduceat(order + len(keys) * (counts[:, 1] == 0), starts) % max(len(keys), 1)
     return keys[starts], combine.reduceat(counts, starts).astype(np.uint32), labels[firsts]
@@ -113,8 +115,8 @@ class Overlap:
 
     def add(self, rows: pa.Table) -> None:
         seen, keys = self._seen, rows[ROW].to_numpy()
-        kept = keys <= np.uint64(seen.bound)
-        found, codes = find_hashes(seen.keys, keys[kept]), label_codes(rows, self._schema)[kept]
+        kept = np.flatnonzero(keys <= np.uint64(seen.bound))
+        found, codes = find_hashes(seen.keys, keys[kept]), label_codes(rows, self._schema, kept)
         self._rows += len(rows)
         self._times += 0 if self._schema.time is None else len(rows[TIME].unique())
         self._codes += np.bincount(codes, minlength=256)

@@ -46,11 +46,11 @@ def _bits(numbers: np.ndarray) -> np.ndarray:
     return np.fmin(numbers + np.float32(0), np.float32(np.inf)).view(np.uint32).astype(np.uint64)
 
 
-def label_codes(rows: pa.Table, schema: Schema) -> np.ndarray:
-    """A byte that is equal where all labels are."""
-    total = np.zeros(len(rows), np.uint64)
+def label_codes(rows: pa.Table | pa.RecordBatch, schema: Schema, kept: np.ndarray) -> np.ndarray:
+    """For the rows with the numbers `kept`, a byte that is equal where all labels are."""
+    total = np.zeros(len(kept), np.uint64)
     for name in schema.targets:
-        total = mix(total ^ _bits(rows[name].to_numpy()))
+        total = mix(total ^ _bits(rows[name].to_numpy()[kept]))
     return total.astype(np.uint8)
 
 
