@@ -3,7 +3,7 @@
 Stored runs depend on the values of the hash and of the orders, which must never change.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate, pairwise
@@ -141,6 +141,18 @@ def sample_rows(rows: pa.Table, among: np.ndarray | None = None, first: int = 0,
     ).combine_chunks()
 
 
+def in_pieces(parts: Iterable[Any], size_of: Callable[[Any], int], least: int) -> Iterator[pa.Table]:
+    """Neighbouring tables or batches, joined until they have the size `least`."""
+    waiting, size = [], 0
+    for part in filter(len, parts):
+        waiting.append(pa.table(part))
+        if (size := size + size_of(part)) >= least:
+            yield pa.concat_tables(waiting).combine_chunks()
+            waiting, size = [], 0
+    if waiting:
+        yield pa.concat_tables(waiting).combine_chunks()
+
+
 def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """One array that is not dictionary-coded, with text as `pa.string()`."""
     if isinstance(column, pa.ChunkedArray):
@@ -275,7 +287,8 @@ def vector_values(vectors: pa.Array) -> np.ndarray:
 
 def signed_log(numbers: np.ndarray) -> np.ndarray:
     # For float32 values, `log` in float64 is exact enough, and several times faster than `log1p`.
-    return np.copysign(np.log(np.abs(numbers).astype(np.float64) + 1), numbers)
+    logs = np.add(np.abs(numbers), 1, dtype=np.float64)
+    return np.copysign(np.log(logs, out=logs), numbers, out=logs)
 
 
 def with_prefix(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
 from pathlib import Path
@@ -168,7 +168,7 @@ def open_entry(
     if shared and not find_shared(entry, shared, lambda other: "shards" in built or "shards" not in other):
         raise DataError(f"{shared / 'encoded' / found.name} was deleted while it was in use; run again")
     if encoder is None:
-        encoder = FeatureEncoder.load(entry)
+        encoder = FeatureEncoder.load(entry, mapped=True)
     elif add_counts:
         encoder = FeatureEncoder.load(entry).with_counts_of(encoder)
     open_split: Any = Split
@@ -219,13 +219,11 @@ def build_entry(
         if source.signatures() != signatures:
             raise DataError(f"the data at {source.description} changed while it was read; run again")
 
-    with (
-        temporary_folder(folder) if ranks is None else nullcontext(ranks.folder) as staging,
-        naming_spooled_rows(source.files, source.side_files),
-        Workers(staging) if ranks is None else nullcontext(ranks) as workers,
-        Threads(1) as hasher,
-    ):
-        hashing = hasher.submit(source.digests)  # Beside the rest, since it takes one core a long time.
+    # Hashing takes one core a long time, so it goes on beside the rest.
+    with Threads(2) as hasher, ExitStack() as held:
+        staging = held.enter_context(temporary_folder(folder)) if ranks is None else ranks.folder
+        held.enter_context(naming_spooled_rows(source.files, source.side_files))
+        workers, hashing = ranks or held.enter_context(Workers(staging)), hasher.submit(source.digests)
         roles, side_rows, staged, parts, sample, draw, warnings = read_parts(
             source, config, kinds, stored, staging, workers
         )
@@ -264,6 +262,7 @@ def build_entry(
             overlap.add(sample)
             seen = seen.after(earlier, overlapping=is_repeated or overlap.share > 0)
         encoder = encoder.replaced(side_rows=side_rows, event_log=event_log, seen_rows=seen)
+        digesting = hasher.submit((stored or encoder).digest)
         # The model that must know the ids of these rows, unless it is about to learn them.
         trained = None if trains and config.grow else stored
         rows_folder, shards = folder if ranks is None else staging / "shards", {}
@@ -274,16 +273,17 @@ def build_entry(
             np.add.at(rows := np.zeros((ranks.ranks, len(SPLITS)), np.int64), scan.owners, scan.sizes[..., 0])
             cache = cache_root(config.cache_dir)
             shards["shards"] = store_shards(rows_folder, rows, layout, cache, shared, ranks)
-        digests = hashing.result()
+        saving = hasher.submit(encoder.save, folder)
+        held.close()
+        digests, digest, _ = (task.result() for task in (hashing, digesting, saving))
     check_unchanged()
-    encoder.save(folder)
 
     content = {
         "content": digests["train"],
         "valid_content": digests.get("valid"),
         "test_content": digests.get("test"),
         **{f"{name}_rows": size for name, size in partition.sizes.items()},
-        "encoder": (stored or encoder).digest(),
+        "encoder": digest,
     }
     warnings += [*unfamiliar, *misleading_columns(scan.profile, sample, roles.rounded)]
     notes = [*roles.notes, *(describe_growth(encoder) if stored and trains else ())]

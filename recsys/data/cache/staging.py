@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,6 +14,7 @@ import pyarrow as pa
 from tqdm import tqdm
 
 from recsys.config.dataset import DatasetSettings
+from recsys.data.arrays import in_pieces
 from recsys.data.cache.staged import Draw, StagedFile, StagedRows, for_the_leader, sampler
 from recsys.data.derive.side_tables import SideRows, check_keys, check_values, join_in_pieces, read_side_table
 from recsys.data.encode.encoder import FeatureEncoder
@@ -175,23 +176,17 @@ class _Parse:
 
     def _build(self, file: RowFile, part: Part, folder: Path) -> Manifest:
         (file := copy.copy(file)).findings = Findings()
+        tables = map(self._counted, read_part(file, part, partial(_parse_rows, self.roles)))
+        # Into few batches, since each one that is mapped takes a kilobyte of memory for each column.
         rows = write_tables(
-            self._batched(read_part(file, part, partial(_parse_rows, self.roles))), folder / _ROWS_FILE
+            in_pieces(tables, pa.Table.get_total_buffer_size, _BATCH_BYTES), folder / _ROWS_FILE
         )
         return {"rows": rows, "names": list(file.findings.names)}
 
-    def _batched(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-        """Into few batches, since each one that is mapped takes a kilobyte of memory for each column."""
-        waiting, size = [], 0
-        for table in tables:
-            waiting.append(table)
-            if self.advance is not None:
-                self.advance(len(table))
-            if (size := size + table.get_total_buffer_size()) >= _BATCH_BYTES:
-                yield pa.concat_tables(waiting).combine_chunks()
-                waiting, size = [], 0
-        if waiting:
-            yield pa.concat_tables(waiting).combine_chunks()
+    def _counted(self, table: pa.Table) -> pa.Table:
+        if self.advance is not None:
+            self.advance(len(table))
+        return table
 
 
 def _parse_files(

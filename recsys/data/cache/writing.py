@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.arrays import Columns, as_columns, count_distinct
+from recsys.data.arrays import Columns, as_columns, count_distinct, in_pieces
 from recsys.data.cache.partition import SPLITS, TRAIN
 from recsys.data.cache.scanning import LogPart, Scan
 from recsys.data.cache.split import Position, SplitWriter, write_events
@@ -170,12 +170,13 @@ class _Encoder:
         return _Tally(uses, missing, unknown)
 
     def _encoded(self, rows: pa.Table, event_log: EventLog) -> Iterator[tuple[Columns, EncodedRows]]:
-        def encode(start: int) -> tuple[Columns, EncodedRows]:
-            columns = as_columns(piece := rows.slice(start, self.piece_rows))
+        def encode(piece: pa.Table) -> tuple[Columns, EncodedRows]:
+            columns = as_columns(piece)
             columns |= derive(columns, self.encoder.schema, event_log)
             return columns, self.encoder.encode_derived(columns, len(piece))
 
-        return map_ahead(encode, range(0, len(rows), self.piece_rows))
+        # Pieces follow the stored batches where those are large enough, which spares a copy.
+        return map_ahead(encode, in_pieces(rows.to_batches(self.piece_rows), len, self.piece_rows // 4))
 
 
 def _count_rows(ids: np.ndarray, table_rows: int) -> tuple[np.ndarray, np.ndarray]:

@@ -83,8 +83,8 @@ class Vocabulary(TableLookup):
             row = self.keys.searchsorted(values, "right").item()
             return np.array([row if self.keys.item(row - 1) == values.item() else 0], np.int32)
         shift = np.uint64(65 - len(self.index).bit_length())
-        rows = self.index.take((values >> shift).view(np.int64))
-        wrong = np.flatnonzero((self.keys.take(rows - 1) != values) & (rows > 0))
+        rows = self.index.take((values >> shift).view(np.int64), mode="wrap")  # That mode checks least.
+        wrong = np.flatnonzero((self.keys.take(rows - 1, mode="wrap") != values) & (rows > 0))
         others = values[wrong]
         found = self.keys.searchsorted(others, side="right")
         rows[wrong] = found * (self.keys[found - 1] == others)
@@ -97,7 +97,7 @@ class Vocabulary(TableLookup):
         Hashes are uniform, so that guess spares most ids the binary search.
         """
         needed = len(self.keys).bit_length()
-        bits = max(min(needed + 4, 20), needed + 1)
+        bits = max(min(needed + 6, 20), needed + 1)
         shift, guesses = np.uint64(64 - bits), np.zeros(1 << bits, np.int32)
         guesses[(self.keys >> shift).view(np.int64)] = np.arange(1, len(self.keys) + 1, dtype=np.int32)
         return guesses

@@ -37,9 +37,11 @@ class Scaling:
         """Scale `[values, rows]` in place, in parts that stay in the processor's cache."""
         step = _PART_NUMBERS // max(numbers.shape[1], 1) + 1
         for at in (slice(start, start + step) for start in range(0, len(numbers), step)):
-            scaled = (signed_log(numbers[at]) - self.mean[at, None]) / self.scale[at, None]
-            scaled = np.minimum(np.maximum(scaled, self.low[at, None]), self.high[at, None])
-            numbers[at] = np.where(np.isnan(scaled), 0, scaled)
+            scaled, is_known = signed_log(part := numbers[at]), part == part
+            scaled -= self.mean[at, None]
+            scaled /= self.scale[at, None]
+            np.minimum(np.maximum(scaled, self.low[at, None], out=scaled), self.high[at, None], out=part)
+            part.view(np.int32)[:] *= is_known  # Unlike `np.where`, it has no branch to mispredict.
 
     def widened(self, later: "Scaling") -> Self:
         """For a model that goes on to train on the rows that `later` was fitted on."""

@@ -159,7 +159,7 @@ def _hash_ids(column: pa.Array, name: str, schema: Schema) -> np.ndarray:
             every = pa.array(np.arange(span).astype(ids.dtype) + least)
             return _hash_ids(every, name, schema).take((ids - least).view(f"u{ids.itemsize}").astype(np.intp))
     # Hashing takes a step for every eight bytes of the longest id, so long ones are worth doing once.
-    if column.type == pa.string() and column.nbytes > _LONG_ID_BYTES * len(column) > 0:
+    if column.type == pa.string() and column.get_total_buffer_size() > _LONG_ID_BYTES * len(column) > 0:
         coded = column.dictionary_encode()
         if len(coded.dictionary) < len(column):
             return _hash_column(pa.chunked_array([coded]), name, schema)
