@@ -275,7 +275,8 @@ def build_entry(
             shards["shards"] = store_shards(rows_folder, rows, layout, cache, shared, ranks)
         saving = hasher.submit(encoder.save, folder)
         held.close()
-        digests, digest, _ = (task.result() for task in (hashing, digesting, saving))
+        digests, digest = hashing.result(), digesting.result()
+        saving.result()
     check_unchanged()
 
     content = {
