@@ -71,7 +71,7 @@ class PointInTimeJoin:
         for rows, eras in log():
             if len(stored.bounds):
                 check_times(rows[TIME].to_numpy(), schema, stored)
-            np.add.at(marks, eras, rows[ROW].to_numpy())
+            np.add.at(marks, eras.astype(np.intp), rows[ROW].to_numpy())
             time_mark += mix(rows[TIME].to_numpy().view(np.uint64)).sum()  # Version 1 marks the times alone.
         # The latest run's own rows follow what they followed in that run, as does a split that is scored.
         log_marks, bounds, self._repeated = [marks.sum(), time_mark[0]], stored.bounds, None
@@ -89,8 +89,9 @@ class PointInTimeJoin:
         self._is_served = lagged_only
         periods = stored.periods if lagged_only else self._span.periods(bounds)
         self._event_log = EventLog(stored.timelines, self._span.after(bounds), periods, marks)
-        staged = map_ahead(self._stage, self._timelines)
-        self._events = {spec.name: path for spec, path in zip(self._timelines, staged, strict=True)}
+        self._events = {spec.name: Path(tempfile.mkdtemp(dir=folder), "events") for spec in self._timelines}
+        for spec in self._timelines:
+            write_tables(self._events_of(spec), self._events[spec.name])
         self._sorted: dict[int, EventLog] = {}
 
     @property
@@ -182,29 +183,32 @@ class PointInTimeJoin:
             cases.append(f"WHEN time <= {end} THEN {latest}")
         return f"(CASE {' '.join(cases)} ELSE {latest} END)::BIGINT"
 
-    def _stage(self, spec: History | Rate) -> Path:
-        path = Path(tempfile.mkdtemp(dir=self._folder), "events")
-        write_tables(self._events_of(spec), path)
-        return path
-
     def _events_of(self, spec: History | Rate) -> Iterator[pa.Table]:
-        start, total = 0, 0.0
-        for rows, eras in self._log():
-            repeated = np.zeros(len(rows), bool)
-            if self._repeated is not None:
-                repeated = self._repeated[start : (start := start + len(rows))]
-            weights = self._weights(rows, eras)
-            if isinstance(spec, Rate) and (total := total + weights.sum()) > _MOST_WEIGHT:
+        def events_in(piece: tuple[pa.Table, np.ndarray, np.ndarray]) -> tuple[float, pa.Table]:
+            rows, eras, repeated = piece
+            keys, values, kept = events_of(rows, weights := self._weights(rows, eras), spec, self._schema)
+            events = _table(keys, rows[TIME].to_numpy(), eras.astype(np.uint8), repeated, values, kept)
+            if isinstance(spec, History):
+                return 0, events
+            if repeated.any():
+                stored = self._stored.timelines[spec.name]
+                events = pa.concat_tables([events, _taken_back(events.filter(events["repeated"]), stored)])
+            return weights.sum(), events if spec.by else _with_runs_added(events)
+
+        total = 0.0
+        for weight, events in map_ahead(events_in, self._with_repeats()):
+            if (total := total + weight) > _MOST_WEIGHT:
                 raise DataError(
                     f"dataset.weight adds up to over {_MOST_WEIGHT * self._schema.weight_unit:.0e}, far more "
                     "than in the model's first rows; scale it as it was then"
                 )
-            keys, values, kept = events_of(rows, weights, spec, self._schema)
-            yield (
-                events := _table(keys, rows[TIME].to_numpy(), eras.astype(np.uint8), repeated, values, kept)
-            )
-            if isinstance(spec, Rate) and repeated.any():
-                yield _taken_back(events.filter(events["repeated"]), self._stored.timelines[spec.name])
+            yield events
+
+    def _with_repeats(self) -> Iterator[tuple[pa.Table, np.ndarray, np.ndarray]]:
+        stop, known = 0, self._repeated
+        for rows, eras in self._log():
+            stop += len(rows)
+            yield rows, eras, np.zeros(len(rows), bool) if known is None else known[stop - len(rows) : stop]
 
     def _weights(self, rows: pa.Table, eras: np.ndarray) -> np.ndarray:
         """How many rows of the full log each one stands for."""
@@ -268,6 +272,14 @@ def _taken_back(events: pa.Table, stored: Timeline) -> pa.Table:
     keys, times, eras, repeated, *values = map(np.asarray, events.columns)
     times, is_held = stored.holders(keys, times)
     return _table(keys, times, np.zeros_like(eras), repeated, [-terms for terms in values], is_held)
+
+
+def _with_runs_added(events: pa.Table) -> pa.Table:
+    """Of a rate with one key, where neighbours that have one time and era count as one event."""
+    keys, times, eras, repeated, *values = map(np.asarray, events.columns)
+    firsts = np.flatnonzero(np.append(True, (times[1:] != times[:-1]) | (eras[1:] != eras[:-1])))
+    sums = [np.add.reduceat(terms, firsts) for terms in values]
+    return _table(keys[firsts], times[firsts], eras[firsts], repeated[firsts], sums, np.ones(1, bool))
 
 
 def _table(
