@@ -68,13 +68,14 @@ def _profile_numbers(values: np.ndarray) -> ColumnProfile:
 
 
 def _profile_ids(column: pa.ChunkedArray, found: ColumnCounts) -> ColumnProfile:
-    smallest = [hashes[hashes != MISSING_HASH][:_KEPT_HASHES] for hashes, _ in found]
+    firsts = np.concatenate([hashes[: _KEPT_HASHES + 1] for hashes, _ in found])
+    smallest = count_distinct(firsts[firsts != MISSING_HASH])[0][:_KEPT_HASHES]
     missing, longest = sum(int(counts[hashes == MISSING_HASH].sum()) for hashes, counts in found), 1
     values = sum(int(counts.sum()) for _, counts in found) - missing
     if pa.types.is_large_list(column.type):
         lengths = np.concatenate(list(map(bag_lengths, column.chunks)))
         missing, longest = int((lengths == 0).sum()), int(lengths.max(initial=1))
-    return ColumnProfile(missing, values, longest, smallest)
+    return ColumnProfile(missing, values, longest, [smallest])
 
 
 class Profile:

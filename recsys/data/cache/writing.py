@@ -80,9 +80,8 @@ def write_splits(
     for is_own in (np.equal(scan.owners, rank) for rank in range(workers.ranks)):
         starts[is_own] = scan.sizes[is_own].cumsum(0) - scan.sizes[is_own]
     found = map_ahead(lambda part: cold_starts.found(trained_counts(part.counts, scan.groups)), scan.parts)
-    tasks = zip(
-        scan.parts, starts.tolist(), map(cold_starts.due, found) if grow else repeat({}), strict=False
-    )
+    due = map_ahead(cold_starts.due, found, share_of_cores=0) if grow else repeat({})  # One thread, in order.
+    tasks = zip(scan.parts, starts.tolist(), due, strict=False)
     missing = [encoder.missing_numbers() for _ in SPLITS]
     unknown = np.zeros((len(SPLITS), len(encoder.features), 2), np.int64)
     with rows_bar("Encoding", sum(part.rows.rows for part in scan.parts)) as bar:

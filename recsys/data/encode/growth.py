@@ -46,16 +46,20 @@ class ColdStarts:
         for table in self._tables:
             hashes, times = counts[table.columns]
             known = np.flatnonzero((rows := table.rows(hashes)) > 0)
-            found[table.name] = rows.take(known).astype(np.intp), times.take(known).astype(np.int64)
+            rows, times = rows.take(known).astype(np.intp), times.take(known).astype(np.int64)
+            if (rows[1:] <= rows[:-1]).any():  # They are those of several columns.
+                rows, places = np.unique(rows, return_inverse=True)
+                times = np.bincount(places, times).astype(np.int64)
+            found[table.name] = rows, times
         return found
 
     def due(self, found: RowCounts) -> RowCounts:
         """Give it each part in order. Returns the rows whose turn comes in it, and how many pass first."""
         due = {}
         for name, (rows, times) in found.items():
-            before = (waits := self._waits[name]).take(rows)
-            np.subtract.at(waits, rows, times)
-            ends = np.flatnonzero((before >= 0) & (waits.take(rows) < 0))
+            before = self._waits[name].take(rows)
+            self._waits[name][rows] = after = before - times
+            ends = np.flatnonzero((before >= 0) & (after < 0))
             due[name] = rows[ends], before[ends]
         return due
 
