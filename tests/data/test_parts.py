@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from recsys.data import DataError, read_batches, streaming, workers
-from recsys.data.cache import scanning, staging
+from recsys.data.cache import scanning, staging, writing
 from recsys.data.derive.seen_rows import Overlap
 from recsys.data.prefetch import map_ahead
 from recsys.data.readers import columnar, text
@@ -70,6 +70,16 @@ def test_neither_parts_nor_workers_change_the_result(tmp_path, monkeypatch, name
         whole
     )
     assert (len(list(tmp_path.glob("other/parsed/*/*/*/rows.arrow"))) > 10) == (name == "a.csv")
+
+
+def test_a_shared_table_has_one_cold_start_for_each_id_however_the_files_are_cut(tmp_path, monkeypatch):
+    rows, settings = edited(friend=lambda at, row: f"u{at * 7 % 40}"), {"shared_tables": [["user", "friend"]]}
+    monkeypatch.setattr(scanning, "_MOST_PART_ROWS", 128)
+    monkeypatch.setattr(writing, "_PIECE_ROWS", 40)
+    whole = prepared(tmp_path / "a.csv", as_csv(rows), **settings)
+    days = {f"day_{start}.csv": as_csv(rows[start : start + 50]) for start in range(0, len(rows), 50)}
+    assert everything(prepared(tmp_path / "days", days, **settings)) == everything(whole)
+    assert whole.encoder.row_counts("user")[0] == 40
 
 
 @pytest.mark.parametrize(

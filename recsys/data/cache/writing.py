@@ -19,7 +19,7 @@ from recsys.data.derive.columns import derive, starts_column
 from recsys.data.derive.event_log import EventLog
 from recsys.data.derive.seen_rows import SeenRows
 from recsys.data.derive.side_tables import rows_at_once
-from recsys.data.encode.counting import trained_counts
+from recsys.data.encode.counting import counted_columns, trained_counts
 from recsys.data.encode.drift import MissingNumbers
 from recsys.data.encode.encoder import FeatureEncoder
 from recsys.data.encode.growth import ColdStarts, PartColdStarts, RowCounts
@@ -29,9 +29,8 @@ from recsys.data.prefetch import map_ahead
 from recsys.data.workers import Workers
 
 _EVENTS_AT_ONCE = 1 << 18
-_PIECE_ROWS = (
-    65_536  # A column of so many stays in the processor's cache, as does the table that it looks up.
-)
+_PIECE_ROWS = 65_536  # A column of so many stays in the processor's cache.
+_SHARED_PIECE_ROWS = 16_384
 
 
 class _Tally(NamedTuple):
@@ -174,7 +173,11 @@ class _Encoder:
             columns |= derive(columns, self.encoder.schema, event_log)
             return columns, self.encoder.encode_derived(columns, len(piece))
 
-        # Pieces follow the stored batches where those are large enough, which spares a copy.
+        if any(counted_columns(table.columns, self.encoder.schema)[1:] for table in self.encoder.tables):
+            # Columns take turns at their table's cold starts piece by piece, so files must not move the cuts.
+            step = min(self.piece_rows, _SHARED_PIECE_ROWS)
+            return map_ahead(encode, (rows.slice(start, step) for start in range(0, len(rows), step)))
+        # To follow the stored batches spares a copy.
         return map_ahead(encode, in_pieces(rows.to_batches(self.piece_rows), len, self.piece_rows // 4))
 
 
