@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -19,7 +20,7 @@ from benchmarks import training
 from benchmarks.common import runner, timing
 from benchmarks.common.runner import Options, Result, Row
 from benchmarks.common.timing import Call
-from benchmarks.common.workloads import LEARNING_RATE, MAIN, UNUSUAL, Job, Workload, scaled_down
+from benchmarks.common.workloads import LEARNING_RATE, MAIN, NUM_BATCHES, UNUSUAL, Job, Workload, scaled_down
 from recsys import JaggedBatch, layers, optim
 from recsys.distributed import Plan
 from recsys.distributed.placement import SHARDINGS
@@ -99,6 +100,16 @@ def disagreement(workload: Workload, sharding: str, device: torch.device, **opti
     return float((outputs[0] - expected).norm() / expected.norm())
 
 
+def bare_collectives(step: Call) -> Call:
+    """The all-to-alls of a step alone, as calls of `torch.distributed` on tensors that are ready."""
+    for index in range(NUM_BATCHES):  # The capacities settle.
+        step(index)
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
+        step(0)
+    calls = [(torch.empty_like(call.args[0]), *call.args[1:]) for call in spy.call_args_list]
+    return lambda _: [dist.all_to_all_single(*arguments) for arguments in calls]
+
+
 def _time(workload: Workload, sharding: str, options: Options, profiled: bool) -> Row:
     device, layer, row = options.device, {"message_dtype": options.message_dtype}, {}
     if sharding != PLAIN and not profiled:
@@ -115,7 +126,10 @@ def _time(workload: Workload, sharding: str, options: Options, profiled: bool) -
     else:
         gradient = workload.output_gradient(device)
         step = lookup_step(workload, tables, batches, gradient, prefetch=sharding != PLAIN)
-    return row | timing.measure(step, device, profiled=profiled, apart="nccl")
+    row |= timing.measure(step, device, profiled=profiled, apart="nccl")
+    if sharding != PLAIN and not (profiled or options.whole_step):
+        row["collectives_wall_us"] = timing.wall_time(bare_collectives(step), device)
+    return row
 
 
 def measure(workloads: dict[str, Workload], options: Options) -> Iterator[Result]:

@@ -3,7 +3,9 @@
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -26,6 +28,8 @@ add_each_, multiply_each_ = torch._foreach_add_, torch._foreach_mul_
 assert_in_graph = torch._assert_async
 # A block in which subclasses of `Tensor` intercept nothing, and so cost nothing.
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+# Whether a dispatch mode, such as that of selective checkpointing, sees this thread's operators.
+operators_are_watched = torch._C._len_torch_dispatch_stack
 _GLOBAL_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 
 
@@ -83,6 +87,32 @@ def matcher_of(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     sizes, strides = [list(tensor.shape) for tensor in tensors], [list(tensor.stride()) for tensor in tensors]
     guards: Any = torch._C._dynamo.guards.TensorGuards
     return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
+@contextmanager
+def watching_operators(note: Callable[..., None]) -> Iterator[None]:
+    """Call `note(operator, arguments, result)` for this thread's operators.
+
+    A `TorchDispatchMode` would import Dynamo, and set flags that all threads share.
+    """
+
+    class Mode:
+        def __torch_dispatch__(self, operator: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
+            note(operator, arguments, result := operator(*arguments, **options or {}))
+            return result
+
+    torch._C._push_on_torch_dispatch_stack(Mode())  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+def allocator(
+    device: torch.device, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+) -> Callable[[], Tensor]:
+    """`torch.empty_strided` as compiled graphs do it, with less overhead. A GPU must be the current one."""
+    return partial(getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}"), shape, strides, dtype)
 
 
 def mark_length_dynamic(tensor: Tensor | None) -> None:

@@ -3,9 +3,9 @@
 This is all that we use of Triton's private interfaces. A test says when one has moved.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any
@@ -18,12 +18,45 @@ Forms = tuple[object, ...]
 _ALREADY_THERE = nullcontext()
 _ONE_GPU = torch.cuda.device_count() == 1
 _instead_of_launching: ContextVar[Callable[..., None] | None] = ContextVar("dry_run", default=None)
+_note: ContextVar[Callable[..., None] | None] = ContextVar("note_launch", default=None)
+STREAM_ARGUMENT = 3  # of a compiled kernel's `run`
 
 
 def on_device(device: torch.device) -> AbstractContextManager[object]:
     """Triton launches on the current device, whatever its arguments'."""
     there = device.index is None or _ONE_GPU or device.index == torch.cuda.current_device()
     return _ALREADY_THERE if there else torch.cuda.device(device)
+
+
+def stream_getter(index: int | None) -> Callable[[], int]:
+    """Gives a device's current stream, as a compiled kernel takes it."""
+    return partial(triton.runtime.driver.active.get_current_stream, index)
+
+
+def is_immediate(device: torch.device) -> bool:
+    """Whether a launch would run, outside any dry run or capture of a CUDA graph."""
+    captured = device.index is not None and torch.cuda.is_current_stream_capturing()
+    return not captured and _instead_of_launching.get() is None
+
+
+@contextmanager
+def noting_launches(note: Callable[..., None]) -> Iterator[None]:
+    """Call `note(run, arguments)` for this thread's launches. `run` takes addresses in place of tensors.
+
+    It is None for a launch that goes through Triton.
+    """
+
+    def hook(_: object) -> None:
+        if _note.get() is note:
+            note(None, [])
+
+    token = _note.set(note)
+    triton.knobs.runtime.launch_enter_hook.add(hook)
+    try:
+        yield
+    finally:
+        triton.knobs.runtime.launch_enter_hook.remove(hook)
+        _note.reset(token)
 
 
 def forms(*tensors: Tensor | None) -> Forms:
@@ -90,6 +123,8 @@ class Launcher:
         # The interpreter compiles nothing and so always comes this way, which lets tests check the caches.
         assert self._forms in (None, forms(*tensors))
         self._forms, kernel = forms(*tensors), self._kernel
+        if (note := _note.get()) is not None:  # The interpreter calls no hook.
+            note(None, [])
         compiled = on_grid(kernel, programs)(*tensors, *numbers, **self._constants, **self._options)
         if compiled is not None:
             assert list(self._constants) == kernel.arg_names[len(tensors) + len(numbers) :]
@@ -99,14 +134,16 @@ class Launcher:
 
 
 def _directly(compiled: Any, device_index: int, constants: tuple[Any, ...]) -> Callable[..., None]:
-    current_stream = triton.runtime.driver.active.get_current_stream
+    current_stream = stream_getter(device_index)
     # The three None stand for Triton's launch hooks and what it tells them.
     run, fixed = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
 
     def launch(programs: int, tensors: tuple[Any, ...], *numbers: float) -> None:
         if _instead_of_launching.get() is None:
             addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-            run(programs, 1, 1, current_stream(device_index), *fixed, *addresses, *numbers, *constants)
+            run(programs, 1, 1, stream := current_stream(), *fixed, *addresses, *numbers, *constants)
+            if (note := _note.get()) is not None:
+                note(run, [programs, 1, 1, stream, *fixed, *tensors, *numbers, *constants])
 
     return launch
 

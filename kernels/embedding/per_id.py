@@ -31,6 +31,7 @@ from ..common.geometry import (
     place,
     slot_at,
 )
+from ..common.launch import launch
 
 
 @triton.jit(do_not_specialize=["num_ids", "num_keys", "row_stride", "batch_size"])
@@ -48,8 +49,8 @@ def per_id_kernel(
     slots,
     products,  # [num_ids]; None to add the gradients into the tables instead
     num_ids,
-    num_keys,
-    row_stride,
+    num_keys: tl.int64,
+    row_stride: tl.int64,
     batch_size,
     NUM_FEATURES: tl.constexpr,
     COMMON_DIM: tl.constexpr,
@@ -106,27 +107,16 @@ def _launch(
 ) -> None:
     keys = tensors["keys"]
     assert keys is not None
+    before, after = ("keys", "bags", "scales", "frequencies", "counts"), ("winners", "slots", "products")
     ids, width = tiles.for_each_id(places.widest)
     keep_if_captured(geometry, places)
-    if keys.shape[0]:
-        per_id_kernel[(-(-keys.shape[0] // ids),)](
-            geometry.matrix,
-            places.matrix,
-            base,
-            gradient=gradient,
-            **dict.fromkeys(("scales", "frequencies", "counts", "slots", "products")) | tensors,
-            num_ids=keys.shape[0],
-            num_keys=geometry.num_keys,
-            row_stride=gradient.stride(0),
-            batch_size=gradient.shape[0],
-            NUM_FEATURES=len(geometry.features),
-            COMMON_DIM=places.common_dim,
-            WIDEST=places.widest,
-            ALIGN=math.gcd(places.align, gradient.stride(0)),
-            IDS=ids,
-            WIDTH=width,
-            num_warps=4,
-        )
+    launch(
+        per_id_kernel, 4, -(-keys.shape[0] // ids),
+        (geometry.matrix, places.matrix, base, *map(tensors.get, before), gradient, *map(tensors.get, after)),
+        keys.shape[0], geometry.num_keys, gradient.stride(0), gradient.shape[0],
+        NUM_FEATURES=len(geometry.features), COMMON_DIM=places.common_dim, WIDEST=places.widest,
+        ALIGN=math.gcd(places.align, gradient.stride(0)), IDS=ids, WIDTH=width,
+    )  # fmt: skip
 
 
 def add_atomically(

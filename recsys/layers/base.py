@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Self
+from functools import lru_cache
+from operator import attrgetter
+from typing import Any, NamedTuple, Self
 from weakref import WeakSet
 
 import torch
@@ -25,10 +27,25 @@ live_layers: WeakSet["TableLayer"] = WeakSet()
 live_optimizers: WeakSet[Any] = WeakSet()
 # How many live optimizers have fused each parameter, by its id: that is unique while one of them holds it.
 fusions: Counter[int] = Counter()
+_requires_grad = attrgetter("requires_grad")
 
 
 def is_fused(weight: Tensor) -> bool:
     return id(weight) in fusions
+
+
+class Trained(NamedTuple):
+    """The tables that get a gradient from a call."""
+
+    fused: frozenset[int]  # theirs is recorded
+    returned: tuple[int, ...]  # theirs goes to autograd
+
+
+@lru_cache(maxsize=256)
+def _trained(requiring: tuple[bool, ...], fused: tuple[bool, ...], mapped: frozenset[int]) -> Trained:
+    tables = [table for table, requires in enumerate(requiring) if requires]
+    recorded = frozenset(table for table in tables if fused[table] or table in mapped)
+    return Trained(recorded, tuple(table for table in tables if table not in recorded))
 
 
 class RowTensors:
@@ -112,7 +129,13 @@ class TableLayer(nn.Module):
         return layer
 
     def _weights(self) -> list[Tensor]:
-        return [self._parameters[name] for name in self._names]  # type: ignore[misc]
+        return list(map(self._parameters.__getitem__, self._names))  # type: ignore[arg-type]
+
+    def _trained(self, weights: Sequence[Tensor]) -> Trained:
+        if not torch.is_grad_enabled():
+            return _trained((), (), self._mapped)
+        fused = tuple(map(fusions.__contains__, map(id, weights)))
+        return _trained(tuple(map(_requires_grad, weights)), fused, self._mapped)
 
     def _table_sets(self) -> list[tuple[TableSet, Sequence[Tensor]]]:
         """Each set of tables with its weights, in the order of its layout."""

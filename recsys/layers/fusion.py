@@ -48,7 +48,9 @@ def find_tables(parameters: Iterable[Tensor]) -> list[TableSubset]:
     for layer in list(live_layers):
         # A layer whose constructor raised lingers until it is collected.
         for tables, weights in layer._table_sets() if "_tables" in layer.__dict__ else ():
-            if found := {index: weight for index, weight in enumerate(weights) if id(weight) in wanted}:
+            if wanted.issuperset(map(id, weights)):
+                subsets.append(TableSubset(layer, tables, dict(enumerate(weights)), weights))
+            elif found := {index: weight for index, weight in enumerate(weights) if id(weight) in wanted}:
                 subsets.append(TableSubset(layer, tables, found, weights))
     if len(subsets) > 1:
         positions = {key: position for position, key in enumerate(keys)}

@@ -10,7 +10,7 @@ from torch import Tensor
 from recsys.distributed.ddp import refuse_unaveraged_tables
 from recsys.jagged import JaggedBatch
 from recsys.kernels.common.arguments import Bags
-from recsys.layers.base import STAND_IN, TableLayer, TableSet, fusions
+from recsys.layers.base import STAND_IN, TableLayer, TableSet
 from recsys.layers.id_mapper import MappedCall
 from recsys.layers.inputs import bags_from_batch
 from recsys.ops.backends import is_on_kernels
@@ -59,11 +59,7 @@ class LocalTables(TableSet):
         output_dtype: torch.dtype,
         slots: Tensor | None = None,
     ) -> Tensor:
-        fused: list[int] = []
-        returned: list[int] = []
-        for index, weight in enumerate(weights if torch.is_grad_enabled() else ()):
-            if weight.requires_grad:
-                (fused if id(weight) in fusions or index in layer._mapped else returned).append(index)
+        fused, returned = layer._trained(weights)
         if self.cache is not None:
             weights = list(map(self.cache.resident, weights))
         weighs = bags.per_sample_weights is not None and bags.per_sample_weights.requires_grad
@@ -72,7 +68,7 @@ class LocalTables(TableSet):
         if fused:
             refuse_unaveraged_tables()
         self.pending.drop_lapsed()
-        record = partial(self.pending.add, tables=fused, stand_in=layer._stand_in()) if fused else None
+        record = partial(self.pending.add, fused, layer._stand_in()) if fused else None
         plan = autograd.GradientPlan(returned, layer.sparse, record)
         return autograd.lookup(self.layout, weights, bags, output_dtype, plan, slots)
 

@@ -75,6 +75,12 @@ def is_on_kernels(device: torch.device) -> bool:
     return _name_for(device) == "triton"
 
 
+@cache
+def launching() -> Any:
+    """The module `kernels.common.launch`, which needs Triton."""
+    return import_module("recsys.kernels.common.launch")
+
+
 @contextmanager
 def starting(device: torch.device) -> Iterator[None]:
     """Beside the block, start a GPU and its libraries. What fails here will fail again when it is used."""
@@ -84,7 +90,7 @@ def starting(device: torch.device) -> Iterator[None]:
         square = torch.ones(16, 16, device=device)
         torch.addmm(square[0], square, square)
         if is_on_kernels(device):
-            import_module("recsys.kernels.common.launch").start_triton()
+            launching().start_triton()
 
     with ThreadPoolExecutor(1, thread_name_prefix="recsys-start") as pool:
         if device.type == "cuda":
@@ -94,7 +100,7 @@ def starting(device: torch.device) -> Iterator[None]:
 
 def dry_run(work: Callable[[], object]) -> None:
     """Compile the kernels that `work` would launch, on all cores, and launch none."""
-    import_module("recsys.kernels.common.launch").dry_run(work, available_cores())
+    launching().dry_run(work, available_cores())
 
 
 def backend_for(device: torch.device) -> Any:

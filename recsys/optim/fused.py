@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping
 from functools import wraps
 from itertools import chain
+from operator import attrgetter
+from types import NoneType
 from typing import Any, ClassVar
 
 import torch
@@ -153,8 +155,10 @@ class FusedOptimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         for subset in find_tables(weights := self._parameters()):
             subset.tables.pending.drop(subset.weights)
-        if _any_grad(weights):
-            super().zero_grad()
+        with as_plain_tensors():
+            if not _any_grad(weights):
+                return
+        super().zero_grad()
 
     def step(self, closure: Callable[[], Any] | None = None, *, skip: Tensor | bool | None = None) -> Any:  # type: ignore[override]
         """Update the rows that were looked up since the last step, and drop their recorded gradients.
@@ -189,7 +193,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _take_work(self) -> list[tuple[dict[str, Any], TableSubset, Record]]:
         work = []
         for group in self.param_groups:
-            for parameter in group["params"]:
+            for parameter in group["params"] if _any_grad(group["params"]) else ():
                 if parameter.grad is not None:
                     # This is how `torch.distributed.checkpoint` has an optimizer make its state.
                     if not any(other["lr"] for other in self.param_groups) and not parameter.grad.any():
@@ -354,8 +358,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
 
 def _any_grad(weights: list[Tensor]) -> bool:
-    with as_plain_tensors():
-        return any(weight.grad is not None for weight in weights)
+    return not {NoneType}.issuperset(map(type, map(attrgetter("grad"), weights)))
 
 
 def _check_settings(group: dict[str, Any]) -> None:

@@ -26,7 +26,7 @@ class Call(NamedTuple):
     routed: RoutedIds
     weights: Sequence[Tensor]
     dtypes: Dtypes
-    fused: set[int]  # tables whose gradient is recorded
+    fused: frozenset[int]  # tables whose gradient is recorded
     returned: Sequence[int]  # tables whose gradient goes to autograd
     sparse: bool
     stand_in: Tensor | None
@@ -61,7 +61,7 @@ def _forward(call: Call, per_sample_weights: Tensor | None, *, traced: bool) -> 
         )
     saved = []
     for exchange in exchanges:
-        weights = [call.weights[table] for table in exchange.members]
+        weights = exchange.tables.select(call.weights)
         output, for_backward = exchange.forward(routed, weights, scales, call.dtypes, output, traced)
         saved.append(for_backward)
     assert output is not None
@@ -86,7 +86,7 @@ class _ShardedLookup(torch.autograd.Function):
         call: Call = ctx.call
         routed, all_weights, output_gradient = call.routed, ctx.saved_tensors, output_gradient.contiguous()
         # `autograd.grad` of some other input also comes through here, and must not touch the tables.
-        fused = call.fused if will_reach(ctx.next_functions[0][0]) else set()
+        fused = call.fused if will_reach(ctx.next_functions[0][0]) else frozenset()
         per_word = None
         if call.weights_need_gradient:
             per_word = torch.zeros_like(routed.received.words, dtype=call.dtypes.sums)
@@ -96,7 +96,7 @@ class _ShardedLookup(torch.autograd.Function):
                 continue
             gradient, counts = served
             if per_word is not None:
-                weights = [all_weights[table] for table in exchange.members]
+                weights = exchange.tables.select(all_weights)
                 per_id = backend_for(per_word.device).per_sample_gradient(gradient, weights, counts)
                 per_word[routed.origins[exchange.kind][: len(per_id)]] = per_id
             returned |= _record_or_form(call, exchange, gradient, fused)
@@ -137,12 +137,11 @@ def _return_to_weights(call: Call, per_word: Tensor) -> Tensor | None:
     return sums[:-1]
 
 
-def _record_or_form(call: Call, exchange: Exchange, gradient: Gradient, fused: set[int]) -> dict[int, Tensor]:
+def _record_or_form(
+    call: Call, exchange: Exchange, gradient: Gradient, fused: frozenset[int]
+) -> dict[int, Tensor]:
     """Average an exchange's gradient over ranks, record it for fused tables, and form it for the others."""
-    recorded, formed = (
-        [index for index, table in enumerate(exchange.members) if table in wanted] if wanted else []
-        for wanted in (fused, set(call.returned))
-    )
+    recorded, formed = exchange.indices_of(fused), exchange.indices_of(call.returned)
     if not (recorded or formed):
         return {}
     ranks, tables, share = exchange.ranks, exchange.tables, None
@@ -152,7 +151,7 @@ def _record_or_form(call: Call, exchange: Exchange, gradient: Gradient, fused: s
         share = gradient.output_gradient.new_full((), 1 / ranks.size, dtype=call.dtypes.sums)
     if recorded:
         assert call.stand_in is not None
-        tables.pending.add(gradient, recorded, call.stand_in, share)
+        tables.pending.add(recorded, call.stand_in, gradient, share)
     if not formed:
         return {}
     if share is not None:

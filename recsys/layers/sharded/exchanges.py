@@ -1,6 +1,6 @@
 """Input and output distribution for each kind of sharding: ids out, vectors back, gradients out."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -95,6 +95,13 @@ class Exchange:
         self.layout = layout_of(blocks, out_of_range="ignore", stacked=kind == m.ROWS)
         updated = layout_of_sums(blocks) if kind == m.REPLICAS else self.layout
         self.tables = TableSet(updated, self.members, ranks, placements)
+        self._indices: dict[Collection[int], list[int]] = {}
+
+    def indices_of(self, tables: Collection[int]) -> list[int]:
+        """Those of the layer's `tables` that are members, by their place in the layout."""
+        if tables not in self._indices:
+            self._indices[tables] = [index for index, table in enumerate(self.members) if table in tables]
+        return self._indices[tables]
 
 
 class BlockExchange(Exchange):

@@ -36,9 +36,9 @@ def average_over_ranks(ranks: Ranks, local: Gradient, layout: Layout) -> Gradien
     dtype, keys = local.output_gradient.dtype, local.trace.keys
     # Frequencies are known only once the ranks' counts are added.
     unscaled = replace(local, by_frequency=False)
+    ascending, _ = unscaled.sort()
     sums = passes.dense_gradient(unscaled, range(len(layout.tables)), dtype)
     every_row, by_frequency, unit = _every_row(layout, keys.device)
-    ascending, _ = unscaled.sort()
     counts = torch.searchsorted(ascending, every_row.keys, right=True).diff(prepend=keys.new_zeros(1))
     sums, counts = ranks.sum_(torch.cat([sums, counts.to(dtype)])).split([len(sums), len(counts)])
     trace = Trace(

@@ -13,6 +13,7 @@ from recsys.distributed.placement import Placement
 from recsys.distributed.ranks import INPUT_ERRORS, Ranks
 from recsys.kernels.common.arguments import Bags, FaultChannel
 from recsys.kernels.sharding.messages import Message
+from recsys.layers.base import Trained
 from recsys.layers.sharded.capacities import Capacities, Headers
 from recsys.layers.sharded.exchanges import BlockExchange, RoutedIds, RowExchange
 from recsys.layers.sharded.prefetch_graphs import PrefetchGraphs
@@ -34,7 +35,11 @@ class LookupInput(NamedTuple):
     arguments: tuple[Any, ...]  # with the tensors of any batch among them
     read: Callable[[], Bags]  # may raise on one rank alone
     device: torch.device
-    trained: Sequence[int]  # the tables that get a gradient
+    trained: Trained
+
+    @property
+    def num_trained(self) -> int:
+        return sum(map(len, self.trained))  # type: ignore[arg-type]
 
     def signature(self) -> list[object]:
         """Changes when an argument is replaced, or changed in place."""
@@ -165,19 +170,19 @@ class IdRouter:
         bags, error = read = self._try_reading(input)
         ids, offsets = bags.ids, cast(Tensor, bags.offsets)
         form = (ids.shape, ids.dtype, offsets.dtype, bags.batch_size, bags.padded, _weighted(bags))
-        shape = (*form, len(input.trained), self._capacities)
+        shape = (*form, input.num_trained, self._capacities)
         # PyTorch's backend waits for the device, which a graph cannot.
         is_fit = error is None and is_on_kernels(input.device)
         if not is_fit or (graphed := graphs.free_one(shape)) is None:
             return self._start(input, read)
         if graphed.shape != shape:
-            graphed.capture(shape, bags, partial(self._pack, trained=len(input.trained)), self._unpack)
+            graphed.capture(shape, bags, partial(self._pack, trained=input.num_trained), self._unpack)
         routed = graphed.replay(bags, self.ranks.all_to_all)
         return _Transfer(input, routed, None, graphed.headers, stream.record_event())
 
     def _start(self, input: LookupInput, read: tuple[Bags, Exception | None] | None = None) -> _Transfer:
         bags, error = read or self._try_reading(input)
-        routed = self._send(self._pack(bags, len(input.trained), bad=error is not None))
+        routed = self._send(self._pack(bags, input.num_trained, bad=error is not None))
         headers, done = routed.device_headers.to("cpu", non_blocking=input.device.type == "cuda"), None
         if input.device.type == "cuda":
             done = torch.accelerator.current_stream(input.device.index).record_event()
@@ -190,7 +195,7 @@ class IdRouter:
                 "a sharded lookup is captured with the room that its last eager call made; "
                 "first call it eagerly on every rank, with a batch of this size and kind"
             )
-        routed = self._send(self._pack(bags, len(input.trained), is_captured=True))
+        routed = self._send(self._pack(bags, input.num_trained, is_captured=True))
         self._captured.append((self._capacities, torch.cuda.Event(external=True)))
         self._captured[-1][1].record()
         return routed

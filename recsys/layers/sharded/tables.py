@@ -12,7 +12,7 @@ from recsys.distributed.placement import Placement
 from recsys.distributed.ranks import Ranks
 from recsys.jagged import JaggedBatch
 from recsys.kernels.common.arguments import compute_dtype
-from recsys.layers.base import TableLayer, TableSet, is_fused
+from recsys.layers.base import TableLayer, TableSet
 from recsys.layers.id_mapper import MappedCall
 from recsys.layers.initialization import VALUES_PER_BLOCK
 from recsys.layers.sharded import autograd
@@ -53,13 +53,13 @@ class ShardedTables:
 
     @staticmethod
     def input_of(layer: TableLayer, weights: Sequence[Tensor], arguments: tuple[Any, ...]) -> LookupInput:
-        batch, training = arguments[0], torch.is_grad_enabled()
+        batch = arguments[0]
         tensors = (batch.values, batch.offsets, batch.weights) if isinstance(batch, JaggedBatch) else ()
         return LookupInput(
             (*arguments, *tensors),
             partial(layer._bags, *arguments),
             layer._device if layer._mapped else weights[0].device,
-            [table for table, weight in enumerate(weights) if training and weight.requires_grad],
+            layer._trained(weights),
         )
 
     # Its collectives and its wait for the headers have no place in a compiled graph.
@@ -71,7 +71,6 @@ class ShardedTables:
         routed = self.router.route(input := self.input_of(layer, weights, arguments))
         if before_pooling is not None:
             before_pooling(routed)
-        fused = {table for table in input.trained if is_fused(weights[table]) or table in layer._mapped}
         for tables in self.sets:
             tables.pending.drop_lapsed()
             if tables.cache is not None:
@@ -82,10 +81,9 @@ class ShardedTables:
             routed,
             weights,
             Dtypes(layer.output_dtype or dtype, self._message_dtype, compute_dtype(dtype)),
-            fused,
-            [table for table in input.trained if table not in fused],
+            *input.trained,
             layer.sparse,
-            layer._stand_in() if fused else None,
+            layer._stand_in() if input.trained.fused else None,
         )
         # Read anew, because a prefetch may have run without autograd.
         weighted = routed.bags.per_sample_weights is not None

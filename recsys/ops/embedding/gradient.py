@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,6 +47,10 @@ class Gradient:
         # Kernels take any row stride, so the slice that `cat` hands back needs no copy.
         if self.output_gradient.stride(1) != 1 or self.winners is not None:
             self.output_gradient = self.output_gradient.contiguous()
+
+    def fields(self) -> tuple[Any, ...]:
+        """The form in which a launch plan takes it."""
+        return tuple(vars(self).values())
 
     def sort(self) -> tuple[Tensor, Tensor]:
         if self.sorted is None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from recsys.ops.embedding.gradient import Gradient, Pooled, key_dtype
 from recsys.ops.embedding.packing import row_bytes
 from recsys.ops.faults import raise_reported
 from recsys.ops.id_map.rows import checked_bags
+from recsys.ops.launch_plans import plans_of
 from recsys.ops.layout import Layout, cached_with_first
 from recsys.ops.streams import SideStream
 from recsys.torch_private import matcher_of
@@ -101,7 +103,27 @@ def pool(
     check_weights(layout, range(len(weights)), weights, device, packing)
     bags = checked_bags(layout, bags)
     raise_reported(device)
-    result = allocate(layout, bags.ids, bags.batch_size, output_dtype, traced)
+    call = (layout, list(weights), bags, output_dtype, traced, slots)
+    if packing is None and side_stream is None:
+        result = plans_of(layout).run(_pool, device, *call)
+    else:
+        result = _pool(*call, packing, side_stream)
+    if bags.ids.is_cpu:
+        raise_reported(device)
+    return result
+
+
+def _pool(
+    layout: Layout,
+    weights: Sequence[Tensor],
+    bags: Bags,
+    output_dtype: torch.dtype,
+    traced: bool,
+    slots: Tensor | None,
+    packing: Packing | None = None,
+    side_stream: SideStream | None = None,
+) -> Pooled:
+    device, result = bags.ids.device, allocate(layout, bags.ids, bags.batch_size, output_dtype, traced)
     if bags.batch_size == 0:
         result = result._replace(trace=blank_trace(layout, bags, weights[0].dtype) if traced else None)
     elif layout.cells:
@@ -112,17 +134,25 @@ def pool(
             result = result._replace(trace=Trace(keys, positions, None))
     else:
         result = backend_for(device).pool(layout, weights, packing, bags, result, traced, side_stream, slots)
-    if bags.ids.is_cpu:
-        raise_reported(device)
     return result
 
 
 def dense_gradient(gradient: Gradient, tables: Sequence[int], dtype: torch.dtype) -> Tensor:
     """The gradients of `tables`, flat and one after another."""
+    if len(tables) < len(gradient.layout.tables):
+        gradient.sort()  # for the others too
+    any_order = gradient.by_frequency and not torch.are_deterministic_algorithms_enabled()
+    arguments = (gradient.fields(), tuple(tables), dtype, any_order)
+    return plans_of(gradient.layout).run(_dense_gradient, gradient.output_gradient.device, *arguments)
+
+
+def _dense_gradient(
+    fields: tuple[Any, ...], tables: Sequence[int], dtype: torch.dtype, any_order: bool
+) -> Tensor:
+    gradient = Gradient(*fields)
     sizes = [gradient.layout.tables[index].rows * gradient.layout.tables[index].dim for index in tables]
     flat = gradient.output_gradient.new_zeros(sum(sizes), dtype=dtype)
     parts = flat.split_with_sizes(sizes) if len(sizes) > 1 else [flat]
-    any_order = gradient.by_frequency and not torch.are_deterministic_algorithms_enabled()
     backend_for(flat.device).store(gradient, dict(zip(tables, parts, strict=True)), any_order=any_order)
     return flat
 

@@ -81,7 +81,7 @@ class PendingGradients:
             self._records = []
 
     def add(
-        self, gradient: Gradient, tables: Iterable[int], stand_in: Tensor, factor: Tensor | None = None
+        self, tables: Iterable[int], stand_in: Tensor, gradient: Gradient, factor: Tensor | None = None
     ) -> None:
         if stand_in is not self._stand_in or self._lapsed():
             self.drop_lapsed()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from recsys.kernels.embedding.reduce import Targets, Terms, reduce_runs
 from recsys.kernels.embedding.trace import trace
 from recsys.ops.embedding.gradient import Gradient, Pooled, TableState
 from recsys.ops.faults import fault_channel
+from recsys.ops.launch_plans import LaunchPlans
 from recsys.ops.layout import Layout, cached_with_first
 from recsys.ops.streams import SideStream
 
@@ -100,7 +102,28 @@ def _by_width(layout: Layout, tables: tuple[int, ...]) -> list[tuple[int, ...]]:
 
 
 def updater(
-    layout: Layout, weights: Mapping[int, Tensor], states: Mapping[int, TableState] | None
+    layout: Layout, weights: Mapping[int, Tensor], states: Mapping[int, TableState]
+) -> Callable[..., None]:
+    reduce, plans = _reducer(layout, weights, states), LaunchPlans()
+
+    def work(fields: tuple[Any, ...], settings: Settings, *tensors: Tensor | None, **lr: Any) -> None:
+        reduce(Gradient(*fields), settings._replace(**lr), *tensors)
+
+    def update(
+        gradient: Gradient, settings: Settings, *, factor: Tensor | None, hold: Tensor, squares: Tensor | None
+    ) -> None:
+        if len(weights) < len(layout.tables):
+            gradient.sort()  # for the others too
+        lr = {}
+        if isinstance(settings.lr, float):  # A schedule may change it in every step.
+            lr, settings = {"lr": settings.lr}, Settings(settings.action, 0.0, *settings[2:])
+        plans.run(work, hold.device, gradient.fields(), settings, factor, hold, squares, **lr)
+
+    return update
+
+
+def _reducer(
+    layout: Layout, weights: Mapping[int, Tensor], states: Mapping[int, TableState] | None = None
 ) -> Callable[..., None]:
     geometry, launches = geometry_of(layout, next(iter(weights.values())).device), []
     for tables in _by_width(layout, tuple(weights)):
@@ -114,7 +137,6 @@ def updater(
     def reduce(
         gradient: Gradient,
         settings: Settings,
-        *,
         factor: Tensor | None = None,
         hold: Tensor | None = None,
         squares: Tensor | None = None,
@@ -145,7 +167,7 @@ def store(gradient: Gradient, targets: Mapping[int, Tensor], *, any_order: bool 
                 geometry, places, base, gradient.trace, gradient.output_gradient, gradient.winners
             )
     else:
-        updater(gradient.layout, targets, None)(gradient, Settings("store"))
+        _reducer(gradient.layout, targets)(gradient, Settings("store"))
 
 
 def row_squares(
@@ -153,7 +175,7 @@ def row_squares(
 ) -> Tensor:
     squares = torch.zeros_like(gradient.trace.keys, dtype=compute_dtype(next(iter(weights.values())).dtype))
     settings = Settings("squares", weight_decay=weight_decay)
-    updater(gradient.layout, weights, None)(gradient, settings, factor=factor, squares=squares)
+    _reducer(gradient.layout, weights)(gradient, settings, factor=factor, squares=squares)
     return squares
 
 

@@ -1,0 +1,256 @@
+"""Repeating a pass's allocations and launches without the Python that led to them.
+
+An eager step is bound by the host. So once a pass has met arguments of one form several times, a run of it is
+recorded as a plan, which later calls follow with their own addresses. Unlike a CUDA graph, a plan keeps no
+buffer and copies no input: it allocates on every call, and launches on the current stream.
+
+As in a CUDA graph, a pass's effects on the host are not repeated. A pass that does anything on the device but
+allocate, take views and launch through a `Launcher` gets no plan, and goes on running as it is.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from operator import call, itemgetter
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from recsys.ops.backends import is_on_kernels, launching
+from recsys.ops.layout import Layout, cached_with_first
+from recsys.torch_private import allocator, operators_are_watched, watching_operators
+
+Result = TypeVar("Result")
+
+# Recording takes as long as several calls, so forms that come only now and then must not be recorded.
+LEAST_REPEATS, MOST_FORMS = 8, 256
+# A plan's working memory is one allocation, of which no part is reused. Larger passes are bound by the GPU.
+MOST_SCRATCH_BYTES, ALIGNMENT = 1 << 27, 512
+# Whether each operator that allocates also zeroes.
+_ZEROES = {
+    f"aten::{name.format(kind)}": kind == "zeros"
+    for kind in ("empty", "zeros")
+    for name in ("{}", "new_{}", "{}_like")
+}
+_PLAIN = {type(None), bool, int, float, str, torch.dtype}
+
+
+class LaunchPlans:
+    def __init__(self) -> None:
+        # By form: how often it has come, its plan, or None if it can have none.
+        self._known: dict[tuple[object, ...], int | _Plan | None] = {}
+
+    def run(
+        self, work: Callable[..., Result], device: torch.device, *arguments: Any, **numbers: float
+    ) -> Result:
+        """`work(*arguments, **numbers)`, which must depend on nothing else that can change.
+
+        Args:
+            arguments: Tensors, hashable values, and tuples of these. A plan serves tensors of the same types,
+                shapes, strides and alignment. Those in a list must also stay at the same addresses.
+            numbers: May differ from call to call, and must reach the kernels unchanged.
+        """
+        if not is_on_kernels(device) or operators_are_watched() or not launching().is_immediate(device):
+            return work(*arguments, **numbers)
+        form: list[object] = [work, device, *numbers]
+        inputs: list[Tensor] = []
+        _describe(arguments, form, inputs)
+        known = self._known.get(key := tuple(form), 0)
+        if isinstance(known, _Plan):
+            return known.follow([*map(Tensor.data_ptr, inputs), *numbers.values()])  # type: ignore[no-any-return]
+        if known == LEAST_REPEATS:
+            self._known[key] = None
+            result, self._known[key] = _record(work, device, arguments, inputs, numbers)
+            return result  # type: ignore[no-any-return]
+        if known is not None:
+            self._known[key] = known + 1
+            if len(self._known) > MOST_FORMS:
+                self._known.pop(next(iter(self._known)), None)
+        return work(*arguments, **numbers)
+
+
+@cached_with_first
+def plans_of(layout: Layout) -> LaunchPlans:
+    return LaunchPlans()
+
+
+def _describe(values: Iterable[Any], form: list[object], inputs: list[Tensor]) -> None:
+    for value in values:
+        if type(value) in _PLAIN:
+            form.append(value)
+        elif isinstance(value, Tensor):
+            inputs.append(value)
+            form += value.dtype, value.shape, value.stride(), value.data_ptr() & 15
+        elif isinstance(value, tuple):
+            _describe(value, form, inputs)
+        elif isinstance(value, list):
+            form += value[0].dtype, *map(Tensor.data_ptr, value)
+        else:
+            form.append(value.number if isinstance(value, Layout) else value)  # It may hold the plans.
+
+
+class _Launch(NamedTuple):
+    run: Callable[..., None]
+    arguments: list[Any]
+    blanks: list[tuple[int, int, int]]  # an argument, and the value and offset whose sum it is
+
+
+class _Plan(NamedTuple):
+    """A call's values are its inputs' addresses, its numbers, its allocations' addresses and its stream."""
+
+    device: torch.device
+    allocators: list[Callable[[], Tensor]]
+    zeroed: list[int]  # of the allocations
+    current_stream: Callable[[], int]
+    launches: list[_Launch]
+    assemble: Callable[[list[Tensor]], Any]  # the result, from the allocations
+    constants: list[Tensor]  # whose addresses the launches hold
+
+    def follow(self, values: list[Any]) -> Any:
+        with launching().on_device(self.device):
+            made = list(map(call, self.allocators))
+            for at in self.zeroed:
+                made[at].zero_()
+            values += *map(Tensor.data_ptr, made), self.current_stream()
+            for run, template, blanks in self.launches:
+                arguments = template.copy()
+                for at, value, offset in blanks:
+                    arguments[at] = values[value] + offset
+                run(*arguments)
+        return self.assemble(made)
+
+
+class _Unplannable(Exception):
+    pass
+
+
+def _origin(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _record(
+    work: Callable[..., Any],
+    device: torch.device,
+    arguments: tuple[Any, ...],
+    inputs: list[Tensor],
+    numbers: dict[str, float],
+) -> tuple[Any, _Plan | None]:
+    # New objects, by which they are told from equal numbers among the kernels' arguments.
+    numbers = {name: value + 0.0 for name, value in numbers.items()}
+    recording = _Recording(device, inputs, list(numbers.values()))
+    with watching_operators(recording.note_operator), launching().noting_launches(recording.note_launch):
+        result = work(*arguments, **numbers)
+    placed = [tensor for argument in arguments if isinstance(argument, list) for tensor in argument]
+    try:
+        return result, recording.plan(result, placed)
+    except _Unplannable:
+        return result, None
+
+
+class _Recording:
+    def __init__(self, device: torch.device, inputs: list[Tensor], numbers: list[float]) -> None:
+        self._device, self._inputs, self._numbers = device, inputs, numbers
+        # These are held, so that no two come to lie at one address.
+        self._allocations: dict[int, tuple[bool, Tensor]] = {}
+        self._launches: list[tuple[Callable[..., None], list[Any]]] = []
+        self._is_complete = True
+
+    def note_operator(self, operator: Any, arguments: Sequence[Any], result: Any) -> None:
+        zeroes = _ZEROES.get(operator.name().partition(".")[0])
+        if not self._is_complete:
+            return
+        if zeroes is not None and result.device == self._device and result.is_contiguous() and result.numel():
+            self._allocations[_origin(result)] = zeroes, result
+        else:
+            views = result if isinstance(result, list | tuple) else [result]
+            self._is_complete = operator.is_view and all(_origin(at) == _origin(arguments[0]) for at in views)
+
+    def note_launch(self, run: Callable[..., None] | None, arguments: list[Any]) -> None:
+        if run is None:
+            self._is_complete = False
+        elif self._is_complete:
+            self._launches.append((run, arguments))
+
+    def plan(self, result: Any, placed: list[Tensor]) -> _Plan:
+        # With no allocation seen, torch may have been hiding its operators.
+        if not (self._is_complete and self._allocations):
+            raise _Unplannable
+        self._allocators: list[Callable[[], Tensor]] = []
+        self._places: dict[
+            int, tuple[int, int]
+        ] = {}  # by origin: the allocator, and the offset in its tensor
+        assemble = self._assembler(result)
+        for zeroes in (False, True):
+            self._join_scratch(zeroes)
+        self._current_stream = launching().stream_getter(self._device.index)
+        launches = [self._with_blanks(*launch) for launch in self._launches]
+        filled = {value for launch in launches for _, value, _ in launch.blanks}
+        if not filled.issuperset(range(len(self._inputs), len(self._inputs) + len(self._numbers))):
+            raise _Unplannable
+        others = {*self._allocations, *map(_origin, (*self._inputs, *placed))}
+        tensors = (at for _, arguments in self._launches for at in arguments if isinstance(at, Tensor))
+        constants = [tensor for tensor in tensors if _origin(tensor) not in others]
+        zeroed = {self._places[origin][0] for origin, (zeroes, _) in self._allocations.items() if zeroes}
+        return _Plan(
+            self._device,
+            self._allocators,
+            sorted(zeroed),
+            self._current_stream,
+            launches,
+            assemble,
+            constants,
+        )
+
+    def _assembler(self, result: Any) -> Callable[[list[Tensor]], Any]:
+        if result is None:
+            return lambda _: None
+        if isinstance(result, tuple):
+            make, parts = getattr(result, "_make", tuple), list(map(self._assembler, result))
+            return lambda made: make([part(made) for part in parts])
+        _, whole = self._allocations.get(origin := _origin(result), (None, None))
+        if (
+            whole is None
+            or not result.is_set_to(whole)
+            or result.dtype != whole.dtype
+            or origin in self._places
+        ):
+            raise _Unplannable
+        self._places[origin] = (at := len(self._allocators)), 0
+        self._allocators.append(allocator(self._device, tuple(result.shape), result.stride(), result.dtype))
+        return itemgetter(at)
+
+    def _join_scratch(self, zeroed: bool) -> None:
+        size = 0
+        for origin, (zeroes, tensor) in self._allocations.items():
+            if zeroes == zeroed and origin not in self._places:
+                self._places[origin] = len(self._allocators), size
+                size += tensor.nbytes + -tensor.nbytes % ALIGNMENT
+        if size > MOST_SCRATCH_BYTES:
+            raise _Unplannable
+        if size:
+            self._allocators.append(allocator(self._device, (size // 4,), (1,), torch.int32))
+
+    def _with_blanks(self, run: Callable[..., None], arguments: list[Any]) -> _Launch:
+        stream = launching().STREAM_ARGUMENT
+        if arguments[stream] != self._current_stream():
+            raise _Unplannable
+        sources = {at: self._source(value) for at, value in enumerate(arguments)} | {stream: (-1, 0)}
+        template = [value.data_ptr() if isinstance(value, Tensor) else value for value in arguments]
+        return _Launch(run, template, [(at, *source) for at, source in sources.items() if source])
+
+    def _source(self, argument: object) -> tuple[int, int] | None:
+        """The value and offset that a kernel's argument is made of, or None if it stays the same."""
+        given = [*self._inputs, *self._numbers]
+        found = [(at, 0) for at, value in enumerate(given) if value is argument]
+        if not found and isinstance(argument, Tensor) and argument.numel():
+            origin, address = _origin(argument), argument.data_ptr()
+            if origin in self._places:
+                allocation, offset = self._places[origin]
+                return len(given) + allocation, offset + address - origin
+            found = [
+                (at, address - tensor.data_ptr())
+                for at, tensor in enumerate(self._inputs)
+                if _origin(tensor) == origin
+            ]
+        if len(found) > 1:  # In a later call these inputs may lie apart.
+            raise _Unplannable
+        return found[0] if found else None
