@@ -7,18 +7,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from recsys.layers.sharded.exchanges import Dtypes, Exchange, RoutedIds
 from recsys.layers.sharded.replicas import average_over_ranks
 from recsys.layers.sharded.router import IdRouter
 from recsys.ops.backends import backend_for
-from recsys.ops.embedding.autograd import dense_gradients, sparse_gradients
+from recsys.ops.embedding.autograd import ANCHOR, differentiable_once, table_gradients
 from recsys.ops.embedding.gradient import Gradient
 from recsys.torch_private import will_reach
-
-# Keeps the lookup in the graph of a rank that has no gradient of its own to compute, but others' to serve.
-_ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
 
 
 class Call(NamedTuple):
@@ -39,8 +35,8 @@ class Call(NamedTuple):
 def lookup(call: Call, per_sample_weights: Tensor | None) -> Tensor:
     if torch.is_grad_enabled() and (call.fused or call.returned or call.weights_need_gradient):
         returned = [call.weights[table] for table in call.returned]
-        function = _ShardedLookup if returned or call.weights_need_gradient else _RecordedLookup
-        return function.apply(_ANCHOR, per_sample_weights, call, *returned)
+        # The anchor also keeps it in the graph of a rank that has only others' gradients to serve.
+        return _ShardedLookup.apply(ANCHOR, per_sample_weights, call, *returned)
     with torch.no_grad():
         return _forward(call, per_sample_weights, traced=False)[0]
 
@@ -81,7 +77,7 @@ class _ShardedLookup(torch.autograd.Function):
         return output
 
     @staticmethod
-    @once_differentiable
+    @differentiable_once
     def backward(ctx: Any, output_gradient: Tensor) -> tuple[Tensor | None, ...]:
         call: Call = ctx.call
         routed, all_weights, output_gradient = call.routed, ctx.saved_tensors, output_gradient.contiguous()
@@ -105,22 +101,6 @@ class _ShardedLookup(torch.autograd.Function):
             absent = torch.zeros_like(call.weights[table])
             returned[table] = absent.to_sparse(1) if call.sparse else absent
         return None, per_sample if ctx.needs_input_grad[1] else None, None, *map(returned.get, call.returned)
-
-
-class _RecordedLookup(_ShardedLookup):
-    """Returns no gradient, which spares autograd's thread most of its Python."""
-
-    @staticmethod
-    def backward(ctx: Any, output_gradient: Tensor) -> tuple[None, ...]:
-        call: Call = ctx.call
-        if output_gradient.requires_grad:
-            output_gradient = output_gradient.detach()
-        output_gradient, is_wanted = output_gradient.contiguous(), will_reach(ctx.next_functions[0][0])
-        for exchange, saved in zip(call.router.exchanges, ctx.saved, strict=True):
-            served = exchange.backward(call.routed, saved, output_gradient, call.dtypes)
-            if served is not None and is_wanted:
-                _record_or_form(call, exchange, served[0], call.fused)
-        return None, None, None
 
 
 def _return_to_weights(call: Call, per_word: Tensor) -> Tensor | None:
@@ -158,6 +138,5 @@ def _record_or_form(
         keys, _, scales = gradient.trace
         scales = share.expand(len(keys)).contiguous() if scales is None else scales * share
         gradient = replace(gradient, trace=gradient.trace._replace(scales=scales))
-    form = sparse_gradients if call.sparse else dense_gradients
-    results = form(tables.layout, gradient, formed, call.weights[0].dtype)
+    results = table_gradients(tables.layout, gradient, formed, call.weights[0].dtype, call.sparse)
     return {exchange.members[index]: result for index, result in zip(formed, results, strict=True)}

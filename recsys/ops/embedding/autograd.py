@@ -16,7 +16,7 @@ from recsys.ops.streams import sort_stream
 from recsys.torch_private import will_reach
 
 # Stands in for fused tables in the graph, so that autograd has no gradient to deliver to them.
-_ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
+ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
 
 
 class GradientPlan(NamedTuple):
@@ -35,11 +35,17 @@ def lookup(
     plan: GradientPlan,
     slots: Tensor | None,
 ) -> Tensor:
-    call, per_sample_weights = (layout, weights, bags, output_dtype, plan, slots), bags.per_sample_weights
-    if not plan.returned and (per_sample_weights is None or not per_sample_weights.requires_grad):
-        return _RecordedLookup.apply(_ANCHOR, None, call)
-    returned = [weights[index] for index in plan.returned]
-    return _Lookup.apply(None if plan.record is None else _ANCHOR, per_sample_weights, call, *returned)
+    call, returned = (
+        (layout, weights, bags, output_dtype, plan, slots),
+        map(weights.__getitem__, plan.returned),
+    )
+    return _Lookup.apply(None if plan.record is None else ANCHOR, bags.per_sample_weights, call, *returned)
+
+
+def differentiable_once(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """`once_differentiable`, at no cost unless backward creates a graph. Python is slow on its thread."""
+    guarded = once_differentiable(backward)
+    return lambda ctx, gradient: (guarded if torch.is_grad_enabled() else backward)(ctx, gradient)
 
 
 class _Lookup(torch.autograd.Function):
@@ -59,7 +65,7 @@ class _Lookup(torch.autograd.Function):
         return output
 
     @staticmethod
-    @once_differentiable
+    @differentiable_once
     def backward(ctx: Any, output_gradient: Tensor) -> tuple[Tensor | None, ...]:
         keys, bags, scales, winners, slots, *for_per_sample = ctx.saved_tensors
         plan: GradientPlan = ctx.plan
@@ -72,26 +78,10 @@ class _Lookup(torch.autograd.Function):
             per_sample = backend_for(keys.device).per_sample_gradient(gradient, weights, counts)
         returned: list[Tensor] = []
         if plan.returned:
-            form = sparse_gradients if plan.sparse else dense_gradients
-            returned = form(ctx.layout, gradient, plan.returned, ctx.table_dtype)
+            returned = table_gradients(ctx.layout, gradient, plan.returned, ctx.table_dtype, plan.sparse)
         if plan.record is not None and will_reach(ctx.next_functions[0][0]):
             plan.record(gradient)
         return None, per_sample, None, *returned
-
-
-class _RecordedLookup(_Lookup):
-    """Returns no gradient, so it needs no `once_differentiable`: Python is slow on autograd's thread."""
-
-    @staticmethod
-    def backward(ctx: Any, output_gradient: Tensor) -> tuple[None, ...]:
-        if will_reach(ctx.next_functions[0][0]):
-            keys, bags, scales, winners, slots = ctx.saved_tensors
-            ctx.plan.record(
-                gradient_of(
-                    ctx.layout, Trace(keys, bags, scales), output_gradient, winners, ctx.sorted, slots
-                )
-            )
-        return None, None, None
 
 
 def split_by_table(layout: Layout, flat: Tensor, tables: Sequence[int]) -> list[Tensor]:
@@ -100,15 +90,11 @@ def split_by_table(layout: Layout, flat: Tensor, tables: Sequence[int]) -> list[
     return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
-def dense_gradients(
-    layout: Layout, gradient: Gradient, tables: Sequence[int], dtype: torch.dtype
+def table_gradients(
+    layout: Layout, gradient: Gradient, tables: Sequence[int], dtype: torch.dtype, sparse: bool
 ) -> list[Tensor]:
-    return split_by_table(layout, passes.dense_gradient(gradient, tables, dtype), tables)
-
-
-def sparse_gradients(
-    layout: Layout, gradient: Gradient, tables: Sequence[int], dtype: torch.dtype
-) -> list[Tensor]:
+    if not sparse:
+        return split_by_table(layout, passes.dense_gradient(gradient, tables, dtype), tables)
     results = []
     for index, (rows, values) in zip(tables, passes.row_gradients(gradient, tables, dtype), strict=True):
         shape, indices = layout.shapes[index], rows[None]
