@@ -106,7 +106,7 @@ def bare_collectives(step: Call) -> Call:
         step(index)
     with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
         step(0)
-    calls = [(torch.empty_like(call.args[0]), *call.args[1:]) for call in spy.call_args_list]
+    calls = [call.args for call in spy.call_args_list]
     return lambda _: [dist.all_to_all_single(*arguments) for arguments in calls]
 
 

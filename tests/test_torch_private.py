@@ -146,3 +146,20 @@ def test_the_inputs_of_a_backward_pass_are_seen(monkeypatch):
     (2 * values).backward(inputs=values)
     assert list(map(id, seen)) == [id(values)]
     assert values.grad.item() == 4
+
+
+def test_operators_are_seen_only_while_watched():
+    seen = []
+    with torch_private.watching_operators(lambda operator, _, result: seen.append((operator.name(), result))):
+        assert torch_private.operators_are_watched()
+        torch.ones(1).neg()
+    torch.ones(1).abs()
+    assert not torch_private.operators_are_watched()
+    assert (seen[0], seen[-1]) == (("aten::ones", 1), ("aten::neg", -1))
+
+
+def test_an_allocator_makes_new_tensors(device):
+    allocate = torch_private.allocator(torch.device(device), (2, 3), (3, 1), torch.int32)
+    first, second = allocate(), allocate()
+    assert (first.shape, first.dtype, first.device.type) == ((2, 3), torch.int32, device)
+    assert first.data_ptr() != second.data_ptr()

@@ -18,6 +18,8 @@ def test_triton_calls_a_compiled_kernel_as_we_do():
         *("launch_metadata", "launch_enter_hook", "launch_exit_hook", "values()"),
     ]
     assert "driver.active.get_current_stream(device)" in inspect.getsource(JITFunction.run)
+    assert "knobs.runtime.launch_enter_hook" in call[1]
+    assert {"add", "remove"} <= set(dir(triton.knobs.runtime.launch_enter_hook))
 
 
 def test_a_kernel_describes_its_parameters():
