@@ -21,7 +21,7 @@ from benchmarks.common import runner, timing
 from benchmarks.common.runner import Options, Result, Row
 from benchmarks.common.timing import Call
 from benchmarks.common.workloads import LEARNING_RATE, MAIN, NUM_BATCHES, UNUSUAL, Job, Workload, scaled_down
-from recsys import JaggedBatch, layers, optim
+from recsys import JaggedBatch, layers, optim, torch_private
 from recsys.distributed import Plan
 from recsys.distributed.placement import SHARDINGS
 from recsys.training.world import ALONE, World
@@ -104,10 +104,10 @@ def bare_collectives(step: Call) -> Call:
     """The all-to-alls of a step alone, as calls of `torch.distributed` on tensors that are ready."""
     for index in range(NUM_BATCHES):  # The capacities settle.
         step(index)
-    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
+    with mock.patch("recsys.distributed.ranks.all_to_all", wraps=torch_private.all_to_all) as spy:
         step(0)
     calls = [call.args for call in spy.call_args_list]
-    return lambda _: [dist.all_to_all_single(*arguments) for arguments in calls]
+    return lambda _: [dist.all_to_all_single(*arguments, group=group) for group, *arguments in calls]
 
 
 def _time(workload: Workload, sharding: str, options: Options, profiled: bool) -> Row:

@@ -127,6 +127,14 @@ def hide_from_ddp(model: torch.nn.Module, names: set[str]) -> None:
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, {*earlier, *names})
 
 
+def all_to_all(group: Any, incoming: Tensor, message: Tensor, received: list[int], sent: list[int]) -> None:
+    """`dist.all_to_all_single`, less the wrappers that take a quarter of its time on the host."""
+    options = torch._C._distributed_c10d.AllToAllOptions()
+    options.asyncOp = False
+    if (work := group.alltoall_base(incoming, message, received, sent, options)) is not None:
+        work.wait()
+
+
 def clear_cublas_workspaces() -> None:
     torch._C._cuda_clearCublasWorkspaces()
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from recsys.jagged import OffsetsError
+from recsys.torch_private import all_to_all
 
 # What a check of a call's arguments can raise.
 INPUT_ERRORS = (OffsetsError, IndexError, TypeError, ValueError)
@@ -52,7 +53,7 @@ class Ranks:
             incoming = self.all_to_all(message.to(transport), sent, received)
             return incoming.to(device) if into is None else into.copy_(incoming)
         incoming = message.new_empty(sum(received)) if into is None else into
-        dist.all_to_all_single(incoming, message.contiguous(), list(received), list(sent), group=self.group)
+        all_to_all(self.group, incoming, message.contiguous(), list(received), list(sent))
         return incoming
 
     def all_gather(self, tensor: Tensor, sizes: Sequence[int]) -> Tensor:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from operator import attrgetter
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 from weakref import WeakSet
 
 import torch
@@ -121,6 +121,8 @@ class TableLayer(nn.Module):
     _bags: Callable[..., Any]  # turns the arguments of a call into `Bags`
     # The tables with raw ids or a cache, which only a fused optimizer can train.
     _mapped: frozenset[int] = frozenset()
+    # How often any layer has been called with other weights than the last time.
+    weight_changes: ClassVar[int] = 0
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Here rather than in __init__, so that copies and unpickled layers are known too.
@@ -132,9 +134,13 @@ class TableLayer(nn.Module):
         return list(map(self._parameters.__getitem__, self._names))  # type: ignore[arg-type]
 
     def _trained(self, weights: Sequence[Tensor]) -> Trained:
+        """Every call that may record a gradient comes through here."""
         if not torch.is_grad_enabled():
             return _trained((), (), self._mapped)
-        fused = tuple(map(fusions.__contains__, map(id, weights)))
+        if (keys := list(map(id, weights))) != self._tables.called_with:
+            self._tables.called_with = keys
+            TableLayer.weight_changes += 1
+        fused = tuple(map(fusions.__contains__, keys))
         return _trained(tuple(map(_requires_grad, weights)), fused, self._mapped)
 
     def _table_sets(self) -> list[tuple[TableSet, Sequence[Tensor]]]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from operator import is_
 from typing import NamedTuple
 from weakref import finalize
 
@@ -19,6 +20,7 @@ class TableSubset(NamedTuple):
     layer: TableLayer
     tables: TableSet
     weights: dict[int, Tensor]  # by index in the set's layout
+    indices: frozenset[int]  # of those
     all_weights: Sequence[Tensor]  # of the set
 
     @property
@@ -48,14 +50,28 @@ def find_tables(parameters: Iterable[Tensor]) -> list[TableSubset]:
     for layer in list(live_layers):
         # A layer whose constructor raised lingers until it is collected.
         for tables, weights in layer._table_sets() if "_tables" in layer.__dict__ else ():
-            if wanted.issuperset(map(id, weights)):
-                subsets.append(TableSubset(layer, tables, dict(enumerate(weights)), weights))
-            elif found := {index: weight for index, weight in enumerate(weights) if id(weight) in wanted}:
-                subsets.append(TableSubset(layer, tables, found, weights))
+            if found := {index: weight for index, weight in enumerate(weights) if id(weight) in wanted}:
+                subsets.append(TableSubset(layer, tables, found, frozenset(found), weights))
     if len(subsets) > 1:
         positions = {key: position for position, key in enumerate(keys)}
         subsets.sort(key=lambda subset: positions[id(subset.first)])
     return subsets
+
+
+class CalledTables:
+    """`find_tables` for a step. It searches again only when the parameters, or a call's weights, change."""
+
+    def __init__(self) -> None:
+        self._parameters: list[Tensor] = []
+        self._subsets: list[TableSubset] = []
+        self._changes = -1
+
+    def among(self, parameters: list[Tensor]) -> list[TableSubset]:
+        are_same = len(parameters) == len(self._parameters) and all(map(is_, parameters, self._parameters))
+        if not are_same or self._changes != TableLayer.weight_changes:
+            self._changes, self._parameters = TableLayer.weight_changes, list(parameters)
+            self._subsets = find_tables(parameters)
+        return self._subsets
 
 
 def pending_records(subsets: list[TableSubset]) -> list[tuple[TableSubset, Record]]:
@@ -63,7 +79,7 @@ def pending_records(subsets: list[TableSubset]) -> list[tuple[TableSubset, Recor
     found = [
         (subset, record)
         for subset in subsets
-        for record in subset.tables.pending.collect(subset.weights, compute_dtype(subset.first.dtype))
+        for record in subset.tables.pending.collect(subset.indices, compute_dtype(subset.first.dtype))
     ]
     if len(found) > 1:
         uses = Counter(id(subset.weights[index]) for subset, record in found for index in record.tables)

@@ -67,4 +67,4 @@ def bags_from_arguments(
         if tensor is not None and tensor.device != input.device:
             raise ValueError(f"{where} {argument} are on {tensor.device}, but the ids are on {input.device}")
     weights = None if per_sample_weights is None else per_sample_weights.flatten()
-    return Bags(input.flatten(), offsets, weights, batch_size)
+    return Bags(input.flatten() if offsets is None else input, offsets, weights, batch_size)

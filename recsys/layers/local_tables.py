@@ -25,6 +25,8 @@ from recsys.torch_private import outside_the_graph
 class LocalTables(TableSet):
     """All of a layer's tables, in one set. The layer has the weights, and passes itself to each method."""
 
+    called_with: Sequence[int] = ()  # the ids of the last call's weights
+
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout, range(len(layout.tables)))
 

@@ -88,22 +88,22 @@ def _describe(values: Iterable[Any], form: list[object], inputs: list[Tensor]) -
             form.append(value.number if isinstance(value, Layout) else value)  # It may hold the plans.
 
 
-class _Launch(NamedTuple):
-    run: Callable[..., None]
-    arguments: list[Any]
-    blanks: list[tuple[int, int, int]]  # an argument, and the value and offset whose sum it is
-
-
 class _Plan(NamedTuple):
-    """A call's values are its inputs' addresses, its numbers, its allocations' addresses and its stream."""
+    """Launches pick their arguments from one list of values.
+
+    It has the inputs' addresses, the numbers, the allocations' addresses, the stream, the `offsets` and
+    the `constants`.
+    """
 
     device: torch.device
     allocators: list[Callable[[], Tensor]]
     zeroed: list[int]  # of the allocations
     current_stream: Callable[[], int]
-    launches: list[_Launch]
+    offsets: list[tuple[int, int]]  # an earlier value, and what to add to it
+    constants: list[Any]
+    launches: list[tuple[Callable[..., None], Callable[..., Any]]]
     assemble: Callable[[list[Tensor]], Any]  # the result, from the allocations
-    constants: list[Tensor]  # whose addresses the launches hold
+    kept: list[Tensor]  # whose addresses are among the constants
 
     def follow(self, values: list[Any]) -> Any:
         with launching().on_device(self.device):
@@ -111,11 +111,10 @@ class _Plan(NamedTuple):
             for at in self.zeroed:
                 made[at].zero_()
             values += *map(Tensor.data_ptr, made), self.current_stream()
-            for run, template, blanks in self.launches:
-                arguments = template.copy()
-                for at, value, offset in blanks:
-                    arguments[at] = values[value] + offset
-                run(*arguments)
+            values += [values[at] + offset for at, offset in self.offsets]
+            values += self.constants
+            for run, pick in self.launches:
+                run(*pick(values))
         return self.assemble(made)
 
 
@@ -181,23 +180,18 @@ class _Recording:
         assemble = self._assembler(result)
         for zeroes in (False, True):
             self._join_scratch(zeroes)
-        self._current_stream = launching().stream_getter(self._device.index)
-        launches = [self._with_blanks(*launch) for launch in self._launches]
-        filled = {value for launch in launches for _, value, _ in launch.blanks}
-        if not filled.issuperset(range(len(self._inputs), len(self._inputs) + len(self._numbers))):
-            raise _Unplannable
+        zeroed = {self._places[origin][0] for origin, (zeroes, _) in self._allocations.items() if zeroes}
+        current_stream = launching().stream_getter(self._device.index)
         others = {*self._allocations, *map(_origin, (*self._inputs, *placed))}
         tensors = (at for _, arguments in self._launches for at in arguments if isinstance(at, Tensor))
-        constants = [tensor for tensor in tensors if _origin(tensor) not in others]
-        zeroed = {self._places[origin][0] for origin, (zeroes, _) in self._allocations.items() if zeroes}
         return _Plan(
             self._device,
             self._allocators,
             sorted(zeroed),
-            self._current_stream,
-            launches,
+            current_stream,
+            *self._pick_arguments(current_stream()),
             assemble,
-            constants,
+            [tensor for tensor in tensors if _origin(tensor) not in others],
         )
 
     def _assembler(self, result: Any) -> Callable[[list[Tensor]], Any]:
@@ -229,13 +223,27 @@ class _Recording:
         if size:
             self._allocators.append(allocator(self._device, (size // 4,), (1,), torch.int32))
 
-    def _with_blanks(self, run: Callable[..., None], arguments: list[Any]) -> _Launch:
-        stream = launching().STREAM_ARGUMENT
-        if arguments[stream] != self._current_stream():
+    def _pick_arguments(self, stream: int) -> tuple[list[Any], list[Any], list[Any]]:
+        """The offsets, the constants and the launches of the plan."""
+        given, stream_argument = len(self._inputs) + len(self._numbers), launching().STREAM_ARGUMENT
+        sources = [list(map(self._source, arguments)) for _, arguments in self._launches]
+        found = {source for row in sources for source in row if source is not None}
+        if any((at, 0) not in found for at in range(len(self._inputs), given)):  # A number was changed.
             raise _Unplannable
-        sources = {at: self._source(value) for at, value in enumerate(arguments)} | {stream: (-1, 0)}
-        template = [value.data_ptr() if isinstance(value, Tensor) else value for value in arguments]
-        return _Launch(run, template, [(at, *source) for at, source in sources.items() if source])
+        own = [(at, 0) for at in range(given + len(self._allocators) + 1)]
+        offsets = sorted(found - set(own))
+        indices = {source: at for at, source in enumerate(own + offsets)}
+        constants, launches = list[Any](), []
+        for (run, arguments), row in zip(self._launches, sources, strict=True):
+            if arguments[stream_argument] != stream:
+                raise _Unplannable
+            picks, row[stream_argument] = [], own[-1]
+            for argument, source in zip(arguments, row, strict=True):
+                picks.append(len(indices) + len(constants) if source is None else indices[source])
+                if source is None:
+                    constants.append(argument.data_ptr() if isinstance(argument, Tensor) else argument)
+            launches.append((run, itemgetter(*picks)))
+        return offsets, constants, launches
 
     def _source(self, argument: object) -> tuple[int, int] | None:
         """The value and offset that a kernel's argument is made of, or None if it stays the same."""

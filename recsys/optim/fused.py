@@ -1,5 +1,6 @@
 """What the fused optimizers share: a step over recorded gradients, and the state that it keeps."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import wraps
 from itertools import chain
@@ -16,7 +17,7 @@ from recsys.distributed.placement import Placement
 from recsys.distributed.ranks import Ranks
 from recsys.distributed.shard_state import as_shard, local_part, may_be_whole
 from recsys.kernels.common.arguments import Settings, compute_dtype
-from recsys.layers.fusion import TableSubset, find_tables, fuse, is_stand_in, pending_records
+from recsys.layers.fusion import CalledTables, TableSubset, find_tables, fuse, is_stand_in, pending_records
 from recsys.layers.torch_patches import patch_torch
 from recsys.ops.backends import backend_for
 from recsys.ops.embedding.gradient import TableState, by_rows
@@ -45,7 +46,13 @@ class FusedOptimizer(torch.optim.Optimizer):
     _step_supports_amp_scaling = True
 
     def __init__(self, params: ParamsT, seed: int | None, **defaults: Any) -> None:
+        self._forget()
         super().__init__(params, {**defaults, "seed": torch.initial_seed() if seed is None else seed})
+
+    def _forget(self) -> None:
+        """Drop what earlier steps have found out about the tables and their state."""
+        self._called = defaultdict[int, CalledTables](CalledTables)  # by group
+        self._prepared: dict[int, Any] = {}
 
     @staticmethod
     def profile_hook_step(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -148,17 +155,20 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.__dict__.pop("_prepared", None)
+        self._forget()
         patch_torch()
         fuse(self._parameters(), self)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for subset in find_tables(weights := self._parameters()):
-            subset.tables.pending.drop(subset.weights)
+        if torch.compiler.is_compiling():
+            return outside_the_graph(self.zero_grad)
+        for at, group in enumerate(self.param_groups):
+            for subset in self._called[at].among(group["params"]):
+                subset.tables.pending.drop(subset.indices)
         with as_plain_tensors():
-            if not _any_grad(weights):
-                return
-        super().zero_grad()
+            any_grad = _any_grad(self._parameters())
+        if any_grad:
+            super().zero_grad()
 
     def step(self, closure: Callable[[], Any] | None = None, *, skip: Tensor | bool | None = None) -> Any:  # type: ignore[override]
         """Update the rows that were looked up since the last step, and drop their recorded gradients.
@@ -192,7 +202,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _take_work(self) -> list[tuple[dict[str, Any], TableSubset, Record]]:
         work = []
-        for group in self.param_groups:
+        for at, group in enumerate(self.param_groups):
             for parameter in group["params"] if _any_grad(group["params"]) else ():
                 if parameter.grad is not None:
                     # This is how `torch.distributed.checkpoint` has an optimizer make its state.
@@ -204,7 +214,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                         f"{type(self).__name__} cannot apply: it was used outside its layer (for a penalty, "
                         "pass weight_decay), or backward ran before the optimizer was made (call zero_grad())"
                     )
-            subsets = find_tables(group["params"])
+            subsets = self._called[at].among(group["params"])
             for subset in subsets:
                 subset.tables.pending.check()
             work += [(group, *pair) for pair in pending_records(subsets)]
@@ -256,7 +266,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self, layout: Layout, subset: TableSubset, weights: dict[int, Tensor], group: dict[str, Any]
     ) -> tuple[Callable[..., None], list[Tensor]]:
         """The tables' updater and step counts, made anew only when a weight or its state has moved."""
-        first, known = next(iter(weights.values())), self.__dict__.setdefault("_prepared", {})
+        first, known = next(iter(weights.values())), self._prepared
 
         def identities() -> list[object]:
             # Looking a tensor up in `state` runs Python, so for most of the tables it is faster to take all.

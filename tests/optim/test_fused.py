@@ -89,6 +89,23 @@ def test_state_that_is_replaced_between_steps_is_used(on):
     assert optimizer.state[bag.weight]["sum"].tolist() == [1, 0, 0, 0]
 
 
+def test_a_step_follows_parameters_that_change_layer_or_group():
+    bag, heir, late = (zero_bag("cpu") for _ in range(3))
+    optimizer = SparseSGD(bag.parameters(), lr=1.0)
+    weight, other = bag.weight, SparseSGD(late.parameters())
+    for layer, change in (
+        (bag, lambda: None),
+        (heir, lambda: setattr(heir, "weight", weight)),
+        (late, lambda: optimizer.param_groups[0]["params"].extend(other.param_groups[0]["params"])),
+    ):
+        backward(layer, [1])
+        layer.zero_grad()
+        change()
+        backward(layer, [0])
+        optimizer.step()
+    assert (weight[:, 0].tolist(), column(late)) == ([-2, 0, 0, 0], [-1, 0, 0, 0])
+
+
 def test_changing_a_setting_loses_no_gradient(on):
     bag = zero_bag(on)
     optimizer = SparseSGD(bag.parameters(), lr=1.0)

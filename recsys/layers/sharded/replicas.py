@@ -37,7 +37,7 @@ def average_over_ranks(ranks: Ranks, local: Gradient, layout: Layout) -> Gradien
     # Frequencies are known only once the ranks' counts are added.
     unscaled = replace(local, by_frequency=False)
     ascending, _ = unscaled.sort()
-    sums = passes.dense_gradient(unscaled, range(len(layout.tables)), dtype)
+    sums = passes.dense_gradient(unscaled, range(len(layout.tables)), dtype).view(-1)
     every_row, by_frequency, unit = _every_row(layout, keys.device)
     counts = torch.searchsorted(ascending, every_row.keys, right=True).diff(prepend=keys.new_zeros(1))
     sums, counts = ranks.sum_(torch.cat([sums, counts.to(dtype)])).split([len(sums), len(counts)])

@@ -33,6 +33,8 @@ class ShardedTables:
         sets: Those shards, in a set for each kind of sharding.
     """
 
+    called_with: Sequence[int] = ()
+
     def __init__(
         self, layout: Layout, placements: Sequence[Placement], ranks: Ranks, message_dtype: torch.dtype | None
     ) -> None:

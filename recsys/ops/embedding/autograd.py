@@ -84,17 +84,12 @@ class _Lookup(torch.autograd.Function):
         return None, per_sample, None, *returned
 
 
-def split_by_table(layout: Layout, flat: Tensor, tables: Sequence[int]) -> list[Tensor]:
-    shapes = [layout.shapes[index] for index in tables]
-    parts = flat.split_with_sizes([rows * dim for rows, dim in shapes]) if len(shapes) > 1 else [flat]
-    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
-
-
 def table_gradients(
     layout: Layout, gradient: Gradient, tables: Sequence[int], dtype: torch.dtype, sparse: bool
 ) -> list[Tensor]:
     if not sparse:
-        return split_by_table(layout, passes.dense_gradient(gradient, tables, dtype), tables)
+        shapes = [layout.shapes[index] for index in tables]
+        return passes.split_dense(passes.dense_gradient(gradient, tables, dtype), shapes)
     results = []
     for index, (rows, values) in zip(tables, passes.row_gradients(gradient, tables, dtype), strict=True):
         shape, indices = layout.shapes[index], rows[None]

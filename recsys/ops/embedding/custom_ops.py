@@ -9,7 +9,6 @@ from torch import Tensor
 from recsys.kernels.common.arguments import Bags, Packing, Trace, compute_dtype
 from recsys.ops.backends import backend_for
 from recsys.ops.embedding import passes
-from recsys.ops.embedding.autograd import split_by_table
 from recsys.ops.embedding.gradient import Gradient, Pooled, gradient_of
 from recsys.ops.layout import Layout, layout_from_text
 
@@ -93,7 +92,7 @@ def _(layout: str, tables: Any, bits: Any, pruned: Any, index_maps: Any, *fields
 def _dense_gradient(
     layout: str, saved: list[Tensor], output_gradient: Tensor, tables: list[int], dtype: torch.dtype
 ) -> Tensor:
-    return passes.dense_gradient(_unflatten(layout, saved, output_gradient)[0], tables, dtype)
+    return passes.dense_gradient(_unflatten(layout, saved, output_gradient)[0], tables, dtype).view(-1)
 
 
 @_dense_gradient.register_fake
@@ -134,7 +133,8 @@ def _backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
     by_table: dict[int, Tensor] = {}
     if ctx.trained:
         flat = _dense_gradient(ctx.layout, saved, gradients[0], ctx.trained, ctx.table_dtype)
-        by_table = dict(zip(ctx.trained, split_by_table(layout, flat, ctx.trained), strict=True))
+        parts = passes.split_dense(flat, [layout.shapes[index] for index in ctx.trained])
+        by_table = dict(zip(ctx.trained, parts, strict=True))
     per_sample = _per_sample_gradient(ctx.layout, saved, gradients[0], weights) if weights else None
     tables = [by_table.get(index) for index in range(len(layout.tables))]
     return None, tables, None, None, per_sample, None, None, None, None

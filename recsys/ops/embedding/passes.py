@@ -138,7 +138,7 @@ def _pool(
 
 
 def dense_gradient(gradient: Gradient, tables: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """The gradients of `tables`, flat and one after another."""
+    """The gradient of one table in its shape, or those of several, flat and one after another."""
     if len(tables) < len(gradient.layout.tables):
         gradient.sort()  # for the others too
     any_order = gradient.by_frequency and not torch.are_deterministic_algorithms_enabled()
@@ -150,11 +150,20 @@ def _dense_gradient(
     fields: tuple[Any, ...], tables: Sequence[int], dtype: torch.dtype, any_order: bool
 ) -> Tensor:
     gradient = Gradient(*fields)
-    sizes = [gradient.layout.tables[index].rows * gradient.layout.tables[index].dim for index in tables]
-    flat = gradient.output_gradient.new_zeros(sum(sizes), dtype=dtype)
-    parts = flat.split_with_sizes(sizes) if len(sizes) > 1 else [flat]
-    backend_for(flat.device).store(gradient, dict(zip(tables, parts, strict=True)), any_order=any_order)
-    return flat
+    shapes = [gradient.layout.shapes[index] for index in tables]
+    shape = shapes[0] if len(shapes) == 1 else (sum(rows * dim for rows, dim in shapes),)
+    whole = gradient.output_gradient.new_zeros(shape, dtype=dtype)
+    targets = dict(zip(tables, split_dense(whole, shapes), strict=True))
+    backend_for(whole.device).store(gradient, targets, any_order=any_order)
+    return whole
+
+
+def split_dense(whole: Tensor, shapes: Sequence[tuple[int, int]]) -> list[Tensor]:
+    """The result of `dense_gradient` by table. That of cells is a column, which gets its table's shape."""
+    if whole.shape == shapes[0]:
+        return [whole]
+    parts = whole.view(-1).split_with_sizes([rows * dim for rows, dim in shapes])
+    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
 def row_gradients(
