@@ -107,7 +107,7 @@ def bare_collectives(step: Call) -> Call:
     with mock.patch("recsys.distributed.ranks.all_to_all", wraps=torch_private.all_to_all) as spy:
         step(0)
     calls = [call.args for call in spy.call_args_list]
-    return lambda _: [dist.all_to_all_single(*arguments, group=group) for group, *arguments in calls]
+    return lambda _: [dist.all_to_all_single(*arguments) for arguments in calls]
 
 
 def _time(workload: Workload, sharding: str, options: Options, profiled: bool) -> Row:

@@ -127,7 +127,7 @@ def hide_from_ddp(model: torch.nn.Module, names: set[str]) -> None:
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, {*earlier, *names})
 
 
-def all_to_all(group: Any, incoming: Tensor, message: Tensor, received: list[int], sent: list[int]) -> None:
+def all_to_all(incoming: Tensor, message: Tensor, received: list[int], sent: list[int], group: Any) -> None:
     """`dist.all_to_all_single`, less the wrappers that take a quarter of its time on the host."""
     options = torch._C._distributed_c10d.AllToAllOptions()
     options.asyncOp = False

@@ -53,7 +53,7 @@ class Ranks:
             incoming = self.all_to_all(message.to(transport), sent, received)
             return incoming.to(device) if into is None else into.copy_(incoming)
         incoming = message.new_empty(sum(received)) if into is None else into
-        all_to_all(self.group, incoming, message.contiguous(), list(received), list(sent))
+        all_to_all(incoming, message.contiguous(), list(received), list(sent), self.group)
         return incoming
 
     def all_gather(self, tensor: Tensor, sizes: Sequence[int]) -> Tensor:

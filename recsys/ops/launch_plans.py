@@ -152,6 +152,9 @@ class _Recording:
         self._allocations: dict[int, tuple[bool, Tensor]] = {}
         self._launches: list[tuple[Callable[..., None], list[Any]]] = []
         self._is_complete = True
+        self._allocators: list[Callable[[], Tensor]] = []
+        # By an allocation's origin: the plan's allocator for it, and its offset in what that gives.
+        self._places: dict[int, tuple[int, int]] = {}
 
     def note_operator(self, operator: Any, arguments: Sequence[Any], result: Any) -> None:
         zeroes = _ZEROES.get(operator.name().partition(".")[0])
@@ -173,10 +176,6 @@ class _Recording:
         # With no allocation seen, torch may have been hiding its operators.
         if not (self._is_complete and self._allocations):
             raise _Unplannable
-        self._allocators: list[Callable[[], Tensor]] = []
-        self._places: dict[
-            int, tuple[int, int]
-        ] = {}  # by origin: the allocator, and the offset in its tensor
         assemble = self._assembler(result)
         for zeroes in (False, True):
             self._join_scratch(zeroes)
@@ -201,12 +200,8 @@ class _Recording:
             make, parts = getattr(result, "_make", tuple), list(map(self._assembler, result))
             return lambda made: make([part(made) for part in parts])
         _, whole = self._allocations.get(origin := _origin(result), (None, None))
-        if (
-            whole is None
-            or not result.is_set_to(whole)
-            or result.dtype != whole.dtype
-            or origin in self._places
-        ):
+        is_whole = whole is not None and result.is_set_to(whole) and result.dtype == whole.dtype
+        if not is_whole or origin in self._places:
             raise _Unplannable
         self._places[origin] = (at := len(self._allocators)), 0
         self._allocators.append(allocator(self._device, tuple(result.shape), result.stride(), result.dtype))
@@ -259,6 +254,8 @@ class _Recording:
                 for at, tensor in enumerate(self._inputs)
                 if _origin(tensor) == origin
             ]
-        if len(found) > 1:  # In a later call these inputs may lie apart.
+            if not all(0 <= offset < self._inputs[at].nbytes for at, offset in found):
+                raise _Unplannable
+        if len(found) > 1:  # What shares memory now may lie apart in a later call.
             raise _Unplannable
         return found[0] if found else None

@@ -222,6 +222,13 @@ def test_arguments_that_were_one_tensor_may_come_apart(device, scaled):
         assert plans.run(work, one.device, one, second) == (1, second)
 
 
+def test_an_argument_may_leave_the_buffer_that_it_shared_with_a_table(device, scaled):
+    plans, work = LaunchPlans(), lambda tables, other: (scaled(tables[0], 1.0), scaled(other, 1.0))
+    buffer = torch.arange(12.0, device=device)
+    for other in (buffer[4:5], buffer[4:5], buffer[8:9]):
+        assert plans.run(work, buffer.device, [buffer[:1]], other) == (0, other)
+
+
 def test_streams_and_cuda_graphs(gpu, follow):
     def step(tables, batch):
         tables(batch).square().sum().backward()
