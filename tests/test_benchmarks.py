@@ -27,8 +27,11 @@ from benchmarks import (
 from benchmarks.common import chart, runner, timing
 from benchmarks.common.workloads import DROP_IN, MAIN, Workload
 from benchmarks.retrieval import kernels as retrieval
+from benchmarks.retrieval import quality, step
 from tests.inference.shop import run_command
 from tests.programs import find_program
+from tests.retrieval.logs import events
+from tests.retrieval.test_fitting import frame, prepared
 
 CPU = torch.device("cpu")
 TINY = {name: workload.capped(50, 4) for name, workload in (MAIN | DROP_IN).items()}
@@ -208,6 +211,19 @@ def test_calls_and_requests_are_timed(run, tmp_path, monkeypatch):
         ("5 rows", "call"),
         ("5 rows", "HTTP, clients: 1"),
     ]
+
+
+def test_sasrec_s_peer_is_the_same_model(run, tmp_path):
+    events().rename(columns={"at": "position"}).to_parquet(log := tmp_path / "log.parquet")
+    rows = run(step, log, "--device", "cpu", "--peers", "pytorch")
+    assert [row["contender"] for row in rows] == ["recsys", "pytorch"]
+
+
+def test_a_peer_s_lists_are_scored_on_the_held_out_events():
+    log = prepared(frame("ua ub uc va vc vb"), time="at", split="last").encoder.events
+    lists = torch.tensor(log.items[log.splits == 0]).repeat(10, 1).T.numpy()  # No target is in these.
+    lists[0, 2] = log.items[2]
+    assert quality.score(log, 2, lists) == {"recall": 0.5, "ndcg": 0.25}
 
 
 def test_retrieval_agrees_with_its_peers(run, monkeypatch):

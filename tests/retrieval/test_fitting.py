@@ -1,6 +1,7 @@
 """From a log to a run: splits, ids, side tables, resuming, new items and several ranks."""
 
 import math
+import signal
 from collections import Counter
 from unittest import mock
 
@@ -142,6 +143,16 @@ def test_a_seen_target_is_left_out_unless_users_come_back(fit, repeats, recall, 
     assert ("a" in lists(run.recommend(["u"]))["u"]) == repeats
 
 
+def test_a_log_in_many_parts_gives_the_same_events(tmp_path):
+    rows = events()
+    for part, start in enumerate(range(0, len(rows) + 60, 60)):  # The last has no rows.
+        rows[start : start + 60].to_csv(tmp_path / f"{part:02}.csv", index=False)
+    whole, parts = (prepared(log, **TIMED).encoder.events for log in (rows, str(tmp_path)))
+    assert (parts.user_ids.values, parts.item_ids.values) == (whole.user_ids.values, whole.item_ids.values)
+    for name in ("offsets", "items", "times", "splits"):
+        np.testing.assert_array_equal(getattr(parts, name), getattr(whole, name))
+
+
 def test_the_log_shows_whether_users_come_back():
     rows = events()
     assert not prepared(pd.concat([rows, rows]), **TIMED).encoder.events.repeats
@@ -258,6 +269,19 @@ def test_a_resumed_run_equals_a_whole_one(fit, tmp_path):
     pd.testing.assert_frame_equal(resumed.recommend(), whole.recommend(), check_exact=True)
     with pytest.raises(recsys.UserError, match="on other rows"):
         recsys.fit(events(seed=1), resume=whole.path, verbose=False)
+
+
+def test_validation_takes_a_sample_of_many_users_and_heeds_a_signal(fit, monkeypatch):
+    monkeypatch.setattr("recsys.inference.retrieval.evaluation._MOST_VALIDATED", 7)
+    metrics = fit(events(), dataset=TIMED).metrics
+    assert metrics["valid"]["users"] == 7 < metrics["test"]["users"]
+    monkeypatch.setattr(
+        "recsys.inference.retrieval.evaluation.filled_in",
+        lambda items, *_: signal.raise_signal(signal.SIGTERM) or items,
+    )
+    with pytest.raises(KeyboardInterrupt) as stopped:
+        fit(events(), "stopped", dataset=TIMED)
+    assert "epoch" not in stopped.value.checkpoint.name
 
 
 def test_init_from_keeps_the_vectors_and_events_and_adds_items(fit, tmp_path):

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 import torch
 
+from recsys.data.arrays import offsets_of
 from recsys.data.events import neighbours as counting
-from recsys.data.events.log import Histories, offsets_of
+from recsys.data.events.log import Histories
 from recsys.inference.retrieval.evaluation import BASELINES, MIXTURES, choose_weights
 from recsys.inference.retrieval.search import Search, Weights
 from recsys.metrics.retrieval import list_metrics

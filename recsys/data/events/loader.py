@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recsys.data.arrays import mix, permutation, spread_ranges
+from recsys.data.arrays import mix, offsets_of, permutation, spread_ranges
 from recsys.data.batch import Batch
 from recsys.data.cache.loader import BaseLoader
 from recsys.data.encode.records import Column
-from recsys.data.events.log import Events, Histories, offsets_of
+from recsys.data.events.log import Events, Histories
 from recsys.data.prefetch import map_ahead
 from recsys.jagged import JaggedBatch
 

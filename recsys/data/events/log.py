@@ -17,6 +17,7 @@ from recsys.data.arrays import (
     hash_text,
     kept_lengths,
     mix,
+    offsets_of,
     spread_ranges,
     with_prefix,
     without_prefix,
@@ -27,10 +28,6 @@ from recsys.data.parse.values import read_ids
 
 TRAIN, VALID, TEST = range(3)
 EVENTS_FILE = "events.safetensors"
-
-
-def offsets_of(lengths: np.ndarray) -> np.ndarray:
-    return np.append(0, lengths.cumsum(dtype=np.int64))
 
 
 def event_keys(users: np.ndarray, items: np.ndarray, times: np.ndarray) -> np.ndarray:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recsys.data.arrays import spread_ranges
-from recsys.data.events.log import Histories, offsets_of
+from recsys.data.arrays import offsets_of, spread_ranges
+from recsys.data.events.log import Histories
 from recsys.data.prefetch import map_ahead
 
 _WINDOW, _UNORDERED_WINDOW = 10, 50

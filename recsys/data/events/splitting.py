@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from recsys.config.dataset import DatasetSettings
-from recsys.data.arrays import find_hashes, permutation
+from recsys.data.arrays import find_hashes, offsets_of, permutation
 from recsys.data.cache.partition import SPLITS, cut_sorted
 from recsys.data.errors import DataError
-from recsys.data.events.log import TEST, TRAIN, VALID, Events, Ids, event_keys, is_among, offsets_of
+from recsys.data.events.log import TEST, TRAIN, VALID, Events, Ids, event_keys, is_among
 from recsys.data.events.reading import Log
 from recsys.data.prefetch import map_ahead
 

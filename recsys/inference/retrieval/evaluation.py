@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recsys.data.arrays import count_distinct
-from recsys.data.events.log import VALID, Events, Histories, is_among, offsets_of
+from recsys.data.arrays import count_distinct, offsets_of
+from recsys.data.events.log import VALID, Events, Histories, is_among
 from recsys.data.events.neighbours import count_neighbours
 from recsys.inference.retrieval.search import Search, Vectors, Weights, filled_in
 from recsys.metrics.retrieval import BASELINE_WEIGHT, LIST_METRICS, RetrievalScores, list_metrics

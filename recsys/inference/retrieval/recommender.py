@@ -13,9 +13,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from recsys.data.arrays import bag_lengths, is_list, kept_lengths, plain
+from recsys.data.arrays import bag_lengths, is_list, kept_lengths, offsets_of, plain
 from recsys.data.errors import DataError
-from recsys.data.events.log import TEST, Histories, Ids, offsets_of
+from recsys.data.events.log import TEST, Histories, Ids
 from recsys.data.schema import listed
 from recsys.data.sources.memory import as_tables
 from recsys.devices import plain_modes

@@ -16,8 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from recsys.data.arrays import spread_ranges
-from recsys.data.events.log import Histories, offsets_of
+from recsys.data.arrays import offsets_of, spread_ranges
+from recsys.data.events.log import Histories
 from recsys.data.events.neighbours import Neighbours
 from recsys.jagged import JaggedBatch
 from recsys.layers import QuantizedEmbeddingBagCollection, top_k
