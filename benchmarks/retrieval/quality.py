@@ -31,7 +31,7 @@ PATIENCE = 3
 def score(events: Events, split: int, lists: np.ndarray) -> Row:
     """`lists` are `[users, K]`, with -1 where there is no item."""
     known = events.histories(split - 1)
-    lists = np.where(lists < 0, (-np.bincount(known.items)).argsort()[:K], lists)
+    lists = np.where(lists < 0, (-np.bincount(known.items, minlength=K)).argsort()[:K], lists)
     targets, _ = targets_of(events, split, known)
     users = np.flatnonzero(targets.lengths)
     is_target = is_among((users[:, None] << 32 | lists[users]).ravel(), targets.pairs).reshape(-1, K)

@@ -225,6 +225,7 @@ def test_a_side_tables_keys_may_have_lost_their_zeros():
         (events(), {"trainer": {"k": 0}}, "trainer.k must be a positive"),
         (events().assign(y=0), {"label": "y"}, "has no event"),
         (pd.DataFrame({"user": ["u", None], "item": [1, 2]}), {}, "row 2.*not an id"),
+        (events().replace({"user": {f"u{at}": "NA" for at in range(20)}}), {}, "have the user 'NA'"),
         (frame("ua ub va"), {"dataset": {"split": "last"}}, "dataset.valid_fraction=0"),
     ],
 )

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from recsys.config.dataset import DatasetSettings
-from recsys.data.arrays import find_hashes, offsets_of, permutation
+from recsys.data.arrays import find_hashes, is_placeholder, offsets_of, permutation
 from recsys.data.cache.partition import SPLITS, cut_sorted
 from recsys.data.errors import DataError
 from recsys.data.events.log import TEST, TRAIN, VALID, Events, Ids, event_keys, is_among
@@ -63,8 +63,8 @@ def split_events(
     users, items, splits = users[order], items[order], splits[order]
     times = times[order] if len(times) else times
     repeats = _has_repeats(users, items, times, splits < TEST) if config.repeats is None else config.repeats
-    offsets = offsets_of(np.bincount(users, minlength=len(user_ids)))
-    return Events(user_ids, item_ids, offsets, items, times, splits, listed, has_clock, repeats)
+    _check_placeholders(user_ids, lengths := np.bincount(users, minlength=len(user_ids)))
+    return Events(user_ids, item_ids, offsets_of(lengths), items, times, splits, listed, has_clock, repeats)
 
 
 def _positions(ids: Ids, hashes: np.ndarray) -> np.ndarray:
@@ -121,6 +121,16 @@ def _check_sizes(splits: np.ndarray, wanted: list[int], config: DatasetSettings)
         raise DataError(
             f"{cause} to hold out any as the {name} split; give a longer log, or set "
             f"dataset.{name}_fraction=0 and no dataset.{name}_path"
+        )
+
+
+def _check_placeholders(users: Ids, lengths: np.ndarray) -> None:
+    """An id such as NA may be a name, but not if it has far more events than anyone else."""
+    is_vague, busiest = is_placeholder(users.hashes), int(lengths.argmax())
+    if is_vague[busiest] and lengths[busiest] > 2 * lengths[~is_vague].max(initial=0) + 10:
+        raise DataError(
+            f"{lengths[busiest]:,} events have the user {users.text[busiest].as_py()!r}, which seems to "
+            "stand for many visitors; leave those rows out, or give each visit an id of its own"
         )
 
 
