@@ -129,8 +129,9 @@ def for_each_id(dim: int) -> tuple[int, int]:
 
 
 def keys_per_thread(num_keys: int) -> int:
-    """For sorting: few, until every multiprocessor has a tile."""
-    return min(max(power_of_two(-(-num_keys // (MULTIPROCESSORS * 512))), 2), 16)
+    """For sorting: an even number up to 16, which gives every multiprocessor as many tiles, and few."""
+    pairs = -(-num_keys // (MULTIPROCESSORS * 1024))
+    return 2 * -(-pairs // -(-pairs // 8))
 
 
 def share_a_launch(widest: int, dim: int) -> bool:
