@@ -105,7 +105,7 @@ def torchrec_triton(job: Job) -> Entry:
         optimizer=tbe.OptimType.EXACT_ROWWISE_ADAGRAD,
         device=job.device,
         bag_size_hints=list(job.workload.bags),
-        enable_triton_tbe_optimizations=True,
+        stochastic_rounding=job.table_dtype == torch.float16,  # Or it rounds fp32 tables to fp16 too.
     )
     tables.bounds_check_mode = tbe.BoundsCheckMode.NONE
     return _fused_peer(job, tables)
