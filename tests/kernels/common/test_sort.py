@@ -76,7 +76,7 @@ def test_it_equals_a_stable_sort(device, count, largest, monkeypatch):
     check(skewed_keys(count, largest, device), largest)
 
 
-@pytest.mark.parametrize("count", [2**18, 2**18 + 1, 2**20 + 77, 3_000_001, sort.MOST_KEYS])
+@pytest.mark.parametrize("count", [2**18, 2**18 + 1, 400_000, 2**20 + 77, 1_750_000, sort.MOST_KEYS])
 @pytest.mark.parametrize("largest", [0, 1000, 2**27 - 1, 2**31 - 1])
 def test_millions_of_keys(gpu, count, largest):
     check(skewed_keys(count, largest, gpu), largest)
