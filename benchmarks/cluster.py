@@ -1,15 +1,19 @@
 """Ingest from a store against ingest from disk, and how ranks share it.
 
-Each rank is a process with a cache of its own, as on a machine of its own, and works on threads. `--store` is
-a folder that may be written to. What is put there is removed afterwards.
+Each rank is a process with a cache of its own, as on a machine of its own, and works on threads. Imports are
+timed apart, and a small log shows the cost that does not depend on the rows. `--store` is a folder that may
+be written to. What is put there is removed afterwards.
 """
 
 import os
 import secrets
 import sys
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
+from contextlib import ExitStack
+from itertools import accumulate, pairwise, product
 from pathlib import Path
 from unittest import mock
 
@@ -20,8 +24,8 @@ import pyarrow.parquet
 import torch
 import torch.distributed as dist
 
-from benchmarks.common.logs import write_criteo
-from benchmarks.common.runner import Options, Parser, Result, report
+from benchmarks.common.logs import write_criteo, write_feed
+from benchmarks.common.runner import Options, Parser, Result, Row, report
 from recsys import urls
 from recsys.api.starting import prepare_data
 from recsys.config.composing import Request
@@ -31,78 +35,117 @@ from recsys.storage import remove_folder, temporary_folder, upload
 from recsys.training.warm_start import Start
 from recsys.training.world import joined_world
 
+_SMALL_ROWS = 2**14
+# With histories and rates, whose events rank 0 joins alone.
+_FEED = {
+    "name": "custom",
+    "labels": ["click", "like"],
+    "time": "time",
+    "histories": {"clicked": {"of": "item", "by": "user", "where": "click"}},
+    "rates": {"item": {"by": "item"}},
+}
+Fetch = tuple[str, int, int]  # An object, and a range of its bytes.
 
-def _write_log(folder: Path, options: Options) -> int:
+
+def _write_log(folder: Path, rows: int, options: Options) -> None:
+    if options.log == "feed":
+        return write_feed(folder, rows)
     folder.mkdir()
     for number in range(options.files):
-        write_criteo(text := folder / f"{number}.tsv", options.rows // options.files, number)
-        if options.format == "parquet":
-            rows = pa.csv.read_csv(
+        write_criteo(text := folder / f"{number}.tsv", rows // options.files, number)
+        if options.log == "parquet":
+            table = pa.csv.read_csv(
                 text,
                 pa.csv.ReadOptions(column_names=CRITEO.columns),
                 pa.csv.ParseOptions(delimiter="\t"),
                 pa.csv.ConvertOptions(column_types=dict.fromkeys(CRITEO.categorical, pa.string())),
             )
-            pa.parquet.write_table(rows, text.with_suffix(".parquet"))
+            pa.parquet.write_table(table, text.with_suffix(".parquet"))
             text.unlink()
-    return sum(file.stat().st_size for file in folder.iterdir())
 
 
-def _ingest(log: str, cache: str | None, folder: Path, rank: int, size: int) -> dict[str, float]:
+def _ingest(dataset: Row, folder: Path, rank: int, size: int) -> tuple[Row, list[Fetch]]:
     os.environ |= {"RECSYS_CACHE_DIR": str(folder / str(rank)), "LOCAL_WORLD_SIZE": str(size)}
-    settings = Request.of({"dataset": {"name": "criteo_kaggle", "path": log, "cache_dir": cache}})
-    fetched, get = [], urls.Ranges._get
+    settings, fetches, get = Request.of({"dataset": dataset}).from_scratch(), [], urls.Ranges._get
 
     def counted(reader: urls.Ranges, start: int, stop: int) -> bytes:
-        fetched.append(len(data := get(reader, start, stop)))
+        data = get(reader, start, stop)
+        fetches.append((reader._url.name, start, start + len(data)))
         return data
 
     urls._blocks.clear()
-    urls.locate(log).exists()  # The client starts once for a whole job.
     dist.init_process_group("gloo", f"file://{folder / 'ranks'}", world_size=size, rank=rank)
     with (
         joined_world(torch.device("cpu")) as world,
         mock.patch.object(urls.Ranges, "_get", counted),
         mock.patch.object(workers, "_LARGE_BYTES", sys.maxsize),
+        warnings.catch_warnings(action="ignore"),
     ):
         wall, cpu = time.perf_counter(), time.process_time()
-        prepare_data(settings.from_scratch(), Start(), world)
+        prepare_data(settings, Start(), world)
         figures = {"seconds": time.perf_counter() - wall, "cpu_seconds": time.process_time() - cpu}
     dist.destroy_process_group()
     held = sum(file.stat().st_size for file in (folder / str(rank)).rglob("*.records"))
-    return figures | {"fetched_mb": sum(fetched) / 1e6, "held_mb": held / 1e6}
+    fetched = sum(stop - start for _, start, stop in fetches)
+    return figures | {"fetched_mb": fetched / 1e6, "held_mb": held / 1e6}, fetches
 
 
-def _run(pool: Executor, log: Path, cache: str | None, size: int) -> list[dict[str, float]]:
+def _bytes_fetched_thrice(fetches: Sequence[Fetch]) -> int:
+    """Or more often."""
+    edges = sorted(
+        (name, at, step) for name, *ends in fetches for at, step in zip(ends, (1, -1), strict=True)
+    )
+    depths = accumulate(step for *_, step in edges)
+    return sum(b[1] - a[1] for (a, b), depth in zip(pairwise(edges), depths, strict=False) if depth > 2)
+
+
+def _run(pools: Sequence[Executor], log: Path, cache: Path | None, options: Options) -> list[Row]:
+    dataset = _FEED if options.log == "feed" else {"name": "criteo_kaggle"}
+    places = {"path": str(log), "cache_dir": cache and str(cache)}
     with temporary_folder() as folder:
-        ranks = [pool.submit(_ingest, str(log), cache, folder, at, size) for at in range(size)]
-        return [rank.result() for rank in ranks]
+        started = [
+            pool.submit(_ingest, dataset | places, folder, at, len(pools)) for at, pool in enumerate(pools)
+        ]
+        ranks = [rank.result() for rank in started]
+    if cache is not None:
+        remove_folder(cache)
+    thrice = _bytes_fetched_thrice([fetch for _, fetches in ranks for fetch in fetches])
+    return [figures | {"thrice_mb": thrice / 1e6} for figures, _ in ranks]
 
 
 def measure(options: Options) -> Iterator[Result]:
     store = urls.locate(options.store) / secrets.token_hex(4)
-    with temporary_folder() as folder, loky.ProcessPoolExecutor(1) as alone:
-        log_mb = _write_log(folder / "log", options) / 1e6
-        try:
-            upload(folder / "log", store / "log")
-            for repeat in range(options.repeats):
-                for case, log in (("disk", folder / "log"), ("store", store / "log")):
-                    (figures,) = _run(alone, log, None, 1)
-                    yield {"case": case, "repeat": repeat}, figures | {"log_mb": log_mb}
-            with loky.ProcessPoolExecutor(max(options.ranks)) as pool:
-                for size in options.ranks:
-                    for rank, figures in enumerate(_run(pool, store / "log", f"{store}/cache-{size}", size)):
-                        yield {"case": "store and its cache", "ranks": size, "rank": rank}, figures
-        finally:
-            remove_folder(store)
+    with ExitStack() as held:
+        held.callback(remove_folder, store)
+        folder = held.enter_context(temporary_folder())
+        for name, rows in {"small": _SMALL_ROWS, "log": options.rows}.items():
+            _write_log(folder / name, rows, options)
+        upload(folder, store)
+        log_mb = sum(file.stat().st_size for file in (folder / "log").iterdir()) / 1e6
+        pools = [
+            held.enter_context(loky.ProcessPoolExecutor(1, env=workers._ENVIRONMENT))
+            for _ in range(max(options.ranks))
+        ]
+        _run(pools, store / "small", store / "cache", options)
+        yield (
+            {"case": "imports and a first small log"},
+            {"cpu_seconds": pools[0].submit(time.process_time).result()},
+        )
+        for repeat in range(options.repeats):
+            for case, top in (("disk", folder), ("store", store)):
+                (figures,) = _run(pools[:1], top / "log", None, options)
+                yield {"case": case, "repeat": repeat}, figures | {"log_mb": log_mb}
+        for size, name in product(options.ranks, ("small", "log")):
+            for rank, figures in enumerate(_run(pools[:size], store / name, store / "cache", options)):
+                yield {"case": f"{name}, cache in the store", "ranks": size, "rank": rank}, figures
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = Parser(__doc__, device=False)
     parser.add_argument("--store", required=True, help="such as s3://BUCKET/benchmarks")
-    parser.add_argument("--rows", type=int, default=2**21)
-    parser.add_argument("--files", type=int, default=16)
-    parser.add_argument("--format", choices=["parquet", "text"], default="parquet")
+    parser.add_argument("--rows", type=int, default=2**23)
+    parser.add_argument("--files", type=int, default=32)
+    parser.add_argument("--log", choices=["parquet", "text", "feed"], default="parquet")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 4])
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args(arguments)

@@ -315,12 +315,12 @@ class Ranges(io.RawIOBase):
     The process keeps the latest blocks, since readers open a file several times for its header or footer.
 
     Args:
-        reads_ahead: While reads follow one another, fetch as much again as they have taken.
+        reads_ahead: While reads follow one another, fetch as much again as they took, up to a block for each.
     """
 
     def __init__(self, url: Url, *, reads_ahead: bool) -> None:
         self._url, self._version, self._reads_ahead = url, url.stat(), reads_ahead
-        self._position = self._start = 0
+        self._position = self._ahead = 0
         self._file: Any = None
 
     def readable(self) -> bool:
@@ -329,10 +329,9 @@ class Ranges(io.RawIOBase):
     seekable = readable
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        if (
-            position := max(offset + (0, self._position, self._version.st_size)[whence], 0)
-        ) != self._position:
-            self._position = self._start = position
+        position = max(offset + (0, self._position, self._version.st_size)[whence], 0)
+        if position != self._position:
+            self._position, self._ahead = position, 0
         return position
 
     def readinto(self, buffer: Any) -> int:
@@ -347,8 +346,8 @@ class Ranges(io.RawIOBase):
         self._position = stop
         if stop - start > _MOST_KEPT:
             return self._get(start, stop)
-        ahead = min(start - self._start, _MOST_AHEAD) * self._reads_ahead
-        blocks = self._fetch(range(start // _BLOCK_BYTES, -(-stop // _BLOCK_BYTES)), ahead)
+        blocks = self._fetch(range(start // _BLOCK_BYTES, -(-stop // _BLOCK_BYTES)), self._ahead)
+        self._ahead = min(self._ahead + min(stop - start, _BLOCK_BYTES), _MOST_AHEAD) * self._reads_ahead
         return b"".join(blocks)[start % _BLOCK_BYTES :][: stop - start]
 
     def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:

@@ -8,8 +8,8 @@ from recsys.config.composing import config_text
 from recsys.config.settings import TrainSettings
 from recsys.data import FeatureEncoder, PreparedData, prepare
 from recsys.data.cache.preparation import find_entry, open_entry
-from recsys.data.cache.ranks import rank_workers
-from recsys.data.entries import cache_root, shared_cache
+from recsys.data.cache.ranks import RankWorkers
+from recsys.data.entries import cache_root, shared_cache, working_folder
 from recsys.data.events.preparation import PreparedEvents
 from recsys.distributed.ranks import Ranks
 from recsys.errors import ConfigError, describe_differences
@@ -65,7 +65,8 @@ def _prepare_together(
     assert world.data_group is not None
     with ExitStack() as held:
         with world.together():
-            ranks = held.enter_context(rank_workers(cache_root(config.cache_dir), world.data_group))
+            folder = held.enter_context(working_folder(cache_root(config.cache_dir)))
+            ranks = held.enter_context(RankWorkers(folder, config.cache_dir, world.data_group))
         with world.together():
             if world.is_first:
                 with ranks.leading():

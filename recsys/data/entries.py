@@ -20,6 +20,7 @@ from recsys.storage import (
     StorageError,
     atomic_path,
     copy_file,
+    draft_of,
     is_whole,
     remove_abandoned_drafts,
     remove_drafts,
@@ -154,6 +155,15 @@ def writing_in(folder: Path) -> Iterator[None]:
         raise DataError(
             f"cannot write the cache in {folder}: {error}; set dataset.cache_dir to another folder"
         ) from error
+
+
+@contextmanager
+def working_folder(cache: Path) -> Iterator[Path]:
+    """For a share of an ingest. It is a draft, which the next run clears away if this one is killed."""
+    with ExitStack() as held:
+        with writing_in(cache / "encoded"):
+            (folder := held.enter_context(draft_of(cache / "encoded" / "share", durable=False))).mkdir()
+        yield folder
 
 
 def write_tables(tables: Iterable[pa.Table], path: Path) -> int:

@@ -1,6 +1,7 @@
 """Run a function on each part of a log, on all cores. The results do not depend on where it ran."""
 
 import gc
+import io
 import multiprocessing
 import pickle
 import signal
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -36,6 +37,7 @@ class Workers:
     """
 
     ranks = 1  # Several do not share a disk, so an item goes to the rank that has its files.
+    store: Any = None  # The `Url` of a cache that all of them reach.
 
     def __init__(self, folder: Path, sharers: int | None = 1) -> None:
         fitting = (host_memory() or 2**63) // _WORKER_BYTES
@@ -100,12 +102,33 @@ def _start_process() -> None:
     gc.freeze()  # loky collects once a second, which would walk every module.
 
 
-def _share(function: object, folder: Path) -> tuple[str, tuple[tuple[int, int], ...]]:
-    """Write it to a file, from which all processes map one copy of its arrays. Also returns their places."""
+def dump_message(value: object, roots: Sequence[Path] = (), **options: Any) -> bytes:
+    """A path in one of `roots` will stand for the same name in that root of `load_message`."""
     import cloudpickle
 
+    class Pickler(cloudpickle.Pickler):
+        def persistent_id(self, part: object) -> tuple[int, str] | None:
+            for at, root in enumerate(roots):
+                if isinstance(part, Path) and part.is_relative_to(root):
+                    return at, str(part.relative_to(root))
+            return None
+
+    Pickler(file := io.BytesIO(), protocol=5, **options).dump(value)
+    return file.getvalue()
+
+
+def load_message(message: bytes | IO[bytes], roots: Sequence[Path], **options: Any) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, place: tuple[int, str]) -> Path:
+            return roots[place[0]] / place[1]
+
+    return Unpickler(io.BytesIO(message) if isinstance(message, bytes) else message, **options).load()
+
+
+def _share(function: object, folder: Path) -> tuple[str, tuple[tuple[int, int], ...]]:
+    """Write it to a file, from which all processes map one copy of its arrays. Also returns their places."""
     buffers: list[pickle.PickleBuffer] = []
-    pickled = cloudpickle.dumps(function, protocol=5, buffer_callback=buffers.append)
+    pickled = dump_message(function, buffer_callback=buffers.append)
     places = []
     with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
         for data in (pickled, *(buffer.raw() for buffer in buffers)):

@@ -165,6 +165,10 @@ def test_mistakes_are_named(store, monkeypatch):
     }.items():
         with pytest.raises(UserError, match=message):
             prepared(location)
+    # Before the log is read, which would fail.
+    for place in {"output_dir": "s3://no-such-bucket/run"}, {"dataset": {"cache_dir": "s3://no-such-bucket"}}:
+        with pytest.raises(UserError, match="the bucket 'no-such-bucket' does not exist"):
+            recsys.fit(store / "log", label="y", **place)
     monkeypatch.setitem(sys.modules, "s3fs", None)
     monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, "s3")
     urls._file_system.cache_clear()

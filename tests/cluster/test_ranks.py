@@ -120,8 +120,11 @@ def test_one_ranks_bad_row_is_every_ranks_error(on_ranks, store):
 
 def test_the_benchmark(store, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    sizes = ["--rows", "4000", "--files", "2", "--ranks", "1", "--repeats", "1"]
+    sizes = ["--rows", "4000", "--files", "2", "--ranks", "2", "--repeats", "1"]
     cluster.main(["--store", str(store), *sizes, "--json", str(tmp_path / "rows.json")])
-    disk, *stored = json.loads((tmp_path / "rows.json").read_text())["rows"]
-    assert [row["fetched_mb"] for row in stored] == pytest.approx([disk["log_mb"]] * 2, rel=0.5)
+    _, disk, alone, *_, first, second = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    assert alone["fetched_mb"] == disk["log_mb"]
+    assert second["fetched_mb"] == pytest.approx(disk["log_mb"] / 2, rel=0.1)
+    assert first["thrice_mb"] == 0
+    assert cluster._bytes_fetched_thrice([("a", 0, 9), ("a", 2, 6), ("a", 4, 8), ("b", 0, 9)]) == 2
     assert not store.exists()

@@ -1,9 +1,14 @@
-"""`cluster=ray`, on one cluster of two nodes with a cache each. All of it stays on loopback."""
+"""`cluster=ray`, on one cluster of two nodes with a cache each. All of it stays on loopback.
+
+The nodes and the commands run a wheel that is installed outside the checkout.
+"""
 
 import io
+import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,6 +19,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 from types import SimpleNamespace
 from unittest import mock
+from urllib.request import urlopen
 
 import numpy as np
 import pandas as pd
@@ -21,13 +27,20 @@ import pytest
 
 import recsys
 from recsys import ConfigError, UserError, urls
+from recsys.api.cluster import training
+from recsys.api.cluster.session import connected
 from recsys.api.run import Run
-from recsys.config.commands import ServeSettings
-from recsys.serving.reloading import Models
-from tests.cluster.stores import KEY, SECRET, proxied, put, wait_until
+from recsys.config.composing import Request
+from recsys.data import prepare
+from recsys.data.cache import preparation
+from recsys.storage import list_files
+from tests.cluster.stores import KEY, SECRET, client_of, proxied, put, wait_until
 from tests.data.shop_log import ROWS, as_parquet, edited, saved
+from tests.data.test_parts import RICH, SETTINGS, everything, in_small_parts
 from tests.docs.pages import ROOT, blocks
+from tests.programs import free_port
 from tests.retrieval import logs
+from tests.serving.servers import serving
 
 pytestmark = [
     pytest.mark.cluster,
@@ -38,7 +51,21 @@ DAYS = {f"day={day}/0.parquet": as_parquet(ROWS[75 * day - 75 : 75 * day]) for d
 
 
 @pytest.fixture(scope="module")
-def outside(tmp_path_factory):
+def installed(tmp_path_factory):
+    """The folder of the package and its `bin`. pip builds the wheel from a copy, and fetches nothing."""
+    sources, folder = tmp_path_factory.mktemp("sources"), tmp_path_factory.mktemp("installed")
+    shutil.copytree(ROOT / "recsys", sources / "recsys", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in "pyproject.toml", "README.md":
+        shutil.copy(ROOT / name, sources)
+    options = ["--no-index", "--no-deps", "--no-build-isolation", "--disable-pip-version-check", "--quiet"]
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", *options, "--target", folder, sources], check=True
+    )
+    return folder
+
+
+@pytest.fixture(scope="module")
+def outside(installed, tmp_path_factory):
     """The requests that were meant for other machines. A proxy on loopback takes them instead."""
     requests = []
 
@@ -63,7 +90,8 @@ def outside(tmp_path_factory):
             "RAY_USAGE_STATS_REPORT_URL": f"{sink}/report",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "GLOO_SOCKET_IFNAME": "lo",
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(installed), os.environ.get("PYTHONPATH")])),
+            "PATH": f"{installed / 'bin'}{os.pathsep}{os.environ['PATH']}",
         }
         with mock.patch.dict(os.environ, variables):
             yield requests
@@ -73,12 +101,13 @@ def outside(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cluster(outside, minio, tmp_path_factory):
     """`cluster.before` sees each request to the store first."""
-    found = SimpleNamespace(before=None)
+    found = SimpleNamespace(before=None, caches=[])
     pytest.importorskip("ray")
     from ray.cluster_utils import Cluster
 
     def add_node():
-        with mock.patch.dict(os.environ, RECSYS_CACHE_DIR=str(tmp_path_factory.mktemp("node"))):
+        found.caches.append(tmp_path_factory.mktemp("node"))
+        with mock.patch.dict(os.environ, RECSYS_CACHE_DIR=str(found.caches[-1])):
             found.node = nodes.add_node(node_ip_address="127.0.0.1", num_cpus=1, include_dashboard=False)
 
     def lose_node():
@@ -117,35 +146,89 @@ def workers():
     return descendants("ray::RayTrainWorker")
 
 
+def kill_tasks():
+    tasks = descendants("ray::_run")
+    assert tasks
+    for task in tasks:
+        task.kill()
+
+
 def fit(rows, **settings):
     trainer = {"epochs": 2, "batch_size": 64}
     return recsys.fit(rows, label="y", trainer=trainer, device="cpu", **{"verbose": False} | settings)
 
 
-def test_workers_are_lost_in_ingest_in_training_and_in_a_checkpoint(cluster, store, tmp_path, capsys):
-    expected = fit(saved(tmp_path / "log", DAYS), output_dir=tmp_path / "run")
-    has_lost_a_node = threading.Event()
-    losses = [
-        (r"PUT .*/cache/shards/.*train-1/", lambda: workers()[-1].kill()),
-        (r"HEAD .*/step-00000006$", lambda: (cluster.lose_node(), has_lost_a_node.set())),
-        (r"PUT .*epoch-2/rank-1", lambda: workers()[0].kill()),
-    ]
+@contextmanager
+def suffering(cluster, *losses):
+    """Each is a request to the store and what is lost when it comes, in this order."""
+    losses, has_lost_a_node = list(losses), threading.Event()
 
     def before(method, path):
         if losses and re.match(losses[0][0], f"{method} {path}"):
-            losses.pop(0)[1]()
+            (lose := losses.pop(0)[1])()
+            if lose is cluster.lose_node:
+                has_lost_a_node.set()
             raise ConnectionError
 
-    cluster.before, settings = before, {"cluster": cluster.settings, "checkpoint": {"every_steps": 3}}
-    cache = {"cache_dir": store / "cache"}
-    settings |= {"output_dir": store / "run", "dataset": cache, "verbose": True}
-    with ThreadPoolExecutor(1) as beside:  # Only the main thread can start a node.
-        fitted = beside.submit(fit, put(store / "log", DAYS), **settings)
-        wait_until(lambda: has_lost_a_node.is_set() or fitted.done(), 300)
-        if has_lost_a_node.is_set():
-            cluster.add_node()
-    run = fitted.result()
+    def run(work, *arguments, **settings):
+        with ThreadPoolExecutor(1) as beside:  # Only the main thread can start a node.
+            done = beside.submit(work, *arguments, **settings)
+            while not done.done() or has_lost_a_node.is_set():
+                if has_lost_a_node.wait(0.05):
+                    has_lost_a_node.clear()
+                    cluster.add_node()
+        return done.result()
+
+    cluster.before = before
+    try:
+        yield run
+    finally:
+        cluster.before = None
     assert not losses
+
+
+def test_tasks_prepare_the_rows_though_one_is_killed(cluster, store, tmp_path, monkeypatch):
+    in_small_parts(monkeypatch, 2)
+    files = {f"log/{at}.parquet": as_parquet(RICH[at : at + 100]) for at in range(0, len(RICH), 100)}
+    put(store, files | {"items.csv": "item,brand\n" + "".join(f"{at},b{at % 3}\n" for at in range(18))})
+    side_tables = {"items": {"path": str(store / "items.csv"), "key": "item"}}
+    dataset = SETTINGS | {
+        "name": "custom",
+        "label": "y",
+        "path": str(store / "log"),
+        "side_tables": side_tables,
+    }
+    expected = everything(prepare(Request.of({"dataset": dataset}).from_scratch().dataset))
+
+    dataset["cache_dir"] = str(store / "cache")
+    settings = Request.of({"dataset": dataset, "cluster": cluster.settings}).from_scratch()
+    monkeypatch.setenv("RECSYS_CACHE_DIR", str(tmp_path))
+    with (
+        suffering(cluster, (r"PUT .*/cache/counts/", kill_tasks)),
+        connected(settings.cluster, "cpu") as session,
+    ):
+        training._ingest(settings, session)
+    assert not any(path.stat().st_size for path in tmp_path.rglob("*.records"))
+    assert {name.split("/")[0] for name in list_files(store / "cache")} == {"encoded", "shards"}
+    assert not [path for folder in cluster.caches for path in folder.glob("encoded/.share-*")]
+    with mock.patch.object(preparation, "build_entry", side_effect=AssertionError):
+        assert everything(prepare(settings.dataset)) == expected
+
+
+def test_workers_are_lost_in_ingest_in_training_and_in_a_checkpoint(cluster, store, tmp_path, capsys):
+    expected = fit(saved(tmp_path / "log", DAYS), output_dir=tmp_path / "run")
+    settings = {"cluster": cluster.settings, "checkpoint": {"every_steps": 3}, "verbose": True}
+    settings |= {"output_dir": store / "run", "dataset": {"cache_dir": store / "cache"}}
+    with (
+        suffering(
+            cluster,
+            (r"GET .*/cache/counts/", cluster.lose_node),
+            (r"HEAD .*/step-00000006$", cluster.lose_node),
+            (r"PUT .*epoch-2/rank-1", lambda: workers()[0].kill()),
+        ) as run_beside,
+        pytest.warns(match="the ingest failed, so the ranks will repeat it"),
+    ):
+        run = run_beside(fit, put(store / "log", DAYS), **settings)
     assert re.findall(r"Resumes:.*step-0*(\d+)", capsys.readouterr().out) == ["3", "15"]
     assert np.allclose(run.predict(FRAME), expected.predict(FRAME), atol=1e-5)
     assert [epoch["epoch"] for epoch in run.metrics["epochs"]] == [1, 2]
@@ -153,32 +236,43 @@ def test_workers_are_lost_in_ingest_in_training_and_in_a_checkpoint(cluster, sto
 
 def test_a_retriever_equals_the_local_one(cluster, store, tmp_path):
     expected = logs.fit(rows := logs.events(), tmp_path / "run")
-    run = logs.fit(rows, store / "run", dataset={"cache_dir": store / "cache"}, cluster=cluster.settings)
+    log, cache = put(store / "events.parquet", rows.to_parquet()), {"cache_dir": store / "cache"}
+    run = logs.fit(log, store / "run", dataset=cache, cluster=cluster.settings)
     found, wanted = (recsys.load(each).recommend(["u1", "u2"]) for each in (run, expected))
     assert logs.lists(found) == logs.lists(wanted)
     assert np.allclose(found["score"], wanted["score"], atol=1e-4)
 
+    items = recsys.load(artifact := run.export(output_dir=store / "model")).recommend(["u1"])["item"].tolist()
+    put(store / "users.csv", "user\nu1\n")
+    finished(f"recsys-recommend run={artifact} users={store}/users.csv output={store}/lists.parquet")
+    assert pd.read_parquet(io.BytesIO((store / "lists.parquet").read_bytes()))["item"].tolist() == items
+    with serving(artifact) as client:
+        assert client.call("/recommend", '{"user": "u1", "k": 10}')[1]["items"] == items
 
-def test_mistakes_reach_the_driver(cluster, store, tmp_path):
+
+def test_mistakes_reach_the_driver(cluster, minio, store, tmp_path):
     log = put(store / "a.parquet", as_parquet(edited(y=lambda at, row: 7 if at == 500 else row["y"])))
     with pytest.raises(ConfigError, match=r"cluster\.workers is 3, .* the cluster has 2"):
         fit(log, output_dir=store / "run", cluster=cluster.settings | {"workers": 3})
     with pytest.raises(UserError, match="the bucket 'no-such-bucket' does not exist"):
         fit("s3://no-such-bucket/log", cluster=cluster.settings)
+    with client_of(minio.port, AWS_ACCESS_KEY_ID="wrong"), pytest.raises(UserError, match="the credentials"):
+        fit(log, cluster=cluster.settings)
     with mock.patch.dict(sys.modules, ray=None), pytest.raises(ConfigError, match=r"its extra \[ray\]"):
         fit(log, cluster="ray")
     with pytest.raises(UserError, match="row 501: column 'y' holds"):
         fit(log, output_dir=tmp_path / "run", cluster=cluster.settings | {"workers": 1})
     assert list(tmp_path.iterdir()) == []
+    with pytest.raises(UserError, match="row 501: column 'y' holds"):
+        fit(log, output_dir=store / "run", dataset={"cache_dir": store / "cache"}, cluster=cluster.settings)
+    assert list_files(store) == ["a.parquet"]
 
 
 @contextmanager
 def started(line, *more, **variables):
-    program, *arguments = shlex.split(line)
-    script = ROOT / "scripts" / f"{program.removeprefix('recsys-').replace('-', '_')}.py"
-    command = [sys.executable, script, *arguments, *more]
+    command = [*shlex.split(line), *more]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(command, env=os.environ | variables, **pipes) as process:
+    with subprocess.Popen(command, cwd=os.environ["HOME"], env=os.environ | variables, **pipes) as process:
         try:
             yield process
         finally:
@@ -192,7 +286,7 @@ def finished(line, *more, **variables):
     return output
 
 
-def test_the_guide_after_a_killed_driver_and_ctrl_c(cluster, outside, tmp_path):
+def test_the_guide_after_a_killed_driver_and_ctrl_c(cluster, installed):
     urls._file_system("s3", os.getpid()).mkdir("logs")
     days = {
         name: pd.read_parquet(io.BytesIO(day)).rename(columns={"y": "clicked"}) for name, day in DAYS.items()
@@ -200,27 +294,30 @@ def test_the_guide_after_a_killed_driver_and_ctrl_c(cluster, outside, tmp_path):
     put(urls.Url("s3://logs/clicks"), {name: rows.to_parquet() for name, rows in days.items()})
     guide = next(iter(blocks(ROOT / "docs/cluster.md"))).code.replace("\\\n", "")
     train, export, predict, serve = guide.splitlines()
+    assert finished(f"{sys.executable} -c 'import recsys; print(recsys.__file__)'").startswith(str(installed))
     on_ray = "cluster=ray", "cluster.workers=2", f"cluster.address={cluster.settings['address']}"
-    run, steps = urls.Url("s3://team/runs/7"), count()
+    run = urls.Url("s3://team/runs/7")
 
-    def interrupted(number, *more):
+    def interrupted(number, written):
         def before(method, path):
-            if method == "PUT" and path.endswith("/checkpoint.json") and next(steps) == 1:
+            if method == "PUT" and written in path and next(puts) == 1:
                 process.send_signal(number)
 
-        nonlocal steps
-        cluster.before, steps = before, count()
+        cluster.before, puts = before, count()
         with started(
             train, *on_ray, f"resume={run}", "trainer.epochs=1000", "trainer.patience=null"
         ) as process:
             output, _ = process.communicate(timeout=200)
-        wait_until(lambda: not workers(), 30)
+        wait_until(lambda: not (workers() or descendants("ray::_run") or descendants("ray::_Folder")), 30)
         return process.returncode, output
 
-    assert interrupted(signal.SIGKILL)[0] == -signal.SIGKILL
-    status, output = interrupted(signal.SIGINT)
+    assert interrupted(signal.SIGINT, "/cache/shards/")[0] == 130
+    assert not list(cluster.caches[0].glob("encoded/.share-*"))
+    assert interrupted(signal.SIGKILL, "/checkpoint.json")[0] == -signal.SIGKILL
+    status, output = interrupted(signal.SIGINT, "/checkpoint.json")
     assert status == 130, output
     assert "Resumes:" in output
+    assert "waiting up to 30 s" in output
     step = re.search(rf"stopped by SIGINT and saved as step-(\d+).*; continue with resume={run}", output)[1]
     cluster.before, epochs = None, int(step) // 2 + 1
     finished(f"recsys-train resume={run} trainer.epochs={epochs}")  # Without Ray, on the workers' shards.
@@ -231,9 +328,20 @@ def test_the_guide_after_a_killed_driver_and_ctrl_c(cluster, outside, tmp_path):
     finished(predict.replace("day=8", "day=6..8"), *on_ray)
     written = pd.read_parquet(io.BytesIO(urls.Url("s3://team/scores/8.parquet").read_bytes()))
     assert np.allclose(written["probability"], predictor.predict(FRAME[375:]), atol=1e-6)
-    models = Models(urls.locate(serve.partition("run=")[2]), tmp_path, "cpu", ServeSettings())
-    models.start()
-    assert np.array_equal(models.current.predictor.predict(FRAME), predictor.predict(FRAME))
+
+    def answer():
+        assert server.poll() is None, server.stdout.read()
+        with (
+            suppress(OSError),
+            urlopen(f"http://127.0.0.1:{port}/predict", json.dumps(request).encode()) as reply,
+        ):
+            return json.load(reply)
+
+    port, request = free_port(), {"rows": FRAME[:3].drop(columns="y").to_dict("records")}
+    with started(serve, f"port={port}") as server:
+        assert np.allclose(wait_until(answer)["predictions"]["probability"], predictor.predict(FRAME[:3]))
+        server.terminate()
+        server.communicate(timeout=60)
 
 
 def test_a_cluster_of_its_own_asks_no_other_machine_and_is_gone_afterwards(outside, minio, store, tmp_path):

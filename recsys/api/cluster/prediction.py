@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from recsys.api.cluster.session import Session, connected
+from recsys.api.cluster.session import Session, connected, result_of
 from recsys.config.cluster import ClusterSettings
 from recsys.data import Batch
 from recsys.data.derive.seen_rows import Overlap
@@ -20,7 +20,6 @@ from recsys.data.readers.reading import no_rows, unchanged
 from recsys.data.readers.row_file import EmptyFileError
 from recsys.data.sources.files import find_files
 from recsys.devices import choose_device
-from recsys.errors import UserError
 from recsys.inference import Predictor
 from recsys.models.stored import copy_to
 from recsys.urls import locate
@@ -48,10 +47,7 @@ def outputs_on_ray(
         for at in range(len(paths)):
             for path in paths[at + len(waiting) : at + cluster.workers]:
                 waiting.append(task.remote(model, session, path, form, overlap is not None))
-            try:
-                scored, tally, found = ray.get(waiting.popleft())
-            except ray.exceptions.RayTaskError as error:
-                raise (error.cause if isinstance(error.cause, UserError) else error) from None
+            scored, tally, found = result_of(waiting.popleft())
             for warning in found:
                 # Many files draw the same one.
                 if (text := str(warning).replace(str(paths[at]), rows)) not in told:

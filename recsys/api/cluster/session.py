@@ -5,11 +5,14 @@ import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 from recsys import urls
 from recsys.config.cluster import ClusterSettings
-from recsys.errors import ConfigError, needing_extra, require
+from recsys.errors import ConfigError, UserError, needing_extra, require
 from recsys.storage import temporary_folder
+
+LONG_WAIT_SECONDS = 120  # For room on the cluster, after which the user is told.
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,18 @@ def connected(cluster: ClusterSettings, device: str) -> Iterator[Session]:
                 )
         held.enter_context(_with_variables({"RAY_TRAIN_ENABLE_PRINT_PATCH": "0"}))
         yield Session(uses_gpus, os.getcwd(), home, secrets.token_hex())
+
+
+def result_of(task: Any) -> Any:
+    """An error of its own is raised as it would be without Ray. The loss of a worker is a `RayError`."""
+    import ray
+
+    try:
+        return ray.get(task)
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause from (
+            None if isinstance(error.cause, UserError) else RuntimeError(error.traceback_str)
+        )
 
 
 @contextmanager

@@ -18,10 +18,12 @@ from typing import Any
 import torch
 
 from recsys.api.arguments import UserCode
-from recsys.api.cluster.session import Session, connected
+from recsys.api.cluster.session import LONG_WAIT_SECONDS, Session, connected
 from recsys.api.fitting import Trained, Worker, train
 from recsys.api.run import Run
 from recsys.config.settings import TrainSettings
+from recsys.data.cache.preparation import find_entry
+from recsys.data.entries import cache_root, shared_cache, working_folder
 from recsys.data.sources.files import find_files
 from recsys.data.sources.hub import is_address
 from recsys.errors import ConfigError, UserError
@@ -29,10 +31,11 @@ from recsys.models.description import name_tower
 from recsys.storage import temporary_folder
 from recsys.training.run_folder import DEFAULT_PARENT, check_unused
 from recsys.training.stopping import StopRequest
+from recsys.training.warm_start import choose_start
 from recsys.training.world import PeerError
 from recsys.urls import Url, locate
 
-_POLL_SECONDS, _ABSENT_SECONDS, _LONG_WAIT_SECONDS = 0.25, 5, 120
+_POLL_SECONDS, _ABSENT_SECONDS = 0.25, 5
 
 
 class WorkersLostError(UserError, RuntimeError):
@@ -73,6 +76,7 @@ def train_on_ray(settings: TrainSettings, code: UserCode, *, verbose: bool) -> T
     _check_places(settings)
     with ExitStack() as held:
         session = held.enter_context(connected(settings.cluster, settings.device))
+        _ingest(settings, session)
         import ray
         from ray.train import FailureConfig, RunConfig, ScalingConfig
         from ray.train.torch import TorchTrainer
@@ -111,6 +115,31 @@ def train_on_ray(settings: TrainSettings, code: UserCode, *, verbose: bool) -> T
     ) from fitted.exception()
 
 
+def _ingest(settings: TrainSettings, session: Session) -> None:
+    """Into a cache in a store, where the ranks will find their shards. No GPU is held meanwhile."""
+    from ray.exceptions import RayError
+
+    from recsys.api.cluster.ingest import RayWorkers
+
+    config = settings.dataset
+    if settings.cluster.workers == 1 or config.retrieves or shared_cache(config.cache_dir) is None:
+        return
+    with ExitStack() as held:
+        folders = {key: getattr(settings, key) for key in ("resume", "init_from", "output_dir")}
+        start = choose_start(**folders, epochs=settings.trainer.most_epochs, locks=held)
+        encoder = start.checkpoint and start.checkpoint.load_encoder()
+        adds = encoder is not None and not start.resumes
+        folder = held.enter_context(working_folder(cache_root(config.cache_dir)))
+        try:
+            with RayWorkers(folder, config.cache_dir, settings.cluster, session) as workers:
+                find_entry(config, encoder, adds, settings.kinds, workers)
+        # Ray repeats a lost task, but a lost node's files are gone, and so is one that the task had moved.
+        except (RayError, FileNotFoundError) as error:
+            if not settings.cluster.restarts:
+                raise WorkersLostError(f"the ingest failed, and cluster.restarts is 0. {error}") from error
+            warnings.warn(f"the ingest failed, so the ranks will repeat it. {error}", stacklevel=5)
+
+
 def _follow(job: "_Job", fitted: Future[object], stop: StopRequest) -> dict[str, Any]:
     """Show what the workers say, and pass on a signal, until they end. Returns the board's notes."""
     import ray
@@ -127,7 +156,7 @@ def _follow(job: "_Job", fitted: Future[object], stop: StopRequest) -> dict[str,
                 print(message, end="", flush=True)
         if is_done or (stop.signal_number and silence > _ABSENT_SECONDS):
             return notes
-        if (is_waiting := silence > _LONG_WAIT_SECONDS) and not was_waiting:
+        if (is_waiting := silence > LONG_WAIT_SECONDS) and not was_waiting:
             warnings.warn(
                 f"waiting until Ray has room for {job.settings.cluster.workers} workers", stacklevel=5
             )

@@ -24,7 +24,6 @@ from recsys.data.cache.writing import write_splits
 from recsys.data.derive.event_log import EventLog
 from recsys.data.derive.point_in_time import PointInTimeJoin, weight_unit
 from recsys.data.derive.seen_rows import Overlap, SeenRows
-from recsys.data.encode.counting import total_counts
 from recsys.data.encode.encoder import FeatureEncoder
 from recsys.data.encode.fitting import fit_encoder, group_columns, refit_encoder
 from recsys.data.encode.growth import describe_growth
@@ -248,8 +247,7 @@ def build_entry(
             groups = [table.columns for table in growing]
         scan = scan_log(staged, partition, schema, groups, config.seed, staging, workers)
         if trains:
-            files = [part.counts for part in scan.parts]
-            counts = total_counts(files, groups, config.min_count, [table.keys for table in growing], staging)
+            counts = scan.counts.totals(config.min_count, [table.keys for table in growing])
         if stored is None:
             encoder = fit_encoder(scan.numbers, counts, schema, config)
         elif trains:

@@ -1,20 +1,20 @@
 """The ranks of a run as the workers of an ingest. Rank 0 leads, and each keeps the files it makes."""
 
-import io
-import pickle
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
-from recsys.data.entries import writing_in
+from recsys.data.entries import cache_root, shared_cache
 from recsys.data.prefetch import Item, Result
-from recsys.data.workers import Workers
-from recsys.storage import draft_of
+from recsys.data.workers import Workers, dump_message, load_message
+from recsys.devices import HOST
+from recsys.distributed.ranks import Ranks
 
 
 class RankWorkers(Workers):
@@ -24,9 +24,10 @@ class RankWorkers(Workers):
         group: A gloo group of all ranks, which nothing else uses meanwhile.
     """
 
-    def __init__(self, folder: Path, cache: Path, group: "dist.ProcessGroup") -> None:
+    def __init__(self, folder: Path, cache_dir: str | None, group: "dist.ProcessGroup") -> None:
         super().__init__(folder, sharers=None)
-        self.ranks, self._roots, self._group = group.size(), (folder, cache), group
+        self.ranks, self.store = group.size(), shared_cache(cache_dir)
+        self._roots, self._group = (folder, cache_root(cache_dir)), group
 
     @contextmanager
     def leading(self) -> Iterator[None]:
@@ -40,7 +41,7 @@ class RankWorkers(Workers):
 
     def follow(self) -> None:
         while (work := self._broadcast(None)) is not None:
-            self._work(work, None, lambda answers: None)
+            self._work(work, None)
 
     def map(
         self,
@@ -60,76 +61,45 @@ class RankWorkers(Workers):
             # The results of the last rank come as early as those of the first, and wait on the disk.
             waiting = [held.enter_context(tempfile.TemporaryFile(dir=self.folder)) for _ in shares]
 
-            def keep(answers: Sequence[bytes]) -> None:
-                for file, answer in zip(waiting, answers, strict=True):
-                    file.write(answer)
-
-            if errors := self._work(self._broadcast(work), messages, keep):
-                raise self._load(io.BytesIO(errors[0]))
+            self._work(self._broadcast(work), messages, waiting)
             for file in waiting:
                 file.seek(0)
-            yield from (self._load(waiting[owner]) for owner in owners)
+            yield from (load_message(waiting[owner], self._roots) for owner in owners)
 
-    def _work(self, work: Any, messages: list[bytes] | None, keep: Callable[[Any], None]) -> list[bytes]:
-        """Each round brings rank 0 a result of each rank, which works ahead meanwhile. Returns any errors."""
-        function, rounds, size = work
+    def _work(self, work: Any, messages: list[bytes] | None, waiting: Sequence[IO[bytes]] = ()) -> None:
+        """Each round brings rank 0 a result of each rank, which works ahead meanwhile, or any error."""
+        (function, rounds, size), ranks = work, Ranks(self._group)
         dist.scatter_object_list(message := [b""], messages, src=0, group=self._group)
 
         def results() -> Iterator[bytes]:
-            call, items = (self._load(io.BytesIO(part)) for part in (function, message[0]))
+            call, items = (load_message(part, self._roots) for part in (function, message[0]))
             yield from map(self._dumps, Workers.map(self, call, items, parts=len(items), size=size))
 
-        answers, error = results(), b""
+        answers, error, nothing = results(), None, [0] * ranks.size
         for _ in range(rounds):
-            answer, gathered = b"", messages and [b""] * self.ranks
             try:
-                answer = next(answers, b"")
+                answer = b"" if error else next(answers, b"")
             except Exception as found:
-                error = self._dumps(found)
-            dist.gather_object(answer, gathered, dst=0, group=self._group)
+                error = found
+            answer = self._dumps(error) if error else answer
+            sizes, failures = zip(*ranks.gather_numbers([len(answer), bool(error)], HOST), strict=True)
+            sent = torch.from_numpy(np.frombuffer(bytearray(answer), np.uint8))
+            arrived = ranks.all_to_all(sent, [len(sent), *nothing[1:]], sizes if waiting else nothing)
+            pieces = np.split(arrived.numpy(), np.cumsum(sizes))
+            if any(failures):
+                error = load_message(pieces[failures.index(1)].tobytes(), self._roots) if waiting else None
+                break
             try:
-                keep(gathered)
+                for file, piece in zip(waiting, pieces, strict=False):
+                    file.write(piece.data)
             except OSError as found:
-                error = self._dumps(found)
-            dist.all_reduce(failures := torch.tensor([int(bool(error))], device="cpu"), group=self._group)
-            if failures.item():
-                dist.all_gather_object(errors := [b""] * self.ranks, error, group=self._group)
-                return list(filter(None, errors))
-        return []
+                error = found
+        if error:
+            raise error
 
     def _broadcast(self, value: Any) -> Any:
         dist.broadcast_object_list(box := [value], src=0, group=self._group)
         return box[0]
 
     def _dumps(self, value: object) -> bytes:
-        import cloudpickle
-
-        roots = self._roots
-
-        class Pickler(cloudpickle.Pickler):
-            def persistent_id(self, part: object) -> tuple[int, str] | None:
-                for at, root in enumerate(roots):
-                    if isinstance(part, Path) and part.is_relative_to(root):
-                        return at, str(part.relative_to(root))
-                return None
-
-        Pickler(file := io.BytesIO()).dump(value)
-        return file.getvalue()
-
-    def _load(self, file: Any) -> Any:
-        roots = self._roots
-
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, place: tuple[int, str]) -> Path:
-                return roots[place[0]] / place[1]
-
-        return Unpickler(file).load()
-
-
-@contextmanager
-def rank_workers(cache: Path, group: "dist.ProcessGroup") -> Iterator[RankWorkers]:
-    with ExitStack() as held:
-        with writing_in(cache / "encoded"):
-            # As a draft, which the next run clears away if this one is killed.
-            (folder := held.enter_context(draft_of(cache / "encoded" / "share", durable=False))).mkdir()
-        yield held.enter_context(RankWorkers(folder, cache, group))
+        return dump_message(value, self._roots)

@@ -17,6 +17,7 @@ from recsys.data.cache.summary import Profile
 from recsys.data.derive.side_tables import history_bytes
 from recsys.data.encode.counting import Group, count_ids, write_counts
 from recsys.data.encode.fitting import Numbers, scan_numbers
+from recsys.data.encode.spread_counts import SpreadCounts
 from recsys.data.parse.rows import TIME
 from recsys.data.prefetch import map_ahead
 from recsys.data.schema import Schema
@@ -55,7 +56,7 @@ class Scan(NamedTuple):
 
     parts: list[LogPart]
     owners: list[int]
-    groups: Sequence[Group]
+    counts: SpreadCounts
     sizes: np.ndarray
     size: int
     numbers: list[Numbers]
@@ -96,13 +97,10 @@ def scan_log(
             elif part.name == "train":
                 profiles[0].merge(found[2])
             bar.update(part.rows.rows)
-    paths = [part.counts for part in parts if part.rows.owner]  # Rank 0 adds them up.
-    counted = workers.map(Path.read_bytes, paths, parts=len(paths), size=0, owners=[*filter(None, owners)])
-    for path, content in zip(paths, counted, strict=True):
-        path.write_bytes(content)
+    spread = SpreadCounts.of([part.counts for part in parts], owners, groups, workers)
     firsts, lasts, ticks = zip(*times, strict=True)
     span = min(firsts), max(lasts), math.gcd(*ticks) or 1
-    return Scan(parts, owners, groups, np.array(sizes), size, numbers, profiles[0], span)
+    return Scan(parts, owners, spread, np.array(sizes), size, numbers, profiles[0], span)
 
 
 @dataclass(frozen=True)

@@ -163,7 +163,7 @@ class _Parse:
         number, file, part = task
         build = partial(self._build, file, part)
         if file.typed:
-            (folder := self.temporary / str(number)).mkdir(parents=True)
+            (folder := self.temporary / str(number)).mkdir(parents=True, exist_ok=True)
             found = build(folder)
         else:
             key = CACHE_VERSION, repr([file.schema, file.positions, file.constants]), self.roles.guesses, part
@@ -204,7 +204,9 @@ def _parse_files(
             with suppress(OSError):  # As a rule there is no folder, since the file is new.
                 for outdated in {*current.parent.iterdir()} - {current}:
                     discard(outdated)
-        tasks = [(file, part) for file in files for part in file.parts()]
+        owners = workers.deal([file.path.stat().st_size for file in files])
+        parts = workers.map(lambda file: [*file.parts()], files, parts=len(files), size=0, owners=owners)
+        tasks = [(file, part) for file, its_parts in zip(files, parts, strict=True) for part in its_parts]
         counts = Counter(file.path for file, _ in tasks)
         owners = workers.deal([file.path.stat().st_size / counts[file.path] for file, _ in tasks])
         if workers.ranks == 1 and workers.takes_turns(len(tasks)):

@@ -19,10 +19,10 @@ from recsys.data.derive.columns import derive, starts_column
 from recsys.data.derive.event_log import EventLog
 from recsys.data.derive.seen_rows import SeenRows
 from recsys.data.derive.side_tables import rows_at_once
-from recsys.data.encode.counting import counted_columns, trained_counts
+from recsys.data.encode.counting import counted_columns
 from recsys.data.encode.drift import MissingNumbers
 from recsys.data.encode.encoder import FeatureEncoder
-from recsys.data.encode.growth import ColdStarts, PartColdStarts, RowCounts
+from recsys.data.encode.growth import PartColdStarts, RowCounts
 from recsys.data.encode.records import EncodedRows, Extent, RecordLayout
 from recsys.data.parse.rows import TIME
 from recsys.data.prefetch import map_ahead
@@ -75,11 +75,10 @@ def write_splits(
         first_events,
         min(rows_at_once(encoder.schema, encoder.side_rows), _PIECE_ROWS),
     )
-    cold_starts, starts = ColdStarts(encoder), np.empty_like(scan.sizes)
+    starts = np.empty_like(scan.sizes)
     for is_own in (np.equal(scan.owners, rank) for rank in range(workers.ranks)):
         starts[is_own] = scan.sizes[is_own].cumsum(0) - scan.sizes[is_own]
-    found = map_ahead(lambda part: cold_starts.found(trained_counts(part.counts, scan.groups)), scan.parts)
-    due = map_ahead(cold_starts.due, found, share_of_cores=0) if grow else repeat({})  # One thread, in order.
+    due = scan.counts.due(encode.encoder) if grow else repeat({})
     tasks = zip(scan.parts, starts.tolist(), due, strict=False)
     missing = [encoder.missing_numbers() for _ in SPLITS]
     unknown = np.zeros((len(SPLITS), len(encoder.features), 2), np.int64)
