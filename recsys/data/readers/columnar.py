@@ -32,16 +32,16 @@ class ColumnarFile(RowFile[Piece]):
         self.path, self._is_parquet = path, is_parquet
         with self._open() as file:
             super().__init__(path, (file.schema_arrow if is_parquet else file.schema).names, findings)
+            groups = range(file.num_row_groups if is_parquet else 0)
+            self._group_rows = [file.metadata.row_group(index).num_rows for index in groups]
 
     def parts(self) -> Iterator[Part]:
-        start, first_row, rows = 0, 1, 0
-        if self._is_parquet:
-            with self._open() as file:
-                for index in range(file.num_row_groups):
-                    if rows >= max(_PART_ROWS, file.metadata.num_rows // _MOST_PARTS):
-                        yield Part(start, index, first_row)
-                        start, first_row, rows = index, first_row + rows, 0
-                    rows += file.metadata.row_group(index).num_rows
+        start, first_row, rows, most = 0, 1, 0, max(_PART_ROWS, sum(self._group_rows) // _MOST_PARTS)
+        for index, group_rows in enumerate(self._group_rows):
+            if rows >= most:
+                yield Part(start, index, first_row)
+                start, first_row, rows = index, first_row + rows, 0
+            rows += group_rows
         yield Part(start, None, first_row)
 
     def pieces(self, part: Part = WHOLE) -> Iterator[Piece]:
