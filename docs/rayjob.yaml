@@ -21,7 +21,8 @@ spec:
           containers:
             - name: head
               image: IMAGE
-              resources: {limits: {cpu: 2, memory: 8Gi}}
+              # The driver leads the ingest.
+              resources: {limits: {cpu: 8, memory: 64Gi}}
     workerGroupSpecs:
       - groupName: ranks
         replicas: 8

@@ -1,19 +1,24 @@
 """What the ranks of a run agree on before its first step: the rows, and the folder."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import TypeVar
 
 from recsys.config.composing import config_text
+from recsys.config.dataset import DatasetSettings
 from recsys.config.settings import TrainSettings
-from recsys.data import FeatureEncoder, PreparedData, prepare
+from recsys.data import PreparedData, prepare
 from recsys.data.cache.preparation import find_entry, open_entry
 from recsys.data.cache.ranks import RankWorkers
 from recsys.data.entries import cache_root, shared_cache, working_folder
-from recsys.data.events.preparation import PreparedEvents
+from recsys.data.events.preparation import PreparedEvents, find_events
+from recsys.data.sources.files import find_source
+from recsys.data.workers import Workers
 from recsys.distributed.ranks import Ranks
 from recsys.errors import ConfigError, describe_differences
-from recsys.storage import write_text
+from recsys.models.stored import ENCODER_FOLDER
+from recsys.storage import fetched, write_text
 from recsys.training.run_folder import RunFolder, new_run
 from recsys.training.stopping import is_finished
 from recsys.training.warm_start import Start
@@ -37,11 +42,43 @@ def prepare_data(settings: TrainSettings, start: Start, world: World) -> Prepare
     with world.together():
         encoder = None if start.checkpoint is None else start.checkpoint.load_encoder()
     config, adds = settings.dataset, encoder is not None and not start.resumes
-    if world.size > 1 and all(world.gather(bool(shared_cache(config.cache_dir)))):
-        return _prepare_together(settings, encoder, adds, world)
+    if entry := share_ingest(config, world, partial(find_entry, config, encoder, adds, settings.kinds)):
+        assert world.data_group is not None
+        with world.together():
+            return open_entry(entry, config, encoder, adds, Ranks(world.data_group))
     return first_then_others(
         world, lambda: prepare(config, encoder=encoder, add_counts=adds, kinds=settings.kinds)
     )
+
+
+def fill_cache(settings: TrainSettings, start: Start, workers: Workers) -> None:
+    """With the rows that the run will look for there."""
+    config, checkpoint = settings.dataset, start.checkpoint
+    if not config.retrieves:
+        encoder = None if checkpoint is None else checkpoint.load_encoder()
+        find_entry(config, encoder, encoder is not None and not start.resumes, settings.kinds, workers)
+    elif not start.resumes:
+        with nullcontext() if checkpoint is None else fetched(checkpoint.path / ENCODER_FOLDER) as stored:
+            find_events(find_source(config, config.side_tables), config, stored, workers)
+
+
+def share_ingest(config: DatasetSettings, world: World, lead: Callable[[Workers], Result]) -> Result | None:
+    """If several ranks have their cache in a store, what `lead` gives on rank 0, with all as its workers."""
+    if world.size == 1 or not all(world.gather(bool(shared_cache(config.cache_dir)))):
+        return None
+    assert world.data_group is not None
+    result = None
+    with ExitStack() as held:
+        with world.together():
+            folder = held.enter_context(working_folder(cache_root(config.cache_dir)))
+            ranks = held.enter_context(RankWorkers(folder, config.cache_dir, world.data_group))
+        with world.together():
+            if world.is_first:
+                with ranks.leading():
+                    result = lead(ranks)
+            else:
+                ranks.follow()
+    return world.gather(result)[0]
 
 
 def check_same_rows(data: Data, start: Start, world: World) -> None:
@@ -55,28 +92,6 @@ def check_same_rows(data: Data, start: Start, world: World) -> None:
             )
     if start.checkpoint is not None and start.resumes:
         start.checkpoint.check_data(data)
-
-
-def _prepare_together(
-    settings: TrainSettings, encoder: FeatureEncoder | None, adds: bool, world: World
-) -> PreparedData:
-    """With the cache in a store, all ranks work on one entry, which rank 0 chooses."""
-    config, entry = settings.dataset, None
-    assert world.data_group is not None
-    with ExitStack() as held:
-        with world.together():
-            folder = held.enter_context(working_folder(cache_root(config.cache_dir)))
-            ranks = held.enter_context(RankWorkers(folder, config.cache_dir, world.data_group))
-        with world.together():
-            if world.is_first:
-                with ranks.leading():
-                    entry = find_entry(config, encoder, adds, settings.kinds, ranks)
-            else:
-                ranks.follow()
-    entry = world.gather(entry)[0]
-    assert entry is not None
-    with world.together():
-        return open_entry(entry, config, encoder, adds, Ranks(world.data_group))
 
 
 def open_run(settings: TrainSettings, start: Start, source: str, world: World, locks: ExitStack) -> RunFolder:

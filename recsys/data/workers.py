@@ -131,7 +131,7 @@ def _share(function: object, folder: Path) -> tuple[str, tuple[tuple[int, int], 
     pickled = dump_message(function, buffer_callback=buffers.append)
     places = []
     with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
-        for data in (pickled, *(buffer.raw() for buffer in buffers)):
+        for data in (memoryview(pickled), *(buffer.raw() for buffer in buffers)):
             file.write(bytes(-file.tell() % _ALIGNMENT))
             places.append((file.tell(), file.write(data)))
     return file.name, tuple(places)

@@ -6,22 +6,27 @@ import pickle
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
 from benchmarks import cluster
 from recsys import UserError, urls
+from recsys.api.retrieval.fitting import Retrieval
 from recsys.api.starting import prepare_data
 from recsys.config.composing import Request
 from recsys.data import Loader, arrays, prepare
 from recsys.data.cache import preparation
-from recsys.storage import remove_folder
+from recsys.data.events.log import EVENTS_FILE
+from recsys.data.events.preparation import prepare_events
+from recsys.storage import file_digest, remove_folder
 from recsys.training.warm_start import Start
 from recsys.training.world import joined_world
 from tests.cluster.stores import put
 from tests.data.click_log import contents
 from tests.data.shop_log import ROWS, as_csv, as_parquet, edited
 from tests.data.test_parts import RICH, SETTINGS, everything, in_small_parts
+from tests.retrieval import logs
 
 pytestmark = pytest.mark.cluster
 
@@ -110,6 +115,30 @@ def test_text_with_copies_and_a_held_out_file(on_ranks, store):
         alone = prepare(settings_of(**dataset).dataset)
     assert alone.encoder.seen_rows.has_copies
     assert on_ranks(3, **dataset)[1] == [batches(alone, rank, 3) for rank in range(3)]
+
+
+def read_events_on_a_rank(environment, folder, dataset):
+    with mock.patch.dict(os.environ, environment, clear=True), joined_world(torch.device("cpu")) as world:
+        os.environ["RECSYS_CACHE_DIR"] = f"{folder}/{world.rank}"
+        urls._blocks.clear()
+        data = Retrieval.prepare(Request.of({"dataset": dataset}).from_scratch(), Start(), world)
+    data.encoder.save(folder / f"events-{world.rank}")
+    assert world.is_first or {url.name for url, *_ in urls._blocks} == {"2.parquet", "3.parquet"}
+
+
+def test_ranks_share_the_reading_of_a_retrievers_log(worlds, store, tmp_path):
+    rows = logs.events()
+    for at, places in enumerate(np.array_split(np.arange(len(rows)), 4)):
+        put(store / f"log/{at}.parquet", rows.iloc[places].to_parquet(index=False))
+    dataset = {"name": "custom", "path": str(store / "log"), "user": "user", "item": "item", "time": "at"}
+    worlds(2).run(
+        read_events_on_a_rank, dict(os.environ), tmp_path, dataset | {"cache_dir": str(store / "c")}
+    )
+    alone = prepare_events(Request.of({"dataset": dataset}).from_scratch(), None, resumes=False)
+    alone.encoder.save(tmp_path / "alone")
+    assert (
+        len({file_digest(tmp_path / name / EVENTS_FILE) for name in ("alone", "events-0", "events-1")}) == 1
+    )
 
 
 def test_one_ranks_bad_row_is_every_ranks_error(on_ranks, store):

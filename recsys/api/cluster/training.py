@@ -21,8 +21,8 @@ from recsys.api.arguments import UserCode
 from recsys.api.cluster.session import LONG_WAIT_SECONDS, Session, connected
 from recsys.api.fitting import Trained, Worker, train
 from recsys.api.run import Run
+from recsys.api.starting import fill_cache
 from recsys.config.settings import TrainSettings
-from recsys.data.cache.preparation import find_entry
 from recsys.data.entries import cache_root, shared_cache, working_folder
 from recsys.data.sources.files import find_files
 from recsys.data.sources.hub import is_address
@@ -116,23 +116,21 @@ def train_on_ray(settings: TrainSettings, code: UserCode, *, verbose: bool) -> T
 
 
 def _ingest(settings: TrainSettings, session: Session) -> None:
-    """Into a cache in a store, where the ranks will find their shards. No GPU is held meanwhile."""
+    """Into a cache in a store, where the ranks will find the rows. No GPU is held meanwhile."""
     from ray.exceptions import RayError
 
     from recsys.api.cluster.ingest import RayWorkers
 
     config = settings.dataset
-    if settings.cluster.workers == 1 or config.retrieves or shared_cache(config.cache_dir) is None:
+    if settings.cluster.workers == 1 or shared_cache(config.cache_dir) is None:
         return
     with ExitStack() as held:
         folders = {key: getattr(settings, key) for key in ("resume", "init_from", "output_dir")}
         start = choose_start(**folders, epochs=settings.trainer.most_epochs, locks=held)
-        encoder = start.checkpoint and start.checkpoint.load_encoder()
-        adds = encoder is not None and not start.resumes
         folder = held.enter_context(working_folder(cache_root(config.cache_dir)))
         try:
             with RayWorkers(folder, config.cache_dir, settings.cluster, session) as workers:
-                find_entry(config, encoder, adds, settings.kinds, workers)
+                fill_cache(settings, start, workers)
         # Ray repeats a lost task, but a lost node's files are gone, and so is one that the task had moved.
         except (RayError, FileNotFoundError) as error:
             if not settings.cluster.restarts:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from recsys.api.building import build_step
 from recsys.api.describing import describe_tables
-from recsys.api.starting import first_then_others
+from recsys.api.starting import fill_cache, first_then_others, share_ingest
 from recsys.config.settings import TrainSettings
 from recsys.data import DataError
 from recsys.data.events.loader import EventLoader
@@ -39,6 +40,7 @@ class Retrieval:
             with nullcontext() if checkpoint is None else fetched(checkpoint.path / ENCODER_FOLDER) as stored:
                 return prepare_events(settings, stored, resumes=start.resumes)
 
+        share_ingest(settings.dataset, world, partial(fill_cache, settings, start))
         return first_then_others(world, read)
 
     def __init__(

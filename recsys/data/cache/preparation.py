@@ -42,7 +42,6 @@ from recsys.data.workers import Workers
 from recsys.engine import connect
 from recsys.errors import require_choice
 from recsys.storage import Manifest, temporary_folder
-from recsys.urls import Url
 
 if TYPE_CHECKING:
     from recsys.distributed.ranks import Ranks
@@ -144,8 +143,7 @@ def find_entry(
             source = replace(source, side_files={})
             key[1] = source.signatures()
         entry = entry if digest is None else entry.with_name(entry_name([key, digest, trains]))
-        kinds_of_paths = {type(path) for paths in source.files.values() for path in paths}
-        ranks = ranks if kinds_of_paths == {Url} else None
+        ranks = ranks if source.is_in_a_store else None
         build = partial(
             build_entry, source=source, config=config, kinds=kinds, stored=encoder, trains=trains, ranks=ranks
         )

@@ -78,7 +78,7 @@ def write_splits(
     starts = np.empty_like(scan.sizes)
     for is_own in (np.equal(scan.owners, rank) for rank in range(workers.ranks)):
         starts[is_own] = scan.sizes[is_own].cumsum(0) - scan.sizes[is_own]
-    due = scan.counts.due(encode.encoder) if grow else repeat({})
+    due = scan.counts.due(encoder.replaced(**unread)) if grow else repeat({})
     tasks = zip(scan.parts, starts.tolist(), due, strict=False)
     missing = [encoder.missing_numbers() for _ in SPLITS]
     unknown = np.zeros((len(SPLITS), len(encoder.features), 2), np.int64)

@@ -77,14 +77,7 @@ def prepare_events(settings: TrainSettings, stored: Path | None, *, resumes: boo
         assert stored is not None
         folder, built = stored, {"content": source.digests(), "warnings": [], "notes": []}
     else:
-        source = replace(source, side_files=find_side_files(config.side_tables, config.cache_dir))
-        chosen = {key: value for key, value in asdict(config).items() if not hasattr(SourceSettings, key)}
-        earlier = stored and [file_digest(stored / name) for name in (EVENTS_FILE, "encoder.json")]
-        key = [CACHE_VERSION, source.signatures(), chosen, earlier]
-        folder = cache_root(config.cache_dir) / "events" / entry_name(key)
-        with naming_spooled_rows(source.files, source.side_files):
-            build = partial(_build, source=source, config=config, stored=stored)
-            built = build_shared(folder, build, shared_cache(config.cache_dir))
+        folder, built = find_events(source, config, stored)
     for warning in built["warnings"]:
         warn(warning)
     encoder = EventEncoder.load(folder)
@@ -100,7 +93,24 @@ def prepare_events(settings: TrainSettings, stored: Path | None, *, resumes: boo
     )
 
 
-def _build(folder: Path, source: Source, config: DatasetSettings, stored: Path | None) -> dict[str, Any]:
+def find_events(
+    source: Source, config: DatasetSettings, stored: Path | None, ranks: Workers | None = None
+) -> tuple[Path, dict[str, Any]]:
+    """Their folder in the cache, and its manifest. If the log is in a store, `ranks` share the reading."""
+    source = replace(source, side_files=find_side_files(config.side_tables, config.cache_dir))
+    chosen = {key: value for key, value in asdict(config).items() if not hasattr(SourceSettings, key)}
+    earlier = stored and [file_digest(stored / name) for name in (EVENTS_FILE, "encoder.json")]
+    key = [CACHE_VERSION, source.signatures(), chosen, earlier]
+    folder = cache_root(config.cache_dir) / "events" / entry_name(key)
+    with naming_spooled_rows(source.files, source.side_files):
+        ranks = ranks if source.is_in_a_store else None
+        build = partial(_build, source=source, config=config, stored=stored, ranks=ranks)
+        return folder, build_shared(folder, build, shared_cache(config.cache_dir))
+
+
+def _build(
+    folder: Path, source: Source, config: DatasetSettings, stored: Path | None, ranks: Workers | None
+) -> dict[str, Any]:
     earlier, findings = None if stored is None else EventEncoder.load(stored), Findings()
     known, before = (None, None) if earlier is None else (earlier.schema, earlier.events)
     roles = find_roles(source.files["train"], source.side_files, config, {}, known, first_rows=False)
@@ -110,7 +120,7 @@ def _build(folder: Path, source: Source, config: DatasetSettings, stored: Path |
     of_events = schema_of_events(names, schema)
     with tempfile.TemporaryDirectory(dir=folder) as scratch, Workers(Path(scratch)) as workers:
         logs = {
-            split: read_log(paths, of_events, findings, workers, f"Reading {split}")
+            split: read_log(paths, of_events, findings, ranks or workers, f"Reading {split}")
             for split, paths in source.files.items()
         }
     unread = unread_columns(findings.names, replace(schema, categorical=(user, *schema.categorical)), config)

@@ -60,6 +60,11 @@ class Source:
     notice: str | None = None
     side_files: dict[str, list[Path]] = field(default_factory=dict)
 
+    @property
+    def is_in_a_store(self) -> bool:
+        """So that any machine can read it."""
+        return {type(path) for paths in self.files.values() for path in paths} == {Url}
+
     def signatures(self) -> object:
         """A JSON-able value that is cheap to get and changes when the rows may have."""
         files = self.files | {f"side table {name}": paths for name, paths in self.side_files.items()}
