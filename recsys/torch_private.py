@@ -89,19 +89,21 @@ def matcher_of(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
+class _Watcher:
+    """A dispatch mode. A `TorchDispatchMode` would import Dynamo, and set flags that all threads share."""
+
+    def __init__(self, note: Callable[..., None]) -> None:
+        self._note = note
+
+    def __torch_dispatch__(self, operator: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
+        self._note(operator, arguments, result := operator(*arguments, **options or {}))
+        return result
+
+
 @contextmanager
 def watching_operators(note: Callable[..., None]) -> Iterator[None]:
-    """Call `note(operator, arguments, result)` for this thread's operators.
-
-    A `TorchDispatchMode` would import Dynamo, and set flags that all threads share.
-    """
-
-    class Mode:
-        def __torch_dispatch__(self, operator: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
-            note(operator, arguments, result := operator(*arguments, **options or {}))
-            return result
-
-    torch._C._push_on_torch_dispatch_stack(Mode())  # type: ignore[arg-type]
+    """Call `note(operator, arguments, result)` for this thread's operators."""
+    torch._C._push_on_torch_dispatch_stack(_Watcher(note))  # type: ignore[arg-type]
     try:
         yield
     finally:

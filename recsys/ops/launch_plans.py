@@ -23,6 +23,8 @@ Result = TypeVar("Result")
 
 # Recording takes as long as several calls, so forms that come only now and then must not be recorded.
 LEAST_REPEATS, MOST_FORMS = 8, 256
+# After so many calls in a row with no plan, as with ragged batches, only one in a few still looks for one.
+MOST_MISSES, LOOK_EVERY = 128, 7
 # A plan's working memory is one allocation, of which no part is reused. Larger passes are bound by the GPU.
 MOST_SCRATCH_BYTES, ALIGNMENT = 1 << 27, 512
 # Whether each operator that allocates also zeroes.
@@ -38,6 +40,7 @@ class LaunchPlans:
     def __init__(self) -> None:
         # By form: how often it has come, its plan, or None if it can have none.
         self._known: dict[tuple[object, ...], int | _Plan | None] = {}
+        self._misses = 0
 
     def run(
         self, work: Callable[..., Result], device: torch.device, *arguments: Any, **numbers: float
@@ -49,6 +52,9 @@ class LaunchPlans:
                 shapes, strides and alignment. Those in a list must also stay at the same addresses.
             numbers: May differ from call to call, and must reach the kernels unchanged.
         """
+        self._misses += 1
+        if self._misses > MOST_MISSES and self._misses % LOOK_EVERY:
+            return work(*arguments, **numbers)
         if not is_on_kernels(device) or operators_are_watched() or not launching().is_immediate(device):
             return work(*arguments, **numbers)
         form: list[object] = [work, device, *numbers]
@@ -56,6 +62,7 @@ class LaunchPlans:
         _describe(arguments, form, inputs)
         known = self._known.get(key := tuple(form), 0)
         if isinstance(known, _Plan):
+            self._misses = 0
             return known.follow([*map(Tensor.data_ptr, inputs), *numbers.values()])  # type: ignore[no-any-return]
         if known == LEAST_REPEATS:
             self._known[key] = None

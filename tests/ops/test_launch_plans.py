@@ -163,6 +163,25 @@ def test_a_plan_keeps_no_table_alive(device, follow):
     assert weight() is None
 
 
+def test_a_recording_keeps_no_result_alive(device, scaled):
+    plans, values = LaunchPlans(), torch.ones(1, device=device)
+    gc.disable()
+    try:
+        for _ in range(3):
+            memory = weakref.ref(plans.run(scaled, values.device, values, 2.0).untyped_storage())
+            assert memory() is None
+    finally:
+        gc.enable()
+
+
+def test_a_steady_form_gets_a_plan_after_many_that_never_repeat(device, follow, scaled, monkeypatch):
+    monkeypatch.setattr(launch_plans, "MOST_MISSES", 3)
+    plans, values = LaunchPlans(), torch.ones(1, device=device)
+    for factor in [*range(2, 9), *[1] * 25]:
+        assert plans.run(scaled, values.device, values, float(factor)) == factor
+    assert follow.call_count == 5  # The 14th call counts it, the 21st records it, and the 28th follows.
+
+
 def test_a_kernel_that_goes_through_triton_is_not_left_out(gpu, follow):
     table = MultiEmbedding(5, 2, device=gpu)
     with torch.no_grad():
