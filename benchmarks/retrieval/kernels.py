@@ -13,6 +13,7 @@ from torch import Tensor
 
 from benchmarks.common import runner, timing
 from benchmarks.common.runner import Options, Result, Row
+from recsys.cuda_graphs import GraphPool
 from recsys.layers import QuantizedEmbeddingBag, softmax_loss, top_k
 
 Contenders = Iterator[tuple[str, timing.Call, Row]]  # with what is known of each
@@ -57,6 +58,9 @@ def for_softmax(queries: Tensor, items: Tensor, options: Options) -> Contenders:
             if not (error := (ours - theirs).float().norm() / theirs.float().norm()) < 0.02:
                 raise SystemExit(f"the two differ by {error:.2g}")
         yield "torch.compile", peer, {}
+    if items.is_cuda:  # As the trainer runs it. The smallest shape is otherwise bound by the host.
+        graph = GraphPool(torch.cuda.Stream()).capture(partial(both_passes, softmax_loss))
+        yield "recsys-graph", lambda _: graph.replay(), {}
 
 
 def plain_top_k(queries: Tensor, items: Tensor, k: int, exact: bool, _: int = 0) -> Tensor:

@@ -24,7 +24,7 @@ from recsys.models.retrieval import unit
 from recsys.training.step import TrainStep
 from recsys.training.world import ALONE
 
-COMPILER_MODES = {"pytorch": None, "torch.compile": "default", "torch.compile-graphs": "reduce-overhead"}
+COMPILER_MODES = {"pytorch": None, "torch.compile": "reduce-overhead"}
 
 
 class PlainModel(nn.Module):

@@ -22,6 +22,7 @@ from ..common.faults import report
 from ..common.launch import launch
 
 BAD_TARGET, LOG2_E = tl.constexpr(BAD_TARGET_REPORT), tl.constexpr(math.log2(math.e))
+LEAST_SORTED_LOGITS = 2**31  # So many repay sorting the queries.
 
 
 class Scales(NamedTuple):
@@ -187,29 +188,57 @@ def loss_kernel(
             tl.store(of_queries + at, gradient, exists)
 
 
-@triton.jit(do_not_specialize=["num_items", "count", "share"])
-def softmax_backward_kernel(
-    items, queries, checked, log_totals, gradient, bias, of_items, of_bias, num_items, count, share,
+@triton.jit
+def _sum_queries(
+    items, queries, shifts, checked, gradient, addend, of_bias, held, total, summed, row, column, first,
     DIM: tl.constexpr, TILE: tl.constexpr, SCALES: tl.constexpr,
 ):  # fmt: skip
+    """Adds one block. Without `checked`, it has none of the held targets, and `shifts` hold its gradient."""
+    block = queries.load([first, column])
+    logits = _logits(items, queries, held, block, row, first, DIM, TILE)
+    if addend is not None:
+        logits = tl.fma(logits, 1.0, addend)
+    # Together they share one wait, and before the product they would take too many registers.
+    shift = shifts.load([first])
+    if checked is not None:
+        target, factor = checked.load([first]), gradient.load([first])
+    weights = tl.exp2((logits * SCALES.before - shift[None, :]) * SCALES.after)
+    if checked is not None:
+        is_target = target[None, :] == row + tl.arange(0, TILE.rows)[:, None]
+        weights = tl.where(is_target, weights - 1, weights) * factor[None, :]
+    if of_bias is not None:
+        total += tl.sum(weights, 1)
+    return total, dot((weights * SCALES.weights).to(block.dtype), block, summed)
+
+
+@triton.jit(do_not_specialize=["num_items", "count", "share"])
+def softmax_backward_kernel(
+    items, queries, checked, log_totals, gradient, folded, spans, bias, of_items, of_bias,
+    num_items, count, share, DIM: tl.constexpr, TILE: tl.constexpr, SCALES: tl.constexpr,
+):  # fmt: skip
+    """`folded` and `spans` are None, or from `_by_target`."""
     row, column, sharer, start, end = _place(num_items, count, share, DIM, TILE)
     rows, held = row + tl.arange(0, TILE.rows), items.load([row, column])
-    if bias is not None:
-        addend = tl.load(bias + rows, rows < num_items, 0.0)[:, None]
+    addend = None if bias is None else tl.load(bias + rows, rows < num_items, 0.0)[:, None]
     total, summed = tl.zeros([held.shape[0]], tl.float32), tl.zeros(held.shape, tl.float32)
-    tl.assume(start < end)  # For a loop that may not run, ptxas waits after each matrix instruction.
-    for first in range(start, end, TILE.columns):
-        block = queries.load([first, column])
-        logits = _logits(items, queries, held, block, row, first, DIM, TILE)
-        if bias is not None:
-            logits = tl.fma(logits, 1.0, addend)
-        # Together they share one wait, and before the product they would take too many registers.
-        shift, target, factor = log_totals.load([first]), checked.load([first]), gradient.load([first])
-        weights = tl.exp2((logits * SCALES.before - shift[None, :]) * SCALES.after)
-        weights = tl.where(target[None, :] == rows[:, None], weights - 1, weights) * factor[None, :]
-        if of_bias is not None:
-            total += tl.sum(weights, 1)
-        summed = dot((weights * SCALES.weights).to(block.dtype), block, summed)
+    low, high = start, end
+    if spans is not None:
+        low = tl.minimum(tl.maximum(tl.load(spans + row // TILE.rows * 2), start), end - 1)
+        high = tl.minimum(tl.maximum(tl.load(spans + row // TILE.rows * 2 + 1), low + 1), end)
+        low -= low % TILE.columns
+    tl.assume(low < high)  # For a loop that may not run, ptxas waits after each matrix instruction.
+    for first in range(low, high, TILE.columns):
+        total, summed = _sum_queries(
+            items, queries, log_totals, checked, gradient, addend, of_bias, held, total, summed,
+            row, column, first, DIM, TILE, SCALES,
+        )  # fmt: skip
+    if spans is not None:
+        done = tl.cdiv(high - low, TILE.columns) * TILE.columns
+        for at in range(start, end - done, TILE.columns):
+            total, summed = _sum_queries(
+                items, queries, folded, None, None, addend, of_bias, held, total, summed,
+                row, column, tl.where(at < low, at, at + done), DIM, TILE, SCALES,
+            )  # fmt: skip
     at, exists = cells(sharer * num_items + rows, rows < num_items, column, DIM, TILE.depth)
     tl.store(of_items + at, summed * (1 / SCALES.weights), exists)
     if of_bias is not None:
@@ -236,10 +265,9 @@ def _describe(tensor: Tensor, *block: int) -> TensorDescriptor:
     return TensorDescriptor(tensor, list(tensor.shape), [*tensor.shape[1:], 1], list(block))
 
 
-def _plan(kernel: Any, held: Tensor, swept: Tensor) -> tuple[int, Any]:
+def _plan(kernel: Any, held: Tensor, swept: Tensor, tile: tiles.Product, resident: int) -> tuple[int, Any]:
     """The number of sharers, and a function that takes the kernel's other arguments."""
-    dim, is_backward = held.shape[1], kernel is softmax_backward_kernel
-    tile, resident = tiles.for_softmax(dim, held.itemsize, is_backward)
+    dim = held.shape[1]
     programs = -(-len(held) // tile.rows) * -(-dim // tile.depth)
     sharers, steps = _sharing(programs, -(-len(swept) // tile.columns), resident)
 
@@ -269,12 +297,28 @@ def forward(
     chosen = torch.empty_like(losses)
     tensors = queries, items, targets, bias, checked, chosen, *faults
     launch(target_kernel, 4, blocks, tensors, count, len(items), **shape)
-    sharers, run = _plan(softmax_kernel, queries, items)
+    sharers, run = _plan(softmax_kernel, queries, items, *tiles.for_softmax(dim, items.itemsize, False))
     sums = losses.new_empty(sharers, count, dim) if len(of_queries) else None
     parts = losses.new_empty(sharers, count), losses.new_empty(sharers, count), sums
     run([bias], chosen, *parts)
     summed = items, checked, chosen, *parts, losses, log_totals, of_queries
     launch(loss_kernel, 4, blocks, summed, count, sharers, **shape, SCALES=_SCALES[items.dtype])
+
+
+def _by_target(
+    queries: Tensor, checked: Tensor, log_totals: Tensor, gradient: Tensor, num_items: int, rows: int
+) -> tuple[Tensor, list[Tensor | None], Tensor]:
+    """Sort the queries, so that those whose targets are among a program's `rows` items form a short span.
+
+    The others need no comparison, and their gradient is folded into their shift, unless one is negative.
+    """
+    checked, order = checked.sort(stable=True)
+    gradient, log_totals, padding = gradient[order], log_totals[order], (0, len(log_totals) - len(order))
+    shifts = (F.pad(shift, padding, value=math.inf) for shift in (log_totals, log_totals - gradient.log2()))
+    edges = torch.arange(0, num_items + rows, rows, dtype=checked.dtype, device=checked.device)
+    edges, can_fold = torch.searchsorted(checked, edges, out_int32=True), gradient.amin() >= 0
+    spans = torch.stack([edges[:-1] * can_fold, edges[1:].where(can_fold, len(order))], 1)
+    return queries.index_select(0, order), [checked, next(shifts), gradient, next(shifts)], spans
 
 
 def backward(
@@ -286,7 +330,12 @@ def backward(
     to_bias: bool,
 ) -> list[Tensor]:
     """The gradients of the items and the bias. With fp16 vectors, `gradient` must lie within ±1."""
-    sharers, run = _plan(softmax_backward_kernel, items, queries)
+    is_sorted = len(queries) * len(items) >= LEAST_SORTED_LOGITS and items.dtype == torch.bfloat16
+    tile, resident = tiles.for_softmax(items.shape[1], items.itemsize, True, is_sorted)
+    beside, spans = [*kept, gradient, None], None
+    if is_sorted:
+        queries, beside, spans = _by_target(queries, *kept, gradient, len(items), tile.rows)
+    sharers, run = _plan(softmax_backward_kernel, items, queries, tile, resident)
     parts = gradient.new_empty(sharers, *items.shape), gradient.new_empty(sharers, len(items) * to_bias)
-    run([*kept, gradient], bias, parts[0], parts[1] if to_bias else None)
+    run(beside, spans, bias, parts[0], parts[1] if to_bias else None)
     return [part.sum(0) if sharers > 1 else part[0] for part in parts]

@@ -101,7 +101,9 @@ def retrieve_everything():
         (5, torch.float32, True),
     ):
         vectors, ids = torch.ones(70, dim, dtype=dtype, requires_grad=True), torch.zeros(71).long()
-        softmax_loss(vectors, vectors, ids[:70], vectors[:, 0] if biased else None).sum().backward()
+        for least in (1, 2**31):
+            with mock.patch("recsys.kernels.retrieval.softmax.LEAST_SORTED_LOGITS", least):
+                softmax_loss(vectors, vectors, ids[:70], vectors[:, 0] if biased else None).sum().backward()
         items, bits = (torch.zeros(9, 6, dtype=torch.uint8), 2) if dim == 5 else (vectors, 0)
         retrieval_for(vectors).top_k(vectors, items, bits, 3, (ids, ids) if biased else None)
 

@@ -64,6 +64,17 @@ def test_it_matches_float64(on, deterministic, count, num_items, dim, dtype, bia
         check(inputs, gradient, TOLERANCES[dtype])
 
 
+@pytest.mark.parametrize(
+    ("count", "num_items", "dim", "biased"), [(1301, 70, 50, True), (390, 200, 100, False)]
+)
+def test_many_logits_are_summed_by_target(on, monkeypatch, count, num_items, dim, biased):
+    monkeypatch.setattr("recsys.kernels.retrieval.softmax.LEAST_SORTED_LOGITS", 1)
+    inputs = draw(on, count, num_items, dim, torch.bfloat16, biased)
+    for gradient in (torch.randn(count), torch.randn(count).relu()):
+        first, again = (check(inputs, gradient, 0.01) for _ in range(2))
+        assert all(map(torch.equal, first, again))
+
+
 def test_chunks_of_queries_add_up():
     inputs = draw("cpu", 70, 40_000, 3)
     for gradient in (torch.randn(70), torch.ones(70)):
