@@ -45,7 +45,7 @@ class Options(NamedTuple):
 
     num_features: int
     num_slices: int
-    output_dim: int
+    row_stride: int  # of the output
     common_dim: int
     align: int
     has_mean: bool
@@ -98,7 +98,7 @@ def _pool_floats(
 
     if OPTIONS.has_mean:
         pooled /= spread(tl.where(mode == MEAN, tl.maximum(count, 1), 1).to(COMPUTE), TILE)
-    at = spread(example, TILE).to(tl.int64) * OPTIONS.output_dim + output_column + columns
+    at = spread(example, TILE).to(tl.int64) * OPTIONS.row_stride + output_column + columns
     tl.store(output + at, round_nearest(pooled, output.dtype.element_ty), spread(live, TILE) & in_row)
     if counts is not None:
         leads = tl.arange(0, TILE.rows * TILE.lanes) % TILE.lanes == 0
@@ -165,7 +165,10 @@ def pool(
     faults: FaultChannel,
     slots: Tensor | None,
 ) -> None:
-    """Fill the output, and the counts and winners if given. All are contiguous; the batch is not empty."""
+    """Fill the output, and the counts and winners if given. The batch is not empty.
+
+    Rows of the output may lie further apart by a multiple of the dims' common factor, as must the winners'.
+    """
     (base, starts), map_base = distances(weights), None
     bits, index_maps = packing or ((), {})
     map_starts: tuple[int, ...] = ()
@@ -182,6 +185,7 @@ def pool(
         (base.element_size(), base.data_ptr() % 8),
         tiles.guess_sizes(num_ids, len(geometry.features), batch_size),
         (faults.report_ids, padded),
+        outputs[0].stride(0),
         forms(base, map_base, ids, offsets, per_sample_weights, slots, *outputs),
     )
     keep_if_captured(geometry, places)
@@ -203,6 +207,7 @@ def _plan(
     base: tuple[int, int],
     sizes: tiles.Sizes,
     flags: tuple[bool, bool],
+    row_stride: int,
     _: Forms,
 ) -> tuple[Launcher, Places, Tensor | None, int, int]:
     (starts, *_maps, bits), (value_bytes, origin) = kinds, base
@@ -216,7 +221,7 @@ def _plan(
         )
     slices, num_slices = slice_features(geometry, tile.width)
     options = Options(
-        len(geometry.features), num_slices, geometry.output_dim, places.common_dim, align,
+        len(geometry.features), num_slices, row_stride, places.common_dim, align,
         geometry.has_mean, geometry.has_max, geometry.skips_padding, *flags,
         sum(set(bits)), bits and row_alignments(geometry, bits, origin, starts),
     )  # fmt: skip

@@ -93,7 +93,7 @@ def _pool_rows(
 ):
     rows, dim, mode, padding, first_column, ids, per_sample_weights, start, end, target, live = share
     output, example, output_column = target
-    first = output + example.to(tl.int64) * OPTIONS.output_dim + output_column
+    first = output + example.to(tl.int64) * OPTIONS.row_stride + output_column
     ALIGN: tl.constexpr = OPTIONS.row_aligns[BITS // 4]
     THREADS: tl.constexpr = TILE.rows * TILE.lanes
     LANES: tl.constexpr = TILE.lanes

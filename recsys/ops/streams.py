@@ -10,7 +10,7 @@ import torch
 
 
 @cache
-def _stream_for(index: int, urgent: bool) -> torch.cuda.Stream:
+def _stream_for(index: int, urgent: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(index, priority=-urgent)
 
 
@@ -18,9 +18,10 @@ class SideStream:
     """A block at whose end the current stream waits for all its branches. On a CPU they simply run in turn.
 
     A branch's results may be used only after the block. A CUDA graph keeps the branches apart.
+    Each level of `urgent` has a stream of its own, whose kernels go ahead of those of lower levels.
     """
 
-    def __init__(self, device: torch.device, *, urgent: bool = False) -> None:
+    def __init__(self, device: torch.device, *, urgent: int = 0) -> None:
         self._side = None
         if device.type == "cuda":
             # By index, because branches of different blocks rely on following each other.

@@ -1,6 +1,7 @@
 """The forward and backward passes as plain functions of tensors, on whichever backend serves them."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -20,6 +21,8 @@ from recsys.ops.streams import SideStream
 from recsys.torch_private import matcher_of
 
 TABLE_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+# Columns of a wider matrix, which the next lookup that trains may fill in place of a new output.
+offered_output: ContextVar[Tensor | None] = ContextVar("offered_output", default=None)
 
 
 def check_weights(
@@ -65,7 +68,11 @@ def _check(
 
 
 def allocate(layout: Layout, ids: Tensor, batch_size: int, output_dtype: torch.dtype, traced: bool) -> Pooled:
-    output = ids.new_empty((batch_size, layout.output_dim), dtype=output_dtype)
+    shape = (batch_size, layout.output_dim)
+    # Winners would need the same strides.
+    output = offered_output.get() if traced and not layout.has_max else None
+    if output is None or (output.shape, output.dtype) != (shape, output_dtype):
+        output = ids.new_empty(shape, dtype=output_dtype)
     counts = winners = None
     if traced and layout.has_mean:
         counts = ids.new_empty(layout.num_features * batch_size, dtype=torch.int32)
