@@ -13,8 +13,10 @@ from recsys.ops.dense.towers import interact
 class Tower(nn.Module):
     """The bottom MLP, which towers share. With no dense feature, a learned vector takes its place."""
 
-    # The bottom's output for the present call, if the caller has computed it beside the lookup.
+    # For the present call: the bottom's output, if the caller has computed it beside the lookup, and the
+    # result of `embed`, if the lookup has written into that.
     ready_bottom: Tensor | None = None
+    ready_joined: Tensor | None = None
 
     def __init__(
         self, num_dense: int, num_sparse: int, embedding_dim: int, bottom_mlp: Sequence[int]
@@ -25,10 +27,12 @@ class Tower(nn.Module):
             mlp([num_dense, *bottom_mlp, embedding_dim]) if num_dense else _LearnedVector(embedding_dim)
         )
 
-    def embed(self, dense: Tensor, pooled: Tensor) -> tuple[Tensor, Tensor]:
-        """The bottom vector, and that joined to the pooled ones: `[batch, (1 + num_sparse) * dim]`."""
+    def embed(self, dense: Tensor, pooled: Tensor) -> Tensor:
+        """The bottom vector joined to the pooled ones: `[batch, (1 + num_sparse) * dim]`."""
+        if self.ready_joined is not None:
+            return self.ready_joined
         bottom = self.bottom_vector(dense, pooled)
-        return bottom, torch.cat([bottom, pooled.to(bottom.dtype)], dim=1)
+        return torch.cat([bottom, pooled.to(bottom.dtype)], dim=1)
 
     def bottom_vector(self, dense: Tensor, pooled: Tensor) -> Tensor:
         """`[batch, dim]`, once both inputs have been checked."""
@@ -98,7 +102,8 @@ class DLRM(Tower):
                 self.num_sparse + 1 if self.concat_vectors else 1,
             )
             return self.head(self.top(interact(bottom, pooled, kept, self.top.copies[0])))
-        bottom, joined = self.embed(dense, pooled)
+        bottom = self.bottom_vector(dense, pooled)
+        joined = torch.cat([bottom, pooled.to(bottom.dtype)], dim=1)
         vectors = joined.unflatten(1, (self.num_sparse + 1, self.embedding_dim))
         dots = torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
         return self.head(self.top(torch.cat([joined if self.concat_vectors else bottom, dots], dim=1)))
@@ -133,7 +138,7 @@ class DCNv2(Tower):
 
     def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
         """`[batch, num_dense]` and `[batch, num_sparse * embedding_dim]` to logits `[batch]`."""
-        _, joined = self.embed(dense, pooled)
+        joined = self.embed(dense, pooled)
         if self.top.copies:
             return self.head(self.top.run_fused(joined, list(self.cross)))
         crossed = joined
@@ -177,7 +182,7 @@ class DeepFM(Tower):
 
     def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
         """`[batch, num_dense]` and `[batch, num_sparse * embedding_dim]` to logits `[batch]`."""
-        _, joined = self.embed(dense, pooled)
+        joined = self.embed(dense, pooled)
         # The sum over pairs is a difference of squares, which would cancel in bf16.
         vectors = joined.to(self.head.weight.dtype).unflatten(1, (self.num_sparse + 1, self.embedding_dim))
         pairs = (vectors.sum(1).square() - vectors.square().sum(1)).sum(1) / 2
@@ -228,7 +233,7 @@ class PLE(Tower):
 
     def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
         """`[batch, num_dense]` and `[batch, num_sparse * embedding_dim]` to logits `[batch]`."""
-        streams = [self.embed(dense, pooled)[1]] * (len(self.tops) + 1)
+        streams = [self.embed(dense, pooled)] * (len(self.tops) + 1)
         for level in self.levels:
             streams = level(streams)
         outputs = [top(stream) for top, stream in zip(self.tops, streams, strict=True)]

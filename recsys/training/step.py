@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
@@ -16,11 +16,11 @@ from recsys.data import Batch, Loader
 from recsys.distributed import data_parallel
 from recsys.distributed.ddp import average_, average_gradients, is_sharded
 from recsys.jagged import JaggedBatch
-from recsys.layers import Embeddings
-from recsys.models import ClickModel
+from recsys.models import DLRM, ClickModel
 from recsys.models.dropout import keyed_dropout
 from recsys.models.input_block import WithInputBlock, core_of, is_built_in
 from recsys.models.mlp import fused
+from recsys.models.ready_inputs import ready_inputs
 from recsys.ops import fault_flag
 from recsys.ops.backends import dry_run, is_on_kernels
 from recsys.ops.dense.towers import hooked
@@ -262,30 +262,37 @@ class TrainStep:
     def _backward(self, batch: Batch, first_row: int, rows: float, loss_of: Callable[..., Tensor]) -> Tensor:
         copies = self._copies if len(batch.dense) else {}
         with sorting_ahead(self.device), fused(copies), self._looked_up(batch) as pooled:
+            for vectors in pooled.unpooled.values() if self._has_lists else ():
+                mark_length_dynamic(vectors.values)
             inputs = batch.dense, pooled, *batch.more_inputs
             loss = loss_of(inputs, batch.labels, batch.weights, first_row, rows)
         loss.backward()
         return loss.detach()
 
     @contextmanager
-    def _looked_up(self, batch: Batch) -> Iterator[Tensor | Embeddings]:
-        """The pooled vectors. While they or their gradients travel, a built-in tower runs its bottom MLP."""
-        tables, tower, exact = self.model.tables, core_of(self.tower), self.model.tables.output_dtype
-        overlaps = is_sharded(tables) and is_built_in(tower)
+    def _looked_up(self, batch: Batch) -> Iterator[Any]:
+        """The pooled vectors. A built-in tower runs its bottom MLP while they travel, or are joined to it."""
+        tables, exact = self.model.tables, self.model.tables.output_dtype
+        tower: Any = core_of(self.tower)
         # The kernels round to bf16 as they store, which spares autocast a pass in each direction.
         tables.output_dtype = torch.bfloat16 if self.bfloat16 else exact
+
+        def look_up() -> Any:
+            return tables(self._bags(batch))
+
+        inputs: AbstractContextManager[Any]
+        # An input block joins the vectors itself, and DLRM's kernels read them where they are.
+        joins = tower is self.tower and not isinstance(tower, DLRM) and is_on_kernels(self.device)
         try:
-            with SideStream(self.device) as side_stream:
-                if overlaps:
-                    with side_stream.branch(), self._autocast():
-                        tower.ready_bottom = tower.get_submodule("bottom")(batch.dense)
-                pooled = tables(self._bags(batch))
-            for vectors in pooled.unpooled.values() if self._has_lists else ():
-                mark_length_dynamic(vectors.values)
-            yield pooled
+            if not (is_built_in(tower) and (joins or is_sharded(tables))):
+                inputs = nullcontext(look_up())
+            else:
+                dtype = None if is_sharded(tables) else tables.output_dtype or next(tables.parameters()).dtype
+                inputs = ready_inputs(tower, batch.dense, look_up, self._autocast(), dtype)
+            with inputs as pooled:
+                yield pooled
         finally:
             tables.output_dtype = exact
-            vars(tower).pop("ready_bottom", None)
 
     def _autocast(self) -> torch.autocast:
         # Autocast's weight cache cannot be captured in a CUDA graph, and each weight is cast once anyway.

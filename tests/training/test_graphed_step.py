@@ -1,3 +1,5 @@
+from contextvars import ContextVar
+
 import pytest
 import torch
 
@@ -30,6 +32,24 @@ def train(device, parts, **speed):
 @pytest.mark.parametrize("parts", [1, 2])
 def test_replayed_steps_equal_eager_ones_exactly(gpu, parts):
     torch.testing.assert_close(train(gpu, parts, replayed=True), train(gpu, parts), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("on", ["triton"], indirect=True)
+def test_a_lookup_into_the_towers_input_changes_no_bit(on, monkeypatch):
+    def trained(*, replayed):
+        step, joined = make_step(on, lr=0.1, tower="dcn_v2"), set()
+        rows, steps = (5, 2) if on == "cpu" else (4096, 12)
+        step.speed_up(rows, compiled=False, replayed=replayed)
+        step.tower.register_forward_pre_hook(lambda tower, _: joined.add(tower.ready_joined is not None))
+        losses = [step([(draw_batch(rows, 2), 0)], rows).clone() for _ in range(steps)]
+        return joined, (losses, step.model.state_dict())
+
+    joined, results = trained(replayed=on == "cuda")
+    assert joined == {True}
+    monkeypatch.setattr("recsys.ops.embedding.passes.offered_output", ContextVar("nothing", default=None))
+    joined, expected = trained(replayed=False)
+    assert joined == {False}
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
 def test_compiled_steps_follow_eager_ones(device):

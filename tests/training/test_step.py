@@ -16,11 +16,12 @@ from recsys.training.step import TrainStep
 ROWS = 24
 
 
-def make_step(device, *, optimizer="sgd", lr=1.0, dropout=0.3, max_grad_norm=None):
+def make_step(device, *, optimizer="sgd", lr=1.0, dropout=0.3, max_grad_norm=None, tower="dlrm"):
     torch.manual_seed(0)
     tables = tuple(TableSpec(name, num_embeddings=10, embedding_dim=4) for name in ("user", "item"))
     options = {"embedding_dim": 4, "bottom_mlp": [8], "top_mlp": [16], "dropout": dropout}
-    model = ModelDescription("dlrm", options, num_dense=2, tables=tables).build(device)
+    options |= {"cross_layers": 2, "cross_rank": 3} if tower == "dcn_v2" else {}
+    model = ModelDescription(tower, options, num_dense=2, tables=tables).build(device)
     optimizers = Optimizers(
         model, OptimizerSettings(optimizer, lr, 0.0, dense_lr=0.01, dense_weight_decay=0.01)
     )
