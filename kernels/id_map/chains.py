@@ -1,5 +1,7 @@
 """Reading a hash map from any kernel: its fields, buckets and chains. `arguments.py` has the layout."""
 
+import os
+
 import triton
 import triton.language as tl
 
@@ -14,6 +16,20 @@ FILLED, CURSOR, CLOCK, ADMISSIONS, EVICTIONS = map(tl.constexpr, range(5))
 BUCKETS, STEP_MASK = tl.constexpr(e.BUCKETS_PER_SLOT), tl.constexpr(e.STEP_MASK)
 PROBATION, RECENT = tl.constexpr(e.PROBATION), tl.constexpr(e.RECENT)
 EVICTED = tl.constexpr(-1)  # as a last-used step
+INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
+# One thread's walk. A loop of Triton's runs until the whole program is done, and loads a node in two parts.
+_WALK = tl.constexpr("""{
+    .reg .pred p; .reg .b64 node, held, halves; .reg .b32 slot, link, last_used;
+    mov.b32 slot, $1; mov.b32 last_used, 0;
+NEXT:
+    setp.lt.s32 p, slot, 0; @p bra DONE;
+    mad.wide.s32 node, slot, 16, $2;
+    ld.global.v2.b64 {held, halves}, [node];
+    mov.b64 {link, last_used}, halves;
+    setp.ne.b64 p, held, $3; @p mov.b32 slot, link; @p bra NEXT;
+DONE:
+    mov.b64 $0, {slot, last_used};
+}""")
 
 
 @triton.jit
@@ -58,15 +74,24 @@ def halves_of(nodes, node):
 
 
 @triton.jit
-def walk(sections, heads, nodes, table, id, wanted):
-    """The slot of each `id`, or -1, and its last-used step."""
+def walk(sections, heads, nodes, table, id, wanted, PER_THREAD: tl.constexpr = False):
+    """The slot of each `id`, or -1, and its last-used step.
+
+    `PER_THREAD` is faster, but Triton 3.6 fails to compile it where the slots then index rows of a matrix.
+    """
     table_nodes = nodes + 2 * section(sections, table, FIRST_NODE)
     at = tl.load(head_of(sections, heads, table, id), wanted, -1)
-    slot, last_used = tl.full(at.shape, -1, tl.int32), tl.zeros_like(at)
-    while tl.max(at) >= 0:
-        node = table_nodes + 2 * at.to(tl.int64)
-        hit = (at >= 0) & (tl.load(node, at >= 0, 0) == id)
-        halves = tl.load(node + 1, at >= 0, -1)
-        slot, last_used = tl.where(hit, at, slot), tl.where(hit, (halves >> 32).to(tl.int32), last_used)
-        at = tl.where(hit, -1, halves.to(tl.int32))
+    if INTERPRETED or not PER_THREAD:
+        slot, last_used = tl.full(at.shape, -1, tl.int32), tl.zeros_like(at)
+        while tl.max(at) >= 0:
+            node = table_nodes + 2 * at.to(tl.int64)
+            hit = (at >= 0) & (tl.load(node, at >= 0, 0) == id)
+            halves = tl.load(node + 1, at >= 0, -1)
+            slot, last_used = tl.where(hit, at, slot), tl.where(hit, (halves >> 32).to(tl.int32), last_used)
+            at = tl.where(hit, -1, halves.to(tl.int32))
+    else:
+        both = tl.inline_asm_elementwise(
+            _WALK, "=l,r,l,l", [at, table_nodes.to(tl.int64), id], tl.int64, False, 1
+        )
+        slot, last_used = both.to(tl.int32), (both >> 32).to(tl.int32)
     return slot, last_used

@@ -6,7 +6,6 @@ leaders), with free and then old slots; unlink the old ids; link the new. Races 
 a chain, which nothing sees.
 """
 
-import os
 from collections.abc import Sequence
 from functools import cache
 
@@ -15,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..common import ptx
 from ..common.launch import Forms, Launcher, forms
 from ..common.tiles import power_of_two
 from .arguments import Admission, Found, Ids, MapTensors, Moves, Overflow
@@ -31,13 +31,13 @@ from .chains import (
     FIRST_NODE,
     FIRST_ROW,
     HAS_PADDING,
+    INTERPRETED,
     LIMIT,
     PADDING,
     PROBATION,
     RECENT,
     SLOTS,
     STEP_MASK,
-    bucket_of,
     halves_of,
     head_of,
     now_of,
@@ -58,49 +58,32 @@ from .workspace import (
     SLOT,
     WINDOW,
     block_within,
+    collect,
     find_block,
     move_at,
     row_of,
 )
 
-INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
 # Ids and warps of a program.
-FIND_TILE, PAIR_TILE, UNLINK_TILE, LINK_TILE = (1024, 8), (512, 4), (128, 4), (256, 4)
+FIND_TILE, PAIR_TILE, UNLINK_TILE, LINK_TILE = (512, 8), (512, 4), (128, 4), (256, 4)
 MOST_UNLINKED = 2**18  # at once
+SEEN_SLOTS = tl.constexpr(2048)
+_SEEN = tl.constexpr(f"{{ .shared .align 4 .b32 seen[{SEEN_SLOTS.value}]; mov.u32 $0, seen; }}")
 
 
 @triton.jit
-def _take_if_empty(entry, value, mask):
-    """Write `value` where `entry` is 0, and return what it held. Triton's own has no mask."""
-    if INTERPRETED:
-        held = tl.atomic_cas(entry, tl.zeros_like(value), tl.where(mask, value, 0))
-    else:
+def _without_repeats(slot, mask):
+    """`mask`, less most repeats of each slot in this program, which a table in shared memory finds."""
+    if not INTERPRETED:
+        seen = tl.inline_asm_elementwise(_SEEN, "=r", [], tl.int32, False, 1)
+        ptx.store(seen, tl.arange(0, SEEN_SLOTS), -1)
+        tl.debug_barrier()
         code: tl.constexpr = (
-            "{ .reg .pred p; setp.ne.b32 p, $3, 0; mov.b32 $0, 0; "
-            "@p atom.relaxed.gpu.global.cas.b32 $0, [$1], 0, $2; }"
+            "{ .reg .pred p; setp.ne.b32 p, $3, 0; mov.b32 $0, $2; @p atom.shared.exch.b32 $0, [$1], $2; }"
         )
-        arguments = [entry.to(tl.int64), value, mask.to(tl.int32)]
-        held = tl.inline_asm_elementwise(code, "=&r,l,r,r", arguments, tl.int32, False, 1)
-    return held
-
-
-@triton.jit
-def _collect(ids, members, id, position, new, start, end):
-    """Each `new` id's entry in the set, which comes to hold how far before `end` the id first occurs.
-
-    Also returns the number of entries that were empty.
-    """
-    size, mine = 2 * (end - start), end - position
-    entry, added = bucket_of(id, size), tl.zeros_like(position)
-    while tl.max(new.to(tl.int32)) > 0:
-        held = _take_if_empty(members + entry, mine, new)
-        taken = new & (held > 0)
-        same = taken & (tl.load(ids + end - held, taken, 0) == id)
-        tl.atomic_max(members + entry, mine, same & (mine > held), sem="relaxed")
-        added += (new & ~taken).to(tl.int32)
-        new = taken & ~same
-        entry = tl.where(new, tl.where(entry + 1 < size, entry + 1, 0), entry)
-    return entry, tl.sum(added)
+        arguments = [seen + 4 * (slot & (SEEN_SLOTS - 1)), slot, mask.to(tl.int32)]
+        mask = tl.inline_asm_elementwise(code, "=&r,r,r,r", arguments, tl.int32, False, 1) != slot
+    return mask
 
 
 @triton.jit(do_not_specialize=["stride", "num_ids"])
@@ -146,7 +129,7 @@ def find_kernel(
         wanted = live & ~padding & ((limit == 0) | ((id >= 0) & (id < limit)))
         if known is not None:
             wanted &= tl.load(known + position, live, 0) == 0
-        slot, last_used = walk(sections, heads, nodes, table, id, wanted)
+        slot, last_used = walk(sections, heads, nodes, table, id, wanted, True)
         row = tl.where(
             slot >= 0, first_row + slot, tl.where(padding, first_row, tl.minimum(first_row, 1)) - 1
         )
@@ -155,13 +138,16 @@ def find_kernel(
             node = section(sections, table, FIRST_NODE) + slot
             age = (now - last_used) & STEP_MASK
             mark = tl.where(age < RECENT, last_used & PROBATION, 0)
-            tl.store(halves_of(nodes, node) + 1, now | mark, (slot >= 0) & (age > 0))
+            # Stores to one address queue up, so few of the threads that share a hot id make one.
+            stamp, stale = halves_of(nodes, node) + 1, _without_repeats(slot, (slot >= 0) & (age > 0))
+            stale &= tl.load(stamp, stale, 0, cache_modifier=".cg") == last_used
+            tl.store(stamp, now | mark, stale)
             new = wanted & (slot < 0)
             if count_rows is not None:
                 after = section(sections, table, ADMIT_AFTER)
                 count_row = tl.load(count_rows + position, new & (after > 1), 0)
                 new &= tl.load(counts + count_row - 1, count_row > 0, 1) >= after
-            entry, added = _collect(ids, row_of(workspace, TABLES) + 2 * start, id, position, new, start, end)
+            entry, added = collect(ids, row_of(workspace, TABLES) + 2 * start, id, position, new, start, end)
             row = tl.where(new, -2 - entry.to(tl.int64), row)
             if added > 0:
                 tl.atomic_add(row_of(workspace, table) + NEEDED, added, sem="relaxed")
@@ -297,7 +283,7 @@ def link_kernel(
 
 @cache
 def _launcher(kernel, tile: tuple[int, ...], tables: int, _: Forms) -> Launcher:
-    return Launcher(kernel, *tile[1:], TABLES=tables, LANES=power_of_two(tables), BLOCK=tile[0])
+    return Launcher(kernel, tile[1], TABLES=tables, LANES=power_of_two(tables), BLOCK=tile[0])
 
 
 def _run(kernel, tile: tuple[int, ...], form: Forms, num_ids: int, tensors: tuple, *numbers: int) -> None:
