@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..common.caches import cached_with_first
 from ..common.geometry import aligned, distances
-from ..common.launch import Launcher
+from ..common.launch import Launcher, launch
 from ..common.rounding import mix
 from ..common.tiles import power_of_two
 from . import arguments as e
@@ -29,10 +29,10 @@ WIDTH, STORED, CACHED, FIRST_BYTE, SECTION = map(tl.constexpr, range(5))
 FIRST_ROW, ROW_STEP, ROWS, FIRST_COLUMN, FIRST_VALUES, FULL_WIDTH = map(tl.constexpr, range(5, 11))
 CHOICES, GROUP = tl.constexpr(e.FIRST_VALUES), tl.constexpr(e.COLUMN_GROUP)
 VALUES_PER_PROGRAM = 2048
-PAGE = tl.constexpr(2**21)  # bytes of host memory whose rows are moved together
+PAGE = 2**12  # bytes of host memory whose rows are moved together
 MOST_PROGRAMS, MOST_SWAPPERS = 2048, 256
-# A few programs fill the bus, and leave the GPU to the step.
-MOST_COPIERS = 16
+# A few programs fill the bus, and leave the GPU to the step. More compete for the translations of pages.
+MOST_COPIERS = 12
 
 
 class MovePlan:
@@ -54,7 +54,7 @@ class MovePlan:
         places, sizes, self.pages = [[0] * PLACE_FIELDS.value] * tables, [*starts, *origins], 0
         for at, (table, store) in enumerate(stores.items()):
             width, full_width = math.prod(store.rows.shape[1:]), sources[at].shape[1] if sources else 0
-            first_byte = self.pages * PAGE.value + store.rows.data_ptr() % PAGE.value
+            first_byte = self.pages * PAGE + store.rows.data_ptr() % PAGE
             section = -1 if store.cached is None else store.section
             shard = (store.first_row, store.row_step, len(store.rows), store.first_column)
             places[table] = [
@@ -66,7 +66,7 @@ class MovePlan:
                 origins[at],
                 full_width,
             ]
-            self.pages = (first_byte + store.rows.nbytes) // PAGE.value + 1
+            self.pages = (first_byte + store.rows.nbytes) // PAGE + 1
             sizes += [width, full_width, store.first_column]
         self.places, self.device = torch.tensor(places, device=device), device
         self.widest, self.align = (
@@ -149,6 +149,21 @@ def renew_kernel(
             tl.store(_cells(base, start, columns, ALIGN), values, mask)
 
 
+@triton.jit(do_not_specialize=["room", "num_pages"])
+def pages_kernel(moves, count, places, base, pages, room, num_pages, PAGE: tl.constexpr, BLOCK: tl.constexpr):
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    live = (index < tl.load(count)) & (index < room)
+    table, _slot, new, old = move_at(moves, index, live)
+    first_byte = _place(places, table, FIRST_BYTE)
+    row_bytes = _place(places, table, WIDTH) * (base.dtype.element_ty.primitive_bitwidth // 8)
+    written, read = (
+        (first_byte + tl.maximum(old, 0) * row_bytes) // PAGE,
+        (first_byte + new * row_bytes) // PAGE,
+    )
+    tl.store(pages + 2 * index, tl.where(live, written, num_pages), index < room)
+    tl.store(pages + 2 * index + 1, tl.where(live, read, num_pages), index < room)
+
+
 @triton.jit(do_not_specialize=["widest", "room"])
 def swap_kernel(
     moves,
@@ -156,7 +171,6 @@ def swap_kernel(
     places,
     base,
     evicted,  # [room, widest]: the rows that the first moves evict; `copy_kernel` finishes those
-    pages,  # [2 * room]: the page that each of those moves writes to, and the one that it reads
     widest,
     room,
     ALIGN: tl.constexpr,
@@ -169,11 +183,6 @@ def swap_kernel(
         live, later = index < total, index < room
         table, slot, new, old = move_at(moves, index, live)
         width, store = _place(places, table, WIDTH), _place(places, table, STORED)
-        if pages is not None:
-            first_byte = _place(places, table, FIRST_BYTE)
-            row_bytes = width * (base.dtype.element_ty.primitive_bitwidth // 8)
-            tl.store(pages + 2 * index, (first_byte + tl.maximum(old, 0) * row_bytes) // PAGE, live & later)
-            tl.store(pages + 2 * index + 1, (first_byte + new * row_bytes) // PAGE, live & later)
         for first in range(0, widest, COLUMNS):
             columns = first + tl.arange(0, COLUMNS)[None, :]
             cached = _cells(base, _place(places, table, CACHED) + slot * width, columns, ALIGN)
@@ -244,15 +253,22 @@ def renew(moves: Moves, plan: MovePlan, value: float, cache: MapTensors | None) 
 
 
 def swap(moves: Moves, plan: MovePlan) -> None:
-    _run(swap_kernel, MOST_SWAPPERS, moves, plan, (None, None), plan.widest, 0)
+    _run(swap_kernel, MOST_SWAPPERS, moves, plan, (None,), plan.widest, 0)
 
 
-def evict(moves: Moves, plan: MovePlan, room: int) -> tuple[Tensor, Tensor]:
-    """Begin `swap` for the first `room` moves, and finish it for the rest. Returns their rows and pages."""
+def pages_of(moves: Moves, plan: MovePlan, room: int) -> Tensor:
+    """The page that each of the first `room` moves writes to, and the one that it reads; or `plan.pages`."""
+    pages = moves.total.new_empty(2 * room)
+    tensors = (*moves, plan.places, plan.base, pages)
+    launch(pages_kernel, 4, -(-room // 256), tensors, room, plan.pages, PAGE=PAGE, BLOCK=256)
+    return pages
+
+
+def evict(moves: Moves, plan: MovePlan, room: int) -> Tensor:
+    """Begin `swap` for the first `room` moves, and finish it for the rest. Returns their old rows."""
     evicted = torch.empty((room, plan.widest), dtype=plan.base.dtype, device=plan.device)
-    pages = moves.total.new_full((2 * room,), plan.pages)
-    _run(swap_kernel, MOST_PROGRAMS, moves, plan, (evicted, pages), plan.widest, room)
-    return evicted, pages
+    _run(swap_kernel, MOST_PROGRAMS, moves, plan, (evicted,), plan.widest, room)
+    return evicted
 
 
 def copy(moves: Moves, plan: MovePlan, evicted: Tensor, order: Tensor) -> None:

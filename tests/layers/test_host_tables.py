@@ -339,3 +339,34 @@ def test_hot_rows_are_summed_in_the_order_of_a_plain_table(device, monkeypatch):
         assert_same(*(train(*pair, [batch], True, ahead) for pair in both))
     assert_same(*([tables.state_dict(), optimizer.state_dict()["state"]] for tables, optimizer in both))
     assert both[1][0].counters("b")["write_backs"] > 0
+
+
+@pytest.mark.parametrize("raw_ids", [False, True])
+def test_replays_give_the_bits_of_a_plain_table_whatever_is_prefetched(gpu, raw_ids, monkeypatch):
+    """The host runs ahead, so each prefetch chooses its slots while the last one is moving rows."""
+    monkeypatch.setattr("recsys.ops.id_map.triton.TRANSLATED_PAGES", 0)
+    rows, count = 400_000, 40_000
+    spec = TableSpec("t", num_embeddings=rows, embedding_dim=128, raw_ids=raw_ids)
+    plain, (tables, optimizer) = pair_of([spec], [2 * count], gpu, torch.float32, OPTIMIZERS[1])
+    lengths = torch.full((1, count // 10), 10)
+    batches = [JaggedBatch.from_lengths(torch.randint(rows, (count,)), lengths).to(gpu) for _ in range(30)]
+    for batch in batches:
+        train(*plain, [batch], False, None)
+    buffer, stream = batches[0].with_capacity(count), torch.cuda.Stream()
+    train(tables, optimizer, [buffer], False, None)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        train(tables, optimizer, [buffer], False, None)
+    for at, batch in enumerate(batches[1:], 1):
+        with stream:
+            for ahead in ([batch], [batch], [batches[at - 5]], [], [batches[at - 9], batch])[at % 5]:
+                tables.prefetch(ahead)
+        torch.cuda.current_stream().wait_stream(stream)
+        buffer.copy_(batch)
+        if at % 7:
+            graph.replay()
+        else:
+            train(tables, optimizer, [buffer], False, None)
+    assert_same(
+        *([layer.state_dict(), of.state_dict()["state"]] for layer, of in (plain, (tables, optimizer)))
+    )
+    assert tables.counters("t")["write_backs"] > 0

@@ -1,7 +1,6 @@
 """Tables that live on the host, behind a cache of their rows and of their optimizers' state."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -15,7 +14,6 @@ from recsys.kernels.id_map.arguments import (
     Counters,
     Found,
     Ids,
-    Moves,
     Overflow,
     RowStore,
     Section,
@@ -50,6 +48,13 @@ def _versions(tensors: Sequence[Tensor]) -> list[int]:
 
 def _marks(hosts: Sequence[Tensor]) -> list[int]:
     return [*map(Tensor.data_ptr, hosts), *_versions(hosts)]
+
+
+def _recorded(stream: torch.cuda.Stream | None = None) -> torch.cuda.Event:
+    """An event that work inside a CUDA graph and work outside it can share."""
+    event = torch.cuda.Event(external=True)
+    event.record(stream)
+    return event
 
 
 class _Prefetch(NamedTuple):
@@ -91,7 +96,7 @@ class Cache:
         self._marks: list[int] = []
         self._plans = MovePlans()
         self._stream = torch.cuda.Stream(self.device, priority=-1) if self.device.type == "cuda" else None
-        self._in_flight: Moves | None = None
+        self._in_flight: object = None  # what the stream may still read
         self._prefetched: _Prefetch | None = None
         self.deferred: JaggedBatch | None = None  # to be prefetched after the next call
         # The number of the last prefetch that had room for all its ids. On a CPU, a change to the ids through
@@ -100,9 +105,12 @@ class Cache:
             torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=True) if self._stream else None
         )
         self._prefetches = 0
-        # When each captured call has its rows, and then the last other one.
+        # When each captured call has its slots, and its rows; and when the last other call has both.
+        self._placed: list[torch.cuda.Event] = []
         self._fetched: list[torch.cuda.Event] = []
         self._fetched_eagerly: Any = self._stream and torch.cuda.Event()
+        # When the last prefetch has moved its rows. A CUDA graph waits for it anew in every replay.
+        self._moved: Any = self._stream and _recorded(self._stream)
         caches.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -220,30 +228,31 @@ class Cache:
 
     def wait(self, *, on_host: bool = False) -> None:
         """Have the current stream wait for prefetched rows. `on_host` waits until no kernel is moving any."""
-        # A capture begins with the device idle.
-        if self._in_flight is not None and not torch.cuda.is_current_stream_capturing():
-            torch.cuda.current_stream(self.device).wait_stream(self._stream)  # type: ignore[arg-type]
-        self._in_flight = None
+        if self._in_flight is not None or self._is_capturing():
+            torch.cuda.current_stream(self.device).wait_event(self._moved)
+        if not self._placed:  # Beside CUDA graphs, the next prefetch may come on another stream than this.
+            self._in_flight = None
         if on_host and self._stream is not None:
             torch.cuda.synchronize(self.device)
 
+    def _is_capturing(self) -> bool:
+        return self._stream is not None and torch.cuda.is_current_stream_capturing()
+
     def fetch(self, ids: Ids, held: Sequence[Found], inputs: Sequence[Tensor] = ()) -> Found:
         """The slot of each id, with its row in it. `inputs` are the tensors that the ids were made from."""
-        self.wait()
         prefetched, self._prefetched = self._prefetched, None
-        capturing = self._stream is not None and torch.cuda.is_current_stream_capturing()
-        if (
-            prefetched is not None
-            and inputs
-            and not capturing
-            and prefetched.has_all_of(inputs, self._receipt)
-        ):
+        backend, capturing = id_map_for(self.device), self._is_capturing()
+        if prefetched and inputs and not capturing and prefetched.has_all_of(inputs, self._receipt):
+            self.wait()
             return prefetched.found
         found, moves = self.hash_map.place(ids, self._slot_dtype, held, self.hash_map.refusing(is_cache=True))
-        self._swap(moves, many=prefetched is None or capturing)
         if capturing:
-            self._fetched.append(torch.cuda.Event(external=True))
-            self._fetched[-1].record()
+            self._placed.append(_recorded())
+        order = backend.order_moves(moves, self._plans) if prefetched is None or capturing else None
+        self.wait()
+        backend.swap(moves, self._plans, order)
+        if capturing:
+            self._fetched.append(_recorded())
         elif self._fetched:
             torch.cuda.current_stream(self.device).record_event(self._fetched_eagerly)
         return found
@@ -254,29 +263,32 @@ class Cache:
         return self._prefetched is not None
 
     def prefetch(self, make_ids: Callable[[], Ids], held: Sequence[Found], inputs: Sequence[Tensor]) -> None:
-        """Begin to fetch as many rows as there is room for."""
-        if self._stream is not None and torch.cuda.is_current_stream_capturing():
+        """Begin to fetch as many rows as there is room for.
+
+        Their slots are chosen on the current stream, while the last prefetch may still be moving its rows.
+        """
+        if self._is_capturing():
             return
-        self.wait()
-        if self._fetched:
-            return self._prefetch_between_replays(make_ids)
-        self._prefetches = self._prefetches % 2**30 + 1
-        overflow = Overflow(mailbox=self._receipt, sender=self._prefetches)
-        found, moves = self.hash_map.place(make_ids(), self._slot_dtype, held, overflow)
-        self._prefetched = _Prefetch(found, inputs, _versions(inputs), self._prefetches)
-        if self._stream is not None:
-            self._stream.wait_stream(torch.cuda.current_stream(self.device))
-            self._in_flight = moves
-        with self._stream or nullcontext():
-            self._swap(moves, many=True)
-
-    def _prefetch_between_replays(self, make_ids: Callable[[], Ids]) -> None:
-        """On the current stream, for a graph waits for no other. It may overlap the last step."""
-        for event in (*self._fetched, self._fetched_eagerly):
-            torch.cuda.current_stream(self.device).wait_event(event)
-        # As a part of the last call, whose step marks all rows that are in use.
-        self.hash_map.entries.counters[:, Counters._fields.index("clock")].sub_(1)
-        self._swap(self.hash_map.place(make_ids(), self._slot_dtype, (), Overflow())[1], many=True)
-
-    def _swap(self, moves: Moves, *, many: bool) -> None:
-        id_map_for(self.device).swap(moves, self._plans, many=many)
+        if self._placed:
+            for event in (*self._placed, self._fetched_eagerly):
+                torch.cuda.current_stream(self.device).wait_event(event)
+            # As a part of the last call, whose step marks all rows that are in use.
+            self.hash_map.entries.counters[:, Counters._fields.index("clock")].sub_(1)
+            _, moves = self.hash_map.place(make_ids(), self._slot_dtype, (), Overflow())
+        else:
+            self._prefetches = self._prefetches % 2**30 + 1
+            overflow = Overflow(mailbox=self._receipt, sender=self._prefetches)
+            found, moves = self.hash_map.place(make_ids(), self._slot_dtype, held, overflow)
+            self._prefetched = _Prefetch(found, inputs, _versions(inputs), self._prefetches)
+        backend = id_map_for(self.device)
+        order = backend.order_moves(moves, self._plans)
+        if self._stream is None:
+            return backend.swap(moves, self._plans, order)
+        self.wait()  # so that what the last prefetch has read may be freed
+        self._in_flight = moves, order
+        self._stream.wait_stream(torch.cuda.current_stream(self.device))
+        for event in self._fetched:
+            self._stream.wait_event(event)
+        with self._stream:
+            backend.swap(moves, self._plans, order)
+        self._moved.record(self._stream)

@@ -260,8 +260,13 @@ def renew(moves: Moves, plan: Mapping[int, RowStore], value: float, cache: MapTe
             store.cached.data[slots[slots >= 0]] = values[slots >= 0]
 
 
-def swap(moves: Moves, plans: Iterable[Mapping[int, RowStore]], *, many: bool) -> None:
-    """Write each evicted row to the host, and fetch the new one. `many` says if many are expected."""
+def order_moves(moves: Moves, plans: Iterable[Mapping[int, RowStore]]) -> Tensor | None:
+    """An order in which `swap` moves many rows faster, if the backend has one. It touches no row."""
+    return None
+
+
+def swap(moves: Moves, plans: Iterable[Mapping[int, RowStore]], order: Tensor | None) -> None:
+    """Write each evicted row to the host, and fetch the new one."""
     for table, store in (pair for plan in plans for pair in plan.items()):
         assert store.cached is not None
         _, slots, new, old = moves.records[moves.records[:, 0] == table].unbind(1)

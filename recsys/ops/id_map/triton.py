@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
+from torch import Tensor
+
 from recsys.kernels.common.launch import on_device
 from recsys.kernels.id_map import moves as moving
 from recsys.kernels.id_map import place as placing
@@ -14,11 +16,9 @@ from recsys.ops.streams import SideStream
 
 # A GPU reaches about this many pages of host memory at full speed. Rows that are scattered over more move
 # up to twice as fast page by page.
-TRANSLATED_PAGES = 512
+TRANSLATED_PAGES = 2**30 // moving.PAGE
 # That order takes memory for the evicted rows: for at most one in this many ids.
 IDS_PER_BUFFERED_ROW = 6
-# From so many ids on, row-wise state moves beside such rows. They wait for translations, and it for the bus.
-WORTH_A_STREAM = 2**20
 
 
 def find(entries: MapTensors, *arguments: Any) -> Found:
@@ -40,13 +40,21 @@ def renew(moves: Moves, plan: MovePlan, value: float, cache: MapTensors | None) 
         moving.renew(moves, plan, value, cache)
 
 
-def swap(moves: Moves, plans: Iterable[MovePlan], *, many: bool) -> None:
-    device, most = moves.records.device, moves.records.shape[0]
-    scattered = [plan for plan in plans if many and plan.pages > TRANSLATED_PAGES]
-    with on_device(device), SideStream(device) as side_stream:
-        with side_stream.branch(moves) if scattered and most > WORTH_A_STREAM else nullcontext():
-            for plan in (plan for plan in plans if plan not in scattered):
+def order_moves(moves: Moves, plans: Iterable[MovePlan]) -> Tensor | None:
+    largest = max(plans, key=lambda plan: plan.pages)
+    if largest.pages <= TRANSLATED_PAGES:
+        return None
+    with on_device(largest.device):
+        pages = moving.pages_of(moves, largest, moves.records.shape[0] // IDS_PER_BUFFERED_ROW + 1)
+    return sort(pages, largest.pages)[1]
+
+
+def swap(moves: Moves, plans: Iterable[MovePlan], order: Tensor | None) -> None:
+    with on_device(device := moves.records.device), SideStream(device, urgent=1) as side_stream:
+        # Row-wise state hardly loads the bus, so it moves beside the rows.
+        for plan in sorted(plans, key=lambda plan: plan.pages):
+            if order is None:
                 moving.swap(moves, plan)
-        for plan in scattered:
-            evicted, pages = moving.evict(moves, plan, most // IDS_PER_BUFFERED_ROW + 1)
-            moving.copy(moves, plan, evicted, sort(pages, plan.pages)[1])
+                continue
+            with side_stream.branch(moves, order) if plan.pages <= TRANSLATED_PAGES else nullcontext():
+                moving.copy(moves, plan, moving.evict(moves, plan, len(order) // 2), order)
