@@ -1,2 +1,2 @@
 name: sgd
-lr: 1.0
+lr: auto

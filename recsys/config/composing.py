@@ -57,7 +57,10 @@ FIXED_BY_INIT = (
 FREE_ON_INIT = ("model.dropout", "tables.*sharding", "tables.cache_fraction", "tables.*scale_grad_by_freq")
 _UNVALIDATED_EPOCHS = 2
 _RETRIEVER_EPOCHS, _RETRIEVER_PATIENCE = 10, 3
-_SETTLED_BY_THE_ROWS = (("trainer", "batch_size"), ("optimizer", "dense_lr"), ("optimizer", "weight_decay"))
+_SETTLED_BY_THE_ROWS = (
+    ("trainer", "batch_size"),
+    *(("optimizer", key) for key in ("lr", "dense_lr", "weight_decay")),
+)
 # What runs did before these keys existed, where that is not today's default.
 _BEFORE_THE_KEY: Values = {"trainer": {"patience": None, "decay_fraction": 0.0}, "dataset": {"grow": False}}
 

@@ -198,8 +198,8 @@ class OptimizerSettings:
 
     #: The tables' optimizer.
     name: str
-    #: The tables' learning rate.
-    lr: float
+    #: The tables' learning rate. `auto`, for SGD, is 1, or more for a large `auto` batch.
+    lr: Any
     #: Weight decay on the table rows that a step touches. `auto` is 0.0001, or less in [large
     #: batches](training.md#the-batch-size).
     weight_decay: Any = AUTO
@@ -210,6 +210,7 @@ class OptimizerSettings:
 
     def __post_init__(self) -> None:
         require_choice("optimizer.name", self.name, OPTIMIZERS)
+        require("optimizer.lr", self.lr, self.lr != AUTO or self.name == "sgd", f"a number for {self.name}")
         for key in ("lr", "weight_decay", "dense_lr", "dense_weight_decay"):
             if (value := _number_or_auto(self, "optimizer", key, float)) != AUTO:
                 require(f"optimizer.{key}", value, 0 <= value < 1e38, "finite in float32 and at least 0")
@@ -343,7 +344,8 @@ class TrainSettings:
         """With numbers for the batch size and the rates that are `auto`, for so many training rows.
 
         The batch grows more slowly than the log, so an epoch has more steps too: interactions take a
-        thousand or so to show. Adagrad needs no other rate, as it divides by the gradients' size.
+        thousand or so to show. Of the tables' optimizers only SGD needs another rate, as the others
+        divide by the gradients' size.
         """
         trainer, optimizer, growth = self.trainer, self.optimizer, 1
         if trainer.batch_size == AUTO and self.dataset.retrieves:  # A softmax has a high cost for each step.
@@ -353,6 +355,7 @@ class TrainSettings:
             trainer = replace(trainer, batch_size=_SMALL_BATCH_SIZE * growth)
         # A rare id's gradient shrinks with the batch's mean, and its decay must not come to outweigh it.
         suited = {"weight_decay": 0.0001 / growth, "dense_lr": round(0.0015 * growth ** (1 / 3), 4)}
+        suited["lr"] = float(growth)
         suited |= {"weight_decay": 0.0} if self.dataset.retrieves else {}
         chosen: Any = {key: value for key, value in suited.items() if getattr(optimizer, key) == AUTO}
         return replace(self, trainer=trainer, optimizer=replace(optimizer, **chosen))

@@ -73,6 +73,9 @@ def test_the_batch_size_and_its_rates_follow_from_the_rows():
     assert {suited(rows) for rows in (0, 1, 250_000, 600_000)} == {(256, 0.07, 0.0015, 0.0001)}
     assert suited(39_300_000) == (8192, 0.07, 0.0048, 0.0001 / 32)
     assert suited(4 * 10**9)[0] == 32_768
+    assert [suited(rows, optimizer={"name": "sgd"})[1] for rows in (1000, 39_300_000)] == [1.0, 32.0]
+    with pytest.raises(ConfigError, match="lr must be a number for adam"):
+        suited(1000, optimizer={"name": "adam", "lr": "auto"})
 
 
 def test_what_the_user_gives_is_used_as_given():

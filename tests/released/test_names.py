@@ -16,7 +16,9 @@ DEFAULTS = json.loads(Path(__file__).with_name("defaults_f631bc6.json").read_tex
 # The defaults that CHANGELOG.md gives an upgrade step for.
 CHANGED = {("split", "random"): "auto", ("epochs", 2): "auto"}
 CHANGED |= {("output", "predictions.csv"): None, ("max_auc_drop", 0.001): None}
-CHANGED |= dict.fromkeys([("batch_size", 256), ("dense_lr", 0.0015), ("weight_decay", 0.0001)], "auto")
+CHANGED |= dict.fromkeys(
+    [("batch_size", 256), ("dense_lr", 0.0015), ("weight_decay", 0.0001), ("lr", 1.0)], "auto"
+)
 
 
 def as_changed(key, value):
