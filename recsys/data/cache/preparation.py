@@ -229,12 +229,15 @@ def build_entry(
         if stored is None and schema.rates and schema.weight is not None:
             schema = replace(schema, weight_unit=weight_unit(parts["train"][WEIGHT]))
         earlier = SeenRows() if stored is None else stored.seen_rows
+        may_refuse = stored is None and config.is_custom
         with ThreadPoolExecutor(1) as beside:  # Neither keeps many cores busy.
-            dealing = beside.submit(partition_rows, parts, sample, schema, config, earlier, staging, trains)
-            warnings += check_leakage(
-                parts["train"], draw, schema, config, may_refuse=stored is None and config.is_custom
-            )
-        partition, seen, repeats = dealing.result()
+            leaks = beside.submit(check_leakage, parts["train"], draw, schema, config, may_refuse=may_refuse)
+            try:
+                partition, seen, repeats = partition_rows(
+                    parts, sample, schema, config, earlier, staging, trains
+                )
+            finally:
+                warnings += leaks.result()  # Its error comes first.
         warnings += repeats
 
         if stored is None:
