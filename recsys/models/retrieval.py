@@ -64,7 +64,8 @@ class QueryTower(nn.Module):
     """For each place of a history, the vector whose products with the items are the next event's logits.
 
     A row may hold several users. A place sees the earlier ones of its own user, and knows their positions
-    only by a penalty on distance, which is steep in the first head and slight in the last (ALiBi).
+    only by a penalty on distance, which is steep in the first head and slight in the last (ALiBi). On an
+    H100, torch's jagged attention with that penalty took 1.2 to 3.2 times as long as these packed rows.
 
     Args:
         name: `sasrec` has self-attention in each layer. `two_tower` takes one weighted mean of the items.
