@@ -127,8 +127,8 @@ def influences(
         above = np.bincount(places, shares).cumsum()
         precision = rate * hits.cumsum() / above
         raised, lowered = ((hits / above * part)[::-1].cumsum()[::-1][places] for part in (1, precision))
-        own = positive * (precision - scores.pr_auc)[places]
-        found["pr_auc"] = own + shares * (labels * raised - lowered)
+        direct = positive * (precision - scores.pr_auc)[places]
+        found["pr_auc"] = direct + shares * (labels * raised - lowered)
     return {name: (getattr(scores, name), influence) for name, influence in found.items()}
 
 

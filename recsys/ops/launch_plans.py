@@ -227,19 +227,19 @@ class _Recording:
 
     def _pick_arguments(self, stream: int) -> tuple[list[Any], list[Any], list[Any]]:
         """The offsets, the constants and the launches of the plan."""
-        given, stream_argument = len(self._inputs) + len(self._numbers), launching().STREAM_ARGUMENT
+        num_passed, stream_argument = len(self._inputs) + len(self._numbers), launching().STREAM_ARGUMENT
         sources = [list(map(self._source, arguments)) for _, arguments in self._launches]
         found = {source for row in sources for source in row if source is not None}
-        if any((at, 0) not in found for at in range(len(self._inputs), given)):  # A number was changed.
+        if any((at, 0) not in found for at in range(len(self._inputs), num_passed)):  # A number was changed.
             raise _Unplannable
-        own = [(at, 0) for at in range(given + len(self._allocators) + 1)]
-        offsets = sorted(found - set(own))
-        indices = {source: at for at, source in enumerate(own + offsets)}
+        bases = [(at, 0) for at in range(num_passed + len(self._allocators) + 1)]
+        offsets = sorted(found - set(bases))
+        indices = {source: at for at, source in enumerate(bases + offsets)}
         constants, launches = list[Any](), []
         for (run, arguments), row in zip(self._launches, sources, strict=True):
             if arguments[stream_argument] != stream:
                 raise _Unplannable
-            picks, row[stream_argument] = [], own[-1]
+            picks, row[stream_argument] = [], bases[-1]
             for argument, source in zip(arguments, row, strict=True):
                 picks.append(len(indices) + len(constants) if source is None else indices[source])
                 if source is None:
@@ -249,13 +249,13 @@ class _Recording:
 
     def _source(self, argument: object) -> tuple[int, int] | None:
         """The value and offset that a kernel's argument is made of, or None if it stays the same."""
-        given = [*self._inputs, *self._numbers]
-        found = [(at, 0) for at, value in enumerate(given) if value is argument]
+        passed = [*self._inputs, *self._numbers]
+        found = [(at, 0) for at, value in enumerate(passed) if value is argument]
         if not found and isinstance(argument, Tensor) and argument.numel():
             origin, address = _origin(argument), argument.data_ptr()
             if origin in self._places:
                 allocation, offset = self._places[origin]
-                return len(given) + allocation, offset + address - origin
+                return len(passed) + allocation, offset + address - origin
             found = [
                 (at, address - tensor.data_ptr())
                 for at, tensor in enumerate(self._inputs)

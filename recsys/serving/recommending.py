@@ -66,10 +66,10 @@ def as_job(request: RecommendRequest, items: list[Id], ranker: Served, retriever
     known: dict[str, Any] = {user: request.user}
     if schema.time is not None:
         known[schema.time] = str(np.datetime64(time.time_ns(), "ns"))
-    given = set(map(name_key, request.context))
-    if taken := given & {name_key(item), *[name_key(user)] * (request.user is not None)}:
+    names = set(map(name_key, request.context))
+    if taken := names & {name_key(item), *[name_key(user)] * (request.user is not None)}:
         raise DataError(f"leave {item if name_key(item) in taken else user!r} out of the context")
-    context = {name: value for name, value in known.items() if name_key(name) not in given} | request.context
+    context = {name: value for name, value in known.items() if name_key(name) not in names} | request.context
     per_row, shared = ranker.predictor.requests.match((item,), tuple(context))
     if not per_row:
         raise DataError(

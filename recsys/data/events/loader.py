@@ -205,20 +205,20 @@ class EventLoader(BaseLoader):
         inputs = np.where(is_first, -1, candidates.searchsorted(inputs))
         sequences = np.stack([inputs, users, histories.gaps[earlier] * (has_context & ~is_first)])
 
-        own = self._slice(step)
-        padding = (0, self._places(step) - (own.stop - own.start))
-        sequences = np.pad(sequences[:, own], ((0, 0), padding), constant_values=-1)
+        local = self._slice(step)
+        padding = (0, self._places(step) - (local.stop - local.start))
+        sequences = np.pad(sequences[:, local], ((0, 0), padding), constant_values=-1)
         unused = entities.candidates(self.batch_size, self._negatives) - len(candidates)
         looked_up = np.pad(candidates, (0, unused), constant_values=-1)
         if entities.has_users:
-            owners = np.where(has_context, users + entities.num_items, -1)[own]
+            owners = np.where(has_context, users + entities.num_items, -1)[local]
             looked_up = np.append(looked_up, np.pad(owners, padding, constant_values=-1))
         batch = entities.read(looked_up, self._draw(looked_up, epoch, step, 3) < _WITHOUT_ID * 2**32)
         return EventBatch(
             batch.dense,
             batch.sparse,
             sequences=torch.from_numpy(sequences.reshape(3, -1, self._length)),
-            labels=torch.from_numpy(candidates.searchsorted(targets[own])),
+            labels=torch.from_numpy(candidates.searchsorted(targets[local])),
             weights=None if draws is None else torch.from_numpy(np.pad(draws, ((0, 0), (0, unused)))),
         )
 

@@ -67,10 +67,10 @@ class LiveRecommender(Recommender):
         )
         return found["item"].to_pylist(), found["score"].to_pylist()
 
-    def _asked(self, users: Any, histories: Any) -> tuple[pa.Array, np.ndarray, np.ndarray, Histories]:
-        names, owners, *_ = asked = super()._asked(users, histories)
+    def _queries_of(self, users: Any, histories: Any) -> tuple[pa.Array, np.ndarray, np.ndarray, Histories]:
+        names, owners, *_ = queries = super()._queries_of(users, histories)
         if histories is not None or not self.state.event_log.posted:
-            return asked
+            return queries
         key = {self.columns[0]: hash_text(read_ids(names, "user")), TIME: np.array([NEVER])}
         _, times, hashes, _ = newest_events(key, self._posted, self.state.event_log)[0]
         events, (owner,) = self._events, owners
@@ -84,7 +84,7 @@ class LiveRecommender(Recommender):
         copies = known.searchsorted(ids[order], "right") - known.searchsorted(ids[order])
         is_new[order] &= copy_numbers(ids[order]) >= copies
         if not is_new.any():
-            return asked
+            return queries
         order = (times := np.append(stored_times, times[is_new])).argsort(kind="stable")
         merged = replace(
             events,

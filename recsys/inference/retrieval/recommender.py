@@ -113,7 +113,7 @@ class Recommender:
         exclude_seen = not self._events.repeats if exclude_seen is None else exclude_seen
         if allowed is not None:
             search = replace(search, allowed=self._allowed(allowed))
-        names, owners, lists, source = self._asked(users, histories)
+        names, owners, lists, source = self._queries_of(users, histories)
         step = _PIECE_ROWS // k + 1
         for start in range(0, max(len(names), 1), step):
             piece, piece_owners = source.take(lists[start : start + step]), owners[start : start + step]
@@ -154,7 +154,7 @@ class Recommender:
 
     def user_vectors(self, users: Any = None, *, histories: Any = None) -> np.ndarray:
         """Float32 `[users, dim]`, for the `users` or `histories` that `recommend` takes."""
-        _, owners, lists, source = self._asked(users, histories)
+        _, owners, lists, source = self._queries_of(users, histories)
         vectors = np.empty((len(lists), len(self._search.tower.start)), np.float32)
         for batch in self._search.batches(np.where(lists < 0, 0, source.lengths[lists]), 1):
             with plain_modes():
@@ -165,7 +165,7 @@ class Recommender:
     def _directions(self) -> torch.Tensor:
         return unit(torch.from_numpy(self.item_vectors()[1]).to(self.device))
 
-    def _asked(self, users: Any, histories: Any) -> tuple[pa.Array, np.ndarray, np.ndarray, Histories]:
+    def _queries_of(self, users: Any, histories: Any) -> tuple[pa.Array, np.ndarray, np.ndarray, Histories]:
         """Who asks: by name, by position among the users, and by position among the histories returned."""
         if histories is None:
             names = self.user_ids if users is None else _as_ids(users, "users")
@@ -180,8 +180,8 @@ class Recommender:
         items = self._events.item_ids.find(plain(lists.flatten()), "histories")
         offsets, items = offsets_of(kept_lengths(items >= 0, bag_lengths(lists))), items[items >= 0]
         numbers = np.arange(len(lists))
-        given = Histories(offsets, items, np.zeros(len(items), np.uint8))
-        return pa.array(numbers), np.full(len(lists), -1), numbers, given
+        events = Histories(offsets, items, np.zeros(len(items), np.uint8))
+        return pa.array(numbers), np.full(len(lists), -1), numbers, events
 
     def _allowed(self, allowed: Any) -> np.ndarray:
         rows = self._events.item_ids.find(_as_ids(allowed, "allowed"), "allowed")
@@ -190,12 +190,12 @@ class Recommender:
         return np.bincount(rows[rows >= 0], minlength=len(self._events.item_ids)) > 0
 
     def _table(
-        self, names: tuple[str, str], asked: pa.Array, items: np.ndarray, scores: np.ndarray
+        self, names: tuple[str, str], query_ids: pa.Array, items: np.ndarray, scores: np.ndarray
     ) -> pa.Table:
-        """From `[asked, k]`, where a score of -inf is no item, and NaN is none for the item."""
+        """From `[queries, k]`, where a score of -inf is no item, and NaN is none for the item."""
         rows, ranks = (scores != -np.inf).nonzero()
         found = self._events.item_ids.values.take(items[rows, ranks])
-        columns = asked.take(rows), found, pa.array(scores[rows, ranks], from_pandas=True), ranks + 1
+        columns = query_ids.take(rows), found, pa.array(scores[rows, ranks], from_pandas=True), ranks + 1
         return pa.table(list(columns), [*names, "score", "rank"])
 
 
