@@ -26,8 +26,9 @@ class TargetAttention(nn.Module):
         self.from_query = nn.Linear(dim, hidden)
         # Vectors start small, so a drawn bias would hold each unit on or off for all keys alike.
         nn.init.zeros_(self.from_query.bias)
-        self.from_key_and_product = nn.Parameter(torch.empty(2, hidden, dim).uniform_(-1, 1) * dim**-0.5)
-        self.head = nn.Parameter(torch.empty(hidden).uniform_(-1, 1) * hidden**-0.5)
+        # In place: on the meta device, a product would import the compiler.
+        self.from_key_and_product = nn.Parameter(torch.empty(2, hidden, dim).uniform_(-1, 1).mul_(dim**-0.5))
+        self.head = nn.Parameter(torch.empty(hidden).uniform_(-1, 1).mul_(hidden**-0.5))
 
     def forward(self, query: Tensor, keys: Tensor, offsets: Tensor) -> Tensor:
         """`[batch, dim]` in the query's type, with zeros for an empty list.
