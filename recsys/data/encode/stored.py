@@ -1,6 +1,5 @@
 """An encoder's two files: a description in JSON, and its arrays. docs/encoder.md specifies them."""
 
-import hashlib
 import json
 import mmap
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,7 +19,7 @@ from recsys.data.derive.seen_rows import SeenRows
 from recsys.data.encode.lookups import LOOKUPS, Buckets, Feature, Growth, TableLookup
 from recsys.data.errors import DataError
 from recsys.data.schema import Schema
-from recsys.storage import Format, Manifest, StorageError, atomic_path, write_text
+from recsys.storage import Format, Manifest, StorageError, atomic_path, file_digest, write_text
 from recsys.stored_fields import Fields, conforming
 
 _ARRAYS_FILE = "encoder.safetensors"
@@ -86,13 +85,14 @@ _FORMAT = Format("feature encoder", "encoder.json", upgrades=(_to_version_2,))
 
 def write(folder: Path, description: Manifest, arrays: dict[str, np.ndarray]) -> dict[str, str]:
     """Returns the SHA-256 of the large file, by its name."""
-    content = safetensors.numpy.save(arrays)
-    sealed = _FORMAT.sealed({"arrays_sha256": hashlib.sha256(content).hexdigest(), **description})
     # File by file, as the folder may be the user's own. The checksum ties the two together.
     with atomic_path(folder / _ARRAYS_FILE) as draft:
-        draft.write_bytes(content)
-    write_text(folder / _FORMAT.manifest, json.dumps(sealed))
-    return {_ARRAYS_FILE: sealed["arrays_sha256"]}
+        save_arrays(arrays, draft)
+        digest = file_digest(draft)
+    write_text(
+        folder / _FORMAT.manifest, json.dumps(_FORMAT.sealed({"arrays_sha256": digest, **description}))
+    )
+    return {_ARRAYS_FILE: digest}
 
 
 @contextmanager
@@ -108,13 +108,21 @@ def reading(folder: Path, *, mapped: bool = False) -> Iterator[tuple[Manifest, d
         raise DataError(f"cannot read the feature encoder: {error}") from error
 
 
+def save_arrays(arrays: Mapping[str, np.ndarray], path: Path) -> None:
+    """With no copy of them in memory."""
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        safetensors.numpy.save_file({name: np.asarray(arrays[name], order="C") for name in arrays}, path)
+    except safetensors.SafetensorError as error:  # As for a full disk.
+        raise OSError(str(error)) from error
+    path.chmod(mode)  # The library's files are for their owner alone.
+
+
 def cache_arrays(arrays: Mapping[str, np.ndarray], path: Path) -> None:
     """A file that can be made again, and so need not outlast a power cut."""
     with atomic_path(path, durable=False) as draft:
-        try:
-            safetensors.numpy.save_file({name: np.ascontiguousarray(arrays[name]) for name in arrays}, draft)
-        except safetensors.SafetensorError as error:  # As for a full disk.
-            raise OSError(str(error)) from error
+        save_arrays(arrays, draft)
 
 
 def read_arrays(path: Path, *, mapped: bool) -> dict[str, np.ndarray]:

@@ -10,7 +10,6 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import safetensors.numpy
 
 from recsys.data.arrays import (
     find_hashes,
@@ -22,7 +21,7 @@ from recsys.data.arrays import (
     with_prefix,
     without_prefix,
 )
-from recsys.data.encode.stored import read_arrays
+from recsys.data.encode.stored import read_arrays, save_arrays
 from recsys.data.parse.times import SECOND
 from recsys.data.parse.values import read_ids
 
@@ -198,8 +197,3 @@ class Events:
             return bool(arrays[name]) if kind is bool else arrays[name]
 
         return cls(*(read(field.name, field.type) for field in fields(cls)))
-
-
-def save_arrays(arrays: Mapping[str, np.ndarray], path: Path) -> None:
-    """The library's own writer would give the file another mode, and hide why a write failed."""
-    path.write_bytes(safetensors.numpy.save(dict(arrays)))

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from recsys.data.arrays import with_prefix, without_prefix
-from recsys.data.encode.stored import describe, read_arrays, schema_of
-from recsys.data.events.log import Events, save_arrays
+from recsys.data.encode.stored import describe, read_arrays, save_arrays, schema_of
+from recsys.data.events.log import Events
 from recsys.data.events.neighbours import Neighbours
 from recsys.data.schema import Schema
 from recsys.inference.retrieval.search import Vectors, Weights
