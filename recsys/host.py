@@ -41,8 +41,8 @@ def _cpu_quotas() -> Iterator[float]:
             continue
         # Only version 1 of cgroups names its controllers.
         names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        own = Path(group.lstrip("/"))
-        for folder in (CGROUPS / controllers / level for level in (own, *own.parents)):
+        leaf = Path(group.lstrip("/"))
+        for folder in (CGROUPS / controllers / level for level in (leaf, *leaf.parents)):
             with suppress(OSError, ValueError):  # No limit is "max", or in version 1 it is -1.
                 quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
                 if quota > 0:

@@ -92,7 +92,7 @@ class DeviceSplit:
         values = single_ids.new_empty(sum(counts))
         values[places[:, [layout.features.index(name) for name in layout.singles]]] = single_ids
         weights = torch.ones_like(values, dtype=torch.float32) if weighted else None
-        ages = {name: own.ages for own in layout.histories for name in own.features if own.is_age(name)}
+        ages = {name: spec.ages for spec in layout.histories for name in spec.features if spec.is_age(name)}
         for name, (items, starts, sizes) in bags.items():
             total = int(totals[:, (at := layout.features.index(name))].sum())
             owners = torch.repeat_interleave(sizes.flatten(), output_size=total)

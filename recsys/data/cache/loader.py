@@ -130,8 +130,8 @@ class Loader(BaseLoader):
             if sharded is not None:
                 slices = (self._slice_of(steps.start, rank) for rank in range(self.world_size))
                 return sharded.offer([rows[:, part] for part in slices], pin_memory=pins)
-            own = rows[:, self._slice(steps.start)]
-            return on_device(lambda: copy.read(own) if copy else split.read(own, pin_memory=pins))
+            local = rows[:, self._slice(steps.start)]
+            return on_device(lambda: copy.read(local) if copy else split.read(local, pin_memory=pins))
 
         # One thread keeps up with a device, and more would only contend for the GIL.
         tasks = map_ahead(read, self._tasks(start_step), share_of_cores=0 if copy else 0.5)

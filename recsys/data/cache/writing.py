@@ -140,8 +140,8 @@ class _Encoder:
             if (is_in_split := part.splits == split).any():
                 path = self.folder / f"{SPLITS[split]}.records"
                 writer = SplitWriter(path, layout, Position(*start), self.first_events[split])
-                own = rows if is_in_split.all() else rows.filter(is_in_split)
-                tallies[split] = self._encode(own, split, writer, due, has_own_files=part.name != "train")
+                kept = rows if is_in_split.all() else rows.filter(is_in_split)
+                tallies[split] = self._encode(kept, split, writer, due, has_own_files=part.name != "train")
         return tallies
 
     def _encode(
