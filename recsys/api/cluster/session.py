@@ -44,8 +44,8 @@ def connected(cluster: ClusterSettings, device: str) -> Iterator[Session]:
     require("device", device, device in ("auto", "cpu", "cuda"), "auto, cpu or cuda with cluster=ray")
     address, home = cluster.address or os.environ.get("RAY_ADDRESS"), None
     # Ray reads the first as it is imported. It keeps a cluster of our own on loopback.
-    own = {} if address else {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    with needing_extra("ray"), _with_variables(own):
+    variables = {} if address else {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    with needing_extra("ray"), _with_variables(variables):
         import ray
     with ExitStack() as held:
         if not ray.is_initialized():
@@ -55,10 +55,10 @@ def connected(cluster: ClusterSettings, device: str) -> Iterator[Session]:
                 private, home = held.enter_context(temporary_folder()), os.path.expanduser("~")
                 (private / "ray_bootstrap_config.yaml").write_text("{}")
                 # A cluster that `init` starts sends no report of being switched off either.
-                own |= {"HOME": str(private), "RAY_USAGE_STATS_ENABLED": "0"}
+                variables |= {"HOME": str(private), "RAY_USAGE_STATS_ENABLED": "0"}
             options = {} if address else {"include_dashboard": False}
             try:
-                with _with_variables(own):
+                with _with_variables(variables):
                     ray.init(address or "local", logging_level="warning", log_to_driver=False, **options)
             except (ConnectionError, ValueError) as error:
                 raise ConfigError(
