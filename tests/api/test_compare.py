@@ -78,7 +78,8 @@ def test_the_values_are_those_of_evaluate_for_all_rows_and_for_a_slice(models):
     assert rmsle["new"] == pytest.approx(good.evaluate(rows)["tasks"]["ms"]["rmsle"])
     assert rmsle["old"] == pytest.approx(np.average(errors**2, weights=rows["w"]) ** 0.5, rel=1e-5)
     stream = pa.table(rows).to_reader(300)
-    assert recsys.compare(recsys.load(good), blind.path, stream, slices=["Part"]) == result
+    loaded = recsys.load(good, device="cpu")  # where the runs are, as a GPU rounds differently
+    assert recsys.compare(loaded, blind.path, stream, slices=["Part"], device="cpu") == result
 
 
 def test_copies_of_rows_within_their_groups_do_not_narrow_the_interval(models):
