@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.arrays import Columns, spread_ranges, with_prefix, without_prefix
+from recsys.data.arrays import Columns, mix, spread_ranges, with_prefix, without_prefix
 from recsys.data.derive.event_log import EventLog, Layer, Timeline
 from recsys.data.derive.events import (
     copy_numbers,
@@ -47,6 +47,11 @@ class _Events(NamedTuple):
         keys = timeline.keys.repeat(starts[1:] - starts[:-1])
         terms = values if isinstance(spec, History) else values[1:] - values[:-1]
         return cls(keys, timeline.times, timeline.items, terms)
+
+    @property
+    def moments(self) -> np.ndarray:
+        """A hash of each one's key and time."""
+        return mix(self.keys) + self.times.view(np.uint64)
 
     def take(self, events: np.ndarray) -> Self:
         return type(self)(*(part.take(events, axis=0) if len(part) else part for part in self))
@@ -150,10 +155,22 @@ class LiveState:
         return replace(self, folded=(layer,), recent=())
 
     def erasable(self) -> Self:
-        """For one with no events yet. It also keeps the ids that each key of several columns is made of."""
-        joint = dict.fromkeys(spec.by for spec in self.schema.lagged if len(spec.by) > 1)
+        """For one with no events yet. Further histories say whose each key and each event is.
+
+        They hold the ids that a key of several columns is made of, and those of a history's events in the
+        other columns that something is kept by, such as the user of a session's events.
+        """
+        schema, sources = self.schema, source_columns(self.schema)
+        joint = dict.fromkeys(spec.by for spec in schema.lagged if len(spec.by) > 1)
         parts = [History(_part(by, name), name, by, None, 1, 0, False, ()) for by in joint for name in by]
-        return replace(self, schema=replace(self.schema, histories=(*self.schema.histories, *parts)))
+        owners = dict.fromkeys(name for spec in schema.lagged for name in spec.by if sources[name] == name)
+        parts += [
+            replace(spec, name=_owners(spec, name), of=name, ages=False, outcomes=())
+            for spec in schema.lagged
+            for name in owners
+            if isinstance(spec, History) and name not in (*spec.by, spec.of)
+        ]
+        return replace(self, schema=replace(schema, histories=(*schema.histories, *parts)))
 
     def without(self, column: str, ids: np.ndarray) -> Self:
         """For a folded, `erasable` one. The keys and the histories' events with these hashes are left out."""
@@ -167,6 +184,9 @@ class LiveState:
             kept = ~np.isin(events.keys, keys)
             if isinstance(spec, History) and spec.of == column:
                 kept &= ~np.isin(events.items, ids)
+            elif (owners := self.folded[0].get(_owners(spec, column))) is not None:
+                owned = _Events.of(owners, spec)
+                kept &= ~np.isin(events.moments, owned.moments[np.isin(owned.items, ids)])
             layer[spec.name] = _timeline([events.take(np.flatnonzero(kept))], spec)
         return replace(self, folded=(layer,)) if layer else self
 
@@ -218,6 +238,11 @@ class LiveState:
 
 def _part(by: tuple[str, ...], name: str) -> str:
     return f" {by.index(name)} " + "\0".join(by)
+
+
+def _owners(spec: History | Rate, column: str) -> str:
+    """The same name for a history and for those that `erasable` adds to it."""
+    return spec.name.partition("\n")[0] + f"\n{column}"
 
 
 def _size(layer: Layer) -> int:

@@ -36,7 +36,7 @@ class LiveRecommender(Recommender):
         schema = schema_of_events(self.columns, self._schema or Schema("", (), ()))
         self._posted = History(" posted", item, (user,), schema.label or None, _MOST_POSTED, 0, False, ())
         bounds = np.array([times.min(), times.max()] if schema.time else [], np.int64)
-        # Its log has every event, so `_asked` tells which of the posted ones are new, and none is presumed.
+        # Its log has every event, so `_queries_of` tells which posted ones are new, and none is presumed.
         stored = EventLog(bounds=bounds, event_ids=np.zeros(1, np.uint64))
         self.state = LiveState(replace(schema, histories=(self._posted,)), stored, {})
 

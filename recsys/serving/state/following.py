@@ -113,11 +113,15 @@ class Follower:
                 view = view._replace(state=view.state.fold())
         return view.state.fold()
 
+    def lacks_events(self, snapshot: Snapshot) -> bool:
+        """Whether some are in neither the model's log nor the store."""
+        ends_before = bool((self.empty.stored.bounds[-1:] < snapshot.time).any())
+        return bool(self.empty.schema.lagged) and self.model not in snapshot.chunks and ends_before
+
     def check(self, snapshot: Snapshot) -> None:
-        """Refuse a model that would lack events, as neither its log nor the store has them."""
-        end = self.empty.stored.bounds[-1:]
-        if self.empty.schema.lagged and self.model not in snapshot.chunks and (end < snapshot.time).any():
-            last, needed = (np.datetime64(int(at), "ns").astype("M8[s]") for at in (end[0], snapshot.time))
+        if self.lacks_events(snapshot):
+            end = self.empty.stored.bounds[-1]
+            last, needed = (np.datetime64(int(at), "ns").astype("M8[s]") for at in (end, snapshot.time))
             raise ConfigError(
                 f"the log of model {self.model} ends at {last}, but the state has compacted the events up to "
                 f"{needed}; train it on a log that reaches past then, or give it a new state. A larger "

@@ -30,15 +30,16 @@ _CHANGES = 64  # In one transaction, which other writers wait for.
 
 
 def compact(store: Store, followers: Sequence[Follower], *, by_age: bool) -> bool:
-    """Fold the oldest events into the snapshot, once the log takes half of the store. True if more are due.
+    """Fold the oldest events into the snapshot, once the log takes half of the room. True if more are due.
 
     Args:
         by_age: Also those posted over `keep_seconds` ago, and that much older than each model's last row.
             Until then, a late event can still get into a log, and an earlier model can still be put back.
     """
     status, (snapshot, head) = store.status(), Snapshot.latest(store)
-    is_large = status.size - snapshot.size > store.most_bytes / 2
-    if not (is_large or by_age):
+    is_large = status.size - snapshot.size > (store.most_bytes - snapshot.size) / 2
+    # A host with a model that the snapshot has left behind would drop the chunks of the one that replaced it.
+    if not (is_large or by_age) or any(follower.lacks_events(snapshot) for follower in followers):
         return False
     ends = [bounds.item(-1) for follower in followers if len(bounds := follower.empty.stored.bounds)]
     covered = min(ends, default=math.inf) - 1e9 * store.keep_seconds
@@ -65,7 +66,7 @@ def compact(store: Store, followers: Sequence[Follower], *, by_age: bool) -> boo
 def erase(store: Store, followers: Sequence[Follower], column: str, ids: Sequence[Any]) -> int:
     """Remove the events and side rows that have one of `ids` in a column, and return their number.
 
-    The snapshot loses the histories and totals that are kept by that column, and the events that name one.
+    The snapshot loses the histories and totals that are kept by that column, and theirs in other histories.
     """
     erased, hashes = 0, _hashes(ids)
     if MISSING_HASH in hashes:
@@ -120,7 +121,7 @@ def _replace_snapshot(
     chunks = {
         follower.model: as_chunks(replace(edit(follower.fold(oldest)), side_rows={}).arrays())
         for follower in followers
-        if events and follower.empty.schema.lagged
+        if events and follower.empty.schema.lagged and not follower.lacks_events(snapshot)
     }
     added = [(position, b"", chunk) for position, chunk in chain(*chunks.values())]
     packed = Snapshot(

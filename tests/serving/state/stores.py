@@ -48,6 +48,6 @@ def following(store, model):
 def compacted(store, model):
     """The snapshot, once the older half of the log has gone into it."""
     with following(store, model) as (log, follower):
-        log.most_bytes = 2 * (log.status().size - Snapshot.latest(log)[0].size) - 4
+        log.most_bytes = 2 * log.status().size - Snapshot.latest(log)[0].size - 4
         compact(log, [follower], by_age=False)
         return Snapshot.latest(log)[0]

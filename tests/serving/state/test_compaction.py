@@ -13,7 +13,7 @@ from recsys.serving.state import removing
 from recsys.serving.state.snapshot import LOWEST, Snapshot
 from recsys.serving.state.store import Entry, Kind, StateError, header
 from tests.serving.servers import serving, wait_for
-from tests.serving.state.models import START, counter, event, feed, feed_model
+from tests.serving.state.models import START, counter, event, feed, feed_model, fit
 from tests.serving.state.stores import compacted, following, opened
 from tests.serving.state.test_events import model, post, score, sees  # noqa: F401
 
@@ -46,15 +46,15 @@ def rows_in(store, column):
     return [Entry.unpack(packed).columns[column] for packed in entries]
 
 
-def scores(ranker, follower):
+def scores(ranker, follower, asked=ASKED):
     follower.maintain()
     (predictor := load(ranker)).follow(follower.current())
-    return predictor(ASKED).tolist()
+    return predictor(asked).tolist()
 
 
-def scores_after(ranker, rows):
+def scores_after(ranker, rows, asked=ASKED):
     (predictor := load(ranker)).observe(rows)
-    return predictor(ASKED).tolist()
+    return predictor(asked).tolist()
 
 
 def test_events_keep_coming_beyond_the_limit(model, store):  # noqa: F811
@@ -174,3 +174,48 @@ def test_an_erasure_reaches_the_snapshot_and_one_that_is_being_made(ranker, stor
         assert (holds("u4"), holds("u5"), fans()) == (False, True, 12)
         chunks = [chunk for page in log.pages(LOWEST, -1) for _, chunk in page]
         assert sum(map(len, chunks)) == Snapshot.latest(log)[0].size
+
+
+def test_an_erasure_reaches_compacted_histories_that_are_kept_by_other_columns(store, tmp_path):
+    def visits(start):
+        return [
+            {"user": f"u{n % 4}", "kiosk": f"k{n % 3}", "item": f"i{n % 7}", "at": start + n, "click": n % 2}
+            for n in range(60)
+        ]
+
+    histories = {f"at_{by}": {"of": "item", "by": by, "length": 40} for by in ("user", "kiosk")}
+    dataset = {"time": "at", "lag_seconds": 0, "histories": histories}
+    ranker = fit(visits(START), tmp_path / "run", label="click", dataset=dataset)
+    with following(store, ranker) as (log, follower):
+        append(log, posted := visits(START + 3000))
+        compacted(store, ranker)
+        assert removing.erase(log, [follower], "user", ["u1"]) < 15
+        others, asked = [row for row in posted if row["user"] != "u1"], all_columns(visits(START + 9000))
+        assert scores(ranker, follower, asked) == scores_after(ranker, others, asked)
+        assert scores_after(ranker, others, asked) != scores_after(ranker, posted, asked)
+
+
+def test_a_model_that_a_snapshot_has_left_behind_stays_refused(model, later, store):  # noqa: F811
+    with following(store, model) as (log, earlier):
+        append(log, [event("x", 110), event("a", 120, "u1"), event("y", 130), event("b", 135)], 1)
+        snapshot = compacted(store, later)
+        log.most_bytes = 1
+        removing.compact(log, [earlier], by_age=False)
+        assert Snapshot.latest(log)[0] == snapshot
+        removing.erase(log, [earlier], "user", ["nobody"])
+        with pytest.raises(ConfigError, match="has compacted the events"):
+            earlier.check(Snapshot.latest(log)[0])
+
+
+def test_the_log_is_compacted_when_the_snapshot_takes_most_of_the_store(ranker, store):
+    with following(store, ranker) as (log, follower):
+        append(log, LATER[:300])
+        log.most_bytes = log.status().size
+        while removing.compact(log, [follower], by_age=False):
+            log.most_bytes = 400
+        log.most_bytes = 2**20
+        append(log, LATER[300:330])
+        before, log.most_bytes = Snapshot.latest(log)[0], log.status().size
+        assert before.size > log.most_bytes / 2
+        removing.compact(log, [follower], by_age=False)
+        assert Snapshot.latest(log)[0].position > before.position
