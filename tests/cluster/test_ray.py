@@ -33,6 +33,7 @@ from recsys.api.run import Run
 from recsys.config.composing import Request
 from recsys.data import prepare
 from recsys.data.cache import preparation
+from recsys.data.workers import Workers
 from recsys.storage import list_files
 from tests.cluster.stores import KEY, SECRET, client_of, proxied, put, wait_until
 from tests.data.shop_log import ROWS, as_parquet, edited, saved
@@ -213,6 +214,22 @@ def test_tasks_prepare_the_rows_though_one_is_killed(cluster, store, tmp_path, m
     assert not [path for folder in cluster.caches for path in folder.glob("encoded/.share-*")]
     with mock.patch.object(preparation, "build_entry", side_effect=AssertionError):
         assert everything(prepare(settings.dataset)) == expected
+
+
+def test_a_task_that_finds_its_file_gone_counts_as_lost_and_not_as_a_bad_cache(cluster, store, tmp_path):
+    def scan(*arguments, **options):
+        (workers,) = [each for each in (*arguments, *options.values()) if isinstance(each, Workers)]
+        list(workers.map(os.stat, [str(tmp_path / "moved")], parts=1, size=0, owners=[0]))
+
+    put(store, {"log/0.parquet": as_parquet(ROWS)})
+    dataset = {"name": "custom", "label": "y", "path": str(store / "log"), "cache_dir": str(store / "cache")}
+    settings = Request.of({"dataset": dataset, "cluster": cluster.settings}).from_scratch()
+    with (
+        mock.patch.object(preparation, "scan_log", scan),
+        connected(settings.cluster, "cpu") as session,
+        pytest.warns(UserWarning, match="the ranks will repeat it"),
+    ):
+        training._ingest(settings, session)
 
 
 def test_workers_are_lost_in_ingest_in_training_and_in_a_checkpoint(cluster, store, tmp_path, capsys):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import ray
+from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from recsys.api.cluster.session import LONG_WAIT_SECONDS, Session, result_of
@@ -79,7 +80,11 @@ class RayWorkers(Workers):
             task, message = self._task.options(scheduling_strategy=node), dump_message(item, self._roots)
             results.append(task.remote(self._session, roots, shared, message, parts <= self.ranks))
         while results:
-            yield load_message(result_of(results[0]), self._roots)
+            try:
+                result = result_of(results[0])
+            except FileNotFoundError as error:  # Ray has repeated a lost task, which had moved the file.
+                raise RayError(str(error)) from error
+            yield load_message(result, self._roots)
             results.popleft()
 
     @cached_property

@@ -82,9 +82,7 @@ def result_of(task: Any) -> Any:
     try:
         return ray.get(task)
     except ray.exceptions.RayTaskError as error:
-        raise error.cause from (
-            None if isinstance(error.cause, UserError) else RuntimeError(error.traceback_str)
-        )
+        raise error.cause from None if isinstance(error.cause, UserError) else RuntimeError(str(error))
 
 
 @contextmanager

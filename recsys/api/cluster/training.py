@@ -131,8 +131,7 @@ def _ingest(settings: TrainSettings, session: Session) -> None:
         try:
             with RayWorkers(folder, config.cache_dir, settings.cluster, session) as workers:
                 fill_cache(settings, start, workers)
-        # Ray repeats a lost task, but a lost node's files are gone, and so is one that the task had moved.
-        except (RayError, FileNotFoundError) as error:
+        except RayError as error:  # Ray repeats a lost task, but a lost node's files are gone.
             if not settings.cluster.restarts:
                 raise WorkersLostError(f"the ingest failed, and cluster.restarts is 0. {error}") from error
             warnings.warn(f"the ingest failed, so the ranks will repeat it. {error}", stacklevel=5)
