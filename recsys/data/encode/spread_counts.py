@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -16,6 +17,7 @@ from recsys.data.encode.growth import ColdStarts, RowCounts
 from recsys.data.entries import map_table, write_tables
 from recsys.data.prefetch import map_ahead
 from recsys.data.workers import Workers
+from recsys.storage import remove_folder
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,15 @@ class SpreadCounts:
             [_pieces(at, ranks) for at in paths],
         )
         parts = list(zip(paths, owners, strict=True))
-        list(workers.map(partial(_send, passage, ranks), parts, parts=len(parts), size=0, owners=owners))
         sent = [(at, rank) for rank, at in product(range(ranks), range(len(paths))) if owners[at] != rank]
         arriving, receivers = (pieces[at][rank] for at, rank in sent), [rank for _, rank in sent]
-        list(workers.map(partial(_receive, passage), arriving, parts=len(sent), size=0, owners=receivers))
+        try:
+            list(workers.map(partial(_send, passage, ranks), parts, parts=len(parts), size=0, owners=owners))
+            list(workers.map(partial(_receive, passage), arriving, parts=len(sent), size=0, owners=receivers))
+        except BaseException:
+            with suppress(Exception):  # The store may be what has failed.
+                remove_folder(passage)
+            raise
         return cls(list(zip(*pieces, strict=True)), groups, workers)
 
     def totals(self, least: int, known: Sequence[np.ndarray]) -> dict[Group, HashCounts]:
