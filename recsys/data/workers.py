@@ -91,8 +91,8 @@ class Workers:
             yield from map_in_order(self._processes, call, items, 2 * self._count)
         except BrokenExecutor as error:
             raise DataError(
-                "a process that prepared the rows was killed, perhaps for lack of memory; run again, which "
-                "keeps the text that was parsed"
+                "a process that prepared the rows was killed, perhaps for lack of memory; run again. A "
+                "ranker's training keeps the text that was parsed"
             ) from error
 
 

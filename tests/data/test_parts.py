@@ -1,5 +1,6 @@
 """A log is parsed, scanned and encoded part by part."""
 
+import json
 import os
 import random
 import signal
@@ -14,8 +15,11 @@ import pytest
 from recsys.data import DataError, read_batches, streaming, workers
 from recsys.data.cache import scanning, staging, writing
 from recsys.data.derive.seen_rows import Overlap
+from recsys.data.events.reading import read_log
 from recsys.data.prefetch import map_ahead
 from recsys.data.readers import columnar, text
+from recsys.data.readers.row_file import Findings
+from recsys.data.schema import Schema
 from tests.data.shop_log import ROWS, as_csv, as_parquet, edited, prepared, saved, seen_by_model
 
 _draw = random.Random(1)
@@ -235,3 +239,14 @@ def test_an_event_is_stored_once_however_many_rows_see_it(tmp_path):
     )
     assert sum(path.stat().st_size for path in tmp_path.glob("cache/encoded/*/*.*s")) < 200 * len(rows)
     assert np.array_equal(data.train.events["seen"], data.test.events["seen"])
+
+
+def test_a_retriever_learns_of_a_late_column_from_another_process(tmp_path, monkeypatch):
+    rows = [{"user": at % 9, "item": at % 7} | ({"late": 1} if at > 400 else {}) for at in range(600)]
+    (path := tmp_path / "log.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    in_small_parts(monkeypatch, 2)
+    in_processes(monkeypatch)
+    monkeypatch.setattr(text, "_BLOCK_CHARACTERS", 1000)
+    with workers.Workers(tmp_path) as pool:
+        log = read_log([path], Schema("", (), ("user", "item")), findings := Findings(), pool, "")
+    assert (len(log.users), list(findings.names)) == (600, ["user", "item", "late"])

@@ -1,5 +1,6 @@
 """Read a log's users, items and times, and its side tables, with the readers of all other rows."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -65,13 +66,18 @@ def schema_of_events(names: Sequence[str], like: Schema) -> Schema:
 
 def read_log(paths: Sequence[Path], schema: Schema, findings: Findings, workers: Workers, title: str) -> Log:
     """`schema` is from `schema_of_events`. The workers read the files part by part."""
+
+    def noted(result: tuple[Log | None, list[str]]) -> Log | None:
+        findings.names.update(dict.fromkeys(result[1]))
+        return result[0]
+
     with unchanged(paths):
         files = list(located_files(paths, schema, findings))
         tasks = [(file, part) for file in files for part in file.parts()]
         owners, size = workers.deal([1] * len(tasks)), expected_bytes(files)
         parts = workers.map(partial(_read_part, schema), tasks, parts=len(tasks), size=size, owners=owners)
         with progress_bar(parts, desc=title, total=len(tasks), unit=" parts", delay=2) as counted:
-            log = _joined(filter(None, counted))
+            log = _joined(filter(None, map(noted, counted)))
     if log is None:
         raise no_rows(paths)
     if not len(log.users):
@@ -81,7 +87,9 @@ def read_log(paths: Sequence[Path], schema: Schema, findings: Findings, workers:
     return log
 
 
-def _read_part(schema: Schema, task: tuple[RowFile, Part]) -> Log | None:
+def _read_part(schema: Schema, task: tuple[RowFile, Part]) -> tuple[Log | None, list[str]]:
+    """Also the names of the columns, of which JSON Lines may bring more in any row."""
+
     def as_log(rows: pa.Table) -> Log:
         rows = rows.filter(pc.equal(rows[schema.label], 1)) if schema.label else rows
         user, item = schema.categorical
@@ -90,8 +98,9 @@ def _read_part(schema: Schema, task: tuple[RowFile, Part]) -> Log | None:
             rows[user].to_numpy(), rows[item].to_numpy(), times, _distinct(rows, user), _distinct(rows, item)
         )
 
-    pieces = read_part(*task, partial(_with_spellings, schema=schema, is_typed=task[0].typed))
-    return _joined(map_ahead(as_log, pieces))
+    (file := copy.copy(task[0])).findings = Findings()
+    pieces = read_part(file, task[1], partial(_with_spellings, schema=schema, is_typed=file.typed))
+    return _joined(map_ahead(as_log, pieces)), list(file.findings.names)
 
 
 def _joined(logs: Iterable[Log]) -> Log | None:
