@@ -1,6 +1,5 @@
 """Parse a dataset's files once, part by part, join their side tables, and keep the rows in mapped files."""
 
-import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -175,7 +174,7 @@ class _Parse:
         return self.kept / entry_name(name) / entry_name(state)
 
     def _build(self, file: RowFile, part: Part, folder: Path) -> Manifest:
-        (file := copy.copy(file)).findings = Findings()
+        file = file.with_new_findings()
         tables = map(self._counted, read_part(file, part, partial(_parse_rows, self.roles)))
         # Into few batches, since each one that is mapped takes a kilobyte of memory for each column.
         rows = write_tables(

@@ -1,6 +1,5 @@
 """Read a log's users, items and times, and its side tables, with the readers of all other rows."""
 
-import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -98,8 +97,8 @@ def _read_part(schema: Schema, task: tuple[RowFile, Part]) -> tuple[Log | None, 
             rows[user].to_numpy(), rows[item].to_numpy(), times, _distinct(rows, user), _distinct(rows, item)
         )
 
-    (file := copy.copy(task[0])).findings = Findings()
-    pieces = read_part(file, task[1], partial(_with_spellings, schema=schema, is_typed=file.typed))
+    file, part = task[0].with_new_findings(), task[1]
+    pieces = read_part(file, part, partial(_with_spellings, schema=schema, is_typed=file.typed))
     return _joined(map_ahead(as_log, pieces)), list(file.findings.names)
 
 

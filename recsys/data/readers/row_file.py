@@ -1,11 +1,12 @@
 """What the readers of all file formats have in common."""
 
+import copy
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import pyarrow as pa
 
@@ -70,6 +71,11 @@ class RowFile(ABC, Generic[Piece]):
         self.names_place = f"{path}, line {names_line}" if names_line else str(path)
         check_column_count(len(names), self.names_place)
         findings.names.update(dict.fromkeys(names))
+
+    def with_new_findings(self) -> Self:
+        """A copy for reading one part. Its findings must be sent back, as that may be another process."""
+        (file := copy.copy(self)).findings = Findings()
+        return file
 
     def locate(
         self,
