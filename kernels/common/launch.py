@@ -105,16 +105,22 @@ def start_triton() -> None:
 class Launcher:
     """One compiled form of a kernel, on one device. `constants` are its constexprs.
 
-    `registers` is the most that a thread may use, or 0 to leave that to the compiler.
+    `registers` is the most that a thread may use, and `stages` the depth of its loops' pipelines. With 0, the
+    compiler chooses.
 
     Its tensors must have the same `forms` in every call, so keep launchers in a cache that is keyed on those
     of all tensors but fresh allocations. Nor may numbers change the code: integers must be listed in
-    `do_not_specialize`, and be annotated unless they always fit in 32 bits.
+    `do_not_specialize`, and be annotated unless they always fit in 32 bits. Tensor descriptors go among the
+    numbers, and must keep their types and blocks, or stay None.
     """
 
-    def __init__(self, kernel: Any, warps: int, registers: int = 0, **constants: Any) -> None:
+    def __init__(
+        self, kernel: Any, warps: int, registers: int = 0, stages: int = 0, **constants: Any
+    ) -> None:
         self._kernel, self._constants = kernel, constants
         self._options = {"num_warps": warps, "maxnreg": registers or None}
+        if stages:
+            self._options["num_stages"] = stages
         self._forms: Forms | None = None
         self.launch: Callable[..., None] = self._through_triton
 
@@ -128,8 +134,9 @@ class Launcher:
         compiled = on_grid(kernel, programs)(*tensors, *numbers, **self._constants, **self._options)
         if compiled is not None:
             assert list(self._constants) == kernel.arg_names[len(tensors) + len(numbers) :]
-            for parameter in kernel.params[len(tensors) : len(tensors) + len(numbers)]:
-                assert parameter.do_not_specialize or parameter.annotation_type == "fp64", parameter.name
+            for parameter, number in zip(kernel.params[len(tensors) :], numbers, strict=False):
+                if isinstance(number, int | float):
+                    assert parameter.do_not_specialize or parameter.annotation_type == "fp64", parameter.name
             self.launch = _directly(compiled, tensors[0].get_device(), tuple(self._constants.values()))
 
 

@@ -169,12 +169,12 @@ def for_interaction(vectors: int, dim: int, backward: bool) -> tuple[int, int, i
 
 
 # These two rules come from the compiler's reports. At dims 64 and 128, in bf16, they were timed too.
-def for_softmax(dim: int, value_bytes: int, backward: bool, is_sorted: bool = False) -> tuple[Product, int]:
+def for_softmax(dim: int, value_bytes: int, is_sorted: bool = False) -> tuple[Product, int]:
     """And how many programs fit on a multiprocessor, where some multiply while others exponentiate."""
     depth = min(max(power_of_two(dim), 128 // value_bytes), 512 // value_bytes)
     if value_bytes == 4 or depth > 128:
         return Product(64, 32, depth, 4, 2), 2
-    if depth == 64 and backward:
+    if depth == 64:
         return Product(64, 128, depth, 4, 3, 168), 3
     return Product(64, 128, depth, 4, 2) if is_sorted else Product(128, 64, depth, 4, 3), 2
 

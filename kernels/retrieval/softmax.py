@@ -6,7 +6,7 @@ sums one slice of the columns, and where vectors have several, each slice's prog
 """
 
 import math
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ..common import tiles
 from ..common.arguments import BAD_TARGET_REPORT
 from ..common.faults import report
-from ..common.launch import launch
+from ..common.launch import Launcher, forms, launch
 
 BAD_TARGET, LOG2_E = tl.constexpr(BAD_TARGET_REPORT), tl.constexpr(math.log2(math.e))
 LEAST_SORTED_LOGITS = 2**31  # So many repay sorting the queries.
@@ -108,6 +108,8 @@ def _sum_items(
     CAREFUL: tl.constexpr, DIM: tl.constexpr, TILE: tl.constexpr, SCALES: tl.constexpr,
 ):  # fmt: skip
     """Only a careful sweep raises `shift` to the running maximum, and may end within a block."""
+    # Eight sums for each query, as its threads hold them. Joining them in every step would take shuffles.
+    parts = tl.zeros([held.shape[0], 8], tl.float32)
     for first in range(start, end, TILE.columns):
         block = items.load([first, column])
         logits = _logits(queries, items, held, block, row, first, DIM, TILE)
@@ -118,17 +120,17 @@ def _sum_items(
             logits = tl.where(tl.arange(0, TILE.columns)[None, :] < end - first, logits, -float("inf"))
             higher = tl.maximum(shift, tl.max(logits, 1) * SCALES.before)
             fade = tl.exp2((shift - higher) * SCALES.after)
-            shift, total, summed = higher, total * fade, summed * fade[:, None]
+            shift, total, parts, summed = higher, total * fade, parts * fade[:, None], summed * fade[:, None]
         weights = tl.exp2((logits * SCALES.before - shift[:, None]) * SCALES.after)
-        total += tl.sum(weights, 1)
+        parts += tl.sum(weights.reshape(held.shape[0], block.shape[0] // 8, 8), 1)
         if sums is not None:
             summed = dot((weights * SCALES.weights).to(block.dtype), block, summed)
-    return shift, total, summed
+    return shift, total + tl.sum(parts, 1), summed
 
 
 @triton.jit(do_not_specialize=["count", "num_items", "share"])
 def softmax_kernel(
-    queries, items, bias, chosen, shifts, totals, sums, count, num_items, share,
+    chosen, shifts, totals, sums, queries, items, bias, count, num_items, share,
     DIM: tl.constexpr, TILE: tl.constexpr, SCALES: tl.constexpr,
 ):  # fmt: skip
     """Logits are shifted by the target's, which saves finding their maximum, unless they overflow."""
@@ -213,7 +215,7 @@ def _sum_queries(
 
 @triton.jit(do_not_specialize=["num_items", "count", "share"])
 def softmax_backward_kernel(
-    items, queries, checked, log_totals, gradient, folded, spans, bias, of_items, of_bias,
+    of_items, of_bias, spans, bias, items, queries, checked, log_totals, gradient, folded,
     num_items, count, share, DIM: tl.constexpr, TILE: tl.constexpr, SCALES: tl.constexpr,
 ):  # fmt: skip
     """`folded` and `spans` are None, or from `_by_target`."""
@@ -265,20 +267,23 @@ def _describe(tensor: Tensor, *block: int) -> TensorDescriptor:
     return TensorDescriptor(tensor, list(tensor.shape), [*tensor.shape[1:], 1], list(block))
 
 
+@cache
+def _launcher(kernel: Any, tile: tiles.Product, dim: int, dtype: torch.dtype, *_: object) -> Launcher:
+    options = tile.warps, tile.registers or 0, tile.stages
+    return Launcher(kernel, *options, DIM=dim, TILE=tile, SCALES=_SCALES[dtype])
+
+
 def _plan(kernel: Any, held: Tensor, swept: Tensor, tile: tiles.Product, resident: int) -> tuple[int, Any]:
     """The number of sharers, and a function that takes the kernel's other arguments."""
-    dim = held.shape[1]
-    programs = -(-len(held) // tile.rows) * -(-dim // tile.depth)
-    sharers, steps = _sharing(programs, -(-len(swept) // tile.columns), resident)
+    (count, dim), length = held.shape, swept.shape[0]
+    programs = -(-count // tile.rows) * -(-dim // tile.depth)
+    sharers, steps = _sharing(programs, -(-length // tile.columns), resident)
 
-    def run(beside_swept: list[Tensor | None], *others: Tensor | None) -> None:
+    def run(tensors: tuple[Tensor | None, ...], *beside_swept: Tensor | None) -> None:
         described = [_describe(held, tile.rows, tile.depth), _describe(swept, tile.columns, tile.depth)]
         described += [None if vector is None else _describe(vector, tile.columns) for vector in beside_swept]
-        kernel[(programs * sharers,)](
-            *described, *others, len(held), len(swept),
-            steps * tile.columns, DIM=dim, TILE=tile, SCALES=_SCALES[held.dtype],
-            num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
-        )  # fmt: skip
+        launcher = _launcher(kernel, tile, dim, held.dtype, held.device, forms(*tensors, *beside_swept))
+        launcher.launch(programs * sharers, tensors, *described, count, length, steps * tile.columns)
 
     return sharers, run
 
@@ -297,10 +302,10 @@ def forward(
     chosen = torch.empty_like(losses)
     tensors = queries, items, targets, bias, checked, chosen, *faults
     launch(target_kernel, 4, blocks, tensors, count, len(items), **shape)
-    sharers, run = _plan(softmax_kernel, queries, items, *tiles.for_softmax(dim, items.itemsize, False))
+    sharers, run = _plan(softmax_kernel, queries, items, *tiles.for_softmax(dim, items.itemsize))
     sums = losses.new_empty(sharers, count, dim) if len(of_queries) else None
     parts = losses.new_empty(sharers, count), losses.new_empty(sharers, count), sums
-    run([bias], chosen, *parts)
+    run((chosen, *parts), bias)
     summed = items, checked, chosen, *parts, losses, log_totals, of_queries
     launch(loss_kernel, 4, blocks, summed, count, sharers, **shape, SCALES=_SCALES[items.dtype])
 
@@ -331,11 +336,11 @@ def backward(
 ) -> list[Tensor]:
     """The gradients of the items and the bias. With fp16 vectors, `gradient` must lie within ±1."""
     is_sorted = len(queries) * len(items) >= LEAST_SORTED_LOGITS and items.dtype == torch.bfloat16
-    tile, resident = tiles.for_softmax(items.shape[1], items.itemsize, True, is_sorted)
+    tile, resident = tiles.for_softmax(items.shape[1], items.itemsize, is_sorted)
     beside, spans = [*kept, gradient, None], None
     if is_sorted:
         queries, beside, spans = _by_target(queries, *kept, gradient, len(items), tile.rows)
     sharers, run = _plan(softmax_backward_kernel, items, queries, tile, resident)
     parts = gradient.new_empty(sharers, *items.shape), gradient.new_empty(sharers, len(items) * to_bias)
-    run(beside, spans, bias, parts[0], parts[1] if to_bias else None)
-    return [part.sum(0) if sharers > 1 else part[0] for part in parts]
+    run((parts[0], parts[1] if to_bias else None, spans, bias), *beside)
+    return [part.sum(0) if sharers > 1 and part.numel() else part[0] for part in parts]
