@@ -40,7 +40,7 @@ def score(events: Events, split: int, lists: np.ndarray) -> Row:
     return dict(zip(("recall", "ndcg"), metrics[0].mean(0).tolist(), strict=False))
 
 
-def als(events: Events, options: Options) -> Row:
+def als(events: Events, options: Options) -> Iterator[Row]:
     """The best of a grid, fitted again with the validation events. The time is that of the last fit."""
     from implicit.als import AlternatingLeastSquares
     from scipy.sparse import csr_matrix
@@ -57,11 +57,11 @@ def als(events: Events, options: Options) -> Row:
         figures = {"seconds": time.perf_counter() - start, "chosen": str(values)}
         return score(events, split, np.where(known.lengths[:, None] > 0, lists, -1)) | figures
 
-    return attempt(TEST, max(product(*ALS_GRID.values()), key=lambda values: attempt(VALID, values)["ndcg"]))
+    yield attempt(TEST, max(product(*ALS_GRID.values()), key=lambda values: attempt(VALID, values)["ndcg"]))
 
 
-def sasrec(events: Events, options: Options) -> Row:
-    """With the full softmax. It is validated every few epochs, until that stops improving or time is up."""
+def sasrec(events: Events, options: Options) -> Iterator[Row]:
+    """With the full softmax. Gives the best so far every few epochs, until that stays or time is up."""
     from rectools.dataset import Dataset
     from rectools.models import SASRecModel
 
@@ -89,7 +89,7 @@ def sasrec(events: Events, options: Options) -> Row:
         seconds += time.perf_counter() - start
         if history[-1] == max(history):
             best = scores(TEST) | {"valid_ndcg": history[-1], "best_epoch": len(history) * options.every}
-    return best | {"seconds": seconds, "epochs": len(history) * options.every}
+        yield best | {"seconds": seconds, "epochs": len(history) * options.every}
 
 
 def ours(settings: dict[str, Any], seed: int, options: Options) -> Row:
@@ -119,7 +119,8 @@ def measure(options: Options) -> Iterator[Result]:
     for peer in options.peers:
         chosen = read_arguments(options.log, None, None, None, None, (), dict(settings))[0]
         events = prepare_events(chosen, None, resumes=False).encoder.events
-        yield {"model": peer, "seed": 0}, {"implicit": als, "rectools": sasrec}[peer](events, options)
+        for figures in {"implicit": als, "rectools": sasrec}[peer](events, options):
+            yield {"model": peer, "seed": 0}, figures
 
 
 def main(arguments: list[str] | None = None) -> None:
