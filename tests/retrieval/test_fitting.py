@@ -56,6 +56,16 @@ def test_a_network_that_adds_nothing_leaves_the_lists_to_a_baseline(fit):
     assert (best["item"] // PER_GROUP).tolist() == [0, 1, 2, 3]
 
 
+def test_where_items_come_and_go_the_network_does_not_hold_the_lists_back(fit):
+    draw, at = np.random.default_rng(0), np.arange(3000)
+    users, items = draw.integers(200, size=len(at)), at // 30 + draw.integers(20, size=len(at))
+    rows, trainer = pd.DataFrame({"user": users, "item": items, "at": at}), {"epochs": 3, "batch_size": 32}
+    scores = fit(rows, dataset=TIMED, model={"embedding_dim": 16}, trainer=trainer).metrics
+    valid, test = ([part["ndcg"] for part in scores[at]["baselines"].values()] for at in ("valid", "test"))
+    assert scores["valid"]["network"]["ndcg"] > max(valid)
+    assert scores["test"]["ndcg"] == max(test) > scores["test"]["network"]["ndcg"]
+
+
 def test_a_16_bit_step_gives_the_softmax_16_bit_vectors(fit):
     with mock.patch("recsys.models.tasks.softmax_loss", wraps=recsys.layers.softmax_loss) as loss:
         fit(events(200), trainer={"precision": "bfloat16", "cuda_graph": False})

@@ -11,7 +11,7 @@ import torch
 from recsys.data.arrays import offsets_of
 from recsys.data.events import neighbours as counting
 from recsys.data.events.log import Histories
-from recsys.inference.retrieval.evaluation import BASELINES, MIXTURES, choose_weights
+from recsys.inference.retrieval.evaluation import BASELINES, MIXTURES, choose_weights, new_share
 from recsys.inference.retrieval.search import Search, Weights
 from recsys.metrics.retrieval import list_metrics
 from recsys.models.retrieval import QueryTower, unit
@@ -154,6 +154,18 @@ def test_a_lead_that_may_be_luck_leaves_the_better_baseline(lead, is_proven):
     hits = np.zeros((len(MIXTURES) + 2, 100))
     hits[-2, :20], hits[-1, :15], hits[1, 2 : 22 + lead] = 1, 1, 1
     assert choose_weights(hits.mean(1), hits @ hits.T / 100, 100) == (1 if is_proven else len(MIXTURES))
+
+
+@pytest.mark.parametrize(("new", "is_proven"), [(0, True), (0.1, True), (0.4, False)])
+def test_a_mixture_must_lead_without_the_share_of_new_items(new, is_proven):
+    hits = np.zeros((len(MIXTURES) + 2, 100))
+    hits[-2, :20], hits[1, :40] = 1, 1
+    assert choose_weights(hits.mean(1), hits @ hits.T / 100, 100, new) == (1 if is_proven else len(MIXTURES))
+
+
+def test_an_item_is_new_if_it_has_no_earlier_event_and_several_users():
+    targets = Histories(np.array([0, 3, 5]), np.array([0, 1, 2, 0, 1]), np.zeros(5, np.uint8))
+    assert new_share(targets, np.array([7, 0, 0, 1])) == 0.4
 
 
 def test_a_near_tie_goes_to_the_neighbours():

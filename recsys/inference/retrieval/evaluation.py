@@ -104,9 +104,8 @@ class Evaluation:
         means, products = self._means(sums, listed[:, :size].cpu().numpy())
         results, best = dict(zip(names, means, strict=True)), choices[0]
         if len(self._users) and not weights:
-            best = choices[
-                choose_weights([scores[select_by] for scores in means], products, len(self._users))
-            ]
+            chosen_by, new = [scores[select_by] for scores in means], new_share(self._targets, known.counts)
+            best = choices[choose_weights(chosen_by, products, len(self._users), new)]
         has_history, is_scored = known.histories.lengths > 0, self._targets.lengths > 0
         return RetrievalScores(
             **results[best],
@@ -132,25 +131,34 @@ class Evaluation:
         return [dict(zip([*LIST_METRICS, "coverage"], row, strict=True)) for row in rows], products
 
 
-def choose_weights(means: Sequence[float], products: np.ndarray, users: int) -> int:
+def choose_weights(means: Sequence[float], products: np.ndarray, users: int, new: float = 0) -> int:
     """A mixture whose lead over the better baseline is beyond chance, or else that baseline.
 
     Args:
         means: The score of each of `MIXTURES` and then of the two baselines, over the users.
         products: The mean product of each two of those scores.
+        new: The `new_share`. The test and the saved model count the held-out events, and the network has not
+            trained on them. So a mixture must lead even without that share of its score.
     """
 
-    def leads(one: int, other: int, standard_errors: float) -> bool:
-        lead = means[one] - means[other]
-        variance = products[one, one] + products[other, other] - 2 * products[one, other] - lead**2
+    def leads(one: int, other: int, standard_errors: float, kept: float = 1) -> bool:
+        lead = kept * means[one] - means[other]
+        squares = kept**2 * products[one, one] + products[other, other]
+        variance = squares - 2 * kept * products[one, other] - lead**2
         return lead * math.sqrt(users - 1) > standard_errors * math.sqrt(max(variance, 0)) + 1e-9
 
     baseline = max(len(MIXTURES) + 1, len(MIXTURES), key=means.__getitem__)
-    proven = [at for at in range(len(MIXTURES)) if leads(at, baseline, _PROVEN_LEAD)]
+    proven = [at for at in range(len(MIXTURES)) if leads(at, baseline, _PROVEN_LEAD, 1 - new)]
     best = max(proven, key=means.__getitem__, default=baseline)
     # The saved model's counts have the held-out events and its network has not, so a near tie goes to them.
     close = (at for at in proven if not leads(best, at, _NEAR_TIE))
     return max(close, key=lambda at: (MIXTURES[at].neighbours, means[at]), default=baseline)
+
+
+def new_share(targets: Histories, counts: np.ndarray) -> float:
+    """Of the targets, those whose item has no earlier event and several users now."""
+    taken = np.bincount(targets.items, minlength=len(counts))
+    return taken[(counts == 0) & (taken > 1)].sum() / taken.sum()
 
 
 def targets_of(events: Events, split: int, earlier: Histories) -> tuple[Histories, int]:
