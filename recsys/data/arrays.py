@@ -16,6 +16,8 @@ import pyarrow.compute as pc
 from recsys.data.prefetch import map_ahead
 
 Columns = dict[str, Any]  # Parsed columns: NumPy's arrays, and Arrow's for lists and vectors.
+Among = Callable[[pa.Table], np.ndarray]  # Marks some rows.
+Draw = Callable[[Among | None], pa.Table]  # Samples a log's rows, or those that are marked.
 
 MISSING_HASH = np.uint64(0xE220A8397B1DCDAF)  # The hash of "".
 _LENGTH_FACTOR = np.uint64(0xD6E8FEB86659FD93)
@@ -117,14 +119,13 @@ def permutation(size: int, *key: int) -> np.ndarray:
     return draws.view(np.int64)
 
 
-def sample_step(rows: int, size: int, among: np.ndarray | None) -> int:
-    """One in how many rows is drawn, from a table of `size` bytes."""
-    return int((1.0 if among is None else among.mean()) * max(rows / _SAMPLE_ROWS, size / _SAMPLE_BYTES)) + 1
+def sample_step(rows: int, size: int, share: float) -> int:
+    """One in how many is drawn of a `share` of the rows of a table of `size` bytes."""
+    return int(share * max(rows / _SAMPLE_ROWS, size / _SAMPLE_BYTES)) + 1
 
 
-def sample_rows(rows: pa.Table, among: np.ndarray | None = None, first: int = 0, step: int = 0) -> pa.Table:
-    """From all over, or from the rows that a mask marks. `first` and `step` are for a piece of a table."""
-    step = step or sample_step(len(rows), rows.nbytes, among)
+def sample_rows(rows: pa.Table, among: np.ndarray | None, first: int, step: int) -> pa.Table:
+    """From all over, or from the rows that a mask marks. `first` is where they begin in their log."""
     pieces = rows.to_batches()  # `take` would first join the pieces of a mapped table.
 
     def drawn(placed: tuple[int, pa.RecordBatch]) -> pa.RecordBatch:

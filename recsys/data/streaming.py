@@ -32,8 +32,8 @@ from recsys.data.readers.row_file import Findings
 from recsys.data.schema import Schema
 from recsys.data.sources.files import find_files
 from recsys.data.sources.memory import as_tables, is_path
+from recsys.data.spread import Chunk, Chunks
 from recsys.data.workers import Workers
-from recsys.engine import connect
 from recsys.storage import temporary_folder
 
 if TYPE_CHECKING:
@@ -174,14 +174,14 @@ def _with_their_events(
     write_tables(joined, folder / "log")
     tables = [pa.table(batch) for batch in map_table(folder / "log").to_batches() if len(batch)]
 
-    def in_one_era() -> Iterator[tuple[pa.Table, np.ndarray]]:
-        return ((table, np.ones(len(table), np.uint8)) for table in tables)
+    def in_one_era() -> Iterator[Chunk]:
+        return (Chunk(table, np.zeros(len(table), np.int8)) for table in tables)
 
-    with connect(folder) as engine:
-        events = PointInTimeJoin(
-            in_one_era, schema, encoder.event_log, encoder.seen_rows, engine, folder, lagged_only=True
-        )
-        return tables, events.seen_by(1)
+    with Workers(folder) as workers:
+        log = Chunks([in_one_era], [0], workers)
+        return tables, PointInTimeJoin(
+            log, schema, encoder.event_log, encoder.seen_rows, lagged_only=True
+        ).seen_by(1)
 
 
 def read_columns(location: str, schema: Schema, names: Sequence[str]) -> Iterator[pa.Table]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -26,6 +26,15 @@ _IDLE_SECONDS = 60  # After which a process ends, also if its parent was killed.
 _ALIGNMENT = 64
 # loky would take the files that a process maps for a leak, and start it anew.
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
+Places = tuple[tuple[int, int], ...]  # The start and the size of each buffer in a file.
+
+
+class Copy(NamedTuple):
+    """A file that one rank has, and another needs under the same name."""
+
+    path: Path
+    sender: int
+    receiver: int
 
 
 class Workers:
@@ -37,7 +46,6 @@ class Workers:
     """
 
     ranks = 1  # Several do not share a disk, so an item goes to the rank that has its files.
-    store: Any = None  # The `Url` of a cache that all of them reach.
 
     def __init__(self, folder: Path, sharers: int | None = 1) -> None:
         fitting = (host_memory() or 2**63) // _WORKER_BYTES
@@ -68,7 +76,7 @@ class Workers:
         items: Iterable[Item],
         *,
         parts: int,
-        size: int,
+        size: int = 0,
         owners: Sequence[int] = (),
     ) -> Iterator[Result]:
         """In order. There are `parts` items, of about `size` bytes of work in all. `owners` are ranks."""
@@ -79,6 +87,9 @@ class Workers:
             return map_in_order(self._threads, function, items, 2 * self._count)
         return self._in_processes(function, items)
 
+    def copy(self, copies: Iterable[Copy]) -> None:
+        """Straight from rank to rank. With one rank there is nothing to copy."""
+
     def _in_processes(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         # Unlike `multiprocessing`, it does not fork a threaded process, or run the user's script again.
         from loky import ProcessPoolExecutor
@@ -86,7 +97,7 @@ class Workers:
         self._processes = self._processes or ProcessPoolExecutor(
             self._count, timeout=_IDLE_SECONDS, initializer=_start_process, env=_ENVIRONMENT
         )
-        call = partial(_call, *_share(function, self.folder))
+        call = partial(_call, *store_function(function, self.folder))
         try:
             yield from map_in_order(self._processes, call, items, 2 * self._count)
         except BrokenExecutor as error:
@@ -117,32 +128,36 @@ def dump_message(value: object, roots: Sequence[Path] = (), **options: Any) -> b
     return file.getvalue()
 
 
-def load_message(message: bytes | IO[bytes], roots: Sequence[Path], **options: Any) -> Any:
+def load_message(message: Any, roots: Sequence[Path], **options: Any) -> Any:
+    """From a file, or from any kind of bytes."""
+
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, place: tuple[int, str]) -> Path:
             return roots[place[0]] / place[1]
 
-    return Unpickler(io.BytesIO(message) if isinstance(message, bytes) else message, **options).load()
+    return Unpickler(message if hasattr(message, "read") else io.BytesIO(message), **options).load()
 
 
-def _share(function: object, folder: Path) -> tuple[str, tuple[tuple[int, int], ...]]:
-    """Write it to a file, from which all processes map one copy of its arrays. Also returns their places."""
+def store_function(function: object, folder: Path, roots: Sequence[Path] = ()) -> tuple[Path, Places]:
+    """Write it to a file, from which all processes map one copy of its arrays."""
     buffers: list[pickle.PickleBuffer] = []
-    pickled = dump_message(function, buffer_callback=buffers.append)
+    pickled = dump_message(function, roots, buffer_callback=buffers.append)
     places = []
     with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
         for data in (memoryview(pickled), *(buffer.raw() for buffer in buffers)):
             file.write(bytes(-file.tell() % _ALIGNMENT))
             places.append((file.tell(), file.write(data)))
-    return file.name, tuple(places)
+    return Path(file.name), tuple(places)
 
 
-@lru_cache(1)
-def _shared(path: str, places: tuple[tuple[int, int], ...]) -> Any:
-    whole = pa.memory_map(path).read_buffer()
+def map_function(path: Path, places: Places, roots: Sequence[Path] = ()) -> Any:
+    whole = pa.memory_map(str(path)).read_buffer()
     pickled, *buffers = (whole.slice(*place) for place in places)
-    return pickle.loads(pickled, buffers=buffers)
+    return load_message(pickled, roots, buffers=buffers)
 
 
-def _call(path: str, places: tuple[tuple[int, int], ...], item: object) -> Any:
-    return _shared(path, places)(item)
+_last_function = lru_cache(1)(map_function)
+
+
+def _call(path: Path, places: Places, item: object) -> Any:
+    return _last_function(path, places)(item)

@@ -16,9 +16,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from recsys.api.cluster.session import LONG_WAIT_SECONDS, Session, result_of
 from recsys.config.cluster import ClusterSettings
-from recsys.data.entries import cache_root, shared_cache, working_folder
+from recsys.data.entries import cache_root, working_folder
 from recsys.data.prefetch import Item, Result, Threads
-from recsys.data.workers import Workers, dump_message, load_message
+from recsys.data.workers import Copy, Workers, dump_message, load_message
 
 Roots = tuple[Path, Path]  # A working folder, and the cache on its disk.
 _CLOSING_SECONDS = 60
@@ -49,9 +49,11 @@ class RayWorkers(Workers):
         self, folder: Path, cache_dir: str | None, cluster: ClusterSettings, session: Session
     ) -> None:
         super().__init__(folder)
-        self.ranks, self.store = cluster.workers, shared_cache(cache_dir)
+        self.ranks = cluster.workers
         self._cache_dir, self._roots, self._session = cache_dir, (folder, cache_root(cache_dir)), session
-        self._task = ray.remote(num_cpus=1, max_retries=cluster.restarts)(_run)
+        self._run, self._read, self._write = map(
+            ray.remote(num_cpus=1, max_retries=cluster.restarts), (_run, _read, _write)
+        )
         self._unread: list[deque[Any]] = []
 
     def __exit__(self, *error: object) -> None:
@@ -67,7 +69,7 @@ class RayWorkers(Workers):
         items: Iterable[Item],
         *,
         parts: int,
-        size: int,
+        size: int = 0,
         owners: Sequence[int] = (),
     ) -> Iterator[Result]:
         # A node's tasks map one copy of the function's arrays. In a tuple, it is fetched only once.
@@ -77,15 +79,20 @@ class RayWorkers(Workers):
         self._unread.append(results := deque[Any]())
         for item, owner in zip(items, owners, strict=True):
             node, _, roots = self._places[owner]
-            task, message = self._task.options(scheduling_strategy=node), dump_message(item, self._roots)
+            task, message = self._run.options(scheduling_strategy=node), dump_message(item, self._roots)
             results.append(task.remote(self._session, roots, shared, message, parts <= self.ranks))
-        while results:
-            try:
-                result = result_of(results[0])
-            except FileNotFoundError as error:  # Ray has repeated a lost task, which had moved the file.
-                raise RayError(str(error)) from error
-            yield load_message(result, self._roots)
-            results.popleft()
+        yield from (load_message(result, self._roots) for result in _in_order(results))
+
+    def copy(self, copies: Iterable[Copy]) -> None:
+        """Through Ray's object store."""
+        self._unread.append(results := deque[Any]())
+        for path, *ranks in copies:
+            name, (sender, receiver) = dump_message(path, self._roots), (self._places[at] for at in ranks)
+            data = self._read.options(scheduling_strategy=sender.node).remote(name, sender.roots)
+            results.append(
+                self._write.options(scheduling_strategy=receiver.node).remote(name, receiver.roots, data)
+            )
+        list(_in_order(results))
 
     @cached_property
     def _places(self) -> list[_Place]:
@@ -101,6 +108,26 @@ class RayWorkers(Workers):
         actors = [ray.remote(num_cpus=0, scheduling_strategy=node)(_Folder).remote() for node in nodes]
         opening = [actor.open.remote(self._session, self._cache_dir) for actor in actors]
         return list(map(_Place, nodes, actors, map(result_of, opening)))
+
+
+def _in_order(tasks: deque[Any]) -> Iterator[Any]:
+    """Their results. A task stays in `tasks` until its result has been used."""
+    while tasks:
+        try:
+            result = result_of(tasks[0])
+        except FileNotFoundError as error:  # Ray has repeated a lost task, which had moved the file.
+            raise RayError(str(error)) from error
+        yield result
+        tasks.popleft()
+
+
+def _read(name: bytes, roots: Roots) -> np.ndarray:
+    return np.fromfile(load_message(name, roots), np.uint8)
+
+
+def _write(name: bytes, roots: Roots, data: np.ndarray) -> None:
+    (path := load_message(name, roots)).parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data.data)
 
 
 def _wait_for(tasks: list[Any]) -> None:

@@ -1,11 +1,13 @@
 """Whether a log repeats its rows more than chance would, as when events are delivered twice."""
 
 from collections.abc import Callable, Collection, Iterator
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
 
 from recsys.data.arrays import plain
+from recsys.data.cache.staged import StagedRows
 from recsys.data.derive.seen_rows import NOTABLE_SHARE, sample_bound
 from recsys.data.parse.fingerprints import (
     ROW,
@@ -17,8 +19,8 @@ from recsys.data.parse.fingerprints import (
 )
 from recsys.data.prefetch import map_ahead
 from recsys.data.schema import Schema
+from recsys.data.workers import Workers
 
-COPY_KEY = " copy"  # Where rows that lack their other columns keep their `copy_keys`.
 # A log with fewer distinct rows, or with more of each, would be ruined by a split that keeps them apart.
 _FEWEST_DISTINCT, _MOST_COPIES = 50, 20
 # Short of these two, one sign of copies is enough. Beyond them it takes all.
@@ -28,13 +30,9 @@ _MANY_DISTINCT, _FEW_COPIES = 200, 8
 def copy_keys(sample: pa.Table, schema: Schema) -> Callable[[pa.Table | pa.RecordBatch], np.ndarray]:
     """Gives keys that are equal for rows that a model cannot tell apart. `sample` is of their log."""
     columns = _repeating_columns(sample, schema)
-    name = ROW if len(columns) == len(compared_columns(sample, schema)) else None
-
-    def keys_of(rows: pa.Table | pa.RecordBatch) -> np.ndarray:
-        stored = COPY_KEY if COPY_KEY in rows.schema.names else name
-        return fingerprints(rows, columns) if stored is None else rows[stored].to_numpy()
-
-    return keys_of
+    if len(columns) == len(compared_columns(sample, schema)):
+        return lambda rows: rows[ROW].to_numpy()
+    return lambda rows: fingerprints(rows, columns)
 
 
 def _repeating_columns(sample: pa.Table, schema: Schema) -> list[str]:
@@ -46,14 +44,16 @@ def _repeating_columns(sample: pa.Table, schema: Schema) -> list[str]:
     ]
 
 
-def has_copies(log: pa.Table, sample: pa.Table, schema: Schema) -> bool:
+def has_copies(log: StagedRows, sample: pa.Table, schema: Schema, workers: Workers) -> bool:
     columns, keys_of = _repeating_columns(sample, schema), copy_keys(sample, schema)
+    bound = np.uint64(sample_bound(log.rows))
 
     def smallest(piece: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
-        kept = np.flatnonzero((keys := keys_of(piece)) <= np.uint64(sample_bound(len(log))))
+        kept = np.flatnonzero((keys := keys_of(piece)) <= bound)
         return keys[kept], label_codes(piece, schema, kept)
 
-    keys, codes = map(np.concatenate, zip(*map_ahead(smallest, log.to_batches()), strict=True))
+    files = log.map_tables(lambda rows: list(map_ahead(smallest, rows.to_batches())), workers)
+    keys, codes = map(np.concatenate, zip(*chain.from_iterable(files), strict=True))
     is_first = np.append(True, np.diff(np.sort(keys)) != 0)
     rows, distinct = len(keys), int(is_first.sum())
     copies = rows - distinct
@@ -70,7 +70,7 @@ def has_copies(log: pa.Table, sample: pa.Table, schema: Schema) -> bool:
     unlike = np.count_nonzero((codes[1:] != codes[:-1]) & ~is_first[1:])
     if unlike + 1 > 0.2 * copies * unlike_share(np.bincount(codes)):
         return False
-    pairs = rows * len(log) / 2
+    pairs = rows * log.rows / 2
     return any(pairs * chance < 0.05 * copies for chance in _chances_of_a_match(sample, columns))
 
 

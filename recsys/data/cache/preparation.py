@@ -1,7 +1,8 @@
 """From a dataset's settings to encoded splits, by way of the cache."""
 
 import json
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, fields, replace
@@ -10,7 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from recsys.config.dataset import DatasetSettings, SourceSettings
 from recsys.config.settings import TASK_KINDS
@@ -18,6 +18,7 @@ from recsys.data.cache.partition import SPLITS, Partition, partition_rows
 from recsys.data.cache.scanning import scan_log
 from recsys.data.cache.shards import ShardedSplit, has_its_shards, store_shards
 from recsys.data.cache.split import Split
+from recsys.data.cache.staged import StagedRows
 from recsys.data.cache.staging import read_parts
 from recsys.data.cache.summary import misleading_columns, summarize
 from recsys.data.cache.writing import write_splits
@@ -31,7 +32,7 @@ from recsys.data.encode.lookups import Vocabulary
 from recsys.data.encode.records import Extent
 from recsys.data.entries import CACHE_VERSION, build_shared, cache_root, entry_name, find_shared, shared_cache
 from recsys.data.errors import DataError, warn
-from recsys.data.infer.leakage import check_leakage
+from recsys.data.infer.leakage import check_leakage, draw_classes
 from recsys.data.parse.fingerprints import ROW
 from recsys.data.parse.rows import WEIGHT
 from recsys.data.prefetch import Threads
@@ -39,7 +40,6 @@ from recsys.data.schema import BINARY, name_key
 from recsys.data.sources.files import Source, find_side_files, find_source
 from recsys.data.sources.memory import naming_spooled_rows
 from recsys.data.workers import Workers
-from recsys.engine import connect
 from recsys.errors import require_choice
 from recsys.storage import Manifest, temporary_folder
 
@@ -221,20 +221,22 @@ def build_entry(
         staging = held.enter_context(temporary_folder(folder)) if ranks is None else ranks.folder
         held.enter_context(naming_spooled_rows(source.files, source.side_files))
         workers, hashing = ranks or held.enter_context(Workers(staging)), hasher.submit(source.digests)
-        roles, side_rows, staged, parts, sample, draw, warnings = read_parts(
+        roles, side_rows, staged, sample, draw, warnings = read_parts(
             source, config, kinds, stored, staging, workers
         )
         schema = roles.schema
         check_unchanged()
         if stored is None and schema.rates and schema.weight is not None:
-            schema = replace(schema, weight_unit=weight_unit(parts["train"][WEIGHT]))
+            weights = staged["train"].map_column(WEIGHT, workers, partial(np.sum, dtype=np.float64))
+            schema = replace(schema, weight_unit=weight_unit(math.fsum(weights), staged["train"].rows))
         earlier = SeenRows() if stored is None else stored.seen_rows
         may_refuse = stored is None and config.is_custom
-        with ThreadPoolExecutor(1) as beside:  # Neither keeps many cores busy.
-            leaks = beside.submit(check_leakage, parts["train"], draw, schema, config, may_refuse=may_refuse)
+        drawn = {label: draw_classes(draw, label, kind) for label, kind in schema.targets.items()}
+        with ThreadPoolExecutor(1) as beside:
+            leaks = beside.submit(check_leakage, drawn, schema, config, may_refuse=may_refuse)
             try:
                 partition, seen, repeats = partition_rows(
-                    parts, sample, schema, config, earlier, staging, trains
+                    staged, sample, schema, config, earlier, workers, trains
                 )
             finally:
                 warnings += leaks.result()  # Its error comes first.
@@ -255,7 +257,7 @@ def build_entry(
             encoder = refit_encoder(stored.uncounted(schema), scan.numbers, counts, config)
         else:
             encoder = stored.uncounted(schema)
-        event_log, event_logs, is_repeated = _join_events(encoder, partition, parts, config, staging)
+        event_log, event_logs, is_repeated = _join_events(encoder, partition, staged, config, workers)
         if trains and len(earlier.keys):
             overlap = Overlap(earlier, schema)
             overlap.add(sample)
@@ -296,29 +298,29 @@ def build_entry(
 def _join_events(
     encoder: FeatureEncoder,
     partition: Partition,
-    parts: Mapping[str, pa.Table],
+    staged: Mapping[str, StagedRows],
     config: DatasetSettings,
-    staging: Path,
+    workers: Workers,
 ) -> tuple[EventLog, dict[int, EventLog], bool]:
     """The histories and rates at the end of the rows, those that each split sees, and whether rows repeat."""
     if encoder.schema.time is None:
         return encoder.event_log, {}, False
 
     eras = {name: at + 1 for at, name in enumerate(SPLITS)}
-    if {"valid", "test"} <= {*parts} and parts["valid"][ROW].equals(parts["test"][ROW]):
+    if {"valid", "test"} <= {*staged} and _have_the_same_rows(staged["valid"], staged["test"], workers):
         eras["test"] = eras["valid"]  # One file that serves as both counts once.
-    counted = [name for name in parts if eras[name] == SPLITS.index(name) + 1]
-
-    def log() -> Iterator[tuple[pa.Table, np.ndarray]]:
-        return ((chunk.table, chunk.splits + 1) for name in counted for chunk in partition.chunks(name))
-
+    counted = [name for name in staged if eras[name] == SPLITS.index(name) + 1]
     separate_eras = [eras[name] for name in counted if name != "train"]
     rates = {era: config.negative_rate for era in (1, 2, 3) if era not in separate_eras}
-    with connect(staging) as engine:
-        events = PointInTimeJoin(
-            log, encoder.schema, encoder.event_log, encoder.seen_rows, engine, staging, negative_rates=rates
-        )
-        event_logs = {
-            at: events.seen_by(eras[name]) for at, name in enumerate(SPLITS) if partition.sizes[name]
-        }
-        return events.ending(separate_eras, config.forget_after), event_logs, events.has_repeats
+    events = PointInTimeJoin(
+        partition.chunks(counted), encoder.schema, encoder.event_log, encoder.seen_rows, negative_rates=rates
+    )
+    event_logs = {at: events.seen_by(eras[name]) for at, name in enumerate(SPLITS) if partition.sizes[name]}
+    return events.ending(separate_eras, config.forget_after), event_logs, events.has_repeats
+
+
+def _have_the_same_rows(first: StagedRows, second: StagedRows, workers: Workers) -> bool:
+    def fingerprints(rows: StagedRows) -> np.ndarray:
+        return np.concatenate([*rows.map_column(ROW, workers, np.asarray)])
+
+    return first.rows == second.rows and np.array_equal(fingerprints(first), fingerprints(second))

@@ -10,11 +10,22 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from recsys.data.entries import cache_root, shared_cache
+from recsys.data.entries import cache_root
 from recsys.data.prefetch import Item, Result
-from recsys.data.workers import Workers, dump_message, load_message
+from recsys.data.workers import (
+    Copy,
+    Places,
+    Workers,
+    dump_message,
+    load_message,
+    map_function,
+    store_function,
+)
 from recsys.devices import HOST
 from recsys.distributed.ranks import Ranks
+
+_OTHERS = -1  # As a receiver of rank 0's.
+_MESSAGE_BYTES = 1 << 23
 
 
 class RankWorkers(Workers):
@@ -26,8 +37,8 @@ class RankWorkers(Workers):
 
     def __init__(self, folder: Path, cache_dir: str | None, group: "dist.ProcessGroup") -> None:
         super().__init__(folder, sharers=None)
-        self.ranks, self.store = group.size(), shared_cache(cache_dir)
-        self._roots, self._group = (folder, cache_root(cache_dir)), group
+        self._roots, self._group = (folder, cache_root(cache_dir)), Ranks(group)
+        self.ranks = self._group.size
 
     @contextmanager
     def leading(self) -> Iterator[None]:
@@ -40,8 +51,8 @@ class RankWorkers(Workers):
         self._broadcast(None)
 
     def follow(self) -> None:
-        while (work := self._broadcast(None)) is not None:
-            self._work(work, None)
+        while (order := self._broadcast(None)) is not None:
+            order[0](self, *order[1:])
 
     def map(
         self,
@@ -49,57 +60,98 @@ class RankWorkers(Workers):
         items: Iterable[Item],
         *,
         parts: int,
-        size: int,
+        size: int = 0,
         owners: Sequence[int] = (),
     ) -> Iterator[Result]:
         shares: list[list[Item]] = [[] for _ in range(self.ranks)]
         for item, owner in zip(items, owners, strict=True):
             shares[owner].append(item)
-        work = self._dumps(function), max(map(len, shares)), size // self.ranks
         messages = list(map(self._dumps, shares))
+        path, places = store_function(function, self.folder, self._roots)
+        self.copy([Copy(path, 0, _OTHERS)])
         with ExitStack() as held:
             # The results of the last rank come as early as those of the first, and wait on the disk.
             waiting = [held.enter_context(tempfile.TemporaryFile(dir=self.folder)) for _ in shares]
-
-            self._work(self._broadcast(work), messages, waiting)
+            self._broadcast((RankWorkers._work, *(work := (path, places, size // self.ranks))))
+            self._work(*work, messages, waiting)
             for file in waiting:
                 file.seek(0)
             yield from (load_message(waiting[owner], self._roots) for owner in owners)
 
-    def _work(self, work: Any, messages: list[bytes] | None, waiting: Sequence[IO[bytes]] = ()) -> None:
-        """Each round brings rank 0 a result of each rank, which works ahead meanwhile, or any error."""
-        (function, rounds, size), ranks = work, Ranks(self._group)
-        dist.scatter_object_list(message := [b""], messages, src=0, group=self._group)
+    def copy(self, copies: Iterable[Copy]) -> None:
+        if copies := list(copies):
+            self._copy(self._broadcast((RankWorkers._copy, copies))[1])
 
-        def results() -> Iterator[bytes]:
-            call, items = (load_message(part, self._roots) for part in (function, message[0]))
-            yield from map(self._dumps, Workers.map(self, call, items, parts=len(items), size=size))
+    def _work(
+        self,
+        path: Path,
+        places: Places,
+        size: int,
+        messages: list[bytes] | None = None,
+        waiting: Sequence[IO[bytes]] = (),
+    ) -> None:
+        dist.scatter_object_list(message := [b""], messages, src=0, group=self._group.group)
 
-        answers, error, nothing = results(), None, [0] * ranks.size
-        for _ in range(rounds):
+        def results() -> Iterator[tuple[int, bytes]]:
+            function, items = map_function(path, places, self._roots), load_message(message[0], self._roots)
+            for result in Workers.map(self, function, items, parts=len(items), size=size):
+                yield 0, self._dumps(result)
+            path.unlink()
+
+        self._exchange(results(), lambda sender, answer: waiting[sender].write(answer))
+
+    def _copy(self, copies: Sequence[Copy]) -> None:
+        def pieces() -> Iterator[tuple[int, bytes]]:
+            for path, _, receiver in (copy for copy in copies if copy.sender == self._group.rank):
+                with path.open("rb") as file:
+                    for start in range(0, max(path.stat().st_size, 1), _MESSAGE_BYTES):
+                        yield receiver, self._dumps((path, start, file.read(_MESSAGE_BYTES)))
+
+        def write(sender: int, message: Any) -> None:
+            path, start, data = load_message(message, self._roots)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("ab" if start else "wb") as file:
+                file.write(data)
+
+        self._exchange(pieces(), write)
+
+    def _exchange(self, outgoing: Iterator[tuple[int, bytes]], receive: Callable[[int, Any], object]) -> None:
+        """In each round a rank sends one message to its receiver. Rank 0 raises any rank's error."""
+        group, error = self._group, None
+        while True:
+            receiver, message = 0, b""
             try:
-                answer = b"" if error else next(answers, b"")
+                receiver, message = (0, b"") if error else next(outgoing, (0, b""))
             except Exception as found:
                 error = found
-            answer = self._dumps(error) if error else answer
-            sizes, failures = zip(*ranks.gather_numbers([len(answer), bool(error)], HOST), strict=True)
-            sent = torch.from_numpy(np.frombuffer(bytearray(answer), np.uint8))
-            arrived = ranks.all_to_all(sent, [len(sent), *nothing[1:]], sizes if waiting else nothing)
-            pieces = np.split(arrived.numpy(), np.cumsum(sizes))
+            numbers = group.gather_numbers([receiver, len(message), bool(error)], HOST)
+            receivers, sizes, failures = zip(*numbers, strict=True)
             if any(failures):
-                error = load_message(pieces[failures.index(1)].tobytes(), self._roots) if waiting else None
-                break
+                error = self._broadcast(error, failures.index(1))
+                if group.rank == 0:
+                    raise error
+                return
+            if not any(sizes):
+                return
+            sent = torch.from_numpy(np.frombuffer(bytearray(message), np.uint8))
+            if receivers[0] == _OTHERS:
+                arrived = group.broadcast_(sent.new_empty(sizes[0]) if group.rank else sent, 0)
+                received = [sizes[0] if group.rank else 0]
+            else:
+                received = [size * (to == group.rank) for to, size in zip(receivers, sizes, strict=True)]
+                arrived = group.all_to_all(
+                    sent, [len(sent) * (to == receiver) for to in range(group.size)], received
+                )
             try:
-                for file, piece in zip(waiting, pieces, strict=False):
-                    file.write(piece.data)
+                for sender, piece in enumerate(np.split(arrived.numpy(), np.cumsum(received))[:-1]):
+                    if len(piece):
+                        receive(sender, piece.data)
             except OSError as found:
                 error = found
-        if error:
-            raise error
 
-    def _broadcast(self, value: Any) -> Any:
-        dist.broadcast_object_list(box := [value], src=0, group=self._group)
-        return box[0]
+    def _broadcast(self, value: Any, sender: int = 0) -> Any:
+        dist.broadcast_object_list(box := [self._dumps(value)], group=self._group.group, group_src=sender)
+        return value if sender == self._group.rank else load_message(box[0], self._roots)
 
     def _dumps(self, value: object) -> bytes:
         return dump_message(value, self._roots)

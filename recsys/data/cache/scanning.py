@@ -21,6 +21,7 @@ from recsys.data.encode.spread_counts import SpreadCounts
 from recsys.data.parse.rows import TIME
 from recsys.data.prefetch import map_ahead
 from recsys.data.schema import Schema
+from recsys.data.spread import shuffle
 from recsys.data.workers import Workers
 
 _PIECE_ROWS = 16_384  # Numbers are sampled piece by piece, so changing this changes an encoder.
@@ -97,7 +98,7 @@ def scan_log(
             elif part.name == "train":
                 profiles[0].merge(found[2])
             bar.update(part.rows.rows)
-    spread = SpreadCounts.of([part.counts for part in parts], owners, groups, workers)
+    spread = SpreadCounts(shuffle([part.counts for part in parts], owners, "hash", workers), groups, workers)
     firsts, lasts, ticks = zip(*times, strict=True)
     span = min(firsts), max(lasts), math.gcd(*ticks) or 1
     return Scan(parts, owners, spread, np.array(sizes), size, numbers, profiles[0], span)

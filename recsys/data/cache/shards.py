@@ -51,7 +51,7 @@ def store_shards(
         return stored.bag_totals(measured[(measured >= 0) & (measured < rows[shard])])
 
     shards = [(rank, split) for rank, split in np.argwhere(rows).tolist()]
-    found = workers.map(store, shards, parts=len(shards), size=0, owners=[rank for rank, _ in shards])
+    found = workers.map(store, shards, parts=len(shards), owners=[rank for rank, _ in shards])
     bag_totals = [Counter[str]() for _ in SPLITS]
     for (_, split), counts in zip(shards, found, strict=True):
         bag_totals[split].update(counts)

@@ -1,9 +1,9 @@
 """Parsed rows in mapped files, which may lie on the disks of several ranks."""
 
+import secrets
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,21 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.arrays import sample_rows, sample_step
-from recsys.data.cache.copies import COPY_KEY, copy_keys
+from recsys.data.arrays import Among, Draw, sample_rows, sample_step
 from recsys.data.entries import map_table, write_tables
-from recsys.data.parse.fingerprints import ROW
-from recsys.data.parse.rows import TIME, WEIGHT, where_column
-from recsys.data.schema import Schema
-from recsys.data.workers import Workers
-
-Draw = Callable[[np.ndarray | None], pa.Table]  # As `sample_rows`, of one log.
+from recsys.data.workers import Copy, Workers
 
 
 class StagedFile(NamedTuple):
-    """`source` is a file on the disk of the rank `owner`, or else the rows themselves."""
+    """On the disk of the rank `owner`."""
 
-    source: Any
+    path: Path
     rows: int
     size: int
     owner: int = 0
@@ -35,7 +29,7 @@ class StagedFile(NamedTuple):
         return cls(path, rows, rows and path.stat().st_size)
 
     def table(self) -> pa.Table:
-        return self.source if isinstance(self.source, pa.Table) else map_table(self.source)
+        return map_table(self.path)
 
 
 @dataclass(frozen=True)
@@ -72,65 +66,56 @@ class StagedRows:
     def table(self) -> pa.Table:
         return pa.concat_tables(file.table() for file in self.files).slice(-self.bounds[0], self.rows)
 
-    @cached_property
-    def mapped(self) -> pa.Table:
-        return self.table()
-
     def map(self, function: Callable[[Any], Any], items: Iterable[Any], workers: Workers) -> Iterator[Any]:
         """With an item for each file, where that file is."""
         owners = [file.owner for file in self.files]
         return workers.map(function, items, parts=len(owners), size=self.size, owners=owners)
 
+    def map_tables(self, function: Callable[[pa.Table], Any], workers: Workers) -> Iterator[Any]:
+        """With the rows of each file."""
+        return self.map(lambda file: function(file.table()), self.files, workers)
+
+    def map_column(self, name: str, workers: Workers, function: Callable[[np.ndarray], Any]) -> Iterator[Any]:
+        return self.map_tables(lambda rows: function(rows[name].to_numpy()), workers)
+
 
 def with_foreign_rows(parts: Sequence[StagedRows], workers: Workers) -> Iterator[StagedRows]:
-    """Each with the rows that its owner lacks. Those are few, since a rank's files are neighbours."""
+    """Each with a copy of the rows that its owner lacks: few, since a rank's files are neighbours."""
     foreign = {
-        (number, at): part.cut(max(start, 0), stop - max(start, 0))
+        (number, at): (part.cut(max(start, 0), stop - max(start, 0)), workers.folder / secrets.token_hex(8))
         for number, part in enumerate(parts)
         for at, (start, stop) in enumerate(pairwise(part.bounds))
         if part.files[at].owner != part.owner
     }
-    owners = [piece.owner for piece in foreign.values()]
-    tables = workers.map(StagedRows.table, foreign.values(), parts=len(owners), size=0, owners=owners)
-    fetched = dict(zip(foreign, tables, strict=True))
+    owners = [rows.owner for rows, _ in foreign.values()]
+    list(workers.map(_write, foreign.values(), parts=len(owners), owners=owners))
+    workers.copy(Copy(path, rows.owner, parts[number].owner) for (number, _), (rows, path) in foreign.items())
     for number, part in enumerate(parts):
         files = [
-            file._replace(source=fetched.get((number, at), file.source)) for at, file in enumerate(part.files)
+            file._replace(path=foreign[number, at][1]) if (number, at) in foreign else file
+            for at, file in enumerate(part.files)
         ]
-        first = 0 if (number, 0) in fetched else part.bounds[0]
+        first = 0 if (number, 0) in foreign else part.bounds[0]
         yield replace(part, files=files, bounds=[first, *part.bounds[1:]])
+
+
+def _write(task: tuple[StagedRows, Path]) -> None:
+    write_tables([task[0].table()], task[1])
 
 
 def sampler(rows: StagedRows, workers: Workers) -> Draw:
     """The workers draw the rows, since that maps nearly every page of the files."""
-    size = sum(rows.map(lambda file: file.table().nbytes, rows.files, workers))
+    size = sum(rows.map_tables(lambda table: table.nbytes, workers))
 
-    def draw(among: np.ndarray | None) -> pa.Table:
-        step = sample_step(rows.rows, size, among)
-        masks = (None if among is None else among[start:stop] for start, stop in pairwise(rows.bounds))
-        tasks = zip(rows.files, masks, rows.bounds, strict=False)
-        pieces = rows.map(lambda task: sample_rows(task[0].table(), task[1], task[2], step), tasks, workers)
-        return pa.concat_tables(pieces).combine_chunks()
+    def draw(among: Among | None) -> pa.Table:
+        marked = sum(rows.map_tables(lambda table: among(table).sum(), workers)) if among else rows.rows
+        step = sample_step(rows.rows, size, marked / rows.rows)
+
+        def sample(task: tuple[StagedFile, int]) -> pa.Table:
+            return sample_rows(table := task[0].table(), among(table) if among else None, task[1], step)
+
+        return pa.concat_tables(
+            rows.map(sample, zip(rows.files, rows.bounds, strict=False), workers)
+        ).combine_chunks()
 
     return draw
-
-
-def for_the_leader(
-    rows: StagedRows, sample: pa.Table, schema: Schema, path: Path, workers: Workers
-) -> pa.Table:
-    """Mapped. From other ranks come only the columns that the split and the events' join read."""
-    if workers.ranks == 1:
-        return rows.mapped
-    wanted = {ROW, TIME, WEIGHT, *schema.targets, *(table.key for table in schema.side_tables)}
-    wanted.update(*(timeline.by for timeline in schema.timelines))
-    for history in schema.histories:
-        wanted.update([history.of, *history.outcomes, where_column(history.where or "")])
-    keys_of = copy_keys(sample, schema)
-
-    def narrowed(file: StagedFile) -> pa.Table:
-        table = file.table()
-        names = [name for name in table.column_names if name in wanted]
-        return table.select(names).append_column(COPY_KEY, pa.array(keys_of(table)))
-
-    write_tables(rows.map(narrowed, rows.files, workers), path)
-    return map_table(path)

@@ -1,6 +1,5 @@
 """Parse a dataset's files once, part by part, join their side tables, and keep the rows in mapped files."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,8 +12,8 @@ import pyarrow as pa
 from tqdm import tqdm
 
 from recsys.config.dataset import DatasetSettings
-from recsys.data.arrays import in_pieces
-from recsys.data.cache.staged import Draw, StagedFile, StagedRows, for_the_leader, sampler
+from recsys.data.arrays import Draw, as_columns, in_pieces
+from recsys.data.cache.staged import StagedFile, StagedRows, sampler
 from recsys.data.derive.side_tables import SideRows, check_keys, check_values, join_in_pieces, read_side_table
 from recsys.data.encode.encoder import FeatureEncoder
 from recsys.data.encode.fitting import group_columns
@@ -26,6 +25,7 @@ from recsys.data.parse.fingerprints import with_fingerprints
 from recsys.data.parse.rows import parse_rows, without_timelines
 from recsys.data.prefetch import map_ahead
 from recsys.data.readers.reading import (
+    deal_parts,
     expected_bytes,
     located_files,
     no_rows,
@@ -49,7 +49,6 @@ class ParsedRows(NamedTuple):
     roles: Roles
     side_rows: dict[str, SideRows]
     staged: dict[str, StagedRows]  # "train", and the held-out splits that have files of their own
-    parts: dict[str, pa.Table]  # The same rows, from `for_the_leader`.
     sample: pa.Table  # Of "train", as is what `draw` gives.
     draw: Draw
     warnings: list[str]
@@ -100,7 +99,12 @@ def _read(
     # The other parts' columns do not matter.
     others = Findings(warnings=findings.warnings)
     stored = {} if stored_encoder is None else stored_encoder.side_rows
-    side_rows = _read_side_tables(source, config, roles, stored, others)
+    keys = {}
+    if schema.side_tables:
+        keys = as_columns(
+            next(read_files(source.files["train"], schema, partial(_parse_rows, roles), Findings()))
+        )
+    side_rows, _ = read_side_tables(source.side_files, config, roles, keys, stored, others)
     staged = {}
     for name, paths in source.files.items():
         parse = _Parse(roles, cache_root(config.cache_dir) / "parsed", folder / name)
@@ -117,13 +121,9 @@ def _read(
             name: _joined(rows, schema, side_rows, folder / name, workers) for name, rows in staged.items()
         }
     sample = (draw := sampler(staged["train"], workers))(None)
-    parts = {
-        name: for_the_leader(rows, sample, schema, folder / f"{name}.leader", workers)
-        for name, rows in staged.items()
-    }
     for table in schema.side_tables:
         if table.name in source.side_files:
-            check_keys(parts["train"], table, side_rows[table.name])
+            check_keys(partial(staged["train"].map_column, table.key, workers), table, side_rows[table.name])
         if stored_encoder is None:
             check_values(sample, table, side_rows[table.name])
     warnings = [*roles.warnings, *findings.warnings.values()]
@@ -131,7 +131,7 @@ def _read(
         warnings.append(
             f"the model has no feature for {listed(unread)}; train anew, or name it in dataset.ignore"
         )
-    return ParsedRows(roles, side_rows, staged, parts, sample, draw, warnings)
+    return ParsedRows(roles, side_rows, staged, sample, draw, warnings)
 
 
 def _stage(tables: Iterable[pa.Table], path: Path) -> StagedFile:
@@ -203,11 +203,7 @@ def _parse_files(
             with suppress(OSError):  # As a rule there is no folder, since the file is new.
                 for outdated in {*current.parent.iterdir()} - {current}:
                     discard(outdated)
-        owners = workers.deal([file.path.stat().st_size for file in files])
-        parts = workers.map(lambda file: [*file.parts()], files, parts=len(files), size=0, owners=owners)
-        tasks = [(file, part) for file, its_parts in zip(files, parts, strict=True) for part in its_parts]
-        counts = Counter(file.path for file, _ in tasks)
-        owners = workers.deal([file.path.stat().st_size / counts[file.path] for file, _ in tasks])
+        tasks, owners = deal_parts(files, workers)
         if workers.ranks == 1 and workers.takes_turns(len(tasks)):
             parse = replace(parse, advance=bar.update)
         numbered = ((number, *task) for number, task in enumerate(tasks))
@@ -223,25 +219,31 @@ def _parse_files(
     return StagedRows.of(staged, owners)
 
 
-def _read_side_tables(
-    source: Source, config: DatasetSettings, roles: Roles, stored: Mapping[str, SideRows], findings: Findings
-) -> dict[str, SideRows]:
-    schema, side_rows = roles.schema, dict(stored)
-    if not schema.side_tables:
-        return side_rows
-    first = next(read_files(source.files["train"], schema, partial(_parse_rows, roles), Findings()))
-    keys = dict(zip(first.column_names, first.columns, strict=True))
+def read_side_tables(
+    files: Mapping[str, Sequence[Path]],
+    config: DatasetSettings,
+    roles: Roles,
+    keys: Mapping[str, np.ndarray],
+    stored: Mapping[str, SideRows],
+    findings: Findings,
+) -> tuple[dict[str, SideRows], dict[str, tuple[np.ndarray, np.ndarray]]]:
+    """Their rows over the `stored` ones. Also, for each that has files, the keys sought and those found.
+
+    `keys` are the hashes of some of the log's ids, by column. A table's keys are brought into their spelling.
+    """
+    schema, side_rows, read = roles.schema, dict(stored), {}
     for table in schema.side_tables:
-        if paths := source.side_files.get(table.name):
+        if paths := files.get(table.name):
             table_schema = schema.of_side_table(table, config.side_tables[table.name])
             earlier = stored.get(table.name)
-            wanted = np.concatenate([keys[table.key].to_numpy(), *([earlier.keys] if earlier else [])])
+            wanted = np.concatenate([keys[table.key], *([earlier.keys] if earlier else [])])
             check = replace(roles, first_rows=None).check_guesses
             with naming_side_table(table.name):
                 side = read_side_table(paths, table, table_schema, check, findings, wanted)
             side_rows[table.name] = side.over(earlier) if earlier else side
-        keys = dict(side_rows[table.name].columns) | keys
-    return side_rows
+            read[table.name] = keys[table.key], side.keys
+        keys = {**as_columns(pa.table(dict(side_rows[table.name].columns))), **keys}
+    return side_rows, read
 
 
 def _joined(

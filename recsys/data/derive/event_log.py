@@ -60,6 +60,15 @@ class Timeline:
         is_held = holders < self.events_of(keys)[1]
         return self.times.take(holders, mode="clip") if is_held.any() else times, is_held
 
+    def of_keys(self, first: int, last: int) -> "Timeline":
+        """The events of `keys[first:last]`."""
+        start, stop = self.starts[[first, last]]
+        times, eras, items = self.times[start:stop], self.eras[start:stop], self.items[start:stop]
+        values = self.values[start : stop + len(self.values) - len(self.times)]
+        return Timeline(
+            self.keys[first:last], self.starts[first : last + 1] - start, times, eras, items, values
+        )
+
     def _search(self, low: np.ndarray, high: np.ndarray, times: np.ndarray) -> np.ndarray:
         """`searchsorted` from each `low` to its `high`, all at once, so that the memory reads overlap."""
         shortfalls = low - high

@@ -3,7 +3,6 @@
 `rows` are parsed, in an Arrow table or as `Columns`.
 """
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,10 @@ from recsys.data.derive.event_log import LABEL_STEPS, EventLog, joint_key
 from recsys.data.parse.rows import TIME, WEIGHT, where_column
 from recsys.data.parse.times import SECOND
 from recsys.data.schema import FRACTIONS, History, Rate, Schema
+from recsys.data.spread import Each
 
 MOST_EVENT_IDS = 2**20  # A late event is one of the newest, so a model need not know the others again.
+_SAMPLE_STEP = 256
 _HASH_BITS, _FIRST_SECOND = np.uint64(30), -(2**31)
 
 
@@ -71,17 +72,17 @@ def event_ids(rows: Any, schema: Schema) -> np.ndarray:
     return _first_id(times) | hashes >> (np.uint64(64) - _HASH_BITS)
 
 
-def newest_ids(pieces: Iterable[Any], schema: Schema, stored: EventLog) -> np.ndarray:
-    """`EventLog.event_ids`, once a log has been added to `stored`."""
+def newest_ids(each: Each, schema: Schema, stored: EventLog) -> np.ndarray:
+    """`EventLog.event_ids`, once a log has been added to `stored`. `each` goes through its rows."""
     earlier = stored.event_ids
     if not len(earlier):
         earlier = _first_id(stored.bounds[-1:] + SECOND) if len(stored.bounds) else np.zeros(1, np.uint64)
-    parts: list[np.ndarray] = []
-    for rows in pieces:
-        parts.append(event_ids(rows, schema))
-        if sum(map(len, parts)) > 2 * MOST_EVENT_IDS + 2:
-            parts = [np.sort(np.concatenate(parts))[-MOST_EVENT_IDS - 1 :]]
-    ids, least, earlier = np.sort(np.concatenate(parts)), earlier[0], earlier[1:]
+    # An id of the sample stands for `step` ids from itself on, so no id below `bound` is among the newest.
+    step, count = _SAMPLE_STEP, MOST_EVENT_IDS // _SAMPLE_STEP + 1
+    sample = np.concatenate([*each(lambda rows: np.sort(event_ids(rows, schema))[-step::-step].copy())])
+    bound = np.sort(sample)[-count] if len(sample) >= count else np.uint64(0)
+    newest = each(lambda rows: (ids := event_ids(rows, schema))[ids >= bound])
+    ids, least, earlier = np.sort(np.concatenate([*newest])), earlier[0], earlier[1:]
     is_repeated = copy_numbers(earlier) < ids.searchsorted(earlier, "right") - ids.searchsorted(earlier)
     ids = np.sort(np.concatenate([ids, earlier[~is_repeated]]))
     if len(ids) > MOST_EVENT_IDS:

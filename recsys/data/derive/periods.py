@@ -1,21 +1,17 @@
 """The times of a log, and the periods within which a history or rate with no lag stands still."""
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Self
 
 import numpy as np
-import pyarrow as pa
 
 from recsys.data.arrays import permutation
 from recsys.data.parse.rows import TIME
-
-# Each call starts anew, and yields parsed and joined rows with the era of each: 1, 2 or 3, by its split.
-Log = Callable[[], Iterable[tuple[pa.Table, np.ndarray]]]
+from recsys.data.spread import Chunk, Chunks
 
 NEVER = 2**63 - 1
-_SAMPLE_ROWS = 1000  # Of each piece.
+_SAMPLE_ROWS = 1000  # Of each chunk.
 _FEWEST_PERIODS, _USUAL_PERIODS, _MOST_PERIODS = 4, 10, 1000
 
 
@@ -35,19 +31,18 @@ class Span:
     stop: int
 
     @classmethod
-    def of(cls, log: Log) -> Self:
-        pieces = (rows[TIME].to_numpy() for rows, _ in log())
-        drawn = lru_cache(2)(lambda rows: permutation(rows, 0)[:_SAMPLE_ROWS])
-        sample = np.sort(np.concatenate([piece[drawn(len(piece))] for piece in pieces]))
-        stop, limit = -NEVER, _limit(sample)
+    def of(cls, log: Chunks) -> Self:
+        sample = np.sort(np.concatenate(list(log.map(_sampled_times))))
+        stop = -NEVER
         first: dict[int, int] = {}
         last: dict[int, int] = {}
-        for rows, eras in log():
-            stop = int(rows[TIME].to_numpy().max(initial=stop))
-            for era in np.flatnonzero(np.bincount(eras)).tolist():
-                times = rows[TIME].to_numpy()[eras == era]
-                first[era] = min(first.get(era, NEVER), int(times.min()))
-                last[era] = int(times.max(initial=last.get(era, -NEVER), where=times <= limit))
+        for found in log.map(partial(_ends, _limit(sample))):
+            for era, (earliest, regular, latest) in found.items():
+                first[era], last[era] = (
+                    min(first.get(era, NEVER), earliest),
+                    max(last.get(era, -NEVER), regular),
+                )
+                stop = max(stop, latest)
         last = {era: first[era] if time == -NEVER else time for era, time in last.items()}
         start = max(int(sample[len(sample) // 100]), _first_regular(sample[sample <= last[1]]))
         return cls(first, last, start, stop)
@@ -71,6 +66,28 @@ class Span:
         step = max(min(step, length // _FEWEST_PERIODS), length // _MOST_PERIODS, 1)
         ends += [*range(trained - step, self.start - 1, -step), *bounds[-1:].tolist(), self.stop]
         return np.unique([-NEVER, *(end + 1 for end in ends)])
+
+
+@lru_cache(2)
+def _sampled_rows(rows: int) -> np.ndarray:
+    return permutation(rows, 0)[:_SAMPLE_ROWS]
+
+
+def _sampled_times(chunk: Chunk) -> np.ndarray:
+    return chunk.table[TIME].to_numpy()[_sampled_rows(len(chunk.table))]
+
+
+def _ends(limit: int, chunk: Chunk) -> dict[int, tuple[int, int, int]]:
+    """By era: the first time, the last one up to `limit`, and the very last."""
+    ends = {}
+    for split in np.flatnonzero(np.bincount(chunk.splits)).tolist():
+        times = chunk.table[TIME].to_numpy()[chunk.splits == split]
+        ends[split + 1] = (
+            int(times.min()),
+            int(times.max(initial=-NEVER, where=times <= limit)),
+            int(times.max()),
+        )
+    return ends
 
 
 def _first_regular(sample: np.ndarray) -> int:

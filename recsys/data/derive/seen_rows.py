@@ -4,7 +4,7 @@ Equal fingerprints alone prove nothing, since a log of few distinct rows repeats
 verdict here is against what chance would give.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Self
@@ -17,6 +17,7 @@ from recsys.data.errors import DataError, warn
 from recsys.data.parse.fingerprints import ROW, label_codes, unlike_share
 from recsys.data.parse.rows import TIME
 from recsys.data.schema import Schema
+from recsys.data.spread import Chunk, Chunks
 
 MOST_ROWS = 2**21  # Of more rows than this, a sample is kept: those with the smallest fingerprints.
 _ALL = 2**64 - 1
@@ -49,14 +50,16 @@ class SeenRows:
     withheld: np.ndarray = field(default_factory=partial(np.empty, 0, np.uint64))
 
     @classmethod
-    def of(cls, pieces: Iterable[tuple[pa.Table, np.ndarray]], total: int, schema: Schema) -> Self:
-        """From `total` parsed rows. Each piece comes with a mask of its training rows."""
-        bound, parts = sample_bound(total), []
-        for rows, trained in pieces:
-            kept = np.flatnonzero((keys := rows[ROW].to_numpy()) <= np.uint64(bound))
-            counts = np.stack([np.ones(len(kept), np.uint32), trained[kept]], axis=1)
-            parts.append((keys[kept], counts, label_codes(rows, schema, kept)))
-        return cls(*_merged(parts, np.add), bound)
+    def of(cls, log: Chunks, total: int, schema: Schema) -> Self:
+        """From `total` parsed rows."""
+        bound = sample_bound(total)
+
+        def sample(chunk: Chunk) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+            kept = np.flatnonzero((keys := chunk.table[ROW].to_numpy()) <= np.uint64(bound))
+            counts = np.stack([np.ones(len(kept), np.uint32), chunk.splits[kept] == 0], axis=1)
+            return keys[kept], counts, label_codes(chunk.table, schema, kept)
+
+        return cls(*_merged(list(log.map(sample)), np.add), bound)
 
     @property
     def is_complete(self) -> bool:

@@ -32,6 +32,7 @@ from recsys.data.parse.values import read_ids, refuse
 from recsys.data.readers.reading import Convert, find_row, read_files
 from recsys.data.readers.row_file import Findings
 from recsys.data.schema import Schema, SideTable
+from recsys.data.spread import Each
 
 _GROWN_BYTES = 1 << 25
 _FEW_SHARE = 0.05
@@ -188,15 +189,19 @@ def _is_missing(column: pa.Array) -> np.ndarray:
     return values == MISSING_HASH if values.dtype == np.uint64 else np.isnan(values)
 
 
-def check_keys(joined: pa.Table, table: SideTable, side: SideRows) -> None:
-    """Refuse a table that hardly a row finds its key in."""
-    matched, used = 0, np.zeros(len(side.keys) + 1, bool)
-    for keys in joined[table.key].chunks:
-        used[rows := side.find(keys.to_numpy())] = True
-        matched += int(np.count_nonzero(rows < len(side.keys)))
-    if matched < _FEW_SHARE * len(joined) and used[:-1].mean() < _FEW_SHARE:
+def check_keys(each: Each, table: SideTable, side: SideRows) -> None:
+    """Refuse a table that hardly a row finds its key in. `each` goes through the log's keys."""
+    known = side.keys
+
+    def found(keys: np.ndarray) -> np.ndarray:
+        return keys[find_hashes(known, keys) < len(known)]
+
+    matched, rows = map(sum, zip(*each(lambda keys: (len(found(keys)), len(keys))), strict=True))
+    if matched < _FEW_SHARE * rows and len(np.unique(np.concatenate([*each(found)]))) < _FEW_SHARE * len(
+        known
+    ):
         raise DataError(
-            f"only {matched:,} of {len(joined):,} rows find their {table.key!r} among the "
+            f"only {matched:,} of {rows:,} rows find their {table.key!r} among the "
             f"{len(side.keys):,} keys of the side table {table.name}; write the keys alike in both, or mend "
             f"dataset.side_tables.{table.name}.key"
         )

@@ -23,7 +23,7 @@ from recsys.data.entries import CACHE_VERSION, build_shared, cache_root, entry_n
 from recsys.data.errors import DataError, warn
 from recsys.data.events.loader import Entities, EventSplit
 from recsys.data.events.log import EVENTS_FILE, TEST, TRAIN, VALID, Events, Ids
-from recsys.data.events.reading import id_columns, read_log, read_side_tables, schema_of_events
+from recsys.data.events.reading import id_columns, read_log, schema_of_events, with_side_tables
 from recsys.data.events.splitting import split_events
 from recsys.data.infer.roles import find_roles, unread_columns
 from recsys.data.readers.row_file import Findings
@@ -130,7 +130,7 @@ def _build(
         item: Ids.joined([log.item_ids for log in sources]),
     }
     stored_rows = {} if earlier is None else earlier.side_rows
-    side_rows, ids = read_side_tables(source.side_files, roles, config, ids, stored_rows, findings)
+    side_rows, ids = with_side_tables(source.side_files, roles, config, ids, stored_rows, findings)
     is_listed = np.zeros(len(ids[item]), bool)
     for side in (side_rows[table.name] for table in schema.side_tables if table.key == item):
         is_listed |= side.find(ids[item].hashes) < len(side.keys)

@@ -12,15 +12,16 @@ import pyarrow.compute as pc
 
 from recsys.config.dataset import DatasetSettings
 from recsys.data.arrays import MISSING_HASH, hash_text, plain
-from recsys.data.derive.side_tables import SPELLINGS, SideRows, check_keys, read_side_table
+from recsys.data.cache.staging import read_side_tables
+from recsys.data.derive.side_tables import SPELLINGS, SideRows, check_keys
 from recsys.data.errors import DataError
 from recsys.data.events.log import Ids
 from recsys.data.infer.roles import Roles
-from recsys.data.infer.samples import naming_side_table
 from recsys.data.parse.rows import TIME, parse_rows
 from recsys.data.parse.values import read_ids, refuse
 from recsys.data.prefetch import map_ahead
 from recsys.data.readers.reading import (
+    deal_parts,
     expected_bytes,
     located_files,
     no_rows,
@@ -31,6 +32,7 @@ from recsys.data.readers.reading import (
 )
 from recsys.data.readers.row_file import Findings, Part, RowFile
 from recsys.data.schema import Schema, find_column
+from recsys.data.spread import each_of
 from recsys.data.workers import Workers
 from recsys.display import progress_bar
 
@@ -72,8 +74,7 @@ def read_log(paths: Sequence[Path], schema: Schema, findings: Findings, workers:
 
     with unchanged(paths):
         files = list(located_files(paths, schema, findings))
-        tasks = [(file, part) for file in files for part in file.parts()]
-        owners, size = workers.deal([1] * len(tasks)), expected_bytes(files)
+        (tasks, owners), size = deal_parts(files, workers), expected_bytes(files)
         parts = workers.map(partial(_read_part, schema), tasks, parts=len(tasks), size=size, owners=owners)
         with progress_bar(parts, desc=title, total=len(tasks), unit=" parts", delay=2) as counted:
             log = _joined(filter(None, map(noted, counted)))
@@ -144,7 +145,7 @@ def _distinct(rows: pa.Table, name: str) -> Ids:
     return Ids.of(rows[name].to_numpy(), plain(rows[name + _TEXT]), is_text)
 
 
-def read_side_tables(
+def with_side_tables(
     files: Mapping[str, Sequence[Path]],
     roles: Roles,
     config: DatasetSettings,
@@ -153,29 +154,24 @@ def read_side_tables(
     findings: Findings,
 ) -> tuple[dict[str, SideRows], dict[str, Ids]]:
     """Their rows over the `stored` ones, and `ids`, the users and items by column, with those they add."""
-    schema, side_rows, ids = roles.schema, dict(stored), dict(ids)
-    keys = {name: known.hashes for name, known in ids.items()}
-    for table in schema.side_tables:
-        if paths := files.get(table.name):
-            of_table = schema.of_side_table(table, config.side_tables[table.name])
-            with naming_side_table(table.name):
-                side = read_side_table(paths, table, of_table, roles.check_guesses, findings, keys[table.key])
-            if table.key in ids:
-                added = _keys_of(side, paths, schema_of_ids([table.key], of_table))
-                ids[table.key] = Ids.joined([ids[table.key], added])
-            side_rows[table.name] = side.over(stored[table.name]) if table.name in stored else side
-            check_keys(pa.table({table.key: keys[table.key]}), table, side_rows[table.name])
-        columns = side_rows[table.name].columns.items()
-        keys |= {name: column.to_numpy() for name, column in columns if column.type == pa.uint64()}
+    keys, ids = {name: known.hashes for name, known in ids.items()}, dict(ids)
+    side_rows, read = read_side_tables(files, config, roles, keys, stored, findings)
+    for table in (table for table in roles.schema.side_tables if table.name in read):
+        sought, found = read[table.name]
+        check_keys(partial(each_of, [sought]), table, side_rows[table.name])
+        if table.key in ids:
+            of_table = roles.schema.of_side_table(table, config.side_tables[table.name])
+            added = _keys_of(found, files[table.name], schema_of_ids([table.key], of_table))
+            ids[table.key] = Ids.joined([ids[table.key], added])
     return side_rows, ids
 
 
-def _keys_of(side: SideRows, paths: Sequence[Path], schema: Schema) -> Ids:
+def _keys_of(hashes: np.ndarray, paths: Sequence[Path], schema: Schema) -> Ids:
     """In the spelling that the table's keys were brought into."""
     (name,) = schema.categorical
     keys = Ids.joined([_distinct(rows, name) for rows in read_id_columns(paths, schema, Findings())])
-    if np.array_equal(keys.hashes, side.keys):
+    if np.array_equal(keys.hashes, hashes):
         return keys
     spellings = (spell(read_ids(plain(keys.text), name)) for spell in SPELLINGS)
     respelled = (Ids.of(hash_text(text), text) for text in spellings)
-    return next(ids for ids in respelled if np.array_equal(ids.hashes, side.keys))
+    return next(ids for ids in respelled if np.array_equal(ids.hashes, hashes))

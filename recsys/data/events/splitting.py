@@ -1,12 +1,14 @@
 """From the rows of a log to each user's events in order, each in its split."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
 from recsys.config.dataset import DatasetSettings
 from recsys.data.arrays import find_hashes, is_placeholder, offsets_of, permutation
-from recsys.data.cache.partition import SPLITS, cut_sorted
+from recsys.data.cache.cuts import cut_sorted, ties_in
+from recsys.data.cache.partition import SPLITS
 from recsys.data.errors import DataError
 from recsys.data.events.log import TEST, TRAIN, VALID, Events, Ids, event_keys, is_among
 from recsys.data.events.reading import Log
@@ -110,7 +112,7 @@ def _deal(
     elif config.split == "random" or not len(times):
         free = free[permutation(len(free), config.seed, 1)]
     else:
-        cuts = cut_sorted(times[free], shares, may_part_ties=config.split == "auto")
+        cuts = cut_sorted(partial(ties_in, times[free]), shares, may_part_ties=config.split == "auto")
     splits[free[cuts[0] : cuts[1]]], splits[free[cuts[1] :]] = VALID, TEST
 
 

@@ -1,12 +1,12 @@
 """Columns that tell a row's label, as outcomes do. A model that has one scores well until it is served."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from recsys.config.columns import ColumnSettings
-from recsys.data.arrays import MISSING_HASH, bag_lengths, bag_values, is_placeholder, plain
+from recsys.data.arrays import MISSING_HASH, Draw, bag_lengths, bag_values, is_placeholder, plain
 from recsys.data.errors import DataError
 from recsys.data.infer.guessing import names_ids
 from recsys.data.infer.relations import named_columns
@@ -20,29 +20,31 @@ _MOST_FLAG_VALUES = 8
 _FLAG_SHARE, _AMOUNT_SHARE, _STRAY_SHARE = 0.6, 0.9, 0.01
 
 
+def draw_classes(draw: Draw, label: str, kind: str) -> list[pa.Table]:
+    """Rows with a high label, and rows with a low one. They are drawn apart, since one class may be rare."""
+
+    def where(test: Callable[..., np.ndarray], *limit: float) -> pa.Table:
+        return draw(lambda rows: test(rows[label].to_numpy(), *limit))
+
+    known = np.empty(0) if kind in FRACTIONS else where(np.isfinite)[label].to_numpy()
+    middle = np.median(known) if len(known) else 0.5
+    if len(high := where(np.greater, middle)) >= _FEWEST_OF_A_CLASS:
+        return [high, where(np.less_equal, middle)]
+    return [where(np.greater_equal, middle), where(np.less, middle)]  # Most ratings may be the highest one.
+
+
 def check_leakage(
-    log: pa.Table,
-    draw: Callable[[np.ndarray], pa.Table],
-    schema: Schema,
-    config: ColumnSettings,
-    *,
-    may_refuse: bool,
+    drawn: Mapping[str, Sequence[pa.Table]], schema: Schema, config: ColumnSettings, *, may_refuse: bool
 ) -> list[str]:
     """Refuse those that a new model would take unasked. Return a warning for each other that is perfect.
 
     Args:
-        draw: Samples the whole rows that a mask marks. Of `log`, only the labels are read.
+        drawn: For each label, what `draw_classes` gives.
     """
     named = named_columns(config)
     refused: dict[str, str] = {}
     warnings: dict[str, str] = {}
-    for label, kind in schema.targets.items():
-        values = log[label].to_numpy()
-        middle = 0.5 if kind in FRACTIONS or np.isnan(values).all() else np.nanmedian(values)
-        # Most ratings may be the highest one.
-        is_high = values > middle if (values > middle).sum() >= _FEWEST_OF_A_CLASS else values >= middle
-        # Class by class, since one may be rare.
-        samples = [draw(among) for among in (is_high, ~is_high & ~np.isnan(values))]
+    for label, samples in drawn.items():
         if min(map(len, samples)) < _FEWEST_OF_A_CLASS:
             continue
         rows = pa.concat_tables(samples)

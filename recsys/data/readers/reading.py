@@ -1,6 +1,7 @@
 """Stream the rows of files of any format, parsing several pieces at once."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager, suppress
 from functools import cache, partial
@@ -17,6 +18,7 @@ from recsys.data.readers.row_file import EmptyFileError, Findings, Part, RowFile
 from recsys.data.readers.text import PACKED, JsonLinesFile, numbered, read_head
 from recsys.data.schema import Schema
 from recsys.data.sources.files import folder_values, signatures
+from recsys.data.workers import Workers
 from recsys.urls import Ranges, Url
 
 Convert = Callable[[pa.Table], pa.Table]
@@ -111,6 +113,15 @@ def located_files(
     for file in open_files(paths, schema, findings):
         file.locate(schema, require_label=require_label, elsewhere=all_names)
         yield file
+
+
+def deal_parts(files: Sequence[RowFile], workers: Workers) -> tuple[list[tuple[RowFile, Part]], list[int]]:
+    """The parts of `located_files`, and the rank that is to read each. The ranks also find them."""
+    owners = workers.deal([file.path.stat().st_size for file in files])
+    found = workers.map(lambda file: [*file.parts()], files, parts=len(files), owners=owners)
+    parts = [(file, part) for file, its_parts in zip(files, found, strict=True) for part in its_parts]
+    counts = Counter(file.path for file, _ in parts)
+    return parts, workers.deal([file.path.stat().st_size / counts[file.path] for file, _ in parts])
 
 
 def expected_bytes(files: Iterable[RowFile]) -> int:

@@ -113,7 +113,7 @@ def test_a_long_log_tells_only_its_newest_events_apart(models, monkeypatch):
     assert len(predictor.encoder.with_merged_counts().event_log.event_ids) == 1 + len(FIRST)
     one = np.ones(1, np.uint64)
     pieces = [{TIME: np.array([second * 10**9]), "user": one, "item": one} for second in range(20, 0, -1)]
-    ids = events.newest_ids(pieces, schema, EventLog())
+    ids = events.newest_ids(lambda function: map(function, pieces), schema, EventLog())
     assert ids[1:].tolist() == [events.event_ids(piece, schema).item() for piece in pieces[2::-1]]
     assert events.presumed_until(EventLog(event_ids=ids)) == 17 * 10**9 - 1
 
