@@ -13,7 +13,7 @@ from recsys.data.cache.preparation import find_entry, open_entry
 from recsys.data.cache.ranks import RankWorkers
 from recsys.data.entries import cache_root, shared_cache, working_folder
 from recsys.data.events.preparation import PreparedEvents, find_events
-from recsys.data.sources.files import find_source
+from recsys.data.sources.files import find_source, names_a_store
 from recsys.data.workers import Workers
 from recsys.distributed.ranks import Ranks
 from recsys.errors import ConfigError, describe_differences
@@ -42,7 +42,8 @@ def prepare_data(settings: TrainSettings, start: Start, world: World) -> Prepare
     with world.together():
         encoder = None if start.checkpoint is None else start.checkpoint.load_encoder()
     config, adds = settings.dataset, encoder is not None and not start.resumes
-    if entry := share_ingest(config, world, partial(find_entry, config, encoder, adds, settings.kinds)):
+    entry = share_ingest(config, world, partial(find_entry, config, encoder, adds, settings.kinds))
+    if entry and ("shards" in entry.built or shared_cache(config.cache_dir)):
         assert world.data_group is not None
         with world.together():
             return open_entry(entry, config, encoder, adds, Ranks(world.data_group))
@@ -63,15 +64,26 @@ def fill_cache(settings: TrainSettings, start: Start, workers: Workers) -> None:
 
 
 def share_ingest(config: DatasetSettings, world: World, lead: Callable[[Workers], Result]) -> Result | None:
-    """If several ranks have their cache in a store, what `lead` gives on rank 0, with all as its workers."""
-    if world.size == 1 or not all(world.gather(bool(shared_cache(config.cache_dir)))):
+    """What `lead` gives on rank 0, with all ranks as its workers, where that spares them work.
+
+    It does if their cache is in a store, or if the log is in one and their caches are on several disks.
+    """
+    if world.size == 1:
+        return None
+    with world.together():
+        in_a_store = bool(shared_cache(config.cache_dir)), names_a_store(config.path)
+    caches, logs = zip(*world.gather(in_a_store), strict=True)
+    if not all(caches if any(caches) else logs):
         return None
     assert world.data_group is not None
     result = None
     with ExitStack() as held:
         with world.together():
-            folder = held.enter_context(working_folder(cache_root(config.cache_dir)))
+            folder = held.enter_context(working_folder(cache := cache_root(config.cache_dir)))
             ranks = held.enter_context(RankWorkers(folder, config.cache_dir, world.data_group))
+        first_folder = cache / world.gather(folder.relative_to(cache))[0]
+        if not any(caches) and all(world.gather(first_folder.exists())):
+            return None
         with world.together():
             if world.is_first:
                 with ranks.leading():

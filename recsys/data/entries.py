@@ -118,6 +118,11 @@ def build_shared(
     return manifest
 
 
+def adopt_entry(entry: Path, copy: Path) -> None:
+    """Unless the rebuildable `entry` is sound, make it from a copy."""
+    build_once(entry, partial(_fetch, copy, bool), rebuildable=True)
+
+
 def shared_copies(entry: Path, shared: Path | None) -> list[Path]:
     return [] if shared is None else [*filter(is_whole, (shared / entry.parent.name / entry.name).iterdir())]
 

@@ -1,5 +1,6 @@
-"""Rows that are spread over the workers' disks: a pass over them, and a shuffle of them by hash."""
+"""Rows that are spread over the workers' disks: a pass over them, a shuffle by hash, and a copy for all."""
 
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.entries import map_table, write_tables
+from recsys.data.entries import adopt_entry, map_table, read_entry, write_tables
 from recsys.data.prefetch import Result
-from recsys.data.workers import Copy, Workers
+from recsys.data.workers import OTHERS, Copy, Workers
 
 Each = Callable[[Callable[[Any], Any]], Iterable[Any]]  # Maps a function over some pieces, wherever they are.
 
@@ -49,6 +50,14 @@ class Chunks:
         return self.workers.map(
             lambda task: function(task[0](), *task[1:]), tasks, parts=len(self.parts), owners=self.owners
         )
+
+
+def send_entry(entry: Path, target: Path, workers: Workers) -> None:
+    """Have every rank's cache hold rank 0's `entry` as `target`."""
+    if not all(workers.on_each_rank(lambda _: bool(read_entry(target, rebuildable=True)))):
+        copy = shutil.copytree(entry, workers.folder / entry.name)
+        workers.copy(Copy(file, 0, OTHERS) for file in copy.iterdir())
+        workers.on_each_rank(lambda _: adopt_entry(target, copy))
 
 
 def hash_ranks(hashes: np.ndarray, ranks: int) -> np.ndarray:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -26,11 +26,12 @@ _IDLE_SECONDS = 60  # After which a process ends, also if its parent was killed.
 _ALIGNMENT = 64
 # loky would take the files that a process maps for a leak, and start it anew.
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
+OTHERS = -1  # As the receiver of a copy from a leader that is rank 0.
 Places = tuple[tuple[int, int], ...]  # The start and the size of each buffer in a file.
 
 
 class Copy(NamedTuple):
-    """A file that one rank has, and another needs under the same name."""
+    """A file in one rank's folder, which another lacks in its own."""
 
     path: Path
     sender: int
@@ -87,6 +88,13 @@ class Workers:
             return map_in_order(self._threads, function, items, 2 * self._count)
         return self._in_processes(function, items)
 
+    def on_each_rank(
+        self, function: Callable[[Any], Result], items: Iterable[Any] | None = None
+    ) -> list[Result]:
+        """With an item for each rank, by default its number."""
+        ranks = range(self.ranks)
+        return list(self.map(function, ranks if items is None else items, parts=self.ranks, owners=ranks))
+
     def copy(self, copies: Iterable[Copy]) -> None:
         """Straight from rank to rank. With one rank there is nothing to copy."""
 
@@ -128,14 +136,12 @@ def dump_message(value: object, roots: Sequence[Path] = (), **options: Any) -> b
     return file.getvalue()
 
 
-def load_message(message: Any, roots: Sequence[Path], **options: Any) -> Any:
-    """From a file, or from any kind of bytes."""
-
+def load_message(message: bytes | IO[bytes], roots: Sequence[Path], **options: Any) -> Any:
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, place: tuple[int, str]) -> Path:
             return roots[place[0]] / place[1]
 
-    return Unpickler(message if hasattr(message, "read") else io.BytesIO(message), **options).load()
+    return Unpickler(io.BytesIO(message) if isinstance(message, bytes) else message, **options).load()
 
 
 def store_function(function: object, folder: Path, roots: Sequence[Path] = ()) -> tuple[Path, Places]:
@@ -153,7 +159,7 @@ def store_function(function: object, folder: Path, roots: Sequence[Path] = ()) -
 def map_function(path: Path, places: Places, roots: Sequence[Path] = ()) -> Any:
     whole = pa.memory_map(str(path)).read_buffer()
     pickled, *buffers = (whole.slice(*place) for place in places)
-    return load_message(pickled, roots, buffers=buffers)
+    return load_message(pickled.to_pybytes(), roots, buffers=buffers)
 
 
 _last_function = lru_cache(1)(map_function)

@@ -3,7 +3,9 @@
 import json
 import os
 import pickle
+import random
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -15,11 +17,11 @@ from recsys import UserError, urls
 from recsys.api.retrieval.fitting import Retrieval
 from recsys.api.starting import prepare_data
 from recsys.config.composing import Request
-from recsys.data import Loader, arrays, prepare
-from recsys.data.cache import preparation
+from recsys.data import FeatureEncoder, Loader, arrays, prepare
+from recsys.data.cache import partition, preparation, ranks
 from recsys.data.events.log import EVENTS_FILE
 from recsys.data.events.preparation import prepare_events
-from recsys.storage import file_digest, remove_folder
+from recsys.storage import file_digest, list_files, remove_folder
 from recsys.training.warm_start import Start
 from recsys.training.world import joined_world
 from tests.cluster.stores import put
@@ -44,32 +46,51 @@ def batches(data, rank, size):
     return found, data.encoder.digest(), data.table, data.bag_sizes
 
 
-def prepare_on_a_rank(environment, folder, dataset):
+def in_small_chunks(patch):
+    patch.setattr(arrays, "_SAMPLE_ROWS", 300)
+    patch.setattr(partition, "CHUNK_ROWS", 32)
+
+
+def prepare_on_a_rank(environment, folder, dataset, init_from, disks, full_at):
     with (
         pytest.MonkeyPatch.context() as patch,
         mock.patch.dict(os.environ, environment, clear=True),
         joined_world(torch.device("cpu")) as world,
     ):
         in_small_parts(patch, 2)
-        patch.setattr(arrays, "_SAMPLE_ROWS", 300)
-        patch.setenv("RECSYS_CACHE_DIR", f"{folder}/{world.rank}")
+        in_small_chunks(patch)
+        patch.setattr(ranks, "_MESSAGE_BYTES", 20_000)
+        patch.setenv("RECSYS_CACHE_DIR", f"{folder}/{world.rank % (disks or world.size)}")
+        if full_at and world.rank == 1:
+            patch.setattr(Path, "open", with_no_room_for(full_at))
         urls._blocks.clear()
+        checkpoint = SimpleNamespace(load_encoder=lambda: FeatureEncoder.load(init_from))
+        start = SimpleNamespace(checkpoint=checkpoint, resumes=False) if init_from else Start()
         try:
-            result = batches(prepare_data(settings_of(**dataset), Start(), world), world.rank, world.size)
+            result = batches(prepare_data(settings_of(**dataset), start, world), world.rank, world.size)
         except UserError as error:
             result = str(error)
     fetched = {url.name for url, *_ in urls._blocks}
     Path(f"{folder}/{world.rank}.result").write_bytes(pickle.dumps((result, fetched)))
 
 
+def with_no_room_for(pattern, open_path=Path.open):
+    def opened(path, mode="r", *arguments, **options):
+        if path.match(pattern) and "r" not in mode:
+            raise OSError("No space left on device")
+        return open_path(path, mode, *arguments, **options)
+
+    return opened
+
+
 @pytest.fixture
 def on_ranks(worlds, store, tmp_path_factory, monkeypatch):
-    monkeypatch.setattr(arrays, "_SAMPLE_ROWS", 300)
+    in_small_chunks(monkeypatch)
 
-    def run(size, folder=None, **dataset):
+    def run(size, folder=None, *, init_from=None, disks=None, full_at=None, **dataset):
         folder = folder or tmp_path_factory.mktemp("hosts")
-        dataset = dataset | {"cache_dir": str(store / "cache")}
-        worlds(size).run(prepare_on_a_rank, dict(os.environ), folder, dataset)
+        dataset = {"cache_dir": str(store / "cache")} | dataset
+        worlds(size).run(prepare_on_a_rank, dict(os.environ), folder, dataset, init_from, disks, full_at)
         results = [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(size)]
         return folder, *map(list, zip(*results, strict=True))
 
@@ -117,6 +138,80 @@ def test_text_with_copies_and_a_held_out_file(on_ranks, store):
     assert on_ranks(3, **dataset)[1] == [batches(alone, rank, 3) for rank in range(3)]
 
 
+def feed(first_hour, hours):
+    """The rows of an hour have one time, one user has most of them, and all are in one shop."""
+    draw = random.Random(first_hour)
+    return edited(
+        at=lambda at, row: 1_700_000_000 + 3600 * (first_hour + draw.randrange(hours)),
+        user=lambda at, row: "busy" if draw.random() < 0.7 else row["user"],
+        shop=lambda at, row: "only",
+    )
+
+
+@pytest.mark.filterwarnings("ignore::recsys.data.DataWarning")
+@pytest.mark.parametrize(
+    ("size", "hours", "more"),
+    [
+        (2, 2, {"lag_seconds": 0}),
+        (3, 40, {"forget_after": 1, "negative_rate": 0.5}),
+        (4, 40, {"split": "random"}),
+    ],
+)
+def test_any_number_of_ranks_joins_the_same_histories_and_rates(
+    on_ranks, store, tmp_path, monkeypatch, size, hours, more
+):
+    """The shop's one key, like that of the rate of all rows, leaves the other ranks with no events."""
+    in_small_parts(monkeypatch, 1)
+    dataset = {
+        "time": "at",
+        "histories": {
+            "seen": {"of": "item", "by": "user", "length": 5},
+            "sold": {"of": "item", "by": "shop", "where": "y", "length": 3, "lag_seconds": 60},
+        },
+        "rates": {"active": {"by": "user"}, "liked": {"by": ["user", "item"], "lag_seconds": 0}},
+        **more,
+    }
+    first = feed(0, hours)
+    # The next day's log repeats some rows, and has late ones. Its two files leave some ranks with none.
+    put(store, {"1": in_files(first), "2": in_files(first[:100] + feed(hours - 1, 40), 350)})
+    earlier = None
+    for day in ("1", "2"):
+        dataset["path"] = str(store / day)
+        alone = prepare(settings_of(**dataset).dataset, encoder=earlier, add_counts=bool(earlier))
+        _, results, _ = on_ranks(size, init_from=earlier and tmp_path / "1", **dataset)
+        assert results == [batches(alone, rank, size) for rank in range(size)]
+        (earlier := alone.encoder).save(tmp_path / day)
+    assert len(earlier.event_log.bounds) == 3
+
+
+def test_hosts_with_no_cache_in_the_store_share_the_work_and_write_nothing_there(on_ranks, store):
+    put(store, in_files(RICH))
+    dataset = SETTINGS | {"path": str(store), "cache_dir": None}
+    alone = prepare(settings_of(**dataset).dataset)
+    expected = [batches(alone, rank, 3) for rank in range(3)]
+    folder, results, fetched = on_ranks(3, disks=2, **dataset)
+    assert (results, fetched[1]) == (expected, {f"{at}.parquet" for at in range(4, 8)})
+    assert {path.parent.name for path in folder.glob("1/shards/*/*/train.records")} == {"train-1", "entry"}
+    assert on_ranks(3, folder, disks=2, **dataset)[1:] == (expected, [set()] * 3)
+
+    next(folder.glob("1/shards/*/train-1/train.records")).write_bytes(b"damaged")
+    assert on_ranks(3, folder, disks=2, **dataset)[1] == expected
+    assert [len(list(folder.glob(f"{disk}/shards/*"))) for disk in range(2)] == [1, 1]
+    assert sorted(list_files(store)) == sorted(in_files(RICH))
+
+    # On one disk, rank 0 makes an entry that an export finds too.
+    folder, results, fetched = on_ranks(3, disks=1, **dataset)
+    assert (results, fetched[1:], list(folder.glob("*/shards"))) == (expected, [set()] * 2, [])
+
+
+def test_an_ingest_that_fails_amid_the_counts_leaves_none_anywhere(on_ranks, store):
+    put(store / "log", in_files(ROWS))
+    folder, messages, _ = on_ranks(2, full_at="counts-*", path=str(store / "log"))
+    assert all("No space left on device" in message for message in messages)
+    assert {name.split("/")[0] for name in list_files(store)} == {"log"}
+    assert [path for path in folder.glob("*/**/*") if path.is_file() and path.suffix != ".lock"] == []
+
+
 def read_events_on_a_rank(environment, folder, dataset):
     with mock.patch.dict(os.environ, environment, clear=True), joined_world(torch.device("cpu")) as world:
         os.environ["RECSYS_CACHE_DIR"] = f"{folder}/{world.rank}"
@@ -126,13 +221,17 @@ def read_events_on_a_rank(environment, folder, dataset):
     assert world.is_first or {url.name for url, *_ in urls._blocks} == {"2.parquet", "3.parquet"}
 
 
-def test_ranks_share_the_reading_of_a_retrievers_log(worlds, store, tmp_path):
+@pytest.mark.parametrize("has_cache", [True, False])
+def test_ranks_share_the_reading_of_a_retrievers_log(worlds, store, tmp_path, has_cache):
     rows = logs.events()
     for at, places in enumerate(np.array_split(np.arange(len(rows)), 4)):
         put(store / f"log/{at}.parquet", rows.iloc[places].to_parquet(index=False))
     dataset = {"name": "custom", "path": str(store / "log"), "user": "user", "item": "item", "time": "at"}
     worlds(2).run(
-        read_events_on_a_rank, dict(os.environ), tmp_path, dataset | {"cache_dir": str(store / "c")}
+        read_events_on_a_rank,
+        dict(os.environ),
+        tmp_path,
+        dataset | {"cache_dir": str(store / "c") if has_cache else None},
     )
     alone = prepare_events(Request.of({"dataset": dataset}).from_scratch(), None, resumes=False)
     alone.encoder.save(tmp_path / "alone")

@@ -32,7 +32,7 @@ from recsys.api.cluster.session import connected
 from recsys.api.run import Run
 from recsys.config.composing import Request
 from recsys.data import prepare
-from recsys.data.cache import preparation
+from recsys.data.cache import partition, preparation
 from recsys.data.workers import Workers
 from recsys.storage import list_files
 from tests.cluster.stores import KEY, SECRET, client_of, proxied, put, wait_until
@@ -47,6 +47,7 @@ pytestmark = [
     pytest.mark.cluster,
     pytest.mark.filterwarnings("ignore:the model was trained on", "ignore::DeprecationWarning"),
 ]
+READ_BY_A_TASK = r"GET .*/log/.*parquet"  # The driver reads their footers first.
 FRAME = pd.DataFrame(ROWS)
 DAYS = {f"day={day}/0.parquet": as_parquet(ROWS[75 * day - 75 : 75 * day]) for day in range(1, 9)}
 
@@ -166,6 +167,8 @@ def suffering(cluster, *losses):
 
     def before(method, path):
         if losses and re.match(losses[0][0], f"{method} {path}"):
+            if losses[0][0] is READ_BY_A_TASK and not descendants("ray::_run"):
+                return
             (lose := losses.pop(0)[1])()
             if lose is cluster.lose_node:
                 has_lost_a_node.set()
@@ -190,6 +193,7 @@ def suffering(cluster, *losses):
 
 def test_tasks_prepare_the_rows_though_one_is_killed(cluster, store, tmp_path, monkeypatch):
     in_small_parts(monkeypatch, 2)
+    monkeypatch.setattr(partition, "CHUNK_ROWS", 32)
     files = {f"log/{at}.parquet": as_parquet(RICH[at : at + 100]) for at in range(0, len(RICH), 100)}
     put(store, files | {"items.csv": "item,brand\n" + "".join(f"{at},b{at % 3}\n" for at in range(18))})
     side_tables = {"items": {"path": str(store / "items.csv"), "key": "item"}}
@@ -205,7 +209,7 @@ def test_tasks_prepare_the_rows_though_one_is_killed(cluster, store, tmp_path, m
     settings = Request.of({"dataset": dataset, "cluster": cluster.settings}).from_scratch()
     monkeypatch.setenv("RECSYS_CACHE_DIR", str(tmp_path))
     with (
-        suffering(cluster, (r"PUT .*/cache/counts/", kill_tasks)),
+        suffering(cluster, (READ_BY_A_TASK, kill_tasks)),
         connected(settings.cluster, "cpu") as session,
     ):
         training._ingest(settings, session)
@@ -239,7 +243,7 @@ def test_workers_are_lost_in_ingest_in_training_and_in_a_checkpoint(cluster, sto
     with (
         suffering(
             cluster,
-            (r"GET .*/cache/counts/", cluster.lose_node),
+            (READ_BY_A_TASK, cluster.lose_node),
             (r"HEAD .*/step-00000006$", cluster.lose_node),
             (r"PUT .*epoch-2/rank-1", lambda: workers()[0].kill()),
         ) as run_beside,

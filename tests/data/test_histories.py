@@ -350,6 +350,13 @@ def test_what_is_stored_does_not_grow_with_the_log(tmp_path):
     assert {name: len(own.times) for name, own in timelines.items()} == {"clicked": 13, "user": 4, "": 2}
 
 
+def test_of_equal_events_those_of_the_latest_split_are_stored_whatever_their_order(tmp_path):
+    log = [row | {"price": at + 0.5} for at, row in enumerate(clicks(a=1) * 100 + clicks(b=9))]
+    splits = {"split": "random", "valid_fraction": 0.2, "test_fraction": 0.2, "lag_seconds": None}
+    data = prepare(configure(tmp_path, log, histories={"clicked": CLICKED | {"length": 9}}, **splits))
+    assert data.encoder.event_log.timelines["clicked"].eras[:8].tolist() == [3] * 8
+
+
 def test_a_log_with_no_event_has_empty_histories(tmp_path):
     data = prepare(configure(tmp_path, [row | {"click": 0} for row in clicks(a=1, b=2)]))
     data.encoder.save(tmp_path)

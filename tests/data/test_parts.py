@@ -8,18 +8,26 @@ import subprocess
 import sys
 import threading
 import time
+from functools import partial
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from recsys.data import DataError, read_batches, streaming, workers
-from recsys.data.cache import scanning, staging, writing
+from recsys.data.cache import cuts, partition, scanning, staging, writing
+from recsys.data.cache.staged import StagedFile, StagedRows
+from recsys.data.derive import events, timelines
+from recsys.data.derive.event_log import EventLog
 from recsys.data.derive.seen_rows import Overlap
+from recsys.data.entries import write_tables
 from recsys.data.events.reading import read_log
+from recsys.data.parse.rows import TIME
 from recsys.data.prefetch import map_ahead
 from recsys.data.readers import columnar, text
 from recsys.data.readers.row_file import Findings
 from recsys.data.schema import Schema
+from recsys.data.spread import each_of
 from tests.data.shop_log import ROWS, as_csv, as_parquet, edited, prepared, saved, seen_by_model
 
 _draw = random.Random(1)
@@ -43,6 +51,9 @@ def in_small_parts(monkeypatch, cores):
     monkeypatch.setattr(text, "_PART_BYTES", 1500)
     monkeypatch.setattr(columnar, "_PART_ROWS", 100)
     monkeypatch.setattr(scanning, "_MOST_PART_ROWS", 64)
+    monkeypatch.setattr(partition, "_PART_CHUNKS", 2)
+    monkeypatch.setattr(cuts, "_SAMPLE_STEP", 4)
+    monkeypatch.setattr(timelines, "_BATCH_ROWS", 50)
     monkeypatch.setattr(workers, "available_cores", lambda sharers: cores)
 
 
@@ -62,6 +73,7 @@ def everything(data):
     [("a.csv", "time", 1, False), ("a.parquet", "random", 3, False), ("a.csv", "random", 2, True)],
 )
 def test_neither_parts_nor_workers_change_the_result(tmp_path, monkeypatch, name, split, cores, processes):
+    monkeypatch.setattr(partition, "CHUNK_ROWS", 32)
     content = as_csv(RICH, lineterminator="\r\n") if name == "a.csv" else as_parquet(RICH, row_group_size=70)
     items = saved(tmp_path / "items.csv", "item,brand\n" + "".join(f"{at},b{at % 3}\n" for at in range(18)))
     settings = SETTINGS | {"split": split, "side_tables": {"items": {"path": str(items), "key": "item"}}}
@@ -74,6 +86,37 @@ def test_neither_parts_nor_workers_change_the_result(tmp_path, monkeypatch, name
         whole
     )
     assert (len(list(tmp_path.glob("other/parsed/*/*/*/rows.arrow"))) > 10) == (name == "a.csv")
+
+
+@pytest.mark.parametrize("distinct", [1, 7, 2**63])
+def test_keys_that_are_sorted_part_by_part_have_the_places_of_one_sort(tmp_path, monkeypatch, distinct):
+    monkeypatch.setattr(cuts, "_SAMPLE_STEP", 4)
+    draw, parts = np.random.default_rng(0), []
+    pieces = [draw.integers(-distinct, distinct, size) for size in (1, 40, 3, 64, 21)]
+    for at, keys in enumerate(pieces):
+        rows = write_tables([pa.table({"key": keys})], tmp_path / str(at))
+        parts.append(StagedRows.of([StagedFile.at(tmp_path / str(at), rows)], [0]))
+    ordered = np.sort(np.concatenate(pieces))
+    with workers.Workers(tmp_path) as pool:
+        found = cuts.SortedKeys(parts, lambda rows: rows["key"].to_numpy(), pool)
+        for at, key in enumerate(ordered):
+            assert found.at(at)[:2] == (key, cuts.ties_in(ordered, at))
+            assert found.at(at).counts.tolist() == [np.count_nonzero(keys == key) for keys in pieces]
+
+
+def test_a_sample_bounds_the_newest_events_of_a_log_in_any_order(tmp_path, monkeypatch):
+    schema = prepared(tmp_path / "a.csv", as_csv(RICH), **SETTINGS).encoder.schema
+    monkeypatch.setattr(events, "MOST_EVENT_IDS", 30)
+    monkeypatch.setattr(events, "_SAMPLE_STEP", 4)
+    draw = np.random.default_rng(0)
+    pieces = [
+        {TIME: draw.integers(50, size=size) * 10**9}
+        | {name: draw.integers(3, size=size, dtype="u8") for name in ("user", "item")}
+        for size in (1, 90, 3, 64, 21)
+    ]
+    every = np.sort(np.concatenate([events.event_ids(piece, schema) for piece in pieces]))
+    least, *ids = events.newest_ids(partial(each_of, pieces), schema, EventLog())
+    assert (least, ids) == (every[-31] + 1, every[every > every[-31]].tolist())
 
 
 def test_a_shared_table_has_one_cold_start_for_each_id_however_the_files_are_cut(tmp_path, monkeypatch):

@@ -24,8 +24,7 @@ from recsys.api.run import Run
 from recsys.api.starting import fill_cache
 from recsys.config.settings import TrainSettings
 from recsys.data.entries import cache_root, shared_cache, working_folder
-from recsys.data.sources.files import find_files
-from recsys.data.sources.hub import is_address
+from recsys.data.sources.files import find_files, names_a_store
 from recsys.errors import ConfigError, UserError
 from recsys.models.description import name_tower
 from recsys.storage import temporary_folder
@@ -164,7 +163,7 @@ def _check_places(settings: TrainSettings) -> None:
     """Before the workers start, which takes long."""
     if "RANK" in os.environ:
         raise ConfigError("cluster=ray starts its own ranks, so run it without torchrun")
-    if (path := settings.dataset.path) and not is_address(path) and isinstance(locate(path), Url):
+    if (path := settings.dataset.path) and names_a_store(path):
         find_files(path)
     if settings.resume is None and settings.output_dir is not None:
         check_unused(locate(settings.output_dir))

@@ -16,7 +16,7 @@ from recsys.data.arrays import find_hashes, mix, permutation
 from recsys.data.cache.copies import copy_keys, has_copies
 from recsys.data.cache.cuts import Shares, SortedKeys, Ties, cut_sorted
 from recsys.data.cache.staged import StagedRows, with_foreign_rows
-from recsys.data.derive.seen_rows import Overlap, SeenRows
+from recsys.data.derive.seen_rows import Overlap, SeenRows, sample_of
 from recsys.data.errors import DataError
 from recsys.data.parse.fingerprints import ROW
 from recsys.data.parse.rows import TIME
@@ -121,13 +121,11 @@ class Partition:
         return Chunks(parts, owners, self._workers)
 
     def map_split(
-        self, split: int, names: Sequence[str], function: Callable[[Iterator[pa.Table]], Result]
+        self, split: int, names: Sequence[str], function: Callable[[pa.Table], Result]
     ) -> Iterator[Result]:
-        """Part by part, with these columns of the split's rows."""
+        """Chunk by chunk, with these columns of the split's rows, of which a chunk may have none."""
         chunks = self.chunks([SPLITS[split] if SPLITS[split] in self._parts else "train"], split)
-        return chunks.map_parts(
-            lambda part: function(filter(len, (rows.select(names).filter(at == split) for rows, at in part)))
-        )
+        return chunks.map(lambda chunk: function(chunk.table.select(names).filter(chunk.splits == split)))
 
     def fingerprints(self, schema: Schema) -> SeenRows:
         found = SeenRows.of(self.chunks(self._parts), sum(self.sizes.values()), schema)
@@ -269,22 +267,15 @@ def _repeats(
     partition: Partition, split: int, trained: SeenRows, is_this_run: bool, schema: Schema
 ) -> tuple[np.ndarray | None, int] | None:
     """If more rows were trained on than by chance: their fingerprints, if known, and their number."""
-
-    def tally(tables: Iterable[pa.Table]) -> np.ndarray:
-        overlap = Overlap(trained, schema)
-        for rows in tables:
-            overlap.add(rows)
-        return overlap.tally()
-
-    overlap = Overlap(trained, schema)
+    overlap, sample = Overlap(trained, schema), partial(sample_of, bound=trained.bound, schema=schema)
     names = (ROW, *schema.targets, *([] if schema.time is None else [TIME]))
-    for found in partition.map_split(split, names, tally) if len(trained.keys) else ():
-        overlap.merge(found)
+    for found in partition.map_split(split, names, sample) if len(trained.keys) else ():
+        overlap.add_sample(found)
     if not overlap.share:
         return None
 
     def keys_of(position: int) -> np.ndarray:
-        return pa.concat_tables(partition.map_split(position, [ROW], pa.concat_tables))[ROW].to_numpy()
+        return np.concatenate([*partition.map_split(position, [ROW], lambda rows: rows[ROW].to_numpy())])
 
     held = keys_of(split)
     if not (is_this_run or trained.is_complete):

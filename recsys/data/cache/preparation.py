@@ -16,7 +16,13 @@ from recsys.config.dataset import DatasetSettings, SourceSettings
 from recsys.config.settings import TASK_KINDS
 from recsys.data.cache.partition import SPLITS, Partition, partition_rows
 from recsys.data.cache.scanning import scan_log
-from recsys.data.cache.shards import ShardedSplit, has_its_shards, store_shards
+from recsys.data.cache.shards import (
+    ShardedSplit,
+    entry_beside_shards,
+    has_its_shards,
+    ranks_have_shards,
+    store_shards,
+)
 from recsys.data.cache.split import Split
 from recsys.data.cache.staged import StagedRows
 from recsys.data.cache.staging import read_parts
@@ -39,6 +45,7 @@ from recsys.data.prefetch import Threads
 from recsys.data.schema import BINARY, name_key
 from recsys.data.sources.files import Source, find_side_files, find_source
 from recsys.data.sources.memory import naming_spooled_rows
+from recsys.data.spread import send_entry
 from recsys.data.workers import Workers
 from recsys.errors import require_choice
 from recsys.storage import Manifest, temporary_folder
@@ -118,7 +125,7 @@ def find_entry(
     kinds: Mapping[str, str],
     ranks: Workers | None = None,
 ) -> Entry:
-    """The first half of `prepare`. If the cache and the log are in a store, `ranks` share the work."""
+    """The first half of `prepare`. If the log is in a store, `ranks` share the work."""
     kinds = _checked_kinds(kinds, config, encoder)
     source = find_source(config, config.side_tables)
     # Through JSON, so that a fingerprint equals its stored copy.
@@ -132,10 +139,12 @@ def find_entry(
     # Otherwise the encoder's own rows are joined, and the files only help to find the entry that has them.
     with suppress(*(() if trains else [DataError])):
         source = replace(source, side_files=find_side_files(config.side_tables, config.cache_dir))
-    key = [CACHE_VERSION, source.signatures(), settings]
-    entry = cache_root(config.cache_dir) / "encoded" / entry_name(key)
-    digest, shared = None if encoder is None else encoder.digest(), shared_cache(config.cache_dir)
-    is_usable = partial(has_its_shards, shared)
+    cache, shared = cache_root(config.cache_dir), shared_cache(config.cache_dir)
+    key, is_usable = [CACHE_VERSION, source.signatures(), settings], partial(has_its_shards, shared)
+    ranks = ranks if source.is_in_a_store else None
+    if ranks and not shared:  # The shards stay where they are made, so only as many ranks can read them.
+        key, is_usable = [*key, ranks.ranks], partial(ranks_have_shards, cache, ranks)
+    entry, digest = cache / "encoded" / entry_name(key), None if encoder is None else encoder.digest()
     # A resumed run brings the encoder that was fitted here, and so finds its rows already encoded.
     built = None if trains else find_shared(entry, shared, is_usable)
     if built is None or built["content"]["encoder"] != digest:
@@ -143,11 +152,12 @@ def find_entry(
             source = replace(source, side_files={})
             key[1] = source.signatures()
         entry = entry if digest is None else entry.with_name(entry_name([key, digest, trains]))
-        ranks = ranks if source.is_in_a_store else None
         build = partial(
             build_entry, source=source, config=config, kinds=kinds, stored=encoder, trains=trains, ranks=ranks
         )
         built = build_shared(entry, build, shared, is_usable)
+    if ranks and not shared:
+        send_entry(entry, entry_beside_shards(cache, built), ranks)
     return Entry(entry.name, built, settings, source.description, source.notice)
 
 
@@ -160,7 +170,11 @@ def open_entry(
 ) -> PreparedData:
     """The second half. Any `ranks` each hold only their own shards, and so must read together."""
     cache, shared, built = cache_root(config.cache_dir), shared_cache(config.cache_dir), found.built
-    entry = cache / "encoded" / found.name
+    entry = (
+        entry_beside_shards(cache, built)
+        if "shards" in built and not shared
+        else cache / "encoded" / found.name
+    )
     # One whose rows are in shards cannot stand in for one that holds them.
     if shared and not find_shared(entry, shared, lambda other: "shards" in built or "shards" not in other):
         raise DataError(f"{shared / 'encoded' / found.name} was deleted while it was in use; run again")
@@ -169,7 +183,7 @@ def open_entry(
     elif add_counts:
         encoder = FeatureEncoder.load(entry).with_counts_of(encoder)
     open_split: Any = Split
-    if shared is not None and "shards" in built:
+    if "shards" in built:
         open_split = partial(ShardedSplit, shards=built["shards"], cache=cache, shared=shared, ranks=ranks)
     layout = replace(encoder.layout, extent=Extent(*built["extent"]))
     train, valid, test = (open_split(entry / f"{name}.records", layout) for name in SPLITS)
@@ -270,9 +284,9 @@ def build_entry(
         layout, unfamiliar = write_splits(
             folder, rows_folder, scan, encoder, trained, event_logs, workers, grow=config.grow
         )
-        if ranks is not None and (shared := shared_cache(config.cache_dir)) is not None:
+        if ranks is not None:
             np.add.at(rows := np.zeros((ranks.ranks, len(SPLITS)), np.int64), scan.owners, scan.sizes[..., 0])
-            cache = cache_root(config.cache_dir)
+            cache, shared = cache_root(config.cache_dir), shared_cache(config.cache_dir)
             shards["shards"] = store_shards(rows_folder, rows, layout, cache, shared, ranks)
         saving = hasher.submit(encoder.save, folder)
         held.close()

@@ -1,10 +1,11 @@
-"""A split in shards, each of which one rank encoded and put in the store.
+"""A split in shards, each of which one rank encoded and put in the cache.
 
 A rank holds only its own shards. For each batch, it sends every other rank the rows that that one trains on.
 """
 
 import pickle
 import secrets
+import shutil
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,7 +19,7 @@ import numpy as np
 from recsys.data.cache.partition import SPLITS
 from recsys.data.cache.split import Split, SplitRows, measured_rows
 from recsys.data.encode.records import RecordLayout
-from recsys.data.entries import build_shared, find_shared
+from recsys.data.entries import build_shared, find_shared, read_entry
 from recsys.data.errors import DataError
 from recsys.data.workers import Workers
 from recsys.storage import Manifest
@@ -33,7 +34,7 @@ exchanging = ThreadPoolExecutor(1, thread_name_prefix="recsys-exchange")
 
 
 def store_shards(
-    folder: Path, rows: np.ndarray, layout: RecordLayout, cache: Path, shared: Path, workers: Workers
+    folder: Path, rows: np.ndarray, layout: RecordLayout, cache: Path, shared: Path | None, workers: Workers
 ) -> Manifest:
     """Have each rank move its shards from `folder` to the cache. `rows` are theirs, as `[ranks, splits]`."""
     name, starts, totals = secrets.token_hex(12), rows.cumsum(0) - rows, rows.sum(0).tolist()
@@ -45,7 +46,9 @@ def store_shards(
             for file in folder.glob(f"{SPLITS[split]}.*"):
                 file.rename(draft / file.name)
 
-        build_shared(entry := cache / "shards" / name / f"{SPLITS[split]}-{rank}", move, shared / "shards")
+        build_shared(
+            entry := cache / "shards" / name / f"{SPLITS[split]}-{rank}", move, shared and shared / "shards"
+        )
         measured = measured_rows(totals[split]) - starts[shard]
         stored = SplitRows(entry / f"{SPLITS[split]}.records", layout)
         return stored.bag_totals(measured[(measured >= 0) & (measured < rows[shard])])
@@ -67,6 +70,24 @@ def has_its_shards(shared: Path | None, built: Manifest) -> bool:
     return all(f"{name}-{at}" in stored for name in SPLITS for at in np.flatnonzero(shards[name]["rows"]))
 
 
+def ranks_have_shards(cache: Path, workers: Workers, built: Manifest) -> bool:
+    """Of a cache entry whose shards are in no store. If one is missing, the others are of no use, and go."""
+    shards, folder = built["shards"], cache / "shards" / built["shards"]["name"]
+
+    def has_its_own(rank: int) -> bool:
+        names = (f"{split}-{rank}" for split in SPLITS if shards[split]["rows"][rank])
+        return all(read_entry(folder / name, rebuildable=True) for name in names)
+
+    if not (is_whole := all(workers.on_each_rank(has_its_own))):
+        workers.on_each_rank(lambda _: shutil.rmtree(folder, ignore_errors=True))
+    return is_whole
+
+
+def entry_beside_shards(cache: Path, built: Manifest) -> Path:
+    """Where each rank has its copy of such an entry."""
+    return cache / "shards" / built["shards"]["name"] / "entry"
+
+
 class ShardedSplit(Split):
     """A process that has no `ranks` holds every shard, and fetches each when it first reads it.
 
@@ -82,13 +103,13 @@ class ShardedSplit(Split):
         layout: RecordLayout,
         shards: Mapping[str, Any],
         cache: Path,
-        shared: Path,
+        shared: Path | None,
         ranks: "Ranks | None",
     ) -> None:
         self._name, self._bounds = path.stem, np.cumsum([0, *shards[path.stem]["rows"]])
         self._totals = shards[path.stem]["bag_totals"]
         super().__init__(path, layout)
-        self._folder, self._shared = cache / "shards" / shards["name"], shared / "shards"
+        self._folder, self._shared = cache / "shards" / shards["name"], shared and shared / "shards"
         self._opened, self._lock = dict[int, SplitRows](), threading.Lock()
         self.ranks = ranks
         rank, size = (0, 1) if self.ranks is None else (self.ranks.rank, self.ranks.size)
@@ -150,7 +171,7 @@ class ShardedSplit(Split):
         with self._lock:
             if at not in self._opened:
                 if find_shared(entry := self._folder / f"{self._name}-{at}", self._shared) is None:
-                    place = self._shared / self._folder.name
+                    place = (self._shared or self._folder.parent) / self._folder.name
                     raise DataError(f"{place / entry.name} is damaged; delete {place}, and run again")
                 self._opened[at] = SplitRows(entry / f"{self._name}.records", self.layout)
             return self._opened[at]

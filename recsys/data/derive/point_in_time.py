@@ -117,7 +117,7 @@ class PointInTimeJoin:
             horizon, values = self._horizon(spec, separate_eras), value_names(spec)
             group = f"key, if(time < {horizon}, least(era, 1), era), greatest(time, {horizon} - 1)"
             if isinstance(spec, History):
-                newest = ", ".join(f"{name} DESC" for name in ("time", *values))
+                newest = ", ".join(f"{name} DESC" for name in ("time", *values, "era"))
                 rank = f"row_number() OVER (PARTITION BY {group} ORDER BY {newest})"
                 query = f"SELECT * FROM {events} QUALIFY time >= {horizon} OR {rank} <= {spec.length}"
             else:

@@ -7,7 +7,7 @@ verdict here is against what chance would give.
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -100,12 +100,30 @@ def _merged(
     keys, counts, labels = map(np.concatenate, zip(*parts, strict=True))
     order = keys.argsort()
     keys, counts = keys.take(order), counts.take(order, axis=0)
-    starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1])[: len(keys)])
-    if len(starts) == len(keys):
-        return keys, counts, labels[order]
+    is_first = np.append(True, keys[1:] != keys[:-1])[: len(keys)]
+    # Only the keys that recur are reduced, since `reduceat` is slow on short runs.
+    recurring = np.flatnonzero(~(is_first & np.append(is_first[1:], True)))
+    starts = np.flatnonzero(is_first[recurring])
     # A key's label is that of its first training row, or else of its first row.
-    firsts = np.minimum.reduceat(order + len(keys) * (counts[:, 1] == 0), starts) % max(len(keys), 1)
-    return keys[starts], combine.reduceat(counts, starts).astype(np.uint32), labels[firsts]
+    places = order[recurring] + len(keys) * (counts[recurring, 1] == 0)
+    order[recurring[starts]] = np.minimum.reduceat(places, starts) % max(len(keys), 1)
+    counts[recurring[starts]] = combine.reduceat(counts[recurring], starts)
+    return keys[is_first], counts.compress(is_first, axis=0), labels[order[is_first]]
+
+
+class Sample(NamedTuple):
+    """Of some rows: the fingerprints up to a bound, their label codes, and how many rows and times."""
+
+    keys: np.ndarray
+    codes: np.ndarray
+    rows: int
+    times: int
+
+
+def sample_of(rows: pa.Table, bound: int, schema: Schema) -> Sample:
+    kept = np.flatnonzero((keys := rows[ROW].to_numpy()) <= np.uint64(bound))
+    times = 0 if schema.time is None else len(rows[TIME].unique())
+    return Sample(keys[kept], label_codes(rows, schema, kept), len(rows), times)
 
 
 class Overlap:
@@ -117,11 +135,12 @@ class Overlap:
         self._rows = self._times = self._matched = self._compared = self._unlike = 0
 
     def add(self, rows: pa.Table) -> None:
-        seen, keys = self._seen, rows[ROW].to_numpy()
-        kept = np.flatnonzero(keys <= np.uint64(seen.bound))
-        found, codes = find_hashes(seen.keys, keys[kept]), label_codes(rows, self._schema, kept)
-        self._rows += len(rows)
-        self._times += 0 if self._schema.time is None else len(rows[TIME].unique())
+        self.add_sample(sample_of(rows, self._seen.bound, self._schema))
+
+    def add_sample(self, sample: Sample) -> None:
+        seen, (keys, codes, rows, times) = self._seen, sample
+        found = find_hashes(seen.keys, keys)
+        self._rows, self._times = self._rows + rows, self._times + times
         self._codes += np.bincount(codes, minlength=256)
         matched = np.flatnonzero(found < len(seen.keys))
         matched = matched[seen.counts[found[matched], 1] > 0]

@@ -28,18 +28,15 @@ class SpreadCounts:
         add_up = partial(
             total_counts, groups=self.groups, least=least, known=known, folder=self.workers.folder
         )
-        return _joined(self._on_each_rank(add_up))
+        return _joined(self.workers.on_each_rank(add_up, self.paths))
 
     def due(self, encoder: FeatureEncoder) -> Iterator[RowCounts]:
         """For each part, `ColdStarts.due`."""
         walk = partial(_due, encoder, self.groups)
         if self.workers.ranks == 1:
             return walk(self.paths[0])
-        return map(_joined, zip(*self._on_each_rank(lambda paths: list(walk(paths))), strict=True))
-
-    def _on_each_rank(self, function: Any) -> list[Any]:
-        ranks = self.workers.ranks
-        return list(self.workers.map(function, self.paths, parts=ranks, owners=range(ranks)))
+        found = self.workers.on_each_rank(lambda paths: list(walk(paths)), self.paths)
+        return map(_joined, zip(*found, strict=True))
 
 
 def _due(encoder: FeatureEncoder, groups: Sequence[Group], paths: Sequence[Path]) -> Iterator[RowCounts]:

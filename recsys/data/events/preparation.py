@@ -30,6 +30,7 @@ from recsys.data.readers.row_file import Findings
 from recsys.data.schema import Schema, listed
 from recsys.data.sources.files import Source, find_side_files, find_source
 from recsys.data.sources.memory import naming_spooled_rows
+from recsys.data.spread import send_entry
 from recsys.data.workers import Workers
 from recsys.storage import file_digest
 
@@ -105,7 +106,10 @@ def find_events(
     with naming_spooled_rows(source.files, source.side_files):
         ranks = ranks if source.is_in_a_store else None
         build = partial(_build, source=source, config=config, stored=stored, ranks=ranks)
-        return folder, build_shared(folder, build, shared_cache(config.cache_dir))
+        built = build_shared(folder, build, shared := shared_cache(config.cache_dir))
+    if ranks and not shared:
+        send_entry(folder, folder, ranks)
+    return folder, built
 
 
 def _build(

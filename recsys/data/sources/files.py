@@ -77,6 +77,10 @@ class Source:
         return {part: f"sha256:{_digest(paths)}" for part, paths in self.files.items()}
 
 
+def names_a_store(location: str | None) -> bool:
+    return bool(location and not hub.is_address(location) and isinstance(locate(location), Url))
+
+
 def find_source(config: SourceSettings, side_tables: SideTables) -> Source:
     if config.name == "synthetic":
         return _generated(config)
