@@ -36,7 +36,7 @@ from recsys.training.warm_start import Start
 from recsys.training.world import joined_world
 
 _SMALL_ROWS = 2**14
-# With histories and rates, whose events rank 0 joins alone.
+# With a history and a rate.
 _FEED = {
     "name": "custom",
     "labels": ["click", "like"],

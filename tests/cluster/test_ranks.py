@@ -51,7 +51,7 @@ def in_small_chunks(patch):
     patch.setattr(partition, "CHUNK_ROWS", 32)
 
 
-def prepare_on_a_rank(environment, folder, dataset, init_from, disks, full_at):
+def prepare_on_a_rank(environment, folder, dataset, stored, resumes, disks, full_at):
     with (
         pytest.MonkeyPatch.context() as patch,
         mock.patch.dict(os.environ, environment, clear=True),
@@ -64,8 +64,8 @@ def prepare_on_a_rank(environment, folder, dataset, init_from, disks, full_at):
         if full_at and world.rank == 1:
             patch.setattr(Path, "open", with_no_room_for(full_at))
         urls._blocks.clear()
-        checkpoint = SimpleNamespace(load_encoder=lambda: FeatureEncoder.load(init_from))
-        start = SimpleNamespace(checkpoint=checkpoint, resumes=False) if init_from else Start()
+        checkpoint = SimpleNamespace(load_encoder=lambda: FeatureEncoder.load(stored))
+        start = SimpleNamespace(checkpoint=checkpoint, resumes=resumes) if stored else Start()
         try:
             result = batches(prepare_data(settings_of(**dataset), start, world), world.rank, world.size)
         except UserError as error:
@@ -87,10 +87,12 @@ def with_no_room_for(pattern, open_path=Path.open):
 def on_ranks(worlds, store, tmp_path_factory, monkeypatch):
     in_small_chunks(monkeypatch)
 
-    def run(size, folder=None, *, init_from=None, disks=None, full_at=None, **dataset):
+    def run(size, folder=None, *, stored=None, resumes=False, disks=None, full_at=None, **dataset):
         folder = folder or tmp_path_factory.mktemp("hosts")
         dataset = {"cache_dir": str(store / "cache")} | dataset
-        worlds(size).run(prepare_on_a_rank, dict(os.environ), folder, dataset, init_from, disks, full_at)
+        worlds(size).run(
+            prepare_on_a_rank, dict(os.environ), folder, dataset, stored, resumes, disks, full_at
+        )
         results = [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(size)]
         return folder, *map(list, zip(*results, strict=True))
 
@@ -178,13 +180,13 @@ def test_any_number_of_ranks_joins_the_same_histories_and_rates(
     for day in ("1", "2"):
         dataset["path"] = str(store / day)
         alone = prepare(settings_of(**dataset).dataset, encoder=earlier, add_counts=bool(earlier))
-        _, results, _ = on_ranks(size, init_from=earlier and tmp_path / "1", **dataset)
+        _, results, _ = on_ranks(size, stored=earlier and tmp_path / "1", **dataset)
         assert results == [batches(alone, rank, size) for rank in range(size)]
         (earlier := alone.encoder).save(tmp_path / day)
     assert len(earlier.event_log.bounds) == 3
 
 
-def test_hosts_with_no_cache_in_the_store_share_the_work_and_write_nothing_there(on_ranks, store):
+def test_hosts_with_no_cache_in_the_store_share_the_work_and_write_nothing_there(on_ranks, store, tmp_path):
     put(store, in_files(RICH))
     dataset = SETTINGS | {"path": str(store), "cache_dir": None}
     alone = prepare(settings_of(**dataset).dataset)
@@ -192,7 +194,10 @@ def test_hosts_with_no_cache_in_the_store_share_the_work_and_write_nothing_there
     folder, results, fetched = on_ranks(3, disks=2, **dataset)
     assert (results, fetched[1]) == (expected, {f"{at}.parquet" for at in range(4, 8)})
     assert {path.parent.name for path in folder.glob("1/shards/*/*/train.records")} == {"train-1", "entry"}
-    assert on_ranks(3, folder, disks=2, **dataset)[1:] == (expected, [set()] * 3)
+    alone.encoder.save(tmp_path)
+    resumed = {"stored": tmp_path, "resumes": True, "disks": 2, **dataset}
+    assert on_ranks(3, folder, **resumed)[1:] == (expected, [set()] * 3)
+    assert on_ranks(3, **resumed)[1] == expected  # On new hosts.
 
     next(folder.glob("1/shards/*/train-1/train.records")).write_bytes(b"damaged")
     assert on_ranks(3, folder, disks=2, **dataset)[1] == expected

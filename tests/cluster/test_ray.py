@@ -255,6 +255,18 @@ def test_workers_are_lost_in_ingest_in_training_and_in_a_checkpoint(cluster, sto
     assert [epoch["epoch"] for epoch in run.metrics["epochs"]] == [1, 2]
 
 
+def test_with_no_cache_in_the_store_each_node_keeps_its_own_shards(cluster, store, tmp_path):
+    expected = fit(saved(tmp_path / "log", DAYS), output_dir=tmp_path / "run")
+    before = {path for folder in cluster.caches for path in folder.glob("shards/*")}
+    with suffering(cluster, (r"PUT .*epoch-2/rank-1", lambda: workers()[0].kill())) as run_beside:
+        run = run_beside(fit, put(store / "log", DAYS), output_dir=store / "run", cluster=cluster.settings)
+    assert np.allclose(run.predict(FRAME), expected.predict(FRAME), atol=1e-5)
+    new = {path for folder in cluster.caches for path in folder.glob("shards/*")} - before
+    assert len({path.parent for path in new}) == 2
+    assert {name.split("/")[0] for name in list_files(store)} == {"log", "run"}
+    assert recsys.load(run.export(output_dir=store / "model")).predict(FRAME).shape == (len(FRAME),)
+
+
 def test_a_retriever_equals_the_local_one(cluster, store, tmp_path):
     expected = logs.fit(rows := logs.events(), tmp_path / "run")
     log, cache = put(store / "events.parquet", rows.to_parquet()), {"cache_dir": store / "cache"}
