@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path, PureWindowsPath
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import IO, Any
 
 import xxhash
 from filelock import FileLock
@@ -275,6 +275,17 @@ def inside(folder: Path, name: str) -> Path:
     if parsed.anchor or ".." in parsed.parts or not last_folder.resolve().is_relative_to(folder.resolve()):
         raise StorageError(f"{name!r} leads out of {folder}; a stored folder must hold its own files")
     return path
+
+
+def tensors_in(file: IO[bytes]) -> dict[str, tuple[str, list[int], int, int]]:
+    """Each tensor's type code, shape, first byte and bytes, in a safetensors file that was just opened."""
+    header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    header.pop("__metadata__", None)
+    return {
+        name: (entry["dtype"], entry["shape"], file.tell() + start, stop - start)
+        for name, entry in header.items()
+        for start, stop in [entry["data_offsets"]]
+    }
 
 
 def file_digest(path: Path, checksum: str = "sha256") -> str:

@@ -1,6 +1,5 @@
 """The program as ONNX. Its tables stay in the weights file, which it names as external data."""
 
-import json
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
@@ -14,6 +13,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from torch.export import ExportedProgram
 
 from recsys.errors import ConfigError
+from recsys.storage import tensors_in
 
 ONNX_FILE = "model.onnx"
 _INPUTS = ("dense", "ids", "lengths", "weights")
@@ -25,16 +25,13 @@ def save_onnx(program: ExportedProgram, tables: Sequence[str], weights: Path) ->
     model = _convert(program)
     graph = model.graph
     with weights.open("rb") as file:
-        header_bytes = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(header_bytes))
+        stored = tensors_in(file)
     for name, value in zip(tables, list(graph.inputs[len(_INPUTS) :]), strict=True):
-        (start, end), shape = header[name]["data_offsets"], ir.Shape(header[name]["shape"])
+        _, sizes, start, size = stored[name]
         graph.inputs.remove(value)
         assert value.dtype is not None
-        value.name, value.shape = name, shape
-        value.const_value = ir.ExternalTensor(
-            weights.name, 8 + header_bytes + start, end - start, value.dtype, shape=shape, name=name
-        )
+        value.name, value.shape = name, (shape := ir.Shape(sizes))
+        value.const_value = ir.ExternalTensor(weights.name, start, size, value.dtype, shape=shape, name=name)
         graph.register_initializer(value)
     for node in graph.all_nodes():
         node.metadata_props.clear()  # They hold this machine's paths.

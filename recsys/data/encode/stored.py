@@ -19,7 +19,7 @@ from recsys.data.derive.seen_rows import SeenRows
 from recsys.data.encode.lookups import LOOKUPS, Buckets, Feature, Growth, TableLookup
 from recsys.data.errors import DataError
 from recsys.data.schema import Schema
-from recsys.storage import Format, Manifest, StorageError, atomic_path, file_digest, write_text
+from recsys.storage import Format, Manifest, StorageError, atomic_path, file_digest, tensors_in, write_text
 from recsys.stored_fields import Fields, conforming
 
 _ARRAYS_FILE = "encoder.safetensors"
@@ -131,15 +131,10 @@ def read_arrays(path: Path, *, mapped: bool) -> dict[str, np.ndarray]:
         return safetensors.numpy.load(path.read_bytes())
     with path.open("rb") as file:
         content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)  # torch takes only writable arrays.
-    start, arrays = 8 + int.from_bytes(content[:8], "little"), {}
-    for name, entry in json.loads(content[8:start]).items():
-        if name == "__metadata__":
-            continue
-        code, (first, stop) = entry["dtype"], entry["data_offsets"]
+        stored, arrays = tensors_in(file), {}
+    for name, (code, shape, start, size) in stored.items():
         dtype = np.dtype("?" if code == "BOOL" else f"<{code[0].lower()}{int(code[1:]) // 8}")
-        arrays[name] = np.frombuffer(content, dtype, (stop - first) // dtype.itemsize, start + first).reshape(
-            entry["shape"]
-        )
+        arrays[name] = np.frombuffer(content, dtype, size // dtype.itemsize, start).reshape(shape)
     return arrays
 
 

@@ -4,7 +4,6 @@
 """
 
 import hashlib
-import json
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -18,7 +17,7 @@ from torch import Tensor
 
 from recsys.distributed.ranks import Ranks
 from recsys.ops.id_map.host_memory import up_to_date
-from recsys.storage import StorageError
+from recsys.storage import StorageError, tensors_in
 from recsys.training.world import World
 from recsys.urls import Url
 
@@ -103,11 +102,11 @@ def _read_block(folder: Path, stored: Mapping[str, Any], name: str, dtype: torch
                 return file.get_tensor(key)
     else:  # The library reads only whole files, or local ones.
         with path.open() as remote:
-            if entry := json.loads(remote.read(int.from_bytes(remote.read(8), "little"))).get(key):
-                start, stop = entry["data_offsets"]
-                remote.seek(start, os.SEEK_CUR)
-                remote.readinto(content := bytearray(stop - start))
-                return torch.frombuffer(content, dtype=dtype).view(entry["shape"])
+            if entry := tensors_in(remote).get(key):
+                _, shape, start, size = entry
+                remote.seek(start)
+                remote.readinto(content := bytearray(size))
+                return torch.frombuffer(content, dtype=dtype).view(shape)
     raise StorageError(f"{path} does not hold {key}")
 
 
