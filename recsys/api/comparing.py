@@ -12,7 +12,7 @@ import torch
 
 from recsys.api.run import Run
 from recsys.config.composing import read_config
-from recsys.config.settings import MEAN
+from recsys.config.settings import GROUP_METRICS, MEAN, TASK_KINDS
 from recsys.data import DataError
 from recsys.data.arrays import plain
 from recsys.data.errors import warn
@@ -37,7 +37,6 @@ from recsys.urls import locate
 
 Model = str | os.PathLike[str] | Predictor
 _MOST_SLICES = 30
-_ERRORS = {"regression": "rmse", "log_regression": "rmsle"}
 
 
 def compare(
@@ -158,15 +157,13 @@ def _deciding_score(
         return "", MEAN
     if select_by is None:
         label, ((_, task), _) = next(iter(shared.items()))
-        return label, _ERRORS.get(task.kind, "auc")
+        return label, TASK_KINDS[task.kind][0]
     label, _, metric = select_by.rpartition(".")
     found = [name for name in shared if name_key(name) == name_key(label or new.encoder.schema.label)]
     expected = f"mean, or LABEL.METRIC for a label of both models ({listed(list(shared))})"
     require("select_by", select_by, bool(found), expected)
     kind = shared[found[0]][0][1].kind
-    scores = (
-        [_ERRORS[kind]] if kind in _ERRORS else ["auc", "pr_auc", "logloss", *["gauc", "ndcg"] * has_groups]
-    )
+    scores = [name for name in TASK_KINDS[kind] if has_groups or name not in GROUP_METRICS]
     expected = f"mean, or a score that these models have for {found[0]!r} ({', '.join(scores)})"
     require("select_by", select_by, metric in scores, expected)
     return found[0], metric
@@ -204,7 +201,7 @@ def _pair(new: tuple[str, Task], old: tuple[str, Task], ours: _Scored, theirs: _
         values = old_task.predict(theirs.outputs[old_label])
         before = values if task.kind == "regression" else task.target(values.clamp(min=0))
     parts = task.estimate(ours.outputs[label]), before, task.target(ours.labels[label])
-    return PairedRows._make([*(part.numpy() for part in parts), _ERRORS.get(task.kind, "logloss")])
+    return PairedRows._make([*(part.numpy() for part in parts), task.error])
 
 
 def _slices(rows: Any, name: str, schema: Schema) -> dict[str, np.ndarray]:

@@ -33,9 +33,9 @@ TOWER_KEYS = {
 }
 TABLE_DTYPES = ("float32", "float16", "bfloat16", "float64")
 SHARDINGS = (AUTO, "table", "replicated", "row", "interleaved", "column")
-TASK_KINDS = ("binary", "soft", "regression", "log_regression")
-# The metrics that `trainer.select_by` can name, by the kind of task.
-_SELECTABLE = dict.fromkeys(("binary", "soft"), ("auc", "gauc", "ndcg", "pr_auc", "logloss")) | {
+GROUP_METRICS = ("gauc", "ndcg")
+# Each with the metrics that `select_by` can name. The first is the default.
+TASK_KINDS = dict.fromkeys(("binary", "soft"), ("auc", "pr_auc", "logloss", *GROUP_METRICS)) | {
     "regression": ("rmse",),
     "log_regression": ("rmsle",),
 }
@@ -398,8 +398,8 @@ class TrainSettings:
     def _check_selection(self, select_by: str) -> None:
         label, _, metric = select_by.rpartition(".")
         require("trainer.select_by", select_by, label in ("", *self.labels), "mean, METRIC or LABEL.METRIC")
-        require_choice("trainer.select_by", metric, _SELECTABLE[self.task(label or self.labels[0]).kind])
-        if metric in ("gauc", "ndcg") and self.dataset.group is None:
+        require_choice("trainer.select_by", metric, TASK_KINDS[self.task(label or self.labels[0]).kind])
+        if metric in GROUP_METRICS and self.dataset.group is None:
             raise ConfigError(f"trainer.select_by={select_by} needs dataset.group, such as the user's column")
 
 

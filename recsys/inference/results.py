@@ -36,11 +36,13 @@ _WAITING_BATCHES = 4  # Scored, but not yet written.
 _FORMULA = r"(?s)^\s*(=|[-+@].*[(!])"
 
 
-def check_output(path: Path, columns: Sequence[str] = ()) -> None:
-    """`columns` are those of a file of predictions."""
+def check_output(path: Path, columns: Sequence[str] = (), *inputs: str | None) -> None:
+    """`columns` are those of a file of predictions, and `inputs` what it is made from."""
     if path.exists() and not (path.is_file() and (path.stat().st_size == 0 or _holds_results(path, columns))):
         kind = "scores" if path.suffix.lower() == ".json" else "predictions"
         raise ConfigError(f"output {str(path)!r} exists and holds more than {kind}; name another file")
+    if path.exists() and any(path.samefile(file) for at in inputs if at for file in find_files(at)):
+        raise ConfigError(f"output {str(path)!r} is part of the input; name another file")
 
 
 def scores_in(result: Mapping[str, Any]) -> Scores:
@@ -70,9 +72,7 @@ def write_predictions(
         "keep", keep, len({*names}) == len(names), f"distinct columns, none named {listed(predictor.names)}"
     )
     if output is not None:
-        check_output(output, names)
-        if output.exists() and any(map(output.samefile, find_files(rows))):
-            raise ConfigError(f"output {str(output)!r} is part of the input; name another file")
+        check_output(output, names, rows)
     metrics, count, as_csv = tasks.metrics(sync_on_compute=False), 0, path.suffix.lower() == ".csv"
     encoder = predictor.encoder
     overlap = Overlap(encoder.seen_rows, encoder.schema)

@@ -40,8 +40,7 @@ class TaskMetrics:
 
     def compute(self) -> TaskScores:
         self.pooled.to(HOST)  # The ranks exchange them over gloo.
-        error = "rmsle" if self.task.kind == "log_regression" else "rmse"
-        scores = self.pooled.scores(error) if self.task.is_regression else self.pooled.scores()
+        scores = self.pooled.scores(self.task.error) if self.task.is_regression else self.pooled.scores()
         values = {name: value for name, value in vars(scores).items() if name != "tasks"}
         return TaskScores(**values | (self._grouped.compute()._asdict() if self._grouped else {}))
 

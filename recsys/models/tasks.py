@@ -30,7 +30,7 @@ class Task:
         custom_loss: A user's, in place of the kind's. Only training needs it, so it is not stored.
     """
 
-    KINDS: ClassVar[Sequence[str]] = TASK_KINDS
+    KINDS: ClassVar[Sequence[str]] = tuple(TASK_KINDS)
     # Whether a step gives every row of the tables a gradient, so that weight decay would reach them all.
     TOUCHES_ALL_ROWS: ClassVar[bool] = False
 
@@ -52,6 +52,11 @@ class Task:
     @property
     def is_regression(self) -> bool:
         return self.kind in ("regression", "log_regression")
+
+    @property
+    def error(self) -> str:
+        """The metric that its loss lowers."""
+        return TASK_KINDS[self.kind][0] if self.is_regression else "logloss"
 
     def centred(self, mean: float, deviation: float) -> Self:
         """An output of 0 then predicts the mean, and the loss does not depend on a regression's unit."""

@@ -96,13 +96,10 @@ class DLRM(Tower):
 
     def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
         """`[batch, num_dense]` and `[batch, num_sparse * embedding_dim]` to logits `[batch]`."""
-        if self.top.copies:
-            bottom, kept = (
-                self.bottom_vector(dense, pooled),
-                self.num_sparse + 1 if self.concat_vectors else 1,
-            )
-            return self.head(self.top(interact(bottom, pooled, kept, self.top.copies[0])))
         bottom = self.bottom_vector(dense, pooled)
+        if self.top.copies:
+            kept = self.num_sparse + 1 if self.concat_vectors else 1
+            return self.head(self.top(interact(bottom, pooled, kept, self.top.copies[0])))
         joined = torch.cat([bottom, pooled.to(bottom.dtype)], dim=1)
         vectors = joined.unflatten(1, (self.num_sparse + 1, self.embedding_dim))
         dots = torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1).index_select(1, self.pairs)

@@ -20,7 +20,6 @@ from recsys.data.readers.row_file import Findings
 from recsys.data.schema import Schema
 from recsys.data.sources.files import find_files
 from recsys.display import progress_bar
-from recsys.errors import ConfigError
 from recsys.inference.results import check_output
 from recsys.inference.retrieval.recommender import Recommender
 from recsys.storage import write_output
@@ -34,10 +33,7 @@ def write_recommendations(model: Recommender, settings: RecommendSettings) -> tu
     """Returns the file's path, the number of users, and how many of them got popular items."""
     output = None if settings.output is None else locate(settings.output)
     if output is not None:
-        check_output(output, ["user", "item", "score", "rank"])
-        inputs = (find_files(path) for path in (settings.users, settings.allowed) if path is not None)
-        if output.exists() and any(output.samefile(path) for paths in inputs for path in paths):
-            raise ConfigError(f"output {str(output)!r} is part of the input; name another file")
+        check_output(output, ["user", "item", "score", "rank"], settings.users, settings.allowed)
     form = FileForm(**{key: getattr(settings, key) for key in _FORM_KEYS})
     sides = zip((settings.users, settings.allowed), model.columns, model.known_ids, strict=True)
     users, allowed = (
