@@ -8,6 +8,7 @@ import random
 import sys
 import traceback
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import deltalake
 import numpy as np
@@ -18,6 +19,9 @@ import recsys
 from recsys import UserError, urls
 from recsys.data import read_batches
 from recsys.data.cache import preparation, staging
+from recsys.data.readers.reading import open_files
+from recsys.data.readers.row_file import Findings
+from recsys.data.schema import CRITEO
 from recsys.data.sources.files import find_files
 from recsys.storage import list_files, upload
 from tests.cluster.stores import KEY, SECRET, client_of, proxied, put
@@ -113,6 +117,14 @@ def test_other_columns_are_not_fetched_and_no_byte_twice(minio, store):
     with proxied(minio) as requests:
         prepared(store / "a.parquet", categorical=["item"], ignore_others=True)
     assert needed <= sum(size for *_, size in requests) < 1.6 * needed < len(content) / 4
+
+
+def test_readers_that_open_the_same_files_at_once_fetch_their_ends_once(minio, store):
+    paths = find_files(str(put(store, DAYS)))
+    with proxied(minio) as requests, ThreadPoolExecutor(3) as readers:
+        found = readers.map(lambda _: [*open_files(paths, CRITEO, Findings())], range(3))
+        assert list(map(len, found)) == [len(DAYS)] * 3
+    assert sum(size for *_, size in requests) == sum(map(len, DAYS.values()))
 
 
 @pytest.mark.cluster

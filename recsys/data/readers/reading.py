@@ -1,6 +1,7 @@
 """Stream the rows of files of any format, parsing several pieces at once."""
 
 import re
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager, suppress
@@ -27,6 +28,8 @@ Rows = TypeVar("Rows", bound=Sized)
 
 _ARROW_STARTS = (b"ARROW1\0\0", b"\xff\xff\xff\xff")  # A file, and a stream.
 _FOOTER_BYTES = 1 << 16
+# A reader that wanted only the first file may still be fetching the next ones' ends when another begins.
+_ENDS_LOCKS = [threading.Lock() for _ in range(64)]
 _OTHER_FORMATS = re.compile(r"\.(orc|avro|pkl|pickle|npy|npz|h5|sqlite|duckdb|7z|rar)")
 
 
@@ -153,9 +156,9 @@ def open_files(paths: Sequence[Path], schema: Schema, findings: Findings) -> Ite
 
 def _fetch_ends(url: Any) -> Path:
     """Its header and its footer, for which each file would otherwise wait in turn."""
-    Ranges(url, reads_ahead=False).prefetch(
-        [(0, 1), (max(url.stat().st_size - _FOOTER_BYTES, 0), _FOOTER_BYTES)]
-    )
+    ends = [(0, 1), (max(url.stat().st_size - _FOOTER_BYTES, 0), _FOOTER_BYTES)]
+    with _ENDS_LOCKS[hash(url) % len(_ENDS_LOCKS)]:
+        Ranges(url, reads_ahead=False).prefetch(ends)
     return url
 
 
