@@ -16,11 +16,14 @@ _THREAD_BYTES = 128 << 20  # DuckDB needs so much of its limit for each.
 
 
 @contextmanager
-def connect(folder: Path | None = None) -> Iterator["DuckDBPyConnection"]:
-    """What does not fit in its share of memory goes into `folder`, by default the system's temporary one."""
+def connect(folder: Path | None = None, sharers: int = 1) -> Iterator["DuckDBPyConnection"]:
+    """What does not fit in its share of memory goes into `folder`, by default the system's temporary one.
+
+    `sharers` is the number of processes that each do a part of the query, perhaps on one machine.
+    """
     import duckdb
 
-    limit = max(int((host_memory() or 8 << 30) * _MEMORY_SHARE), _LEAST_BYTES)
+    limit = max(int((host_memory() or 8 << 30) * _MEMORY_SHARE / sharers), _LEAST_BYTES)
     with (
         TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as spill,
         duckdb.connect(

@@ -68,18 +68,23 @@ def read_entry(entry: Path, *, rebuildable: bool = False) -> Manifest | None:
 
 
 def build_once(
-    entry: Path, build: Callable[[Path], Manifest | None], *, rebuildable: bool = False
+    entry: Path,
+    build: Callable[[Path], Manifest | None],
+    *,
+    rebuildable: bool = False,
+    is_usable: IsUsable = bool,
 ) -> Manifest:
     """Unless `entry` is sound, have `build` fill an empty folder that then becomes `entry`.
 
     If it is `rebuildable` from other files, nothing waits for the disk, since checksums find any damage.
     """
     stored = _REBUILDABLE if rebuildable else _ENTRY
-    if manifest := read_entry(entry, rebuildable=rebuildable):
+    if (manifest := read_entry(entry, rebuildable=rebuildable)) and is_usable(manifest):
         return manifest
     remove_abandoned_drafts(entry.parent)  # The entry that a killed process began may never be wanted again.
     with writing_in(entry.parent), FileLock(entry.with_name(f"{entry.name}.lock")):
-        if manifest := read_entry(entry, rebuildable=rebuildable):  # The lock's last holder built it.
+        # The lock's last holder may have built it.
+        if (manifest := read_entry(entry, rebuildable=rebuildable)) and is_usable(manifest):
             return manifest
         remove_drafts(entry.parent, entry.name)
         with atomic_path(entry, durable=not rebuildable) as draft:
@@ -109,7 +114,7 @@ def build_shared(
 ) -> Manifest:
     """As `build_once` for one that is rebuildable, but once for all machines that have the cache `shared`."""
     found = find_shared(entry, shared, is_usable)
-    manifest = found or build_once(entry, build, rebuildable=True)
+    manifest = found or build_once(entry, build, rebuildable=True, is_usable=is_usable)
     if shared is not None and not (
         found and any(_is_of(copy, found) for copy in shared_copies(entry, shared))
     ):

@@ -17,8 +17,9 @@ from recsys import UserError, urls
 from recsys.api.retrieval.fitting import Retrieval
 from recsys.api.starting import prepare_data
 from recsys.config.composing import Request
-from recsys.data import FeatureEncoder, Loader, arrays, prepare
+from recsys.data import FeatureEncoder, Loader, arrays, entries, prepare
 from recsys.data.cache import partition, preparation, ranks
+from recsys.data.derive import timelines
 from recsys.data.events.log import EVENTS_FILE
 from recsys.data.events.preparation import prepare_events
 from recsys.storage import file_digest, list_files, remove_folder
@@ -60,6 +61,7 @@ def prepare_on_a_rank(environment, folder, dataset, stored, resumes, disks, full
         in_small_parts(patch, 2)
         in_small_chunks(patch)
         patch.setattr(ranks, "_MESSAGE_BYTES", 20_000)
+        patch.setattr(timelines, "_BATCH_ROWS", 50)
         patch.setenv("RECSYS_CACHE_DIR", f"{folder}/{world.rank % (disks or world.size)}")
         if full_at and world.rank == 1:
             patch.setattr(Path, "open", with_no_room_for(full_at))
@@ -207,6 +209,26 @@ def test_hosts_with_no_cache_in_the_store_share_the_work_and_write_nothing_there
     # On one disk, rank 0 makes an entry that an export finds too.
     folder, results, fetched = on_ranks(3, disks=1, **dataset)
     assert (results, fetched[1:], list(folder.glob("*/shards"))) == (expected, [set()] * 2, [])
+
+
+def test_a_new_leader_reuses_the_shards_that_the_other_hosts_have(on_ranks, store):
+    put(store, in_files(RICH))
+    dataset = SETTINGS | {"path": str(store), "cache_dir": None}
+    folder, expected, _ = on_ranks(2, **dataset)
+    remove_folder(folder / "0")
+    assert on_ranks(2, folder, **dataset)[1] == expected
+    assert len(list(folder.glob("1/shards/*"))) == 1
+
+
+def test_an_entry_that_another_job_built_meanwhile_must_be_usable_too(tmp_path):
+    def build(hosts):
+        return lambda folder: {"hosts": hosts}
+
+    def is_ours(built):
+        return built["hosts"] == "ours"
+
+    entries.build_once(tmp_path / "entry", build("theirs"), rebuildable=True)
+    assert is_ours(entries.build_once(tmp_path / "entry", build("ours"), rebuildable=True, is_usable=is_ours))
 
 
 def test_an_ingest_that_fails_amid_the_counts_leaves_none_anywhere(on_ranks, store):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import secrets
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -287,7 +288,9 @@ def build_entry(
         if ranks is not None:
             np.add.at(rows := np.zeros((ranks.ranks, len(SPLITS)), np.int64), scan.owners, scan.sizes[..., 0])
             cache, shared = cache_root(config.cache_dir), shared_cache(config.cache_dir)
-            shards["shards"] = store_shards(rows_folder, rows, layout, cache, shared, ranks)
+            # With no store, another try that deals the same rows finds the shards of this one.
+            name = secrets.token_hex(12) if shared else entry_name([folder.name, rows.tolist()])
+            shards["shards"] = store_shards(name, rows_folder, rows, layout, cache, shared, ranks)
         saving = hasher.submit(encoder.save, folder)
         held.close()
         digests, digest = hashing.result(), digesting.result()

@@ -4,8 +4,6 @@ A rank holds only its own shards. For each batch, it sends every other rank the 
 """
 
 import pickle
-import secrets
-import shutil
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -34,10 +32,16 @@ exchanging = ThreadPoolExecutor(1, thread_name_prefix="recsys-exchange")
 
 
 def store_shards(
-    folder: Path, rows: np.ndarray, layout: RecordLayout, cache: Path, shared: Path | None, workers: Workers
+    name: str,
+    folder: Path,
+    rows: np.ndarray,
+    layout: RecordLayout,
+    cache: Path,
+    shared: Path | None,
+    workers: Workers,
 ) -> Manifest:
     """Have each rank move its shards from `folder` to the cache. `rows` are theirs, as `[ranks, splits]`."""
-    name, starts, totals = secrets.token_hex(12), rows.cumsum(0) - rows, rows.sum(0).tolist()
+    starts, totals = rows.cumsum(0) - rows, rows.sum(0).tolist()
 
     def store(shard: tuple[int, int]) -> dict[str, int]:
         rank, split = shard
@@ -71,16 +75,14 @@ def has_its_shards(shared: Path | None, built: Manifest) -> bool:
 
 
 def ranks_have_shards(cache: Path, workers: Workers, built: Manifest) -> bool:
-    """Of a cache entry whose shards are in no store. If one is missing, the others are of no use, and go."""
+    """Of a cache entry whose shards are in no store."""
     shards, folder = built["shards"], cache / "shards" / built["shards"]["name"]
 
     def has_its_own(rank: int) -> bool:
         names = (f"{split}-{rank}" for split in SPLITS if shards[split]["rows"][rank])
         return all(read_entry(folder / name, rebuildable=True) for name in names)
 
-    if not (is_whole := all(workers.on_each_rank(has_its_own))):
-        workers.on_each_rank(lambda _: shutil.rmtree(folder, ignore_errors=True))
-    return is_whole
+    return all(workers.on_each_rank(has_its_own))
 
 
 def entry_beside_shards(cache: Path, built: Manifest) -> Path:

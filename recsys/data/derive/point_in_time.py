@@ -23,7 +23,7 @@ from recsys.data.derive.event_log import ERAS, EventLog, Timeline, joint_key
 from recsys.data.derive.events import newest_ids
 from recsys.data.derive.periods import NEVER, Span
 from recsys.data.derive.seen_rows import SeenRows, find_repeated
-from recsys.data.derive.timelines import EventWriter, Share, Sorter, joined_timeline, value_names
+from recsys.data.derive.timelines import EventWriter, Share, Sorter, value_names
 from recsys.data.errors import DataError
 from recsys.data.parse.fingerprints import ROW
 from recsys.data.parse.rows import TIME
@@ -204,10 +204,8 @@ class PointInTimeJoin:
 
     def _timeline(self, spec: History | Rate, query: str) -> Timeline:
         """Of what `query` selects from `events`."""
-        workers, ranks = self._workers, self._workers.ranks
-        sort = Sorter(spec, query, self._stored_eras, self._repeated is not None, workers.folder)
-        pieces = workers.map(sort, self._shares[spec.name], parts=ranks, owners=range(ranks))
-        return joined_timeline(pieces, spec, workers.folder) if ranks > 1 else next(pieces)
+        sorter = Sorter(spec, query, self._stored_eras, self._repeated is not None)
+        return sorter.timeline(self._shares[spec.name], self._workers)
 
 
 def _marks(schema: Schema, stored: EventLog, chunk: Chunk) -> np.ndarray:

@@ -18,6 +18,7 @@ from recsys.data.parse.rows import TIME
 from recsys.data.prefetch import map_ahead
 from recsys.data.schema import History, Rate, Schema
 from recsys.data.spread import Chunk
+from recsys.data.workers import Workers
 from recsys.engine import connect
 
 if TYPE_CHECKING:
@@ -90,14 +91,27 @@ class Sorter:
     query: str
     stored_eras: int
     has_repeats: bool
-    folder: Path
 
-    def __call__(self, share: Share) -> Timeline:
-        with connect(self.folder) as engine:
-            batches = filter(len, self._ordered(engine, share))
-            return joined_timeline(
-                (_as_timeline(batch, self.spec) for batch in batches), self.spec, self.folder
-            )
+    def timeline(self, shares: Sequence[Share], workers: Workers) -> Timeline:
+        """Of every rank's share. Those of other ranks arrive in pieces, so none must fit in memory."""
+        spec, folder, ranks = self.spec, workers.folder, workers.ranks
+        if ranks == 1:
+            with connect(folder) as engine:
+                batches = filter(len, self._ordered(engine, shares[0]))
+                return _joined((_as_timeline(batch, spec) for batch in batches), spec, folder)
+        written = workers.on_each_rank(partial(self._write, folder, ranks), shares)
+        paths = [path for share in written for path in share]
+        owners = [rank for rank, share in enumerate(written) for _ in share]
+        pieces = workers.map(partial(_read_piece, spec), paths, parts=len(paths), owners=owners)
+        return _joined(pieces, spec, folder)
+
+    def _write(self, parent: Path, ranks: int, share: Share) -> list[Path]:
+        folder, paths = Path(tempfile.mkdtemp(dir=parent)), list[Path]()
+        with connect(parent, ranks) as engine:
+            for batch in filter(len, self._ordered(engine, share)):
+                paths.append(folder / str(len(paths)))
+                write_tables([pa.table(batch)], paths[-1])
+        return paths
 
     def _ordered(self, engine: "DuckDBPyConnection", share: Share) -> pa.RecordBatchReader:
         spec, events = self.spec, "SELECT * EXCLUDE repeated FROM log"
@@ -168,7 +182,11 @@ def _as_timeline(ordered: pa.RecordBatch, spec: History | Rate) -> Timeline:
     return Timeline(keys[starts[:-1]], starts, times, eras, keys[:0], totals)
 
 
-def joined_timeline(pieces: Iterable[Timeline], spec: History | Rate, parent: Path) -> Timeline:
+def _read_piece(spec: History | Rate, path: Path) -> Timeline:
+    return _as_timeline(map_table(path).to_batches()[0], spec)
+
+
+def _joined(pieces: Iterable[Timeline], spec: History | Rate, parent: Path) -> Timeline:
     """End to end, in mapped files. A piece may go on with the last key of the one before it."""
     is_history, folder = isinstance(spec, History), Path(tempfile.mkdtemp(dir=parent))
     width, count, last_key = len(value_names(spec)) - is_history, 0, None

@@ -88,7 +88,12 @@ def trained_counts(path: Path, groups: Sequence[Group]) -> dict[Group, HashCount
 
 
 def total_counts(
-    paths: Sequence[Path], groups: Sequence[Group], least: int, known: Sequence[np.ndarray], folder: Path
+    paths: Sequence[Path],
+    groups: Sequence[Group],
+    least: int,
+    known: Sequence[np.ndarray],
+    folder: Path,
+    ranks: int = 1,
 ) -> dict[Group, HashCounts]:
     """Of the ids that come at least `least` times, and of the `known` ones that come at all, in any order."""
     if not groups:
@@ -96,7 +101,7 @@ def total_counts(
     batches = (batch for path in paths for batch in map_table(path).to_batches())
     sums = _WITH_LISTS if any(group[1:] for group in groups) else _WITHOUT_LISTS
     pa.default_memory_pool().release_unused()  # DuckDB cannot reuse what the scan has freed.
-    with connect(folder) as engine:
+    with connect(folder, ranks) as engine:
         engine.register("counts", pa.RecordBatchReader.from_batches(_SCHEMA, batches))
         engine.register("known", pa.table({"hash": pa.chunked_array(known, pa.uint64())}).to_reader())
         totals = engine.sql(_TOTALS.format(sums=sums, least=int(least))).to_arrow_table()

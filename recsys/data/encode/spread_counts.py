@@ -25,8 +25,9 @@ class SpreadCounts:
 
     def totals(self, least: int, known: Sequence[np.ndarray]) -> dict[Group, HashCounts]:
         """As `total_counts`."""
+        folder, ranks = self.workers.folder, self.workers.ranks
         add_up = partial(
-            total_counts, groups=self.groups, least=least, known=known, folder=self.workers.folder
+            total_counts, groups=self.groups, least=least, known=known, folder=folder, ranks=ranks
         )
         return _joined(self.workers.on_each_rank(add_up, self.paths))
 
