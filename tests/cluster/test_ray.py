@@ -163,16 +163,19 @@ def fit(rows, **settings):
 @contextmanager
 def suffering(cluster, *losses):
     """Each is a request to the store and what is lost when it comes, in this order."""
-    losses, has_lost_a_node = list(losses), threading.Event()
+    losses, has_lost_a_node, matching = list(losses), threading.Event(), threading.Lock()
 
     def before(method, path):
-        if losses and re.match(losses[0][0], f"{method} {path}"):
+        with matching:  # Two requests that match one loss must not take the next one too.
+            if not (losses and re.match(losses[0][0], f"{method} {path}")):
+                return
             if losses[0][0] is READ_BY_A_TASK and not descendants("ray::_run"):
                 return
-            (lose := losses.pop(0)[1])()
-            if lose is cluster.lose_node:
-                has_lost_a_node.set()
-            raise ConnectionError
+            _, lose = losses.pop(0)
+        lose()
+        if lose is cluster.lose_node:
+            has_lost_a_node.set()
+        raise ConnectionError
 
     def run(work, *arguments, **settings):
         with ThreadPoolExecutor(1) as beside:  # Only the main thread can start a node.
