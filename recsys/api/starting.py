@@ -10,9 +10,9 @@ from recsys.config.dataset import DatasetSettings
 from recsys.config.settings import TrainSettings
 from recsys.data import PreparedData, prepare
 from recsys.data.cache.preparation import find_entry, open_entry
-from recsys.data.cache.ranks import RankWorkers
 from recsys.data.entries import cache_root, shared_cache, working_folder
 from recsys.data.events.preparation import PreparedEvents, find_events
+from recsys.data.ranks import RankWorkers
 from recsys.data.sources.files import find_source, names_a_store
 from recsys.data.workers import Workers
 from recsys.distributed.ranks import Ranks

@@ -17,8 +17,8 @@ from recsys import UserError, urls
 from recsys.api.retrieval.fitting import Retrieval
 from recsys.api.starting import prepare_data
 from recsys.config.composing import Request
-from recsys.data import FeatureEncoder, Loader, arrays, entries, prepare
-from recsys.data.cache import partition, preparation, ranks
+from recsys.data import FeatureEncoder, Loader, arrays, entries, prepare, ranks
+from recsys.data.cache import partition, preparation
 from recsys.data.derive import timelines
 from recsys.data.events.log import EVENTS_FILE
 from recsys.data.events.preparation import prepare_events
