@@ -3,15 +3,14 @@
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from recsys.data.entries import adopt_entry, map_table, read_entry, write_tables
+from recsys.data.entries import adopt_entry, read_entry, write_tables
 from recsys.data.prefetch import Result
 from recsys.data.workers import OTHERS, Copy, Workers
 
@@ -65,24 +64,30 @@ def hash_ranks(hashes: np.ndarray, ranks: int) -> np.ndarray:
     return (hashes >> np.uint64(32)) * np.uint64(ranks) >> np.uint64(32)
 
 
-def shuffle(paths: Sequence[Path], owners: Sequence[int], column: str, workers: Workers) -> list[list[Path]]:
-    """For each rank, a file in the place of each of `paths`, with the rows whose hash in `column` it has."""
-    if (ranks := workers.ranks) == 1:
-        return [list(paths)]
-    cut = list(workers.map(partial(_cut, column, ranks), paths, parts=len(paths), owners=owners))
+def write_by_rank(tables: Iterable[pa.Table], path: Path, column: str, ranks: int) -> None:
+    """A file for each rank, with the rows whose hash in `column` it has, for `shuffle` to send there."""
+
+    def cut(rows: pa.Table) -> list[pa.Table]:
+        receivers = hash_ranks(rows[column].to_numpy(), ranks).astype(np.uint16)  # For a radix sort.
+        rows, ends = rows.take(receivers.argsort(kind="stable")), np.bincount(receivers, minlength=ranks)
+        return [rows[start:stop] for start, stop in pairwise([0, *ends.cumsum()])]
+
+    shares = [tables] if ranks == 1 else zip(*map(cut, tables), strict=True)
+    for rank, share in enumerate(shares):
+        write_tables(share, _piece(path, rank))
+
+
+def shuffle(paths: Sequence[Path], owners: Sequence[int], workers: Workers) -> list[list[Path]]:
+    """For each rank, its file of each of the `paths` that `write_by_rank` was given."""
+    ranks = workers.ranks
     # Rank by rank in a ring, so that the ranks do not all send to the same one at once.
     workers.copy(
-        Copy(pieces[(owner + step) % ranks], owner, (owner + step) % ranks)
+        Copy(_piece(path, (owner + step) % ranks), owner, (owner + step) % ranks)
         for step in range(1, ranks)
-        for pieces, owner in zip(cut, owners, strict=True)
+        for path, owner in zip(paths, owners, strict=True)
     )
-    return list(map(list, zip(*cut, strict=True)))
+    return [[_piece(path, rank) for path in paths] for rank in range(ranks)]
 
 
-def _cut(column: str, ranks: int, path: Path) -> list[Path]:
-    rows, pieces = map_table(path), [path.with_name(f"{path.name}-{rank}") for rank in range(ranks)]
-    receivers = hash_ranks(rows[column].to_numpy(), ranks)
-    for rank, piece in enumerate(pieces):
-        write_tables([rows.filter(receivers == rank)], piece)
-    path.unlink()
-    return pieces
+def _piece(path: Path, rank: int) -> Path:
+    return path.with_name(f"{path.name}-{rank}")

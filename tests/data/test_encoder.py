@@ -10,8 +10,9 @@ import torch
 
 from recsys.data import DataError, DatasetConfig, FeatureEncoder
 from recsys.data.arrays import MISSING_HASH, hash_text, mix
-from recsys.data.encode.counting import count_ids, total_counts, write_counts
+from recsys.data.encode.counting import count_ids, count_tables, total_counts
 from recsys.data.encode.fitting import fit_encoder, scan_numbers
+from recsys.data.entries import write_tables
 from recsys.data.parse.rows import parse_rows
 from recsys.data.schema import Schema
 from recsys.storage import Format, temporary_folder
@@ -31,7 +32,7 @@ def fit(*, chunk_rows=1000, x=None, item=None, **settings):
         paths = [folder / str(at) for at in range(len(pieces))]
         for path, piece in zip(paths, pieces, strict=True):
             ids = {name: count_ids(piece[name], np.ones(len(piece), bool)) for name in schema.categorical}
-            write_counts(path, ids, groups, schema)
+            write_tables(count_tables(ids, groups, schema), path)
         return fit_encoder(numbers, total_counts(paths, groups, config.min_count, [], folder), schema, config)
 
 

@@ -15,13 +15,13 @@ from recsys.data.cache.staged import StagedRows, with_foreign_rows
 from recsys.data.cache.staging import rows_bar
 from recsys.data.cache.summary import Profile
 from recsys.data.derive.side_tables import history_bytes
-from recsys.data.encode.counting import Group, count_ids, write_counts
+from recsys.data.encode.counting import Group, count_ids, count_tables
 from recsys.data.encode.fitting import Numbers, scan_numbers
 from recsys.data.encode.spread_counts import SpreadCounts
 from recsys.data.parse.rows import TIME
 from recsys.data.prefetch import map_ahead
 from recsys.data.schema import Schema
-from recsys.data.spread import shuffle
+from recsys.data.spread import shuffle, write_by_rank
 from recsys.data.workers import Workers
 
 _PIECE_ROWS = 16_384  # Numbers are sampled piece by piece, so changing this changes an encoder.
@@ -35,7 +35,7 @@ class LogPart(NamedTuple):
         name: "train", or the held-out split whose own files they come from.
         start: The position of the first among those rows.
         splits: Each one's, as in `Partition.splits`.
-        counts: The file with the counts of their ids.
+        counts: Names the files with the counts of their ids.
     """
 
     name: str
@@ -84,7 +84,7 @@ def scan_log(
         for start, cut in zip(starts, cuts, strict=True):
             splits, counts = partition.splits[name][start : start + step], folder / f"counts-{len(parts)}"
             parts.append(LogPart(name, start, cut, splits, counts))
-    scanner = _Scanner(schema, groups, partition.sizes["train"], seed)
+    scanner = _Scanner(schema, groups, partition.sizes["train"], seed, workers.ranks)
     sizes, numbers, profiles, owners = [], [], list[Profile](), [part.rows.owner for part in parts]
     times = []
     with rows_bar("Fitting", sum(rows.rows for rows in staged.values())) as bar:
@@ -98,7 +98,7 @@ def scan_log(
             elif part.name == "train":
                 profiles[0].merge(found[2])
             bar.update(part.rows.rows)
-    spread = SpreadCounts(shuffle([part.counts for part in parts], owners, "hash", workers), groups, workers)
+    spread = SpreadCounts(shuffle([part.counts for part in parts], owners, workers), groups, workers)
     firsts, lasts, ticks = zip(*times, strict=True)
     span = min(firsts), max(lasts), math.gcd(*ticks) or 1
     return Scan(parts, owners, spread, np.array(sizes), size, numbers, profiles[0], span)
@@ -110,12 +110,13 @@ class _Scanner:
     groups: Sequence[Group]
     training_rows: int
     seed: int
+    ranks: int
 
     def __call__(self, part: LogPart) -> tuple[np.ndarray, list[Numbers], Profile, tuple[int, int, int]]:
         schema, rows, is_trained = self.schema, part.rows.table(), part.splits == TRAIN
         names = (*schema.categorical, *schema.lists)
         ids = dict(zip(names, map_ahead(lambda name: count_ids(rows[name], is_trained), names), strict=True))
-        write_counts(part.counts, ids, self.groups, schema)
+        write_by_rank(count_tables(ids, self.groups, schema), part.counts, "hash", self.ranks)
         times = rows[TIME].to_numpy() if schema.histories else np.zeros(1, np.int64)
         span = int(times.min()), int(times.max()), int(np.gcd.reduce(times))
         return (

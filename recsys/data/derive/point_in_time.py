@@ -184,7 +184,9 @@ class PointInTimeJoin:
             rows = log.map_parts(lambda chunks: sum(len(chunk.table) for chunk in chunks))
             repeated = np.split(self._repeated, np.cumsum(list(rows))[:-1])
         rates = np.array([self._negative_rates.get(era, 1.0) for era in range(1, ERAS)])
-        write = EventWriter(self._schema, specs, rates, {} if self._repeated is None else stored)
+        write = EventWriter(
+            self._schema, specs, rates, {} if self._repeated is None else stored, workers.ranks
+        )
         if sum(log.map_parts(write, paths, repeated)) > _MOST_WEIGHT and any(
             isinstance(spec, Rate) for spec in specs
         ):
@@ -199,7 +201,7 @@ class PointInTimeJoin:
                 ranks = np.arange(workers.ranks + 1, dtype=np.uint64)
                 ends = hash_ranks(timeline.keys, workers.ranks).searchsorted(ranks)
                 earlier = [timeline.of_keys(*keys) for keys in pairwise(ends)]
-            shares[spec.name] = list(map(Share, shuffle(files, log.owners, "key", workers), earlier))
+            shares[spec.name] = list(map(Share, shuffle(files, log.owners, workers), earlier))
         return shares
 
     def _timeline(self, spec: History | Rate, query: str) -> Timeline:

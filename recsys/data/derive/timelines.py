@@ -17,7 +17,7 @@ from recsys.data.entries import map_table, write_tables
 from recsys.data.parse.rows import TIME
 from recsys.data.prefetch import map_ahead
 from recsys.data.schema import History, Rate, Schema
-from recsys.data.spread import Chunk
+from recsys.data.spread import Chunk, write_by_rank
 from recsys.data.workers import Workers
 from recsys.engine import connect
 
@@ -39,16 +39,17 @@ class EventWriter:
     specs: Sequence[History | Rate]
     negative_rates: np.ndarray
     stored: Layer
+    ranks: int
 
     def __call__(self, chunks: Iterable[Chunk], paths: Sequence[Path], repeated: np.ndarray | None) -> float:
-        """Write a part's events to a file for each of `specs`. Returns the weight of its rows."""
+        """Write a part's events of each of `specs`. Returns the weight of its rows."""
         pieces, stop = [], 0
         for chunk in chunks:
             stop += (rows := len(chunk.table))
             is_repeated = np.zeros(rows, bool) if repeated is None else repeated[stop - rows : stop]
             pieces.append((chunk, self._weights(chunk), is_repeated))
         for spec, path in zip(self.specs, paths, strict=True):
-            write_tables(map_ahead(partial(self._events, spec), pieces), path)
+            write_by_rank(map_ahead(partial(self._events, spec), pieces), path, "key", self.ranks)
         return sum(weights.sum() for _, weights, _ in pieces)
 
     def _events(self, spec: History | Rate, piece: tuple[Chunk, np.ndarray, np.ndarray]) -> pa.Table:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from recsys.data.arrays import bag_lengths, bag_values, count_distinct, plain
-from recsys.data.entries import map_table, write_tables
+from recsys.data.entries import map_table
 from recsys.data.schema import Schema
 from recsys.engine import connect
 
@@ -56,26 +56,23 @@ def count_ids(column: pa.ChunkedArray, is_trained: np.ndarray) -> ColumnCounts:
     return ColumnCounts(count_distinct(hashes[is_trained]), count_distinct(hashes[~is_trained]))
 
 
-def write_counts(
-    path: Path, columns: Mapping[str, ColumnCounts], groups: Sequence[Group], schema: Schema
-) -> None:
-    """Those of one part of the log."""
+def count_tables(
+    columns: Mapping[str, ColumnCounts], groups: Sequence[Group], schema: Schema
+) -> Iterator[pa.Table]:
+    """What the file of one part of the log holds."""
 
     def table(at: int, kind: int, found: list[HashCounts]) -> pa.Table:
         hashes, times = map(np.concatenate, zip(*found, strict=True))
         labels = np.full(len(hashes), at, np.uint16), np.full(len(hashes), kind, np.uint8)
         return pa.table([*labels, hashes, times.astype(np.uint32)], schema=_SCHEMA)
 
-    def tables() -> Iterator[pa.Table]:
-        yield _SCHEMA.empty_table()
-        for at, group in enumerate(groups):
-            counted = counted_columns(group, schema)
-            yield table(at, _TRAINED, [columns[name].trained for name in counted])
-            if lists := [name for name in group if name in schema.lists and name not in counted]:
-                yield table(at, _LISTED, [columns[name].trained for name in lists])
-                yield table(at, _HELD_OUT, [columns[name].held_out for name in counted])
-
-    write_tables(tables(), path)
+    yield _SCHEMA.empty_table()
+    for at, group in enumerate(groups):
+        counted = counted_columns(group, schema)
+        yield table(at, _TRAINED, [columns[name].trained for name in counted])
+        if lists := [name for name in group if name in schema.lists and name not in counted]:
+            yield table(at, _LISTED, [columns[name].trained for name in lists])
+            yield table(at, _HELD_OUT, [columns[name].held_out for name in counted])
 
 
 def trained_counts(path: Path, groups: Sequence[Group]) -> dict[Group, HashCounts]:
