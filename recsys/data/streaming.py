@@ -218,7 +218,8 @@ def _read(
 
 
 def _warn_of_unknown_ids(rows: Any, encoder: FeatureEncoder, encoded: EncodedRows, warned: set[str]) -> None:
-    for column, warning in encoder.unknown_ids.warnings(encoder.count_unknown(encoded)).items():
+    unknown = encoder.unknown_ids
+    for column, warning in unknown.warnings(unknown.count(encoded.features)).items():
         if column not in warned:
             warned.add(column)
             warn(f"{rows}: {warning}" if is_path(rows) else warning)

@@ -81,14 +81,15 @@ class Predictor:
             context: For rows in memory, the value of each column that they share and leave out.
         """
         context = {name: _as_cell(value) for name, value in ({} if context is None else context).items()}
-        if not context and (form or not _is_a_request(rows)):
+        is_a_request = _is_a_request(rows)
+        if not context and (form or not is_a_request):
             outputs = [outputs for outputs, _ in self.outputs(rows, form)]
             return self.model.tasks.predict(torch.cat(outputs)).numpy()
         if is_path(rows) or any(form.values()):
             raise DataError("a context goes with rows in memory, and not with a file or the keys of its form")
         predictions, before, unknown = [], 0, np.zeros((len(self.encoder.layout.features), 2), np.int64)
         missing = self.encoder.missing_numbers()
-        for names, columns, count in _pieces(rows):
+        for names, columns, count in _pieces(rows, is_a_request):
             per_row, shared = self.requests.match(names, tuple(context))
             if count == 0:
                 continue
@@ -262,9 +263,9 @@ def _as_cell(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _pieces(rows: Any) -> Iterator[tuple[tuple[str, ...], Any, int]]:
+def _pieces(rows: Any, is_a_request: bool) -> Iterator[tuple[tuple[str, ...], Any, int]]:
     """The names, the columns and the number of rows. Where there are no rows, the names still come."""
-    if _is_a_request(rows):
+    if is_a_request:
         columns = {name: column if type(column) is list else column.tolist() for name, column in rows.items()}
         yield tuple(rows), columns, len(next(iter(rows.values())))
         return

@@ -160,7 +160,8 @@ class _Encoder:
             if has_own_files:
                 missing.add(encoded.dense)
             if self.trained is not None or split != TRAIN:
-                unknown += (self.trained or encoder).count_unknown(encoded, hashed=self.trained is not None)
+                known_by = self.trained or encoder
+                unknown += known_by.unknown_ids.count(encoded.features, hashed=self.trained is not None)
         uses = {
             table.name: _count_rows(np.concatenate(ids), table.num_embeddings) for table, ids in used.items()
         }

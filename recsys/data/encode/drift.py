@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from recsys.data.encode.lookups import Feature, HashedIds, TableLookup, Vocabulary
+from recsys.data.encode.records import Column
 from recsys.data.errors import DataError
 
 _CHANCE = 0.01  # That so many ids are unknown in rows like the training ones.
@@ -20,19 +22,29 @@ class UnknownIds:
     ) -> None:
         self._features, self._row_counts = features, row_counts
         self._shares: dict[str, float] = {}
+        self._in_vocabularies = [
+            at for at, (_, table) in enumerate(features) if isinstance(table, Vocabulary)
+        ]
+        self._hashed = {
+            at: row_counts[table.name]
+            for at, (_, table) in enumerate(features)
+            if isinstance(table, HashedIds) and len(row_counts[table.name]) == table.num_embeddings
+        }
 
-    def among(self, table: TableLookup, ids: np.ndarray, *, hashed: bool = True) -> tuple[int, int]:
-        """How many of these rows of `table` are unknown, and how many there are; (0, 0) if none can tell.
+    def count(self, features: Sequence[Column], *, hashed: bool = True) -> np.ndarray:
+        """`[features, 2]`: how many ids of each are unknown, and how many it has; zeros if none can tell.
 
         Args:
             hashed: Also go by the rows of hashed tables that training never looked up.
         """
-        counts = self._row_counts[table.name]
-        if isinstance(table, Vocabulary):
-            return len(ids) - int(np.count_nonzero(ids)), len(ids)
-        if hashed and isinstance(table, HashedIds) and len(counts) == table.num_embeddings:
-            return len(ids) - int(np.count_nonzero(counts[ids])), len(ids)
-        return 0, 0
+        found: list[Any] = [0] * (2 * len(features))
+        for at in self._in_vocabularies:
+            ids = features[at].values
+            found[2 * at : 2 * at + 2] = len(ids) - np.count_nonzero(ids), len(ids)
+        for at, counts in self._hashed.items() if hashed else ():
+            ids = features[at].values
+            found[2 * at : 2 * at + 2] = len(ids) - np.count_nonzero(counts.take(ids)), len(ids)
+        return np.array(found, np.int64).reshape(-1, 2)
 
     def warnings(self, found: np.ndarray) -> dict[str, str]:
         """By column, where most ids are unknown, and far more than usual. `found` has a pair a feature."""

@@ -218,12 +218,6 @@ class FeatureEncoder:
         """Add to the `row_counts` of distinct `rows`. This is done while the cache is written."""
         self._row_counts[table_name][rows] += counts
 
-    def count_unknown(self, rows: EncodedRows, *, hashed: bool = True) -> np.ndarray:
-        """`[features, 2]`: `unknown_ids.among` those of each feature."""
-        pairs = zip(self.features, rows.features, strict=True)
-        found = [self.unknown_ids.among(table, column.values, hashed=hashed) for (_, table), column in pairs]
-        return np.array(found, np.int64).reshape(-1, 2)
-
     def missing_numbers(self) -> MissingNumbers:
         """A new counter of them."""
         columns = [name for name, keys in self._dense_columns.items() for _ in keys]

@@ -50,7 +50,7 @@ class EncodedRequest:
     Attributes:
         dense: `[rows, dense features]`, float32.
         features: The table rows of each feature, in a batch's order.
-        unknown: As `FeatureEncoder.count_unknown` gives it. The ids of the context count once.
+        unknown: As `UnknownIds.count` gives it. The ids of the context count once.
     """
 
     dense: np.ndarray
@@ -147,11 +147,7 @@ class RequestEncoder:
         encoder = self.encoder
         parsed = join_columns(parsed, self.schema, encoder.side_rows)
         dense, features = encoder.look_up(parsed | derive(parsed, self.schema, encoder.event_log), rows)
-        unknown = [
-            encoder.unknown_ids.among(table, column.values)
-            for (_, table), column in zip(encoder.features, features, strict=True)
-        ]
-        return EncodedRequest(np.ascontiguousarray(dense.T), features, np.array(unknown).reshape(-1, 2))
+        return EncodedRequest(np.ascontiguousarray(dense.T), features, encoder.unknown_ids.count(features))
 
     def _parse_plain(
         self, raw: Mapping[str, Any], check_lengths: Callable[[str, np.ndarray], None]
