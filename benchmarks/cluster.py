@@ -143,8 +143,8 @@ def measure(options: Options) -> Iterator[Result]:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = Parser(__doc__, device=False)
     parser.add_argument("--store", required=True, help="such as s3://BUCKET/benchmarks")
-    parser.add_argument("--rows", type=int, default=2**23)
-    parser.add_argument("--files", type=int, default=32)
+    parser.add_argument("--rows", type=int, default=2**25)
+    parser.add_argument("--files", type=int, default=64)
     parser.add_argument("--log", choices=["parquet", "text", "feed"], default="parquet")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 4])
     parser.add_argument("--repeats", type=int, default=3)
