@@ -13,6 +13,7 @@ import torch
 import recsys
 from recsys.api.arguments import read_arguments
 from recsys.data.events.loader import EventLoader
+from recsys.data.events.log import Events
 from recsys.data.events.preparation import prepare_events
 from tests.retrieval import logs
 from tests.retrieval.logs import PER_GROUP, events, lists, side_tables
@@ -23,6 +24,11 @@ TIMED = {"time": "at"}
 def frame(text):
     """A word for each event in turn: the user's letter, and the item's."""
     return pd.DataFrame([(*word, at) for at, word in enumerate(text.split())], columns=["user", "item", "at"])
+
+
+def returns(seed):
+    draw = np.random.default_rng(seed)
+    return pd.DataFrame({"user": draw.integers(60, size=600), "item": draw.integers(20, size=600)})
 
 
 def prepared(rows, valid=None, test=None, **dataset):
@@ -118,8 +124,9 @@ def test_the_test_is_scored_without_later_validation_events(fit):
     assert (test["users"], test["recall"], test["baselines"]["popular"]["recall"]) == (1, 0, 0)
 
 
-def test_a_copy_of_a_training_row_is_no_target_even_if_users_come_back(fit):
-    rows = frame("ua va ub vb ua").assign(at=lambda rows: rows["at"] + 1_700_000_000)
+@pytest.mark.parametrize("start", [1_700_000_000, 0])
+def test_a_copy_of_a_training_row_is_no_target_even_if_users_come_back(fit, start):
+    rows = frame("ua va ub vb ua").assign(at=lambda rows: rows["at"] + start)
     dataset = TIMED | {"repeats": True, "valid_fraction": 0, "test_fraction": 0}
     test = fit(rows[:4], test=rows[2:], dataset=dataset).metrics["test"]
     assert (test["users"], test["left_out"]) == (1, 2)
@@ -167,6 +174,8 @@ def test_the_log_shows_whether_users_come_back():
     rows = events()
     assert not prepared(pd.concat([rows, rows]), **TIMED).encoder.events.repeats
     assert prepared(pd.concat([rows, rows.assign(at=rows["at"] + 1)]), **TIMED).encoder.events.repeats
+    assert not prepared(pd.concat([rows, rows])).encoder.events.repeats
+    assert prepared(returns(0)).encoder.events.repeats
 
 
 def test_the_reported_scores_are_those_of_a_model_whose_log_ended_there(fit):
@@ -183,6 +192,7 @@ def test_the_reported_scores_are_those_of_a_model_whose_log_ended_there(fit):
     [
         ["007", "7", "café", "a b"],
         ["1", "2", "3", "4"],
+        ["Unknown", "Heat", "Alien 3", "NA"],
         [2**63 - 1, 2**63 - 2, -1, 0],
         np.arange(4, dtype="u8") + 2**63,
     ],
@@ -236,6 +246,8 @@ def test_a_side_tables_keys_may_have_lost_their_zeros():
         (events().assign(y=0), {"label": "y"}, "has no event"),
         (pd.DataFrame({"user": ["u", None], "item": [1, 2]}), {}, "row 2.*not an id"),
         (events().replace({"user": {f"u{at}": "NA" for at in range(20)}}), {}, "have the user 'NA'"),
+        (events().astype({"item": str}).replace({"item": {"7": "NULL"}}), {}, "have the item 'NULL'"),
+        (events().assign(item=lambda rows: rows["item"].where(rows.index % 4 > 0, -1)), {}, "the item '-1'"),
         (frame("ua ub va"), {"dataset": {"split": "last"}}, "dataset.valid_fraction=0"),
     ],
 )
@@ -314,6 +326,26 @@ def test_init_from_keeps_the_vectors_and_events_and_adds_items(fit, tmp_path):
         monday, init_from=first.path, dataset=split, output_dir=tmp_path / "again", verbose=False
     )
     assert again.metrics["valid"]["users"] < first.metrics["valid"]["users"]
+
+
+def test_init_from_without_a_time_tells_returns_from_rows_that_come_again(fit, tmp_path):
+    first = fit(monday := returns(0))
+    logs_and_totals = [(returns(1), 1200), (monday, 600), (pd.concat([monday, returns(1)]), 1200)]
+    for at, (rows, total) in enumerate(logs_and_totals):
+        run = recsys.fit(rows, init_from=first.path, output_dir=tmp_path / str(at), verbose=False)
+        assert len(Events.load(run.path / "model").items) == total
+
+
+def test_init_from_refuses_a_counter_that_starts_again(fit, tmp_path):
+    monday, tuesday = (returns(day).assign(at=range(600)) for day in (0, 1))
+    settings = {"init_from": fit(monday, dataset=TIMED).path, "verbose": False}
+    with pytest.raises(recsys.UserError, match=r"dataset\.time is a counter"):
+        recsys.fit(tuesday, output_dir=tmp_path / "refused", **settings)
+    both = pd.concat([monday, tuesday.assign(at=range(600, 1200))])
+    assert (
+        len(Events.load(recsys.fit(both, output_dir=tmp_path / "next", **settings).path / "model").items)
+        == 1200
+    )
 
 
 def fit_on_ranks(folder, sharding, negatives):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import uuid
 from dataclasses import replace
 
 import numpy as np
@@ -199,12 +200,15 @@ def test_the_users_of_a_request_come_back_exactly(run):
     for users in ([2**63 + 1, 7], pd.Series([2**62 + 1, None], dtype="Int64"), np.array(7), 7.0):
         expected = [None if user is pd.NA else user for user in np.atleast_1d(np.array(users, object))]
         assert run.recommend(users, k=1)["user"].replace({pd.NA: None}).tolist() == expected
+    assert run.recommend([user := uuid.UUID(int=9)], k=1)["user"].tolist() == [str(user)]
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("u2\nu1\n", "2 users"),
+        ("u999\nu1\n", "2 users"),
+        ("V1\nu1\n", "'user' is missing among 'V1'"),
         ("customer\nu1\n", "dataset.csv, line 1: column 'user' is missing among 'customer'; name what"),
         ("user id\nu1\n", "'user' is missing among 'user id'"),
         ("user id,item id\nu1,3\n", "among 'user id', 'item id'; name it in a header line"),

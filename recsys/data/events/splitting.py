@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
+import pyarrow.compute as pc
 
 from recsys.config.dataset import DatasetSettings
-from recsys.data.arrays import find_hashes, is_placeholder, offsets_of, permutation
+from recsys.data.arrays import count_distinct, find_hashes, is_placeholder, mix, offsets_of, permutation
+from recsys.data.cache.copies import too_regular
 from recsys.data.cache.cuts import cut_sorted, ties_in
 from recsys.data.cache.partition import SPLITS
 from recsys.data.errors import DataError
@@ -17,6 +19,8 @@ from recsys.data.prefetch import map_ahead
 _FREE = 3  # An event that has no split yet.
 # Users come back to items if so many of their events are returns.
 _LEAST_REPEATS = 0.05
+_LEAST_OVERLAP = 0.8  # Of the shorter of two logs with no time, for one to go on from within the other.
+_MOST_LATE = 0.2  # Of the new events of known users.
 
 
 def split_events(
@@ -42,7 +46,12 @@ def split_events(
         old_items = _positions(item_ids, earlier.item_ids.hashes)[earlier.items]
         old, new = event_keys(old_users, old_items, earlier.times), event_keys(users, items, times)
         splits[is_among(new, old[earlier.splits == TRAIN])] = TRAIN
-        kept = ~is_among(old, new)
+        kept = ~(
+            _repeated_without_time(old, new) if earlier.repeats and not len(times) else is_among(old, new)
+        )
+        if len(times) and not has_clock:
+            is_new = ~is_among(new, old)
+            _check_order(old_users, earlier.times, users[is_new], times[is_new], len(user_ids))
         users, items = np.append(old_users[kept], users), np.append(old_items[kept], items)
         times = np.append(earlier.times[kept], times) if len(times) else times
         splits = np.pad(splits, (int(kept.sum()), 0), constant_values=TRAIN)
@@ -65,7 +74,8 @@ def split_events(
     users, items, splits = users[order], items[order], splits[order]
     times = times[order] if len(times) else times
     repeats = _has_repeats(users, items, times, splits < TEST) if config.repeats is None else config.repeats
-    _check_placeholders(user_ids, lengths := np.bincount(users, minlength=len(user_ids)))
+    _check_users(user_ids, lengths := np.bincount(users, minlength=len(user_ids)))
+    _check_items(item_ids, np.bincount(items, minlength=len(item_ids)))
     return Events(user_ids, item_ids, offsets_of(lengths), items, times, splits, listed, has_clock, repeats)
 
 
@@ -74,6 +84,31 @@ def _positions(ids: Ids, hashes: np.ndarray) -> np.ndarray:
     return np.concatenate(
         list(map_ahead(lambda piece: find_hashes(ids.hashes, piece).astype(np.int32), pieces))
     )
+
+
+def _repeated_without_time(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Which `old` events come again in `new`. None do if so few match that those are returns to an item."""
+
+    def numbered(keys: np.ndarray) -> np.ndarray:
+        order, places = keys.argsort(kind="stable"), np.empty_like(keys)
+        places[order] = np.arange(len(keys)) - keys[order].searchsorted(keys[order])
+        return mix(keys) + places
+
+    is_repeated = is_among(numbered(old), numbered(new))
+    return is_repeated & (is_repeated.sum() >= _LEAST_OVERLAP * min(len(old), len(new)))
+
+
+def _check_order(
+    old_users: np.ndarray, old_times: np.ndarray, users: np.ndarray, times: np.ndarray, count: int
+) -> None:
+    """A counter that starts again in each file would put a user's new events among the old ones."""
+    np.maximum.at(last := np.full(count, never := np.iinfo(np.int64).min), old_users, old_times)
+    early, returning = np.count_nonzero(times < last[users]), np.count_nonzero(last[users] > never)
+    if early > _MOST_LATE * returning:
+        raise DataError(
+            f"dataset.time is a counter, and it puts {early:,} new events before their users' last ones in "
+            "the earlier run; let it count on from there, or train a new model with real times"
+        )
 
 
 def _is_last(users: np.ndarray, keys: np.ndarray) -> np.ndarray:
@@ -126,22 +161,43 @@ def _check_sizes(splits: np.ndarray, wanted: list[int], config: DatasetSettings)
         )
 
 
-def _check_placeholders(users: Ids, lengths: np.ndarray) -> None:
-    """An id such as NA may be a name, but not if it has far more events than anyone else."""
-    is_vague, busiest = is_placeholder(users.hashes), int(lengths.argmax())
-    if is_vague[busiest] and lengths[busiest] > 2 * lengths[~is_vague].max(initial=0) + 10:
+def _busy_placeholder(ids: Ids, counts: np.ndarray) -> int | None:
+    """An id such as NA may be a name, but not if it has far more events than any other."""
+    is_vague, busiest = is_placeholder(ids.hashes), int(counts.argmax())
+    is_busy = is_vague[busiest] and counts[busiest] > 2 * counts[~is_vague].max(initial=0) + 10
+    return busiest if is_busy else None
+
+
+def _check_users(users: Ids, counts: np.ndarray) -> None:
+    if (at := _busy_placeholder(users, counts)) is not None:
         raise DataError(
-            f"{lengths[busiest]:,} events have the user {users.text[busiest].as_py()!r}, which seems to "
+            f"{counts[at]:,} events have the user {users.text[at].as_py()!r}, which seems to "
             "stand for many visitors; leave those rows out, or give each visit an id of its own"
         )
 
 
+def _check_items(items: Ids, counts: np.ndarray) -> None:
+    """Even a rare placeholder could be recommended. Among codes with digits, a word is no item's name."""
+    at, is_vague = _busy_placeholder(items, counts), is_placeholder(items.hashes) & (counts > 0)
+    if at is None and is_vague.any():
+        is_code = np.asarray(pc.match_substring_regex(items.text, r"\d"))
+        if (words := np.flatnonzero(is_vague & ~is_code)).size and is_code.sum() > 0.9 * (~is_vague).sum():
+            at = words[0]
+    if at is not None:
+        raise DataError(
+            f"{counts[at]:,} events have the item {items.text[at].as_py()!r}, which seems to stand for a "
+            "missing one; leave those rows out, or if it is an item give it another id"
+        )
+
+
 def _has_repeats(users: np.ndarray, items: np.ndarray, times: np.ndarray, counted: np.ndarray) -> bool:
-    """A row that was logged twice, at one time, is no return."""
+    """A row that was logged twice is no return. With no time, that shows only if much of the log was."""
 
     def distinct(times: np.ndarray) -> int:
         (keys := event_keys(users, items, times)[counted]).sort()
         return int(np.count_nonzero(keys[1:] != keys[:-1])) + 1
 
+    if not len(times) and too_regular(count_distinct(event_keys(users, items, times)[counted])[1]):
+        return False
     events = distinct(times) if len(times) else int(counted.sum())
     return events - distinct(times[:0]) >= _LEAST_REPEATS * events

@@ -167,7 +167,7 @@ def targets_of(events: Events, split: int, earlier: Histories) -> tuple[Historie
     keys = every = count_distinct(held_out.pairs)[0]
     if not events.repeats:
         keys = keys[~is_among(keys, earlier.pairs)]
-    elif events.has_clock:  # A row that the model has already read is no return.
+    elif events.is_ordered:  # A row that the model has already read is no return.
         keys = count_distinct(held_out.pairs[~events.copies(split)])[0]
     offsets = offsets_of(np.bincount(keys >> 32, minlength=len(earlier)))
     return Histories(offsets, keys & 2**32 - 1, np.zeros(len(keys), np.uint8)), len(every) - len(keys)

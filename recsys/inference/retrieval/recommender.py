@@ -13,9 +13,10 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from recsys.data.arrays import bag_lengths, is_list, kept_lengths, offsets_of, plain
+from recsys.data.arrays import bag_lengths, is_binary, is_list, kept_lengths, offsets_of, plain
 from recsys.data.errors import DataError
 from recsys.data.events.log import TEST, Histories, Ids
+from recsys.data.parse.values import read_ids
 from recsys.data.schema import listed
 from recsys.data.sources.memory import as_tables
 from recsys.devices import plain_modes
@@ -221,4 +222,4 @@ def _as_column(values: Any, name: str) -> pa.Array:
 
 def _as_ids(values: Any, name: str) -> pa.Array:
     ids = _as_column(values, name)
-    return ids.cast(pa.string()) if ids.type == pa.null() else ids
+    return read_ids(ids, name) if ids.type == pa.null() or is_binary(ids.type) else ids

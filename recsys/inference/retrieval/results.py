@@ -69,10 +69,19 @@ def _read_ids(paths: Sequence[Path], schema: Schema, known: Ids) -> pa.Array:
         with suppress(DataError):
             ids = _read_column(paths, replace(schema, headerless_columns=(column,)))
             # pandas writes 0 above a column that has no name.
-            if not paths[1:] and ids[0].as_py() != "0" and known.find(ids[:1], column)[0] >= 0:
+            if not paths[1:] and ids[0].as_py() != "0" and _is_an_id(ids[:1], known):
                 return ids
         message = re.sub(r"to train on files with no header.*", "name it in a header line", str(error))
         raise DataError(re.sub(rf"(?<= )dataset\.(?={'|'.join(_FORM_KEYS)})", "", message)) from None
+
+
+def _is_an_id(first: pa.Array, known: Ids) -> bool:
+    """A known one, or one that differs from known ones only in its numbers."""
+    word, *others = (
+        re.sub(r"[\da-f]*\d[\da-f]*", "0", text, flags=re.IGNORECASE)
+        for text in (*first.to_pylist(), *known.text[:1000].to_pylist())
+    )
+    return word in others or bool(known.find(first, "")[0] >= 0)
 
 
 def _read_column(paths: Sequence[Path], schema: Schema) -> pa.Array:
