@@ -12,6 +12,7 @@ from recsys.data import DataError, DatasetConfig, FeatureEncoder
 from recsys.data.arrays import MISSING_HASH, hash_text, mix
 from recsys.data.encode.counting import count_ids, count_tables, total_counts
 from recsys.data.encode.fitting import fit_encoder, scan_numbers
+from recsys.data.encode.request import RequestEncoder
 from recsys.data.entries import write_tables
 from recsys.data.parse.rows import parse_rows
 from recsys.data.schema import Schema
@@ -114,6 +115,17 @@ def test_an_id_is_the_same_in_every_type_unit_and_zone():
             others
         )
     assert rows_of(encoder, item=["15e6", "2024-03-01T12:00:00.5+01:00", "2024-13-01T12:00:00Z"]) == [0, 0, 0]
+
+
+@pytest.mark.parametrize("coded", [False, True])
+def test_an_id_that_a_spreadsheet_has_rounded_is_refused(coded):
+    encoder, ids = fit(item=["a"]), pa.array(["4.006381330037E+12", "1E+05", "1E+05", None, "4.00638E+12"])
+    ids = ids.dictionary_encode() if coded else ids
+    assert rows_of(encoder, item=ids[:4]) == [0] * 4
+    with pytest.raises(DataError, match=r"row 5: .*not an exact id"):
+        rows_of(encoder, item=ids)
+    with pytest.raises(DataError, match=r"row 5: column 'item' .*not an exact id"):
+        RequestEncoder(encoder).encode({"item": ids.to_pylist()}, {}, 5)
 
 
 def test_an_encoder_of_the_first_release_keeps_its_spellings(tmp_path):

@@ -254,10 +254,9 @@ def _as_text(cells: list[Any]) -> list[str]:
 
 def _hash_ids(schema: Schema, cells: list[str]) -> np.ndarray:
     try:
-        text = pa.array(cells, pa.string())
-    except UnicodeEncodeError:
+        return hash_text(read_ids(pa.array(cells, pa.string()), "", schema.id_rules, exact=True))
+    except (UnicodeEncodeError, BadValueError):
         raise UnusualValueError from None
-    return hash_text(read_ids(text, "", schema.id_rules))
 
 
 def _read_numbers(cells: list[Any]) -> np.ndarray:

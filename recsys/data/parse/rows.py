@@ -142,7 +142,10 @@ def _hash_column(column: pa.ChunkedArray, name: str, schema: Schema) -> np.ndarr
         column
     ):
         return _hash_ids(plain(column), name, schema)
-    hashes = _hash_ids(plain(pa.concat_arrays([chunk.dictionary for chunk in chunks])), name, schema)
+    try:
+        hashes = _hash_ids(plain(pa.concat_arrays([chunk.dictionary for chunk in chunks])), name, schema)
+    except BadValueError:  # It must name a row, if any has that id.
+        return hash_text(read_ids(plain(column), name, schema.id_rules, exact=True))
     codes = pa.concat_arrays([chunk.indices for chunk in chunks])
     starts = np.cumsum([0, *(len(chunk.dictionary) for chunk in chunks[:-1])]).repeat(list(map(len, chunks)))
     found = hashes.take(starts + np.asarray(codes.fill_null(0), np.int64), mode="clip")
@@ -163,7 +166,7 @@ def _hash_ids(column: pa.Array, name: str, schema: Schema) -> np.ndarray:
         coded = column.dictionary_encode()
         if len(coded.dictionary) < len(column):
             return _hash_column(pa.chunked_array([coded]), name, schema)
-    return hash_text(read_ids(column, name, schema.id_rules))
+    return hash_text(read_ids(column, name, schema.id_rules, exact=True))
 
 
 def _read_bags(

@@ -23,6 +23,7 @@ _LARGEST = np.finfo(np.float32).max
 _PLAIN_LABELS = {*_TRUTH_WORDS, "0", "1"}
 # With a point or a sign, as Java and R write it. 12e34567 is a hex id.
 EXPONENT_NUMBER = r"-?\d(\.\d+[eE]\+?|[eE]\+)\d\d?"
+_ROUNDED_NUMBER = r"^\d(\.\d{1,5})?E\+(1[1-9]|[2-9]\d)$"  # As Excel saves one of 12 digits or more.
 _UNUSUAL_TIME = r"^([\d-]{10}[T ])?\d\d:\d\d($|[^:]|:\d\d.)"  # With no seconds, or something after them.
 _INSTANT = r"^(\d{4}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d)?)(\.\d+)? ?(UTC|Z|[-+]\d\d(?::?\d\d)?)$"
 
@@ -113,11 +114,14 @@ def positive_words(schema: Schema) -> tuple[str, ...]:
     return tuple(label_words(pa.array(schema.form.positives, pa.string()), schema.label).to_pylist())
 
 
-def read_ids(column: pa.Array, name: str, rules: int = Schema.id_rules) -> pa.StringArray:
+def read_ids(
+    column: pa.Array, name: str, rules: int = Schema.id_rules, *, exact: bool = False
+) -> pa.StringArray:
     """Text in one spelling, with "" or null for a missing id. Saved encoders depend on these rules.
 
     The integer 7, the float 7.0 and the text "7.0" are the id "7", which differs from "007". From `rules` 2
-    on, so is "7.0E0", and one instant is one id, whatever its unit or zone.
+    on, so is "7.0E0", and one instant is one id, whatever its unit or zone. With `exact`, an id that a
+    spreadsheet has rounded is refused, since many would become one.
     """
     if is_binary(column.type):
         column = _binary_ids(column, rules)
@@ -134,6 +138,9 @@ def read_ids(column: pa.Array, name: str, rules: int = Schema.id_rules) -> pa.St
     elif data and np.frombuffer(data, np.uint8).min() <= ord(" "):
         text = pc.utf8_trim_whitespace(text)
     if rules > 1 and (b"." in data or b"+" in data) and (b"e" in data or b"E" in data):
+        if exact and b"E+" in data:
+            is_rounded = np.asarray(pc.match_substring_regex(text, _ROUNDED_NUMBER).fill_null(False))
+            refuse(is_rounded, text, name, "an exact id; a spreadsheet rounds long ids unless they are text")
         text = _respelled(text, f"^{EXPONENT_NUMBER}$", _without_exponent)
     if rules > 1 and b":" in data and pc.any(pc.match_substring_regex(text, _UNUSUAL_TIME)).as_py():
         text = _respelled(text, _INSTANT, _in_utc)
