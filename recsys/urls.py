@@ -25,7 +25,7 @@ from typing import Any, NamedTuple, Self, cast
 from recsys.errors import ConfigError, UserError
 
 # `Path("s3://a/b")` drops a slash, and must not become a local folder.
-_SCHEME = re.compile(r"[a-z][a-z0-9]+://|(s3|gs|az):/")
+_SCHEME = re.compile(r"[a-z][a-z0-9]+://|(s3|gs|az):/", re.IGNORECASE)
 _WITH_CREDENTIALS = re.compile(r"(\w+::)*(\w+:/+([^/@]*:[^@]*@|.*\?[\w-]+=)|https?:/+[^/]*@)", re.DOTALL)
 _SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE|FSSPEC)_.*(KEY|SECRET|TOKEN|PASSWORD|CONNECTION)")
 _BLOCK_BYTES, _MOST_AHEAD, _MOST_KEPT, _CACHE_BYTES = 1 << 16, 1 << 23, 1 << 25, 1 << 27
@@ -76,7 +76,9 @@ class Version(NamedTuple):
 def locate(location: str | os.PathLike[str]) -> Path:
     """The path or the URL that a user gave."""
     refuse_credentials(text := os.fspath(location).removeprefix("file://"))
-    return cast(Path, Url(text)) if _SCHEME.match(text) else Path(text).expanduser()
+    if scheme := _SCHEME.match(text):
+        return cast(Path, Url(scheme[0].lower() + text[scheme.end() :]))
+    return Path(text).expanduser()
 
 
 def refuse_credentials(location: object) -> None:
@@ -222,9 +224,14 @@ class Url(PurePosixPath):
                 raise TakenError(f"this process was silent for too long, and another has taken {folder} over")
 
     def _find(self) -> Version | None:
-        with suppress(FileNotFoundError):
+        try:
             return self.stat()
-        return None
+        except FileNotFoundError:
+            return None
+        except RefusedError:  # Keys for `clicks/*` may not ask about the name `clicks` itself.
+            if next(self.iterdir(), None) is None:
+                raise
+            return Version(0, None)
 
     def _listed(self, infos: Iterable[dict[str, Any]]) -> Iterator[Self]:
         top, inner = self.parents[-3] if self.parts[2:] else self, len(self.parts) - 1
@@ -302,7 +309,8 @@ def without_secrets(text: str) -> str:
     for name, value in os.environ.items():
         if _SECRET_VARIABLE.match(name) and len(value := value.strip()) > 3:
             text = text.replace(value, "***")
-    return re.sub(r"(?<=://)[^/\s]*(?=@)|(?<=\?)[^\s\"']+|(?<=Credential=)\S+", "***", text)
+    user = r"(?<=://)[^/\s]*(:[^\s\"'@]*)?(?=@)"  # A password may hold a slash.
+    return re.sub(rf"{user}|(?<=\?)[^\s\"']+|(?<=Credential=)\S+", "***", text)
 
 
 _blocks: OrderedDict[tuple[Url, Version, int], bytes] = OrderedDict()

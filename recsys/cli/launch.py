@@ -85,7 +85,8 @@ def _import_torch() -> None:
     finally:
         gc.freeze()
         gc.enable()
-    atexit.register(gc.freeze)
+    # Triton's bindings print each object that is not freed.
+    atexit.register(lambda: None if "triton" in sys.modules else gc.freeze())
     gc.set_threshold(20_000)  # Later imports, tracing and compiling would set it off all the time.
 
 
@@ -138,7 +139,8 @@ def _explain(error: BaseException) -> str:
             return str(unknown_key(str(cause.full_key), cause.object_type))
         return f"{cause.full_key} is a new entry, so its override needs a leading '+'"
     if isinstance(cause, OmegaConfBaseException):
-        return explain(cause) if cause.full_key else f"{str(error).splitlines()[0]}: {explain(cause)}"
+        override = without_secrets(str(error).splitlines()[0])
+        return explain(cause) if cause.full_key else f"{override}: {explain(cause)}"
     return str(error)
 
 

@@ -21,6 +21,7 @@ def slow_imports(folder, *arguments):
         [sys.executable, "-c", REPORT, *arguments], cwd=folder, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
+    assert "leaked" not in done.stderr
     return SLOW & {*json.loads(done.stdout.splitlines()[-1])}
 
 
