@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import lzma
 import os
 import random
@@ -27,6 +28,7 @@ from recsys.storage import list_files, upload
 from tests.cluster.stores import KEY, SECRET, client_of, proxied, put
 from tests.data.shop_log import ROWS, as_csv, as_parquet, edited, prepared, saved, seen_by_model
 from tests.data.test_parts import RICH, SETTINGS, everything, in_processes, in_small_parts
+from tests.inference.shop import run_command
 
 DAYS = {f"day={day}/0.parquet": as_parquet(ROWS[50 * day - 50 : 50 * day]) for day in range(1, 13)}
 
@@ -77,6 +79,72 @@ def test_a_store_changes_no_batch(store, tmp_path, monkeypatch, processes):
 def test_a_range_of_partitions(store, tmp_path, pattern, days):
     for top in saved(tmp_path, DAYS), put(store, DAYS):
         assert find_files(f"{top}/{pattern}") == [top / f"day={day}/0.parquet" for day in days]
+
+
+@pytest.mark.parametrize(
+    ("ends", "inside", "outside"),
+    [
+        ("09%3A00..10%3A00", ["09%3A00", "10%3A00"], ["08%3A00", "11%3A00"]),
+        ("09:00..10:00", ["09%3A00", "10%3A00"], ["08%3A00", "11%3A00"]),
+        ("2026-01-01..2026-01-02", ["2026-01-01-00", "2026-01-02-23"], ["2025-12-31-23", "2026-01-03-00"]),
+        ("2..", ["02", "10"], ["1", "2_backup", "2.tmp", "latest"]),
+        ("b..c", ["b", "b2", "c"], ["a", "d"]),
+    ],
+)
+def test_a_range_takes_the_values_of_its_own_kind(tmp_path, ends, inside, outside):
+    saved(tmp_path, {f"at={value}/0.csv": "y\n" for value in inside + outside})
+    assert {*find_files(f"{tmp_path}/at={ends}")} == {tmp_path / f"at={value}/0.csv" for value in inside}
+
+
+@pytest.mark.parametrize(("ends", "value"), [("2026-01-01..", "20251230"), ("..20250101", "2026-01-01")])
+def test_a_range_in_another_form_is_refused(tmp_path, ends, value):
+    with pytest.raises(UserError, match=f"in the form of at={value}"):
+        find_files(f"{saved(tmp_path, {f'at={value}/0.csv': 'y'})}/at={ends}")
+
+
+def test_files_that_databricks_has_replaced_or_not_committed_are_left_out(store, tmp_path):
+    vacuumed, replaced, live, failed, begun = (f"part-{at}-tid-{at - (at > 2)}-c.csv" for at in range(5))
+    marks = {"_committed_1": ([replaced], []), "_committed_2": ([live], [replaced])}
+    files = {mark: json.dumps({"added": added, "removed": gone}) for mark, (added, gone) in marks.items()}
+    files |= dict.fromkeys([vacuumed, replaced, live, failed, begun], "y\n") | {"_started_3": ""}
+    files = {f"day=1/{name}": content for name, content in files.items()}
+    for top in saved(tmp_path, files), put(store, files):
+        assert [file.name for file in find_files(str(top))] == [vacuumed, live]
+
+
+def test_a_streams_output_is_what_its_log_lists(store, tmp_path):
+    def batch(*parts):
+        return "\n".join(["v1", *(json.dumps({"path": f"s3a://first/day=1/part-{at}.csv"}) for at in parts)])
+
+    files = {f"day=1/{name}.csv": "y\n" for name in ("mine", "part-0", "part-1", "part-2", "part-3")}
+    log = {"8": batch(0), "9.compact": batch(1), "10": batch(2), ".11.tmp": batch(3)}
+    files |= {f"_spark_metadata/{name}": content for name, content in log.items()}
+    for top in saved(tmp_path, files), put(store, files):
+        with pytest.warns(match="lacks 2 of the parts"):
+            assert [file.stem for file in find_files(f"{top}/day=1")] == ["mine", "part-1", "part-2"]
+
+
+def test_keys_that_reach_only_one_folder(store, monkeypatch):
+    folder, client = put(store, DAYS) / "day=2", urls._file_system("s3", os.getpid())
+
+    def within_the_folder(request, mark):
+        def scoped(path, **options):
+            if not f"{path}{mark}".startswith(f"{folder}/"):
+                raise PermissionError("Forbidden")
+            return request(path, **options)
+
+        return scoped
+
+    monkeypatch.setattr(client, "info", within_the_folder(client.info, ""))
+    monkeypatch.setattr(client, "ls", within_the_folder(client.ls, "/"))
+    with pytest.warns(match=f"no access to {store}/_delta_log"):
+        assert find_files(str(folder)) == [folder / "0.parquet"]
+    with pytest.raises(UserError, match="check the credentials"):
+        find_files(f"{store}/day=3")
+
+
+def test_a_scheme_in_capitals_names_the_store_too():
+    assert urls.locate("S3://team/Runs") == urls.Url("s3://team/Runs")
 
 
 def test_partitions_are_columns_and_only_those_in_range_are_read(minio, store):
@@ -222,3 +290,9 @@ def test_credentials_in_a_url_are_refused(store, location, key):
         recsys.fit(**{"rows": store / "log", "label": "y", key: location})
     assert SECRET not in str(caught.value)
     assert list_files(store) == []
+
+
+def test_credentials_in_a_setting_of_the_wrong_type_are_not_shown(tmp_path):
+    outcome = run_command("train", tmp_path, f"dataset.path=[s3://{KEY}:a/{SECRET}@team/a,s3://team/b]")
+    assert "['s3://***@team/a', 's3://team/b']" in outcome.err
+    assert SECRET not in outcome.err

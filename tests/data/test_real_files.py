@@ -194,6 +194,7 @@ REFUSED = {
     "a Delta table.*deletion vectors": with_deletion_vector(MAY_DELETE),
     "an Iceberg table": {"data/a.parquet": as_parquet(), "metadata/snap-1.avro": "Obj"},
     "a Hudi table": {"a.parquet": as_parquet(), ".hoodie/hoodie.properties": ""},
+    "a transactional Hive table": {f"base_000000{at}/000000_0": as_parquet() for at in (1, 2)},
     "a.zip cannot be read: .*compression method": {"a.zip": zipped(method=9)},
     "a.zip cannot be read: .*encrypted": {"a.zip": zipped(flags=1)},
     "a.orc is in a format that is not read": {"a.orc": "ORC"},

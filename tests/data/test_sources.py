@@ -186,6 +186,9 @@ def files_by_part(folder, names, pattern="", **settings):
         {"train": ["control_group.csv", "latest.csv", "test_group.csv"]},
         {"train": ["arm=control/0.csv", "arm=test/0.csv"]},
         {"train": ["env=dev/0.csv", "env=live/0.csv"]},
+        {"train": ["department=dev/0.csv", "department=hr/0.csv"]},
+        {"train": ["asset_type=live/0.csv", "asset_type=test/0.csv"]},
+        {"train": ["data_set=train/0.csv"], "valid": ["data_set=dev/0.csv"]},
         {"train": ["clicks_dev.csv", "clicks_prod.csv"]},
         {"train": ["test-0.csv", "test-1.csv"]},
         {"train": ["books.csv", "license_plates.txt", "licenses.csv", "readme_clicks.parquet"]},
@@ -195,6 +198,7 @@ def files_by_part(folder, names, pattern="", **settings):
 )
 def test_names_show_the_splits_and_no_data_file_is_left_out(tmp_path, parts, pattern):
     beside = ["LICENSE", "license.txt", "README.txt", "_SUCCESS", "_temporary/0/a.csv", ".a.csv.crc"]
+    beside += ["b.csv._COPYING_", "a.csv.metadata", "manifest"]
     names = [name for own in parts.values() for name in own]
     assert files_by_part(tmp_path / "test", [*names, *beside], pattern) == parts
 

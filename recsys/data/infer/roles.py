@@ -50,7 +50,7 @@ from recsys.data.schema import (
     name_key,
     natural_order,
 )
-from recsys.data.sources.files import folder_values
+from recsys.data.sources.partitions import folder_values
 
 
 @dataclass(frozen=True)

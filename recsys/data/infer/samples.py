@@ -18,7 +18,7 @@ from recsys.data.parse.values import MISSING_NUMBERS, label_words, positive_word
 from recsys.data.readers.reading import no_rows, open_files, read_files
 from recsys.data.readers.row_file import INDEX_NAME, Findings
 from recsys.data.schema import RECBOLE_TYPE, Schema, SideTable, find_column, listed, name_key
-from recsys.data.sources.files import folder_values
+from recsys.data.sources.partitions import folder_values
 
 _MOST_LABEL_VALUES = 1000
 _RECBOLE_ROLES = {":token": "categorical", ":token_seq": "lists", ":float": "dense"}

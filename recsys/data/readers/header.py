@@ -11,7 +11,7 @@ from recsys.data.errors import DataError
 from recsys.data.readers.row_file import EmptyFileError
 from recsys.data.readers.text import HEAD_LINES
 from recsys.data.schema import MAX_COLUMNS, Schema, listed
-from recsys.data.sources.files import folder_values
+from recsys.data.sources.partitions import folder_values
 
 _SEPARATORS = "\t,;|\x01 "  # Hive writes Ctrl-A.
 _NUMBER = re.compile(r"[-+]?[\d.]+")

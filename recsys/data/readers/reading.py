@@ -18,7 +18,8 @@ from recsys.data.readers.delimited import DelimitedFile
 from recsys.data.readers.row_file import EmptyFileError, Findings, Part, RowFile
 from recsys.data.readers.text import PACKED, JsonLinesFile, numbered, read_head
 from recsys.data.schema import Schema
-from recsys.data.sources.files import folder_values, signatures
+from recsys.data.sources.files import signatures
+from recsys.data.sources.partitions import folder_values
 from recsys.data.workers import Workers
 from recsys.urls import Ranges, Url
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from recsys.data.errors import DataError
 from recsys.data.schema import Schema, check_column_count, listed
-from recsys.data.sources.files import folder_values
+from recsys.data.sources.partitions import folder_values
 from recsys.urls import Ranges, Url
 
 Piece = TypeVar("Piece")

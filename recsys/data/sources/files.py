@@ -5,11 +5,10 @@ import hashlib
 import os
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import unquote
 
 from fsspec.utils import glob_translate
 
@@ -21,7 +20,8 @@ from recsys.data.prefetch import until_stopped
 from recsys.data.schema import listed, natural_order
 from recsys.data.sources import hub, synthetic
 from recsys.data.sources.hub import HubUnavailableError
-from recsys.data.sources.table_formats import find_tables, live_files
+from recsys.data.sources.partitions import PARTITION_RANGE, without_ranges
+from recsys.data.sources.table_formats import committed, find_tables, live_files
 from recsys.urls import StoreError, Url, locate
 
 SideTables = Mapping[str, SideTableSettings]
@@ -36,12 +36,14 @@ _SPLIT_WORDS = SPLIT_PARTS | {"training": "train", "val": "valid", "dev": "valid
 _PART_WORDS = {"of", "part", "set", "data", "split"}
 # Beside these, test and dev name a group of users or a system. So does a column's value, as in arm=test/.
 _GROUP_WORDS = {"control", "treatment", "prod", "production", "staging"}
-_COLUMN_FOLDER = re.compile(r"(^|(?<=/))(?![^/=]*(split|set|part|fold|stage))[^/=]+=[^/]*/", re.IGNORECASE)
+_SPLIT_COLUMN = r"[^/=]*(split|(?<![a-z])(k?fold|(data|sub)?set|part(ition)?|stage)(?![a-z]))"
+_COLUMN_FOLDER = re.compile(rf"(^|(?<=/))(?!{_SPLIT_COLUMN})[^/=]+=[^/]*/", re.IGNORECASE)
 _DATA_NAME = re.compile(r".*\.(csv|tsv|jsonl|ndjson|parquet|arrow|feather)(\.(gz|bz2|zst|lz4|xz|zip))?")
 _NOTES = re.compile(r"readme.*|licen[sc]e(-\w+)?(\.\w+)?|dataset_info\.json|.*\.(md|py|crc|png|pdf|yaml)")
+# Hadoop's unfinished copies, and what Athena and Redshift write beside their results.
+_WRITERS_FILES = re.compile(r".*\._COPYING_|.*\.(csv|txt)\.metadata|(.*_)?manifest")
 # Where Spark, Delta and macOS keep what is no part of the rows.
 _OTHER_FOLDERS = ("_temporary", "_delta_log", "_change_data", "_spark_metadata", "__MACOSX")
-_PARTITION_RANGE = re.compile(r"([^=]+)=(.*?)\.\.(.*)")
 
 
 @dataclass(frozen=True)
@@ -240,7 +242,7 @@ def find_splits(location: str, cache_dir: str | None = None) -> dict[str, list[P
         path, pattern = folder / part, Path(glob.escape(str(folder)), part)
     else:
         path = pattern = locate(location)
-        is_pattern = glob.has_magic(location) or any(map(_PARTITION_RANGE.fullmatch, path.parts))
+        is_pattern = glob.has_magic(location) or any(map(PARTITION_RANGE.fullmatch, path.parts))
         if not location or not (is_pattern or path.exists()):
             raise DataError(f"cannot open {location!r}: no such file or folder")
     if not (files := _in_order(_current_files(path, pattern))):
@@ -275,7 +277,7 @@ def _current_files(path: Path, pattern: Path) -> set[Path]:
     if path.is_file():
         return {path.pinned() if isinstance(path, Url) else path}
     # A name that exists is not a pattern, whatever brackets or dots it holds.
-    parts, is_wanted = ((), bool) if path.exists() else _without_ranges(pattern.parts)
+    parts, is_wanted = ((), bool) if path.exists() else without_ranges(pattern.parts)
     top = path.parents[len(parts) - _literal_parts(parts) - 1] if parts else path
 
     def search() -> tuple[set[Path], set[Path]]:
@@ -283,45 +285,23 @@ def _current_files(path: Path, pattern: Path) -> set[Path]:
         if not isinstance(path, Url):
             return {*filter(is_wanted, _matches(parts) if parts else _files_at(path))}, set()
         folders, start = [top], pattern.parts[: len(top.parts) + 1]
-        if parts and _PARTITION_RANGE.fullmatch(start[-1]):  # The other partitions may hold years of files.
-            folders = [folder for folder in top.iterdir() if _without_ranges(start)[1](folder / "file")]
+        if parts and PARTITION_RANGE.fullmatch(start[-1]):  # The other partitions may hold years of files.
+            folders = [folder for folder in top.iterdir() if without_ranges(start)[1](folder / "file")]
         listing = {file for folder in folders for file in folder.rglob("*")}
         return {*filter(is_wanted, _stored_matches(listing, top, parts[len(top.parts) :]))}, listing
 
     files, listing = search()
-    if not (tables := {table: live_files(table) for table in find_tables(files, listing, top)}):
-        return files
-    # Once more, since a commit in between may have moved rows to new files.
+    if tables := {table: live_files(table) for table in find_tables(files, listing, top)}:
+        files, listing = search()  # Once more, since a commit in between may have moved rows to new files.
     return {
         file
-        for file in search()[0]
+        for file in committed(files, listing)
         if all(file.absolute() in tables[table] for table in file.absolute().parents if table in tables)
     }
 
 
 def _literal_parts(parts: Sequence[str]) -> int:
     return next((at for at, part in enumerate(parts) if glob.has_magic(part)), len(parts) - 1)
-
-
-def _without_ranges(parts: Sequence[str]) -> tuple[list[str], Callable[[Path], bool]]:
-    """A glob with `day=*` in place of `day=FIRST..LAST`, and whether a file that it finds is in range."""
-    found = list(map(_PARTITION_RANGE.fullmatch, parts))
-
-    def is_in_range(file: Path, name: str, first: str, last: str) -> bool:
-        if (value := folder_values(file).get(unquote(name))) is None:
-            return False
-        return natural_order(first) <= natural_order(value) <= natural_order(last or value)
-
-    return (
-        [f"{match[1]}=*" if match else part for part, match in zip(parts, found, strict=True)],
-        lambda file: all(is_in_range(file, *match.groups()) for match in found if match),
-    )
-
-
-def folder_values(path: Path) -> dict[str, str | None]:
-    """Spark, Hive and others keep a column out of the files, in folders such as `day=1/`."""
-    pairs = (map(unquote, part.split("=", 1)) for part in path.parent.parts if "=" in part)
-    return {name: None if value == "__HIVE_DEFAULT_PARTITION__" else value for name, value in pairs}
 
 
 def _stored_matches(listing: Iterable[Path], top: Path, parts: Sequence[str]) -> Iterator[Path]:
@@ -383,7 +363,7 @@ def _walk(top: Path) -> Iterator[tuple[str, list[str]]]:
 
 def may_hold_rows(relative: Path) -> bool:
     """False for what lies beside the data in a folder or archive: notes, markers and hidden files."""
-    if any(map(_is_hidden, relative.parts)):
+    if any(map(_is_hidden, relative.parts)) or _WRITERS_FILES.fullmatch(relative.name):
         return False
     if _DATA_NAME.fullmatch(relative.name.lower()):
         return True

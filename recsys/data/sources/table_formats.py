@@ -1,6 +1,8 @@
-"""Delta, Iceberg and Hudi tables, which keep the files of removed rows beside the others."""
+"""Delta and other tables, which keep the files of removed or uncommitted rows beside the others."""
 
 import json
+import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -8,32 +10,90 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from recsys.data.errors import DataError
+from recsys.data.errors import DataError, warn
+from recsys.data.prefetch import map_ahead
 from recsys.storage import copy_file, temporary_folder
 from recsys.urls import RefusedError, StoreError, Url
 
-_DELTA_LOG = "_delta_log"
+_DELTA_LOG, _STREAM_LOG = "_delta_log", "_spark_metadata"
+_TRANSACTION = re.compile(r"-tid-(\d+)-")  # In the name of a file that Databricks wrote.
 
 
 def find_tables(files: set[Path], listing: set[Path], top: Path) -> Iterator[Path]:
-    """The Delta tables that hold any of `files`. Others are refused.
+    """The Delta tables, and the outputs of Spark's streams, that hold any of `files`. Others are refused.
 
     Args:
         listing: In a store, all that was found in `top`, which spares asking about each folder.
     """
     folders = {parent for file in files for parent in file.absolute().parents}
+    bases = {folder for folder in folders if re.fullmatch(r"base_\d{7}(_v\d+)?", folder.name)}
+    for base in bases:
+        if any(folder.parent == base.parent and folder != base for folder in folders):
+            raise _unreadable(base.parent, "a transactional Hive")
     if isinstance(top, Url):
-        marks = (file.parent for file in listing if file.parent.name in (_DELTA_LOG, ".hoodie", "metadata"))
-        folders &= {top, *top.parents[:-2], *(mark.parent for mark in marks)}
+        names = _DELTA_LOG, _STREAM_LOG, ".hoodie", "metadata"
+        marked = (file.parent.parent for file in listing if file.parent.name in names)
+        folders &= {top, *top.parents[:-2], *marked}
     for folder in folders:
-        with suppress(RefusedError):  # Access may begin below it.
-            if (folder / _DELTA_LOG).is_dir():
+        try:
+            if (folder / _DELTA_LOG).is_dir() or (folder / _STREAM_LOG).is_dir():
                 yield folder
             elif (is_hudi := (folder / ".hoodie").is_dir()) or any((folder / "metadata").glob("snap-*.avro")):
                 raise _unreadable(folder, "a Hudi" if is_hudi else "an Iceberg")
+        except RefusedError:  # Access may begin below it.
+            if "=" not in folder.name and "=" in "".join(top.parts[len(folder.parts) :][:1]):
+                warn(f"no access to {folder / _DELTA_LOG}; if that exists, removed rows are read too")
+
+
+def committed(files: set[Path], listing: set[Path]) -> set[Path]:
+    """Without those that Databricks has begun or replaced, by the marks that it leaves in each folder."""
+    written, beside = defaultdict(set), defaultdict(list)
+    for file in files:
+        if _TRANSACTION.search(file.name):
+            written[file.parent].add(file)
+    for file in listing or (file for folder in written for file in folder.iterdir()):
+        if re.fullmatch(r"_(started|committed)_\d+", file.name):
+            beside[file.parent].append(file)
+
+    def stale(folder: Path) -> set[Path]:
+        try:
+            commits = [json.loads(mark.read_bytes()) for mark in beside[folder] if "committed" in mark.name]
+            added, removed = ({name for of in commits for name in of[key]} for key in ("added", "removed"))
+        except (ValueError, KeyError, TypeError) as error:
+            raise _unreadable(folder, "a Databricks", f" ({error})") from error
+        known = {mark.name.rpartition("_")[2] for mark in beside[folder]}  # A vacuum deletes old marks.
+        begun = {file.name for file in written[folder] if _TRANSACTION.findall(file.name)[0] in known}
+        return {folder / name for name in (begun - added) | removed}
+
+    return files.difference(*map_ahead(stale, list(written))) if beside else files
 
 
 def live_files(table: Path) -> set[Path]:
+    """Of one from `find_tables`."""
+    return _delta_files(table) if (table / _DELTA_LOG).is_dir() else _streamed_files(table)
+
+
+def _streamed_files(table: Path) -> set[Path]:
+    """By their names, which are unique, since the log has the folder's first address."""
+    batches = sorted(
+        (int(found[1]), bool(found[2]), file)
+        for file in (table / _STREAM_LOG).iterdir()
+        if (found := re.fullmatch(r"(\d+)(\.compact)?", file.name))
+    )
+    first = max((at for at, (_, is_compact, _) in enumerate(batches) if is_compact), default=0)
+    try:
+        lines = (line for *_, file in batches[first:] for line in file.read_bytes().splitlines()[1:])
+        names = {unquote(json.loads(line)["path"]).rpartition("/")[2] for line in lines}
+    except (ValueError, KeyError, TypeError) as error:
+        raise _unreadable(table, "a Spark streaming", f" ({error})") from error
+    # What a stream leaves of a failed batch is named like its other parts. Other files are the user's.
+    files = set(table.rglob("*"))
+    if unlisted := {file for file in files if file.name.startswith("part-") and file.name not in names}:
+        warn(f"{table / _STREAM_LOG} lacks {len(unlisted):,} of the parts, which are left out, as in Spark")
+    return files - unlisted
+
+
+def _delta_files(table: Path) -> set[Path]:
     """Of a Delta table that removes rows only by removing their files."""
     from deltalake import DeltaTable
 
