@@ -175,7 +175,7 @@ def test_the_log_shows_whether_users_come_back():
     assert not prepared(pd.concat([rows, rows]), **TIMED).encoder.events.repeats
     assert prepared(pd.concat([rows, rows.assign(at=rows["at"] + 1)]), **TIMED).encoder.events.repeats
     assert not prepared(pd.concat([rows, rows])).encoder.events.repeats
-    assert prepared(returns(0)).encoder.events.repeats
+    assert prepared(pd.concat([rows, rows[::5]])).encoder.events.repeats
 
 
 def test_the_reported_scores_are_those_of_a_model_whose_log_ended_there(fit):
@@ -192,7 +192,7 @@ def test_the_reported_scores_are_those_of_a_model_whose_log_ended_there(fit):
     [
         ["007", "7", "café", "a b"],
         ["1", "2", "3", "4"],
-        ["Unknown", "Heat", "Alien 3", "NA"],
+        ["Unknown", "Heat (1995)", "Alien 3", "NA"],
         [2**63 - 1, 2**63 - 2, -1, 0],
         np.arange(4, dtype="u8") + 2**63,
     ],
@@ -341,7 +341,7 @@ def test_init_from_refuses_a_counter_that_starts_again(fit, tmp_path):
     settings = {"init_from": fit(monday, dataset=TIMED).path, "verbose": False}
     with pytest.raises(recsys.UserError, match=r"dataset\.time is a counter"):
         recsys.fit(tuesday, output_dir=tmp_path / "refused", **settings)
-    both = pd.concat([monday, tuesday.assign(at=range(600, 1200))])
+    both = pd.concat([monday, tuesday.assign(at=range(300, 900))])  # Some are late.
     assert (
         len(Events.load(recsys.fit(both, output_dir=tmp_path / "next", **settings).path / "model").items)
         == 1200

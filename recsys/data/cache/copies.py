@@ -60,7 +60,7 @@ def has_copies(log: StagedRows, sample: pa.Table, schema: Schema, workers: Worke
     if copies < max(NOTABLE_SHARE * rows, 10) or distinct < max(rows / _MOST_COPIES, _FEWEST_DISTINCT):
         return False
     is_sparse = distinct >= max(rows / _FEW_COPIES, _MANY_DISTINCT)
-    is_regular = too_regular(np.diff(np.flatnonzero(is_first), append=rows))
+    is_regular = _too_regular(np.diff(np.flatnonzero(is_first), append=rows))
     if is_regular and is_sparse and len(columns) == len(compared_columns(sample, schema)):
         return True
     if not (is_regular or is_sparse):
@@ -74,7 +74,7 @@ def has_copies(log: StagedRows, sample: pa.Table, schema: Schema, workers: Worke
     return any(pairs * chance < 0.05 * copies for chance in _chances_of_a_match(sample, columns))
 
 
-def too_regular(sizes: np.ndarray) -> bool:
+def _too_regular(sizes: np.ndarray) -> bool:
     """However rows are drawn, k! times the number of keys with k rows is log-convex in k."""
     found = np.bincount(np.minimum(sizes, _MOST_COPIES + 2), minlength=_MOST_COPIES + 3)
     most, k = found + 3 * found**0.5 + 3, np.arange(2, _MOST_COPIES + 1)

@@ -8,7 +8,6 @@ import pyarrow.compute as pc
 
 from recsys.config.dataset import DatasetSettings
 from recsys.data.arrays import count_distinct, find_hashes, is_placeholder, mix, offsets_of, permutation
-from recsys.data.cache.copies import too_regular
 from recsys.data.cache.cuts import cut_sorted, ties_in
 from recsys.data.cache.partition import SPLITS
 from recsys.data.errors import DataError
@@ -19,6 +18,7 @@ from recsys.data.prefetch import map_ahead
 _FREE = 3  # An event that has no split yet.
 # Users come back to items if so many of their events are returns.
 _LEAST_REPEATS = 0.05
+_FEWEST_PAIRS = 50  # Fewer may all come twice by chance.
 _LEAST_OVERLAP = 0.8  # Of the shorter of two logs with no time, for one to go on from within the other.
 _MOST_LATE = 0.2  # Of the new events of known users.
 
@@ -104,7 +104,7 @@ def _check_order(
     """A counter that starts again in each file would put a user's new events among the old ones."""
     np.maximum.at(last := np.full(count, never := np.iinfo(np.int64).min), old_users, old_times)
     early, returning = np.count_nonzero(times < last[users]), np.count_nonzero(last[users] > never)
-    if early > _MOST_LATE * returning:
+    if early > _MOST_LATE * returning and times.min() <= np.quantile(old_times, 0.1):
         raise DataError(
             f"dataset.time is a counter, and it puts {early:,} new events before their users' last ones in "
             "the earlier run; let it count on from there, or train a new model with real times"
@@ -180,7 +180,7 @@ def _check_items(items: Ids, counts: np.ndarray) -> None:
     """Even a rare placeholder could be recommended. Among codes with digits, a word is no item's name."""
     at, is_vague = _busy_placeholder(items, counts), is_placeholder(items.hashes) & (counts > 0)
     if at is None and is_vague.any():
-        is_code = np.asarray(pc.match_substring_regex(items.text, r"\d"))
+        is_code = np.asarray(pc.match_substring_regex(items.text, r"^\S*\d\S*$"))
         if (words := np.flatnonzero(is_vague & ~is_code)).size and is_code.sum() > 0.9 * (~is_vague).sum():
             at = words[0]
     if at is not None:
@@ -191,13 +191,15 @@ def _check_items(items: Ids, counts: np.ndarray) -> None:
 
 
 def _has_repeats(users: np.ndarray, items: np.ndarray, times: np.ndarray, counted: np.ndarray) -> bool:
-    """A row that was logged twice is no return. With no time, that shows only if much of the log was."""
+    """A row that was logged twice is no return. With no time, that shows only if the whole log was."""
 
     def distinct(times: np.ndarray) -> int:
         (keys := event_keys(users, items, times)[counted]).sort()
         return int(np.count_nonzero(keys[1:] != keys[:-1])) + 1
 
-    if not len(times) and too_regular(count_distinct(event_keys(users, items, times)[counted])[1]):
-        return False
-    events = distinct(times) if len(times) else int(counted.sum())
-    return events - distinct(times[:0]) >= _LEAST_REPEATS * events
+    if len(times):
+        events = distinct(times)
+    else:
+        sizes = count_distinct(event_keys(users, items, times))[1]
+        events = counted.sum() // (np.gcd.reduce(sizes) if len(sizes) >= _FEWEST_PAIRS else 1)
+    return bool(events - distinct(times[:0]) >= _LEAST_REPEATS * events)

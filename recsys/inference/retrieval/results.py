@@ -78,7 +78,7 @@ def _read_ids(paths: Sequence[Path], schema: Schema, known: Ids) -> pa.Array:
 def _is_an_id(first: pa.Array, known: Ids) -> bool:
     """A known one, or one that differs from known ones only in its numbers."""
     word, *others = (
-        re.sub(r"[\da-f]*\d[\da-f]*", "0", text, flags=re.IGNORECASE)
+        re.sub(r"[\da-f-]{12,}|\d+", "0", text, flags=re.IGNORECASE)
         for text in (*first.to_pylist(), *known.text[:1000].to_pylist())
     )
     return word in others or bool(known.find(first, "")[0] >= 0)
