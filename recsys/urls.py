@@ -309,7 +309,7 @@ def without_secrets(text: str) -> str:
     for name, value in os.environ.items():
         if _SECRET_VARIABLE.match(name) and len(value := value.strip()) > 3:
             text = text.replace(value, "***")
-    user = r"(?<=://)[^/\s]*(:[^\s\"'@]*)?(?=@)"  # A password may hold a slash.
+    user = r"(?<=://)([^/\s:]*:(?!\d+/)[^\s\"']*|[^/\s]*)(?=@)"  # A password may hold a slash.
     return re.sub(rf"{user}|(?<=\?)[^\s\"']+|(?<=Credential=)\S+", "***", text)
 
 

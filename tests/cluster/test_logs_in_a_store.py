@@ -88,6 +88,10 @@ def test_a_range_of_partitions(store, tmp_path, pattern, days):
         ("09:00..10:00", ["09%3A00", "10%3A00"], ["08%3A00", "11%3A00"]),
         ("2026-01-01..2026-01-02", ["2026-01-01-00", "2026-01-02-23"], ["2025-12-31-23", "2026-01-03-00"]),
         ("2..", ["02", "10"], ["1", "2_backup", "2.tmp", "latest"]),
+        ("2026-01-02..2026-01-02", ["2026-01-02 09:00 UTC"], ["0", "2026-01-02_1", "20240101"]),
+        ("2026-01..2026-02", ["2026-01-01", "2026-02-28"], ["2026-03-01"]),
+        ("00..10", ["00", "0a", "10"], ["11"]),
+        ("1.5..2", ["1.5", "2"], ["1", "2.5"]),
         ("b..c", ["b", "b2", "c"], ["a", "d"]),
     ],
 )
@@ -96,7 +100,10 @@ def test_a_range_takes_the_values_of_its_own_kind(tmp_path, ends, inside, outsid
     assert {*find_files(f"{tmp_path}/at={ends}")} == {tmp_path / f"at={value}/0.csv" for value in inside}
 
 
-@pytest.mark.parametrize(("ends", "value"), [("2026-01-01..", "20251230"), ("..20250101", "2026-01-01")])
+@pytest.mark.parametrize(
+    ("ends", "value"),
+    [("2026-01-01..", "20251230"), ("..20250101", "2026-01-01"), ("20260102..", "2026010100")],
+)
 def test_a_range_in_another_form_is_refused(tmp_path, ends, value):
     with pytest.raises(UserError, match=f"in the form of at={value}"):
         find_files(f"{saved(tmp_path, {f'at={value}/0.csv': 'y'})}/at={ends}")
@@ -104,12 +111,14 @@ def test_a_range_in_another_form_is_refused(tmp_path, ends, value):
 
 def test_files_that_databricks_has_replaced_or_not_committed_are_left_out(store, tmp_path):
     vacuumed, replaced, live, failed, begun = (f"part-{at}-tid-{at - (at > 2)}-c.csv" for at in range(5))
-    marks = {"_committed_1": ([replaced], []), "_committed_2": ([live], [replaced])}
+    marks = {"_committed_1": ([replaced], []), "_committed_2": ([live], [replaced, "first.csv"])}
     files = {mark: json.dumps({"added": added, "removed": gone}) for mark, (added, gone) in marks.items()}
-    files |= dict.fromkeys([vacuumed, replaced, live, failed, begun], "y\n") | {"_started_3": ""}
+    files |= dict.fromkeys([vacuumed, replaced, live, failed, begun, "first.csv"], "y\n") | {"_started_3": ""}
     files = {f"day=1/{name}": content for name, content in files.items()}
     for top in saved(tmp_path, files), put(store, files):
         assert [file.name for file in find_files(str(top))] == [vacuumed, live]
+    (tmp_path / "day=1" / live).rename(compressed := tmp_path / "day=1" / f"{live}.gz")
+    assert compressed in find_files(str(tmp_path))
 
 
 def test_a_streams_output_is_what_its_log_lists(store, tmp_path):
@@ -122,6 +131,14 @@ def test_a_streams_output_is_what_its_log_lists(store, tmp_path):
     for top in saved(tmp_path, files), put(store, files):
         with pytest.warns(match="lacks 2 of the parts"):
             assert [file.stem for file in find_files(f"{top}/day=1")] == ["mine", "part-1", "part-2"]
+
+
+def test_other_folders_in_or_beside_a_streams_output_are_read(tmp_path):
+    saved(
+        tmp_path, {"stream/_spark_metadata/0": "v1", "stream/joined/part-0.csv": "y", "next/part-0.csv": "y"}
+    )
+    for folder in tmp_path / "stream/joined", tmp_path / "stream/../next":
+        assert find_files(str(folder)) == [folder / "part-0.csv"]
 
 
 def test_keys_that_reach_only_one_folder(store, monkeypatch):
@@ -293,6 +310,6 @@ def test_credentials_in_a_url_are_refused(store, location, key):
 
 
 def test_credentials_in_a_setting_of_the_wrong_type_are_not_shown(tmp_path):
-    outcome = run_command("train", tmp_path, f"dataset.path=[s3://{KEY}:a/{SECRET}@team/a,s3://team/b]")
+    outcome = run_command("train", tmp_path, f"dataset.path=[s3://{KEY}:a/b@{SECRET}@team/a,s3://team/b]")
     assert "['s3://***@team/a', 's3://team/b']" in outcome.err
     assert SECRET not in outcome.err

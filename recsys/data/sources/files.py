@@ -36,12 +36,12 @@ _SPLIT_WORDS = SPLIT_PARTS | {"training": "train", "val": "valid", "dev": "valid
 _PART_WORDS = {"of", "part", "set", "data", "split"}
 # Beside these, test and dev name a group of users or a system. So does a column's value, as in arm=test/.
 _GROUP_WORDS = {"control", "treatment", "prod", "production", "staging"}
-_SPLIT_COLUMN = r"[^/=]*(split|(?<![a-z])(k?fold|(data|sub)?set|part(ition)?|stage)(?![a-z]))"
-_COLUMN_FOLDER = re.compile(rf"(^|(?<=/))(?!{_SPLIT_COLUMN})[^/=]+=[^/]*/", re.IGNORECASE)
+_COLUMN_FOLDER = re.compile(r"(?<![^/])([^/=]+)=[^/]*/")
+_SPLIT_COLUMN = re.compile(r".*split.*|(.*fold|(data|sub|train|eval|test)?set|part(ition)?|stage)s?")
 _DATA_NAME = re.compile(r".*\.(csv|tsv|jsonl|ndjson|parquet|arrow|feather)(\.(gz|bz2|zst|lz4|xz|zip))?")
 _NOTES = re.compile(r"readme.*|licen[sc]e(-\w+)?(\.\w+)?|dataset_info\.json|.*\.(md|py|crc|png|pdf|yaml)")
 # Hadoop's unfinished copies, and what Athena and Redshift write beside their results.
-_WRITERS_FILES = re.compile(r".*\._COPYING_|.*\.(csv|txt)\.metadata|(.*_)?manifest")
+_WRITERS_FILES = re.compile(r".*\._COPYING_|.*\.(csv|txt)\.metadata|manifest")
 # Where Spark, Delta and macOS keep what is no part of the rows.
 _OTHER_FOLDERS = ("_temporary", "_delta_log", "_change_data", "_spark_metadata", "__MACOSX")
 
@@ -144,10 +144,12 @@ def _naming_setting(part: str) -> Iterator[None]:
 
 def _by_name(files: list[Path], named: Collection[str]) -> dict[str, list[Path]]:
     """The splits that names such as `test.csv` and `val/0.parquet` show. `named` have their own setting."""
-    words = {
-        file: {*map(str.lower, re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", _COLUMN_FOLDER.sub("", name)))}
-        for file, name in zip(files, map(_without_suffixes, _relative(files)), strict=True)
-    }
+
+    def if_of_splits(folder: re.Match[str]) -> str:
+        return folder[0] if any(map(_SPLIT_COLUMN.fullmatch, _words(folder[1]))) else ""
+
+    names = zip(files, map(_without_suffixes, _relative(files)), strict=True)
+    words = {file: _words(_COLUMN_FOLDER.sub(if_of_splits, name)) for file, name in names}
     shared = set.intersection(*words.values())  # Such as those of ab_test_1.csv and ab_test_2.csv.
     parts = {
         file: {_SPLIT_WORDS[word] for word in (file_words - shared) & {*_SPLIT_WORDS}}
@@ -174,6 +176,10 @@ def _by_name(files: list[Path], named: Collection[str]) -> dict[str, list[Path]]
             "on in dataset.path, and the others in dataset.valid_path and dataset.test_path"
         )
     return {part: paths for part, paths in splits.items() if paths}
+
+
+def _words(name: str) -> set[str]:
+    return {*map(str.lower, re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name))}
 
 
 def _relative(files: Sequence[Path]) -> list[Path]:
@@ -291,7 +297,7 @@ def _current_files(path: Path, pattern: Path) -> set[Path]:
         return {*filter(is_wanted, _stored_matches(listing, top, parts[len(top.parts) :]))}, listing
 
     files, listing = search()
-    if tables := {table: live_files(table) for table in find_tables(files, listing, top)}:
+    if tables := {table: live_files(table, files) for table in find_tables(files, listing, top)}:
         files, listing = search()  # Once more, since a commit in between may have moved rows to new files.
     return {
         file

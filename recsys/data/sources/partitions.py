@@ -9,7 +9,10 @@ from recsys.data.errors import DataError
 from recsys.data.schema import natural_order
 
 PARTITION_RANGE = re.compile(r"([^=]+)=(.*?)\.\.(.*)")
-_NUMBERS = re.compile(r"\d+([-_:./ T+]\d+)*Z?")  # A number, a date or a time.
+_DATE = re.compile(r"\d{4}(-\d\d){0,2}")
+_FIRST_OF_A_DATE = re.compile(r"(19|20)\d\d(\d\d){0,5}(?!\d)")  # The year, with all that is joined to it.
+_NUMBERS = re.compile(r"\d[-\d:. T]*")
+_WORD = re.compile(r"(?!UTC)[A-Z]{3}|[a-z]{3}")
 
 
 def folder_values(path: Path) -> dict[str, str | None]:
@@ -29,15 +32,15 @@ def without_ranges(parts: Sequence[str]) -> tuple[list[str], Callable[[Path], bo
 def _is_in_range(file: Path, name: str, first: str, last: str) -> bool:
     if (value := folder_values(file).get(name)) is None:
         return False
-    ends = [end for end in (first, last) if end]
-    if not (ends and all(map(_NUMBERS.fullmatch, ends))):
-        return natural_order(first) <= natural_order(value) <= natural_order(last or value)
-    if not _NUMBERS.fullmatch(value):  # Such as day=latest and day=2_backup.
+    # A month takes in its days, and a day its hours.
+    is_within_last = _DATE.fullmatch(last) and re.match(rf"{last}[-_ T]\d\d", value)
+    is_before_the_end = is_within_last or natural_order(value) <= natural_order(last or value)
+    if not (natural_order(first) <= natural_order(value) and is_before_the_end):
         return False
-    numbers, low, high = ([*map(int, re.findall(r"\d+", text))] for text in (value, first, last))
-    for end in filter(None, (low, high)):
-        # 2026-01-02 cannot be compared with 20260102.
-        if len(end) > len(numbers) or (len(end) < len(numbers) and numbers[0] <= 9999 < end[0]):
+    for end in filter(None, (first, last)):
+        if _NUMBERS.fullmatch(end) and _WORD.search(value):
+            return False  # Such as day=latest and day=2_backup.
+        ours, theirs = map(_FIRST_OF_A_DATE.match, (end, value))
+        if ours and theirs and ours.end() != theirs.end():
             raise DataError(f"write the ends of {name}={first}..{last} in the form of {name}={value}")
-    # A day takes in its hours.
-    return low <= numbers and numbers[: len(high)] <= high
+    return True

@@ -16,6 +16,7 @@ from recsys.storage import copy_file, temporary_folder
 from recsys.urls import RefusedError, StoreError, Url
 
 _DELTA_LOG, _STREAM_LOG = "_delta_log", "_spark_metadata"
+_REPLACING_FOLDER = re.compile(r"(base|delete_delta)_0\d{6}")  # In Hive, of what lies beside it.
 _TRANSACTION = re.compile(r"-tid-(\d+)-")  # In the name of a file that Databricks wrote.
 
 
@@ -26,10 +27,10 @@ def find_tables(files: set[Path], listing: set[Path], top: Path) -> Iterator[Pat
         listing: In a store, all that was found in `top`, which spares asking about each folder.
     """
     folders = {parent for file in files for parent in file.absolute().parents}
-    bases = {folder for folder in folders if re.fullmatch(r"base_\d{7}(_v\d+)?", folder.name)}
-    for base in bases:
-        if any(folder.parent == base.parent and folder != base for folder in folders):
-            raise _unreadable(base.parent, "a transactional Hive")
+    folders = {folder for folder in folders if ".." not in top.absolute().parts[len(folder.parts) :]}
+    for folder in filter(lambda folder: _REPLACING_FOLDER.match(folder.name), folders):
+        if any(other.parent == folder.parent and other != folder for other in folders):
+            raise _unreadable(folder.parent, "a transactional Hive")
     if isinstance(top, Url):
         names = _DELTA_LOG, _STREAM_LOG, ".hoodie", "metadata"
         marked = (file.parent.parent for file in listing if file.parent.name in names)
@@ -62,19 +63,26 @@ def committed(files: set[Path], listing: set[Path]) -> set[Path]:
         except (ValueError, KeyError, TypeError) as error:
             raise _unreadable(folder, "a Databricks", f" ({error})") from error
         known = {mark.name.rpartition("_")[2] for mark in beside[folder]}  # A vacuum deletes old marks.
-        begun = {file.name for file in written[folder] if _TRANSACTION.findall(file.name)[0] in known}
-        return {folder / name for name in (begun - added) | removed}
+        begun = {_stem(file.name) for file in written[folder] if _TRANSACTION.findall(file.name)[0] in known}
+        stems = begun.difference(map(_stem, added)).union(map(_stem, removed))
+        return {file for file in written[folder] if _stem(file.name) in stems} | {
+            *map(folder.joinpath, removed)
+        }
 
     return files.difference(*map_ahead(stale, list(written))) if beside else files
 
 
-def live_files(table: Path) -> set[Path]:
-    """Of one from `find_tables`."""
-    return _delta_files(table) if (table / _DELTA_LOG).is_dir() else _streamed_files(table)
+def _stem(name: str) -> str:
+    """A part's is unique, and stays if it is moved or compressed."""
+    return name.rpartition("/")[2].partition(".")[0]
 
 
-def _streamed_files(table: Path) -> set[Path]:
-    """By their names, which are unique, since the log has the folder's first address."""
+def live_files(table: Path, files: set[Path]) -> set[Path]:
+    """Of one from `find_tables`, which was given `files`."""
+    return _delta_files(table) if (table / _DELTA_LOG).is_dir() else _streamed_files(table, files)
+
+
+def _streamed_files(table: Path, files: set[Path]) -> set[Path]:
     batches = sorted(
         (int(found[1]), bool(found[2]), file)
         for file in (table / _STREAM_LOG).iterdir()
@@ -83,12 +91,13 @@ def _streamed_files(table: Path) -> set[Path]:
     first = max((at for at, (_, is_compact, _) in enumerate(batches) if is_compact), default=0)
     try:
         lines = (line for *_, file in batches[first:] for line in file.read_bytes().splitlines()[1:])
-        names = {unquote(json.loads(line)["path"]).rpartition("/")[2] for line in lines}
+        names = {_stem(json.loads(line)["path"]) for line in lines}
     except (ValueError, KeyError, TypeError) as error:
         raise _unreadable(table, "a Spark streaming", f" ({error})") from error
-    # What a stream leaves of a failed batch is named like its other parts. Other files are the user's.
-    files = set(table.rglob("*"))
-    if unlisted := {file for file in files if file.name.startswith("part-") and file.name not in names}:
+    files = {file.absolute() for file in files if table in file.absolute().parents}
+    # What a stream leaves of a failed batch lies among its other parts. Other files are the user's.
+    parts = (file for file in files if re.match(r"([^/]+=[^/]*/)*part-[^/]*$", str(file.relative_to(table))))
+    if unlisted := {file for file in parts if _stem(file.name) not in names}:
         warn(f"{table / _STREAM_LOG} lacks {len(unlisted):,} of the parts, which are left out, as in Spark")
     return files - unlisted
 
