@@ -1,17 +1,32 @@
 """The failures that are not bugs, and how a setting is refused, from Python and the command line alike."""
 
 import math
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+
+_IN_A_URL = r"""(?:(?!://)[^\s"'])"""  # Stopping at the next one keeps the search linear.
+# A password may hold a slash. Over HTTP, a token may stand alone in the user's place.
+_USER = re.compile(rf"(://(?=[^/\s:]*:(?!\d+/))|https?://(?=[^/\s]*@)){_IN_A_URL}*(?=@)", re.IGNORECASE)
+_QUERY = re.compile(rf"(://{_IN_A_URL}*?\?)[\w-]+={_IN_A_URL}*")
 
 
 class UserError(Exception):
     """One that the user can put right. The commands print its message alone, without a traceback."""
 
+    def __str__(self) -> str:
+        # A message quotes the value at fault, and a URL may have been given to any setting.
+        return without_credentials(super().__str__())
+
 
 class ConfigError(UserError, ValueError):
     """A setting that cannot be used. The message names its key."""
+
+
+def without_credentials(text: str) -> str:
+    """Those of the URLs in it."""
+    return _QUERY.sub(r"\1***", _USER.sub(r"\1***", text))
 
 
 @contextmanager

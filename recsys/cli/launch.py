@@ -37,8 +37,8 @@ from recsys.config.composing import (
 )
 from recsys.config.settings import PRESET_GROUPS
 from recsys.display import show
-from recsys.errors import ConfigError, UserError
-from recsys.urls import locate, without_secrets
+from recsys.errors import ConfigError, UserError, without_credentials
+from recsys.urls import locate
 
 # The count is for GNU's runtime, where it takes precedence: some tens of microseconds.
 _BRIEF_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "1000"}
@@ -113,7 +113,7 @@ def _exit_on(*errors: type[Exception]) -> Iterator[None]:
     try:
         yield
     except errors as error:
-        _write(f"error: {_explain(error)}")
+        _write(f"error: {without_credentials(_explain(error))}")
         sys.exit(1)
     except KeyboardInterrupt:
         _write("interrupted")
@@ -129,7 +129,7 @@ def _explain(error: BaseException) -> str:
     cause = error.__cause__ if isinstance(error, HydraException) else None
     if isinstance(error, OverrideParseException):
         return (
-            f"cannot parse {without_secrets(error.override)!r}: write key=value, and quote a value that "
+            f"cannot parse {error.override!r}: write key=value, and quote a value that "
             """holds characters such as '=', ',' or '(', as in 'key="a=b"'"""
         )
     if isinstance(error, MissingConfigException) and error.options:
@@ -139,7 +139,7 @@ def _explain(error: BaseException) -> str:
             return str(unknown_key(str(cause.full_key), cause.object_type))
         return f"{cause.full_key} is a new entry, so its override needs a leading '+'"
     if isinstance(cause, OmegaConfBaseException):
-        override = without_secrets(str(error).splitlines()[0])
+        override = str(error).splitlines()[0]
         return explain(cause) if cause.full_key else f"{override}: {explain(cause)}"
     return str(error)
 

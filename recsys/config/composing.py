@@ -19,7 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from recsys.config.settings import AUTO, PRESET_GROUPS, TaskSettings, TrainerSettings, TrainSettings
 from recsys.errors import ConfigError, describe_differences
-from recsys.urls import StoreError, refuse_credentials, without_secrets
+from recsys.urls import StoreError, refuse_credentials
 
 Settings = TypeVar("Settings")
 # Nested dicts, in whose text OmegaConf resolves `${key}`.
@@ -157,7 +157,7 @@ def unknown_key(key: str, schema: Any) -> ConfigError:
 
 def explain(error: OmegaConfBaseException, group: str = "", key: str = "") -> str:
     """`key` is the setting at fault, should the error not know."""
-    first_line, key = without_secrets(str(error).partition("\n")[0]), error.full_key or key
+    first_line, key = str(error).partition("\n")[0], error.full_key or key
     return f"{group}{key}: {first_line}" if key else first_line
 
 
@@ -171,8 +171,8 @@ def _typed(schema: Any, values: Any, group: str) -> Any:
     for key, value in values.items():
         if key not in types:
             raise unknown_key(f"{group}{key}", schema)
-        if key.endswith(("path", "_dir", "resume", "init_from")):  # Used or not, a run's config has them.
-            refuse_credentials(value)
+        if key.endswith(("path", "_dir", "resume", "init_from", "address")):
+            refuse_credentials(value)  # Used or not, it would be in a run's config.
         if is_dataclass(types[key]):
             checked[key] = _typed(types[key], value, f"{group}{key}.")
             continue

@@ -313,3 +313,28 @@ def test_credentials_in_a_setting_of_the_wrong_type_are_not_shown(tmp_path):
     outcome = run_command("train", tmp_path, f"dataset.path=[s3://{KEY}:a/b@{SECRET}@team/a,s3://team/b]")
     assert "['s3://***@team/a', 's3://team/b']" in outcome.err
     assert SECRET not in outcome.err
+
+
+@pytest.mark.parametrize("key", ["dataset", "device", "trainer.epochs", "optimizer.lr", "trainer.mlflow"])
+def test_credentials_in_a_setting_that_takes_no_url_are_not_shown(tmp_path, key):
+    assert "s3://***@team/a" in run_command("train", tmp_path, f"{key}=s3://{KEY}:{SECRET}@team/a").err
+
+
+@pytest.mark.parametrize(
+    ("value", "shown"),
+    [
+        (f"s3://{KEY}:a/b@{SECRET}@team/a", "s3://***@team/a"),
+        (f"HTTPS://{SECRET}@127.0.0.1/a", "HTTPS://***@127.0.0.1/a"),
+        (f"az://team/a?sv=1&sig={SECRET}", "az://team/a?***"),
+        *((text, text) for text in ("s3://team/day=?/a@b", "abfs://team@account/a", "is it?x=1", "a:b@c")),
+    ],
+)
+def test_an_error_hides_a_urls_credentials_and_nothing_else(value, shown):
+    with pytest.raises(UserError) as caught:
+        recsys.fit("log.csv", label="y", device=value)
+    assert str(caught.value).endswith(f"got {shown!r}")
+
+
+def test_credentials_in_a_clusters_address_are_refused():
+    with pytest.raises(UserError, match="holds credentials"):
+        recsys.fit("log.csv", label="y", cluster={"name": "ray", "address": f"ray://a:{SECRET}@127.0.0.1:1"})
