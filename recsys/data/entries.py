@@ -30,7 +30,7 @@ from recsys.storage import (
 from recsys.urls import Url, locate
 
 # Raise it when the same source and settings would be read, split, encoded or stored differently.
-CACHE_VERSION = 14
+CACHE_VERSION = 15
 _ENTRY = Format("cache entry", "entry.json", checksum="xxh128")
 _REBUILDABLE = replace(_ENTRY, checksum="xxh128-blocks")
 _OWNER_ONLY = 0o700  # The cache holds users' rows.

@@ -186,6 +186,20 @@ def test_what_does_not_match_is_named_and_nothing_is_touched(run, stop_at):
     assert OmegaConf.load("run/config.yaml").optimizer.lr == 0.25
 
 
+def test_a_partitions_value_is_part_of_the_rows_once_it_is_read(run, stop_at):
+    for day in 1, 2:
+        Path(f"log/day={day}").mkdir(parents=True)
+        write_rows(f"log/day={day}/rows.csv", 50, first=50 * day)
+    for name, columns in ("unread", "[user,item]"), ("read", "[user,item,day]"):
+        stop_at(2, *JOB, "dataset.path=log", f"dataset.categorical={columns}", f"output_dir={name}")
+    Path("log").rename("moved")
+    Path("moved/day=2").rename("moved/day=3")
+    run("resume=unread", "dataset.path=moved")
+    assert "partitions was" in run("resume=read", "dataset.path=moved", status=1).err
+    Path("moved/day=3").rename("moved/day=2")
+    run("resume=read", "dataset.path=moved")
+
+
 def test_damage_to_any_file_is_named(run, stop_at):
     stop_at(4, *JOB, "checkpoint.every_steps=2", "output_dir=run")
     newest = Path("run/checkpoints/step-00000004")

@@ -46,6 +46,7 @@ from recsys.data.prefetch import Threads
 from recsys.data.schema import BINARY, name_key
 from recsys.data.sources.files import Source, find_side_files, find_source
 from recsys.data.sources.memory import naming_spooled_rows
+from recsys.data.sources.partitions import digest_of_values
 from recsys.data.spread import send_entry
 from recsys.data.workers import Workers
 from recsys.errors import require_choice
@@ -301,6 +302,7 @@ def build_entry(
         "content": digests["train"],
         "valid_content": digests.get("valid"),
         "test_content": digests.get("test"),
+        "partitions": digest_of_values((path for paths in source.files.values() for path in paths), schema),
         **{f"{name}_rows": size for name, size in partition.sizes.items()},
         "encoder": digest,
     }
