@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, Self
 
 import torch
@@ -36,12 +37,11 @@ class _PackedTables(nn.Module):
         self._layout = layout_of(map(Table.from_spec, specs), out_of_range=out_of_range)
         self._bits = tuple(bits)
         self._table_keys, self._map_keys = zip(*keys, strict=True)
-        for spec, table_bits, (key, map_key) in zip(specs, bits, keys, strict=True):
+        for spec, table_bits, key in zip(specs, bits, self._table_keys, strict=True):
             packing.check_bits(spec.name, table_bits)
             shape = (spec.num_embeddings, packing.row_bytes(spec.embedding_dim, table_bits))
             # Not register_buffer, which refuses a name such as "type" because modules have that method.
             self._buffers[key] = torch.zeros(shape, dtype=torch.uint8, device=device)
-            self._buffers[map_key] = None
 
     def check_ids(self) -> None:
         """Wait for the device, and raise now if a lookup on it has met a bad id or offset."""
@@ -58,10 +58,16 @@ class _PackedTables(nn.Module):
                     f"got {kind_of(keep)}{shape}"
                 )
             keep = keep.to(weight.device)
-            self._buffers[map_key] = packing.index_map_of(keep)
+            self._set_index_map(map_key, packing.index_map_of(keep))
         self._buffers[key] = packing.pack(
             table.name, weight, self._bits[index], search_range=search_range, keep=keep
         )
+
+    def _set_index_map(self, map_key: str, index_map: Tensor | None) -> None:
+        if map_key not in self._buffers:  # Each follows its table, as an exported program takes them.
+            for key in chain(*zip(self._table_keys, self._map_keys, strict=True)):
+                self._buffers[key] = self._buffers.pop(key, None)
+        self._buffers[map_key] = index_map
 
     def _weights(self) -> list[Tensor]:
         return list(map(self._buffers.get, self._table_keys))  # type: ignore[arg-type]
@@ -69,7 +75,9 @@ class _PackedTables(nn.Module):
     def _pool(self, bags: Bags) -> Tensor:
         buffer: Any = self._buffers.get
         tables = self._weights()
-        maps = {index: rows for index, rows in enumerate(map(buffer, self._map_keys)) if rows is not None}
+        maps = {}
+        if len(self._buffers) > len(tables):  # Otherwise none is pruned, and a small call saves the search.
+            maps = {at: rows for at, rows in enumerate(map(buffer, self._map_keys)) if rows is not None}
         if bags.per_sample_weights is not None:
             bags = bags._replace(per_sample_weights=bags.per_sample_weights.detach())
         if torch.compiler.is_compiling():
@@ -95,9 +103,9 @@ class _PackedTables(nn.Module):
             _check_loaded(table.name, packed, (rows, current.shape[1]), index_map, table.rows)
             if rows != len(current):
                 self._buffers[key] = current.new_empty(packed.shape)
-            if (index_map is None) != (self._buffers[map_key] is None):
+            if (index_map is None) != (self._buffers.get(map_key) is None):
                 blank = None if index_map is None else current.new_empty(table.rows, dtype=torch.int32)
-                self._buffers[map_key] = blank
+                self._set_index_map(map_key, blank)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
@@ -144,6 +152,7 @@ class QuantizedEmbeddingBag(_PackedTables):
     ) -> None:
         spec = single_table_spec(num_embeddings, embedding_dim, mode, padding_idx, False)
         super().__init__([spec], [bits], [("weight", "index_map")], device, out_of_range)
+        self._set_index_map("index_map", None)
         self._spec = spec
         self.include_last_offset = include_last_offset
 
@@ -250,7 +259,7 @@ class QuantizedEmbeddingBagCollection(BaseCollection, _PackedTables):
 
     def index_map(self, name: str) -> Tensor | None:
         """For each id its row in `table(name)`, or -1. None if the table is not pruned."""
-        return self._buffers[self._keys_of(name)[1]]
+        return self._buffers.get(self._keys_of(name)[1])
 
     def forward(self, batch: JaggedBatch) -> Any:
         return self._results(
