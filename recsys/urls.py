@@ -22,7 +22,7 @@ from itertools import groupby
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, Self, cast
 
-from recsys.errors import ConfigError, UserError
+from recsys.errors import ConfigError, UserError, without_credentials
 
 # `Path("s3://a/b")` drops a slash, and must not become a local folder.
 _SCHEME = re.compile(r"[a-z][a-z0-9]+://|(s3|gs|az):/", re.IGNORECASE)
@@ -279,11 +279,11 @@ def _file_system(scheme: str, process: int) -> Any:
         remedy = "install recsys with its extra [s3]" if scheme in ("s3", "s3a") else error
         raise ConfigError(f"{scheme}:// needs a package that is not installed; {remedy}") from None
     except ValueError as error:
-        raise ConfigError(f"cannot use {scheme}://: {_without_secrets(str(error))}") from None
+        raise ConfigError(f"cannot use {scheme}://: {without_secrets(str(error))}") from None
 
 
 def _explained(url: Url, error: Exception) -> Exception:
-    cause = _without_secrets(str(error)) or type(error).__name__
+    cause = without_secrets(str(error)) or type(error).__name__
     kinds = f"{type(error).__name__} {error.__cause__}"
     if "NoSuchBucket" in kinds:
         return StoreError(f"cannot open {url}: the bucket {url.parts[1]!r} does not exist")
@@ -305,12 +305,13 @@ def _changed(url: Url) -> StoreError:
     return StoreError(f"{url} changed while it was read; run again when it is complete")
 
 
-def _without_secrets(text: str) -> str:
-    """Of a store's own message, which may quote its request."""
+def without_secrets(text: str) -> str:
+    """Hides more than `without_credentials`, for text of unknown form, such as a store's own message."""
+    text = without_credentials(text)
     for name, value in os.environ.items():
         if _SECRET_VARIABLE.match(name) and len(value := value.strip()) > 3:
             text = text.replace(value, "***")
-    return re.sub(r"(?<=\?)[^\s\"']+|(?<=Credential=)\S+", "***", text)
+    return re.sub(r"(?<=://)[^/\s]*(?=@)|(?<=\?)[^\s\"']+|(?<=Credential=)\S+", "***", text)
 
 
 _blocks: OrderedDict[tuple[Url, Version, int], bytes] = OrderedDict()

@@ -38,7 +38,7 @@ from recsys.config.composing import (
 from recsys.config.settings import PRESET_GROUPS
 from recsys.display import show
 from recsys.errors import ConfigError, UserError, without_credentials
-from recsys.urls import locate
+from recsys.urls import locate, without_secrets
 
 # The count is for GNU's runtime, where it takes precedence: some tens of microseconds.
 _BRIEF_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "1000"}
@@ -129,7 +129,7 @@ def _explain(error: BaseException) -> str:
     cause = error.__cause__ if isinstance(error, HydraException) else None
     if isinstance(error, OverrideParseException):
         return (
-            f"cannot parse {error.override!r}: write key=value, and quote a value that "
+            f"cannot parse {without_secrets(error.override)!r}: write key=value, and quote a value that "
             """holds characters such as '=', ',' or '(', as in 'key="a=b"'"""
         )
     if isinstance(error, MissingConfigException) and error.options:
@@ -139,8 +139,7 @@ def _explain(error: BaseException) -> str:
             return str(unknown_key(str(cause.full_key), cause.object_type))
         return f"{cause.full_key} is a new entry, so its override needs a leading '+'"
     if isinstance(cause, OmegaConfBaseException):
-        override = str(error).splitlines()[0]
-        return explain(cause) if cause.full_key else f"{override}: {explain(cause)}"
+        return explain(cause) if cause.full_key else f"{str(error).splitlines()[0]}: {explain(cause)}"
     return str(error)
 
 

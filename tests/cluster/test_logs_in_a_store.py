@@ -337,6 +337,15 @@ def test_an_error_hides_a_urls_credentials_and_nothing_else(value, shown):
     assert str(caught.value).endswith(f"got {shown!r}")
 
 
+@pytest.mark.parametrize("value", [SECRET, "s3://token@team/a", "s3://id:a@b/token@team/a", "team/a?token"])
+def test_an_override_that_cannot_be_parsed_shows_no_secret(tmp_path, monkeypatch, value):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+    error = run_command("train", tmp_path, f"dataset.path=({value}").err
+    assert "cannot parse" in error
+    assert SECRET not in error
+    assert "token" not in error
+
+
 def test_credentials_in_a_clusters_address_are_refused():
     with pytest.raises(UserError, match="holds credentials"):
         recsys.fit("log.csv", label="y", cluster={"name": "ray", "address": f"ray://a:{SECRET}@127.0.0.1:1"})
