@@ -91,7 +91,8 @@ def _repeated_without_time(old: np.ndarray, new: np.ndarray) -> np.ndarray:
 
     def numbered(keys: np.ndarray) -> np.ndarray:
         order, places = keys.argsort(kind="stable"), np.empty_like(keys)
-        places[order] = np.arange(len(keys)) - keys[order].searchsorted(keys[order])
+        in_order = keys[order]
+        places[order] = np.arange(len(keys)) - in_order.searchsorted(in_order)
         return mix(keys) + places
 
     is_repeated = is_among(numbered(old), numbered(new))
@@ -102,7 +103,9 @@ def _check_order(
     old_users: np.ndarray, old_times: np.ndarray, users: np.ndarray, times: np.ndarray, count: int
 ) -> None:
     """A counter that starts again in each file would put a user's new events among the old ones."""
-    np.maximum.at(last := np.full(count, never := np.iinfo(np.int64).min), old_users, old_times)
+    never = np.iinfo(np.int64).min
+    last = np.full(count, never)
+    np.maximum.at(last, old_users, old_times)
     early, returning = np.count_nonzero(times < last[users]), np.count_nonzero(last[users] > never)
     if early > _MOST_LATE * returning and times.min() <= np.quantile(old_times, 0.1):
         raise DataError(

@@ -45,9 +45,8 @@ def _is_in_range(file: Path, name: str, first: str, last: str) -> bool:
         return False
     # A month takes in its days, and a day its hours.
     are_days = all(re.fullmatch(_COMPACT_DAY, end) for end in filter(None, (first, last)))
-    day = value[:8] if are_days and re.fullmatch(rf"{_COMPACT_DAY}([-_ T]?\d\d[\d:]*)?", value) else None
-    if day:
-        return first <= day <= (last or day)
+    if are_days and (within := re.fullmatch(rf"(?P<day>{_COMPACT_DAY})([-_ T]?\d\d[\d:]*)?", value)):
+        return first <= within["day"] <= (last or within["day"])
     is_within_last = _DATE.fullmatch(last) and re.match(rf"{last}[-_ T]\d\d", value)
     is_before_the_end = is_within_last or natural_order(value) <= natural_order(last or value)
     if not (natural_order(first) <= natural_order(value) and is_before_the_end):

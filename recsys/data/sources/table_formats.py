@@ -65,9 +65,8 @@ def committed(files: set[Path], listing: set[Path]) -> set[Path]:
         known = {mark.name.rpartition("_")[2] for mark in beside[folder]}  # A vacuum deletes old marks.
         begun = {_stem(file.name) for file in written[folder] if _TRANSACTION.findall(file.name)[0] in known}
         stems = begun.difference(map(_stem, added)).union(map(_stem, removed))
-        return {file for file in written[folder] if _stem(file.name) in stems} | {
-            *map(folder.joinpath, removed)
-        }
+        parts = {file for file in written[folder] if _stem(file.name) in stems}
+        return parts.union(map(folder.joinpath, removed))
 
     return files.difference(*map_ahead(stale, list(written))) if beside else files
 
