@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import triton
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 Forms = tuple[object, ...]
 _ALREADY_THERE = nullcontext()
@@ -135,7 +136,7 @@ class Launcher:
         if compiled is not None:
             assert list(self._constants) == kernel.arg_names[len(tensors) + len(numbers) :]
             for parameter, number in zip(kernel.params[len(tensors) :], numbers, strict=False):
-                if isinstance(number, int | float):
+                if not isinstance(number, TensorDescriptor | None):
                     assert parameter.do_not_specialize or parameter.annotation_type == "fp64", parameter.name
             self.launch = _directly(compiled, tensors[0].get_device(), tuple(self._constants.values()))
 
