@@ -82,17 +82,20 @@ def plans_of(layout: Layout) -> LaunchPlans:
 
 def _describe(values: Iterable[Any], form: list[object], inputs: list[Tensor]) -> None:
     for value in values:
-        if type(value) in _PLAIN:
+        if (kind := type(value)) in _PLAIN:
             form.append(value)
+        elif kind is Layout:
+            form.append(value.number)  # It may hold the plans.
+        elif kind is list:
+            form.append(value[0].dtype)
+            form += map(Tensor.data_ptr, value)
+        elif issubclass(kind, tuple):
+            _describe(value, form, inputs)
         elif isinstance(value, Tensor):
             inputs.append(value)
             form += value.dtype, value.shape, value.stride(), value.data_ptr() & 15
-        elif isinstance(value, tuple):
-            _describe(value, form, inputs)
-        elif isinstance(value, list):
-            form += value[0].dtype, *map(Tensor.data_ptr, value)
         else:
-            form.append(value.number if isinstance(value, Layout) else value)  # It may hold the plans.
+            form.append(value)
 
 
 class _Plan(NamedTuple):
@@ -204,8 +207,8 @@ class _Recording:
         if result is None:
             return lambda _: None
         if isinstance(result, tuple):
-            make, parts = getattr(result, "_make", tuple), list(map(self._assembler, result))
-            return lambda made: make([part(made) for part in parts])
+            kind, parts = type(result), list(map(self._assembler, result))
+            return lambda made: tuple.__new__(kind, [part(made) for part in parts])
         _, whole = self._allocations.get(origin := _origin(result), (None, None))
         is_whole = whole is not None and result.is_set_to(whole) and result.dtype == whole.dtype
         if not is_whole or origin in self._places:

@@ -72,7 +72,7 @@ def allocate(layout: Layout, ids: Tensor, batch_size: int, output_dtype: torch.d
     # Winners would need the same strides.
     output = offered_output.get() if traced and not layout.has_max else None
     if output is None or (output.shape, output.dtype) != (shape, output_dtype):
-        output = ids.new_empty(shape, dtype=output_dtype)
+        output = ids.new_empty(*shape, dtype=output_dtype)  # A tuple takes torch longer to parse.
     counts = winners = None
     if traced and layout.has_mean:
         counts = ids.new_empty(layout.num_features * batch_size, dtype=torch.int32)
@@ -110,11 +110,10 @@ def pool(
     check_weights(layout, range(len(weights)), weights, device, packing)
     bags = checked_bags(layout, bags)
     raise_reported(device)
-    call = (layout, list(weights), bags, output_dtype, traced, slots)
     if packing is None and side_stream is None:
-        result = plans_of(layout).run(_pool, device, *call)
+        result = plans_of(layout).run(_pool, device, layout, list(weights), bags, output_dtype, traced, slots)
     else:
-        result = _pool(*call, packing, side_stream)
+        result = _pool(layout, weights, bags, output_dtype, traced, slots, packing, side_stream)
     if bags.ids.is_cpu:
         raise_reported(device)
     return result
