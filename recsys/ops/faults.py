@@ -24,7 +24,7 @@ from recsys.kernels.common.arguments import (
     REFUSAL_REPORT,
     FaultChannel,
 )
-from recsys.ops.layout import Layout, Table, cached_with_first, layout_from_number
+from recsys.ops.layout import Layout, Table, layout_from_number
 
 # Stands for the offsets of an unpooled feature that fall, or that span more ids than there is room for.
 UNFIT_OFFSET = -(2**31) + 1
@@ -113,7 +113,6 @@ def fault_flag(device: torch.device | str) -> Tensor:
     return _mailbox(torch.device(device)).flag
 
 
-@cached_with_first
 def fault_channel(layout: Layout, device: torch.device) -> FaultChannel:
     mailbox = _mailbox(device)
     return FaultChannel(mailbox.flag, mailbox.memory, layout.number, layout.out_of_range == "error")
