@@ -10,9 +10,11 @@ from unittest import mock
 import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from recsys import JaggedBatch, TableSpec, optim
 from recsys.distributed.ranks import Ranks
+from recsys.kernels.common.launch import Launcher
 from recsys.kernels.common.sort import radix_sort
 from recsys.layers import (
     EmbeddingBag,
@@ -38,6 +40,12 @@ def compile_instead(kernel, *arguments, grid, warmup, launch=JITFunction.run, **
     COMPILED.add(kernel.__name__)
     print(kernel.__name__)
     return mock.Mock()  # `Launcher` checks the order of the arguments only for a kernel that was compiled.
+
+
+def with_plain_numbers(launcher, programs, tensors, *numbers, launch=Launcher._through_triton):
+    """`Launcher` checks the parameters, but Triton would specialise on the dtype of a tensor all the same."""
+    assert all(isinstance(number, int | float | TensorDescriptor | None) for number in numbers), numbers
+    launch(launcher, programs, tensors, *numbers)
 
 
 def train(layer, inputs, optimizer=None, clip=False):
@@ -142,6 +150,7 @@ if __name__ == "__main__":
     driver.set_active(mock.Mock(get_current_target=lambda: GPUTarget("cuda", int(sys.argv[1]), 32)))
     with (
         mock.patch.object(JITFunction, "run", compile_instead),
+        mock.patch.object(Launcher, "_through_triton", with_plain_numbers),
         mock.patch("torch.empty_like", torch.zeros_like),  # no kernel runs to fill the indices
         mock.patch("recsys.ops.backends.backend_name", return_value="triton"),
     ):
