@@ -49,9 +49,9 @@ def hash_text(text: pa.StringArray) -> np.ndarray:
     lengths = offsets[1:] - offsets[:-1]
     if text.null_count:
         lengths *= np.asarray(text.is_valid())
-    if len(text) > _FEWEST_VECTORISED and (width := int(lengths.max())):
-        is_packed = not text.null_count or lengths.sum() == len(data)
-        if is_packed and len(data) == width * np.count_nonzero(lengths):
+    if len(text) > _FEWEST_VECTORISED and (present := int(np.count_nonzero(lengths))):
+        width, spare = divmod(len(data), present)
+        if not spare and lengths.max() == width and (not text.null_count or lengths.sum() == len(data)):
             return _hash_one_width(data, width, lengths)
     # A word starts at every byte, so that one gather fetches the next word of every string.
     words = np.ndarray(len(data) + 1, "<u8", data + bytes(8), strides=(1,))

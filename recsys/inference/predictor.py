@@ -16,6 +16,7 @@ from recsys.data import Batch, DataError, FeatureEncoder, read_batches
 from recsys.data.arrays import hash_text, plain
 from recsys.data.derive.live_state import LiveState
 from recsys.data.derive.seen_rows import Overlap
+from recsys.data.encode.drift import FEWEST_CHECKED_ROWS
 from recsys.data.encode.lookups import Buckets, Vocabulary
 from recsys.data.encode.posted import PostedRows
 from recsys.data.encode.request import RequestEncoder
@@ -102,7 +103,8 @@ class Predictor:
             except BadValueError as error:
                 raise BadValueError(before + error.row, error.cause) from None
             predictions.append(self.score(request))
-            missing.add(request.dense)
+            if not is_a_request or count >= FEWEST_CHECKED_ROWS:  # Fewer are not worth counting.
+                missing.add(request.dense)
             before, unknown = before + count, unknown + request.unknown
         missing.check(but=shared if predictions else ())
         for warning in self.encoder.unknown_ids.warnings(unknown).values():
@@ -130,7 +132,7 @@ class Predictor:
             self.requests.encoder = self.encoder
 
     def warm_up(self, most_rows: int) -> np.ndarray:
-        """Index the vocabularies and capture graphs, as first calls would. Returns an empty row's scores."""
+        """Capture graphs, as first calls would. Returns an empty row's scores."""
         schema, bounds = self.encoder.schema, self.encoder.event_log.bounds
         now = str(np.datetime64(bounds.item(-1), "ns")) if len(bounds) else "2100-01-01"
         for size in BATCH_SIZES if self.device.type == "cuda" else BATCH_SIZES[:2]:

@@ -129,6 +129,9 @@ def test_a_number_beyond_its_range_or_always_missing_does_no_silent_harm(default
         with pytest.raises(DataError, match="'rate' is empty in 4,000 of 4,000 rows, and never was"):
             run.predict(empty)
     assert len(run.predict(later.assign(rate=None)[:20])) == 20
+    assert len(run.predict(later.assign(rate=None)[:99].to_dict("list"))) == 99
+    with pytest.raises(DataError, match="'rate' is empty in 100 of 100 rows"):
+        run.predict(later.assign(rate=None)[:100].to_dict("list"))
     assert len(run.predict(later, context={"rate": None})) == 4000
 
 

@@ -12,6 +12,7 @@ from recsys.data import DataError, DatasetConfig, FeatureEncoder
 from recsys.data.arrays import MISSING_HASH, hash_text, mix
 from recsys.data.encode.counting import count_ids, count_tables, total_counts
 from recsys.data.encode.fitting import fit_encoder, scan_numbers
+from recsys.data.encode.lookups import Vocabulary
 from recsys.data.encode.request import RequestEncoder
 from recsys.data.entries import write_tables
 from recsys.data.parse.rows import parse_rows
@@ -300,3 +301,12 @@ def test_ids_of_one_length_hash_as_they_do_among_others(width):
     assert np.array_equal(hash_text(pa.array(ids)[21:]), among_others[21:])
     full = list(filter(None, ids))
     assert np.array_equal(hash_text(pa.array(full)), among_others[list(map(bool, ids))])
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 16, 17, 500])
+def test_a_vocabulary_gives_the_same_rows_to_few_ids_as_to_many(count):
+    hashes = np.sort(mix(np.arange(601, dtype=np.uint64)))
+    vocabulary = Vocabulary("item", 301, (), hashes[1::2])
+    places = np.r_[600, 1, 0, 599, np.random.default_rng(0).integers(601, size=count)][:count]
+    rows = vocabulary.rows(hashes[places])
+    assert (rows.dtype, rows.tolist()) == (np.int32, np.where(places % 2, places // 2 + 1, 0).tolist())

@@ -8,6 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from recsys.data import DataError, DatasetConfig, DataWarning, FeatureEncoder, prepare, read_batches
+from recsys.data.encode.request import RequestEncoder
 from tests.data.click_log import as_csv, as_json_lines, contents, whole
 
 LOG = [{"click": at % 2, "item": [7, 8, 9, 404, None][at % 5]} for at in range(20)]
@@ -82,6 +83,20 @@ def test_a_column_that_the_rows_bring_wins(tmp_path):
     assert predicted(LOG, data.encoder) == predicted(by_hand(), plain.encoder)
     brought = [{"item": 404, "maker": "x", "image": [1, 2], "tags": ["big"]}]
     assert predicted(brought, data.encoder) == predicted(by_hand(brought), plain.encoder)
+
+
+@pytest.mark.parametrize("attended", [False, True])
+@pytest.mark.parametrize("joined", [False, True])
+def test_a_requests_lists_are_joined_and_attended_to_as_a_files_are(tmp_path, joined, attended):
+    settings = {"sequences": [["tags", "maker"]]} if attended else {}
+    source = {} if joined else {"log": by_hand(), "side_tables": {}}
+    encoder = prepare(configure(tmp_path, **source, **settings)).encoder
+    rows = by_hand([{"item": 9, "tags": tags} for tags in (["big", "", "new"], [], [None], ["red"])])
+    columns = pa.Table.from_pylist(rows).to_pydict()
+    ids, lengths, _ = RequestEncoder(encoder).encode(columns, {}, 4).repeated()
+    (batch,) = read_batches(columns, encoder, labels=False)
+    assert (ids.tolist(), lengths.tolist()) == (batch.sparse.values.tolist(), batch.sparse.lengths.tolist())
+    assert lengths[encoder.layout.features.index("tags")].tolist() == [2, 2 * joined, 2 * joined, 1]
 
 
 def test_a_key_need_not_be_a_feature_and_a_label_in_a_side_table_is_not_read(tmp_path):

@@ -11,7 +11,7 @@ from recsys.data.encode.records import Column
 from recsys.data.errors import DataError
 
 _CHANCE = 0.01  # That so many ids are unknown in rows like the training ones.
-_FEWEST_ROWS, _MOST_MISSING = 100, 0.9
+FEWEST_CHECKED_ROWS, _MOST_MISSING = 100, 0.9
 
 
 class UnknownIds:
@@ -94,14 +94,15 @@ class MissingNumbers:
 
     def add(self, dense: np.ndarray) -> None:
         self._rows += len(dense)
-        self._zeros += (dense == 0).sum(0)
+        if np.count_nonzero(is_zero := dense == 0):  # Summing by column takes far longer.
+            self._zeros += is_zero.sum(0)
 
     def merge(self, other: "MissingNumbers") -> None:
         self._rows += other._rows
         self._zeros += other._zeros
 
     def check(self, place: str = "", but: Collection[str] = ()) -> None:
-        if self._rows < _FEWEST_ROWS:
+        if self._rows < FEWEST_CHECKED_ROWS:
             return
         for at in np.flatnonzero(self._required & (self._zeros > _MOST_MISSING * self._rows)).tolist():
             if self._columns[at] not in but:

@@ -202,7 +202,9 @@ class FeatureEncoder:
         features = []
         for feature, table in self.features:
             values = columns[name := feature.column]
-            if name in self._lists:
+            if isinstance(values, Column):  # A request's lists.
+                features.append(Column(table.rows(values.values), values.lengths))
+            elif name in self._lists:
                 weighted = name in self.schema.list_weights
                 weights = bag_values(columns[weights_column(name)]) if weighted else None
                 features.append(Column(table.rows(bag_values(values)), bag_lengths(values), weights))

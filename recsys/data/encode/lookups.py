@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 _MOST_COMPARED_EDGES = 100  # Up to here, comparing with every edge is faster than a binary search.
+_MOST_SEARCHED_IDS = 16  # For more, a vocabulary's index is worth its further calls of NumPy.
 
 
 @dataclass(frozen=True)
@@ -82,13 +83,17 @@ class Vocabulary(TableLookup):
         if len(values) == 1:  # As in a request, where the number of NumPy's calls is all that counts.
             row = self.keys.searchsorted(values, "right").item()
             return np.array([row if self.keys.item(row - 1) == values.item() else 0], np.int32)
+        if len(values) <= _MOST_SEARCHED_IDS:
+            return self._search(values).astype(np.int32)
         shift = np.uint64(65 - len(self.index).bit_length())
         rows = self.index.take((values >> shift).view(np.int64), mode="wrap")  # That mode checks least.
         wrong = np.flatnonzero((self.keys.take(rows - 1, mode="wrap") != values) & (rows > 0))
-        others = values[wrong]
-        found = self.keys.searchsorted(others, side="right")
-        rows[wrong] = found * (self.keys[found - 1] == others)
+        rows[wrong] = self._search(values[wrong])
         return rows
+
+    def _search(self, values: np.ndarray) -> np.ndarray:
+        found = self.keys.searchsorted(values, "right")
+        return found * (self.keys[found - 1] == values)
 
     @cached_property
     def index(self) -> np.ndarray:

@@ -27,7 +27,7 @@ class Column(NamedTuple):
 
     def only(self, kept: np.ndarray) -> "Column":
         """Lists of the values that the mask `kept` marks."""
-        if kept.all():
+        if np.count_nonzero(kept) == len(kept):  # For a few values, `all` takes longer.
             return self
         lengths = kept.astype(np.int64) if self.lengths is None else kept_lengths(kept, self.lengths)
         return Column(self.values[kept], lengths, None if self.weights is None else self.weights[kept])

@@ -110,6 +110,9 @@ class RequestEncoder:
         self._plain_lists = [
             name for name in schema.lists if name not in {*schema.list_weights, *schema.padding}
         ]
+        self._arrow_lists = {name for name, _ in schema.attended}.union(
+            *(side.columns for side in encoder.side_rows.values())
+        )
         # Comparing spellings takes longer than encoding a row, and a client's names seldom change.
         self.match = lru_cache(maxsize=16)(partial(_match, schema))
 
@@ -164,7 +167,11 @@ class RequestEncoder:
         ids = {name: _as_text(cells) for name, cells in ids.items()}
         parsed = _all_at_once(_read_numbers, numbers) | _all_at_once(partial(_hash_ids, schema), ids)
         for name, counts in lengths.items():
-            parsed[name] = bags_of_kept(counts, parsed[name], parsed[name] != MISSING_HASH)
+            kept = parsed[name] != MISSING_HASH
+            if name in self._arrow_lists:
+                parsed[name] = bags_of_kept(counts, parsed[name], kept)
+            else:  # It is only looked up, and Arrow's calls would slow a small request by a quarter.
+                parsed[name] = Column(parsed[name], counts).only(kept)
         return parsed
 
     def _parse_any(self, columns: Mapping[str, Any]) -> Columns:
