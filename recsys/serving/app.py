@@ -217,10 +217,6 @@ class Service:
         if not np.isfinite(predictions).all():  # JSON has no such numbers.
             row = np.isfinite(predictions).all(1).argmin() + 1
             raise DataError(f"row {row}: the model gives no finite score for these values")
-        # Once the answer is on its way.
-        asyncio.get_running_loop().call_soon(
-            self._metrics.count_missing, job.model, job.columns, job.context, job.rows
-        )
         return dict(zip(job.model.predictor.names, predictions.T, strict=True))
 
     def _ranker(self) -> Served:

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from recsys.config.commands import ServeSettings
-from recsys.data.encode.request import EncodedRequest
 from recsys.serving.metrics import Metrics
 from recsys.serving.reloading import Served
 
@@ -74,8 +73,11 @@ class Batcher:
     def _answer(self, jobs: list[Job]) -> None:
         if not jobs:
             return
+        model, values, longest = jobs[0].model, _joined(jobs), self._settings.max_list_length
         try:
-            predictions = jobs[0].model.fresh().score(request := self._encode(jobs))
+            predictor = model.fresh()
+            request = predictor.requests.encode(*values, longest_list=longest, joined=len(jobs) > 1)
+            predictions = predictor.score(request)
         except Exception as error:
             if len(jobs) == 1:
                 jobs[0].answer.set_exception(error)
@@ -83,19 +85,19 @@ class Batcher:
                 self._answer(jobs[: len(jobs) // 2])
                 self._answer(jobs[len(jobs) // 2 :])
             return
-        self._metrics.count_batch(jobs[0].model, request)
+        self._metrics.count_batch(model, request)
         start = 0
         for job in jobs:
             job.answer.set_result(predictions[start : start + job.rows])
             start += job.rows
+        # Once the answers are on their way.
+        asyncio.get_running_loop().call_soon(self._metrics.count_missing, model, *values)
 
-    def _encode(self, jobs: list[Job]) -> EncodedRequest:
-        first, longest = jobs[0], self._settings.max_list_length
-        encoder = first.model.predictor.requests
-        if len(jobs) == 1:
-            return encoder.encode(first.columns, first.context, first.rows, longest_list=longest)
-        filled = [
-            job.columns | {name: [value] * job.rows for name, value in job.context.items()} for job in jobs
-        ]
-        columns = {name: list(chain.from_iterable([cells[name] for cells in filled])) for name in filled[0]}
-        return encoder.encode(columns, {}, sum(job.rows for job in jobs), longest_list=longest, joined=True)
+
+def _joined(jobs: list[Job]) -> tuple[dict[str, list[Any]], dict[str, Any], int]:
+    """The columns, the context and the number of rows of a batch."""
+    if len(jobs) == 1:
+        return jobs[0].columns, jobs[0].context, jobs[0].rows
+    filled = [job.columns | {name: [value] * job.rows for name, value in job.context.items()} for job in jobs]
+    columns = {name: list(chain.from_iterable([cells[name] for cells in filled])) for name in filled[0]}
+    return columns, {}, sum(job.rows for job in jobs)

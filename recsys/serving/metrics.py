@@ -69,7 +69,7 @@ class Metrics:
     def count_missing(
         self, model: Served, columns: Mapping[str, list[Any]], context: Mapping[str, Any], rows: int
     ) -> None:
-        """Of a request that was scored. A value of the context counts in each of its rows."""
+        """Of a batch that was scored. A value of the context counts in each of its rows."""
         encoder, absent = model.predictor.requests, self._absent
         for name, cells in columns.items():
             absent[name] += _count_missing(cells, name in encoder.numeric)
@@ -147,12 +147,14 @@ def _count_missing(cells: list[Any], is_numeric: bool) -> int:
     present = list(filter(None, cells))
     if empty := len(cells) - len(present):
         empty -= cells.count(0)
-    with suppress(TypeError, OverflowError):  # Plain numbers and plain ids need no look at each cell.
+    try:  # Plain numbers and plain ids need no look at each cell.
         if is_numeric or not present or type(present[0]) is not str:
             if not math.isnan(math.fsum(present)):
                 return empty
         elif not any(map(str.isspace, present)):
             return empty
+    except (TypeError, ValueError, OverflowError):  # `suppress` would double the time of a single row.
+        pass
     if is_numeric and (text := [cell for cell in present if type(cell) is str]):
         present = [cell for cell in present if type(cell) is not str]
         empty += tidy_numbers(pa.array(text, pa.string())).null_count

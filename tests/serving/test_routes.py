@@ -1,7 +1,6 @@
 import asyncio
 import json
 import re
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +8,7 @@ import pytest
 from recsys.config.commands import ServeSettings
 from recsys.data import DataError
 from recsys.serving.batching import Batcher
+from recsys.serving.metrics import Metrics
 from recsys.serving.plain import read_request
 from recsys.serving.reloading import Served
 from tests.inference.shop import shop_rows
@@ -202,7 +202,8 @@ def test_only_the_malformed_request_of_a_batch_fails(predictor):
     # Beside text in its column, this inexact id would be read as text.
     malformed, unusual = {"rows": [ROW | {"user": 1e17}]}, {"rows": [ROW | {"item": 3.0}]}
     model, sizes = Served("id", predictor), []
-    metrics = SimpleNamespace(count_batch=lambda _, request: sizes.append(len(request)))
+    metrics = Metrics([], None)
+    metrics.count_batch = lambda _, request: sizes.append(len(request))
 
     async def together(*bodies):
         batcher, jobs = Batcher(ServeSettings(), metrics), (json.dumps(body).encode() for body in bodies)
@@ -219,6 +220,27 @@ def test_only_the_malformed_request_of_a_batch_fails(predictor):
     assert isinstance(error := answers.pop(2), DataError)
     assert str(error).startswith("row 1: column 'user'")
     np.testing.assert_allclose(np.concatenate(answers), np.concatenate(apart), atol=1e-6)
+
+
+def test_a_batch_counts_the_missing_values_of_each_request_that_it_scores(predictor):
+    bodies = [
+        {"rows": [ROW | {"user": 7, "price": None}]},
+        {"rows": [{"item": " ", "price": 0, "tags": []}] * 2, "context": CONTEXT | {"user": None}},
+        {"rows": [ROW | {"user": "u1", "item": "3"}]},
+        {"rows": [ROW | {"user": None, "price": "cheap"}]},
+    ]
+    model, metrics = Served("id", predictor), Metrics([], None)
+
+    async def together():
+        batcher = Batcher(ServeSettings(), metrics)
+        jobs = (read_request(json.dumps(body).encode(), model, 9) for body in bodies)
+        await asyncio.gather(*map(batcher.submit, jobs), return_exceptions=True)
+
+    asyncio.run(together())
+    text = metrics.text().decode()
+    found = dict(re.findall(r'missing_values_total{column="(\w+)"} ([1-9])', text))
+    assert found == {"user": "2", "item": "2", "price": "1", "tags": "2"}
+    assert "recsys_batches_total 2.0" in text
 
 
 def test_unknown_ids_are_counted_and_draw_no_warning(artifact, recwarn):
