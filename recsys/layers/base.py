@@ -135,7 +135,7 @@ class TableLayer(nn.Module):
 
     def _trained(self, weights: Sequence[Tensor]) -> Trained:
         """Every call that may record a gradient comes through here."""
-        if not torch.is_grad_enabled():
+        if not (torch.is_grad_enabled() and any(map(_requires_grad, weights))):
             return _trained((), (), self._mapped)
         if (keys := list(map(id, weights))) != self._tables.called_with:
             self._tables.called_with = keys
