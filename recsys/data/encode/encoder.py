@@ -193,7 +193,10 @@ class FeatureEncoder:
         return EncodedRows(dense.T, features, outcomes)
 
     def look_up(self, columns: Columns, rows: int) -> tuple[np.ndarray, list[Column]]:
-        """The dense values, `[values, rows]`, and each feature's table rows. A column may have one row."""
+        """The dense values, `[values, rows]`, and each feature's table rows.
+
+        A column may have one row. Lists without weights may come as a `Column` of their hashes.
+        """
         numbers, start = np.empty((self.num_dense, rows), np.float32), 0
         for name, keys in self._dense_columns.items():
             values = vector_values(columns[name]).T if name in self.schema.vectors else columns[name]
@@ -202,7 +205,7 @@ class FeatureEncoder:
         features = []
         for feature, table in self.features:
             values = columns[name := feature.column]
-            if isinstance(values, Column):  # A request's lists.
+            if isinstance(values, Column):
                 features.append(Column(table.rows(values.values), values.lengths))
             elif name in self._lists:
                 weighted = name in self.schema.list_weights
